@@ -1,0 +1,5 @@
+"""Exponential families, maximum entropy and kernels in JAX."""
+
+from expfam_jax._core.errors import ConvergenceError, InfeasibleError, PrecisionWarning, Status
+
+__all__ = ["ConvergenceError", "InfeasibleError", "PrecisionWarning", "Status"]

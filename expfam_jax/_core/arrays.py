@@ -1,0 +1,154 @@
+"""Turning what users pass into floating arrays, and refusing values that are not allowed."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from expfam_jax._core.errors import PrecisionWarning, warn
+
+HIGHEST = jax.lax.Precision.HIGHEST
+"""For every product: a GPU otherwise multiplies float32 with ten bits."""
+
+X64_ADVICE = "Turn on jax_enable_x64, or subtract the offset and rescale first."
+
+# A cast is worth a warning when its error passes this share of a column's spread.
+_SPREAD_LOST = 1e-3
+
+
+def is_traced(*trees: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def as_numbers(name: str, value: Any) -> Any:
+    """Return a real NumPy or JAX array, in its own dtype and without a copy where possible."""
+    if isinstance(value, jax.Array):
+        array: Any = value
+    elif isinstance(value, list | tuple) and _holds_tracer(value):
+        array = jnp.asarray(value)
+    else:
+        if np.ma.is_masked(value):
+            require(name, ~np.ma.getmaskarray(value), "have no masked entry", cure="Fill it.")
+        try:
+            array = np.asarray(value)
+            if array.dtype == object and not any(isinstance(v, str | None) for v in array.flat):
+                array = array.astype(np.float64)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"`{name}` must be a rectangular array of numbers: {error}") from None
+    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
+        raise TypeError(
+            f"`{name}` must hold real numbers, but it is {type(value).__name__} with dtype "
+            f"{array.dtype}. Convert it to numbers, with no None or text."
+        )
+    return array
+
+
+def float_dtype(*values: Any) -> np.dtype:
+    """The dtype to compute in: that of the floating arrays among `values`, at least float32.
+
+    Python numbers, lists, integers and booleans follow the others, or else JAX's default.
+    """
+    found = [_own_float(value) for value in values]
+    strong = [dtype for dtype in found if dtype is not None]
+    wide = not strong or any(dtype.itemsize > 4 for dtype in strong)
+    return np.dtype(jax.dtypes.canonicalize_dtype(np.float64 if wide else np.float32))
+
+
+def as_float(
+    name: str, value: Any, dtype: Any = None, *, advice: str | None = X64_ADVICE
+) -> jax.Array:
+    """Convert to a JAX array of `dtype`, by default `float_dtype(value)`.
+
+    Warns, ending with `advice`, if the cast blurs the spread of a column along the first axis.
+    Pass `advice=None` where the first axis does not run over data.
+    """
+    dtype = float_dtype(value) if dtype is None else np.dtype(dtype)
+    array = as_numbers(name, value)
+    if isinstance(array, jax.Array):
+        return array if array.dtype == dtype and not array.weak_type else jnp.asarray(array, dtype)
+    with np.errstate(over="ignore"):
+        cast = array.astype(dtype)  # a copy: JAX may alias it, and the caller may write to theirs
+    if dtype == np.float32 and array.dtype.itemsize >= 4 and array.dtype != dtype:
+        fits = np.isfinite(cast) | ~np.isfinite(array)
+        require(name, fits, "fit in float32", array, advice or X64_ADVICE)
+        if advice is not None:
+            _warn_if_spread_is_lost(name, array, cast, advice)
+    with jax.ensure_compile_time_eval():  # a constant stays concrete, and so checkable, under jit
+        return jax.device_put(cast)
+
+
+def require(name: str, good: Any, must: str, value: Any = None, cure: str = "") -> None:
+    """Raise ValueError at the first False in `good`; do nothing if it is traced.
+
+    The message reads "`name` must <must>, but name[i, j] is <value>. <cure>".
+    """
+    if is_traced(good):
+        return
+    good = np.asarray(good)
+    if good.all():
+        return
+    index = tuple(int(i) for i in np.unravel_index(np.argmin(good), good.shape))
+    where = f"{name}[{', '.join(map(str, index))}]" if index else "it"
+    if len(index) == 2:
+        where += f" (row {index[0]}, column {index[1]})"
+    found = "is not" if value is None or is_traced(value) else f"is {np.asarray(value)[index]}"
+    count = good.size - np.count_nonzero(good)
+    more = f" ({count:,} entries are at fault)" if count > 1 else ""
+    raise ValueError(f"`{name}` must {must}, but {where} {found}{more}. {cure}".rstrip())
+
+
+def require_finite(name: str, value: Any) -> None:
+    """Refuse NaN and infinities, unless `value` is traced."""
+    if not is_traced(value):
+        host = np.asarray(value)
+        require(name, np.isfinite(host), "be finite", host, "Drop or fill such entries first.")
+
+
+def require_weights(name: str, weights: Any, rows: int) -> None:
+    """Refuse anything but one finite, non-negative weight per row, not all of them zero."""
+    if weights.shape != (rows,):
+        raise ValueError(
+            f"`{name}` must have one entry per row, shape ({rows},), but has shape {weights.shape}."
+        )
+    if is_traced(weights):
+        return
+    host = np.asarray(weights)
+    require_finite(name, host)
+    require(name, host >= 0, "not be negative", host, "Use zero to leave a row out.")
+    if not host.any():
+        raise ValueError(f"`{name}` is zero in every row. Give at least one row a positive value.")
+
+
+def _holds_tracer(nested: Any) -> bool:
+    return any(
+        _holds_tracer(v) if isinstance(v, list | tuple) else isinstance(v, jax.core.Tracer)
+        for v in nested
+    )
+
+
+def _own_float(value: Any) -> np.dtype | None:
+    if isinstance(value, list | tuple):
+        found = [d for d in map(_own_float, value[:1]) if d is not None]
+        return found[0] if found else None
+    if value is None or type(value) in (bool, int, float) or getattr(value, "weak_type", False):
+        return None
+    dtype = value.dtype if isinstance(value, jax.Array) else np.asarray(value).dtype
+    return dtype if jnp.issubdtype(dtype, jnp.floating) else None
+
+
+def _warn_if_spread_is_lost(name: str, exact: np.ndarray, cast: np.ndarray, advice: str) -> None:
+    if exact.ndim == 0 or exact.shape[0] < 2 or exact.size == 0:
+        return
+    with np.errstate(invalid="ignore", over="ignore"):
+        spread = (exact - exact[0]).std(axis=0)
+        error = np.abs(cast - exact).max(axis=0)
+        lost = np.flatnonzero((error > _SPREAD_LOST * spread) & (spread > 0))
+    if lost.size:
+        j = lost[0]
+        where = f"`{name}`" if exact.ndim == 1 else f"column {j} of `{name}`"
+        warn(
+            f"Casting {where} to float32 moves its values by up to {error.flat[j]:.3g}, against "
+            f"a spread of {spread.flat[j]:.3g}. {advice}",
+            PrecisionWarning,
+        )

@@ -1,0 +1,73 @@
+"""How a computation says that it failed: an exception when eager, a status and NaN when traced."""
+
+import enum
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+class Status(enum.IntEnum):
+    """The outcome of an iterative solve. Results hold it as an integer array."""
+
+    OK = 0
+    INFEASIBLE = 1
+    """No solution exists."""
+    MAX_STEPS = 2
+    """The step limit came before the tolerance."""
+    STALLED = 3
+    """The optimiser could go no further, short of the tolerance."""
+    INVALID_INPUT = 4
+    """A traced argument held a value that an eager call would have refused."""
+
+
+class InfeasibleError(ValueError):
+    """No distribution has the requested moments.
+
+    Attributes:
+        certificate: A vector v, one entry per constraint, with vᵀ(moments − targets) < 0 for
+            every permitted distribution. None for a family's inverse map.
+        constraints: The constraints in conflict, by column name or by index.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        certificate: np.ndarray | None = None,
+        constraints: Sequence[str | int] = (),
+    ) -> None:
+        super().__init__(message)
+        self.certificate = certificate
+        self.constraints = list(constraints)
+
+
+class ConvergenceError(RuntimeError):
+    """The solver stopped short of its tolerance, though a solution may exist."""
+
+
+class PrecisionWarning(UserWarning):
+    """Casting float64 input to float32 has lost digits that matter."""
+
+
+def nan_unless(ok: Any, value: Any) -> jax.Array:
+    """Return `value`, or NaN where not `ok`, in its derivatives too.
+
+    `where(ok, value, nan)` would give a failed result a gradient of zero.
+    """
+    value = jnp.asarray(value)
+    return value * jnp.where(ok, 1.0, jnp.nan)
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn, pointing at the first caller outside this package."""
+    package = os.path.dirname(os.path.dirname(__file__)) + os.sep
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
