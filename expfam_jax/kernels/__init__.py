@@ -1,0 +1,8 @@
+"""Kernels as functions of two points, their Gram matrices, and a check of definiteness."""
+
+from expfam_jax.kernels._dot_product import Linear, Polynomial
+from expfam_jax.kernels._gram import gram
+from expfam_jax.kernels._psd import PSDReport, check_psd
+from expfam_jax.kernels._stationary import RBF
+
+__all__ = ["RBF", "Linear", "PSDReport", "Polynomial", "check_psd", "gram"]

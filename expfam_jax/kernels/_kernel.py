@@ -1,0 +1,127 @@
+"""What a kernel is: a pytree that scores two points and knows its hyperparameters' domain."""
+
+from typing import Any, ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from expfam_jax._core.arrays import as_float, as_numbers, is_traced, require
+from expfam_jax._core.errors import nan_unless
+from expfam_jax._core.pytree import Pytree
+from expfam_jax.kernels._points import as_point_pair
+
+
+class Domain(NamedTuple):
+    """The values that one hyperparameter may take."""
+
+    name: str
+    zero: bool = False
+    per_feature: bool = False
+
+    def limits(self, dtype: Any) -> tuple[float, float]:
+        # XLA flushes subnormal numbers to zero; inside these limits that costs less than eps.
+        info = np.finfo(dtype)
+        least = float(info.tiny / info.eps)
+        return 0.0 if self.zero else least, 1 / least
+
+    def contains(self, value: Any, dtype: Any) -> Any:
+        low, high = self.limits(dtype)
+        return (value >= low) & (value <= high)
+
+    def check(self, value: Any, dtype: Any, features: int | None = None) -> None:
+        """Refuse a wrong shape, and a concrete value that `dtype` cannot compute with."""
+        name, shape = self.name, np.shape(value)
+        if shape and not (self.per_feature and len(shape) == 1 and shape[0] > 0):
+            form = "a number, or a vector with one per feature" if self.per_feature else "a number"
+            raise ValueError(
+                f"`{name}` must be {form}, but has shape {shape}. Use `jax.vmap` to try several."
+            )
+        if shape and features not in (None, shape[0]):
+            raise ValueError(
+                f"`{name}` has {shape[0]} entries, but the points have {features} features. "
+                "Give one per feature, or a single number."
+            )
+        if is_traced(value):
+            return
+        wide = np.asarray(value, np.float64)
+        signed = np.isfinite(wide) & (wide >= 0 if self.zero else wide > 0)
+        must = "be finite and not negative" if self.zero else "be finite and positive"
+        require(name, signed, must, value, "If it is being trained, train its logarithm.")
+        low, high = self.limits(dtype)
+        must = f"lie between {low:.3g} and {high:.3g} in {np.dtype(dtype)}"
+        require(name, self.contains(wide, dtype), must, value, "Rescale the points.")
+
+
+class Kernel(Pytree):
+    """The base of the kernels.
+
+    A subclass defines `_pair` and lists its `_domains`. It may replace `_block` with a faster
+    form, for which `_pair` stays the definition.
+    """
+
+    _domains: ClassVar[tuple[Domain, ...]] = ()
+
+    def __call__(self, x: Any, y: Any) -> jax.Array:
+        """Score two points, each a number or a vector of features.
+
+        Raises:
+            ValueError: The shapes differ, a coordinate is not finite, or a hyperparameter is
+                outside its domain. A bad value that is traced gives NaN instead.
+        """
+        x, y = as_point_pair(x, y)
+        return _score(self._prepared(x.size, x.dtype), x, y)
+
+    def _pair(self, x: jax.Array, y: jax.Array) -> jax.Array:
+        """k(x, y), unchecked, for two points of shape () or (d,)."""
+        raise NotImplementedError
+
+    def _block(self, x: jax.Array, y: jax.Array) -> jax.Array:
+        """k(x[i], y[j]) for every i and j."""
+        return jax.vmap(jax.vmap(self._pair, (None, 0)), (0, None))(x, y)
+
+    @property
+    def _symmetric(self) -> bool:
+        """Whether k(x, y) = k(y, x) is known, so that half of a Gram matrix will do."""
+        return True
+
+    def _store(self, **hyperparameters: Any) -> None:
+        """Check and set the hyperparameters; for constructors."""
+        for domain in self._domains:
+            value = as_numbers(domain.name, hyperparameters[domain.name])
+            domain.check(value, np.float64)
+            if isinstance(value, jax.Array):
+                value = as_float(domain.name, value)
+            else:
+                # A float64 copy: a kernel built with x64 off may be used with it on.
+                value = value.astype(np.float64)
+            self._set(**{domain.name: value})
+
+    def _prepared(self, features: int, dtype: Any) -> Self:
+        """This kernel in the points' dtype, checked again since an optimiser skips `__init__`."""
+        cast = {}
+        for domain in self._domains:
+            value = getattr(self, domain.name)
+            domain.check(value, dtype, features)
+            cast[domain.name] = as_float(domain.name, value, dtype, advice=None)
+        return self._replace(**cast)
+
+    def _in_domain(self) -> jax.Array:
+        """The traced counterpart of the checks in `_prepared`."""
+        ok = jnp.asarray(True)
+        for domain in self._domains:
+            value = getattr(self, domain.name)
+            ok &= domain.contains(value, value.dtype).all()
+        return ok
+
+
+def checked_block(kernel: Kernel, x: jax.Array, y: jax.Array) -> jax.Array:
+    """`kernel._block`, with NaN wherever a point or a hyperparameter is not allowed."""
+    rows, columns = (jnp.isfinite(p).reshape(len(p), -1).all(axis=1) for p in (x, y))
+    return nan_unless((rows & kernel._in_domain())[:, None] & columns, kernel._block(x, y))
+
+
+@jax.jit
+def _score(kernel: Kernel, x: jax.Array, y: jax.Array) -> jax.Array:
+    ok = jnp.isfinite(x).all() & jnp.isfinite(y).all() & kernel._in_domain()
+    return nan_unless(ok, kernel._pair(x, y))

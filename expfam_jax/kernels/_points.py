@@ -1,0 +1,49 @@
+"""Checking and converting the points that a kernel is given."""
+
+from typing import Any
+
+import jax
+
+from expfam_jax._core.arrays import as_float, as_numbers, float_dtype, require_finite
+
+
+def as_point_pair(x: Any, y: Any) -> tuple[jax.Array, jax.Array]:
+    """Return two single points of one shape, () or (d,), and one dtype."""
+    a, b = as_numbers("x", x), as_numbers("y", y)
+    if a.ndim > 1 or a.size == 0 or a.shape != b.shape:
+        raise ValueError(
+            "`x` and `y` must be single points with the same features, at least one, but have "
+            f"shapes {a.shape} and {b.shape}. For sets of points, use `gram(k, x, y)`."
+        )
+    require_finite("x", a)
+    require_finite("y", b)
+    dtype = float_dtype(x, y)
+    return as_float("x", a, dtype, advice=None), as_float("y", b, dtype, advice=None)
+
+
+def as_point_sets(x: Any, y: Any) -> tuple[jax.Array, jax.Array | None]:
+    """Return sets of shape (n, d) and (m, d), or (n,) and (m,), in one dtype. `y` may be None."""
+    a = _point_set("x", x)
+    b = None if y is None else _point_set("y", y)
+    if b is not None and a.shape[1:] != b.shape[1:]:
+        raise ValueError(
+            f"`x` and `y` must have the same columns, but have shapes {a.shape} and {b.shape}. "
+            "Give one row per point; a single point `p` is `p[None]`."
+        )
+    dtype = float_dtype(x, y)
+    return as_float("x", a, dtype), None if b is None else as_float("y", b, dtype)
+
+
+def _point_set(name: str, value: Any) -> Any:
+    array = as_numbers(name, value)
+    if array.ndim not in (1, 2):
+        raise ValueError(
+            f"`{name}` must have shape (points, features) or (points,), but has shape "
+            f"{array.shape}. Reshape it to one row per point."
+        )
+    if array.size == 0:
+        raise ValueError(
+            f"`{name}` is empty, with shape {array.shape}. Give at least one point and one feature."
+        )
+    require_finite(name, array)
+    return array
