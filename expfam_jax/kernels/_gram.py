@@ -47,25 +47,37 @@ def _gram(kernel: Kernel, x: jax.Array, y: jax.Array | None) -> jax.Array:
     n, m = len(x), len(other)
     height, width = _tile_shape(n, m, x.size // n)
 
-    def tile(i: Any, j: Any) -> jax.Array:
-        rows = lax.dynamic_slice_in_dim(x, i, height)
-        columns = lax.dynamic_slice_in_dim(other, j, width)
+    def tile(corner: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The entries that this tile owns, with zeros for the others, and their indices."""
+        # The last tiles step back over their neighbours, so that nothing is padded.
+        top, left = jnp.minimum(corner[0], n - height), jnp.minimum(corner[1], m - width)
+        rows = lax.dynamic_slice_in_dim(x, top, height)
+        columns = lax.dynamic_slice_in_dim(other, left, width)
         with jax.default_matmul_precision("highest"):  # for a user's products
             block = checked_block(kernel, rows, columns)
-        if mirror:
-            block = jnp.where((i != j) | jnp.tri(height, dtype=bool), block, block.T)
-        return block
-
-    if (height, width) == (n, m):
-        return tile(0, 0)
+        i, j = top + jnp.arange(height)[:, None], left + jnp.arange(width)
+        owned = (i >= corner[0]) & (j >= corner[1])
+        return jnp.where(owned & (i >= j) if mirror else owned, block, 0), i, j
 
     def fill(out: jax.Array, corner: Any) -> tuple[jax.Array, None]:
-        i, j = corner
-        block = jax.checkpoint(tile, prevent_cse=False)(i, j)  # or grad would keep n·m·d values
-        out = lax.dynamic_update_slice(out, block, (i, j))
-        return lax.dynamic_update_slice(out, block.T, (j, i)) if mirror else out, None
+        block, i, j = tile(corner)
+        out = _add_at(out, block, i[0, 0], j[0])
+        return _add_at(out, jnp.where(i > j, block, 0).T, j[0], i[0, 0]) if mirror else out, None
 
-    return lax.scan(fill, jnp.zeros((n, m), x.dtype), _corners(n, m, height, width, mirror))[0]
+    corners = np.mgrid[:n:height, :m:width].reshape(2, -1).T.astype(np.int32)
+    if mirror:
+        corners = corners[corners[:, 0] >= corners[:, 1]]
+    # Without the checkpoint, grad would keep n·m·d values.
+    return lax.scan(jax.checkpoint(fill, prevent_cse=False), jnp.zeros((n, m), x.dtype), corners)[0]
+
+
+def _add_at(out: jax.Array, block: jax.Array, top: jax.Array, left: jax.Array) -> jax.Array:
+    """Add `block` into `out`. Overwriting would make grad copy all of `out` for every tile."""
+    window = lax.ScatterDimensionNumbers((0, 1), (), (0, 1))
+    corner = jnp.stack([top, left])
+    return lax.scatter_add(
+        out, corner, block, window, unique_indices=True, mode="promise_in_bounds"
+    )
 
 
 def _tile_shape(n: int, m: int, features: int) -> tuple[int, int]:
@@ -75,15 +87,3 @@ def _tile_shape(n: int, m: int, features: int) -> tuple[int, int]:
     long = short if n == m else pairs // short
     height, width = (short, long) if n <= m else (long, short)
     return math.ceil(n / math.ceil(n / height)), math.ceil(m / math.ceil(m / width))
-
-
-def _corners(n: int, m: int, height: int, width: int, mirror: bool) -> np.ndarray:
-    """Each tile's first row and column. The last tiles step back, so nothing is padded."""
-    rows = np.minimum(np.arange(0, n, height), n - height)
-    columns = np.minimum(np.arange(0, m, width), m - width)
-    corners = np.stack(np.meshgrid(rows, columns, indexing="ij"), axis=-1).reshape(-1, 2)
-    if mirror:
-        # Diagonal tiles go last, to restore symmetry where a stepped-back tile met its mirror.
-        i, j = corners.T
-        corners = np.concatenate([corners[i > j], corners[i == j]])
-    return corners.astype(np.int32)

@@ -80,7 +80,9 @@ def _check_on_host(given: np.ndarray, atol: float) -> PSDReport:
     narrow = jnp.issubdtype(given.dtype, jnp.floating) and given.dtype.itemsize <= 4
     dtype = np.dtype(np.float32 if narrow else np.float64)
     matrix = given.astype(np.float64)
-    scaled, scale, tolerance = _equilibrate(np, matrix, atol, _entry_error(given.dtype, dtype))
+    scaled, scale, tolerance = _equilibrate(
+        np, matrix, atol, _entry_error(given.dtype, dtype), dtype
+    )
     require(
         "matrix",
         abs(scaled - scaled.T) <= tolerance,
@@ -100,7 +102,8 @@ def _check_on_host(given: np.ndarray, atol: float) -> PSDReport:
 
 @functools.partial(jax.jit, static_argnames="error")
 def _check_traced(matrix: jax.Array, atol: jax.Array, error: float) -> PSDReport:
-    scaled, scale, tolerance = _equilibrate(jnp, *jax.lax.stop_gradient((matrix, atol)), error)
+    fixed, atol = jax.lax.stop_gradient((matrix, atol))
+    scaled, scale, tolerance = _equilibrate(jnp, fixed, atol, error, matrix.dtype)
     # A NaN or an infinity anywhere fails the first comparison too.
     valid = (abs(scaled - scaled.T) <= tolerance).all() & (atol >= 0)
     ok, *numbers = _refute(jnp, matrix, jnp.linalg.eigvalsh(matrix)[0], scaled, scale, tolerance)
@@ -113,14 +116,16 @@ def _entry_error(stored: Any, computed: Any) -> float:
     return max(float(own), _ROUNDINGS * float(np.finfo(computed).eps))
 
 
-def _equilibrate(xp: Any, matrix: Any, atol: Any, error: float) -> tuple[Any, Any, Any]:
+def _equilibrate(xp: Any, matrix: Any, atol: Any, error: float, dtype: Any) -> tuple[Any, Any, Any]:
     """Return C = S (K + atol·I) S with a unit diagonal, the diagonal of S, and C's tolerance."""
-    shifted = matrix + atol * xp.eye(len(matrix), dtype=matrix.dtype)
+    underflow = len(matrix) * float(np.finfo(dtype).tiny)  # each entry may have been flushed to 0
+    shifted = matrix + (atol + underflow) * xp.eye(len(matrix), dtype=matrix.dtype)
     magnitude = abs(shifted)
     # The floor keeps C finite where a diagonal entry is zero and its row or column is not.
     floor = error * xp.maximum(magnitude.max(axis=0), magnitude.max(axis=1))
-    size = xp.maximum(magnitude.diagonal(), floor)
-    scale = (size > 0) / xp.sqrt(xp.where(size > 0, size, 1))
+    size = xp.maximum(magnitude.diagonal(), floor + underflow)
+    # Rows of zeros stay out, or their rounding noise would swamp the witness.
+    scale = (matrix.any(axis=0) | matrix.any(axis=1)) / xp.sqrt(size)
     scaled = shifted * scale[:, None] * scale
     return scaled, scale, error * xp.sqrt((scaled * scaled).sum())
 

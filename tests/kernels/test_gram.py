@@ -1,5 +1,6 @@
 """Gram matrices: their values, transforms, memory and refusals."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -157,6 +158,13 @@ def test_gradients_across_overlapping_tiles(dtype):
     gaps, terms = x[:, None] - x, weights * exact_rbf(x, scale)
     assert_close(in_x, -((terms + terms.T)[..., None] * gaps).sum(axis=1) / scale**2, dtype)
     assert_close(in_kernel.lengthscale, (terms[..., None] * gaps**2).sum() / scale**3, dtype)
+
+
+def test_the_gradient_does_not_copy_the_matrix_for_every_tile():
+    slope = jax.jit(jax.grad(lambda x: jnp.sin(gram(RBF(), x)).sum()))
+    text = slope.lower(np.ones((600, 1), np.float32)).compile().as_text()
+    assert "f32[600,600]" in text
+    assert not re.search(r"f32\[600,600\]\S* copy\(", text)
 
 
 def test_polynomial_gradients_where_the_base_is_zero(dtype):

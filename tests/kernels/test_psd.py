@@ -62,6 +62,7 @@ def test_a_negative_direction_is_found_at_any_scaling(check, dtype, seed, decade
         block_diag(1e30 * INDEFINITE, np.eye(2)),
         block_diag(1e20 * np.eye(2), INDEFINITE),
         block_diag([[0, 1], [1, 1]], np.eye(2)),
+        block_diag([[0, 1e-33], [1e-33, 0]], np.zeros((2, 2))),
         np.diag([1e12, 1, 1, -1e-12]),
         np.tanh(4 * np.outer(range(4), range(4))),
     ],
@@ -79,6 +80,12 @@ def test_singular_matrices_pass(check, dtype):
         report = check(matrix.astype(dtype))
         assert report.ok and report
         np.testing.assert_array_equal(report.witness, 0)
+
+
+@both_ways
+def test_an_entry_that_underflowed_is_rounding(check, dtype):
+    x = np.sqrt(np.finfo(dtype).tiny) * np.array([0.9, 3, 0, 0], dtype)
+    assert check(gram(Linear(), x)).ok
 
 
 @both_ways
