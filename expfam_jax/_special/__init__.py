@@ -1,0 +1,1 @@
+"""Special functions and samplers that keep their digits, in their derivatives too."""

@@ -1,0 +1,56 @@
+"""Batch axes: they come first, and broadcast as in NumPy."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from expfam_jax._core.errors import nan_unless
+
+Shape = tuple[int, ...]
+
+
+def batch_of(array: Any, core_ndim: int) -> Shape:
+    return tuple(array.shape[: array.ndim - core_ndim])
+
+
+def broadcast_batches(**shapes: Shape) -> Shape:
+    try:
+        return np.broadcast_shapes(*shapes.values())
+    except ValueError:
+        listed = " and ".join(f"`{name}` has {shape}" for name, shape in shapes.items())
+        raise ValueError(
+            f"Batch shapes must broadcast, but {listed}. Add axes of length 1 to pair each with "
+            "each."
+        ) from None
+
+
+def over_batch(fn: Callable[..., Any], *arguments: tuple[Array, int]) -> Any:
+    """Apply a function of single points to (array, axes in one point) pairs."""
+    batch = np.broadcast_shapes(*(batch_of(*argument) for argument in arguments))
+    for _ in batch:
+        fn = jax.vmap(fn)
+    return fn(*(jnp.broadcast_to(a, batch + a.shape[a.ndim - n :]) for a, n in arguments))
+
+
+def trailing(array: Array, ndim: int) -> Array:
+    """Append axes of length 1, up to `ndim`."""
+    return array.reshape(array.shape + (1,) * (ndim - array.ndim))
+
+
+def spoil_unless(ok: Array, value: Array) -> Array:
+    """`nan_unless`, with `ok` running over the leading axes of `value`."""
+    return nan_unless(trailing(ok, value.ndim), value)
+
+
+def average(weights: Array, values: Array) -> Array:
+    """Over the first axis, for weights that sum to one."""
+    return jnp.sum(trailing(weights, values.ndim) * values, axis=0)
+
+
+def varies(weights: Array, x: Array) -> Array:
+    """Whether the rows that have weight hold more than one value."""
+    return jnp.any(trailing(weights > 0, x.ndim) & (x != x[jnp.argmax(weights)]), axis=0)

@@ -1,0 +1,63 @@
+"""The family of exponential distributions."""
+
+import functools
+from typing import Any, ClassVar, Self
+
+import jax.numpy as jnp
+from jax import Array
+
+from expfam_jax._special import samplers
+from expfam_jax._special.differences import (
+    itakura_saito,
+)
+from expfam_jax.families._batching import Shape
+from expfam_jax.families._distribution import Distribution
+from expfam_jax.families._family import Family
+from expfam_jax.families._parameters import POSITIVE
+
+
+class Exponential(Distribution):
+    """The distribution on x ≥ 0 with mean 1/`rate`.
+
+    η = −rate, φ = x, h = 1 and A = −log(−η).
+    """
+
+    rate: Array
+    _constraints: ClassVar = {"rate": POSITIVE}
+
+    def __init__(self, rate: Any) -> None:
+        self._assign(rate=rate)
+
+    @classmethod
+    @functools.cache
+    def _shared_family(cls) -> Family:
+        return Family._of(
+            cls,
+            log_partition=lambda eta: -jnp.log(-eta[0]),
+            statistic=lambda x: x,
+            init=[-1.0],
+            support=lambda x: x >= 0,
+            inverse=lambda mu: -1 / mu,
+        )
+
+    @classmethod
+    def _from_natural(cls, family: Family, eta: Array) -> Self:
+        return cls._unchecked(rate=-eta[..., 0])
+
+    def _natural(self) -> Array:
+        return -self.rate[..., None]
+
+    def _mean(self) -> Array:
+        return 1 / self.rate
+
+    def _variance(self) -> Array:
+        return (1 / self.rate) ** 2
+
+    def _sample(self, key: Array, shape: Shape) -> Array:
+        return samplers.exponential(key, shape, self.rate.dtype) / self.rate
+
+    def _entropy(self) -> Array:
+        return 1 - jnp.log(self.rate)
+
+    def _kl(self, other: Self) -> Array:
+        return itakura_saito(other.rate, self.rate)

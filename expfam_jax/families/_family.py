@@ -1,0 +1,445 @@
+"""A family: the functions A, φ and h of one point, and what follows from them for batches."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.tree_util import Partial
+
+from expfam_jax._core.arrays import (
+    as_float,
+    as_numbers,
+    float_dtype,
+    is_traced,
+    require,
+    require_finite,
+    require_weights,
+)
+from expfam_jax._core.errors import ConvergenceError, InfeasibleError, Status, nan_unless
+from expfam_jax._core.pytree import Pytree, static
+from expfam_jax.families._batching import Shape, over_batch, spoil_unless
+from expfam_jax.families._distribution import Distribution, NaturalMember
+from expfam_jax.families._introspection import accepts, output_shape
+from expfam_jax.families._inverse import found, solve_for_natural
+from expfam_jax.families._parameters import has_no_precision, stored
+
+Function = Callable[..., Any]
+
+
+class Family(Pytree):
+    """The densities h(x) exp(ηᵀφ(x) − A(η)), for natural parameters η with k entries.
+
+    The functions that define it take one point and must be traceable. The methods take any batch
+    axes before the last. Arrays bound with `jax.tree_util.Partial` are leaves of the family: they
+    can be traced, and are not compiled in.
+
+    An η outside the domain raises ValueError, or gives NaN under a transform.
+
+    Args:
+        log_partition: A(η), a scalar.
+        statistic: φ(x), with k entries. Integer points reach it as floats, unless it can only be
+            traced with integers, as when they are indices.
+        init: Any η in the domain. The inverse map starts there.
+        log_base: log h(x); zero by default.
+        sampler: `sampler(key, eta)` draws one x.
+        support: Whether x can occur. By default, wherever φ and log h are finite.
+        domain: Whether η is allowed. By default, wherever A is finite.
+        expected_log_base: E[log h(x)] as a function of η, for the entropy where h varies.
+        statistic_sampler: `statistic_sampler(key, eta)` draws one φ(x), for `check_moments` where
+            x itself underflows.
+        inverse: A closed form for η given the mean of φ, in place of the solver.
+        event_shape: The shape of one x. Only needed if `statistic` and `sampler` leave it open.
+    """
+
+    _functions: dict[str, Function]
+    # A concrete init is static, so that it does not get in the way of mapping over members.
+    _traced_init: Array | None
+    _init: tuple[float, ...] | None = static()
+    _size: int = static()
+    _ranks: tuple[int, ...] = static()
+    _event_shape: Shape | None = static()
+    _indexed: bool = static()
+    _member: type[Distribution] = static()
+
+    def __init__(
+        self,
+        *,
+        log_partition: Function,
+        statistic: Function,
+        init: Any,
+        log_base: Function | None = None,
+        sampler: Function | None = None,
+        support: Function | None = None,
+        domain: Function | None = None,
+        expected_log_base: Function | None = None,
+        statistic_sampler: Function | None = None,
+        inverse: Function | None = None,
+        event_shape: Shape | None = None,
+    ) -> None:
+        init = as_numbers("init", init)
+        if init.ndim > 1 or init.size == 0:
+            raise ValueError(f"`init` must be one flat vector η, but has shape {init.shape}.")
+        require_finite("init", init)
+        self._store(
+            NaturalMember,
+            init,
+            None if event_shape is None else tuple(event_shape),
+            log_partition=log_partition,
+            statistic=statistic,
+            log_base=log_base,
+            sampler=sampler,
+            support=support,
+            domain=domain,
+            expected_log_base=expected_log_base,
+            statistic_sampler=statistic_sampler,
+            inverse=inverse,
+        )
+        self._learn_points()
+        require("init", _start_is_inside(self), "lie in the domain, where A is finite")
+
+    def log_partition(self, eta: Any) -> Array:
+        """A(η), of shape (...)."""
+        return self._derivative(eta, 0)
+
+    def mean_parameters(self, eta: Any) -> Array:
+        """E[φ(x)], which is `jax.grad` of A, of shape (..., k)."""
+        return self._derivative(eta, 1)
+
+    def fisher(self, eta: Any) -> Array:
+        """Cov[φ(x)], which is `jax.hessian` of A, of shape (..., k, k)."""
+        return self._derivative(eta, 2)
+
+    def statistic(self, x: Any) -> Array:
+        """φ(x), of shape (..., k). Outside the support: ValueError, or NaN under a transform."""
+        dtype = self._dtype(x)
+        x = self._as_points(x, dtype)
+        value, supported = _statistic(self, x, dtype)
+        _require_supported(x, supported)
+        return value
+
+    def log_base(self, x: Any) -> Array:
+        """log h(x), and −inf outside the support."""
+        dtype = self._dtype(x)
+        return _log_base(self, self._as_points(x, dtype), dtype)
+
+    def from_natural(self, eta: Any) -> Distribution:
+        """The member, or batch of members, with natural parameters η."""
+        array = self._as_vectors("eta", eta)
+        weak = has_no_precision(eta, *jax.tree.leaves(self._functions))
+        member, inside = _from_natural(self, stored(array, array.shape, weak=weak))
+        _require_inside(array, inside)
+        return self._attach(member)
+
+    def natural_parameters(self, mu: Any) -> Array:
+        """The η whose mean parameters are μ; differentiable. Failure is NaN under a transform.
+
+        Raises:
+            InfeasibleError: μ is outside the family's means, or within rounding of their boundary.
+            ConvergenceError: The solver stopped without finding η.
+        """
+        eta, status = _natural_parameters(self, self._as_vectors("mu", mu))
+        _require_solved(
+            status,
+            "No member has the mean parameters `mu{}`",
+            "They lie outside the family's means, or within rounding of their boundary.",
+        )
+        return eta
+
+    def fit(self, x: Any, weights: Any = None) -> Distribution:
+        """The maximum-likelihood member; differentiable. Failure is NaN under a transform.
+
+        Args:
+            x: Observations along the first axis, then batch axes, then those of one point.
+            weights: One non-negative number per observation; only their ratios matter.
+
+        Raises:
+            ValueError: The data are empty, not finite or outside the support.
+            InfeasibleError: The likelihood has no maximum, as when all values are equal.
+            ConvergenceError: The solver stopped without finding one.
+        """
+        dtype = self._dtype(x, weights)
+        x = self._as_points(x, dtype, rows=True)
+        require_finite("x", x)
+        if weights is not None:
+            weights = as_float("weights", weights, dtype, advice=None)
+            require_weights("weights", weights, len(x))
+        member, status, supported = _fit(self, x, weights, dtype)
+        _require_supported(x, supported)
+        _require_solved(
+            status,
+            "The likelihood of `x{}` has no maximum",
+            "The data lie, within rounding, on the boundary of what the family can fit, as when "
+            "all values are equal or all zero. Add data that differ.",
+            rows=True,
+        )
+        return self._attach(member)
+
+    def __repr__(self) -> str:
+        name = "" if self._member is NaturalMember else f"{self._member.__name__}, "
+        return f"Family({name}k={self._size})"
+
+    @classmethod
+    def _of(
+        cls,
+        member: type[Distribution],
+        *,
+        init: Any,
+        event_shape: Shape = (),
+        **functions: Function,
+    ) -> Self:
+        """The family of a class in the catalogue, which needs none of the constructor's tracing."""
+        family = cls._unchecked()
+        family._store(member, np.asarray(init), event_shape, **functions)
+        return family
+
+    def _store(
+        self, member: type[Distribution], init: Any, event_shape: Shape | None, **given: Any
+    ) -> None:
+        functions = {name: _as_tree(name, fn) for name, fn in given.items() if fn is not None}
+        traced = is_traced(init)
+        self._set(
+            _functions=functions,
+            _traced_init=init.reshape(-1) if traced else None,
+            _init=None if traced else tuple(np.asarray(init, float).reshape(-1).tolist()),
+            _size=init.size,
+            _ranks=_ranks(functions),
+            _event_shape=event_shape,
+            _indexed=False,
+            _member=member,
+        )
+
+    def _learn_points(self) -> None:
+        """Settle the shape of a point if it can be known yet, and whether it is an index."""
+        dtype, size, phi = self._dtype(), self._size, self._functions["statistic"]
+        shape = output_shape(self._functions["log_partition"], (size,), dtype)
+        if shape not in ((), (1,)):
+            raise ValueError(
+                f"`log_partition` must return a scalar, but returns shape {shape} at `init`."
+            )
+        event = self._event_shape
+        if event is None and "sampler" in self._functions:
+            event = output_shape(Partial(_draw_one, self._functions["sampler"]), (size,), dtype)
+        probe = event or ()
+        indexed = not accepts(phi, size, probe, dtype) and accepts(phi, size, probe, np.int32)
+        if event is not None and not indexed and not accepts(phi, size, event, dtype):
+            raise ValueError(
+                f"`statistic` must return {size} entries, as `init` has, but returns shape "
+                f"{output_shape(phi, event, dtype)} for a point of shape {event}."
+            )
+        self._set(_event_shape=probe if indexed else event, _indexed=indexed)
+
+    def _event_ndim(self, shape: Shape) -> int:
+        """How many of the last axes of data with this shape make up one point."""
+        event = self._event_shape
+        if event is not None:
+            if shape[len(shape) - len(event) :] != event:
+                raise ValueError(
+                    f"`x` must end in axes {event}, but its points have shape {shape}."
+                )
+            return len(event)
+        phi, dtype = self._functions["statistic"], self._dtype()
+        ends = [shape[start:] for start in range(len(shape), -1, -1)]
+        fitting = [end for end in ends if accepts(phi, self._size, end, dtype)]
+        if not fitting:
+            raise ValueError(
+                f"`statistic` must return {self._size} entries, as `init` has, but does so for no "
+                f"point of shape {' or '.join(map(str, ends))}. Check it against the shape of `x`."
+            )
+        if len({np.prod(end) for end in fitting}) > 1:
+            raise ValueError(
+                f"One point of `x` could have shape {' or '.join(map(str, fitting))}. Say which "
+                "with Family(..., event_shape=...)."
+            )
+        return len(fitting[0])
+
+    def _dtype(self, *values: Any) -> np.dtype:
+        return float_dtype(*values, *jax.tree.leaves(self._functions))
+
+    def _as_vectors(self, name: str, value: Any) -> Array:
+        shape = as_numbers(name, value).shape
+        if shape[-1:] != (self._size,) or 0 in shape:
+            raise ValueError(
+                f"`{name}` must be non-empty with shape (..., {self._size}), but has shape {shape}."
+            )
+        array = as_float(name, value, self._dtype(value), advice=None)
+        require_finite(name, array)
+        return array
+
+    def _as_points(self, x: Any, dtype: np.dtype, *, rows: bool = False) -> Array:
+        array = as_numbers("x", x)
+        if array.size == 0 or (rows and array.ndim == 0):
+            along = " along its first axis" if rows else ""
+            raise ValueError(
+                f"`x` must hold at least one point{along}, but has shape {array.shape}."
+            )
+        if not is_traced(array):
+            host = np.asarray(array)
+            require("x", host == host, "not be NaN", host, "Drop or fill such entries first.")
+        if self._indexed and jnp.issubdtype(array.dtype, jnp.integer):
+            if isinstance(array, np.ndarray):  # JAX would wrap a large one round to a valid index
+                require("x", abs(array.astype(float)) < 2**31, "be an index below 2³¹", array)
+            return jnp.array(array)
+        return as_float("x", array, dtype)
+
+    def _attach(self, member: Distribution) -> Distribution:
+        """Give a member that left a jitted core without its family the family back."""
+        return member._replace(_family=self) if isinstance(member, NaturalMember) else member
+
+    def _derivative(self, eta: Any, order: int) -> Array:
+        eta = self._as_vectors("eta", eta)
+        value, inside = _derivative(self, eta, order)
+        _require_inside(eta, inside)
+        return value
+
+    def _call(self, name: str, *arguments: Any) -> Array:
+        if _ranks(self._functions) != self._ranks:
+            raise ValueError(
+                "The arrays in this family have gained or lost axes, as when it is returned from "
+                "`jax.vmap`. Use it inside `jax.vmap`."
+            )
+        return jnp.asarray(self._functions[name](*arguments))
+
+    def _start(self, dtype: Any) -> Array:
+        return jnp.asarray(self._traced_init if self._init is None else self._init, dtype)
+
+    def _a(self, eta: Array) -> Array:
+        return self._call("log_partition", eta).reshape(()).astype(eta.dtype)
+
+    def _in_domain(self, eta: Array) -> Array:
+        finite = jnp.all(jnp.isfinite(eta))
+        if "domain" in self._functions:
+            return finite & jnp.all(self._call("domain", eta))
+        return finite & jnp.isfinite(self._a(eta))
+
+    def _phi(self, x: Array, dtype: Any) -> Array:
+        return self._call("statistic", self._point(x)).reshape(self._size).astype(dtype)
+
+    def _log_h(self, x: Array, dtype: Any) -> Array:
+        if "log_base" not in self._functions:
+            return jnp.zeros((), dtype)
+        return self._call("log_base", self._point(x)).reshape(()).astype(dtype)
+
+    def _in_support(self, x: Array, dtype: Any) -> Array:
+        inside = jnp.all(jnp.isfinite(x) & (self._point(x) == x))
+        if "support" in self._functions:
+            inside &= jnp.all(self._call("support", self._point(x)))
+        if self._member is NaturalMember:
+            inside &= jnp.all(jnp.isfinite(self._phi(x, dtype)))
+            inside &= self._log_h(x, dtype) > -jnp.inf
+        return inside
+
+    def _point(self, x: Array) -> Array:
+        return x.astype(int) if self._indexed else x
+
+    def _invert(self, mu: Array, rounding: Array) -> tuple[Array, Array]:
+        if "inverse" not in self._functions:
+            return solve_for_natural(self, mu, rounding)
+        eta = self._call("inverse", mu).reshape(self._size).astype(mu.dtype)
+        return eta, found(self._in_domain(eta))
+
+
+def _as_tree(name: str, fn: Any) -> Function:
+    if not callable(fn):
+        raise TypeError(f"`{name}` must be a function, but it is {type(fn).__name__}.")
+    return fn if isinstance(fn, Partial) else Partial(fn)
+
+
+def _ranks(functions: dict[str, Function]) -> tuple[int, ...]:
+    return tuple(map(np.ndim, jax.tree.leaves(functions)))
+
+
+def _draw_one(sampler: Function, eta: Array) -> Array:
+    return sampler(jax.random.key(0), eta)
+
+
+def _detached(member: Distribution) -> Distribution:
+    """Returning a family from jit would copy its arrays."""
+    return member._replace(_family=None) if isinstance(member, NaturalMember) else member
+
+
+@jax.jit
+def _start_is_inside(family: Family) -> Array:
+    eta = family._start(family._dtype())
+    return family._in_domain(eta) & jnp.isfinite(family._a(eta))
+
+
+@jax.jit(static_argnums=2)
+def _derivative(family: Family, eta: Array, order: int) -> tuple[Array, Array]:
+    fn = (family._a, jax.grad(family._a), jax.hessian(family._a))[order]
+    inside = over_batch(family._in_domain, (eta, 1))
+    return spoil_unless(inside, over_batch(fn, (eta, 1))), inside
+
+
+@jax.jit(static_argnums=2)
+def _statistic(family: Family, x: Array, dtype: np.dtype) -> tuple[Array, Array]:
+    def one(x: Array) -> tuple[Array, Array]:
+        supported = family._in_support(x, dtype)
+        return nan_unless(supported, family._phi(x, dtype)), supported
+
+    return over_batch(one, (x, family._event_ndim(x.shape)))
+
+
+@jax.jit(static_argnums=2)
+def _log_base(family: Family, x: Array, dtype: np.dtype) -> Array:
+    def one(x: Array) -> Array:
+        value = jnp.where(family._in_support(x, dtype), family._log_h(x, dtype), -jnp.inf)
+        return nan_unless(jnp.all(x == x), value)
+
+    return over_batch(one, (x, family._event_ndim(x.shape)))
+
+
+@jax.jit
+def _from_natural(family: Family, eta: Array) -> tuple[Distribution, Array]:
+    member = family._member._from_natural(family, eta)
+    inside = over_batch(family._in_domain, (eta, 1)) & member._valid()
+    return jax.tree.map(lambda leaf: spoil_unless(inside, leaf), _detached(member)), inside
+
+
+@jax.jit
+def _natural_parameters(family: Family, mu: Array) -> tuple[Array, Array]:
+    eta, status = over_batch(family._invert, (mu, 1), (jnp.finfo(mu.dtype).eps * abs(mu), 1))
+    return spoil_unless(status == Status.OK, eta), status
+
+
+@jax.jit(static_argnums=3)
+def _fit(
+    family: Family, x: Array, weights: Array | None, dtype: np.dtype
+) -> tuple[Distribution, Array, Array]:
+    weights = jnp.ones(len(x), dtype) if weights is None else weights
+    largest = jax.lax.stop_gradient(jnp.max(weights))
+    usable = jnp.all(weights >= 0) & (largest > 0) & (largest < jnp.inf)
+    weights = weights / largest  # first, so that the sum cannot overflow
+    ndim = family._event_ndim(x.shape[1:])
+    supported = over_batch(lambda x: family._in_support(x, dtype), (x, ndim))
+    member, status = family._member._fit(family, x, weights / jnp.sum(weights))
+    status = jnp.where(status == Status.OK, found(member._valid()), status)
+    status = jnp.where(usable & jnp.all(supported, axis=0), status, Status.INVALID_INPUT)
+    member = jax.tree.map(lambda leaf: spoil_unless(status == Status.OK, leaf), _detached(member))
+    return member, status, supported
+
+
+def _require_inside(eta: Array, inside: Array) -> None:
+    require("eta", inside, "lie in the family's domain", eta)
+
+
+def _require_supported(x: Array, supported: Array) -> None:
+    cure = "Drop such points, or choose another family."
+    require("x", supported, "lie in the family's support", x, cure)
+
+
+def _require_solved(status: Array, claim: str, reason: str, *, rows: bool = False) -> None:
+    """Raise for the first failure. `claim` has a slot for its position."""
+    if is_traced(status) or not np.any(host := np.asarray(status)):
+        return
+    index = np.unravel_index(np.argmax(host != Status.OK), host.shape)
+    position = f"[{':, ' * rows}{', '.join(map(str, index))}]" if index else ""
+    claim = claim.format(position)
+    if host[index] == Status.INFEASIBLE:
+        raise InfeasibleError(f"{claim}. {reason}")
+    raise ConvergenceError(
+        f"{claim} that the solver could find ({Status(host[index]).name}). Most likely there is "
+        f"none. {reason} Otherwise give the family an `init` nearer the answer, or use float64."
+    )

@@ -1,0 +1,96 @@
+"""The normal family."""
+
+import functools
+import math
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from expfam_jax._special.differences import (
+    itakura_saito,
+    product_difference,
+)
+from expfam_jax._special.gamma import (
+    HALF_LOG_TWO_PI,
+)
+from expfam_jax.families._batching import Shape, average, varies
+from expfam_jax.families._distribution import Distribution
+from expfam_jax.families._family import Family
+from expfam_jax.families._inverse import found
+from expfam_jax.families._parameters import POSITIVE, REAL
+
+
+class Normal(Distribution):
+    """The normal distribution with mean `loc` and standard deviation `scale`.
+
+    η = (μ/σ², −1/(2σ²)), φ = (x, x²), h = 1 and A = −η₁²/(4η₂) + ½ log(−π/η₂).
+    """
+
+    loc: Array
+    scale: Array
+    _constraints: ClassVar = {"loc": REAL, "scale": POSITIVE}
+
+    def __init__(self, loc: Any, scale: Any) -> None:
+        self._assign(loc=loc, scale=scale)
+
+    @classmethod
+    @functools.cache
+    def _shared_family(cls) -> Family:
+        return Family._of(
+            cls,
+            log_partition=_log_partition,
+            statistic=lambda x: jnp.stack([x, x * x]),
+            init=[0.0, -0.5],
+            domain=lambda eta: eta[1] < 0,
+            inverse=_inverse,
+        )
+
+    @classmethod
+    def _from_natural(cls, family: Family, eta: Array) -> Self:
+        variance = -0.5 / eta[..., 1]
+        return cls._unchecked(loc=eta[..., 0] * variance, scale=jnp.sqrt(variance))
+
+    def _natural(self) -> Array:
+        return jnp.stack([self.loc / self.scale**2, -0.5 / self.scale**2], axis=-1)
+
+    def _mean(self) -> Array:
+        return self.loc
+
+    def _variance(self) -> Array:
+        return self.scale**2
+
+    def _sample(self, key: Array, shape: Shape) -> Array:
+        return self.loc + self.scale * jax.random.normal(key, shape, self.loc.dtype)
+
+    def _log_prob(self, x: Array, supported: Array) -> Array:
+        return -0.5 * ((x - self.loc) / self.scale) ** 2 - jnp.log(self.scale) - HALF_LOG_TWO_PI
+
+    def _entropy(self) -> Array:
+        return jnp.log(self.scale) + (HALF_LOG_TWO_PI + 0.5)
+
+    def _kl(self, other: Self) -> Array:
+        shift = (self.loc - other.loc) / other.scale
+        stretch = (self.scale - other.scale) / other.scale
+        return 0.5 * (shift**2 + stretch**2) + itakura_saito(self.scale, other.scale)
+
+    @classmethod
+    def _fit(cls, family: Family, x: Array, weights: Array) -> tuple[Self, Array]:
+        rough = jax.lax.stop_gradient(average(weights, x))
+        shift = average(weights, x - rough)
+        centred = (x - rough) - shift
+        unit = jax.lax.stop_gradient(average(weights, abs(centred)))  # keeps the squares in range
+        scale = unit * jnp.sqrt(average(weights, (centred / unit) ** 2))
+        return cls._unchecked(loc=rough + shift, scale=scale), found(varies(weights, x))
+
+
+def _log_partition(eta: Array) -> Array:
+    variance = -0.5 / eta[1]
+    return 0.5 * eta[0] * (eta[0] * variance) + 0.5 * (math.log(math.pi) - jnp.log(-eta[1]))
+
+
+def _inverse(mu: Array) -> Array:
+    variance = product_difference(mu[1], jnp.ones_like(mu[1]), mu[0], mu[0])
+    resolved = variance > 4 * jnp.finfo(mu.dtype).eps * mu[1]
+    return jnp.stack([mu[0], -0.5]) / jnp.where(resolved, variance, 0)

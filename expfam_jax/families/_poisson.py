@@ -1,0 +1,77 @@
+"""The Poisson family."""
+
+import functools
+from typing import Any, ClassVar, Self
+
+import jax.numpy as jnp
+from jax import Array
+
+from expfam_jax._special import samplers
+from expfam_jax._special.differences import (
+    deviance,
+)
+from expfam_jax._special.gamma import (
+    lgamma,
+)
+from expfam_jax._special.poisson import poisson_entropy, poisson_log_mass
+from expfam_jax.families._batching import Shape, average
+from expfam_jax.families._distribution import Distribution
+from expfam_jax.families._family import Family
+from expfam_jax.families._inverse import found
+from expfam_jax.families._parameters import POSITIVE
+
+
+class Poisson(Distribution):
+    """The distribution of counts with mean `rate`. Draws are floats, which cannot overflow.
+
+    η = log rate, φ = x, h = 1/x! and A = exp η.
+    """
+
+    rate: Array
+    _constraints: ClassVar = {"rate": POSITIVE}
+
+    def __init__(self, rate: Any) -> None:
+        self._assign(rate=rate)
+
+    @classmethod
+    @functools.cache
+    def _shared_family(cls) -> Family:
+        return Family._of(
+            cls,
+            log_partition=lambda eta: jnp.exp(eta[0]),
+            statistic=lambda x: x,
+            init=[0.0],
+            log_base=lambda x: -lgamma(x + 1),
+            support=lambda x: (x >= 0) & (x == jnp.floor(x)),
+            inverse=jnp.log,
+        )
+
+    @classmethod
+    def _from_natural(cls, family: Family, eta: Array) -> Self:
+        return cls._unchecked(rate=jnp.exp(eta[..., 0]))
+
+    def _natural(self) -> Array:
+        return jnp.log(self.rate)[..., None]
+
+    def _mean(self) -> Array:
+        return self.rate
+
+    def _variance(self) -> Array:
+        return self.rate
+
+    def _sample(self, key: Array, shape: Shape) -> Array:
+        return samplers.poisson(key, jnp.broadcast_to(self.rate, shape))
+
+    def _log_prob(self, x: Array, supported: Array) -> Array:
+        return poisson_log_mass(x, self.rate, self.rate - x)
+
+    def _entropy(self) -> Array:
+        return poisson_entropy(self.rate)
+
+    def _kl(self, other: Self) -> Array:
+        return deviance(self.rate, other.rate, other.rate - self.rate)
+
+    @classmethod
+    def _fit(cls, family: Family, x: Array, weights: Array) -> tuple[Self, Array]:
+        rate = average(weights, x)
+        return cls._unchecked(rate=rate), found(rate > 0)
