@@ -61,6 +61,15 @@ def deviance(x: Array, y: Array, y_minus_x: Array) -> Array:
     return jnp.where(near, series, y_minus_x + x * log_ratio(x, y))
 
 
+def exact_difference(x: Array, y: Array) -> tuple[Array, Array]:
+    """x − y as it rounds, and what the rounding lost (Knuth's two-sum)."""
+    # Where an argument is a constant, the compiler would simplify the loss to zero.
+    a, b = jax.lax.optimization_barrier(jax.lax.stop_gradient((x, y)))
+    rounded = a - b
+    b_part = a - rounded
+    return x - y, (a - (rounded + b_part)) + (b_part - b)
+
+
 def product_difference(a: Array, b: Array, c: Array, d: Array) -> Array:
     """ab − cd, with twelve more bits than the dtype has (26 in float64)."""
     (a1, a0), (b1, b0), (c1, c0), (d1, d0) = map(_halves, (a, b, c, d))

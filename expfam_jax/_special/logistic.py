@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from expfam_jax._special.differences import expm1_gap
+from expfam_jax._special.differences import exact_difference, expm1_gap
 
 
 @jax.custom_jvp
@@ -53,11 +53,9 @@ def softmax_kl(x: Array, y: Array) -> Array:
     in_p, in_q = x > -jnp.inf, y > -jnp.inf
     both, top = in_p & in_q, largest(x)
 
-    # The change in each logit against p's largest, by the order of subtraction that rounds less.
-    x, y = jnp.where(both, x, 0), jnp.where(both, y, 0)
-    moved, x_below, y_below = y - x, x - pick(top, x), y - pick(top, y)
-    first = abs(moved) + abs(pick(top, moved)) < abs(x_below) + abs(y_below)
-    change = jnp.where(top, 0, jnp.where(first, moved - pick(top, moved), y_below - x_below))
+    # The change in each logit against p's largest, whatever offsets the two carry.
+    moved, lost = exact_difference(jnp.where(both, y, 0), jnp.where(both, x, 0))
+    change = jnp.where(top, 0, (moved - pick(top, moved)) + (lost - pick(top, lost)))
 
     # While q is near p, log(q/p) = change − log Σ p exp(change) keeps its relative accuracy.
     log_tilted = log_q - pick(top & both, log_q) + pick(top, log_p)

@@ -438,7 +438,7 @@ def _require_solved(status: Array, claim: str, reason: str, *, rows: bool = Fals
     position = f"[{':, ' * rows}{', '.join(map(str, index))}]" if index else ""
     claim = claim.format(position)
     if host[index] == Status.INFEASIBLE:
-        raise InfeasibleError(f"{claim}. {reason}")
+        raise InfeasibleError(f"{claim}. {reason} If float32's rounding is the cause, use float64.")
     raise ConvergenceError(
         f"{claim} that the solver could find ({Status(host[index]).name}). Most likely there is "
         f"none. {reason} Otherwise give the family an `init` nearer the answer, or use float64."

@@ -8,6 +8,7 @@ from jax import Array
 
 from expfam_jax._core.errors import Status
 from expfam_jax.families._bregman import curvature
+from expfam_jax.optimize._factor import dot, inverse_factor
 from expfam_jax.optimize._implicit import implicit_root
 from expfam_jax.optimize._loop import Stopping, minimize
 
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     from expfam_jax.families._family import Family
 
 # A mean counts as on the boundary if its rounding moves the Fisher matrix by more than this share.
-_RESOLVED = 0.1
+_RESOLVED = 0.4
 
 
 def found(exists: Array) -> Array:
@@ -31,18 +32,41 @@ def solve_for_natural(family: "Family", mu: Array, rounding: Array) -> tuple[Arr
         value = fixed._a(eta) - jnp.sum(eta * target)
         return jnp.where(fixed._in_domain(eta), value, jnp.inf)
 
-    stopping = Stopping(
-        tolerance=1e-12, step_tolerance=1e-2, gradient_noise=rounding, max_steps=500
-    )
+    noise = 32 * rounding  # the gradient of a user's A is itself several roundings off
+    stopping = Stopping(tolerance=0.0, gradient_noise=noise, max_steps=500)
     result = minimize(dual, fixed._start(mu.dtype), stopping)
 
-    # At the boundary the gradient also vanishes, but only because η is on its way to infinity.
-    doubt = rounding + abs(jax.grad(dual)(result.x))
+    # The loop stops on the whitened gradient, which is small too soon where a mean is tiny.
+    def polish(_: int, eta: Array) -> Array:
+        gradient = jax.grad(dual)(eta)
+        gradient = jnp.where(abs(gradient) > noise, gradient, 0)
+        factor = inverse_factor(jax.hessian(fixed._a)(eta))
+        better = eta - dot(factor, dot(gradient, factor))
+        before, after = (jnp.linalg.norm(dot(jax.grad(dual)(x), factor)) for x in (eta, better))
+        return jnp.where(fixed._in_domain(better) & (after < before / 2), better, eta)
 
-    def is_resolved(shift: Array) -> Array:
-        here, there = (curvature(fixed._a, eta, shift) for eta in (result.x, result.x + shift))
-        return abs(there - here) <= _RESOLVED * abs(here) + jnp.finfo(mu.dtype).tiny
+    eta = jax.lax.fori_loop(0, 4, polish, result.x)
+    interior = _is_interior(fixed, eta, noise + abs(jax.grad(dual)(eta)))
+    status = jnp.where(result.status == Status.OK, found(interior), result.status)
+    return implicit_root(lambda eta: jax.grad(family._a)(eta) - mu, eta), status
 
-    resolved = jnp.all(jax.vmap(is_resolved)(doubt[:, None] * result.inverse_hessian))
-    status = jnp.where(result.status == Status.OK, found(resolved), result.status)
-    return implicit_root(lambda eta: jax.grad(family._a)(eta) - mu, result.x), status
+
+def _is_interior(family: "Family", eta: Array, doubt: Array) -> Array:
+    """Whether moving each mean by `doubt` leaves the curvature at η about as it is.
+
+    At the boundary the gradient vanishes too, but only because η is on its way to infinity.
+    """
+    start = family._start(eta.dtype)
+    hessians = jax.lax.map(jax.hessian(family._a), jnp.stack([eta, start]))
+    factor = inverse_factor(hessians[0])
+    shifts = dot(doubt[:, None] * factor, factor.T)
+    directions = shifts / jnp.max(abs(shifts), axis=1, keepdims=True)
+    here, at_start = jnp.sum(dot(directions, hessians) * directions, axis=-1)
+    there = jax.vmap(lambda s, v: curvature(family._a, eta + s, v))(shifts, directions)
+
+    # A redundant statistic gives a direction that is flat everywhere, which is no boundary.
+    second_moments = jnp.diagonal(hessians[1]) + jax.grad(family._a)(start) ** 2
+    flat = at_start <= 16 * jnp.finfo(eta.dtype).eps * dot(directions**2, second_moments)
+    steady = (here > 0) & (abs(there - here) <= _RESOLVED * here)
+    exact = (doubt == 0) & ((jnp.diagonal(hessians[0]) > 0) | (jnp.diagonal(hessians[1]) == 0))
+    return jnp.all(steady | flat | exact)
