@@ -32,7 +32,9 @@ class InfeasibleError(ValueError):
     Attributes:
         certificate: A vector v, one entry per constraint, with vᵀ(moments − targets) < 0 for
             every permitted distribution. None for a family's inverse map.
-        constraints: The constraints in conflict, by column name or by index.
+        constraints: The constraints in conflict, by column name or by index. None of them can be
+            left out of the conflict, though the targets may hold other conflicts too.
+        nearest: The closest targets that can be met, in the form in which they were given.
     """
 
     def __init__(
@@ -40,11 +42,13 @@ class InfeasibleError(ValueError):
         message: str,
         *,
         certificate: np.ndarray | None = None,
-        constraints: Sequence[str | int] = (),
+        constraints: Sequence[Any] = (),
+        nearest: Any = None,
     ) -> None:
         super().__init__(message)
         self.certificate = certificate
         self.constraints = list(constraints)
+        self.nearest = nearest
 
 
 class ConvergenceError(RuntimeError):

@@ -6,6 +6,9 @@ from jax.scipy.linalg import solve_triangular
 
 from expfam_jax._core.arrays import HIGHEST
 
+# Up to this size, waking LAPACK's threads costs more than the work: 100 times, on a busy machine.
+_SMALL = 64
+
 
 def dot(a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.matmul(a, b, precision=HIGHEST)
@@ -25,13 +28,39 @@ def inverse_factor(hessian: jax.Array, damping: jax.Array | float = 0.0) -> jax.
 
     # Rounding can leave a singular matrix slightly indefinite: raise the ridge until it is not.
     def failed(carry: tuple[jax.Array, jax.Array]) -> jax.Array:
-        ridge, lower = carry
-        return ~jnp.all(jnp.diagonal(lower) > 0) & (ridge < 1e6)
+        ridge, factor = carry
+        return ~(jnp.all(jnp.diagonal(factor) > 0) & jnp.isfinite(factor.sum())) & (ridge < 1e6)
 
     def attempt(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         ridge, _ = carry
-        return 30 * ridge, jax.lax.linalg.cholesky(scaled + ridge * identity)
+        return 30 * ridge, _inverse_cholesky(scaled + ridge * identity)
 
     first = jnp.asarray(4 * limits.eps, hessian.dtype)
-    _, lower = jax.lax.while_loop(failed, attempt, (first, jnp.zeros_like(scaled)))
-    return unit[:, None] * solve_triangular(lower, identity, lower=True).T
+    _, factor = jax.lax.while_loop(failed, attempt, (first, jnp.zeros_like(scaled)))
+    return unit[:, None] * factor.T
+
+
+def _inverse_cholesky(matrix: jax.Array) -> jax.Array:
+    """L⁻¹ where LLᵀ = matrix; not finite unless the matrix is positive definite."""
+    if len(matrix) > _SMALL:
+        return _by_lapack(matrix)
+    return jax.lax.platform_dependent(matrix, cpu=_by_elimination, default=_by_lapack)
+
+
+def _by_lapack(matrix: jax.Array) -> jax.Array:
+    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
+    return solve_triangular(jax.lax.linalg.cholesky(matrix), identity, lower=True)
+
+
+def _by_elimination(matrix: jax.Array) -> jax.Array:
+    """The row operations that reduce the matrix to Lᵀ turn the identity into L⁻¹."""
+    k = len(matrix)
+    index = jnp.arange(k)
+
+    def eliminate(j: jax.Array, pair: jax.Array) -> jax.Array:
+        row = pair[j] * jax.lax.rsqrt(pair[j, j])
+        below = jnp.where(index > j, row[:k], 0)
+        return jnp.where((index == j)[:, None], row, pair - below[:, None] * row[None, :])
+
+    pair = jnp.concatenate([matrix, jnp.eye(k, dtype=matrix.dtype)], axis=1)
+    return jax.lax.fori_loop(0, k, eliminate, pair)[:, k:]

@@ -79,7 +79,7 @@ def minimize_on_host(
 
 def _padded_size(k: int) -> int:
     """Round up, so that most problems share one compiled step."""
-    return 64 * -(-k // 64)
+    return 64 * max(1, -(-k // 64))
 
 
 @jax.jit

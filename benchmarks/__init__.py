@@ -1,0 +1,1 @@
+"""Races against the peers. Run them with `make bench`."""

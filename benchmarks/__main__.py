@@ -1,0 +1,50 @@
+"""Run the benchmarks on JAX's default device, print the tables and save them as JSON."""
+
+import argparse
+import dataclasses
+import importlib
+import json
+import os
+import platform
+from importlib.metadata import version
+from pathlib import Path
+
+SUITES = ["maxent_dense"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; all by default")
+    parser.add_argument("--scale", type=float, default=1.0, help="multiplies the sizes")
+    parser.add_argument("--output", type=Path, default=Path("benchmarks/results/latest.json"))
+    options = parser.parse_args()
+    if unknown := set(options.suites) - set(SUITES):
+        parser.error(f"unknown suites {sorted(unknown)}; choose from {SUITES}")
+
+    # Memory is measured in child processes, which need their share of a GPU.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    import jax
+
+    jax.config.update("jax_enable_x64", True)
+    machine = {
+        "device": jax.devices()[0].device_kind,
+        "cores": os.cpu_count(),
+        "platform": platform.machine(),
+        "python": platform.python_version(),
+    } | {name: version(name) for name in ("jax", "optax", "numpy", "scipy")}
+    print(", ".join(f"{key} {value}" for key, value in machine.items()))
+
+    results = []
+    for suite in options.suites or SUITES:
+        for race in importlib.import_module(f"benchmarks.{suite}").races(options.scale):
+            print(f"\n{race}", flush=True)
+            results.append(dataclasses.asdict(race) | {"ratio": race.ratio(race.entries[0])})
+    options.output.parent.mkdir(parents=True, exist_ok=True)
+    # JSON has no NaN, which is the error of a peer that raised.
+    plain = json.loads(json.dumps(results), parse_constant=lambda _: None)
+    options.output.write_text(json.dumps({"machine": machine, "races": plain}, indent=1) + "\n")
+    print(f"\nSaved {options.output}")
+
+
+if __name__ == "__main__":
+    main()

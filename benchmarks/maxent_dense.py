@@ -1,0 +1,86 @@
+"""`calibrate` on large dense problems: its time against hand-written solvers, and its memory."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks import maxent_peers as peers
+from benchmarks.race import Race, in_fresh_process, peak_memory, race
+from expfam_jax import maxent
+
+SIZES = {(1_000_000, 50): 3.0, (200_000, 200): 2.0}
+
+
+def problem(n: int, k: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
+    """Correlated columns, a third each normal, skewed and binary, and the means under a tilt.
+
+    The tilt's scores have a standard deviation of one. No temporary is larger than a block.
+    """
+    rng = np.random.default_rng(seed)
+    lags = np.abs(np.subtract.outer(np.arange(k), np.arange(k)))
+    mixing = np.linalg.cholesky(0.8**lags).T
+    x = np.empty((n, k))
+    for start in range(0, n, 2000):
+        block = x[start : start + 2000]
+        block[:] = rng.standard_normal(block.shape) @ mixing
+        block[:, 1::3] = np.exp(0.5 * block[:, 1::3])
+        block[:, 2::3] = block[:, 2::3] > 0.5
+    scores = x @ rng.standard_normal(k)
+    weights = np.exp((scores - scores.mean()) / scores.std())
+    return x, weights @ x / weights.sum()
+
+
+def moment_judge(x: np.ndarray, targets: np.ndarray) -> Callable[[Any, Any], tuple[float, str]]:
+    """The worst miss in standard deviations; the weights must also agree with ours."""
+    spread = x.std(axis=0)
+
+    def judge(weights: Any, ours: Any) -> tuple[float, str]:
+        weights = np.asarray(weights, np.float64).ravel()
+        weights = weights / weights.sum()
+        error = float(np.max(np.abs(weights @ x - targets) / spread))
+        if not error <= 1.01 * peers.TOLERANCE:
+            return error, "missed the moments"
+        return error, "" if np.abs(weights - ours).sum() < 1e-5 else "gave other weights"
+
+    return judge
+
+
+def races(scale: float) -> Iterator[Race]:
+    for (rows, k), target in SIZES.items():
+        yield _one(int(rows * scale), k, target if scale == 1 else None)
+
+
+def _one(n: int, k: int, target: float | None) -> Race:
+    peak = in_fresh_process(_extra_memory, n, k)
+    x, targets = problem(n, k)
+    on_device = jnp.asarray(x), jnp.asarray(targets)
+    result = race(
+        f"Maximum entropy, {n:,} × {k}, float64",
+        {
+            "maxent.calibrate": lambda: maxent.calibrate(x, targets).weights,
+            "maxent.solve (data on device)": lambda: maxent.solve(*on_device).weights,
+        },
+        {
+            "NumPy Newton": lambda: peers.numpy_newton(x, targets),
+            "SciPy L-BFGS-B": lambda: peers.scipy_lbfgsb(x, targets),
+            "optax.lbfgs (data on device)": lambda: peers.optax_lbfgs(*on_device),
+        },
+        moment_judge(x, targets),
+        target=target,
+        rounds=3,
+    )
+    result.entries[0].peak_bytes = peak
+    result.notes.append(
+        f"peak memory of a first call, beyond the input: {peak / 1e6:,.0f} MB, "
+        f"{peak / x.nbytes:.2f} of the input; target under 0.5"
+    )
+    return result
+
+
+def _extra_memory(n: int, k: int) -> int:
+    x, targets = problem(n, k)
+    before = peak_memory()
+    maxent.calibrate(x, targets)
+    return peak_memory() - before

@@ -1,0 +1,111 @@
+"""Timing contenders against each other, and reporting the result."""
+
+import multiprocessing
+import resource
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import jax
+
+
+@dataclass
+class Entry:
+    """One contender's showing. Times are in seconds."""
+
+    name: str
+    ours: bool
+    first: float
+    times: list[float] = field(default_factory=list)
+    error: float = float("nan")
+    """By the race's own measure."""
+    failure: str = ""
+    """Why its answer does not count."""
+    peak_bytes: int | None = None
+
+    @property
+    def best(self) -> float:
+        return min(self.times or [self.first])
+
+
+@dataclass
+class Race:
+    title: str
+    entries: list[Entry]
+    target: float | None
+    """For the first entry's speed, as a multiple of the fastest peer's."""
+    notes: list[str] = field(default_factory=list)
+
+    def ratio(self, entry: Entry) -> float:
+        peers = [e.best for e in self.entries if not e.ours and not e.failure]
+        return min(peers, default=float("nan")) / entry.best
+
+    def __str__(self) -> str:
+        lines = [self.title, f"  {'':34}{'steady':>11}{'first call':>13}{'error':>10}{'speed':>8}"]
+        for e in self.entries:
+            verdict = f"  {e.failure}" if e.failure else f"{self.ratio(e):7.2f}×"
+            times = f"{e.best * 1e3:8,.1f} ms{e.first * 1e3:10,.0f} ms"
+            lines.append(f"  {e.name:34}{times}{e.error:10.1e}{verdict}")
+        if self.target is not None:
+            ratio = self.ratio(self.entries[0])
+            outcome = "met" if ratio >= self.target else "MISSED"
+            lines.append(f"  {ratio:.2f}× the fastest peer; target {self.target:g}×: {outcome}")
+        return "\n".join(lines + [f"  {note}" for note in self.notes])
+
+
+def race(
+    title: str,
+    ours: Mapping[str, Callable[[], Any]],
+    peers: Mapping[str, Callable[[], Any]],
+    judge: Callable[[Any, Any], tuple[float, str]],
+    *,
+    target: float | None = None,
+    rounds: int = 5,
+) -> Race:
+    """Run every contender once, then in turn for some rounds, so that all meet the same noise.
+
+    `judge(answer, our_answer)` gives an error, and a reason if the answer does not count. A wrong
+    answer of ours stops the run. A peer ten times slower than the best peer is repeated only once.
+    """
+    contenders, entries, reference = {**ours, **peers}, [], None
+    for name, run in contenders.items():
+        start = time.perf_counter()
+        try:
+            answer = jax.block_until_ready(run())
+        except Exception as error:
+            if name in ours:
+                raise
+            failure = f"raised {type(error).__name__}"
+            entries.append(Entry(name, False, time.perf_counter() - start, failure=failure))
+            continue
+        entry = Entry(name, name in ours, time.perf_counter() - start)
+        reference = answer if reference is None else reference
+        entry.error, entry.failure = judge(answer, reference)
+        if entry.ours and entry.failure:
+            raise SystemExit(f"{title}: {name} {entry.failure} (error {entry.error:.1e})")
+        entries.append(entry)
+    result = Race(title, entries, target)
+    for _ in range(rounds):
+        for entry in entries:
+            if entry.failure or (entry.times and result.ratio(entry) < 0.1):
+                continue
+            time.sleep(0.15)  # BLAS threads spin on after a call, at the next contender's cost
+            start = time.perf_counter()
+            jax.block_until_ready(contenders[entry.name]())
+            entry.times.append(time.perf_counter() - start)
+    return result
+
+
+def in_fresh_process(fn: Callable[..., int], *arguments: Any) -> int:
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(fn, arguments)
+
+
+def peak_memory() -> int:
+    """This process's peak resident memory in bytes."""
+    status = Path("/proc/self/status")
+    if status.exists():  # on Linux, getrusage also counts the parent's peak
+        return 1024 * int(status.read_text().split("VmHWM:")[1].split()[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -1,0 +1,29 @@
+"""The distribution closest to a prior that has given moments."""
+
+from expfam_jax.maxent._balance import balance
+from expfam_jax.maxent._calibrate import calibrate
+from expfam_jax.maxent._calibration import Calibration
+from expfam_jax.maxent._effects import Balance
+from expfam_jax.maxent._estimates import Estimate
+from expfam_jax.maxent._family import family
+from expfam_jax.maxent._report import WeightWarning
+from expfam_jax.maxent._solution import Solution
+from expfam_jax.maxent._solve import solve
+from expfam_jax.maxent._targets import Interval, Sample, Soft, Total, Within
+
+__all__ = [
+    "Balance",
+    "Calibration",
+    "Estimate",
+    "Interval",
+    "Sample",
+    "Soft",
+    "Solution",
+    "Total",
+    "WeightWarning",
+    "Within",
+    "balance",
+    "calibrate",
+    "family",
+    "solve",
+]

@@ -1,0 +1,90 @@
+"""Targets on the edge of what is possible: finding the rows that can have no weight.
+
+If some v has vᵀ(fᵢ − t) ≤ 0 in every row, the rows where it is negative must get zero. Such a v
+is guessed from the multipliers, which run off along it, and then checked against all the rows.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from expfam_jax._core.errors import Status
+from expfam_jax.maxent import _passes, _whiten
+from expfam_jax.maxent._features import Features, Subset
+from expfam_jax.maxent._host_solve import attempt
+from expfam_jax.maxent._host_whiten import whiten
+from expfam_jax.maxent._problem import Fit, Problem, Settings
+
+
+class Face(NamedTuple):
+    """A hyperplane that touches the rows' convex hull at the targets."""
+
+    normal: np.ndarray
+    point: np.ndarray
+    thickness: float
+
+    def side(self, features: Features) -> np.ndarray:
+        """For each row: −1 behind the face, 0 on it, and 1 beyond it."""
+        height = _passes.scores(features, self.point, self.normal)
+        return np.sign(height).astype(np.int8) * (np.abs(height) > self.thickness)
+
+
+def solve_to_boundary(problem: Problem, settings: Settings) -> tuple[Fit, list[Face]]:
+    """Solve, leaving out the rows that the targets rule out; they get a weight of exactly zero."""
+    index, faces, steps, part = None, [], 0, problem
+    while True:
+        fit = attempt(part, settings)
+        steps += fit.steps
+        found = _find_face(part, fit) if fit.distorted and fit.status != Status.INFEASIBLE else None
+        if found is None:
+            break
+        faces.append(found[0])
+        index = np.flatnonzero(found[1]) if index is None else index[found[1]]
+        part = problem.on_rows(index)
+    if index is not None:
+        weights = np.zeros(problem.rows)
+        weights[index] = fit.weights
+        fit = replace(fit, weights=weights, steps=steps)
+    return fit, faces
+
+
+def _find_face(problem: Problem, fit: Fit) -> tuple[Face, np.ndarray] | None:
+    """Return a face that leaves some row out, and a mask of the rows on it."""
+    columns = fit.binding & problem.hard
+    if not columns.any() or not np.isfinite(fit.weights).all():
+        return None
+    if problem.ratio_bounds is not None and problem.ratio_bounds[0] > 0:
+        return None
+    tried = 0
+    for threshold in (1e-12, 1e-9, 1e-6):
+        core = fit.weights > threshold * fit.weights.max()
+        if core.all() or np.count_nonzero(core) == tried:
+            continue
+        tried = int(np.count_nonzero(core))
+        for _ in range(3):  # rows of the face may have tiny weights; take them in as they show
+            face = _face_through(problem, fit, np.flatnonzero(core), columns)
+            if face is None:
+                break
+            side = face.side(problem.features)
+            if side.max() == 0 and side.min() < 0 and not side[core].any():
+                return face, side == 0
+            core = core | (side > 0)
+    return None
+
+
+def _face_through(problem: Problem, fit: Fit, core: np.ndarray, columns: np.ndarray) -> Face | None:
+    """The multipliers' part along the directions in which the `core` rows do not vary."""
+    rows = _passes.kept(Subset(problem.features, core))
+    null = whiten(rows, np.full(len(core), 1 / len(core)), columns, quick=False).null
+    if not null.size:
+        return None
+    null = null * fit.scale[:, None]
+    null, _ = np.linalg.qr(null / np.linalg.norm(null, axis=0))
+    normal = null @ (null.T @ (fit.multipliers * fit.scale))
+    normal = np.where(np.abs(normal) > 1e-13 * np.abs(normal).max(), normal, 0) / fit.scale
+    lower, upper, _ = problem.bounds
+    point = np.where(normal > 0, lower, np.where(normal < 0, upper, fit.centre))
+    if not np.isfinite(point).all():
+        return None
+    return Face(normal, point, float(np.abs(normal) @ _whiten.leeway(fit.size)))

@@ -1,0 +1,143 @@
+"""Why a problem has no solution: a proof, the targets in conflict, and the nearest that work.
+
+The solver is its own oracle. On impossible targets its multipliers run off along a certificate,
+which is then checked against every row.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from expfam_jax._core.errors import Status
+from expfam_jax.maxent import _passes, _whiten
+from expfam_jax.maxent._host_solve import attempt
+from expfam_jax.maxent._problem import Fit, Problem, Settings
+
+
+class Conflict(NamedTuple):
+    certificate: np.ndarray
+    """Zero outside `columns`."""
+    columns: list[int]
+    """Constraints that cannot hold together, though any but one of them can."""
+    nearest: np.ndarray
+    """Moments that some weights have, as close to the targets as any, in standard deviations."""
+
+
+def find_conflict(
+    problem: Problem, failed: Fit, settings: Settings, groups: np.ndarray
+) -> Conflict | None:
+    """Explain a failed solve, or return None if its targets cannot be proved impossible.
+
+    `groups` numbers the constraints that were given as one, such as the levels of a margin.
+    """
+    if not problem.hard.any():
+        return None
+    settings = Settings(settings.tolerance, on_step=settings.on_step)
+    problem = problem.with_only(problem.hard)
+    closest = _closest(problem, failed.scale, settings)
+    candidates = (checked(problem, fit.multipliers, failed) for fit in (closest, failed))
+    certificate = _out_of_range(problem, failed)
+    if certificate is None:
+        certificate = next((v for v in candidates if v is not None), None)
+    if certificate is None:
+        return None
+    certificate = _irreducible(problem, certificate, groups, failed, settings)
+    if len(set(groups[certificate != 0])) < np.count_nonzero(certificate):
+        certificate = _irreducible(problem, certificate, np.arange(len(groups)), failed, settings)
+    certificate = certificate / np.abs(certificate).max()
+    return Conflict(certificate, np.flatnonzero(certificate).tolist(), closest.moments)
+
+
+def checked(problem: Problem, direction: np.ndarray, fit: Fit) -> np.ndarray | None:
+    """Return `direction`, less the entries that no bound backs, if it proves infeasibility."""
+    direction = np.where(np.isfinite(_edge(problem, direction)), direction, 0)
+    rounding = np.abs(direction) @ _whiten.noise(fit.size)
+    return direction if _gap(problem, direction) > rounding else None
+
+
+def _edge(problem: Problem, direction: np.ndarray) -> np.ndarray:
+    """The permitted targets t with the least directionᵀt."""
+    lower, upper, _ = problem.bounds
+    return np.where(direction > 0, lower, np.where(direction < 0, upper, 0))
+
+
+def _gap(problem: Problem, direction: np.ndarray) -> float:
+    """The least of directionᵀ(t − Fᵀw) over the permitted targets and weights."""
+    heights = _passes.scores(problem.features, _edge(problem, direction), direction)
+    if problem.ratio_bounds is None:
+        return -heights.max()
+    # Give each row its least weight, then fill the highest rows to their greatest.
+    least, most = (ratio * problem.shares for ratio in problem.ratio_bounds)
+    order = np.argsort(-heights)
+    filled = np.minimum(np.cumsum((most - least)[order]), 1 - least.sum())
+    return -(least @ heights + np.diff(filled, prepend=0) @ heights[order])
+
+
+def _out_of_range(problem: Problem, fit: Fit) -> np.ndarray | None:
+    """The plainest certificate: one target outside its column's range."""
+    low, high = _passes.extent(problem.features)
+    over, under = problem.bounds.lower - high, low - problem.bounds.upper
+    j = np.argmax(np.maximum(over, under) / fit.scale)
+    direction = np.zeros(len(low))
+    direction[j] = 1 if over[j] > under[j] else -1
+    return checked(problem, direction, fit)
+
+
+def _closest(problem: Problem, scale: np.ndarray, settings: Settings) -> Fit:
+    """Soften every target and then stiffen them, until the moments are provably near the closest.
+
+    Any direction's gap bounds the distance from below, and the moments bound it from above.
+    """
+    best = None
+    for softness in 0.2 ** np.arange(10):
+        bounds = problem.bounds._replace(standard_error=softness * scale * problem.constrained)
+        fit = attempt(replace(problem, bounds=bounds), replace(settings, tolerance=1e-7), best)
+        if fit.status != Status.OK:
+            return best or fit
+        best = fit
+        miss = (problem.bounds.nearest(fit.moments) - fit.moments) / scale
+        if _gap(problem, miss / scale) >= 0.99 * (miss @ miss):
+            break
+    return fit
+
+
+def _irreducible(
+    problem: Problem, certificate: np.ndarray, groups: np.ndarray, fit: Fit, settings: Settings
+) -> np.ndarray:
+    """Shrink a certificate to a conflict from which no group of constraints can be left out.
+
+    With the groups in order of their part in the proof, the last of the shortest impossible
+    prefix is needed. Bisection finds it, so the solves grow with the conflict and not with k.
+    """
+
+    def refute(chosen: list[int]) -> np.ndarray | None:
+        part = problem.with_only(np.isin(groups, chosen))
+        trial = attempt(part, settings)
+        if trial.status == Status.OK:
+            return None
+        found = checked(part, trial.multipliers, fit)
+        if found is None:
+            found = checked(part, _closest(part, fit.scale, settings).multipliers, fit)
+        return found
+
+    parts = np.bincount(groups, np.abs(certificate) * fit.scale)
+    rest, needed = [int(g) for g in np.argsort(-parts, kind="stable") if parts[g]], list[int]()
+    streak = 0
+    while rest:
+        possible, impossible = (-1 if needed else 0), len(rest)
+        while impossible - possible > 1:
+            # After two in a row were needed, the next most likely is too.
+            eager = streak > 1 and impossible == len(rest)
+            count = impossible - 1 if eager else (possible + impossible) // 2
+            found = refute(needed + rest[:count])
+            if found is None:
+                possible = count
+            else:
+                impossible, certificate = count, found
+        if impossible == 0:
+            break
+        streak = streak + 1 if impossible == len(rest) else 0
+        needed.append(rest[impossible - 1])
+        rest = rest[: impossible - 1]
+    return certificate

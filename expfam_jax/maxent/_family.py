@@ -1,0 +1,70 @@
+"""The exponential family over the rows in which a maximum-entropy solution lies."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.tree_util import Partial
+
+from expfam_jax._core.arrays import float_dtype
+from expfam_jax.families import Family
+from expfam_jax.maxent._features import dot
+from expfam_jax.maxent._solve import read_rows, shares_of
+
+
+def family(features: Any, *, prior: Any = None) -> Family:
+    """The family p(i) = qᵢ exp(ηᵀfᵢ − A(η)) over row numbers i, with q the prior's shares.
+
+    `family(features, prior=prior).from_natural(solution.multipliers)` is a solution of `solve` as
+    a member: its probabilities are the weights, and its A is the solution's `log_partition`. That
+    does not hold under `ratio_bounds`, whose clipped weights lie outside the family.
+    """
+    features, prior = read_rows(features, prior, float_dtype(features, prior))
+    if features.shape[1] == 0:
+        raise ValueError("`features` must have at least one column to make a family.")
+    log_prior = jnp.log(shares_of(prior, features))
+    return Family(
+        log_partition=Partial(_log_partition, features, log_prior),
+        statistic=Partial(_entry, features),
+        init=[0.0] * features.shape[1],
+        log_base=Partial(_entry, log_prior),
+        support=Partial(_is_allowed, log_prior),
+        sampler=Partial(_draw, features, log_prior),
+        expected_log_base=Partial(_expected_log_prior, features, log_prior),
+    )
+
+
+def _logits(features: Array, log_prior: Array, eta: Array) -> tuple[Array, Array]:
+    """The rows' logits less that of the likeliest row, and that one.
+
+    Measured from that row, the derivatives of A have no large terms to cancel.
+    """
+    allowed = log_prior > -jnp.inf
+    features = jnp.where(allowed[:, None], features, 0)
+    top = jnp.argmax(dot(features - features[jnp.argmax(log_prior)], eta) + log_prior)
+    logits = dot(features - features[top], eta) + (log_prior - log_prior[top])
+    return logits, dot(features[top], eta) + log_prior[top]
+
+
+def _log_partition(features: Array, log_prior: Array, eta: Array) -> Array:
+    logits, top = _logits(features, log_prior, eta)
+    return top + jnp.log(jnp.sum(jnp.exp(logits)))
+
+
+def _entry(values: Array, row: Array) -> Array:
+    return values[row]
+
+
+def _is_allowed(log_prior: Array, row: Array) -> Array:
+    return (row >= 0) & (row < len(log_prior)) & (log_prior[row] > -jnp.inf)
+
+
+def _draw(features: Array, log_prior: Array, key: Array, eta: Array) -> Array:
+    weights = jnp.exp(_logits(features, log_prior, eta)[0])
+    return jax.random.choice(key, len(weights), p=weights)
+
+
+def _expected_log_prior(features: Array, log_prior: Array, eta: Array) -> Array:
+    weights = jax.nn.softmax(_logits(features, log_prior, eta)[0])
+    return dot(weights, jnp.where(log_prior > -jnp.inf, log_prior, 0))

@@ -1,0 +1,169 @@
+"""The feature matrix F as an operator: one small class for each way of storing it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import jax.numpy as jnp
+import numpy as np
+
+from expfam_jax._core.arrays import HIGHEST
+from expfam_jax._core.sums import weighted_sum
+
+Array = Any
+"""A NumPy array on the host or a JAX array on a device; the dual is written once for both."""
+
+Index = slice | np.ndarray
+
+
+def namespace(array: Array) -> Any:
+    return np if isinstance(array, np.ndarray | np.generic) else jnp
+
+
+def dot(a: Array, b: Array) -> Array:
+    if namespace(a) is np and namespace(b) is np:
+        return a @ b
+    return jnp.matmul(a, b, precision=HIGHEST)
+
+
+def sum_rows(weights: Array, values: Array | None = None) -> Array:
+    """Σᵢ weights[i]·values[i], or the weights' own sum."""
+    if namespace(weights) is np:
+        return weights.sum() if values is None else weights @ values
+    if values is None:
+        return weighted_sum(weights, jnp.ones((len(weights), 2), weights.dtype))[0]
+    return weighted_sum(weights, values)
+
+
+class Block(Protocol):
+    """Some rows of F, in memory."""
+
+    def matvec(self, coefficients: Array) -> Array:
+        """Fλ."""
+
+    def rmatvec(self, weights: Array) -> Array:
+        """Fᵀw."""
+
+    def gram(self, weights: Array) -> Array:
+        """Fᵀdiag(w)F, for w ≥ 0."""
+
+    def project(self, centre: Array, basis: Array) -> Array:
+        """(F − centre)·basis, subtracting first wherever that saves digits."""
+
+    def extent(self) -> tuple[Array, Array]:
+        """The least and the greatest value of each column."""
+
+    def squares(self, centre: Array) -> Array:
+        """Each column's sum of squares about `centre`."""
+
+
+class Features(Protocol):
+    """All rows of F, wherever they lie."""
+
+    @property
+    def shape(self) -> tuple[int, int]: ...
+
+    @property
+    def width(self) -> int:
+        """How many numbers a row takes to store."""
+
+    def take(self, rows: Index) -> Block: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Dense:
+    """A matrix in any layout and dtype. Only one block at a time is converted."""
+
+    values: Array
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.values.shape
+
+    @property
+    def width(self) -> int:
+        return self.values.shape[1]
+
+    def take(self, rows: Index) -> "Dense":
+        return Dense(np.asarray(self.values[rows], np.float64))
+
+    def matvec(self, coefficients: Array) -> Array:
+        return dot(self.values, coefficients)
+
+    def rmatvec(self, weights: Array) -> Array:
+        return sum_rows(weights, self.values)
+
+    def gram(self, weights: Array) -> Array:
+        root = self.values * namespace(weights).sqrt(weights)[:, None]
+        return dot(root.T, root)  # NumPy sees the symmetry, and does half the work
+
+    def project(self, centre: Array, basis: Array) -> Array:
+        return dot(self.values - centre, basis)
+
+    def extent(self) -> tuple[Array, Array]:
+        return self.values.min(axis=0), self.values.max(axis=0)
+
+    def squares(self, centre: Array) -> Array:
+        return ((self.values - centre) ** 2).sum(axis=0)
+
+
+@dataclass(frozen=True, eq=False)
+class Columns:
+    """The columns of a table, left where they are."""
+
+    columns: Sequence[np.ndarray]
+    rows: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.rows, len(self.columns)
+
+    @property
+    def width(self) -> int:
+        return len(self.columns)
+
+    def take(self, rows: Index) -> Dense:
+        count = len(range(self.rows)[rows] if isinstance(rows, slice) else rows)
+        block = np.empty((len(self.columns), count))
+        for j, column in enumerate(self.columns):
+            block[j] = column[rows]
+        return Dense(block.T)
+
+
+@dataclass(frozen=True, eq=False)
+class Subset:
+    """The rows of `features` that `index` lists."""
+
+    features: Features
+    index: np.ndarray
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.index), self.features.shape[1]
+
+    @property
+    def width(self) -> int:
+        return self.features.width
+
+    def take(self, rows: Index) -> Block:
+        return self.features.take(self.index[rows])
+
+
+@dataclass(frozen=True, eq=False)
+class Projected:
+    """(F − centre)·basis, formed one block at a time."""
+
+    features: Features
+    centre: np.ndarray
+    basis: np.ndarray
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.features.shape[0], self.basis.shape[1]
+
+    @property
+    def width(self) -> int:
+        return max(self.features.width, self.basis.shape[1])
+
+    def take(self, rows: Index) -> Dense:
+        return Dense(self.features.take(rows).project(self.centre, self.basis))

@@ -1,0 +1,145 @@
+"""Whitening host features in as few passes as their conditioning allows."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from expfam_jax.maxent import _passes, _whiten
+from expfam_jax.maxent._features import Features, Projected
+
+# The most that a whitened coordinate may magnify rounding, for W to be applied after the sums.
+_GAIN = 1e5
+
+
+class Frame(NamedTuple):
+    """Coordinates in which the features have unit covariance."""
+
+    basis: np.ndarray
+    null: np.ndarray
+    """The directions in which the rows do not vary."""
+    size: np.ndarray
+    """Each column's root mean square."""
+    spread: np.ndarray
+    """Each column's standard deviation."""
+
+    @property
+    def delicate(self) -> bool:
+        """Whether each block must be centred and whitened before it is summed."""
+        gain = np.linalg.norm(self.size[:, None] * self.basis, axis=0)
+        return bool(gain.max(initial=0) > 2 * _GAIN)
+
+
+def whiten(
+    features: Features,
+    weights: np.ndarray,
+    columns: np.ndarray,
+    *,
+    loose: np.ndarray | None = None,
+    softness: np.ndarray | None = None,
+    quick: bool = True,
+) -> Frame:
+    """Whiten the marked `columns` under `weights`, which sum to one.
+
+    Columns that are `loose` (intervals) or have a `softness` (standard errors) need not agree
+    with the others, so no direction that involves them is null. Unless `quick`, the null
+    directions are accurate to rounding, and not only their number.
+    """
+    k = features.shape[1]
+    extra = (
+        np.zeros(k, bool) if loose is None else loose,
+        np.zeros(k) if softness is None else softness,
+    )
+    with np.errstate(all="ignore"):
+        drawn = _passes.sample(features, weights)
+        if drawn is not None:  # rows of full rank prove that all the rows have it
+            frame = _from_gram(*drawn, columns, *extra)
+            if frame is not None and not frame.null.size:
+                return frame
+        frame = _from_gram(features, weights, columns, *extra)
+        if frame is not None and (
+            not frame.null.size or (quick and _flat(features, weights, frame))
+        ):
+            return frame
+        return _in_rounds(features, weights, columns, *extra)
+
+
+def _added(
+    loose: np.ndarray, softness: np.ndarray, size: np.ndarray, spread: np.ndarray
+) -> np.ndarray:
+    return np.hypot(softness, loose * _whiten.scale(size, spread))
+
+
+def _from_gram(
+    features: Features,
+    weights: np.ndarray,
+    columns: np.ndarray,
+    loose: np.ndarray,
+    softness: np.ndarray,
+) -> Frame | None:
+    """One pass. What it calls null may only be too narrow for a Gram matrix to resolve."""
+    mean, gram = _passes.moments(features, weights)
+    size = np.sqrt(np.diagonal(gram))
+    zero = size < 1e-140
+    if not np.isfinite(gram).all() or (
+        zero.any() and np.any(_passes.extent(features), axis=0)[zero].any()
+    ):
+        return None  # the squares left the range of float64
+    covariance = gram - np.outer(mean, mean)
+    variance = np.diagonal(covariance)
+    spread = np.sqrt(np.where(variance > (size / _GAIN) ** 2 / 100, variance, 0))
+    size = np.where(zero, 1.0, size)
+    added = _added(loose, softness, size, spread)
+    unit = 1 / np.hypot(size, added)[columns]
+    total = (covariance + np.diag(added**2))[np.ix_(columns, columns)]
+    values, vectors = np.linalg.eigh(total * np.outer(unit, unit))
+    basis = np.zeros((len(size), len(values)))
+    basis[columns] = unit[:, None] * vectors
+    clear = values > _GAIN**-2
+    return Frame(basis[:, clear] / np.sqrt(values[clear]), basis[:, ~clear], size, spread)
+
+
+def _flat(features: Features, weights: np.ndarray, frame: Frame) -> bool:
+    """Whether the rows are constant, up to rounding, along a random mix of the null directions."""
+    null = frame.null
+    probe = null @ np.random.default_rng(0).uniform(1, 2, null.shape[1])
+    first = features.take(slice(0, 1)).extent()[0]
+    values = _passes.scores(features, first, probe)
+    values -= weights @ values
+    # The probe leans on the other directions by the Gram matrix's error; take that part out.
+    leaning = _passes.total(features, weights * values) @ frame.basis
+    rounding = np.linalg.norm(_whiten.noise(frame.size) * probe)
+    return bool(weights @ values**2 - leaning @ leaning <= rounding**2)
+
+
+def _in_rounds(
+    features: Features,
+    weights: np.ndarray,
+    columns: np.ndarray,
+    loose: np.ndarray,
+    softness: np.ndarray,
+) -> Frame:
+    def covariance(basis: np.ndarray) -> np.ndarray:
+        mean, gram = _passes.moments(Projected(features, centre, basis), weights)
+        return gram - np.outer(mean, mean)
+
+    centre = _passes.total(features, weights)
+    unit = np.abs(_passes.extent(features)).max(axis=0)
+    unit = np.where(unit > 0, unit, 1.0)
+    full = covariance(np.diag(1 / unit))
+    spread = unit * np.sqrt(np.maximum(np.diagonal(full), 0))
+    size = np.hypot(centre, spread)
+    size = np.where(size > 0, size, unit)
+    rounding = _whiten.noise(size)
+    extra = np.hypot(rounding, _added(loose, softness, size, spread))
+
+    # Start from unit variances, so that no column hides below another's rounding.
+    scale = np.hypot(spread, extra)
+    basis = np.diag(1 / scale)[:, columns]
+    current = (full * np.outer(unit / scale, unit / scale))[np.ix_(columns, columns)]
+    for _ in range(_whiten.MAX_ROUNDS):
+        basis, final = _whiten.sharpen(basis, current, extra)
+        if final:
+            break
+        current = covariance(basis)
+    basis, real = _whiten.signal(basis, rounding)
+    return Frame(basis[:, real], basis[:, ~real], size, spread)

@@ -1,0 +1,74 @@
+"""Intervals and soft targets, as a smooth term of the dual.
+
+A soft target adds ½σ²λ². An interval adds a term with a kink at λ = 0, which the proximal method
+of multipliers smooths: the moment is tied to an anchor inside the interval by a weak spring, and
+between rounds the anchor moves to the moment. Once it rests, the spring pulls with no force.
+"""
+
+from typing import NamedTuple
+
+from expfam_jax._core.pytree import Pytree
+from expfam_jax.maxent._features import Array, namespace
+
+
+class Bounds(NamedTuple):
+    """Targets in the solver's form. An equality has lower = upper and no standard error."""
+
+    lower: Array
+    upper: Array
+    standard_error: Array
+
+    def nearest(self, moments: Array) -> Array:
+        return namespace(moments).clip(moments, self.lower, self.upper)
+
+
+class Penalty(Pytree):
+    """Everything is measured from the centre of the features."""
+
+    bounds: Bounds
+    anchor: Array
+    compliance: Array
+    """The inverse of the spring's stiffness."""
+    spread: Array
+
+    @classmethod
+    def start(cls, bounds: Bounds, centre: Array, spread: Array) -> "Penalty":
+        centred = Bounds(bounds.lower - centre, bounds.upper - centre, bounds.standard_error)
+        return cls(centred, 0 * centre, 10 * spread**2, spread)
+
+    def aim(self, multipliers: Array) -> Array:
+        """The moments that these multipliers call for."""
+        return self._point(multipliers) - self.bounds.standard_error**2 * multipliers
+
+    def slack(self, multipliers: Array) -> Array:
+        """Which intervals do not bind."""
+        point = self._point(multipliers)
+        return (point > self.bounds.lower) & (point < self.bounds.upper)
+
+    def value_and_grad(self, multipliers: Array) -> tuple[Array, Array]:
+        point = self._point(multipliers)
+        spring = (point - self.anchor) ** 2 / self.compliance
+        soft = (self.bounds.standard_error * multipliers) ** 2
+        return ((soft - spring) / 2 - multipliers * point).sum(), -self.aim(multipliers)
+
+    def curvature(self, multipliers: Array) -> Array:
+        return self.compliance * self.slack(multipliers) + self.bounds.standard_error**2
+
+    def advance(self, multipliers: Array) -> tuple["Penalty", Array]:
+        """Move the anchors and weaken the springs. Also return the force that they had."""
+        xp, point = namespace(multipliers), self._point(multipliers)
+        force = (xp.abs(point - self.anchor) * self.spread / self.compliance).max()
+        weakest = float(xp.finfo(point.dtype).eps) ** -0.25 * self.spread**2
+        compliance = xp.minimum(30 * self.compliance, weakest)
+        return self._replace(anchor=point, compliance=compliance), force
+
+    def largest(self, low: Array, high: Array) -> Array:
+        """The most that moments between `low` and `high` can be charged."""
+        xp, (lower, upper, error) = namespace(low), self.bounds
+        reach = xp.maximum(xp.abs(low), xp.abs(high)) + xp.abs(self.anchor)
+        spring = xp.where(lower < upper, reach**2 / self.compliance, 0)
+        soft = xp.where(error > 0, reach / xp.where(error > 0, error, 1), 0) ** 2
+        return (spring + soft).sum() / 2
+
+    def _point(self, multipliers: Array) -> Array:
+        return self.bounds.nearest(self.anchor - self.compliance * multipliers)

@@ -1,0 +1,207 @@
+"""`solve`: maximum entropy on arrays, for use under jit, vmap and grad."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from expfam_jax._core.arrays import (
+    as_float,
+    as_numbers,
+    float_dtype,
+    is_traced,
+    require_finite,
+    require_weights,
+)
+from expfam_jax._core.errors import PrecisionWarning, Status, warn
+from expfam_jax._core.sums import pad_rows
+from expfam_jax.maxent import _device, _targets, _whiten
+from expfam_jax.maxent._dual import BoundedLink, Link
+from expfam_jax.maxent._failure import Naming, not_converged, require_reachable
+from expfam_jax.maxent._features import Dense, sum_rows
+from expfam_jax.maxent._host_whiten import whiten
+from expfam_jax.maxent._penalty import Bounds
+from expfam_jax.maxent._problem import Settings
+from expfam_jax.maxent._solution import Solution, assemble
+from expfam_jax.maxent._weighting import weigh_rows
+
+FLOAT64_DOOR = "Use maxent.calibrate, which always works in float64, or turn on jax_enable_x64."
+
+
+def solve(
+    features: Any,
+    targets: Any,
+    *,
+    prior: Any = None,
+    ratio_bounds: Any = None,
+    optimizer: optax.GradientTransformation | None = None,
+    tolerance: float = 1e-9,
+    max_steps: int | None = None,
+    throw: bool = True,
+) -> Solution:
+    """Find the weights closest to the prior under which the features have the target means.
+
+    Works in the dtype of its inputs, under jit and vmap, and has first and second derivatives in
+    the features, the targets and the prior.
+
+    Args:
+        features: Shape (rows, columns), or (rows,) for one column. With no columns, the answer is
+            the prior.
+        targets: One mean per column, or a `Sample` to take them from. An `Interval`, a `Within`
+            or a `Soft` may stand for all columns, or for one in a list.
+        prior: A non-negative weight per row, with any total. Uniform by default.
+        ratio_bounds: (lower, upper) for each weight's ratio to its share of the prior.
+        optimizer: Any optax optimiser; it sees whitened coordinates. Build it once, since each
+            new one compiles anew. The default is `optimize.newton`.
+        tolerance: On the moments' error after whitening. In float32, rounding comes first.
+        max_steps: By default 500, or 20,000 for an optimiser of your own.
+        throw: If False, or under a transform, failure gives a `status` and NaN, and no error.
+
+    Raises:
+        InfeasibleError: No weights meet the targets.
+        ConvergenceError: The optimiser stopped short of them.
+        ValueError: An argument is malformed, whatever `throw` says.
+    """
+    if max_steps is None:
+        max_steps = Settings.max_steps if optimizer is None else 20_000
+    settings = Settings.checked(tolerance, max_steps)
+    if optimizer is not None and not isinstance(optimizer, optax.GradientTransformation):
+        raise TypeError(f"`optimizer` must be such as optax.lbfgs(), but it is {optimizer!r}.")
+    dtype = float_dtype(features, *jax.tree.leaves(targets), prior)
+    features, prior = read_rows(features, prior, dtype)
+
+    def convert(name: str, value: Any) -> jax.Array:
+        advice = FLOAT64_DOOR if name == "targets.rows" else None
+        return as_float(name, value, dtype, advice=advice)
+
+    bounds = _targets.array_bounds(targets, features.shape[1], convert)
+    limits = None if ratio_bounds is None else _targets.ratio_limits(ratio_bounds, convert)
+    solution = _solve(
+        features, bounds, prior, limits, tolerance, settings.max_steps,
+        plain=_targets.is_plain(targets), optimizer=optimizer,
+    )  # fmt: skip
+    # Under grad alone the status is concrete, but the weights are not.
+    if not throw or is_traced(solution) or solution.status.item() == Status.OK:
+        return solution
+
+    features, bounds, prior, limits = jax.tree.map(
+        lambda a: np.asarray(a, np.float64), (features, bounds, prior, limits)
+    )
+    if limits is not None:
+        require_reachable(*limits)
+    naming = Naming.by_index(features.shape[1])
+    weigh_rows(Dense(features), bounds, prior, limits, Settings(), naming)  # raises if impossible
+    cure = "maxent.calibrate solves this problem, in float64 with the default optimiser."
+    raise not_converged(Status(solution.status.item()), solution.steps.item(), cure)
+
+
+def read_rows(features: Any, prior: Any, dtype: np.dtype) -> tuple[jax.Array, jax.Array | None]:
+    """Check and convert the features and the prior."""
+    given = as_numbers("features", features)
+    features = as_float("features", given, dtype, advice=FLOAT64_DOOR)
+    require_finite("features", features)
+    features = _targets.as_matrix("features", features)
+    if isinstance(given, np.ndarray) and given.dtype.itemsize > dtype.itemsize and given.size:
+        _warn_if_nearly_collinear(given.reshape(features.shape))
+    if prior is not None:
+        prior = as_float("prior", prior, dtype, advice=None)
+        require_weights("prior", prior, len(features))
+    return features, prior
+
+
+def _warn_if_nearly_collinear(exact: np.ndarray) -> None:
+    """A cast can keep each column's spread, and still lose that of a mix of them."""
+    n, k = exact.shape
+    frame = whiten(Dense(exact), np.full(n, 1 / n), np.ones(k, bool))
+    rounding = np.finfo(np.float32).eps * frame.size
+    lost = np.abs(rounding[:, None] * frame.basis)
+    if (
+        lost.size
+        and lost.max() > 3e-3
+        and np.all((rounding < 3e-3 * frame.spread) | (frame.spread == 0))
+    ):
+        columns = np.flatnonzero(lost.max(axis=1) > lost.max() / 10).tolist()
+        warn(
+            f"Columns {columns} of `features` are so nearly collinear that casting them to "
+            f"float32 blurs what tells them apart. {FLOAT64_DOOR}",
+            PrecisionWarning,
+        )
+
+
+def shares_of(prior: jax.Array | None, features: jax.Array) -> jax.Array:
+    if prior is None:
+        return jnp.full(len(features), 1 / len(features), features.dtype)
+    prior = prior / jax.lax.stop_gradient(prior.max())  # first, so that the sum cannot overflow
+    return prior / sum_rows(prior)
+
+
+@jax.jit(static_argnames=("plain", "optimizer"))
+def _solve(
+    features: jax.Array,
+    bounds: Bounds,
+    prior: jax.Array | None,
+    limits: tuple[jax.Array, jax.Array] | None,
+    tolerance: jax.Array,
+    max_steps: jax.Array,
+    *,
+    plain: bool,
+    optimizer: optax.GradientTransformation | None,
+) -> Solution:
+    stop, dtype = jax.lax.stop_gradient, features.dtype
+    tolerance = jnp.asarray(tolerance, dtype)
+    shares = shares_of(prior, features)
+    valid = _is_valid(features, bounds, prior, limits)
+    rows, features, shares = len(features), pad_rows(features), pad_rows(shares)
+    allowed = (shares > 0)[:, None]
+
+    # Scale by a power of two, which is exact, so that no square leaves the dtype's range.
+    low = jnp.min(stop(features), axis=0, where=allowed, initial=jnp.inf)
+    high = jnp.max(stop(features), axis=0, where=allowed, initial=-jnp.inf)
+    largest = jnp.maximum(jnp.abs(low), jnp.abs(high))
+    exponent = jnp.minimum(jnp.frexp(largest)[1], jnp.finfo(dtype).maxexp - 2)
+    unit = jnp.ldexp(jnp.ones_like(largest), exponent)
+    features, low, high = features / unit, low / unit, high / unit
+    bounds = Bounds(*(part / unit for part in bounds))
+    centre = stop(bounds.lower if plain else bounds.nearest(sum_rows(shares, features * allowed)))
+    centred = jnp.where(allowed, features - centre, jnp.clip(features - centre, -1e9, 1e9))
+
+    outside = jnp.maximum(bounds.lower - high, low - bounds.upper)
+    outside = outside > _whiten.slack(largest / unit, high - low, tolerance)
+    hopeless = jnp.any(outside & (bounds.standard_error == 0))
+    link = Link()
+    if limits is not None:
+        hopeless |= (limits[0] > 1) | (limits[1] < 1)
+        lower, upper = limits
+        log_lower = jnp.where(lower > 0, jnp.log(jnp.where(lower > 0, lower, 1)), -jnp.inf)
+        link = BoundedLink(log_lower, jnp.log(upper))
+
+    end = _device.run(
+        *stop((centred * allowed, centre, jnp.log(shares), None if plain else bounds, link)),
+        optimizer,
+        tolerance,
+        jnp.where(valid & ~hopeless, max_steps, 1),  # a lost lane must not hold up the others
+    )
+    status = jnp.where(hopeless, Status.INFEASIBLE, end.status)
+    status = jnp.where(valid, status, Status.INVALID_INPUT).astype(jnp.int32)
+    solution = assemble(end._replace(status=status), centred, centre, unit, shares, bounds, link)
+    return solution._replace(weights=solution.weights[:rows])
+
+
+def _is_valid(
+    features: jax.Array,
+    bounds: Bounds,
+    prior: jax.Array | None,
+    limits: tuple[jax.Array, jax.Array] | None,
+) -> jax.Array:
+    """The checks that an eager call makes before it starts."""
+    lower, upper, error = bounds
+    valid = jnp.all(jnp.isfinite(features))
+    valid &= jnp.all((lower <= upper) & (lower < jnp.inf) & (upper > -jnp.inf))
+    valid &= jnp.all((error >= 0) & (error < jnp.inf))
+    if prior is not None:
+        valid &= jnp.all((prior >= 0) & (prior < jnp.inf)) & jnp.any(prior > 0)
+    if limits is not None:
+        valid &= (limits[0] >= 0) & (limits[0] <= limits[1])
+    return valid

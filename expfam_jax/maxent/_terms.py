@@ -1,0 +1,89 @@
+"""Terms: the recipe that turns a table's columns into features, for these rows or new ones."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from expfam_jax.maxent._coded import Coded, Factor, Mixed
+from expfam_jax.maxent._failure import Naming
+from expfam_jax.maxent._features import Columns, Features, Index
+from expfam_jax.maxent._tables import Levels, Table, near_match, some
+
+
+class Term(NamedTuple):
+    """The product of some numeric columns, once for each level of `factor` if there is one."""
+
+    name: Any
+    numeric: tuple[Any, ...] = ()
+    factor: Any = None
+    levels: tuple[Any, ...] = ()
+
+    @property
+    def labels(self) -> list[str]:
+        if self.factor is None:
+            return [str(self.name)]
+        names = self.factor if isinstance(self.factor, tuple) else (self.factor,)
+        cells = self.levels if len(names) > 1 else [(level,) for level in self.levels]
+        return [
+            "*".join(
+                [*(f"{n}={v}" for n, v in zip(names, cell, strict=True)), *map(str, self.numeric)]
+            )
+            for cell in cells
+        ]
+
+
+class _Product:
+    """A product of columns, formed only for the rows asked for."""
+
+    def __init__(self, columns: Sequence[np.ndarray]) -> None:
+        self._columns = columns
+
+    def __getitem__(self, rows: Index) -> np.ndarray:
+        return math.prod(np.asarray(c[rows], np.float64) for c in self._columns)  # type: ignore[return-value]
+
+
+def naming_of(terms: Sequence[Term]) -> Naming:
+    pairs = [(label, term.name) for term in terms for label in term.labels]
+    return Naming([label for label, _ in pairs], [owner for _, owner in pairs])
+
+
+def features_of(
+    table: Table, terms: Sequence[Term], known: dict[Any, Levels] | None = None
+) -> Features:
+    """`known` holds factors that have been read already."""
+    needed = dict.fromkeys(name for term in terms for name in term.numeric)
+    numbers = {name: table.numbers(name) for name in needed}
+    dense, factors, is_dense = list[Any](), [], []
+    for term in terms:
+        columns = [numbers[name] for name in term.numeric]
+        values = None if not columns else columns[0] if len(columns) == 1 else _Product(columns)
+        if term.factor is None:
+            dense.append(values)
+        else:
+            found = (known or {}).get(term.factor) or table.levels(term.factor)
+            factors.append(Factor(_recode(found, term, table), len(term.levels), values))
+        is_dense += [True] if term.factor is None else [False] * len(term.levels)
+    if not factors:
+        return Columns(dense, table.rows)
+    coded = Coded.of(factors)
+    return Mixed(Columns(dense, table.rows), coded, np.array(is_dense)) if dense else coded
+
+
+def _recode(found: Levels, term: Term, table: Table) -> np.ndarray:
+    """Codes that follow the order of the term's levels."""
+    if tuple(found.names) == term.levels:
+        return found.codes
+    position = {level: i for i, level in enumerate(term.levels)}
+    strays = [name for name in found.names if name not in position]
+    if strays:
+        row = np.argmax(found.codes == found.names.index(strays[0]))
+        spare = [level for level in term.levels if level not in set(found.names)]
+        advice = near_match(strays[0], spare) if spare else ""
+        raise ValueError(
+            f"Column {term.factor!r} of `{table.argument}` has levels with no target: "
+            f"{some(strays)} (first in row {row}). Give each a target, which may be zero, or "
+            f"recode it. {advice}".rstrip()
+        )
+    return np.array([position[name] for name in found.names])[found.codes]

@@ -1,0 +1,64 @@
+"""Whitening that counts rounding as noise, for NumPy and JAX alike.
+
+A covariance matrix resolves only half the digits of its data. So the basis W is found in rounds:
+form (F − mean)·W, take its covariance, and `sharpen` W by it. Each column's rounding is added as
+a variance of its own. That keeps the sum positive definite, and the directions in which it
+dominates, where the rows do not really vary, are the ones that `signal` leaves out.
+"""
+
+from expfam_jax.maxent._features import Array, dot, namespace
+
+MAX_ROUNDS = 5
+
+
+def noise(size: Array) -> Array:
+    """The rounding of columns whose root mean square is `size`."""
+    return 8 * namespace(size).finfo(size.dtype).eps * size
+
+
+def leeway(size: Array) -> Array:
+    """How far a target may lie outside what is possible, and still count as rounded."""
+    return max(2 * float(namespace(size).finfo(size.dtype).eps), 1e-13) * size
+
+
+def scale(size: Array, spread: Array) -> Array:
+    """The unit in which a column's misses are measured: its spread, or its size if constant."""
+    return namespace(size).where(spread > 2 * noise(size), spread, size)
+
+
+def attainable(tolerance: Array) -> Array:
+    """A whitened tolerance, raised to what the dtype can tell from zero."""
+    xp = namespace(tolerance)
+    return xp.maximum(tolerance, 25 * xp.finfo(tolerance.dtype).eps)
+
+
+def slack(size: Array, spread: Array, tolerance: Array) -> Array:
+    """The largest miss of each raw moment that a finished solve may show."""
+    tolerance = namespace(size).asarray(tolerance, size.dtype)
+    return 10 * attainable(tolerance) * scale(size, spread) + 10 * leeway(size)
+
+
+def distorted(whitener: Array) -> Array:
+    """Whether the weights have made the Hessian so unlike the identity that W must be renewed."""
+    xp = namespace(whitener)
+    return ~(xp.abs(whitener).max(initial=0) < float(xp.finfo(whitener.dtype).eps) ** -0.25)
+
+
+def sharpen(basis: Array, covariance: Array, extra: Array) -> tuple[Array, Array]:
+    """Whiten `covariance`, taken in `basis`, plus a variance `extra`² for each raw column.
+
+    Returns the new basis, and whether the covariance had the digits to make it final.
+    """
+    xp, eps = namespace(basis), float(namespace(basis).finfo(basis.dtype).eps)
+    added = extra[:, None] * basis
+    total = covariance + dot(added.T, added)
+    values, vectors = xp.linalg.eigh(total)
+    final = values[0] > eps**0.5 * values[-1]
+    return dot(basis, vectors) / xp.sqrt(xp.maximum(values, eps * values[-1])), final
+
+
+def signal(basis: Array, rounding: Array) -> tuple[Array, Array]:
+    """Rotate a whitening basis to part signal from `rounding`, and mark the signal's columns."""
+    added = rounding[:, None] * basis
+    share, vectors = namespace(basis).linalg.eigh(dot(added.T, added))
+    return dot(basis, vectors), share < 0.5
