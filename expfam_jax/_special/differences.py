@@ -73,9 +73,10 @@ def exact_difference(x: Array, y: Array) -> tuple[Array, Array]:
 def product_difference(a: Array, b: Array, c: Array, d: Array) -> Array:
     """ab − cd, with twelve more bits than the dtype has (26 in float64)."""
     (a1, a0), (b1, b0), (c1, c0), (d1, d0) = map(_halves, (a, b, c, d))
-    # Every product of halves is exact, so a fused multiply-add changes nothing.
+    # These products are exact, so a fused multiply-add changes nothing.
     middle = (a1 * b0 - c1 * d0) + (a0 * b1 - c0 * d1)
-    return ((a1 * b1 - c1 * d1) + middle) + (a0 * b0 - c0 * d0)
+    high = (a1 * b1 - c1 * d1) + middle
+    return high + ((a0 - c0) * b0 + c0 * (b0 - d0))  # exactly zero for equal factors
 
 
 def _halves(x: Array) -> tuple[Array, Array]:

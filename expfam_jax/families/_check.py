@@ -15,7 +15,7 @@ from expfam_jax.families._batching import spoil_unless
 from expfam_jax.families._distribution import Distribution, require_member
 from expfam_jax.families._parameters import as_count, require_key
 from expfam_jax.families._report import MomentReport
-from expfam_jax.families._streaming import block_size, stream_mean
+from expfam_jax.families._streaming import plan_blocks, stream_mean
 
 # Beyond these, for an average's skewness and kurtosis / n, the corrected z is not normal enough.
 _MOST_SKEW, _MOST_KURTOSIS = 0.15, 0.02
@@ -49,8 +49,7 @@ def check_moments(
     entries = math.prod(distribution.batch_shape) * (size + size * (size + 1) // 2)
     rate = false_alarm_rate / (2 * entries)  # half for the z-test and half for the bound
     threshold = float(-scipy.special.ndtri(rate / 2))
-    block = block_size(4 * entries)
-    counts = np.array(divmod(num_samples, block), np.int32)
+    counts, block = plan_blocks(num_samples, 4 * entries)
     columns, inside = _compare(distribution, key, counts, rate, threshold, block)
     require("distribution", inside, "have finite natural parameters in its family's domain")
     report = MomentReport(

@@ -23,7 +23,7 @@ from expfam_jax.families._batching import (
 from expfam_jax.families._bregman import bregman
 from expfam_jax.families._introspection import ignores_argument
 from expfam_jax.families._parameters import Constraint, as_count, as_parameters, require_key
-from expfam_jax.families._streaming import block_size, stream_mean
+from expfam_jax.families._streaming import plan_blocks, stream_mean
 
 if TYPE_CHECKING:
     from expfam_jax.families._family import Family
@@ -90,8 +90,8 @@ class Distribution(Pytree):
         """
         require_key(key)
         num_samples = as_count("num_samples", num_samples, 2)
-        block = block_size(math.prod(self.batch_shape) * self.family._size)
-        return _estimate_entropy(self, key, np.array(divmod(num_samples, block), np.int32), block)
+        counts, block = plan_blocks(num_samples, math.prod(self.batch_shape) * self.family._size)
+        return _estimate_entropy(self, key, counts, block)
 
     def sample(self, key: Array, shape: int | Shape = ()) -> Array:
         """Draws, shaped `shape` + batch + event. An invalid member gives NaN, or −1 as an int."""

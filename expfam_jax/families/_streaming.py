@@ -4,19 +4,22 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from expfam_jax.families._batching import trailing
 
 
-def block_size(numbers_per_draw: int) -> int:
-    return max(1, min(2**13, 2**19 // numbers_per_draw))
+def plan_blocks(draws: int, numbers_per_draw: int) -> tuple[np.ndarray, int]:
+    """The `counts` for `stream_mean`, and the block's size, which rarely changes with `draws`."""
+    block = max(1, min(2**13 if draws < 2**19 else 2**16, 2**21 // numbers_per_draw))
+    return np.array(divmod(draws, block), np.int32), block
 
 
 def stream_mean(draw_block: Callable[[Array], Array], key: Array, counts: Array) -> Array:
     """The mean of the rows of `counts[0]` whole blocks and of `counts[1]` rows of one more.
 
-    The counts are arrays, so a new number of draws compiles nothing.
+    The counts are arrays, so a new number of blocks compiles nothing.
     """
     draw_block = jax.jit(draw_block)  # traced once, for its shape and for the loop
     block = jax.eval_shape(draw_block, key)

@@ -14,6 +14,7 @@ from expfam_jax.families._distribution import NaturalMember
 from tests.families.registry import BATCH, each, units
 
 NODES = 400
+LEGENDRE = np.polynomial.legendre.leggauss(NODES)
 DRAWS = 20_000
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -23,7 +24,7 @@ def quadrature(entry, arguments):
     """Points and weights, of shape (NODES, BATCH), for integrals over each member's support."""
     if entry.discrete:
         return np.tile(np.arange(NODES, dtype=float)[:, None], BATCH), np.ones((NODES, BATCH))
-    t, w = np.polynomial.legendre.leggauss(NODES)
+    t, w = LEGENDRE
     columns = []
     for reference in entry.references(arguments):
         low, high = reference.ppf(1e-16), reference.isf(1e-18)
