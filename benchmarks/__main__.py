@@ -9,7 +9,7 @@ import platform
 from importlib.metadata import version
 from pathlib import Path
 
-SUITES = ["maxent_dense"]
+SUITES = ["maxent_dense", "maxent_jobs"]
 
 
 def main() -> None:

@@ -82,3 +82,19 @@ def optax_lbfgs(x: jax.Array, targets: jax.Array) -> jax.Array:
     start = jnp.zeros_like(targets)
     multipliers, _ = jax.lax.while_loop(unmet, step, (start, optimizer.init(start)))
     return jax.nn.softmax(z @ multipliers)
+
+
+def proportional_fitting(codes: list[np.ndarray], shares: list[np.ndarray]) -> np.ndarray:
+    """Sweep in place until every margin is met, judged on the sums that the sweep needs anyway."""
+    weights, factor = np.full(len(codes[0]), 1 / len(codes[0])), np.empty(len(codes[0]))
+    met = 0
+    for _ in range(10_000):
+        for code, share in zip(codes, shares, strict=True):
+            sums = np.bincount(code, weights)
+            close = np.max(np.abs(sums - share) / np.sqrt(share - share**2)) <= TOLERANCE
+            met = met + 1 if close else 0
+            if met == len(codes):
+                return weights
+            if not close:
+                weights *= (share / sums).take(code, out=factor, mode="wrap")
+    return weights

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from expfam_jax._core.errors import Status
+from expfam_jax._core.namespace import dot
 from expfam_jax.families._bregman import curvature
-from expfam_jax.optimize._factor import dot, inverse_factor
+from expfam_jax.optimize._factor import inverse_factor
 from expfam_jax.optimize._implicit import implicit_root
 from expfam_jax.optimize._loop import Stopping, minimize
 

@@ -7,12 +7,14 @@ import jax.numpy as jnp
 import optax
 
 from expfam_jax._core.errors import Status
+from expfam_jax._core.namespace import dot
 from expfam_jax.maxent import _whiten
 from expfam_jax.maxent._dual import RENEWALS, ROUND_STEPS, Dual, Link, Tally, floor
-from expfam_jax.maxent._features import Dense, dot, sum_rows
+from expfam_jax.maxent._features import Dense, sum_rows
 from expfam_jax.maxent._penalty import Bounds, Penalty
 from expfam_jax.optimize import newton
-from expfam_jax.optimize._loop import Stopping, minimize, with_gradient
+from expfam_jax.optimize._loop import Stopping, minimize
+from expfam_jax.optimize._search import with_gradient
 
 
 class Frame(NamedTuple):

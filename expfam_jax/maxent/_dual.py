@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from expfam_jax._core.namespace import Array, dot, namespace
 from expfam_jax._core.pytree import Pytree
-from expfam_jax.maxent._features import Array, dot, namespace, sum_rows
+from expfam_jax.maxent._features import sum_rows
 from expfam_jax.maxent._penalty import Penalty
 
 # optax's line searches measure their slack relative to the value, which would start at zero.
@@ -127,8 +128,8 @@ class Dual(Pytree):
         hessian = self.link.hessian(mass, first, second)
         if self.penalty is None:
             return hessian
-        basis = self.padded_basis()
-        return hessian + dot(basis.T * self.penalty.curvature(self.moved(x).multipliers), basis)
+        root = self.padded_basis().T * self.penalty.root_curvature(self.moved(x).multipliers)
+        return hessian + dot(root, root.T)
 
     def padded_basis(self) -> Array:
         """The map from the whole unknown to the multipliers."""

@@ -8,8 +8,8 @@ from jax import Array
 from jax.tree_util import Partial
 
 from expfam_jax._core.arrays import float_dtype
+from expfam_jax._core.namespace import dot
 from expfam_jax.families import Family
-from expfam_jax.maxent._features import dot
 from expfam_jax.maxent._solve import read_rows, shares_of
 
 

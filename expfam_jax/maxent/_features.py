@@ -2,28 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import jax.numpy as jnp
 import numpy as np
 
-from expfam_jax._core.arrays import HIGHEST
+from expfam_jax._core.namespace import Array, dot, namespace
 from expfam_jax._core.sums import weighted_sum
 
-Array = Any
-"""A NumPy array on the host or a JAX array on a device; the dual is written once for both."""
-
 Index = slice | np.ndarray
-
-
-def namespace(array: Array) -> Any:
-    return np if isinstance(array, np.ndarray | np.generic) else jnp
-
-
-def dot(a: Array, b: Array) -> Array:
-    if namespace(a) is np and namespace(b) is np:
-        return a @ b
-    return jnp.matmul(a, b, precision=HIGHEST)
 
 
 def sum_rows(weights: Array, values: Array | None = None) -> Array:

@@ -9,8 +9,7 @@ from expfam_jax.maxent._host_dual import HostDual
 from expfam_jax.maxent._host_whiten import Frame, whiten
 from expfam_jax.maxent._penalty import Penalty
 from expfam_jax.maxent._problem import Fit, Problem, Settings
-from expfam_jax.optimize._host import minimize_on_host
-from expfam_jax.optimize._loop import Stopping
+from expfam_jax.optimize._loop import Stopping, minimize_on_host
 
 
 def attempt(problem: Problem, settings: Settings, start: Fit | None = None) -> Fit:
@@ -54,7 +53,12 @@ def attempt(problem: Problem, settings: Settings, start: Fit | None = None) -> F
             max_steps=min(ROUND_STEPS, settings.max_steps - steps),
         )
         result = minimize_on_host(
-            objective, origin, stopping, reuse=_reuse(problem), on_step=settings.on_step
+            objective.value_and_grad,
+            origin,
+            stopping,
+            objective.hessian,
+            reuse=_reuse(problem),
+            on_step=settings.on_step,
         )
         steps, status = steps + result.steps, result.status
         scores, weights = objective.rows(result.x)
@@ -109,4 +113,4 @@ def attempt(problem: Problem, settings: Settings, start: Fit | None = None) -> F
 def _reuse(problem: Problem) -> float:
     """Recycle Hessians where one costs several passes."""
     n, k = problem.features.shape
-    return 0.5 if n * k * k > 2_000_000 else 0.0
+    return 0.25 if n * k * k > 2_000_000 else 0.0

@@ -9,6 +9,8 @@ from expfam_jax.maxent._features import Features, Projected
 
 # The most that a whitened coordinate may magnify rounding, for W to be applied after the sums.
 _GAIN = 1e5
+# Below this, and above its inverse, products of entries may leave the range of float64.
+_TINY = 1e-120
 
 
 class Frame(NamedTuple):
@@ -26,7 +28,8 @@ class Frame(NamedTuple):
     def delicate(self) -> bool:
         """Whether each block must be centred and whitened before it is summed."""
         gain = np.linalg.norm(self.size[:, None] * self.basis, axis=0)
-        return bool(gain.max(initial=0) > 2 * _GAIN)
+        extreme = np.any((self.size < _TINY) | (self.size > 1 / _TINY))
+        return bool(extreme or gain.max(initial=0) > 2 * _GAIN)
 
 
 def whiten(
@@ -79,7 +82,7 @@ def _from_gram(
     """One pass. What it calls null may only be too narrow for a Gram matrix to resolve."""
     mean, gram = _passes.moments(features, weights)
     size = np.sqrt(np.diagonal(gram))
-    zero = size < 1e-140
+    zero = size < _TINY
     if not np.isfinite(gram).all() or (
         zero.any() and np.any(_passes.extent(features), axis=0)[zero].any()
     ):

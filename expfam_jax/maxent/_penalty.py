@@ -7,8 +7,8 @@ between rounds the anchor moves to the moment. Once it rests, the spring pulls w
 
 from typing import NamedTuple
 
+from expfam_jax._core.namespace import Array, namespace
 from expfam_jax._core.pytree import Pytree
-from expfam_jax.maxent._features import Array, namespace
 
 
 class Bounds(NamedTuple):
@@ -27,18 +27,18 @@ class Penalty(Pytree):
 
     bounds: Bounds
     anchor: Array
-    compliance: Array
-    """The inverse of the spring's stiffness."""
+    play: Array
+    """The spring charges (moment − anchor)²/2, in units of this."""
     spread: Array
 
     @classmethod
     def start(cls, bounds: Bounds, centre: Array, spread: Array) -> "Penalty":
         centred = Bounds(bounds.lower - centre, bounds.upper - centre, bounds.standard_error)
-        return cls(centred, 0 * centre, 10 * spread**2, spread)
+        return cls(centred, 0 * centre, 3 * spread, spread)
 
     def aim(self, multipliers: Array) -> Array:
         """The moments that these multipliers call for."""
-        return self._point(multipliers) - self.bounds.standard_error**2 * multipliers
+        return self._point(multipliers) - _squared_times(self.bounds.standard_error, multipliers)
 
     def slack(self, multipliers: Array) -> Array:
         """Which intervals do not bind."""
@@ -47,28 +47,32 @@ class Penalty(Pytree):
 
     def value_and_grad(self, multipliers: Array) -> tuple[Array, Array]:
         point = self._point(multipliers)
-        spring = (point - self.anchor) ** 2 / self.compliance
+        spring = ((point - self.anchor) / self.play) ** 2
         soft = (self.bounds.standard_error * multipliers) ** 2
         return ((soft - spring) / 2 - multipliers * point).sum(), -self.aim(multipliers)
 
-    def curvature(self, multipliers: Array) -> Array:
-        return self.compliance * self.slack(multipliers) + self.bounds.standard_error**2
+    def root_curvature(self, multipliers: Array) -> Array:
+        spring = self.play * self.slack(multipliers)
+        return namespace(spring).hypot(spring, self.bounds.standard_error)
 
     def advance(self, multipliers: Array) -> tuple["Penalty", Array]:
         """Move the anchors and weaken the springs. Also return the force that they had."""
         xp, point = namespace(multipliers), self._point(multipliers)
-        force = (xp.abs(point - self.anchor) * self.spread / self.compliance).max()
-        weakest = float(xp.finfo(point.dtype).eps) ** -0.25 * self.spread**2
-        compliance = xp.minimum(30 * self.compliance, weakest)
-        return self._replace(anchor=point, compliance=compliance), force
+        force = (xp.abs(point - self.anchor) / self.play * (self.spread / self.play)).max()
+        weakest = float(xp.finfo(point.dtype).eps) ** -0.125 * self.spread
+        return self._replace(anchor=point, play=xp.minimum(6 * self.play, weakest)), force
 
     def largest(self, low: Array, high: Array) -> Array:
         """The most that moments between `low` and `high` can be charged."""
         xp, (lower, upper, error) = namespace(low), self.bounds
         reach = xp.maximum(xp.abs(low), xp.abs(high)) + xp.abs(self.anchor)
-        spring = xp.where(lower < upper, reach**2 / self.compliance, 0)
+        spring = xp.where(lower < upper, reach / self.play, 0) ** 2
         soft = xp.where(error > 0, reach / xp.where(error > 0, error, 1), 0) ** 2
         return (spring + soft).sum() / 2
 
     def _point(self, multipliers: Array) -> Array:
-        return self.bounds.nearest(self.anchor - self.compliance * multipliers)
+        return self.bounds.nearest(self.anchor - _squared_times(self.play, multipliers))
+
+
+def _squared_times(length: Array, multipliers: Array) -> Array:
+    return length * (length * multipliers)  # the square alone may overflow

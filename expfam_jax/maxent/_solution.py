@@ -4,10 +4,11 @@ import jax
 import jax.numpy as jnp
 
 from expfam_jax._core.errors import Status, nan_unless
+from expfam_jax._core.namespace import dot
 from expfam_jax._core.pytree import Pytree
 from expfam_jax.maxent._device import Progress, whiten
 from expfam_jax.maxent._dual import BoundedLink, Link, divergence, entropy
-from expfam_jax.maxent._features import dot, sum_rows
+from expfam_jax.maxent._features import sum_rows
 from expfam_jax.maxent._penalty import Bounds
 from expfam_jax.optimize._implicit import implicit_root
 
@@ -92,8 +93,7 @@ def assemble(
         miss = jnp.exp(log_mass) * sum_rows(weights, whitened) - dot(aim, dual.basis)
         return jnp.concatenate([jnp.expm1(log_mass)[None], miss])
 
-    x = jnp.zeros(dual.size, centre.dtype)
-    x = implicit_root(gradient, x) if dual.size else x
+    x = implicit_root(gradient, jnp.zeros(dual.size, centre.dtype))
     (shift, theta), final = dual.split(x), dual.moved(x)
     weights, log_ratio, log_mass = weigh(base + dot(centred, dot(dual.basis, theta)) + shift)
     fields = (

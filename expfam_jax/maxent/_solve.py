@@ -149,11 +149,13 @@ def _solve(
     plain: bool,
     optimizer: optax.GradientTransformation | None,
 ) -> Solution:
-    stop, dtype = jax.lax.stop_gradient, features.dtype
+    stop, dtype, (rows, columns) = jax.lax.stop_gradient, features.dtype, features.shape
+    if columns == 0:  # a column of zeros constrains nothing either
+        features, bounds = jnp.zeros((rows, 1), dtype), Bounds(*jnp.zeros((3, 1), dtype))
     tolerance = jnp.asarray(tolerance, dtype)
     shares = shares_of(prior, features)
     valid = _is_valid(features, bounds, prior, limits)
-    rows, features, shares = len(features), pad_rows(features), pad_rows(shares)
+    features, shares = pad_rows(features), pad_rows(shares)
     allowed = (shares > 0)[:, None]
 
     # Scale by a power of two, which is exact, so that no square leaves the dtype's range.
@@ -186,7 +188,9 @@ def _solve(
     status = jnp.where(hopeless, Status.INFEASIBLE, end.status)
     status = jnp.where(valid, status, Status.INVALID_INPUT).astype(jnp.int32)
     solution = assemble(end._replace(status=status), centred, centre, unit, shares, bounds, link)
-    return solution._replace(weights=solution.weights[:rows])
+    return solution._replace(
+        weights=solution.weights[:rows], multipliers=solution.multipliers[:columns]
+    )
 
 
 def _is_valid(

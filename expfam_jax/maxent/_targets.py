@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from expfam_jax._core.arrays import as_numbers, is_traced, require, require_finite, require_weights
+from expfam_jax._core.namespace import Array, namespace
 from expfam_jax._core.pytree import Pytree, static
-from expfam_jax.maxent._features import Array, namespace, sum_rows
+from expfam_jax.maxent._features import sum_rows
 from expfam_jax.maxent._penalty import Bounds
 
 Convert = Callable[[str, Any], Array]

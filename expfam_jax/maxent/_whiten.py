@@ -6,7 +6,7 @@ a variance of its own. That keeps the sum positive definite, and the directions 
 dominates, where the rows do not really vary, are the ones that `signal` leaves out.
 """
 
-from expfam_jax.maxent._features import Array, dot, namespace
+from expfam_jax._core.namespace import Array, dot, namespace
 
 MAX_ROUNDS = 5
 

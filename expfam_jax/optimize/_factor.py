@@ -2,46 +2,48 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.linalg import solve_triangular
 
-from expfam_jax._core.arrays import HIGHEST
+from expfam_jax._core.namespace import Array, loop, namespace
 
 # Up to this size, waking LAPACK's threads costs more than the work: 100 times, on a busy machine.
-_SMALL = 64
+_SMALL = 32
 
 
-def dot(a: jax.Array, b: jax.Array) -> jax.Array:
-    return jnp.matmul(a, b, precision=HIGHEST)
-
-
-def inverse_factor(hessian: jax.Array, damping: jax.Array | float = 0.0) -> jax.Array:
+def inverse_factor(hessian: Array, damping: Array = 0.0) -> Array:
     """Return S with SSᵀ = (H + diag(damping))⁻¹, up to a ridge at the level of rounding.
 
     Keeping the factor, and not the inverse, keeps every direction a descent direction.
     """
-    identity = jnp.eye(len(hessian), dtype=hessian.dtype)
-    limits = jnp.finfo(hessian.dtype)
+    xp = namespace(hessian)
+    identity, limits = xp.eye(len(hessian), dtype=hessian.dtype), xp.finfo(hessian.dtype)
     hessian = hessian + identity * damping
-    diagonal = jnp.abs(jnp.diagonal(hessian))
-    unit = jax.lax.rsqrt(jnp.where(diagonal > limits.tiny, diagonal, 1))
+    diagonal = xp.abs(xp.diagonal(hessian))
+    unit = 1 / xp.sqrt(xp.where(diagonal > limits.tiny, diagonal, 1))
     scaled = hessian * unit[:, None] * unit[None, :]
 
     # Rounding can leave a singular matrix slightly indefinite: raise the ridge until it is not.
-    def failed(carry: tuple[jax.Array, jax.Array]) -> jax.Array:
+    def failed(carry: tuple[Array, Array]) -> Array:
         ridge, factor = carry
-        return ~(jnp.all(jnp.diagonal(factor) > 0) & jnp.isfinite(factor.sum())) & (ridge < 1e6)
+        return ~(xp.all(xp.diagonal(factor) > 0) & xp.isfinite(factor.sum())) & (ridge < 1e6)
 
-    def attempt(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    def attempt(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         ridge, _ = carry
         return 30 * ridge, _inverse_cholesky(scaled + ridge * identity)
 
-    first = jnp.asarray(4 * limits.eps, hessian.dtype)
-    _, factor = jax.lax.while_loop(failed, attempt, (first, jnp.zeros_like(scaled)))
+    first = xp.asarray(4 * limits.eps, hessian.dtype)
+    _, factor = loop(xp, failed, attempt, (first, xp.zeros_like(scaled)))
     return unit[:, None] * factor.T
 
 
-def _inverse_cholesky(matrix: jax.Array) -> jax.Array:
+def _inverse_cholesky(matrix: Array) -> Array:
     """L⁻¹ where LLᵀ = matrix; not finite unless the matrix is positive definite."""
+    if namespace(matrix) is np:
+        try:  # not SciPy's triangular solve: its BLAS has threads of its own, which fight NumPy's
+            return np.linalg.inv(np.linalg.cholesky(matrix).T).T
+        except np.linalg.LinAlgError:
+            return np.full_like(matrix, np.nan)
     if len(matrix) > _SMALL:
         return _by_lapack(matrix)
     return jax.lax.platform_dependent(matrix, cpu=_by_elimination, default=_by_lapack)

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 import jax
 
-from expfam_jax.optimize._factor import dot, inverse_factor
+from expfam_jax._core.namespace import dot
+from expfam_jax.optimize._factor import inverse_factor
 
 Function = Callable[[jax.Array], jax.Array]
 

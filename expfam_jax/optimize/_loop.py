@@ -1,18 +1,20 @@
-"""One pure step with its stopping rule, and the `lax.while_loop` that drives it."""
+"""One pure step with its stopping rule, and the two loops that drive it."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from expfam_jax._core.errors import Status
+from expfam_jax._core.namespace import Array, dot, namespace
 from expfam_jax._core.pytree import Pytree
-from expfam_jax.optimize._factor import dot
-from expfam_jax.optimize._newton import Metric, NewtonState, measure, newton
+from expfam_jax.optimize._newton import Metric, NewtonState, measure, newton, newton_over
+from expfam_jax.optimize._search import in_dtype
 
-Function = Callable[[jax.Array], jax.Array]
+Function = Callable[[Array], Array]
 
 RUNNING = -1
 _NEWTON = newton()
@@ -42,68 +44,71 @@ class Stopping(Pytree):
 
 
 class Minimum(NamedTuple):
-    x: jax.Array
-    status: jax.Array
-    steps: jax.Array
-    whitener: jax.Array
-
-    @property
-    def inverse_hessian(self) -> jax.Array:
-        """As the optimiser last estimated it."""
-        return dot(self.whitener, self.whitener.mT)
+    x: Array
+    status: Array
+    steps: Array
+    whitener: Array
+    """S, where SSᵀ is the optimiser's last estimate of the inverse Hessian."""
 
 
 class State(NamedTuple):
-    x: jax.Array
-    value: jax.Array
-    grad: jax.Array
+    x: Array
+    value: Array
+    grad: Array
     optimizer: optax.OptState
-    whitener: jax.Array
-    error: jax.Array
+    whitener: Array
+    error: Array
     """The whitened gradient's length."""
-    excess: jax.Array
+    excess: Array
     """The gradient as a multiple of its rounding if x is acceptable, else infinity."""
-    idle: jax.Array
-    steps: jax.Array
-    status: jax.Array
+    idle: Array
+    steps: Array
+    status: Array
 
 
 def minimize(
     fn: Function,
-    init: jax.Array,
+    init: Array,
     stopping: Stopping,
     optimizer: optax.GradientTransformation | None = None,
     hessian_fn: Function | None = None,
 ) -> Minimum:
-    """Minimise a convex function of a vector. Works under jit and vmap; see `implicit_root`."""
+    """Minimise a convex function of a vector in a `while_loop`. See also `implicit_root`."""
     chosen = _NEWTON if optimizer is None else optimizer
     curvature = jax.hessian(fn) if hessian_fn is None else hessian_fn
     state = jax.lax.while_loop(
         lambda state: state.status == RUNNING,
-        lambda state: step(state, fn, curvature, stopping, chosen),
+        lambda state: step(state, in_dtype(fn, init.dtype), curvature, stopping, chosen),
         start(init, *jax.value_and_grad(fn)(init), chosen),
     )
     return Minimum(state.x, state.status, state.steps, state.whitener)
 
 
-def with_gradient(value_and_grad: Callable[[jax.Array], tuple[jax.Array, jax.Array]]) -> Function:
-    """Present a pass that yields value and gradient together as a differentiable function."""
-    fn = jax.custom_jvp(lambda x: value_and_grad(x)[0])
+def minimize_on_host(
+    value_and_grad: Callable[[np.ndarray], tuple[float, np.ndarray]],
+    init: np.ndarray,
+    stopping: Stopping,
+    hessian_fn: Function,
+    *,
+    reuse: float = 0.0,
+    on_step: Callable[[float], None] | None = None,
+) -> Minimum:
+    """The same steps in a Python loop over NumPy, with nothing compiled for the problem's shape."""
+    optimizer = newton_over(lambda x: (x, np.asarray), reuse)
+    with np.errstate(all="ignore"):
+        state = start(init, *value_and_grad(init), optimizer)
+        while state.status == RUNNING:
+            state = step(state, value_and_grad, hessian_fn, stopping, optimizer)
+            if on_step is not None:
+                on_step(state.error)
+    return Minimum(state.x, Status(state.status), int(state.steps), state.whitener)
 
-    @fn.defjvp
-    def _(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
-        value, grad = value_and_grad(*primals)
-        return value, dot(grad, *tangents)
 
-    return fn
-
-
-def start(
-    x: jax.Array, value: jax.Array, grad: jax.Array, optimizer: optax.GradientTransformation
-) -> State:
-    far, zero = jnp.full((), jnp.inf, x.dtype), jnp.zeros((), jnp.int32)
-    status = zero + jnp.where(jnp.isfinite(value), RUNNING, Status.STALLED).astype(jnp.int32)
-    whitener = jnp.eye(x.size, dtype=x.dtype)
+def start(x: Array, value: Array, grad: Array, optimizer: optax.GradientTransformation) -> State:
+    xp = namespace(x)
+    far, zero = xp.full((), xp.inf, x.dtype), xp.zeros((), xp.int32)
+    status = zero + xp.where(xp.isfinite(value), RUNNING, Status.STALLED).astype(xp.int32)
+    whitener = xp.eye(x.size, dtype=x.dtype)
     return State(x, value, grad, optimizer.init(x), whitener, far, far, zero, zero, status)
 
 
@@ -115,18 +120,19 @@ def step(
     optimizer: optax.GradientTransformation,
 ) -> State:
     """Take one optax step and judge where it lands. Both drivers run this."""
+    xp = namespace(state.x)
     extra = {"value": state.value, "grad": state.grad, "value_fn": fn}
     if _holds_newton(state.optimizer):  # optax's line searches refuse arguments they do not know
-        noise = jnp.sum(jnp.abs(state.x) * stopping.gradient_noise).astype(state.x.dtype)
+        noise = xp.sum(xp.abs(state.x) * stopping.gradient_noise).astype(state.x.dtype)
         extra |= {"hessian_fn": hessian_fn, "value_noise": noise}
     updates, inner = optax.with_extra_args_support(optimizer).update(
         state.grad, state.optimizer, state.x, **extra
     )
-    x = optax.apply_updates(state.x, updates)
+    x = state.x + updates.astype(state.x.dtype)
 
     if isinstance(inner, NewtonState):
-        value, grad, metric = inner.search.value, inner.search.grad, inner.metric
-        idle = jnp.where(jnp.all(x == state.x), state.idle + 1, 0)
+        value, grad, metric = inner.found.value, inner.found.grad, inner.metric
+        idle = xp.where(xp.all(x == state.x), state.idle + 1, 0)
     else:  # a chain may have changed the step since its line search, so trust nothing stored
         value, grad = jax.value_and_grad(fn)(x)
         metric, idle = _metric_if_near(hessian_fn, x, grad, stopping), state.idle
@@ -134,51 +140,49 @@ def step(
     met, error, excess = _judge(x, grad, metric, stopping)
     steps = state.steps + 1
     spent = steps >= stopping.max_steps
-    settled = jnp.isfinite(state.excess) & ~(excess < 0.9 * state.excess)
-    status = jnp.select(
+    settled = xp.isfinite(state.excess) & ~(excess < 0.9 * state.excess)
+    status = xp.select(
         [
-            met | settled | (spent & jnp.isfinite(excess)),
+            met | settled | (spent & xp.isfinite(excess)),
             value < stopping.floor,
-            ~jnp.isfinite(value) | (idle > 2),
+            ~xp.isfinite(value) | (idle > 2),
             spent,
         ],
         [Status.OK, Status.INFEASIBLE, Status.STALLED, Status.MAX_STEPS],
         RUNNING,
-    ).astype(jnp.int32)
-    x = jnp.where(settled & ~met & ~(excess < state.excess), state.x, x)
+    ).astype(xp.int32)
+    x = xp.where(settled & ~met & ~(excess < state.excess), state.x, x)
     return State(x, value, grad, inner, metric.whitener, error, excess, idle, steps, status)
 
 
-def _judge(
-    x: jax.Array, grad: jax.Array, metric: Metric, stopping: Stopping
-) -> tuple[jax.Array, jax.Array, jax.Array]:
+def _judge(x: Array, grad: Array, metric: Metric, stopping: Stopping) -> tuple[Array, Array, Array]:
     """Return whether x meets the tolerances, then `State.error` and `State.excess`."""
-    limits = jnp.finfo(x.dtype)
+    xp = namespace(x)
+    limits = xp.finfo(x.dtype)
     white = dot(grad, metric.whitener)
-    error = jnp.linalg.norm(white)
-    gain = jnp.abs(metric.whitener)
-    doubt = dot(gain, dot(jnp.zeros_like(x) + stopping.gradient_noise, gain))
-    short = jnp.all(
-        jnp.abs(dot(metric.whitener, white)) + doubt <= stopping.step_tolerance * (1 + jnp.abs(x))
+    error = xp.linalg.norm(white)
+    gain = xp.abs(metric.whitener)
+    doubt = dot(gain, dot(xp.zeros_like(x) + stopping.gradient_noise, gain))
+    short = xp.all(
+        xp.abs(dot(metric.whitener, white)) + doubt <= stopping.step_tolerance * (1 + xp.abs(x))
     )
-    small = jnp.linalg.norm(grad) <= jnp.maximum(stopping.gradient_tolerance, limits.eps)
-    met = (error <= jnp.maximum(stopping.tolerance, limits.eps)) & short & small
+    small = xp.linalg.norm(grad) <= xp.maximum(stopping.gradient_tolerance, limits.eps)
+    met = (error <= xp.maximum(stopping.tolerance, limits.eps)) & short & small
 
-    excess = jnp.max(jnp.abs(grad) / _rounding(x, metric.scale, stopping)).astype(x.dtype)
+    excess = xp.max(xp.abs(grad) / _rounding(x, metric.scale, stopping), initial=0).astype(x.dtype)
     acceptable = (excess <= 1) & (error <= limits.eps**0.25) & short
-    return met, error, jnp.where(acceptable, excess, jnp.inf)
+    return met, error, xp.where(acceptable, excess, xp.inf)
 
 
-def _rounding(x: jax.Array, scale: jax.Array, stopping: Stopping) -> jax.Array:
+def _rounding(x: Array, scale: Array, stopping: Stopping) -> Array:
     """How far from zero rounding can hold the gradient: in its own sums, and through x."""
-    limits = jnp.finfo(x.dtype)
-    own = 32 * limits.eps * scale * (1 + jnp.linalg.norm(x * scale))
+    xp = namespace(x)
+    limits = xp.finfo(x.dtype)
+    own = 32 * limits.eps * scale * (1 + xp.linalg.norm(x * scale))
     return stopping.gradient_noise + own + limits.tiny
 
 
-def _metric_if_near(
-    hessian_fn: Function, x: jax.Array, grad: jax.Array, stopping: Stopping
-) -> Metric:
+def _metric_if_near(hessian_fn: Function, x: Array, grad: Array, stopping: Stopping) -> Metric:
     """First-order optimisers pay for a Hessian only once the gradient could pass."""
     ones = jnp.ones_like(x)
     bound = jnp.maximum(stopping.gradient_tolerance, _rounding(x, ones, stopping))

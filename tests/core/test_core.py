@@ -1,0 +1,76 @@
+import operator
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from expfam_jax import InfeasibleError, PrecisionWarning
+from expfam_jax._core.arrays import as_float, float_dtype
+from expfam_jax._core.blocks import reduce_blocks
+from expfam_jax._core.errors import nan_unless
+from expfam_jax._core.pytree import Pytree
+from expfam_jax._core.sums import weighted_sum
+
+pytestmark = pytest.mark.quick
+
+
+class Double(Pytree):
+    x: float
+
+    def value(self):
+        return 2 * self.x
+
+
+class Triple(Pytree):
+    x: float
+
+    def value(self):
+        return 3 * self.x
+
+
+def test_jit_tells_apart_classes_with_the_same_fields():
+    value = jax.jit(lambda node: node.value())
+    assert (value(Double(1.0)), value(Triple(1.0))) == (2, 3)
+
+
+def test_failure_reaches_the_gradient():
+    assert np.isnan(jax.grad(lambda x: nan_unless(False, x))(1.0))
+
+
+def test_only_floating_arrays_choose_the_dtype(x64):
+    single = np.ones(2, np.float32)
+    assert float_dtype(single, [1.0, 2.0], 3.0, np.arange(2), True) == np.float32
+    assert float_dtype(single, np.ones(2)) == float_dtype([1, 2]) == np.float64
+
+
+def test_a_cast_that_loses_a_spread_warns_at_the_callers_line():
+    columns = np.c_[np.arange(10.0), 1.7e9 + np.arange(10.0)]
+    with pytest.warns(PrecisionWarning, match="column 1 of `x`") as caught:
+        as_float("x", columns)
+    assert caught[0].filename == __file__
+
+
+def test_float32_sums_over_many_rows_keep_their_digits():
+    rows = 1_000_003
+    total = weighted_sum(jnp.full(rows, 0.0321), jnp.full((rows, 2), 0.1234))
+    np.testing.assert_allclose(total, rows * 0.0321 * 0.1234, rtol=3e-6)
+
+
+@pytest.mark.parametrize("rows", [1, 64, 1000, 1001])
+def test_blocks_cover_the_rows_once_and_in_order(rows):
+    visited = reduce_blocks(lambda s: list(range(s.start, s.stop)), operator.add, rows, 10**6)
+    assert visited == list(range(rows))
+
+
+def test_an_error_in_a_worker_reaches_the_caller():
+    with pytest.raises(ZeroDivisionError):
+        reduce_blocks(lambda s: 1 / (1000 - s.stop), operator.add, 1000, 10**6)
+
+
+def test_infeasible_error_crosses_processes():
+    error = pickle.loads(
+        pickle.dumps(InfeasibleError("no", certificate=np.ones(1), constraints=[0]))
+    )
+    assert (str(error), error.certificate[0], error.constraints) == ("no", 1, [0])

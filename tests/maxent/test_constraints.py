@@ -1,0 +1,90 @@
+"""Intervals, soft targets and ratio bounds, against SLSQP on the primal."""
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from expfam_jax import maxent
+from tests.maxent.reference import FACES, primal, tilted
+
+SEEDS = st.integers(0, 2**32 - 1)
+
+
+def mixed_problem(seed):
+    """Feasible by construction, with one constraint of each kind."""
+    x, t, prior, weights, _ = tilted(seed, k=5, strength=0.2)
+    ratios = weights / prior * prior.sum()
+    limits = (0.98 * ratios.min(), 1.02 * ratios.max())
+    targets = [
+        t[0],
+        maxent.Interval(t[1] - 0.02, t[1] + 0.2),
+        maxent.Interval(upper=t[2]),
+        maxent.Within(t[3], 0.05),
+        maxent.Soft(t[4] + 1, 0.7),
+    ]
+    lower = [t[0], t[1] - 0.02, -np.inf, t[3] - 0.05, t[4] + 1]
+    upper = [t[0], t[1] + 0.2, t[2], t[3] + 0.05, t[4] + 1]
+    return (
+        x,
+        targets,
+        prior,
+        limits,
+        lambda **kw: primal(x, lower, upper, prior, [0, 0, 0, 0, 0.7], **kw),
+    )
+
+
+@pytest.mark.quick
+@given(SEEDS)
+def test_all_kinds_mixed_on_the_host(seed):
+    x, targets, prior, limits, reference = mixed_problem(seed)
+    free = maxent.calibrate(x, targets, prior=prior)
+    np.testing.assert_allclose(free.weights, reference(), atol=1e-6)
+    bounded = maxent.calibrate(x, targets, prior=prior, ratio_bounds=limits)
+    np.testing.assert_allclose(bounded.weights, reference(ratios=limits), atol=1e-6)
+    np.testing.assert_allclose(bounded.weigh(x, prior=prior), bounded.weights, rtol=1e-8)
+
+
+@given(SEEDS)
+def test_all_kinds_mixed_on_the_device(dtype, seed):
+    x, targets, prior, limits, _ = mixed_problem(seed)
+    host = maxent.calibrate(x, targets, prior=prior, ratio_bounds=limits)
+    targets = jax.tree.map(float, targets)
+    s = maxent.solve(x.astype(dtype), targets, prior=prior.astype(dtype), ratio_bounds=limits)
+    assert s.weights.dtype == dtype
+    np.testing.assert_allclose(s.weights, host.weights, rtol=1e-4 if dtype == np.float32 else 1e-7)
+
+
+def test_an_interval_binds_at_an_end_or_not_at_all():
+    slack = maxent.calibrate(FACES, maxent.Interval(3, 4))
+    np.testing.assert_allclose(slack.weights, 1 / 6, rtol=1e-9)
+    assert slack.multipliers.tolist() == [0]
+    tight = maxent.calibrate(FACES, maxent.Interval(4.5, 5))
+    np.testing.assert_allclose(tight.weights, maxent.calibrate(FACES, 4.5).weights, rtol=1e-8)
+
+
+@pytest.mark.parametrize("error", [1e-4, 1e-2, 1.0])
+def test_a_soft_target_may_lie_out_of_reach(error):
+    c = maxent.calibrate(FACES, maxent.Soft(7.0, error))
+    # The optimum trades the miss against the multiplier.
+    np.testing.assert_allclose(7 - c.weights @ FACES, error**2 * c.multipliers[0], rtol=1e-7)
+
+
+def test_soft_duplicates_pool_by_precision():
+    both = maxent.calibrate(np.c_[FACES, FACES], maxent.Soft([4.0, 5.0], [0.2, 0.1]))
+    pooled = maxent.calibrate(FACES, maxent.Soft(4.8, 125**-0.5))
+    np.testing.assert_allclose(both.weights, pooled.weights, rtol=1e-8)
+
+
+def test_a_margins_tolerance_holds_for_all_three_levels():
+    levels = np.repeat(["a", "b", "c"], [10, 10, 80])
+    c = maxent.calibrate({"g": levels}, {"g": maxent.Within({"a": 30, "b": 30, "c": 40}, 2)})
+    shares = [c.weights[levels == level].sum() for level in "abc"]
+    np.testing.assert_allclose(shares, [0.29, 0.29, 0.42], atol=1e-9)
+
+
+def test_ratio_bounds_compare_population_weights_with_the_prior():
+    c = maxent.calibrate(FACES, 4.0, prior=np.full(6, 2), population=120, ratio_bounds=(6, 14))
+    ratios = c.population_weights / 2
+    np.testing.assert_allclose([ratios.min(), ratios.max(), ratios.sum()], [6, 14, 60])

@@ -1,0 +1,113 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from scipy.optimize import minimize as scipy_minimize
+from scipy.special import expit
+
+from expfam_jax import Status, optimize
+from expfam_jax.optimize._factor import inverse_factor
+from expfam_jax.optimize._loop import Stopping, minimize, minimize_on_host
+
+RNG = np.random.default_rng(0)
+X = RNG.normal(size=(200, 3)) * [1, 10, 0.1]
+Y = RNG.random(200) < expit(X @ [1, -0.2, 5])
+
+
+class Logistic:
+    def __init__(self):
+        self.points, self.hessians = [], 0
+
+    def value_and_grad(self, beta):
+        self.points.append(tuple(beta))
+        scores = X @ beta
+        return np.mean(np.logaddexp(0, scores) - Y * scores), (expit(scores) - Y) @ X / len(X)
+
+    def minimize(self, start, **options):
+        return minimize_on_host(self.value_and_grad, start, Stopping(), self.hessian, **options)
+
+    def hessian(self, beta):
+        self.hessians += 1
+        p = expit(X @ beta)
+        return X.T * (p * (1 - p)) @ X / len(X)
+
+
+def loss(beta):
+    scores = X @ beta
+    return jnp.mean(jnp.logaddexp(0, scores) - Y * scores)
+
+
+@pytest.fixture(scope="module")
+def optimum():
+    fn = Logistic()
+    options = {"jac": True, "hess": fn.hessian, "method": "trust-exact", "tol": 1e-12}
+    return scipy_minimize(fn.value_and_grad, np.zeros(3), **options).x
+
+
+@pytest.mark.quick
+def test_newton_is_an_ordinary_optax_optimiser_over_pytrees(optimum, x64):
+    optimizer = optax.chain(optimize.newton(), optax.identity())
+
+    def objective(params):
+        return loss(jnp.append(params["first"], params["last"]))
+
+    @jax.jit
+    def step(params, state):
+        value, grad = jax.value_and_grad(objective)(params)
+        updates, state = optimizer.update(grad, state, params, value=value, value_fn=objective)
+        return optax.apply_updates(params, updates), state
+
+    params = {"first": jnp.zeros(2), "last": jnp.zeros(())}
+    state = optimizer.init(params)
+    for _ in range(10):
+        params, state = step(params, state)
+    np.testing.assert_allclose(np.append(params["first"], params["last"]), optimum, rtol=1e-7)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("far", [0.0, 3.0])
+def test_both_drivers_take_the_same_steps(far, optimum, x64):
+    """From far away the unit step fails, and the line search is needed."""
+    objective, start = Logistic(), np.full(3, far)
+    host = objective.minimize(start)
+    device = jax.jit(lambda x: minimize(loss, x, Stopping()))(start)
+    assert host.status == device.status == Status.OK
+    assert host.steps == device.steps
+    np.testing.assert_allclose(host.x, device.x, rtol=1e-10)
+    np.testing.assert_allclose(host.x, optimum, rtol=1e-7)
+    assert len(set(objective.points)) == len(objective.points), "a point was evaluated twice"
+
+
+def test_reuse_trades_hessians_for_steps(optimum):
+    exact, recycled = Logistic(), Logistic()
+    exact.minimize(np.zeros(3))
+    result = recycled.minimize(np.zeros(3), reuse=0.7)
+    np.testing.assert_allclose(result.x, optimum, rtol=1e-7)
+    assert recycled.hessians < exact.hessians / 2
+
+
+def test_the_line_search_keeps_inside_a_domain_over_many_scales(x64):
+    means = jnp.array([1e-8, 1.0, 1e8, 1e20])
+
+    def rate(mean):
+        return minimize(lambda x: x[0] * mean - jnp.log(x[0]), jnp.ones(1), Stopping())
+
+    result = jax.jit(jax.vmap(rate))(means)
+    np.testing.assert_array_equal(result.status, Status.OK)
+    np.testing.assert_allclose(result.x[:, 0], 1 / means, rtol=1e-8)
+
+
+@pytest.mark.parametrize("k", [5, 70])
+def test_inverse_factor_of_a_badly_scaled_singular_matrix(k, x64):
+    rows = np.random.default_rng(k).normal(size=(k - 2, k))
+    unit = np.logspace(-8, 8, k)
+    matrix = rows.T @ rows * np.outer(unit, unit)
+    factor = np.asarray(jax.jit(inverse_factor)(matrix))
+    rhs = matrix @ (1 / unit)
+    np.testing.assert_allclose(matrix @ factor @ (rhs @ factor) / unit, rhs / unit, atol=1e-9)
+
+
+def test_reuse_outside_its_range_is_refused():
+    with pytest.raises(ValueError, match="`reuse` must be"):
+        optimize.newton(reuse=1.0)
