@@ -1,43 +1,35 @@
 """Reductions over the rows of host data, a cache-sized block at a time."""
 
+import functools
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 T = TypeVar("T")
 
-# Small enough to stay in cache between two products, and for OpenBLAS to leave its threads idle.
+# Small enough to stay in cache between two products.
 _BLOCK_ENTRIES = 400_000
 _MAX_BLOCK_ROWS = 65_536
+# Data up to this size are in cache as a whole, and are left to BLAS as one block.
+_SINGLE_BLOCK_ENTRIES = 1_000_000
 # Passes are bound by memory, which a few threads saturate.
 _MAX_THREADS = 8
 
-
-def block_rows(width: int) -> int:
-    """How many rows make a block, at `width` numbers a row."""
-    return int(np.clip(_BLOCK_ENTRIES // max(width, 1), 64, _MAX_BLOCK_ROWS))
+_lock, _limit, _holders = threading.Lock(), ExitStack(), 0
 
 
-def reduce_blocks(
-    fn: Callable[[slice], T],
-    merge: Callable[[T, T], T],
-    rows: int,
-    width: int,
-    *,
-    threaded: bool = True,
-) -> T:
-    """Merge `fn` over consecutive slices of the rows, in a fixed order.
+def reduce_blocks(fn: Callable[[slice], T], merge: Callable[[T, T], T], rows: int, width: int) -> T:
+    """Merge `fn` over consecutive slices of rows with `width` numbers each, in a fixed order.
 
-    Overflow raises no warning here, since trial steps overflow as a matter of course. Pass
-    `threaded=False` where `fn` is a matrix product, for which BLAS brings its own threads.
+    Overflow raises no warning here, since trial steps overflow as a matter of course.
     """
-    size = block_rows(width)
-    blocks = [slice(i, min(i + size, rows)) for i in range(0, rows, size)]
-    interrupted = threading.Event()
+    blocks, interrupted = _blocks(rows, width), threading.Event()
 
     def run(share: list[slice]) -> T:
         with np.errstate(all="ignore"):
@@ -48,12 +40,16 @@ def reduce_blocks(
                 total = merge(total, fn(block))
         return total
 
-    threads = min(_cores(), _MAX_THREADS, len(blocks) // 3) if threaded else 1
-    if threads <= 1:
+    threads = _threads(blocks)
+    if threads == 1:
         return run(blocks)
-    cuts = np.linspace(0, len(blocks), threads + 1).astype(int)
+    cuts = [len(blocks) * i // threads for i in range(threads + 1)]
     first, *rest = (blocks[cuts[i] : cuts[i + 1]] for i in range(threads))
-    with ThreadPoolExecutor(threads - 1) as pool, np.errstate(all="ignore"):
+    with (
+        own_threads(rows, width),
+        ThreadPoolExecutor(threads - 1) as pool,
+        np.errstate(all="ignore"),
+    ):
         try:
             pending = [pool.submit(run, share) for share in rest]
             total = run(first)
@@ -64,8 +60,46 @@ def reduce_blocks(
     return total
 
 
-def _cores() -> int:
-    """The cores that this process may use, within the usual OMP_NUM_THREADS limit."""
+@contextmanager
+def own_threads(rows: int, width: int) -> Iterator[None]:
+    """Hold BLAS to one thread, if passes over such data bring their own.
+
+    Its workers spin for a while after each call, and would take cores from the pass that follows.
+    """
+    global _holders
+    if _threads(_blocks(rows, width)) == 1:
+        yield
+        return
+    with _lock:  # calls may overlap, so the last one out restores the limit
+        if not _holders:
+            _limit.enter_context(_libraries().limit(limits=1, user_api="blas"))
+        _holders += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _holders -= 1
+            if not _holders:
+                _limit.close()
+
+
+def _blocks(rows: int, width: int) -> list[slice]:
+    size = min(max(_BLOCK_ENTRIES // max(width, 1), 64), _MAX_BLOCK_ROWS)
+    if rows * width <= _SINGLE_BLOCK_ENTRIES:
+        size = _MAX_BLOCK_ROWS
+    return [slice(i, min(i + size, rows)) for i in range(0, rows, size)]
+
+
+def _threads(blocks: list[slice]) -> int:
+    """Within the cores that this process may use, and the usual OMP_NUM_THREADS limit."""
+    if len(blocks) < 4:
+        return 1
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     limit = os.environ.get("OMP_NUM_THREADS", "")
-    return min(cores or 1, int(limit)) if limit.isdigit() else cores or 1
+    most = int(limit) if limit.isdigit() else _MAX_THREADS
+    return max(1, min(cores or 1, most, _MAX_THREADS, len(blocks) // 2))
+
+
+@functools.cache
+def _libraries() -> ThreadpoolController:
+    return ThreadpoolController()

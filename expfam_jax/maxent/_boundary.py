@@ -15,6 +15,7 @@ from expfam_jax.maxent._features import Features, Subset
 from expfam_jax.maxent._host_solve import attempt
 from expfam_jax.maxent._host_whiten import whiten
 from expfam_jax.maxent._problem import Fit, Problem, Settings
+from expfam_jax.maxent._sweeps import sweep
 
 
 class Face(NamedTuple):
@@ -27,21 +28,25 @@ class Face(NamedTuple):
     def side(self, features: Features) -> np.ndarray:
         """For each row: −1 behind the face, 0 on it, and 1 beyond it."""
         height = _passes.scores(features, self.point, self.normal)
+        if not np.isfinite(height).all():
+            raise _passes.NotFinite
         return np.sign(height).astype(np.int8) * (np.abs(height) > self.thickness)
 
 
 def solve_to_boundary(problem: Problem, settings: Settings) -> tuple[Fit, list[Face]]:
     """Solve, leaving out the rows that the targets rule out; they get a weight of exactly zero."""
     index, faces, steps, part = None, [], 0, problem
+    found = _face_of_zeros(problem)
     while True:
-        fit = attempt(part, settings)
+        if found is not None:
+            faces.append(found[0])
+            index = np.flatnonzero(found[1]) if index is None else index[found[1]]
+            part = problem.on_rows(index)
+        fit = _solve(part, settings)
         steps += fit.steps
         found = _find_face(part, fit) if fit.distorted and fit.status != Status.INFEASIBLE else None
         if found is None:
             break
-        faces.append(found[0])
-        index = np.flatnonzero(found[1]) if index is None else index[found[1]]
-        part = problem.on_rows(index)
     if index is not None:
         weights = np.zeros(problem.rows)
         weights[index] = fit.weights
@@ -49,12 +54,38 @@ def solve_to_boundary(problem: Problem, settings: Settings) -> tuple[Fit, list[F
     return fit, faces
 
 
+def _solve(problem: Problem, settings: Settings) -> Fit:
+    start = sweep(problem, settings)
+    if start is None:
+        return attempt(problem, settings)
+    if start.status == Status.OK:
+        return start
+    fit = attempt(problem, settings, start)
+    return replace(fit, steps=start.steps + fit.steps)
+
+
+def _may_exclude(problem: Problem) -> bool:
+    return problem.ratio_bounds is None or problem.ratio_bounds[0] == 0
+
+
+def _face_of_zeros(problem: Problem) -> tuple[Face, np.ndarray] | None:
+    """The commonest boundary needs no solve to find: a zero target for a non-negative column."""
+    zero = problem.hard & (problem.bounds.upper == 0)
+    if not (zero.any() and _may_exclude(problem)):
+        return None
+    low, high = _passes.extent(problem.features)
+    zero &= (low == 0) & (high > 0) & (high < np.inf)
+    if not zero.any():
+        return None
+    face = Face(-1 / np.where(zero, high, np.inf), np.zeros(len(zero)), 0.0)
+    on_face = face.side(problem.features) == 0
+    return (face, on_face) if on_face.any() else None
+
+
 def _find_face(problem: Problem, fit: Fit) -> tuple[Face, np.ndarray] | None:
     """Return a face that leaves some row out, and a mask of the rows on it."""
     columns = fit.binding & problem.hard
-    if not columns.any() or not np.isfinite(fit.weights).all():
-        return None
-    if problem.ratio_bounds is not None and problem.ratio_bounds[0] > 0:
+    if not (columns.any() and _may_exclude(problem) and np.isfinite(fit.weights).all()):
         return None
     tried = 0
     for threshold in (1e-12, 1e-9, 1e-6):

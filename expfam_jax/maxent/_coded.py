@@ -10,7 +10,7 @@ import numpy as np
 from expfam_jax.maxent._features import Index
 
 # Factors share one code while the table of their joint cells stays in cache.
-_JOINT_CELLS = 16_384
+_JOINT_CELLS = 2**16 - 1
 
 
 class Factor(NamedTuple):
@@ -44,9 +44,11 @@ class Coded:
             plain = joints and joints[-1].values is None and values is None
             if plain and math.prod(joints[-1].shape) * levels <= most:
                 last = joints.pop()
-                joints.append(_Joint(last.codes * levels + codes, (*last.shape, levels), None))
+                cells = np.multiply(last.codes, levels, dtype=np.uint16, casting="unsafe")
+                np.add(cells, codes, out=cells, dtype=np.uint16, casting="unsafe")
+                joints.append(_Joint(cells, (*last.shape, levels), None))
             else:
-                joints.append(_Joint(codes.astype(np.intp, copy=False), (levels,), values))
+                joints.append(_Joint(codes, (levels,), values))
         return cls(factors, joints)
 
     @property
@@ -65,7 +67,7 @@ class Coded:
         return Coded([cut(f) for f in self.factors], [cut(j) for j in self.joints])
 
     def matvec(self, coefficients: np.ndarray) -> np.ndarray:
-        pieces, total = iter(self._by_factor(coefficients)), None
+        pieces, total = iter(self.by_factor(coefficients)), None
         for codes, shape, values in self.joints:
             cells = next(pieces)
             for _ in shape[1:]:
@@ -80,7 +82,7 @@ class Coded:
         sums = []
         for codes, shape, values in self.joints:
             cells = np.bincount(codes, _times(weights, values), math.prod(shape)).reshape(shape)
-            sums += [np.einsum(cells, range(cells.ndim), [axis]) for axis in range(cells.ndim)]
+            sums += [margin(cells, axis) for axis in range(cells.ndim)]
         return np.concatenate(sums)
 
     def gram(self, weights: np.ndarray) -> np.ndarray:
@@ -100,7 +102,7 @@ class Coded:
         if basis.ndim == 1:
             return self.matvec(basis) - centre @ basis
         total = -(centre @ basis)
-        for (codes, _, values), piece in zip(self.factors, self._by_factor(basis), strict=True):
+        for (codes, _, values), piece in zip(self.factors, self.by_factor(basis), strict=True):
             total = total + (piece[codes] if values is None else piece[codes] * values[:, None])
         return total
 
@@ -119,9 +121,7 @@ class Coded:
 
     def squares(self, centre: np.ndarray) -> np.ndarray:
         sums = []
-        for (codes, levels, values), mean in zip(
-            self.factors, self._by_factor(centre), strict=True
-        ):
+        for (codes, levels, values), mean in zip(self.factors, self.by_factor(centre), strict=True):
             own = np.bincount(codes, ((1 if values is None else values) - mean[codes]) ** 2, levels)
             sums.append(own + (len(codes) - np.bincount(codes, minlength=levels)) * mean**2)
         return np.concatenate(sums)
@@ -130,8 +130,13 @@ class Coded:
         ends = np.cumsum([f.levels for f in self.factors]).tolist()
         return [slice(end - f.levels, end) for f, end in zip(self.factors, ends, strict=True)]
 
-    def _by_factor(self, array: np.ndarray) -> list[np.ndarray]:
+    def by_factor(self, array: np.ndarray) -> list[np.ndarray]:
         return [array[span] for span in self._spans()]
+
+
+def margin(cells: np.ndarray, axis: int) -> np.ndarray:
+    """Sum over all the other axes."""
+    return np.einsum("ijk->j", cells.reshape(math.prod(cells.shape[:axis]), cells.shape[axis], -1))
 
 
 def _times(weights: np.ndarray, values: np.ndarray | None) -> np.ndarray:

@@ -90,7 +90,7 @@ def run(
     chosen = optimizer or newton(reuse=0.5 if n * k * k > 2_000_000 else 0.0)
 
     def one_round(state: Progress) -> Progress:
-        frame = whiten(centred, centre, state.weights / sum_rows(state.weights), bounds)
+        frame = whiten(centred, centre, state.weights / state.weights.sum(), bounds)
         opening = state.steps == 0
         first = jax.tree.map(lambda a, b: jnp.where(opening, a, b), frame, state.first)
         dual = state.dual._replace(basis=frame.basis)
@@ -107,12 +107,12 @@ def run(
 
         def evaluate(x: jax.Array) -> tuple[jax.Array, jax.Array]:
             weights, peak, potential = link.weigh(scores(x), log_prior)
-            tally = Tally(peak, sum_rows(weights), potential, block.rmatvec(weights))
+            tally = Tally(peak, weights.sum(), potential, block.rmatvec(weights))
             return dual.value_and_grad(x, tally)
 
         def hessian(x: jax.Array) -> jax.Array:
             weights = link.free(scores(x), link.weigh(scores(x), log_prior)[0])
-            return dual.hessian(x, sum_rows(weights), block.rmatvec(weights), block.gram(weights))
+            return dual.hessian(x, weights.sum(), block.rmatvec(weights), block.gram(weights))
 
         origin = jnp.zeros(dual.size, centred.dtype)
         noise = dot(_whiten.leeway(frame.size), jnp.abs(dual.padded_basis()))
@@ -164,7 +164,7 @@ def _verdict(end: Progress, centred: jax.Array, tolerance: jax.Array) -> jax.Arr
     """The solve never looks along the null directions, so check the raw moments too."""
     first, penalty = end.first, end.dual.penalty
     aim = 0 if penalty is None else penalty.aim(end.dual.multipliers)
-    miss = aim - sum_rows(end.weights, centred) / sum_rows(end.weights)
+    miss = aim - sum_rows(end.weights, centred) / end.weights.sum()
     met = jnp.all(jnp.abs(miss) <= _whiten.slack(first.size, first.spread, tolerance))
     torn = jnp.abs(dot(miss, first.null)) > dot(_whiten.leeway(first.size), jnp.abs(first.null))
     failure = jnp.where(torn.any(), Status.INFEASIBLE, Status.STALLED)

@@ -10,7 +10,6 @@ import numpy as np
 
 from expfam_jax._core.namespace import Array, dot, namespace
 from expfam_jax._core.pytree import Pytree
-from expfam_jax.maxent._features import sum_rows
 from expfam_jax.maxent._penalty import Penalty
 
 # optax's line searches measure their slack relative to the value, which would start at zero.
@@ -45,9 +44,13 @@ class Link(Pytree):
 
     def weigh(self, scores: Array, log_prior: Array) -> tuple[Array, Array, Array]:
         """Return the weights in units of exp(peak), the peak, and the rows' summed potential."""
-        logits = scores + log_prior
-        peak = logits.max()
-        return namespace(scores).exp(logits - peak), peak, 0.0
+        xp = namespace(scores)
+        if xp.ndim(log_prior) == 0:
+            peak = scores.max()
+            # Besides the guard, this keeps XLA from a fusion whose exponential is six times slower.
+            peak = xp.where(xp.isfinite(peak), peak, 0)
+            return xp.exp(scores - peak), peak + log_prior, 0.0
+        return self.weigh(scores + log_prior, 0.0)
 
     def free(self, scores: Array, weights: Array) -> Array:
         """The weights of the rows that respond to their score; zero for the others."""
@@ -74,7 +77,7 @@ class BoundedLink(Link):
         xp = namespace(scores)
         log_ratio = xp.clip(scores, self.log_lower, self.log_upper)
         weights = xp.exp(log_ratio + log_prior)
-        return weights, xp.zeros((), scores.dtype), sum_rows(weights * (scores - log_ratio + 1))
+        return weights, xp.zeros((), scores.dtype), (weights * (scores - log_ratio + 1)).sum()
 
     def free(self, scores: Array, weights: Array) -> Array:
         return weights * ((scores >= self.log_lower) & (scores <= self.log_upper))
@@ -148,7 +151,7 @@ def floor(least_log_prior: Array, penalty: Penalty | None, low: Array, high: Arr
 
 def entropy(weights: Array) -> Array:
     xp = namespace(weights)
-    return 0 - sum_rows(weights * xp.log(xp.where(weights > 0, weights, 1)))
+    return 0 - (weights * xp.log(xp.where(weights > 0, weights, 1))).sum()
 
 
 def divergence(weights: Array, prior: Array, log_ratio: Array) -> Array:
@@ -157,4 +160,4 @@ def divergence(weights: Array, prior: Array, log_ratio: Array) -> Array:
     near = xp.abs(log_ratio) < 1
     excess = xp.where(near, prior * xp.expm1(xp.where(near, log_ratio, 0)), weights - prior)
     terms = weights * log_ratio - excess
-    return sum_rows(xp.where(terms < 0, 0, terms))
+    return xp.where(terms < 0, 0, terms).sum()

@@ -105,7 +105,9 @@ class Design:
         self._units, self._strata = None, layers.codes
         if cluster is not None:  # a name that recurs in another stratum is another cluster
             codes, names = table.levels(cluster, "cluster")
-            cells, self._units = np.unique(layers.codes * len(names) + codes, return_inverse=True)
+            cells, self._units = np.unique(
+                layers.codes.astype(np.intp) * len(names) + codes, return_inverse=True
+            )
             self._strata = cells // len(names)
         self._drawn = np.bincount(self._strata)
         left = 1 - _sampled_share(table, fpc, layers, self._drawn)

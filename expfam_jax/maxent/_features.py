@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-import jax.numpy as jnp
 import numpy as np
 
 from expfam_jax._core.namespace import Array, dot, namespace
@@ -13,16 +12,25 @@ from expfam_jax._core.sums import weighted_sum
 Index = slice | np.ndarray
 
 
-def sum_rows(weights: Array, values: Array | None = None) -> Array:
-    """Σᵢ weights[i]·values[i], or the weights' own sum."""
-    if namespace(weights) is np:
-        return weights.sum() if values is None else weights @ values
-    if values is None:
-        return weighted_sum(weights, jnp.ones((len(weights), 2), weights.dtype))[0]
-    return weighted_sum(weights, values)
+def sum_rows(weights: Array, values: Array) -> Array:
+    """Σᵢ weights[i]·values[i]."""
+    return weights @ values if namespace(weights) is np else weighted_sum(weights, values)
 
 
-class Block(Protocol):
+class Features(Protocol):
+    """All rows of F, wherever they lie."""
+
+    @property
+    def shape(self) -> tuple[int, int]: ...
+
+    @property
+    def width(self) -> int:
+        """How many numbers a row takes to store."""
+
+    def take(self, rows: Index) -> "Block": ...
+
+
+class Block(Features, Protocol):
     """Some rows of F, in memory."""
 
     def matvec(self, coefficients: Array) -> Array:
@@ -42,19 +50,6 @@ class Block(Protocol):
 
     def squares(self, centre: Array) -> Array:
         """Each column's sum of squares about `centre`."""
-
-
-class Features(Protocol):
-    """All rows of F, wherever they lie."""
-
-    @property
-    def shape(self) -> tuple[int, int]: ...
-
-    @property
-    def width(self) -> int:
-        """How many numbers a row takes to store."""
-
-    def take(self, rows: Index) -> Block: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +76,8 @@ class Dense:
         return sum_rows(weights, self.values)
 
     def gram(self, weights: Array) -> Array:
+        if namespace(weights) is np and np.all(weights == weights[0]):
+            return weights[0] * (self.values.T @ self.values)
         root = self.values * namespace(weights).sqrt(weights)[:, None]
         return dot(root.T, root)  # NumPy sees the symmetry, and does half the work
 

@@ -7,8 +7,9 @@ from expfam_jax.maxent import _passes
 from expfam_jax.maxent._dual import Dual, Tally
 from expfam_jax.maxent._features import Features, Projected
 
-# A sampled Hessian gives way to the exact one if it is asked for this many times.
-_SAMPLED_HESSIANS = 5
+# A Hessian asked for again after a move this short, in standard deviations, has barely changed.
+# Then it was the sample that fell short, and from there on all rows are used.
+_SHORT_MOVE = 0.05
 
 
 class HostDual:
@@ -17,6 +18,7 @@ class HostDual:
     Args:
         base: The rows' scores at x = 0, or None if they are zero.
         delicate: Whether to whiten each block, or (the quick way) only the sums over them.
+        white: Whether the Hessian at x = 0 is known to be the identity.
     """
 
     def __init__(
@@ -28,6 +30,7 @@ class HostDual:
         base: np.ndarray | None,
         *,
         delicate: bool,
+        white: bool,
     ) -> None:
         self.dual, self._log_prior, self._base = dual, log_prior, base
         self._features, self._centre, self._basis = features, centre, dual.basis
@@ -36,23 +39,32 @@ class HostDual:
             self._centre, self._basis = np.zeros(dual.basis.shape[1]), np.eye(dual.basis.shape[1])
         self._scores, self._weights = np.empty((2, features.shape[0]))
         self._at: np.ndarray | None = None
-        self._hessians = 0
+        self._sampling, self._white = True, white
+        self._last: tuple[np.ndarray, np.ndarray] | None = None
         self.tilt = np.zeros(dual.size)
         """Subtracted from the gradient: a move of the targets within their rounding."""
 
     def value_and_grad(self, x: np.ndarray) -> tuple[float, np.ndarray]:
         tally = self._visit(x)
+        if self._base is None and not x.any() and not np.isfinite(tally.moment).all():
+            raise _passes.NotFinite
         with np.errstate(all="ignore"):
             moment = (tally.moment - tally.mass * self._centre) @ self._basis
             value, grad = self.dual.value_and_grad(x, tally._replace(moment=moment))
             return value - self.tilt @ x, grad - self.tilt
 
     def hessian(self, x: np.ndarray) -> np.ndarray:
+        if self._last is not None:
+            move = x - self._last[0]
+            self._sampling &= bool(move @ self._last[1] @ move > _SHORT_MOVE**2)
+        self._last = x, np.eye(len(x)) if self._white and self._last is None else self._hessian(x)
+        return self._last[1]
+
+    def _hessian(self, x: np.ndarray) -> np.ndarray:
         scores, weights = self.rows(x)
         features, weights = self._features, self.dual.link.free(scores, weights)
-        self._hessians += 1
-        if self._hessians <= _SAMPLED_HESSIANS and weights.any():
-            features, weights = _passes.sample(features, weights) or (features, weights)
+        if self._sampling and weights.any():
+            features, weights = _passes.sample(features, weights, least=40) or (features, weights)
         first, second = _passes.moments(features, weights)
         mass, centre, basis = weights.sum(), self._centre, self._basis
         second = second - np.outer(first, centre) - np.outer(centre, first - mass * centre)
@@ -74,7 +86,7 @@ class HostDual:
         return tally.moment / tally.mass
 
     def _visit(self, x: np.ndarray) -> Tally:
-        if self._at is not None and np.allclose(x, self._at, rtol=1e-15, atol=0):
+        if self._at is not None and np.array_equal(x, self._at):
             return self._tally
         shift, theta = self.dual.split(x)
         coefficients = self._basis @ theta

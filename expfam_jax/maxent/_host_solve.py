@@ -40,7 +40,10 @@ def attempt(problem: Problem, settings: Settings, start: Fit | None = None) -> F
 
     steps, renewals, renewed, ever_distorted = 0, 0, False, False
     while True:
-        objective = HostDual(dual, features, centre, log_prior, scores, delicate=frame.delicate)
+        white = scores is None and problem.prior is None and not (relaxed or link.intercepts)
+        objective = HostDual(
+            dual, features, centre, log_prior, scores, delicate=frame.delicate, white=white
+        )
         origin = np.zeros(dual.size)
         noise = _whiten.leeway(frame.size) @ np.abs(dual.padded_basis())
         if renewed:  # chasing a miss that is only rounding would fit the rows' rounding

@@ -53,7 +53,7 @@ def whiten(
         np.zeros(k) if softness is None else softness,
     )
     with np.errstate(all="ignore"):
-        drawn = _passes.sample(features, weights)
+        drawn = _passes.sample(features, weights, least=100)
         if drawn is not None:  # rows of full rank prove that all the rows have it
             frame = _from_gram(*drawn, columns, *extra)
             if frame is not None and not frame.null.size:
@@ -127,6 +127,8 @@ def _in_rounds(
 
     centre = _passes.total(features, weights)
     unit = np.abs(_passes.extent(features)).max(axis=0)
+    if not np.isfinite(unit).all():
+        raise _passes.NotFinite
     unit = np.where(unit > 0, unit, 1.0)
     full = covariance(np.diag(1 / unit))
     spread = unit * np.sqrt(np.maximum(np.diagonal(full), 0))

@@ -71,7 +71,7 @@ def read_targets(
         if key in margins:
             known[key] = table.levels(key)
             terms.append(Term(key, (), key, tuple(margins[key])))
-            parts += [np.divide(bounds, totals[key]) for bounds in margins[key].values()]
+            parts += list(np.array(list(margins[key].values()), float) / totals[key])
             units.append(totals[key])
         else:
             parts.append(
@@ -113,7 +113,10 @@ def _cells(key: Any, target: Any) -> dict[Any, Bounds] | None:
                 f"`{name}` crosses {len(key)} columns, so its keys must be tuples of {len(key)} "
                 f"levels, but one is {level!r}."
             )
-        cell = bounds_of(f"{name}[{level!r}]", value, (), as_float64, None)
+        if isinstance(value, int | float) and math.isfinite(value):  # by far the commonest
+            cell = Bounds(value, value, 0.0)
+        else:
+            cell = bounds_of(f"{name}[{level!r}]", value, (), as_float64, None)
         if cell.upper < 0:
             raise ValueError(f"`{name}[{level!r}]` must not be negative, but it is {cell.upper}.")
         # An interval has no value of its own to add to the margin's total.

@@ -9,11 +9,16 @@ import operator
 import numpy as np
 
 from expfam_jax._core.blocks import reduce_blocks
-from expfam_jax.maxent._features import Dense, Features, Subset
+from expfam_jax.maxent._coded import Coded
+from expfam_jax.maxent._features import Features, Subset
 
 # A derived matrix up to this many entries is kept, and a larger one is recomputed on each pass.
 _KEPT_ENTRIES = 2_000_000
 _RUN = 1024
+
+
+class NotFinite(Exception):
+    """Some feature is NaN or infinite. The first pass shows that, so none is spent on checking."""
 
 
 def total(features: Features, weights: np.ndarray) -> np.ndarray:
@@ -48,7 +53,6 @@ def moments(features: Features, weights: np.ndarray) -> tuple[np.ndarray, np.nda
         lambda a, b: (a[0] + b[0], a[1] + b[1]),
         features.shape[0],
         features.width,
-        threaded=False,
     )
 
 
@@ -106,23 +110,23 @@ def first_not_finite(features: Features) -> tuple[int, int, float] | None:
 
 def kept(features: Features) -> Features:
     """Materialise derived features if they are small, to save deriving them on every pass."""
-    if features.shape[0] * features.width > _KEPT_ENTRIES:
-        return features
-    block = features.take(slice(None))
-    return block if isinstance(block, Dense) else features
+    small = features.shape[0] * features.width <= _KEPT_ENTRIES
+    if small or (isinstance(features, Subset) and isinstance(features.features, Coded)):
+        return features.take(slice(None))
+    return features
 
 
 def sample(
-    features: Features, weights: np.ndarray, *, least: int = 100
+    features: Features, weights: np.ndarray, *, least: int
 ) -> tuple[Features, np.ndarray] | None:
     """Rows and weights that stand in for all rows in a Hessian, or None if that saves little.
 
     Rows are drawn in proportion to their weight, one from each equal slice of the total, so a
-    heavy row is never missed. The seed is fixed: a call always gives the same answer.
+    heavy row is never missed, and there are at `least` so many draws per column. The seed is fixed: a call always gives the same answer.
     """
     n, k = features.shape
     size = min(n // 5, 1000 * k)
-    if size < least * k or n * k < 2_000_000 or features.width < k:
+    if size < least * k or n * k < 300_000 or features.width * 4 < k:
         return None
     cumulative = np.cumsum(weights)
     share = cumulative[-1] / size

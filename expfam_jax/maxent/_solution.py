@@ -80,7 +80,7 @@ def assemble(
         scores = scores - peak
         scores = jnp.where(allowed, scores, jnp.minimum(scores, _LARGEST_EXCLUDED_SCORE))
         raw = jnp.exp(scores + log_prior) * jnp.where(allowed, 1, prior)
-        mass = sum_rows(raw)
+        mass = raw.sum()
         return raw / mass, scores - jnp.log(mass), peak + jnp.log(mass)
 
     def gradient(x: jax.Array) -> jax.Array:

@@ -1,5 +1,6 @@
 """`solve`: maximum entropy on arrays, for use under jit, vmap and grad."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -16,6 +17,7 @@ from expfam_jax._core.arrays import (
     require_weights,
 )
 from expfam_jax._core.errors import PrecisionWarning, Status, warn
+from expfam_jax._core.lanes import in_groups
 from expfam_jax._core.sums import pad_rows
 from expfam_jax.maxent import _device, _targets, _whiten
 from expfam_jax.maxent._dual import BoundedLink, Link
@@ -134,11 +136,19 @@ def shares_of(prior: jax.Array | None, features: jax.Array) -> jax.Array:
     if prior is None:
         return jnp.full(len(features), 1 / len(features), features.dtype)
     prior = prior / jax.lax.stop_gradient(prior.max())  # first, so that the sum cannot overflow
-    return prior / sum_rows(prior)
+    return prior / prior.sum()
 
 
 @jax.jit(static_argnames=("plain", "optimizer"))
 def _solve(
+    features: jax.Array, *rest: Any, plain: bool, optimizer: optax.GradientTransformation | None
+) -> Solution:
+    one = partial(_solve_one, plain=plain, optimizer=optimizer)
+    # The user's optimiser may close over a mapped value, which a custom rule cannot see.
+    return (one if optimizer else in_groups(one, features.size))(features, *rest)
+
+
+def _solve_one(
     features: jax.Array,
     bounds: Bounds,
     prior: jax.Array | None,

@@ -204,11 +204,22 @@ def _encode_array(values: np.ndarray) -> Levels:
 
 
 def _occurring(codes: np.ndarray, names: Any) -> Levels:
-    codes = codes.astype(np.intp, copy=False)
-    present = np.bincount(codes, minlength=len(names)) > 0
-    if not present.all():
-        codes = (np.cumsum(present) - 1)[codes]
-    return Levels(codes, [names[i] for i in np.flatnonzero(present).tolist()])
+    """Leave out the names that no row has. The first rows usually show that there are none."""
+    codes = codes.astype(_code_dtype(len(names)), copy=False)
+    for part in (codes[:50_000], codes):
+        present = np.bincount(part, minlength=len(names)) > 0
+        if present.all():
+            return Levels(codes, list(names))
+    kept = [names[i] for i in np.flatnonzero(present).tolist()]
+    return Levels(renumbered(codes, np.cumsum(present) - 1), kept)
+
+
+def renumbered(codes: np.ndarray, numbers: Any) -> np.ndarray:
+    return np.asarray(numbers).astype(_code_dtype(np.max(numbers) + 1)).take(codes)
+
+
+def _code_dtype(levels: int) -> type:
+    return np.int16 if levels <= 2**15 else np.intp
 
 
 def _sorted(codes: np.ndarray, names: list[Any]) -> Levels:
@@ -216,15 +227,15 @@ def _sorted(codes: np.ndarray, names: list[Any]) -> Levels:
         order = sorted(range(len(names)), key=names.__getitem__)
     except TypeError:
         order = list(range(len(names)))
-    return Levels(np.argsort(order)[codes], [names[i] for i in order])
+    return Levels(renumbered(codes, np.argsort(order)), [names[i] for i in order])
 
 
 def _crossed(parts: list[Levels]) -> Levels:
     if len(parts) == 1:
         return parts[0]
-    codes, names = np.zeros_like(parts[0].codes), [()]
+    codes, names = np.zeros(len(parts[0].codes), np.intp), [()]
     for part in parts:
         count = len(part.names)
-        codes, cells = _encode_array(codes * count + part.codes)
+        codes, cells = _encode_array(codes.astype(np.intp) * count + part.codes)
         names = [(*names[cell // count], part.names[cell % count]) for cell in cells]  # type: ignore[misc]
     return Levels(codes, list(names))

@@ -179,7 +179,7 @@ def _sample_mean(sample: Sample, k: int, convert: Convert) -> Array:
     require_weights("targets.weights", weights, len(rows))
     weights = namespace(weights).where(weights >= 0, weights, np.nan) / weights.max()
     origin = rows[weights.argmax()]  # summing differences keeps a constant column's mean exact
-    return origin + sum_rows(weights, rows - origin) / sum_rows(weights)
+    return origin + sum_rows(weights, rows - origin) / weights.sum()
 
 
 def _require_count(given: int, k: int) -> None:

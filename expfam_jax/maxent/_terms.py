@@ -9,7 +9,7 @@ import numpy as np
 from expfam_jax.maxent._coded import Coded, Factor, Mixed
 from expfam_jax.maxent._failure import Naming
 from expfam_jax.maxent._features import Columns, Features, Index
-from expfam_jax.maxent._tables import Levels, Table, near_match, some
+from expfam_jax.maxent._tables import Levels, Table, near_match, renumbered, some
 
 
 class Term(NamedTuple):
@@ -86,4 +86,4 @@ def _recode(found: Levels, term: Term, table: Table) -> np.ndarray:
             f"{some(strays)} (first in row {row}). Give each a target, which may be zero, or "
             f"recode it. {advice}".rstrip()
         )
-    return np.array([position[name] for name in found.names])[found.codes]
+    return renumbered(found.codes, [position[name] for name in found.names])

@@ -1,10 +1,12 @@
 """One checked solve over host data, which every eager function is built on."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from expfam_jax._core.blocks import own_threads
 from expfam_jax._core.errors import Status
 from expfam_jax.maxent import _passes
 from expfam_jax.maxent._boundary import Face, solve_to_boundary
@@ -19,13 +21,15 @@ class Weighting:
     """A solved problem. `problem` and `fit` cover only the rows that the prior allows."""
 
     features: Features
-    shares: np.ndarray
+    prior: np.ndarray | None
     weights: np.ndarray
     problem: Problem
     fit: Fit
     faces: list[Face]
-    before: np.ndarray
-    """The moments under the prior."""
+
+    @property
+    def shares(self) -> np.ndarray:
+        return self.problem.shares if self.prior is None else self.prior
 
     @property
     def excluded(self) -> np.ndarray:
@@ -70,22 +74,28 @@ def weigh_rows(
         prior /= prior.sum()
     limits = None if ratio_bounds is None else (float(ratio_bounds[0]), float(ratio_bounds[1]))
     problem = Problem(features, bounds, prior, limits)
-    shares = problem.shares
     allowed = None if prior is None or prior.all() else np.flatnonzero(prior)
-    if allowed is not None:
-        problem = problem.on_rows(allowed)
-    before = _passes.total(problem.features, problem.shares)
-    if allowed is not None or not np.isfinite(before).all():
+    if allowed is not None:  # the solver will never read the other rows
         require_finite_rows("data", features, naming)
-
-    fit, faces = solve_to_boundary(problem, settings)
+        problem = problem.on_rows(allowed)
+    try:
+        # With many columns the time goes into factorisations, which do need BLAS's threads.
+        with (
+            own_threads(problem.rows, features.width) if features.shape[1] < 1000 else nullcontext()
+        ):
+            fit, faces = solve_to_boundary(problem, settings)
+    except _passes.NotFinite:
+        require_finite_rows("data", features, naming)
+        raise ValueError(
+            "`data` is too large for its sums to fit in float64. Rescale it."
+        ) from None
     if fit.status != Status.OK:
         raise explain(problem, fit, settings, naming)
     weights = fit.weights
     if allowed is not None:
-        weights = np.zeros(len(shares))
+        weights = np.zeros(features.shape[0])
         weights[allowed] = fit.weights
-    return Weighting(features, shares, weights, problem, fit, faces, before)
+    return Weighting(features, prior, weights, problem, fit, faces)
 
 
 def require_finite_rows(name: str, features: Features, naming: Naming) -> None:

@@ -6,7 +6,8 @@ a variance of its own. That keeps the sum positive definite, and the directions 
 dominates, where the rows do not really vary, are the ones that `signal` leaves out.
 """
 
-from expfam_jax._core.namespace import Array, dot, namespace
+from expfam_jax._core.namespace import Array, dot, loop, namespace
+from expfam_jax.optimize._factor import inverse_factor
 
 MAX_ROUNDS = 5
 
@@ -49,16 +50,22 @@ def sharpen(basis: Array, covariance: Array, extra: Array) -> tuple[Array, Array
 
     Returns the new basis, and whether the covariance had the digits to make it final.
     """
-    xp, eps = namespace(basis), float(namespace(basis).finfo(basis.dtype).eps)
     added = extra[:, None] * basis
     total = covariance + dot(added.T, added)
-    values, vectors = xp.linalg.eigh(total)
-    final = values[0] > eps**0.5 * values[-1]
-    return dot(basis, vectors) / xp.sqrt(xp.maximum(values, eps * values[-1])), final
+    factor = inverse_factor(total)
+    lengths = namespace(total).sqrt(namespace(total).abs(total.diagonal()))
+    return dot(basis, factor), ~distorted(lengths[:, None] * factor)
 
 
 def signal(basis: Array, rounding: Array) -> tuple[Array, Array]:
     """Rotate a whitening basis to part signal from `rounding`, and mark the signal's columns."""
-    added = rounding[:, None] * basis
-    share, vectors = namespace(basis).linalg.eigh(dot(added.T, added))
-    return dot(basis, vectors), share < 0.5
+    xp = namespace(basis)
+
+    def part(carry: tuple[Array, ...]) -> tuple[Array, Array, Array]:
+        added = rounding[:, None] * carry[0]  # from the carry, or XLA hoists this out of the loop
+        share, vectors = xp.linalg.eigh(dot(added.T, added))
+        return dot(basis, vectors), share < 0.5, xp.zeros((), bool)
+
+    # Mostly the rounding is negligible everywhere. Unlike a branch, a loop is skipped under vmap.
+    start = basis, xp.ones(basis.shape[1], bool), ((rounding[:, None] * basis) ** 2).sum() > 1e-3
+    return loop(xp, lambda carry: carry[2], part, start)[:2]

@@ -7,9 +7,6 @@ from jax.scipy.linalg import solve_triangular
 
 from expfam_jax._core.namespace import Array, loop, namespace
 
-# Up to this size, waking LAPACK's threads costs more than the work: 100 times, on a busy machine.
-_SMALL = 32
-
 
 def inverse_factor(hessian: Array, damping: Array = 0.0) -> Array:
     """Return S with SSᵀ = (H + diag(damping))⁻¹, up to a ridge at the level of rounding.
@@ -44,8 +41,9 @@ def _inverse_cholesky(matrix: Array) -> Array:
             return np.linalg.inv(np.linalg.cholesky(matrix).T).T
         except np.linalg.LinAlgError:
             return np.full_like(matrix, np.nan)
-    if len(matrix) > _SMALL:
+    if len(matrix) > 12:
         return _by_lapack(matrix)
+    # At this size a call to LAPACK costs several times the work, which shows under vmap.
     return jax.lax.platform_dependent(matrix, cpu=_by_elimination, default=_by_lapack)
 
 

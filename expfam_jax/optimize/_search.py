@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from expfam_jax._core.namespace import Array, dot, namespace
+from expfam_jax._core.namespace import Array, dot, loop, namespace
 
 _MAX_TRIALS = 40
 # Wolfe's conditions: the share of the predicted decrease to reach, and of the slope to allow.
@@ -34,8 +34,29 @@ def search(
 
     For a NumPy x, `fn` returns its gradient beside its value.
     """
-    if namespace(x) is np:
-        return _on_host(fn, x, direction, value, grad, noise)
+    xp, slope = namespace(x), dot(grad, direction)
+    evaluate = fn if xp is np else jax.value_and_grad(fn)
+    unit = Found(xp.ones((), x.dtype), *evaluate(x + direction))
+    decreased = unit.value - value <= _DECREASE * slope + noise
+    passed = decreased & (xp.abs(dot(unit.grad, direction)) <= _SLOPE * xp.abs(slope) + noise)
+
+    def further(_: tuple[Array, Found]) -> tuple[Array, Found]:
+        if xp is np:
+            return True, _replayed_zoom(fn, x, direction, Found(0.0, value, grad), unit, noise)
+        return jnp.ones((), bool), _zoom(fn, x, direction, value, grad, noise)
+
+    # The unit step nearly always passes. Unlike a branch, a loop is skipped under vmap too.
+    return loop(xp, lambda carry: xp.logical_not(carry[0]), further, (passed, unit))[1]
+
+
+def _zoom(
+    fn: Callable[[Array], Array],
+    x: Array,
+    direction: Array,
+    value: Array,
+    grad: Array,
+    noise: Array,
+) -> Found:
     zoom = optax.scale_by_zoom_linesearch(
         _MAX_TRIALS,
         max_learning_rate=1024.0,
@@ -44,9 +65,8 @@ def search(
         curv_rtol=_SLOPE,
         initial_guess_strategy="one",
     )
-    _, end = zoom.update(
-        direction, zoom.init(x), x, value=value, grad=grad, value_fn=in_dtype(fn, x.dtype)
-    )
+    options = {"value": value, "grad": grad, "value_fn": in_dtype(fn, x.dtype)}
+    _, end = zoom.update(direction, zoom.init(x), x, **options)
     return Found(end.learning_rate, end.value, end.grad)
 
 
@@ -67,34 +87,29 @@ def with_gradient(value_and_grad: Callable[[Array], tuple[Array, Array]]) -> Cal
     return fn
 
 
-def _on_host(
+def _replayed_zoom(
     fn: Callable[[Array], Array],
     x: Array,
     direction: Array,
-    value: Array,
-    grad: Array,
+    start: Found,
+    unit: Found,
     noise: Array,
 ) -> Found:
     """Compiled code cannot reach host data, so the search is replayed against a table of trials.
 
     A trial missing from the table is reported as perfect, which ends the search there. The host
     then evaluates it, and runs the search again. The compiled part sees only scalars, so it is the
-    same for every problem, and is not needed at all while unit steps pass.
+    same for every problem.
     """
-    slope, found = grad @ direction, {0.0: Found(np.float64(0), value, grad)}
-    table = np.full((_MAX_TRIALS + 1, 3), np.inf)
-    table[0], length = (0, value, slope), 1.0
-    for row in table[1:]:
-        trial = found[length] = Found(np.float64(length), *fn(x + length * direction))
-        row[:] = length, trial.value, trial.grad @ direction
-        decreased = trial.value - value <= _DECREASE * length * slope + noise
-        if length == 1 and decreased and abs(row[2]) <= _SLOPE * abs(slope) + noise:
-            break
+    found, table = {0.0: start, 1.0: unit}, np.full((_MAX_TRIALS + 2, 3), np.inf)
+    while len(found) <= len(table):
+        table[: len(found)] = [(t, f.value, f.grad @ direction) for t, f in found.items()]
         with jax.enable_x64(True), jax.core.eval_context():
-            length = float(_replay(table, noise))
+            length = float(_replay(table, np.float64(noise)))
         if length in found:
-            break
-    return found.get(length, found[0.0])
+            return found[length]
+        found[length] = Found(length, *fn(x + length * direction))
+    return start
 
 
 @jax.jit
@@ -105,4 +120,4 @@ def _replay(table: jax.Array, noise: jax.Array) -> jax.Array:
         return row[1], row[2:]
 
     start, direction = jnp.zeros(1), jnp.ones(1)
-    return search(with_gradient(look_up), start, direction, table[0, 1], table[0, 2:], noise).length
+    return _zoom(with_gradient(look_up), start, direction, table[0, 1], table[0, 2:], noise).length

@@ -5,10 +5,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import threadpoolctl
 
 from expfam_jax import InfeasibleError, PrecisionWarning
 from expfam_jax._core.arrays import as_float, float_dtype
-from expfam_jax._core.blocks import reduce_blocks
+from expfam_jax._core.blocks import own_threads, reduce_blocks
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._core.pytree import Pytree
 from expfam_jax._core.sums import weighted_sum
@@ -74,3 +75,10 @@ def test_infeasible_error_crosses_processes():
         pickle.dumps(InfeasibleError("no", certificate=np.ones(1), constraints=[0]))
     )
     assert (str(error), error.certificate[0], error.constraints) == ("no", 1, [0])
+
+
+def test_blas_gets_its_threads_back():
+    before = threadpoolctl.threadpool_info()
+    with pytest.raises(KeyError), own_threads(10**7, 50), own_threads(10**7, 50):
+        raise KeyError
+    assert threadpoolctl.threadpool_info() == before

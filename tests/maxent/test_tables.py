@@ -199,3 +199,27 @@ def test_the_summary_and_the_warning():
     assert f"{size:.1f}" in repr(c) and "region=W" in repr(c.balance_table())
     with pytest.warns(maxent.WeightWarning, match=f"row {COLUMNS['pay'].argmax()} has the most"):
         maxent.calibrate(COLUMNS, {"pay": 0.97 * COLUMNS["pay"].max()})
+
+
+@pytest.mark.parametrize("kind", ["independent", "entangled", "zero share", "hidden zero"])
+def test_the_short_cut_for_margins_agrees_with_newton(kind):
+    """An interval of no consequence keeps the same problem off the short cut."""
+    rng, n = np.random.default_rng(3), 12_000
+    a, b, c = (rng.integers(0, m, n) for m in (5, 40, 60))
+    if kind in ("entangled", "hidden zero"):
+        c = np.where((rng.random(n) < 0.98) | (b == 0), b, c)
+    scores = rng.normal(size=5)[a] + rng.normal(size=40)[b] + rng.normal(size=60)[c]
+    out = {"zero share": b == 7, "hidden zero": (c == 0) & (b != 0)}.get(kind, np.zeros(n, bool))
+    table, prior = {"a": a, "b": b, "c": c}, rng.uniform(1, 2, n)
+    weights = softmax(np.where(out, -np.inf, scores / 3 + np.log(prior)))
+    targets = {name: dict(enumerate(np.bincount(code, weights))) for name, code in table.items()}
+    swept = maxent.calibrate(table, targets, prior=prior)
+    newton = maxent.calibrate(
+        table | {"q": prior}, targets | {"q": maxent.Interval(0)}, prior=prior
+    )
+    for result in (swept, newton):
+        np.testing.assert_allclose(result.weights, weights, rtol=1e-6)
+        assert result.excluded.tolist() == np.flatnonzero(out).tolist()
+    np.testing.assert_allclose(swept.weigh(table, prior=prior), weights, rtol=1e-6)
+    report = swept.balance_table()
+    np.testing.assert_allclose(report["after"], report["target"], atol=1e-9)

@@ -114,3 +114,14 @@ def test_float32_needs_no_float64_and_no_host_and_sets_every_precision(x64):
 def test_calibrate_refuses_traced_data():
     with pytest.raises(TypeError, match=r"maxent\.solve"):
         jax.jit(lambda x: maxent.calibrate(x, 2.0).weights)(jnp.arange(4.0))
+
+
+def test_many_lanes_run_in_groups_and_agree_with_the_host(x64):
+    """Enough lanes for uneven groups, and enough rows for sums in runs."""
+    x, targets, _, _, _ = tilted(n=600)
+    counts = np.random.default_rng(0).poisson(1.0, (203, 600))
+    weights = jax.vmap(lambda q: maxent.solve(x, targets, prior=q).weights)(counts)
+    np.testing.assert_allclose(np.asarray(weights) @ x, np.tile(targets, (203, 1)), atol=1e-8)
+    for lane in (0, 101, 202):
+        expected = maxent.calibrate(x, targets, prior=counts[lane]).weights
+        np.testing.assert_allclose(weights[lane], expected, rtol=1e-7)

@@ -1,0 +1,46 @@
+"""vmap over a whole solver, a group of lanes at a time."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+# The entries that a group may work on: in cache on a CPU, and enough to fill an accelerator.
+_ENTRIES = {"cpu": 100_000}
+_ACCELERATOR_ENTRIES = 2**26
+
+
+def in_groups(fn: Callable[..., Any], entries: int) -> Callable[..., Any]:
+    """`fn`, whose working arrays have so many `entries`, with a rule of its own for vmap.
+
+    In one batch, every lane loops as long as the slowest, and the working memory is multiplied by
+    the lanes. Groups halve the time of a bootstrap on a CPU, and keep the memory flat.
+    """
+    size = max(1, _ENTRIES.get(jax.default_backend(), _ACCELERATOR_ENTRIES) // max(entries, 1))
+    grouped = jax.custom_batching.custom_vmap(fn)
+
+    @grouped.def_vmap
+    def _(lanes: int, batched: list[Any], *arguments: Any) -> tuple[Any, Any]:
+        leaves, tree = jax.tree.flatten(arguments)
+        flags = jax.tree.leaves(batched)
+        run = jax.vmap(
+            lambda *leaves: fn(*tree.unflatten(leaves)), [0 if flag else None for flag in flags]
+        )
+        if lanes <= size:
+            out = run(*leaves)
+        else:
+            groups = -(-lanes // size)
+            # The last lane is repeated to fill the last group.
+            index = jnp.minimum(jnp.arange(groups * -(-lanes // groups)), lanes - 1)
+            out = jax.lax.map(
+                lambda own: run(*(a[own] if f else a for a, f in zip(leaves, flags, strict=True))),
+                index.reshape(groups, -1),
+            )
+            out = jax.tree.map(lambda a: a.reshape(index.size, *a.shape[2:])[:lanes], out)
+        return out, jax.tree.map(lambda _: True, out)
+
+    # A custom vmap rule has no reverse mode, so derivatives go through `fn` itself.
+    wrapped = jax.custom_jvp(lambda *arguments: grouped(*arguments))
+    wrapped.defjvp(lambda primals, tangents: jax.jvp(fn, primals, tangents))
+    return wrapped
