@@ -53,9 +53,12 @@ class MomentReport(Pytree):
             return super().__repr__()
         return "\n".join([*self._table(), self._verdict()])
 
+    def _names(self) -> list[str]:
+        pairs = zip(*np.triu_indices(self.size), strict=True)
+        return [f"mean[{i}]" for i in range(self.size)] + [f"cov[{i},{j}]" for i, j in pairs]
+
     def _table(self) -> list[str]:
-        names = [f"mean[{i}]" for i in range(self.size)]
-        names += [f"cov[{i},{j}]" for i, j in zip(*np.triu_indices(self.size), strict=True)]
+        names = self._names()
         z, judged, failed = map(np.asarray, (self.z, self.judged, self.failed))
         ours, drawn, error = map(np.asarray, (self.autodiff, self.monte_carlo, self.standard_error))
         worst = np.lexsort((abs(z).ravel(), judged.ravel(), failed.ravel()))[-_MOST_ROWS:]

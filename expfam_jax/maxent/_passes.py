@@ -122,7 +122,8 @@ def sample(
     """Rows and weights that stand in for all rows in a Hessian, or None if that saves little.
 
     Rows are drawn in proportion to their weight, one from each equal slice of the total, so a
-    heavy row is never missed, and there are at `least` so many draws per column. The seed is fixed: a call always gives the same answer.
+    heavy row is never missed, and there must be at `least` so many draws per column.
+    The seed is fixed: a call always gives the same answer.
     """
     n, k = features.shape
     size = min(n // 5, 1000 * k)
