@@ -3,6 +3,8 @@
 from expfam_jax.maxent._balance import balance
 from expfam_jax.maxent._calibrate import calibrate
 from expfam_jax.maxent._calibration import Calibration
+from expfam_jax.maxent._density import density
+from expfam_jax.maxent._density_result import Density
 from expfam_jax.maxent._effects import Balance
 from expfam_jax.maxent._estimates import Estimate
 from expfam_jax.maxent._family import family
@@ -14,6 +16,7 @@ from expfam_jax.maxent._targets import Interval, Sample, Soft, Total, Within
 __all__ = [
     "Balance",
     "Calibration",
+    "Density",
     "Estimate",
     "Interval",
     "Sample",
@@ -24,6 +27,7 @@ __all__ = [
     "Within",
     "balance",
     "calibrate",
+    "density",
     "family",
     "solve",
 ]
