@@ -32,39 +32,35 @@ def fit_density(request: Request, tolerance: float) -> Fitted:
     """The maximum-entropy density, or the error that says why there is none."""
     with np.errstate(all="ignore"):
         active = np.isfinite(request.bounds.lower) | np.isfinite(request.bounds.upper)
-        return _Fitting(request, tolerance, active, _first_cells(request, active)).run()
+        box = request.box
+        if len(box) > 1:
+            cells = Cells(box[None, :, 0], box[None, :, 1]).halve(np.ones((1, len(box)), bool))
+            return _Fitting(request, tolerance, active, cells, np.zeros(0)).run()
+        roots = [_roots(request, int(j)) for j in np.flatnonzero(active)]
+        cuts = np.concatenate([[], *roots])
+        cells = Cells.between(np.linspace(*search.first_window(roots, box), 5)).cut(cuts)
+        return _Fitting(request, tolerance, active, cells, cuts).run()
 
 
-def _first_cells(request: Request, active: np.ndarray) -> Cells:
-    box, (lower, upper, error) = request.box, request.bounds
-    if len(box) > 1:
-        cells = Cells(box[None, :, 0], box[None, :, 1])
-        return cells.halve(np.ones(cells.low.shape, bool))
-    roots = []
-    for j in np.flatnonzero(active):
-        found, least, most = search.crossings(
-            request, j, upper[j] if upper[j] < np.inf else lower[j]
-        )
-        if not error[j] and least < most and (lower[j] >= most or upper[j] <= least):
-            raise failure.infeasible(
-                request, np.eye(len(lower))[j] * (1 if lower[j] >= most else -1)
-            )
-        roots.append(found)
-    low, high = search.first_window(roots, box)
-    inner = np.concatenate([[low], *roots])
-    inner = inner[(inner > low + (high - low) / 100) & (inner < high - (high - low) / 100)]
-    return Cells.between(np.append(np.linspace(low, high, 5), inner))
+def _roots(request: Request, column: int) -> np.ndarray:
+    """Where a feature crosses its target. For an indicator, these are its jumps."""
+    lower, upper, error = (part[column] for part in request.bounds)
+    found, least, most = search.crossings(request, column, upper if upper < np.inf else lower)
+    if not error and least < most and (lower >= most or upper <= least):
+        direction = np.eye(len(request.offset))[column]
+        raise failure.infeasible(request, direction if lower >= most else -direction)
+    return found
 
 
 class _Fitting:
     """One search, under the constraints that `active` marks."""
 
     def __init__(
-        self, request: Request, tolerance: float, active: np.ndarray, cells: Cells
+        self, request: Request, tolerance: float, active: np.ndarray, cells: Cells, cuts: np.ndarray
     ) -> None:
         self.request, self.tolerance, self.active = request, tolerance, active
         self.first = self.cells = cells
-        self.box = request.box
+        self.box, self.cuts = request.box, cuts
         self.start: Fit | None = None
         self.widenings = self.failures = 0
         self.entropy = np.inf
@@ -156,7 +152,7 @@ class _Fitting:
         if np.any(self._miss(mean, tilt) > 10 * goal * spread + 16 * EPS * frame.size):
             raise failure.unsolved()
         cells = self._everywhere()
-        cells = cells.pick(tilt.on(cells)[1].any(axis=1))
+        cells = cells.pick(tilt.on(cells)[1].sum(axis=1) > 0)
         # A feature that is not constrained may have much of its mean outside the window.
         found = tilt.statistic(cells.rule()[0].reshape(-1, len(self.box)))
         moments = mean + tilt.on(cells)[1].ravel() @ (found - mean)
@@ -173,7 +169,7 @@ class _Fitting:
             return []
         low, high = self.cells.low[0, 0], self.cells.high[-1, 0]
         return [
-            search.beyond(self.request, edge, end, high - low)
+            search.beyond(self.request, edge, end, high - low, self.cuts)
             for edge, end in zip((low, high), self.box[0], strict=True)
         ]
 
@@ -187,17 +183,19 @@ class _Fitting:
         """What each cell would add to the mass, or to a moment in standard deviations."""
         if not len(cells.low):
             return np.zeros(0)
-        nodes, weights = cells.rule()
+        # Lobatto's nodes too, since a peak's last slope may hug the edge of a long cell.
+        nodes, weights = map(np.hstack, zip(cells.rule(), cells.rule(0), strict=True))
         values = tilt.statistic(nodes.reshape(-1, 1))
         reach = np.abs((values - tilt.centre) / spread)[:, self.active].max(axis=1, initial=1)
         parts = (np.exp(tilt.of(values)) * reach).reshape(weights.shape) * weights
-        return np.nan_to_num(parts.sum(axis=1), nan=1e200, posinf=1e200)
+        return np.nan_to_num(parts.sum(axis=1) / 2, nan=1e200, posinf=1e200)
 
-    def _widen(self, side: int, count: int) -> None:
-        """Take in the nearest `count` cells on one side."""
-        outer = self.outside[side]
-        index = np.arange(len(outer.low))
-        self.cells = self.cells.join(outer.pick(index[:count] if side else index[-count:]))
+    def _widen(self, side: int, doublings: int, most: int | None = None) -> None:
+        """Take in the nearest cells on one side, but no more than `most` of them."""
+        outer, low, high = self.outside[side], self.cells.low[0, 0], self.cells.high[-1, 0]
+        gaps = outer.low[:, 0] - high if side else low - outer.high[:, 0]
+        near = np.flatnonzero(gaps < (high - low) * (2.0**doublings - 1.5) / 4)
+        self.cells = self.cells.join(outer.pick((near if side else near[::-1])[:most]))
 
     def _follow_tails(
         self, tilt: Tilt, tails: list[np.ndarray], spread: np.ndarray, goal: float
@@ -206,13 +204,13 @@ class _Fitting:
         endless = rising = False
         for side, tail in enumerate(tails):
             tail = tail if side else tail[::-1]
-            needed = np.count_nonzero(np.cumsum(tail[::-1]) > goal)
+            needed = int(np.count_nonzero(np.cumsum(tail[::-1]) > goal))
             if not needed:
                 continue
             if needed == len(tail) and np.isinf(self.box[0, side]):
                 endless, rising = True, rising or tail[-1] >= tail[len(tail) // 2]
             # Go slowly at first: each solve shortens the tails that the window's edge lengthened.
-            self._widen(side, min(needed, max(2, self.widenings - 6)))
+            self._widen(side, max(2, self.widenings - 6), needed)
             if tail.sum() > 1:
                 self.start = None
         # The tilt is centred at its own moments, so its intercept is minus the entropy.
@@ -240,7 +238,7 @@ class _Fitting:
         if not signs:
             return None
         try:
-            fitted = _Fitting(self.request, self.tolerance, rest, self.first).run()
+            fitted = _Fitting(self.request, self.tolerance, rest, self.first, self.cuts).run()
         except failure.NoMaximum:
             if len(signs) == 2:  # either sign of the multiplier blows up at one end
                 raise
@@ -259,7 +257,7 @@ class _Fitting:
         """Add nodes where they could meet the targets, or prove that there is no such place."""
         lower, upper, error = self.request.bounds
         direction = np.where(self.active & (error == 0), fit.multipliers, 0)
-        edge = np.where(direction > 0, lower, upper)
+        edge: np.ndarray = np.where(direction > 0, lower, upper)
         direction = np.where(np.isfinite(edge), direction, 0)
         edge = np.where(direction != 0, edge, 0)
         if not (np.isfinite(direction).all() and direction.any()):
@@ -273,7 +271,7 @@ class _Fitting:
         points, tops, _ = search.summits(excess, self._everywhere(), self.box)
         if tops.max() <= 0:
             raise failure.infeasible(self.request, direction)
-        self._look_at(points[tops > 0])
+        self._look_at(points[tops > 0] if len(self.box) == 1 else points[tops >= tops.max() / 2])
 
     def _refine_hidden_peaks(self, tilt: Tilt) -> bool:
         """Refine where the density rises far above the nodes around it."""

@@ -14,6 +14,7 @@ UNDEFINED = "Narrow `support` to where it is defined."
 # An infinite end is examined out to this many times the window's width.
 _REACH = 2.0**332
 _STARTS = 8
+_MAX_CROSSINGS = 256
 
 
 def climb(
@@ -42,11 +43,17 @@ def summits(
     heights = score(flat)
     if len(box) == 1:
         return _line_summits(score, flat[:, 0], heights, box)
-    heights = heights.reshape(nodes.shape[:2])
-    best = np.argsort(-heights.max(axis=1))[:_STARTS]
-    radius = (cells.high - cells.low)[best] / 2
-    points, tops = climb(score, nodes[best, heights[best].argmax(axis=1)], radius, box)
-    return points, tops, heights[best].max(axis=1)
+    # The best cells crowd round one peak, so start from all over the box as well.
+    heights = heights.reshape(nodes.shape[:2]).max(axis=1)
+    spread = Cells(box[None, :, 0], box[None, :, 1])
+    for _ in range(2):
+        spread = spread.halve(np.ones(spread.low.shape, bool))
+    starts = cells.pick(np.argsort(-heights)[:_STARTS]).join(spread)
+    nodes = starts.rule()[0]
+    best = score(nodes.reshape(-1, len(box))).reshape(nodes.shape[:2]).argmax(axis=1)
+    radius = (starts.high - starts.low) / 2
+    points, tops = climb(score, nodes[np.arange(len(best)), best], radius, box)
+    return points, tops, np.array([heights[cells.around(p[None])[:, 0]].max() for p in points])
 
 
 def crossings(request: Request, column: int, target: float) -> tuple[np.ndarray, float, float]:
@@ -68,7 +75,7 @@ def crossings(request: Request, column: int, target: float) -> tuple[np.ndarray,
     x, found = x[~np.isnan(found)], found[~np.isnan(found)]
     above = found > target
     index = np.flatnonzero(above[1:] != above[:-1])
-    index = index[np.argsort(np.abs(x[index]))[: 4 * _STARTS]]
+    index = index[np.argsort(np.abs(x[index]))[:_MAX_CROSSINGS]]
     low, high, rows = x[index], x[index + 1], np.arange(len(index))
     for _ in range(11 * bool(len(index))):
         trial = np.linspace(low, high, 33, axis=1)
@@ -93,23 +100,23 @@ def first_window(roots: list[np.ndarray], box: np.ndarray) -> tuple[float, float
     return max(centre - width, box[0, 0]), min(centre + width, box[0, 1])
 
 
-def beyond(request: Request, edge: float, end: float, width: float) -> Cells:
-    """Cells that double in length from `edge` to the support's `end`, or until features overflow."""
+def beyond(request: Request, edge: float, end: float, width: float, cuts: np.ndarray) -> Cells:
+    """Cells that double in length from `edge` to `end`, or until the features overflow."""
     steps = width * (2.0 ** np.arange(np.log2(_REACH)) - 1) / 4
     steps = steps[steps < abs(end - edge)]
     edges = np.append(edge + np.sign(end - edge) * steps, end if np.isfinite(end) else edge)
-    cells = Cells.between(edges)
+    cells = Cells.between(edges).cut(cuts)
     if np.isfinite(end):
         return cells
     nodes = cells.rule()[0]
     usable = np.abs(request.statistic(nodes.reshape(-1, 1))).reshape(len(nodes), -1) < 1e200
     outward = slice(None, None, 1 if end > edge else -1)
-    return cells.pick(np.logical_and.accumulate(usable.all(axis=1)[outward])[outward])
+    return cells.pick(np.logical_and.accumulate(np.all(usable[outward], axis=1))[outward])
 
 
 def _probes(request: Request) -> np.ndarray:
     low, high = request.box[0]
-    ladder = 10.0 ** np.arange(-60.03, 60, 1 / 16)
+    ladder = 10.0 ** np.append(np.arange(-60.03, 60, 1 / 16), np.arange(-2.0001, 6, 1 / 1024))
     hints = np.unique(request.hints)
     parts = [ladder, -ladder, low + ladder, high - ladder, hints[:: len(hints) // 1000 + 1]]
     span = (low, high) if np.isfinite(high - low) else np.clip([-10, 10], low, high)

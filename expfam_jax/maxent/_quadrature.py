@@ -23,6 +23,13 @@ class Cells(NamedTuple):
         edges = np.unique(edges)[:, None]
         return cls(edges[:-1], edges[1:])
 
+    def cut(self, points: np.ndarray) -> "Cells":
+        """Split adjoining cells on a line at those of `points` that they hold."""
+        if not len(self.low):
+            return self
+        inside = points[(points > self.low[0, 0]) & (points < self.high[-1, 0])]
+        return Cells.between(np.concatenate([self.low[:, 0], self.high[-1], inside]))
+
     def pick(self, index: np.ndarray) -> "Cells":
         return Cells(self.low[index], self.high[index])
 
