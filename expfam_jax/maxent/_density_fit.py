@@ -19,6 +19,8 @@ from expfam_jax.maxent._problem import Fit, Problem, Settings
 from expfam_jax.maxent._quadrature import Cells
 
 _MAX_ROUNDS = 120
+# Many, because a slight bump far out in a tail moves only a little with each step.
+_MAX_STEPS = 12_000
 _MAX_NODES = {1: 100_000, 2: 400_000, 3: 1_000_000}
 # The features' own rounding may raise the tolerance this far.
 _MAX_ROUNDING = 1e-6
@@ -62,7 +64,7 @@ class _Fitting:
         self.first = self.cells = cells
         self.box, self.cuts = request.box, cuts
         self.start: Fit | None = None
-        self.widenings = self.failures = 0
+        self.widenings = self.failures = self.steps = 0
         self.entropy = np.inf
         """As it was at the last widening."""
         self.tried_without = False
@@ -80,7 +82,7 @@ class _Fitting:
             fitted = self._round()
             if fitted is not None:
                 return fitted
-            if len(self.cells.low) == before:
+            if len(self.cells.low) == before or self.steps > _MAX_STEPS:
                 break
         raise self.trouble
 
@@ -92,14 +94,16 @@ class _Fitting:
         require_features(values, points, search.UNDEFINED)
         prior = np.maximum(weights.ravel() / volume, np.finfo(float).tiny)
         problem = Problem(Dense(values), self.request.bounds, prior).with_only(self.active)
-        settings = Settings(max(self.tolerance / 100, 1e-13), max_steps=200)
+        settings = Settings(max(self.tolerance / 100, 1e-13), max_steps=_MAX_STEPS // 4)
         fit = attempt(problem, settings, self.start)
-        if fit.status != Status.OK and self.start is not None:
+        if fit.status not in (Status.OK, Status.MAX_STEPS) and self.start is not None:
             fit = attempt(problem, settings)
+        self.steps += fit.steps
         self.start, self.outside = None, self._outside()
         if fit.status != Status.OK:
             self.trouble = failure.unsolved()
             self._seek_feasibility(fit)
+            self.start = fit if fit.status == Status.MAX_STEPS else None
             self.failures += 1
             # A conflict among the slower features has no certificate that the fastest is part of.
             return self._without_fastest(fit.scale) if self.failures == 12 else None
@@ -139,7 +143,7 @@ class _Fitting:
         worst = np.argmax(error.sum(axis=1))
         where = (self.cells.low[worst] + self.cells.high[worst]) / 2
         self.trouble = failure.inaccurate(error.sum() + lost, self.tolerance, where)
-        if error.sum() > goal / 2:
+        if error.sum() > goal / 2 and not (lost > 1 and error.sum() < 1e-3):
             passes = 4 if error.sum() > 0.1 and len(self.box) > 1 else 24
             self.cells = _quadrature.refine(self.cells, error, integrand, goal / 8, passes)
         if lost > goal / 1000:
@@ -257,7 +261,7 @@ class _Fitting:
         """Add nodes where they could meet the targets, or prove that there is no such place."""
         lower, upper, error = self.request.bounds
         direction = np.where(self.active & (error == 0), fit.multipliers, 0)
-        edge: np.ndarray = np.where(direction > 0, lower, upper)
+        edge = np.asarray(np.where(direction > 0, lower, upper))
         direction = np.where(np.isfinite(edge), direction, 0)
         edge = np.where(direction != 0, edge, 0)
         if not (np.isfinite(direction).all() and direction.any()):
