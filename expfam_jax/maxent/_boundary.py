@@ -12,7 +12,7 @@ import numpy as np
 from expfam_jax._core.errors import Status
 from expfam_jax.maxent import _passes, _whiten
 from expfam_jax.maxent._features import Features, Subset
-from expfam_jax.maxent._host_solve import attempt
+from expfam_jax.maxent._host_solve import attempt, stiffening
 from expfam_jax.maxent._host_whiten import whiten
 from expfam_jax.maxent._problem import Fit, Problem, Settings
 from expfam_jax.maxent._sweeps import sweep
@@ -56,12 +56,14 @@ def solve_to_boundary(problem: Problem, settings: Settings) -> tuple[Fit, list[F
 
 def _solve(problem: Problem, settings: Settings) -> Fit:
     start = sweep(problem, settings)
-    if start is None:
-        return attempt(problem, settings)
-    if start.status == Status.OK:
+    if start is not None and start.status == Status.OK:
         return start
     fit = attempt(problem, settings, start)
-    return replace(fit, steps=start.steps + fit.steps)
+    soft, steps = problem.bounds.standard_error > 0, fit.steps + (start.steps if start else 0)
+    if soft.any() and fit.status in (Status.MAX_STEPS, Status.STALLED):
+        for stage, final in stiffening(problem, fit.scale, settings, soft):
+            fit, steps = stage if final else fit, steps + stage.steps
+    return replace(fit, steps=steps)
 
 
 def _may_exclude(problem: Problem) -> bool:

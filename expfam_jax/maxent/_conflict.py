@@ -5,13 +5,14 @@ which is then checked against every row.
 """
 
 from dataclasses import replace
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
 from expfam_jax._core.errors import Status
 from expfam_jax.maxent import _passes, _whiten
-from expfam_jax.maxent._host_solve import attempt
+from expfam_jax.maxent._host_solve import attempt, stiffening
 from expfam_jax.maxent._problem import Fit, Problem, Settings
 
 
@@ -89,10 +90,8 @@ def _closest(problem: Problem, scale: np.ndarray, settings: Settings) -> Fit:
 
     Any direction's gap bounds the distance from below, and the moments bound it from above.
     """
-    best = None
-    for softness in 0.2 ** np.arange(10):
-        bounds = problem.bounds._replace(standard_error=softness * scale * problem.constrained)
-        fit = attempt(replace(problem, bounds=bounds), replace(settings, tolerance=1e-7), best)
+    best, rough = None, replace(settings, tolerance=1e-7)
+    for fit, _ in islice(stiffening(problem, scale, rough, problem.constrained), 10):
         if fit.status != Status.OK:
             return best or fit
         best = fit

@@ -9,7 +9,7 @@ import optax
 from expfam_jax._core.errors import Status
 from expfam_jax._core.namespace import dot
 from expfam_jax.maxent import _whiten
-from expfam_jax.maxent._dual import RENEWALS, ROUND_STEPS, Dual, Link, Tally, floor
+from expfam_jax.maxent._dual import RENEWALS, ROUND_STEPS, Dual, Link, Tally, floor, reuse_for
 from expfam_jax.maxent._features import Dense, sum_rows
 from expfam_jax.maxent._penalty import Bounds, Penalty
 from expfam_jax.optimize import newton
@@ -83,11 +83,10 @@ def run(
 
     `bounds` is None for plain equalities, whose targets are the centre.
     """
-    n, k = centred.shape
     allowed = log_prior > -jnp.inf
     least = jnp.min(jnp.where(allowed, log_prior, 0))
     low, high = Dense(centred).extent()
-    chosen = optimizer or newton(reuse=0.5 if n * k * k > 2_000_000 else 0.0)
+    chosen = optimizer or newton(reuse=reuse_for(*centred.shape))
 
     def one_round(state: Progress) -> Progress:
         frame = whiten(centred, centre, state.weights / state.weights.sum(), bounds)
@@ -112,7 +111,8 @@ def run(
 
         def hessian(x: jax.Array) -> jax.Array:
             weights = link.free(scores(x), link.weigh(scores(x), log_prior)[0])
-            return dual.hessian(x, weights.sum(), block.rmatvec(weights), block.gram(weights))
+            moments = weights.sum(), block.rmatvec(weights), block.gram(weights)
+            return dual.hessian(x, evaluate(x)[1], *moments)
 
         origin = jnp.zeros(dual.size, centred.dtype)
         noise = dot(_whiten.leeway(frame.size), jnp.abs(dual.padded_basis()))

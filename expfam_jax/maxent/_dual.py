@@ -127,16 +127,22 @@ class Dual(Pytree):
             value, grad = value + extra, grad + dot(slope, self.padded_basis())
         return value + OFFSET, grad
 
-    def hessian(self, x: Array, mass: Array, first: Array, second: Array) -> Array:
+    def hessian(self, x: Array, grad: Array, mass: Array, first: Array, second: Array) -> Array:
         hessian = self.link.hessian(mass, first, second)
         if self.penalty is None:
             return hessian
-        root = self.padded_basis().T * self.penalty.root_curvature(self.moved(x).multipliers)
+        error = namespace(grad).linalg.norm(grad)
+        root = self.padded_basis().T * self.penalty.root_curvature(self.moved(x).multipliers, error)
         return hessian + dot(root, root.T)
 
     def padded_basis(self) -> Array:
         """The map from the whole unknown to the multipliers."""
         return namespace(self.basis).pad(self.basis, ((0, 0), (self.link.intercepts, 0)))
+
+
+def reuse_for(rows: int, columns: int) -> float:
+    """`newton`'s option: recycle Hessians where one costs several passes."""
+    return 0.25 if rows * columns**2 > 2_000_000 else 0.0
 
 
 def floor(least_log_prior: Array, penalty: Penalty | None, low: Array, high: Array) -> Array:

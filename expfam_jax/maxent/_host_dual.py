@@ -68,7 +68,8 @@ class HostDual:
         first, second = _passes.moments(features, weights)
         mass, centre, basis = weights.sum(), self._centre, self._basis
         second = second - np.outer(first, centre) - np.outer(centre, first - mass * centre)
-        return self.dual.hessian(x, mass, (first - mass * centre) @ basis, basis.T @ second @ basis)
+        first, second = (first - mass * centre) @ basis, basis.T @ second @ basis
+        return self.dual.hessian(x, self.value_and_grad(x)[1], mass, first, second)
 
     def rows(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The scores and the weights at x, in buffers that the next evaluation overwrites."""

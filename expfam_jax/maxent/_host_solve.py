@@ -1,10 +1,13 @@
 """Solving a host problem: whiten, minimise the dual, and renew either as the weights demand."""
 
+from collections.abc import Iterator
+from dataclasses import replace
+
 import numpy as np
 
 from expfam_jax._core.errors import Status
 from expfam_jax.maxent import _passes, _whiten
-from expfam_jax.maxent._dual import RENEWALS, ROUND_STEPS, Dual, floor
+from expfam_jax.maxent._dual import RENEWALS, ROUND_STEPS, Dual, floor, reuse_for
 from expfam_jax.maxent._host_dual import HostDual
 from expfam_jax.maxent._host_whiten import Frame, whiten
 from expfam_jax.maxent._penalty import Penalty
@@ -14,106 +17,153 @@ from expfam_jax.optimize._loop import Stopping, minimize_on_host
 
 def attempt(problem: Problem, settings: Settings, start: Fit | None = None) -> Fit:
     """Minimise the dual, from the multipliers of `start` if given. Failure is only a status."""
-    features, bounds, link = problem.features, problem.bounds, problem.link
-    loose = problem.constrained & (bounds.lower < bounds.upper)
-    relaxed = bool(loose.any() or bounds.standard_error.any())
-    log_prior = -np.log(problem.rows) if problem.prior is None else np.log(problem.prior)
+    with np.errstate(all="ignore"):
+        solver = _Rounds(problem, settings, start)
+        solver.run()
+        return solver.fit()
 
-    def frame_under(weights: np.ndarray) -> Frame:
-        columns = problem.constrained
-        return whiten(features, weights, columns, loose=loose, softness=bounds.standard_error)
 
-    # Rank belongs to the rows and not to the prior, so the first whitening is unweighted.
-    first = frame = frame_under(np.full(problem.rows, 1 / problem.rows))
-    scale = _whiten.scale(first.size, first.spread)
-    centre = bounds.lower
-    if not np.array_equal(bounds.lower, bounds.upper):
-        centre = bounds.nearest(_passes.total(features, problem.shares / problem.shares.sum()))
-    penalty = Penalty.start(bounds, centre, scale) if relaxed else None
-    low, high = (e - centre for e in _passes.extent(features)) if relaxed else (None, None)
+def stiffening(
+    problem: Problem, scale: np.ndarray, settings: Settings, softened: np.ndarray
+) -> Iterator[tuple[Fit, bool]]:
+    """Solve with the `softened` targets very soft and then ever less so, each from the last fit.
 
-    dual, scores = Dual(link, penalty, frame.basis, np.zeros(len(centre)), 0.0), None
-    if start is not None:
-        intercept = start.intercept + (centre - start.centre) @ start.multipliers
-        dual = dual._replace(multipliers=start.multipliers, intercept=link.intercepts * intercept)
-        scores = _passes.scores(features, centre, dual.multipliers) + dual.intercept
+    Targets far out of reach need huge multipliers, which only such a path finds. Yields each
+    fit, and whether its targets are as stiff as the problem's own.
+    """
+    fit, errors = None, problem.bounds.standard_error
+    for softness in 0.2 ** np.arange(16):
+        widened = np.maximum(errors, softness * scale * softened)
+        bounds = problem.bounds._replace(standard_error=widened)
+        fit = attempt(replace(problem, bounds=bounds), settings, fit)
+        final = np.array_equal(widened, errors)
+        yield fit, final
+        if final or fit.status != Status.OK:
+            return
 
-    steps, renewals, renewed, ever_distorted = 0, 0, False, False
-    while True:
-        white = scores is None and problem.prior is None and not (relaxed or link.intercepts)
-        objective = HostDual(
-            dual, features, centre, log_prior, scores, delicate=frame.delicate, white=white
+
+class _Rounds:
+    """The state of one attempt. Each round starts where the last one ended."""
+
+    def __init__(self, problem: Problem, settings: Settings, start: Fit | None) -> None:
+        self.problem, self.settings = problem, settings
+        features, bounds, link = problem.features, problem.bounds, problem.link
+        self.log_prior = -np.log(problem.rows) if problem.prior is None else np.log(problem.prior)
+        # Rank belongs to the rows and not to the prior, so the first whitening is unweighted.
+        self.first = self.frame = self._whiten(np.full(problem.rows, 1 / problem.rows))
+        self.scale = _whiten.scale(self.first.size, self.first.spread)
+        self.centre = bounds.lower
+        if not np.array_equal(bounds.lower, bounds.upper):
+            mean = _passes.total(features, problem.shares / problem.shares.sum())
+            self.centre = bounds.nearest(mean)
+        penalty, self.range = None, (None, None)
+        if problem.loose.any() or bounds.standard_error.any():
+            penalty = Penalty.start(bounds, self.centre, self.scale)
+            self.range = tuple(end - self.centre for end in _passes.extent(features))
+
+        multipliers, intercept, self.scores = np.zeros(len(self.centre)), 0.0, None
+        if start is not None:
+            multipliers = start.multipliers
+            intercept = link.intercepts * (
+                start.intercept + (self.centre - start.centre) @ multipliers
+            )
+            self.scores = _passes.scores(features, self.centre, multipliers) + intercept
+        self.dual = Dual(link, penalty, self.frame.basis, multipliers, intercept)
+        self.steps, self.distorted = 0, False
+
+    def run(self) -> None:
+        renewals, renewed = 0, False
+        while True:
+            distorted = self._round(renewed)
+            self.distorted |= distorted
+            if self.status == Status.INFEASIBLE or not np.isfinite(self.weights).all():
+                return
+            following, moving = None, False
+            if self.dual.penalty is not None and self.status == Status.OK:
+                following, force = self.dual.penalty.advance(self.dual.multipliers)
+                moving = force > self.settings.tolerance
+            troubled = distorted or self.status != Status.OK
+            renewed = not moving and troubled and renewals < RENEWALS
+            if not (moving or renewed or self.status == Status.MAX_STEPS):
+                return
+            if self.steps >= self.settings.max_steps:
+                self.status = Status.MAX_STEPS if moving else self.status
+                return
+            if moving:
+                self.dual = self.dual._replace(penalty=following)
+            elif renewed:
+                self.frame, renewals = self._whiten(self.weights), renewals + 1
+                self.dual = self.dual._replace(basis=self.frame.basis)
+
+    def fit(self) -> Fit:
+        problem, dual, first, status = self.problem, self.dual, self.first, self.status
+        multipliers, intercept = dual.multipliers, dual.intercept
+        if not dual.link.intercepts:
+            top = np.argmax(self.weights)
+            log_prior = self.log_prior if problem.prior is None else self.log_prior[top]
+            intercept = np.log(self.weights[top]) - log_prior - self.scores[top]
+        binding, aim = problem.constrained, self.centre
+        if dual.penalty is not None:
+            binding = binding & ~dual.penalty.slack(multipliers)
+            aim = aim + dual.penalty.aim(multipliers)
+
+        # The solve never looks along the null directions, so check the raw moments too.
+        miss = np.where(problem.constrained, aim - self.moments, 0)
+        size = np.maximum(first.size, self.frame.size)
+        allowed = _whiten.slack(size, first.spread, self.settings.tolerance)
+        if status == Status.OK and not np.all(np.abs(miss) <= allowed):
+            status, along = Status.STALLED, miss @ first.null
+            if np.any(np.abs(along) > _whiten.leeway(first.size) @ np.abs(first.null)):
+                status, multipliers = Status.INFEASIBLE, first.null @ along
+        return Fit(
+            status, self.steps, self.weights, multipliers, float(intercept), self.centre,
+            self.moments, binding, first.size, self.scale, self.distorted,
+        )  # fmt: skip
+
+    def _whiten(self, weights: np.ndarray) -> Frame:
+        problem = self.problem
+        softness = problem.bounds.standard_error
+        return whiten(
+            problem.features, weights, problem.constrained, loose=problem.loose, softness=softness
         )
+
+    def _round(self, renewed: bool) -> bool:
+        """Minimise in the present coordinates, and return whether the weights have outgrown them."""
+        problem, dual, settings, delicate = (
+            self.problem,
+            self.dual,
+            self.settings,
+            self.frame.delicate,
+        )
+        plain = dual.penalty is None and not dual.link.intercepts
+        white = plain and self.scores is None and problem.prior is None
+        objective = HostDual(
+            dual, problem.features, self.centre, self.log_prior, self.scores,
+            delicate=delicate, white=white,
+        )  # fmt: skip
         origin = np.zeros(dual.size)
-        noise = _whiten.leeway(frame.size) @ np.abs(dual.padded_basis())
+        noise = _whiten.leeway(self.frame.size) @ np.abs(dual.padded_basis())
         if renewed:  # chasing a miss that is only rounding would fit the rows' rounding
             objective.tilt = np.clip(objective.value_and_grad(origin)[1], -noise, noise)
         stopping = Stopping(
             tolerance=settings.tolerance / 2,  # a sampled Hessian only estimates the error
             gradient_tolerance=settings.tolerance / 2,
             gradient_noise=noise,
-            floor=floor(np.min(log_prior), dual.penalty, low, high),
-            max_steps=min(ROUND_STEPS, settings.max_steps - steps),
+            floor=floor(np.min(self.log_prior), dual.penalty, *self.range),
+            max_steps=min(ROUND_STEPS, settings.max_steps - self.steps),
         )
         result = minimize_on_host(
-            objective.value_and_grad,
-            origin,
-            stopping,
-            objective.hessian,
-            reuse=_reuse(problem),
-            on_step=settings.on_step,
+            objective.value_and_grad, origin, stopping, objective.hessian,
+            reuse=reuse_for(*problem.features.shape), on_step=settings.on_step,
+        )  # fmt: skip
+        self.steps, self.status = self.steps + result.steps, result.status
+        self.dual = dual.moved(result.x)
+        self.scores, self.weights = objective.rows(result.x)
+        if dual.link.intercepts:  # the intercept normalises only to within the tolerance
+            self.weights /= self.weights.sum()
+        self.moments = (
+            _passes.total(problem.features, self.weights)
+            if delicate
+            else objective.raw_moments(result.x)
         )
-        steps, status = steps + result.steps, result.status
-        scores, weights = objective.rows(result.x)
-        dual, delicate = dual.moved(result.x), frame.delicate
-        distorted = bool(_whiten.distorted(result.whitener))
-        ever_distorted |= distorted
-        if status == Status.INFEASIBLE or not np.isfinite(weights).all():
-            break
-
-        following, force = (
-            (None, 0) if dual.penalty is None else dual.penalty.advance(dual.multipliers)
-        )
-        moving = status == Status.OK and force > settings.tolerance
-        renewed = not moving and (distorted or status != Status.OK) and renewals < RENEWALS
-        if not (moving or renewed or status == Status.MAX_STEPS):
-            break
-        if steps >= settings.max_steps:
-            status = Status.MAX_STEPS if moving else status
-            break
-        if moving:
-            dual = dual._replace(penalty=following)
-        elif renewed:
-            frame, renewals = frame_under(weights / weights.sum()), renewals + 1
-            dual = dual._replace(basis=frame.basis)
-
-    with np.errstate(all="ignore"):
-        moments = _passes.total(features, weights) if delicate else objective.raw_moments(result.x)
-        heaviest = np.argmax(weights)
-        log_ratio = np.log(weights[heaviest] / problem.shares[heaviest])
-    intercept = dual.intercept if link.intercepts else log_ratio - scores[heaviest]
-    multipliers, binding, aim = dual.multipliers, problem.constrained, centre
-    if dual.penalty is not None:
-        binding, aim = (
-            binding & ~dual.penalty.slack(multipliers),
-            centre + dual.penalty.aim(multipliers),
-        )
-
-    # The solve never looks along the null directions, so check the raw moments too.
-    miss = np.where(problem.constrained, aim - moments, 0)
-    allowed = _whiten.slack(np.maximum(first.size, frame.size), first.spread, settings.tolerance)
-    if status == Status.OK and not np.all(np.abs(miss) <= allowed):
-        status = Status.STALLED
-        along = miss @ first.null
-        if np.any(np.abs(along) > _whiten.leeway(first.size) @ np.abs(first.null)):
-            status, multipliers = Status.INFEASIBLE, first.null @ along
-    return Fit(
-        status, steps, weights, multipliers, float(intercept), centre, moments, binding,
-        first.size, scale, ever_distorted,
-    )  # fmt: skip
-
-
-def _reuse(problem: Problem) -> float:
-    """Recycle Hessians where one costs several passes."""
-    n, k = problem.features.shape
-    return 0.25 if n * k * k > 2_000_000 else 0.0
+        return bool(_whiten.distorted(result.whitener))

@@ -51,9 +51,17 @@ class Penalty(Pytree):
         soft = (self.bounds.standard_error * multipliers) ** 2
         return ((soft - spring) / 2 - multipliers * point).sum(), -self.aim(multipliers)
 
-    def root_curvature(self, multipliers: Array) -> Array:
-        spring = self.play * self.slack(multipliers)
-        return namespace(spring).hypot(spring, self.bounds.standard_error)
+    def root_curvature(self, multipliers: Array, error: Array) -> Array:
+        """The root of the second derivative, overstated near a kink while there is `error` left.
+
+        A binding interval has no curvature until its spring engages. Newton's steps would not see
+        that coming, and jam against it. This is Coleman and Li's scaling for bounds.
+        """
+        xp, (lower, upper, _) = namespace(multipliers), self.bounds
+        free = self.anchor - _squared_times(self.play, multipliers)
+        beyond, push = xp.abs(free - self.bounds.nearest(free)), error * self.spread
+        near = xp.where(beyond > push, push / xp.where(beyond > push, beyond, 1), 1)
+        return xp.hypot(self.play * xp.sqrt(near) * (lower < upper), self.bounds.standard_error)
 
     def advance(self, multipliers: Array) -> tuple["Penalty", Array]:
         """Move the anchors and weaken the springs. Also return the force that they had."""

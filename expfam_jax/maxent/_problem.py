@@ -61,6 +61,11 @@ class Problem:
         return np.isfinite(self.bounds.lower) | np.isfinite(self.bounds.upper)
 
     @property
+    def loose(self) -> np.ndarray:
+        """The intervals."""
+        return self.constrained & (self.bounds.lower < self.bounds.upper)
+
+    @property
     def hard(self) -> np.ndarray:
         """The constraints that can make a problem infeasible."""
         return self.constrained & (self.bounds.standard_error == 0)

@@ -18,7 +18,8 @@ def inverse_factor(hessian: Array, damping: Array = 0.0) -> Array:
     hessian = hessian + identity * damping
     diagonal = xp.abs(xp.diagonal(hessian))
     unit = 1 / xp.sqrt(xp.where(diagonal > limits.tiny, diagonal, 1))
-    scaled = hessian * unit[:, None] * unit[None, :]
+    # A correlation beyond one comes from a diagonal entry lost in rounding.
+    scaled = xp.clip(hessian * unit[:, None] * unit[None, :], -1, 1)
 
     # Rounding can leave a singular matrix slightly indefinite: raise the ridge until it is not.
     def failed(carry: tuple[Array, Array]) -> Array:

@@ -145,7 +145,7 @@ def step(
         [
             met | settled | (spent & xp.isfinite(excess)),
             value < stopping.floor,
-            ~xp.isfinite(value) | (idle > 2),
+            ~xp.isfinite(value + x.sum()) | (idle > 2),
             spent,
         ],
         [Status.OK, Status.INFEASIBLE, Status.STALLED, Status.MAX_STEPS],

@@ -88,3 +88,24 @@ def test_ratio_bounds_compare_population_weights_with_the_prior():
     c = maxent.calibrate(FACES, 4.0, prior=np.full(6, 2), population=120, ratio_bounds=(6, 14))
     ratios = c.population_weights / 2
     np.testing.assert_allclose([ratios.min(), ratios.max(), ratios.sum()], [6, 14, 60])
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_narrow_intervals_on_collinear_columns_do_not_jam(seed):
+    rng = np.random.default_rng(seed)
+    x = np.c_[np.eye(4)[np.arange(40) % 4], rng.uniform(size=(40, 1)) ** np.arange(1, 5)]
+    x = np.c_[x, 2 * x[:, 4] + 1]
+    middle = x[x[:, 4] > np.median(x[:, 4])].mean(axis=0)
+    half = x.std(axis=0) * rng.choice([1e-5, 0.02, 0.3], 9)
+    c = maxent.calibrate(x, maxent.Within(middle, half), max_steps=150)
+    # Karush, Kuhn and Tucker: inside the intervals, and at the end that each multiplier pulls to.
+    position = (c.weights @ x - middle) / half
+    assert np.abs(position).max() < 1 + 1e-3
+    pulling = np.abs(c.multipliers) > 1e-6
+    np.testing.assert_allclose(position[pulling], -np.sign(c.multipliers[pulling]), atol=1e-3)
+
+
+def test_bounded_weights_sum_to_one_exactly():
+    x, targets, prior, _, _ = tilted(strength=0.1)
+    c = maxent.calibrate(x, targets, prior=prior, ratio_bounds=(0.5, 1.6), tolerance=1e-4)
+    assert abs(c.weights.sum() - 1) < 1e-15

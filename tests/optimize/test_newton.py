@@ -111,3 +111,7 @@ def test_inverse_factor_of_a_badly_scaled_singular_matrix(k, x64):
 def test_reuse_outside_its_range_is_refused():
     with pytest.raises(ValueError, match="`reuse` must be"):
         optimize.newton(reuse=1.0)
+
+
+def test_inverse_factor_survives_a_diagonal_entry_lost_in_rounding():
+    assert np.isfinite(inverse_factor(np.array([[1, -7e-10], [-7e-10, 3e-73]]))).all()
