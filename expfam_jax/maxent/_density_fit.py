@@ -130,6 +130,9 @@ class _Fitting:
         offset = np.abs(location) / np.sqrt(mass @ (points - location) ** 2)
         gain = frame.size @ np.abs(frame.basis)
         noise = max(blur, EPS * gain.max(initial=0), EPS * np.nanmax(offset, initial=0))
+        # A slight bump far out carries a moment, and its log density is a sum of huge terms.
+        leverage = mass * np.abs((values - mean) @ frame.basis).max(axis=1, initial=0)
+        noise = max(noise, EPS * leverage @ np.abs(values) @ np.abs(tilt.multipliers) / 2)
         goal = max(self.tolerance, min(2 * noise, _ATOM))
 
         def integrand(x: np.ndarray) -> np.ndarray:
