@@ -29,7 +29,7 @@ def as_numbers(name: str, value: Any) -> Any:
         array = jnp.asarray(value)
     else:
         if np.ma.is_masked(value):
-            require(name, ~np.ma.getmaskarray(value), "have no masked entry", cure="Fill it.")
+            require(name, ~np.ma.getmaskarray(value), "be unmasked", cure="Fill such entries.")
         try:
             array = np.asarray(value)
             if array.dtype == object and not any(isinstance(v, str | None) for v in array.flat):
@@ -72,8 +72,8 @@ def as_float(
     if dtype == np.float32 and array.dtype.itemsize >= 4 and array.dtype != dtype:
         fits = np.isfinite(cast) | ~np.isfinite(array)
         require(name, fits, "fit in float32", array, advice or X64_ADVICE)
-        if advice is not None:
-            _warn_if_spread_is_lost(name, array, cast, advice)
+        if advice is not None and (lost := _lost_spread(name, array, cast)):
+            warn(f"{lost} {advice}", PrecisionWarning)
     with jax.ensure_compile_time_eval():  # a constant stays concrete, and so checkable, under jit
         return jax.device_put(cast)
 
@@ -120,6 +120,38 @@ def require_weights(name: str, weights: Any, rows: int) -> None:
         raise ValueError(f"`{name}` is zero in every row. Give at least one row a positive value.")
 
 
+def as_weights(name: str, value: Any, dtype: np.dtype, rows: int) -> jax.Array:
+    """Check and convert weights of which only the ratios matter."""
+    weights = as_numbers(name, value)
+    require_weights(name, weights, rows)
+    if isinstance(weights, np.ndarray) and weights.dtype.itemsize > dtype.itemsize:
+        weights = weights / weights.max()
+        lost = np.flatnonzero((weights > 0) & (weights < rows * np.finfo(dtype).tiny))
+        if lost.size:
+            warn(
+                f"{name}[{lost[0]}] is so far below the largest that it is zero in {dtype}. "
+                "Turn on jax_enable_x64 to keep it.",
+                PrecisionWarning,
+            )
+    return as_float(name, weights, dtype, advice=None)
+
+
+def warn_if_blurred(name: str, value: Any, dtype: Any, unit_name: str, unit: Any) -> None:
+    """Warn if casting `value` moves it by a visible share of the `unit` that it is measured in."""
+    exact = as_numbers(name, value)
+    if isinstance(exact, np.ndarray) and exact.dtype != dtype and not is_traced(unit):
+        with np.errstate(invalid="ignore", over="ignore"):
+            cast = exact.astype(dtype)
+            error = np.abs(cast - exact.astype(np.float64))
+            worst = np.fmax.reduce(error / np.asarray(unit), axis=None)
+        if worst > _SPREAD_LOST and not _lost_spread(name, exact, cast):  # `as_float` tells of that
+            warn(
+                f"Casting `{name}` to {dtype} moves it by up to {worst:.3g} times the {unit_name}. "
+                f"{X64_ADVICE}",
+                PrecisionWarning,
+            )
+
+
 def _holds_tracer(nested: Any) -> bool:
     return any(
         _holds_tracer(v) if isinstance(v, list | tuple) else isinstance(v, jax.core.Tracer)
@@ -137,18 +169,19 @@ def _own_float(value: Any) -> np.dtype | None:
     return dtype if jnp.issubdtype(dtype, jnp.floating) else None
 
 
-def _warn_if_spread_is_lost(name: str, exact: np.ndarray, cast: np.ndarray, advice: str) -> None:
+def _lost_spread(name: str, exact: np.ndarray, cast: np.ndarray) -> str:
+    """A sentence on the first column whose spread the cast blurs, or nothing."""
     if exact.ndim == 0 or exact.shape[0] < 2 or exact.size == 0:
-        return
+        return ""
     with np.errstate(invalid="ignore", over="ignore"):
-        spread = (exact - exact[0]).std(axis=0)
+        spread = (exact.astype(np.float64, copy=False) - exact[0]).std(axis=0)
         error = np.abs(cast - exact).max(axis=0)
         lost = np.flatnonzero((error > _SPREAD_LOST * spread) & (spread > 0))
-    if lost.size:
-        j = lost[0]
-        where = f"`{name}`" if exact.ndim == 1 else f"column {j} of `{name}`"
-        warn(
-            f"Casting {where} to float32 moves its values by up to {error.flat[j]:.3g}, against "
-            f"a spread of {spread.flat[j]:.3g}. {advice}",
-            PrecisionWarning,
-        )
+    if not lost.size:
+        return ""
+    j = lost[0]
+    where = f"`{name}`" if exact.ndim == 1 else f"column {j} of `{name}`"
+    return (
+        f"Casting {where} to float32 moves its values by up to {error.flat[j]:.3g}, against a "
+        f"spread of {spread.flat[j]:.3g}."
+    )

@@ -25,7 +25,8 @@ def in_groups(fn: Callable[..., Any], entries: int) -> Callable[..., Any]:
         leaves, tree = jax.tree.flatten(arguments)
         flags = jax.tree.leaves(batched)
         run = jax.vmap(
-            lambda *leaves: fn(*jax.tree.unflatten(tree, leaves)), [0 if flag else None for flag in flags]
+            lambda *leaves: fn(*jax.tree.unflatten(tree, leaves)),
+            [0 if flag else None for flag in flags],
         )
         if lanes <= size:
             out = run(*leaves)

@@ -65,7 +65,9 @@ class Distribution(Pytree):
     def log_prob(self, x: Any) -> Array:
         """The log density or mass: −inf outside the support, and ValueError if x is NaN."""
         dtype = self._dtype(x)
-        return _log_prob(self, self.family._as_points(x, dtype), dtype)
+        value = _log_prob(self, self.family._as_points(x, dtype), dtype)
+        self._check_cast("x", x, dtype)
+        return value
 
     def mean(self) -> Array:
         """The mean of x. That of φ(x) is `family.mean_parameters`."""
@@ -171,6 +173,9 @@ class Distribution(Pytree):
         rounding = jnp.finfo(mu.dtype).eps * average(weights, abs(phi))
         eta, status = over_batch(family._invert, (mu, 1), (rounding, 1))
         return cls._from_natural(family, eta), status
+
+    def _check_cast(self, name: str, points: Any, dtype: np.dtype) -> None:
+        """Warn if casting the user's points to `dtype` loses what this member resolves."""
 
     def _assign(self, **arguments: Any) -> None:
         self._set(**as_parameters(self._constraints, arguments))

@@ -12,11 +12,11 @@ from jax.tree_util import Partial
 from expfam_jax._core.arrays import (
     as_float,
     as_numbers,
+    as_weights,
     float_dtype,
     is_traced,
     require,
     require_finite,
-    require_weights,
 )
 from expfam_jax._core.errors import ConvergenceError, InfeasibleError, Status, nan_unless
 from expfam_jax._core.pytree import Pytree, static
@@ -164,21 +164,21 @@ class Family(Pytree):
         x = self._as_points(x, dtype, rows=True)
         require_finite("x", x)
         if weights is not None:
-            weights = as_float("weights", weights, dtype, advice=None)
-            require_weights("weights", weights, len(x))
+            weights = as_weights("weights", weights, dtype, len(x))
         member, status, supported = _fit(self, x, weights, dtype)
         _require_supported(x, supported)
         _require_solved(
             status,
             "The likelihood of `x{}` has no maximum",
             "The data lie, within rounding, on the boundary of what the family can fit, as when "
-            "all values are equal or all zero. Add data that differ.",
+            "all values are equal or all zero. Add data that differ; or, if they differ only in "
+            "their last digits, use float64.",
             rows=True,
         )
         return self._attach(member)
 
     def __repr__(self) -> str:
-        name = "" if self._member is NaturalMember else f"{self._member.__name__}, "
+        name = "" if issubclass(self._member, NaturalMember) else f"{self._member.__name__}, "
         return f"Family({name}k={self._size})"
 
     @classmethod
@@ -440,6 +440,7 @@ def _require_solved(status: Array, claim: str, reason: str, *, rows: bool = Fals
     if host[index] == Status.INFEASIBLE:
         raise InfeasibleError(f"{claim}. {reason} If float32's rounding is the cause, use float64.")
     raise ConvergenceError(
-        f"{claim} that the solver could find ({Status(host[index]).name}). Most likely there is "
-        f"none. {reason} Otherwise give the family an `init` nearer the answer, or use float64."
+        f"{claim}, as far as the solver could tell ({Status(host[index]).name}). If that is so: "
+        f"{reason} If not, give the family a `domain`, as A may be finite outside it, or an "
+        "`init` nearer the answer."
     )

@@ -29,13 +29,16 @@ def solve_for_natural(family: "Family", mu: Array, rounding: Array) -> tuple[Arr
     """Return η and a status for one vector μ, whose entries are uncertain by `rounding`."""
     fixed, target, rounding = jax.lax.stop_gradient((family, mu, rounding))
 
+    start = fixed._start(mu.dtype)
+    side = 0 if "domain" in fixed._functions else _sides_of_poles(fixed, start)
+
     def dual(eta: Array) -> Array:
         value = fixed._a(eta) - jnp.sum(eta * target)
-        return jnp.where(fixed._in_domain(eta), value, jnp.inf)
+        return jnp.where(fixed._in_domain(eta) & jnp.all(side * eta >= 0), value, jnp.inf)
 
     noise = 32 * rounding  # the gradient of a user's A is itself several roundings off
-    stopping = Stopping(tolerance=0.0, gradient_noise=noise, max_steps=500)
-    result = minimize(dual, fixed._start(mu.dtype), stopping)
+    stopping = Stopping(tolerance=0.0, gradient_noise=noise, max_steps=500, checked_elsewhere=True)
+    result = minimize(dual, start, stopping)
 
     # The loop stops on the whitened gradient, which is small too soon where a mean is tiny.
     def polish(_: int, eta: Array) -> Array:
@@ -44,12 +47,26 @@ def solve_for_natural(family: "Family", mu: Array, rounding: Array) -> tuple[Arr
         factor = inverse_factor(jax.hessian(fixed._a)(eta))
         better = eta - dot(factor, dot(gradient, factor))
         before, after = (jnp.linalg.norm(dot(jax.grad(dual)(x), factor)) for x in (eta, better))
-        return jnp.where(fixed._in_domain(better) & (after < before / 2), better, eta)
+        return jnp.where(jnp.isfinite(dual(better)) & (after < before / 2), better, eta)
 
     eta = jax.lax.fori_loop(0, 4, polish, result.x)
-    interior = _is_interior(fixed, eta, noise + abs(jax.grad(dual)(eta)))
-    status = jnp.where(result.status == Status.OK, found(interior), result.status)
+    residual = jax.grad(dual)(eta)
+    interior = _is_interior(fixed, eta, noise + abs(residual))
+    # Where A cancels within, its gradient is noisier than the loop can know.
+    near = jnp.linalg.norm(dot(residual, result.whitener)) <= jnp.finfo(mu.dtype).eps ** 0.5
+    near &= jnp.isfinite(dual(eta)) & (result.status != Status.INFEASIBLE)
+    status = jnp.where((result.status == Status.OK) | near, found(interior), result.status)
     return implicit_root(lambda eta: jax.grad(family._a)(eta) - mu, eta), status
+
+
+def _sides_of_poles(family: "Family", start: Array) -> Array:
+    """The sign that each entry of η must keep, or zero.
+
+    A domain is convex, so it lies to one side of a point where A is infinite. Formulas such as
+    log Γ are finite again beyond their pole at zero, where a long step could land.
+    """
+    at_zero = jax.vmap(family._a)(start * (1 - jnp.eye(start.size, dtype=start.dtype)))
+    return jnp.where(jnp.isfinite(at_zero), 0, jnp.sign(start))
 
 
 def _is_interior(family: "Family", eta: Array, doubt: Array) -> Array:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from expfam_jax._core.arrays import warn_if_blurred
 from expfam_jax._special.differences import (
     itakura_saito,
     product_difference,
@@ -34,6 +35,10 @@ class Normal(Distribution):
 
     def __init__(self, loc: Any, scale: Any) -> None:
         self._assign(loc=loc, scale=scale)
+        self._check_cast("loc", loc, self.loc.dtype)
+
+    def _check_cast(self, name: str, points: Any, dtype: Any) -> None:
+        warn_if_blurred(name, points, dtype, "scale", self.scale)
 
     @classmethod
     @functools.cache
@@ -81,7 +86,9 @@ class Normal(Distribution):
         shift = average(weights, x - rough)
         centred = (x - rough) - shift
         unit = jax.lax.stop_gradient(average(weights, abs(centred)))  # keeps the squares in range
-        scale = unit * jnp.sqrt(average(weights, (centred / unit) ** 2))
+        # A row with no weight may hold anything, but its square must not turn 0 into NaN.
+        far = jnp.finfo(x.dtype).max ** 0.5 / 2
+        scale = unit * jnp.sqrt(average(weights, jnp.clip(centred / unit, -far, far) ** 2))
         return cls._unchecked(loc=rough + shift, scale=scale), found(varies(weights, x))
 
 

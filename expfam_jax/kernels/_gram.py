@@ -36,8 +36,12 @@ def gram(k: Callable[[jax.Array, jax.Array], Any], x: Any, y: Any = None) -> jax
         TypeError: The points are not real numbers, or `k` is not a real, traceable function.
     """
     kernel = as_kernel(k)
-    x, y = as_point_sets(x, y)
-    return _gram(kernel._prepared(x.size // len(x), x.dtype), x, y)
+    given, (x, y) = {"x": x, "y": y}, as_point_sets(x, y)
+    kernel = kernel._prepared(x.size // len(x), x.dtype)
+    for name, points in given.items():
+        if points is not None:
+            kernel._check_cast(name, points, x.dtype)
+    return _gram(kernel, x, y)
 
 
 @jax.jit

@@ -97,6 +97,9 @@ class Kernel(Pytree):
                 value = value.astype(np.float64)
             self._set(**{domain.name: value})
 
+    def _check_cast(self, name: str, points: Any, dtype: Any) -> None:
+        """Warn if casting the user's points to `dtype` loses what this kernel resolves."""
+
     def _prepared(self, features: int, dtype: Any) -> Self:
         """This kernel in the points' dtype, checked again since an optimiser skips `__init__`."""
         cast = {}

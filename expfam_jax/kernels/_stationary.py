@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
+from expfam_jax._core.arrays import warn_if_blurred
 from expfam_jax.kernels._kernel import Domain, Kernel
 
 # XLA reduces a short last axis slowly, but vectorises a written-out sum across the pairs.
@@ -23,6 +24,9 @@ class Stationary(Kernel):
 
     def _profile(self, squared: jax.Array) -> jax.Array:
         raise NotImplementedError
+
+    def _check_cast(self, name: str, points: Any, dtype: Any) -> None:
+        warn_if_blurred(name, points, dtype, "lengthscale", self.lengthscale)
 
     def _pair(self, x: jax.Array, y: jax.Array) -> jax.Array:
         # Subtract, scale, square: any other order loses the digits of shifted points, or

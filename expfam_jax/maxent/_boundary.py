@@ -42,9 +42,8 @@ def solve_to_boundary(problem: Problem, settings: Settings) -> tuple[Fit, list[F
             faces.append(found[0])
             index = np.flatnonzero(found[1]) if index is None else index[found[1]]
             part = problem.on_rows(index)
-        fit = _solve(part, settings)
+        fit, found = _solve(part, settings)
         steps += fit.steps
-        found = _find_face(part, fit) if fit.distorted and fit.status != Status.INFEASIBLE else None
         if found is None:
             break
     if index is not None:
@@ -54,16 +53,24 @@ def solve_to_boundary(problem: Problem, settings: Settings) -> tuple[Fit, list[F
     return fit, faces
 
 
-def _solve(problem: Problem, settings: Settings) -> Fit:
-    start = sweep(problem, settings)
+def _solve(problem: Problem, settings: Settings) -> tuple[Fit, tuple[Face, np.ndarray] | None]:
+    """Solve, or get far enough to find a face."""
+    start, found = sweep(problem, settings), None
     if start is not None and start.status == Status.OK:
-        return start
-    fit = attempt(problem, settings, start)
+        return start, None
+
+    def on_a_face(fit: Fit) -> bool:
+        nonlocal found
+        if found is None and fit.distorted and fit.status != Status.INFEASIBLE:
+            found = _find_face(problem, fit)
+        return found is not None
+
+    fit = attempt(problem, settings, start, until=on_a_face)
     soft, steps = problem.bounds.standard_error > 0, fit.steps + (start.steps if start else 0)
-    if soft.any() and fit.status in (Status.MAX_STEPS, Status.STALLED):
+    if not on_a_face(fit) and soft.any() and fit.status in (Status.MAX_STEPS, Status.STALLED):
         for stage, final in stiffening(problem, fit.scale, settings, soft):
             fit, steps = stage if final else fit, steps + stage.steps
-    return replace(fit, steps=steps)
+    return replace(fit, steps=steps), found
 
 
 def _may_exclude(problem: Problem) -> bool:

@@ -53,7 +53,7 @@ def find_conflict(
 def checked(problem: Problem, direction: np.ndarray, fit: Fit) -> np.ndarray | None:
     """Return `direction`, less the entries that no bound backs, if it proves infeasibility."""
     direction = np.where(np.isfinite(_edge(problem, direction)), direction, 0)
-    rounding = np.abs(direction) @ _whiten.noise(fit.size)
+    rounding = np.abs(direction) @ _whiten.noise(fit.size) / 4
     return direction if _gap(problem, direction) > rounding else None
 
 

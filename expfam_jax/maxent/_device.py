@@ -48,7 +48,7 @@ def whiten(
     size = jnp.hypot(mean + centre, spread)
     size = jnp.where(size > 0, size, 1)
     # Subtracting the centre rounds too, which counts where the targets are far from the rows.
-    extra = rounding = _whiten.noise(jnp.maximum(size, jnp.abs(mean)))
+    extra = rounding = _whiten.noise(jnp.maximum(size, jnp.abs(mean)), spread)
     if bounds is not None:
         loose = (bounds.lower < bounds.upper) * _whiten.scale(size, spread)
         extra = jnp.hypot(rounding, jnp.hypot(loose, bounds.standard_error))

@@ -1,6 +1,6 @@
 """The exponential family over the rows in which a maximum-entropy solution lies."""
 
-from typing import Any
+from typing import Any, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,8 @@ from jax.tree_util import Partial
 from expfam_jax._core.arrays import float_dtype
 from expfam_jax._core.namespace import dot
 from expfam_jax.families import Family
-from expfam_jax.maxent._solve import read_rows, shares_of
+from expfam_jax.families._distribution import NaturalMember
+from expfam_jax.maxent._arrays import read_rows, shares_of
 
 
 def family(features: Any, *, prior: Any = None) -> Family:
@@ -23,7 +24,11 @@ def family(features: Any, *, prior: Any = None) -> Family:
     features, prior = read_rows(features, prior, float_dtype(features, prior))
     if features.shape[1] == 0:
         raise ValueError("`features` must have at least one column to make a family.")
-    log_prior = jnp.log(shares_of(prior, features))
+    rows = _family(features, jnp.log(shares_of(prior, features)))
+    return rows._replace(_member=_RowMember)
+
+
+def _family(features: Array, log_prior: Array) -> Family:
     return Family(
         log_partition=Partial(_log_partition, features, log_prior),
         statistic=Partial(_entry, features),
@@ -33,6 +38,24 @@ def family(features: Any, *, prior: Any = None) -> Family:
         sampler=Partial(_draw, features, log_prior),
         expected_log_base=Partial(_expected_log_prior, features, log_prior),
     )
+
+
+class _RowMember(NaturalMember):
+    """Works on centred features: an offset changes no probability, but cancels in ηᵀφ − A."""
+
+    def _centred(self) -> NaturalMember:
+        features, log_prior = cast(Partial, self._family._functions["log_partition"]).args
+        centred = _family(features - features[jnp.argmax(log_prior)], log_prior)
+        return NaturalMember._from_natural(centred, self._eta)
+
+    def _log_prob(self, x: Array, supported: Array) -> Array:
+        return self._centred()._log_prob(x, supported)
+
+    def _entropy(self) -> Array:
+        return self._centred()._entropy()
+
+    def _kl(self, other: Self) -> Array:
+        return self._centred()._kl(other)
 
 
 def _logits(features: Array, log_prior: Array, eta: Array) -> tuple[Array, Array]:

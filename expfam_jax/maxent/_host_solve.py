@@ -1,7 +1,8 @@
 """Solving a host problem: whiten, minimise the dual, and renew either as the weights demand."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -15,11 +16,19 @@ from expfam_jax.maxent._problem import Fit, Problem, Settings
 from expfam_jax.optimize._loop import Stopping, minimize_on_host
 
 
-def attempt(problem: Problem, settings: Settings, start: Fit | None = None) -> Fit:
-    """Minimise the dual, from the multipliers of `start` if given. Failure is only a status."""
+def attempt(
+    problem: Problem,
+    settings: Settings,
+    start: Fit | None = None,
+    until: Callable[[Fit], bool] = lambda _: False,
+) -> Fit:
+    """Minimise the dual, from the multipliers of `start` if given. Failure is only a status.
+
+    Before the whitening is renewed, `until` may look at the fit and call the attempt off.
+    """
     with np.errstate(all="ignore"):
         solver = _Rounds(problem, settings, start)
-        solver.run()
+        solver.run(until)
         return solver.fit()
 
 
@@ -44,6 +53,11 @@ def stiffening(
 
 class _Rounds:
     """The state of one attempt. Each round starts where the last one ended."""
+
+    status: Status
+    scores: Any
+    weights: np.ndarray
+    moments: np.ndarray
 
     def __init__(self, problem: Problem, settings: Settings, start: Fit | None) -> None:
         self.problem, self.settings = problem, settings
@@ -71,7 +85,7 @@ class _Rounds:
         self.dual = Dual(link, penalty, self.frame.basis, multipliers, intercept)
         self.steps, self.distorted = 0, False
 
-    def run(self) -> None:
+    def run(self, until: Callable[[Fit], bool]) -> None:
         renewals, renewed = 0, False
         while True:
             distorted = self._round(renewed)
@@ -88,6 +102,8 @@ class _Rounds:
                 return
             if self.steps >= self.settings.max_steps:
                 self.status = Status.MAX_STEPS if moving else self.status
+                return
+            if renewed and until(self.fit()):
                 return
             if moving:
                 self.dual = self.dual._replace(penalty=following)
@@ -128,7 +144,7 @@ class _Rounds:
         )
 
     def _round(self, renewed: bool) -> bool:
-        """Minimise in the present coordinates, and return whether the weights have outgrown them."""
+        """Minimise in these coordinates, and return whether the weights have outgrown them."""
         problem, dual, settings, delicate = (
             self.problem,
             self.dual,

@@ -82,14 +82,16 @@ def _from_gram(
     """One pass. What it calls null may only be too narrow for a Gram matrix to resolve."""
     mean, gram = _passes.moments(features, weights)
     size = np.sqrt(np.diagonal(gram))
-    zero = size < _TINY
-    if not np.isfinite(gram).all() or (
-        zero.any() and np.any(_passes.extent(features), axis=0)[zero].any()
-    ):
-        return None  # the squares left the range of float64
     covariance = gram - np.outer(mean, mean)
     variance = np.diagonal(covariance)
     spread = np.sqrt(np.where(variance > (size / _GAIN) ** 2 / 100, variance, 0))
+    zero = size < _TINY
+    if not np.isfinite(gram).all():
+        return None
+    if np.any(flat := zero | (spread == 0)):  # too narrow or too small for squares, or constant?
+        low, high = _passes.extent(features)
+        if np.any(flat & (low < high)) or np.any(zero & (high != 0)):
+            return None
     size = np.where(zero, 1.0, size)
     added = _added(loose, softness, size, spread)
     unit = 1 / np.hypot(size, added)[columns]
@@ -134,7 +136,7 @@ def _in_rounds(
     spread = unit * np.sqrt(np.maximum(np.diagonal(full), 0))
     size = np.hypot(centre, spread)
     size = np.where(size > 0, size, unit)
-    rounding = _whiten.noise(size)
+    rounding = _whiten.noise(size, spread)
     extra = np.hypot(rounding, _added(loose, softness, size, spread))
 
     # Start from unit variances, so that no column hides below another's rounding.

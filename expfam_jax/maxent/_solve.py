@@ -10,26 +10,21 @@ import optax
 
 from expfam_jax._core.arrays import (
     as_float,
-    as_numbers,
     float_dtype,
     is_traced,
-    require_finite,
-    require_weights,
 )
-from expfam_jax._core.errors import PrecisionWarning, Status, warn
+from expfam_jax._core.errors import Status
 from expfam_jax._core.lanes import in_groups
 from expfam_jax._core.sums import pad_rows
 from expfam_jax.maxent import _device, _targets, _whiten
+from expfam_jax.maxent._arrays import FLOAT64_DOOR, read_rows, require_same_order, shares_of
 from expfam_jax.maxent._dual import BoundedLink, Link
 from expfam_jax.maxent._failure import Naming, not_converged, require_reachable
 from expfam_jax.maxent._features import Dense, sum_rows
-from expfam_jax.maxent._host_whiten import whiten
 from expfam_jax.maxent._penalty import Bounds
 from expfam_jax.maxent._problem import Settings
 from expfam_jax.maxent._solution import Solution, assemble
 from expfam_jax.maxent._weighting import weigh_rows
-
-FLOAT64_DOOR = "Use maxent.calibrate, which always works in float64, or turn on jax_enable_x64."
 
 
 def solve(
@@ -70,7 +65,10 @@ def solve(
         max_steps = Settings.max_steps if optimizer is None else 20_000
     settings = Settings.checked(tolerance, max_steps)
     if optimizer is not None and not isinstance(optimizer, optax.GradientTransformation):
-        raise TypeError(f"`optimizer` must be such as optax.lbfgs(), but it is {optimizer!r}.")
+        raise TypeError(
+            f"`optimizer` must be an optax optimiser like optax.lbfgs(), but it is {optimizer!r}."
+        )
+    require_same_order(features, targets)
     dtype = float_dtype(features, *jax.tree.leaves(targets), prior)
     features, prior = read_rows(features, prior, dtype)
 
@@ -97,46 +95,6 @@ def solve(
     weigh_rows(Dense(features), bounds, prior, limits, Settings(), naming)  # raises if impossible
     cure = "maxent.calibrate solves this problem, in float64 with the default optimiser."
     raise not_converged(Status(solution.status.item()), solution.steps.item(), cure)
-
-
-def read_rows(features: Any, prior: Any, dtype: np.dtype) -> tuple[jax.Array, jax.Array | None]:
-    """Check and convert the features and the prior."""
-    given = as_numbers("features", features)
-    features = as_float("features", given, dtype, advice=FLOAT64_DOOR)
-    require_finite("features", features)
-    features = _targets.as_matrix("features", features)
-    if isinstance(given, np.ndarray) and given.dtype.itemsize > dtype.itemsize and given.size:
-        _warn_if_nearly_collinear(given.reshape(features.shape))
-    if prior is not None:
-        prior = as_float("prior", prior, dtype, advice=None)
-        require_weights("prior", prior, len(features))
-    return features, prior
-
-
-def _warn_if_nearly_collinear(exact: np.ndarray) -> None:
-    """A cast can keep each column's spread, and still lose that of a mix of them."""
-    n, k = exact.shape
-    frame = whiten(Dense(exact), np.full(n, 1 / n), np.ones(k, bool))
-    rounding = np.finfo(np.float32).eps * frame.size
-    lost = np.abs(rounding[:, None] * frame.basis)
-    if (
-        lost.size
-        and lost.max() > 3e-3
-        and np.all((rounding < 3e-3 * frame.spread) | (frame.spread == 0))
-    ):
-        columns = np.flatnonzero(lost.max(axis=1) > lost.max() / 10).tolist()
-        warn(
-            f"Columns {columns} of `features` are so nearly collinear that casting them to "
-            f"float32 blurs what tells them apart. {FLOAT64_DOOR}",
-            PrecisionWarning,
-        )
-
-
-def shares_of(prior: jax.Array | None, features: jax.Array) -> jax.Array:
-    if prior is None:
-        return jnp.full(len(features), 1 / len(features), features.dtype)
-    prior = prior / jax.lax.stop_gradient(prior.max())  # first, so that the sum cannot overflow
-    return prior / prior.sum()
 
 
 @jax.jit(static_argnames=("plain", "optimizer"))

@@ -49,8 +49,10 @@ class Table:
                 f"`{argument}` must be a pandas, Polars or Arrow table or a dict of columns, but "
                 f"it is {type(data).__name__}."
             )
+        self._index = None
         if not isinstance(data, Mapping):
             frame = nw.from_native(data)
+            self._index = nw.maybe_get_index(frame)
             if isinstance(frame, nw.LazyFrame):
                 raise TypeError(f"`{argument}` is lazy. Collect it first.")
             data, rows = {name: frame.get_column(name) for name in frame.columns}, len(frame)
@@ -125,6 +127,8 @@ class Table:
         else:
             column, label = name, f"`{argument}`"
         column = nw.from_native(column, series_only=True, pass_through=True)
+        if isinstance(column, nw.Series) and not is_name(name):
+            self._require_order(nw.maybe_get_index(column), label)
         if not isinstance(column, nw.Series | np.ndarray):
             values = np.asarray(column)
             # NumPy would turn a NaN or a number among strings into text.
@@ -135,6 +139,17 @@ class Table:
                 f"{column.shape}."
             )
         return column, label
+
+    def _require_order(self, index: Any, label: str) -> None:
+        """Values go by position, which must not contradict a pandas index of the same labels."""
+        ours = self._index
+        if ours is None or index is None or len(index) != len(ours) or index.equals(ours):
+            return
+        if index.isin(ours).all():
+            raise ValueError(
+                f"{label} has the index of `{self.argument}`, but in another order. Reindex it, "
+                "or pass its `.to_numpy()` to go by position."
+            )
 
 
 def is_name(value: Any) -> bool:

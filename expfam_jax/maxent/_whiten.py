@@ -12,9 +12,18 @@ from expfam_jax.optimize._factor import inverse_factor
 MAX_ROUNDS = 5
 
 
-def noise(size: Array) -> Array:
-    """The rounding of columns whose root mean square is `size`."""
-    return 8 * namespace(size).finfo(size.dtype).eps * size
+def varies(size: Array, spread: Array) -> Array:
+    """Whether columns of this size and spread are more than rounded constants."""
+    return spread > 3 * namespace(size).finfo(size.dtype).eps * size
+
+
+def noise(size: Array, spread: Array = None) -> Array:
+    """The rounding of columns derived from others. It never hides a column that `varies`."""
+    xp = namespace(size)
+    derived = 8 * xp.finfo(size.dtype).eps * size
+    if spread is None:
+        return derived
+    return xp.where(varies(size, spread), xp.minimum(derived, spread / 3), derived)
 
 
 def leeway(size: Array) -> Array:
@@ -24,7 +33,7 @@ def leeway(size: Array) -> Array:
 
 def scale(size: Array, spread: Array) -> Array:
     """The unit in which a column's misses are measured: its spread, or its size if constant."""
-    return namespace(size).where(spread > 2 * noise(size), spread, size)
+    return namespace(size).where(varies(size, spread), spread, size)
 
 
 def attainable(tolerance: Array) -> Array:
@@ -35,8 +44,10 @@ def attainable(tolerance: Array) -> Array:
 
 def slack(size: Array, spread: Array, tolerance: Array) -> Array:
     """The largest miss of each raw moment that a finished solve may show."""
-    tolerance = namespace(size).asarray(tolerance, size.dtype)
-    return 10 * attainable(tolerance) * scale(size, spread) + 10 * leeway(size)
+    xp = namespace(size)
+    solved = 10 * attainable(xp.asarray(tolerance, size.dtype)) * spread
+    # A constant's target is often its mean over many rows, with the rounding of that long sum.
+    return xp.where(varies(size, spread), solved, 1e-10 * size) + 4 * leeway(size)
 
 
 def distorted(whitener: Array) -> Array:

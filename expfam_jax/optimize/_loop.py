@@ -29,15 +29,15 @@ class Stopping(Pytree):
     Attributes:
         tolerance: On the whitened gradient, the root of gᵀH⁻¹g. Never taken below epsilon.
         gradient_tolerance: On the length of the gradient itself.
-        step_tolerance: On each entry of the Newton step, plus what `gradient_noise` leaves
-            undetermined, relative to 1 + |x|. It refuses a minimum that lies at infinity.
+        checked_elsewhere: Accept a gradient within rounding even where that leaves the whitened
+            gradient large, because the caller will judge whether x is well determined.
         gradient_noise: The rounding in each entry of the gradient that comes from the data.
         floor: A value below this proves that there is no minimum.
     """
 
     tolerance: Any = 1e-9
     gradient_tolerance: Any = float("inf")
-    step_tolerance: Any = float("inf")
+    checked_elsewhere: Any = False
     gradient_noise: Any = 0.0
     floor: Any = -float("inf")
     max_steps: Any = 200
@@ -101,7 +101,7 @@ def minimize_on_host(
             state = step(state, value_and_grad, hessian_fn, stopping, optimizer)
             if on_step is not None:
                 on_step(state.error)
-    return Minimum(state.x, Status(state.status), int(state.steps), state.whitener)
+    return Minimum(state.x, Status(int(state.status)), int(state.steps), state.whitener)
 
 
 def start(x: Array, value: Array, grad: Array, optimizer: optax.GradientTransformation) -> State:
@@ -159,18 +159,12 @@ def _judge(x: Array, grad: Array, metric: Metric, stopping: Stopping) -> tuple[A
     """Return whether x meets the tolerances, then `State.error` and `State.excess`."""
     xp = namespace(x)
     limits = xp.finfo(x.dtype)
-    white = dot(grad, metric.whitener)
-    error = xp.linalg.norm(white)
-    gain = xp.abs(metric.whitener)
-    doubt = dot(gain, dot(xp.zeros_like(x) + stopping.gradient_noise, gain))
-    short = xp.all(
-        xp.abs(dot(metric.whitener, white)) + doubt <= stopping.step_tolerance * (1 + xp.abs(x))
-    )
+    error = xp.linalg.norm(dot(grad, metric.whitener))
     small = xp.linalg.norm(grad) <= xp.maximum(stopping.gradient_tolerance, limits.eps)
-    met = (error <= xp.maximum(stopping.tolerance, limits.eps)) & short & small
+    met = (error <= xp.maximum(stopping.tolerance, limits.eps)) & small
 
     excess = xp.max(xp.abs(grad) / _rounding(x, metric.scale, stopping), initial=0).astype(x.dtype)
-    acceptable = (excess <= 1) & (error <= limits.eps**0.25) & short
+    acceptable = (excess <= 1) & ((error <= limits.eps**0.25) | stopping.checked_elsewhere)
     return met, error, xp.where(acceptable, excess, xp.inf)
 
 

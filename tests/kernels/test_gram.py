@@ -254,3 +254,9 @@ def test_a_cast_that_loses_a_columns_spread_warns():
 def test_bad_input_is_refused(arguments, error, message):
     with pytest.raises(error, match=message):
         gram(*arguments)
+
+
+def test_a_cast_that_shows_at_the_lengthscale_warns():
+    seconds = 1.7e9 + np.array([0, 50, 100, 86_400 * 30.0])
+    with pytest.warns(PrecisionWarning, match="times the lengthscale"):
+        gram(RBF(60.0), seconds)

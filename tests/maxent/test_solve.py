@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -188,6 +189,42 @@ def test_a_lossy_cast_points_to_the_float64_door(kind):
     with pytest.warns(PrecisionWarning, match="maxent.calibrate") as caught:
         maxent.solve(x, x.mean(axis=0), prior=np.ones(40), throw=False)
     assert len(caught) == 1
+
+
+def test_an_exact_column_with_a_large_offset_is_not_taken_for_a_constant():
+    narrow = FACES.astype(np.float32) + 4e6
+    np.testing.assert_allclose(maxent.solve(narrow, 4e6 + 4.5).weights, JAYNES, atol=6e-6)
+    np.testing.assert_allclose(
+        maxent.calibrate(FACES + 1e15, 1e15 + 4.5).weights, JAYNES, atol=6e-6
+    )
+    for door, column in [(maxent.solve, narrow), (maxent.calibrate, FACES + 1e15)]:
+        with pytest.raises(InfeasibleError):
+            door(column, column[-1] + 2)
+    with pytest.warns(PrecisionWarning, match="counts as constant"):
+        maxent.solve(np.float32(20240100 + 2 * FACES), 20240108)
+
+
+def test_a_member_keeps_its_digits_under_an_offset():
+    family = maxent.family(FACES.astype(np.float32) + 1e6)
+    member = family.from_natural([0.371049])
+    np.testing.assert_allclose(np.exp(member.log_prob(np.arange(6))), JAYNES, atol=6e-6)
+    np.testing.assert_allclose(member.entropy(), 1.61358, atol=6e-6)
+
+
+def test_a_float64_prior_is_scaled_before_it_is_cast():
+    s = maxent.solve(FACES, 4.5, prior=np.full(6, 1e-60))
+    np.testing.assert_allclose(s.weights, JAYNES, atol=6e-6)
+    with pytest.warns(PrecisionWarning, match=r"prior\[5\]"):
+        maxent.solve(FACES, 4.5, prior=np.r_[np.ones(5), 1e-60])
+
+
+def test_labels_in_another_order_are_refused():
+    table = pd.DataFrame({"a": FACES, "b": FACES**2})
+    for targets in (table.mean()[::-1], maxent.Sample(table[["b", "a"]])):
+        with pytest.raises(ValueError, match="one order"):
+            maxent.solve(table, targets)
+    with pytest.raises(ValueError, match=r"`prior` has the index.*another order"):
+        maxent.calibrate(table, {"a": 4}, prior=table["b"][::-1])
 
 
 @pytest.mark.quick

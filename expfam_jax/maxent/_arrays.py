@@ -1,0 +1,80 @@
+"""Checking and converting the arrays that `solve` and `family` are given."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from expfam_jax._core.arrays import as_float, as_numbers, as_weights, is_traced, require_finite
+from expfam_jax._core.errors import PrecisionWarning, warn
+from expfam_jax.maxent import _targets, _whiten
+from expfam_jax.maxent._features import Dense
+from expfam_jax.maxent._host_whiten import whiten
+
+FLOAT64_DOOR = "Use maxent.calibrate, which always works in float64, or turn on jax_enable_x64."
+
+
+def read_rows(features: Any, prior: Any, dtype: np.dtype) -> tuple[jax.Array, jax.Array | None]:
+    """Check and convert the features and the prior."""
+    given = as_numbers("features", features)
+    features = as_float("features", given, dtype, advice=FLOAT64_DOOR)
+    require_finite("features", features)
+    features = _targets.as_matrix("features", features)
+    if isinstance(given, np.ndarray) and given.dtype.itemsize > dtype.itemsize and given.size:
+        _warn_if_nearly_collinear(given.reshape(features.shape))
+    elif dtype == np.float32 and not is_traced(features):
+        _warn_if_narrow(np.asarray(features)[:: -(-len(features) // 1000)].astype(np.float64))
+    if prior is not None:
+        prior = as_weights("prior", prior, dtype, len(features))
+    return features, prior
+
+
+def require_same_order(features: Any, targets: Any) -> None:
+    """Columns go by position here, which must not contradict labels that both sides carry."""
+    rows = targets.rows if isinstance(targets, _targets.Sample) else None
+    theirs = targets.keys() if hasattr(targets, "keys") else getattr(rows, "columns", [])
+    ours, theirs = (list(map(str, labels)) for labels in (getattr(features, "columns", []), theirs))
+    if ours != theirs and set(ours) & set(theirs):
+        raise ValueError(
+            f"`features` has the columns {ours}, but `targets` has {theirs}. Put them in one "
+            "order, or use maxent.calibrate, which goes by name."
+        )
+
+
+def _warn_if_narrow(rows: np.ndarray) -> None:
+    """A column that varies only in its last bits is taken for a rounded constant."""
+    size, spread = np.abs(rows).max(axis=0).astype(np.float32), rows.std(axis=0)
+    narrow = np.flatnonzero((spread > np.spacing(size) / 4) & ~_whiten.varies(size, spread))
+    if narrow.size:
+        warn(
+            f"Column {narrow[0]} of `features` varies only in the last bits of float32, and "
+            f"counts as constant. Subtract its offset first. {FLOAT64_DOOR}",
+            PrecisionWarning,
+        )
+
+
+def _warn_if_nearly_collinear(exact: np.ndarray) -> None:
+    """A cast can keep each column's spread, and still lose that of a mix of them."""
+    n, k = exact.shape
+    frame = whiten(Dense(exact), np.full(n, 1 / n), np.ones(k, bool))
+    rounding = np.finfo(np.float32).eps * frame.size
+    lost = np.abs(rounding[:, None] * frame.basis)
+    if (
+        lost.size
+        and lost.max() > 3e-3
+        and np.all((rounding < 3e-3 * frame.spread) | (frame.spread == 0))
+    ):
+        columns = np.flatnonzero(lost.max(axis=1) > lost.max() / 10).tolist()
+        warn(
+            f"Columns {columns} of `features` are so nearly collinear that casting them to "
+            f"float32 blurs what tells them apart. {FLOAT64_DOOR}",
+            PrecisionWarning,
+        )
+
+
+def shares_of(prior: jax.Array | None, features: jax.Array) -> jax.Array:
+    if prior is None:
+        return jnp.full(len(features), 1 / len(features), features.dtype)
+    prior = prior / jax.lax.stop_gradient(prior.max())  # first, so that the sum cannot overflow
+    return prior / prior.sum()
