@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from expfam_jax.maxent._features import Index
+from expfam_jax.maxent._features import Dense, Features, Index
 
 # Factors share one code while the table of their joint cells stays in cache.
 _JOINT_CELLS = 2**16 - 1
@@ -191,6 +191,39 @@ class Mixed:
         out = np.empty((len(self.is_dense), *dense.shape[1:]))
         out[self.is_dense], out[~self.is_dense] = dense, coded
         return out
+
+
+@dataclass(frozen=True, eq=False)
+class Shifted:
+    """Mixed features less an `offset` on their dense columns."""
+
+    features: Features
+    offset: np.ndarray
+
+    @classmethod
+    def of(cls, features: Features) -> "Shifted | None":
+        """None unless a dense column beside some factors lies far from zero, as a timestamp does.
+
+        Whitening each block would cope with that too, but would make the factors dense.
+        """
+        first = features.take(slice(0, 1000)) if features.width < features.shape[1] else None
+        if not isinstance(first, Mixed):
+            return None
+        low, high = first.extent()
+        far = first.is_dense & (low < high) & (np.abs(low) > 1e3 * (high - low))
+        return cls(features, np.where(far, low, 0)) if far.any() else None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.features.shape
+
+    @property
+    def width(self) -> int:
+        return self.features.width
+
+    def take(self, rows: Index) -> Mixed:
+        block = cast(Mixed, self.features.take(rows))
+        return replace(block, dense=Dense(block.dense.values - self.offset[block.is_dense]))
 
 
 @dataclass(frozen=True, eq=False)

@@ -101,6 +101,16 @@ def _closest(problem: Problem, scale: np.ndarray, settings: Settings) -> Fit:
     return fit
 
 
+def _distinct_rows(problem: Problem, columns: np.ndarray, fit: Fit) -> Problem:
+    """Merge the rows that agree in `columns`. For a few factors that leaves only their cells."""
+    mix = columns * np.random.default_rng(0).uniform(1, 2, len(columns)) / fit.scale
+    keys = _passes.scores(problem.features, fit.centre, mix)
+    _, first, cell = np.unique(keys, return_index=True, return_inverse=True)
+    if 2 * len(first) > problem.rows:
+        return problem
+    return replace(problem.on_rows(first), prior=np.bincount(cell, problem.shares))
+
+
 def _irreducible(
     problem: Problem, certificate: np.ndarray, groups: np.ndarray, fit: Fit, settings: Settings
 ) -> np.ndarray:
@@ -110,14 +120,17 @@ def _irreducible(
     prefix is needed. Bisection finds it, so the solves grow with the conflict and not with k.
     """
 
+    small = _distinct_rows(problem, np.isin(groups, groups[certificate != 0]), fit)
+
     def refute(chosen: list[int]) -> np.ndarray | None:
-        part = problem.with_only(np.isin(groups, chosen))
-        trial = attempt(part, settings)
+        columns = np.isin(groups, chosen)
+        trial = attempt(small.with_only(columns), settings)
         if trial.status == Status.OK:
             return None
-        found = checked(part, trial.multipliers, fit)
+        found = checked(problem.with_only(columns), trial.multipliers, fit)
         if found is None:
-            found = checked(part, _closest(part, fit.scale, settings).multipliers, fit)
+            closest = _closest(small.with_only(columns), fit.scale, settings)
+            found = checked(problem.with_only(columns), closest.multipliers, fit)
         return found
 
     parts = np.bincount(groups, np.abs(certificate) * fit.scale)

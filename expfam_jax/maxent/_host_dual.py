@@ -6,6 +6,7 @@ from expfam_jax._core.blocks import reduce_blocks
 from expfam_jax.maxent import _passes
 from expfam_jax.maxent._dual import Dual, Tally
 from expfam_jax.maxent._features import Features, Projected
+from expfam_jax.maxent._host_whiten import Frame
 
 # A Hessian asked for again after a move this short, in standard deviations, has barely changed.
 # Then it was the sample that fell short, and from there on all rows are used.
@@ -17,7 +18,7 @@ class HostDual:
 
     Args:
         base: The rows' scores at x = 0, or None if they are zero.
-        delicate: Whether to whiten each block, or (the quick way) only the sums over them.
+        frame: Says whether to whiten each block, or (the quick way) only the sums over them.
         white: Whether the Hessian at x = 0 is known to be the identity.
     """
 
@@ -29,12 +30,15 @@ class HostDual:
         log_prior: np.ndarray | float,
         base: np.ndarray | None,
         *,
-        delicate: bool,
+        frame: Frame,
         white: bool,
     ) -> None:
         self.dual, self._log_prior, self._base = dual, log_prior, base
         self._features, self._centre, self._basis = features, centre, dual.basis
-        if delicate:
+        self._given = features
+        if frame.shifted is not None:
+            self._features, self._centre = frame.shifted, centre - frame.shifted.offset
+        elif frame.delicate:
             self._features = _passes.kept(Projected(features, centre, dual.basis))
             self._centre, self._basis = np.zeros(dual.basis.shape[1]), np.eye(dual.basis.shape[1])
         self._scores, self._weights = np.empty((2, features.shape[0]))
@@ -82,7 +86,9 @@ class HostDual:
         return self._scores, self._weights
 
     def raw_moments(self, x: np.ndarray) -> np.ndarray:
-        """Fᵀw at x; only without `delicate`."""
+        """Fᵀw at x."""
+        if self._features is not self._given:
+            return _passes.total(self._given, self.rows(x)[1]) / self._weights.sum()
         tally = self._visit(x)
         return tally.moment / tally.mass
 

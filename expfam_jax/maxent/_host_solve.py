@@ -145,17 +145,12 @@ class _Rounds:
 
     def _round(self, renewed: bool) -> bool:
         """Minimise in these coordinates, and return whether the weights have outgrown them."""
-        problem, dual, settings, delicate = (
-            self.problem,
-            self.dual,
-            self.settings,
-            self.frame.delicate,
-        )
+        problem, dual, settings = self.problem, self.dual, self.settings
         plain = dual.penalty is None and not dual.link.intercepts
         white = plain and self.scores is None and problem.prior is None
         objective = HostDual(
             dual, problem.features, self.centre, self.log_prior, self.scores,
-            delicate=delicate, white=white,
+            frame=self.frame, white=white,
         )  # fmt: skip
         origin = np.zeros(dual.size)
         noise = _whiten.leeway(self.frame.size) @ np.abs(dual.padded_basis())
@@ -177,9 +172,5 @@ class _Rounds:
         self.scores, self.weights = objective.rows(result.x)
         if dual.link.intercepts:  # the intercept normalises only to within the tolerance
             self.weights /= self.weights.sum()
-        self.moments = (
-            _passes.total(problem.features, self.weights)
-            if delicate
-            else objective.raw_moments(result.x)
-        )
+        self.moments = objective.raw_moments(result.x)
         return bool(_whiten.distorted(result.whitener))

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from expfam_jax.maxent import _passes, _whiten
+from expfam_jax.maxent._coded import Shifted
 from expfam_jax.maxent._features import Features, Projected
 
 # The most that a whitened coordinate may magnify rounding, for W to be applied after the sums.
@@ -23,10 +24,14 @@ class Frame(NamedTuple):
     """Each column's root mean square."""
     spread: np.ndarray
     """Each column's standard deviation."""
+    shifted: Shifted | None = None
+    """The features to sum over in place of the given ones."""
 
     @property
     def delicate(self) -> bool:
         """Whether each block must be centred and whitened before it is summed."""
+        if self.shifted is not None:
+            return False
         gain = np.linalg.norm(self.size[:, None] * self.basis, axis=0)
         extreme = np.any((self.size < _TINY) | (self.size > 1 / _TINY))
         return bool(extreme or gain.max(initial=0) > 2 * _GAIN)
@@ -58,7 +63,12 @@ def whiten(
             frame = _from_gram(*drawn, columns, *extra)
             if frame is not None and not frame.null.size:
                 return frame
-        frame = _from_gram(features, weights, columns, *extra)
+        shifted = Shifted.of(features)
+        frame = _from_gram(shifted or features, weights, columns, *extra)
+        if frame is not None and shifted is not None:
+            frame = frame._replace(size=frame.size + np.abs(shifted.offset), shifted=shifted)
+            if np.abs(_whiten.noise(frame.size)[:, None] * frame.basis).max(initial=0) > 0.01:
+                frame = None  # some direction may be no more than the offset's rounding
         if frame is not None and (
             not frame.null.size or (quick and _flat(features, weights, frame))
         ):

@@ -123,3 +123,15 @@ def test_soft_targets_are_never_part_of_a_conflict():
     x = np.c_[FACES, FACES**2, FACES**3]
     error = refusal(x, [3.5, 12.0, maxent.Soft(500.0, 1.0)])
     assert error.constraints == [0, 1]
+
+
+def test_nested_margins_that_disagree_over_many_rows():
+    rng = np.random.default_rng(0)
+    town = rng.integers(0, 12, 30_000)
+    table = {"town": town, "county": town // 3, "sex": rng.integers(0, 2, 30_000)}
+    towns, counties = dict.fromkeys(range(12), 100), {0: 310, 1: 290, 2: 300, 3: 300}
+    error = refusal(table, {"sex": {0: 600, 1: 600}, "town": towns, "county": counties})
+    assert error.constraints == ["town", "county"]
+    dummies = np.c_[np.eye(12), np.eye(4)[np.arange(12) // 3]]
+    shares = np.array([*towns.values(), *counties.values()]) / 1200
+    assert np.all((dummies - shares) @ error.certificate[2:] < 0)

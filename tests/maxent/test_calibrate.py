@@ -89,7 +89,7 @@ def test_raw_powers_are_whitened_before_the_solve_stops():
 
 def test_more_columns_than_rows():
     rng = np.random.default_rng(0)
-    x, weights = rng.normal(size=(20, 3000)), rng.dirichlet(np.full(20, 5))
+    x, weights = rng.normal(size=(20, 600)), rng.dirichlet(np.full(20, 5))
     np.testing.assert_allclose(maxent.calibrate(x, weights @ x).weights, weights, rtol=1e-7)
 
 

@@ -223,3 +223,12 @@ def test_the_short_cut_for_margins_agrees_with_newton(kind):
     np.testing.assert_allclose(swept.weigh(table, prior=prior), weights, rtol=1e-6)
     report = swept.balance_table()
     np.testing.assert_allclose(report["after"], report["target"], atol=1e-9)
+
+
+def test_a_timestamp_beside_factors_leaves_them_sparse(monkeypatch):
+    seconds = 1.7e9 + 10.0 * COLUMNS["age"]
+    expected = maxent.calibrate(COLUMNS, MARGINS | {"age": 50}).weights
+    monkeypatch.delattr("expfam_jax.maxent._features.Projected.take")
+    c = maxent.calibrate(COLUMNS | {"t": seconds}, MARGINS | {"t": 1.7e9 + 500})
+    np.testing.assert_allclose(c.weights, expected, rtol=1e-8)
+    assert c.mean("age").standard_error < 1e-7
