@@ -1,6 +1,5 @@
 """`balance`: entropy balancing of treatment arms."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,14 +9,17 @@ import numpy as np
 from expfam_jax._core.arrays import require
 from expfam_jax._core.errors import ConvergenceError
 from expfam_jax.maxent import _passes, _report, _targets
+from expfam_jax.maxent._covariates import centred, expand
 from expfam_jax.maxent._effects import Arm, Balance
 from expfam_jax.maxent._failure import require_reachable
 from expfam_jax.maxent._features import Subset
 from expfam_jax.maxent._penalty import Bounds
 from expfam_jax.maxent._problem import Settings
-from expfam_jax.maxent._tables import Levels, Table, is_name, near_match, some
-from expfam_jax.maxent._terms import Term, features_of, naming_of
+from expfam_jax.maxent._tables import Table, is_name, near_match, some
+from expfam_jax.maxent._terms import features_of, naming_of
 from expfam_jax.maxent._weighting import weigh_rows
+
+_CURE = "Merge levels, drop a covariate, allow a miss with `within`, or choose another estimand"
 
 
 def balance(
@@ -72,8 +74,7 @@ def balance(
     covariates = _as_list(covariates)
     if is_name(treatment) and treatment in covariates:
         raise ValueError(f"`covariates` must not include the treatment, {treatment!r}.")
-    terms, known = _terms(table, covariates, _as_list(categorical), moments, interactions)
-    features, naming = features_of(table, terms, known), naming_of(terms)
+    terms, known = expand(table, covariates, _as_list(categorical), moments, interactions)
 
     design = table.weights(prior, "prior")
     base = np.ones(table.rows) if design is None else design
@@ -84,6 +85,8 @@ def balance(
     fixed = {"att": [treated], "atc": [control], "ate": []}[estimand]
     reference = base * (arms.codes == arms.names.index(fixed[0])) if fixed else base
     reference = reference / reference.sum()
+    terms = centred(terms, table, reference)
+    features, naming = features_of(table, terms, known), naming_of(terms)
     target = _passes.mean(features, reference)
     scale = _passes.spread(features)
     bounds = Bounds(target - width * scale, target + width * scale, np.zeros_like(target))
@@ -98,7 +101,7 @@ def balance(
                 _passes.kept(Subset(features, rows)),
                 None if design is None else design[rows],
             )
-            where = naming._replace(rows=f"the {len(rows):,} rows of arm {name!r}")
+            where = naming._replace(rows=f"the {len(rows):,} rows of arm {name!r}", cure=_CURE)
             try:
                 weighting = weigh_rows(
                     part, bounds, shares, ratio_bounds, replace(settings, on_step=on_step), where
@@ -138,45 +141,6 @@ def _control_of(arms: list[Any], estimand: str, treated: Any, control: Any) -> A
     if control is None and estimand == "atc":
         raise ValueError(f"The ATC needs `control`, to choose among the arms {some(arms)}.")
     return control
-
-
-def _terms(
-    table: Table, covariates: list[Any], categorical: list[Any], moments: Any, interactions: Any
-) -> tuple[list[Term], dict[Any, Levels]]:
-    if not isinstance(moments, int | np.integer) or moments < 1:
-        raise ValueError(f"`moments` must be a positive integer, but it is {moments!r}.")
-    if strays := [name for name in categorical if name not in covariates]:
-        raise ValueError(f"`categorical` names {some(strays)}. Add them to `covariates`.")
-    known: dict[Any, Levels] = {}
-
-    def is_factor(name: Any) -> bool:
-        return name in categorical or not table.is_numeric(name)
-
-    def term(names: Sequence[Any], label: Any) -> Term:
-        factors = tuple(dict.fromkeys(filter(is_factor, names)))
-        numeric = tuple(name for name in names if name not in factors)
-        if not factors:
-            return Term(label, numeric)
-        key = factors[0] if len(factors) == 1 else factors
-        if key not in known:
-            known[key] = table.levels(key)
-        return Term(label, numeric, key, tuple(known[key].names))
-
-    terms = [term([name], name) for name in covariates]
-    for name in covariates if moments > 1 else ():
-        if not is_factor(name):
-            values = table.numbers(name)
-            # The powers of a column with two values say nothing that its mean does not.
-            if np.any((values != values.min()) & (values != values.max())):
-                terms += [term([name] * p, f"{name}^{p}") for p in range(2, moments + 1)]
-    products = itertools.combinations(covariates, 2) if interactions is True else interactions or ()
-    for names in products:
-        if not isinstance(names, tuple | list) or len(names) < 2:
-            raise ValueError(
-                f"`interactions` must be True or a list of tuples of columns, but holds {names!r}."
-            )
-        terms.append(term(names, "*".join(map(str, names))))
-    return terms, known
 
 
 def _as_list(names: Any) -> list[Any]:

@@ -172,16 +172,18 @@ class Calibration:
         values = self._table.numbers(outcome, "outcome").astype(np.float64)
 
         def one(member: Any, name: Any) -> tuple[float, float]:
-            weights = self.weights * member
+            weights, unknown = self.weights * member, 0.0
             if size is not None:
                 estimate, change = size * (weights @ values), size * member * values
             elif weights.any():
                 estimate = weights @ values / weights.sum()
                 change = member * (values - estimate) / weights.sum()
+                what = "The sample" if by is None else f"Group {name!r}"
+                unknown = design.unless_single(np.flatnonzero(weights), what)
             else:
                 raise ValueError(f"Group {name!r} of `by` has no weight, and so no mean.")
             residuals, _, passed_on = self._regression.fit(change)
-            return estimate, design.variance(self.weights * residuals) + passed_on
+            return estimate, design.variance(self.weights * residuals) + passed_on + unknown
 
         if by is None:
             return grouped(None, [one(True, None)])

@@ -47,7 +47,10 @@ def find_conflict(
     if len(set(groups[certificate != 0])) < np.count_nonzero(certificate):
         certificate = _irreducible(problem, certificate, np.arange(len(groups)), failed, settings)
     certificate = certificate / np.abs(certificate).max()
-    return Conflict(certificate, np.flatnonzero(certificate).tolist(), closest.moments)
+    nearest = closest.moments
+    if problem.ratio_bounds is not None:  # those weights keep the bounds only to a tolerance
+        nearest = nearest + 1e-4 * (_passes.total(problem.features, problem.shares) - nearest)
+    return Conflict(certificate, np.flatnonzero(certificate).tolist(), nearest)
 
 
 def checked(problem: Problem, direction: np.ndarray, fit: Fit) -> np.ndarray | None:

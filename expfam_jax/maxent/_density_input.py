@@ -49,9 +49,7 @@ def read_request(features: Any, targets: Any, support: Any) -> Request:
             return array_bounds(targets, k, as_float64)
         rows = statistic(points)
         require_features(rows, points, "Drop that point from `targets`, or change the feature.")
-        return array_bounds(
-            Sample(rows, weights=targets.weights, columns=targets.columns), k, as_float64
-        )
+        return array_bounds(Sample(rows, weights=targets.weights), k, as_float64)
 
     bounds = bounds_for(statistic)
     lower, upper, error = bounds
@@ -115,6 +113,8 @@ def _read_support(support: Any) -> np.ndarray:
 
 
 def _read_points(sample: Sample, box: np.ndarray) -> np.ndarray:
+    if sample.columns is not None:
+        raise ValueError("`columns` is for calibrate. Pass `Sample` just the points' columns.")
     points = as_float64("targets.rows", sample.rows)
     allowed = [(), (1,)] if len(box) == 1 else [(len(box),)]
     if not (points.ndim and len(points) and points.shape[1:] in allowed):

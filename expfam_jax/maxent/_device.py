@@ -165,7 +165,8 @@ def _verdict(end: Progress, centred: jax.Array, tolerance: jax.Array) -> jax.Arr
     first, penalty = end.first, end.dual.penalty
     aim = 0 if penalty is None else penalty.aim(end.dual.multipliers)
     miss = aim - sum_rows(end.weights, centred) / end.weights.sum()
-    met = jnp.all(jnp.abs(miss) <= _whiten.slack(first.size, first.spread, tolerance))
+    spread = jnp.hypot(first.spread, 0 if penalty is None else penalty.bounds.standard_error)
+    met = jnp.all(jnp.abs(miss) <= _whiten.slack(first.size, spread, tolerance))
     torn = jnp.abs(dot(miss, first.null)) > dot(_whiten.leeway(first.size), jnp.abs(first.null))
     failure = jnp.where(torn.any(), Status.INFEASIBLE, Status.STALLED)
     return jnp.where((end.status == Status.OK) & ~met, failure, end.status).astype(jnp.int32)

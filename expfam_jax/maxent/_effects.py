@@ -150,7 +150,7 @@ class Balance:
     ) -> Estimate:
         """The weighted mean of `outcome` in each arm, with standard errors as in `effect`."""
         design, values = Design(self._table, cluster, strata, fpc), self._outcome(outcome)
-        means = (self._linearised(values, name) for name in self.arms)
+        means = (self._linearised(values, name, design) for name in self.arms)
         return grouped(self.arms, [(mean, design.variance(terms)) for mean, terms in means])
 
     def weigh(self, rows: Any, *, treatment: Any = None, prior: Any = None) -> np.ndarray:
@@ -208,12 +208,16 @@ class Balance:
         self, outcome: Any, pairs: list[tuple[Any, Any]], design: Design
     ) -> list[tuple[float, float]]:
         values = self._outcome(outcome)
-        arms = {name: self._linearised(values, name) for name in set(itertools.chain(*pairs))}
+        arms = {
+            name: self._linearised(values, name, design) for name in set(itertools.chain(*pairs))
+        }
         return [
             (arms[a][0] - arms[b][0], design.variance(arms[a][1] - arms[b][1])) for a, b in pairs
         ]
 
-    def _linearised(self, values: np.ndarray, name: Any) -> tuple[float, np.ndarray]:
+    def _linearised(
+        self, values: np.ndarray, name: Any, design: Design
+    ) -> tuple[float, np.ndarray]:
         """An arm's mean, and each row's share of its error."""
         rows = self._arms[name].rows
         weights, terms = self.weights[rows], np.zeros(len(values))
@@ -223,5 +227,7 @@ class Balance:
             residuals, coefficients, _ = self._regressions[name].fit(values[rows])
             # The rows that set the targets move the mean along the regression.
             terms = self._reference * _passes.scores(self._features, self._target, coefficients)
-        terms[rows] += weights * residuals
+        terms[rows] += weights * residuals + design.unless_single(
+            rows[weights > 0], f"Arm {name!r}"
+        )
         return mean, terms

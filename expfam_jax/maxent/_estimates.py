@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from expfam_jax._core.errors import warn
 from expfam_jax.maxent import _passes
 from expfam_jax.maxent._features import Projected
 from expfam_jax.maxent._host_whiten import whiten
@@ -119,6 +120,15 @@ class Design:
                 "is unknown. Merge it with a similar stratum, or use smaller clusters."
             )
         self._factor = left * self._drawn / np.maximum(self._drawn - 1, 1)
+
+    def unless_single(self, rows: np.ndarray, what: str) -> float:
+        """Zero; or NaN, with a warning, if these rows lie in one unit and so show no variance."""
+        units = rows if self._units is None else self._units[rows]
+        if units.min() < units.max() or self._factor[self._strata[units[0]]] == 0:
+            return 0.0
+        unit = "row" if self._units is None else "cluster"
+        warn(f"{what} has its weight in a single {unit}, so the standard error is unknown (NaN).")
+        return np.nan
 
     def variance(self, terms: np.ndarray) -> float:
         """Of the sum of one term per row."""

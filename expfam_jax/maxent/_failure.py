@@ -23,6 +23,7 @@ class Naming(NamedTuple):
     as_targets: Callable[[np.ndarray], Any] = np.array
     """Puts moments in the form in which the targets were given."""
     rows: str = "these rows"
+    cure: str = "Loosen or drop a target named here"
 
     @classmethod
     def by_index(cls, k: int) -> "Naming":
@@ -38,7 +39,10 @@ def explain(problem: Problem, fit: Fit, settings: Settings, naming: Naming) -> E
         miss = np.abs(problem.bounds.nearest(fit.moments) - fit.moments) / fit.scale
         j = int(np.argmax(np.where(problem.hard, miss, 0)))
         worst = f"The worst miss is {miss[j]:.2g} standard deviations, in {naming.labels[j]}."
-        return not_converged(fit.status, fit.steps, f"{worst} Loosen `tolerance` to accept less.")
+        advice = f"{worst} Loosen `tolerance` to accept less."
+        if problem.bounds.standard_error.any():
+            advice = "Soft targets that conflict may need larger standard errors."
+        return not_converged(fit.status, fit.steps, advice)
     return InfeasibleError(
         _describe(problem, conflict, naming),
         certificate=conflict.certificate,
@@ -82,18 +86,19 @@ def _describe(problem: Problem, conflict: Conflict, naming: Naming) -> str:
     start = f"No weights on {naming.rows}{' within `ratio_bounds`' * bounded} can meet the"
     if len(columns) == 1:
         low, high = (side[columns[0]] for side in _passes.extent(problem.features))
-        text = (
-            f"{start} target for {demand(columns[0])}; its values range from {low:.10g} to "
-            f"{high:.10g}. Change or drop that target"
-        )
+        text = f"{start} target for {demand(columns[0])}"
+        if low == high:
+            text += f": it is {low:.10g} in all of those rows"
+        elif not low <= edge[columns[0]] <= high:
+            text += f": its values range from {low:.10g} to {high:.10g}"
     else:
         text = (
             f"{start} targets for {_listing(columns, demand)} together, though they can meet all "
-            "but any one of them. Loosen or drop one of these"
+            "but any one of them"
         )
     return (
-        f"{text}{', or widen `ratio_bounds`' * bounded}. The nearest targets that can be met have "
-        f"{_listing(columns, offer)}; the error's `nearest` holds them all."
+        f"{text}. {naming.cure}{', or widen `ratio_bounds`' * bounded}. The nearest targets that "
+        f"can be met have {_listing(columns, offer)}; the error's `nearest` holds them all."
     )
 
 

@@ -126,7 +126,8 @@ class _Rounds:
         # The solve never looks along the null directions, so check the raw moments too.
         miss = np.where(problem.constrained, aim - self.moments, 0)
         size = np.maximum(first.size, self.frame.size)
-        allowed = _whiten.slack(size, first.spread, self.settings.tolerance)
+        spread = np.hypot(first.spread, problem.bounds.standard_error)
+        allowed = _whiten.slack(size, spread, self.settings.tolerance)
         if status == Status.OK and not np.all(np.abs(miss) <= allowed):
             status, along = Status.STALLED, miss @ first.null
             if np.any(np.abs(along) > _whiten.leeway(first.size) @ np.abs(first.null)):

@@ -1,6 +1,7 @@
 """Reading a table's targets: means, totals and margins by name, or another table's rows."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -59,10 +60,10 @@ def read_targets(
         bounds = array_bounds(targets, len(terms), as_float64, population)
         return Request(terms, features_of(table, terms), bounds, population, [1.0] * len(terms))
 
-    targets = dict(targets.items())
+    targets = _as_dict("targets", targets)
     margins = {key: cells for key, t in targets.items() if (cells := _cells(key, t)) is not None}
-    totals = _totals(margins, rescale)
-    counted = [total for total in totals.values() if not _is_shares(total)]
+    totals = _totals(margins, rescale, table.rows, population)
+    counted = [total for total in totals.values() if not _is_shares(total, table.rows)]
     if population is None and counted:
         population = counted[0]
 
@@ -85,6 +86,14 @@ def read_targets(
     return Request(terms, features_of(table, terms, known), bounds, population, units)
 
 
+def _as_dict(name: str, mapping: Any) -> dict[Any, Any]:
+    """A pandas Series may repeat a label, of which a dict would keep only the last."""
+    pairs = list(mapping.items())
+    if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
+        raise ValueError(f"`{name}` has {some(repeated)} more than once. Give each one entry.")
+    return dict(pairs)
+
+
 def _cells(key: Any, target: Any) -> dict[Any, Bounds] | None:
     """A margin's bounds by level, in its own units; None if the target is not a margin."""
     name = f"targets[{key!r}]"
@@ -92,8 +101,8 @@ def _cells(key: Any, target: Any) -> dict[Any, Bounds] | None:
         target = target.value
     if isinstance(target, Within | Soft) and hasattr(target.target, "items"):
         width = target.tolerance if isinstance(target, Within) else target.standard_error
-        levels = dict(target.target.items())
-        widths = dict(width.items()) if hasattr(width, "items") else dict.fromkeys(levels, width)
+        levels = _as_dict(name, target.target)
+        widths = _as_dict(name, width) if hasattr(width, "items") else dict.fromkeys(levels, width)
         if widths.keys() != levels.keys():
             odd = some(list(widths.keys() ^ levels.keys()))
             raise ValueError(
@@ -103,7 +112,7 @@ def _cells(key: Any, target: Any) -> dict[Any, Bounds] | None:
     if not hasattr(target, "items"):
         return None
     cells = {}
-    for level, value in target.items():
+    for level, value in _as_dict(name, target).items():
         if (
             isinstance(key, tuple)
             and len(key) > 1
@@ -128,7 +137,9 @@ class _Open(Bounds):
     """The bounds of a level that was given as an `Interval`."""
 
 
-def _totals(margins: dict[Any, dict[Any, Bounds]], rescale: bool) -> dict[Any, float]:
+def _totals(
+    margins: dict[Any, dict[Any, Bounds]], rescale: bool, rows: int, population: float | None
+) -> dict[Any, float]:
     """What each margin adds up to, once that is known to be consistent."""
     totals = {
         key: math.fsum((cell.lower + cell.upper) / 2 for cell in cells.values())
@@ -144,26 +155,34 @@ def _totals(margins: dict[Any, dict[Any, Bounds]], rescale: bool) -> dict[Any, f
         if not all(math.isclose(total, first, rel_tol=_SAME) for total in totals.values()):
             listed = ", ".join(f"{key!r} adds up to {total:.12g}" for key, total in totals.items())
             raise ValueError(f"All margins must have the same total, but {listed}. {cure}")
-        if _is_shares(first) and not any(math.isclose(first, w, rel_tol=_SAME) for w in (1, 100)):
+        if _is_shares(first, rows) and not any(
+            math.isclose(first, w, rel_tol=_SAME) for w in (1, 100)
+        ):
             raise ValueError(
                 f"The margins {some(list(totals))} add up to {first:.12g}, but shares must add up "
                 f"to 1 and percentages to 100. {cure}"
             )
-    for key in margins.keys() - totals.keys():
-        if not totals and any(
-            cell.lower > 1 or 1 < cell.upper < np.inf for cell in margins[key].values()
-        ):
-            raise ValueError(
-                f"`targets[{key!r}]` holds intervals, so its total is unknown. Give it as shares, "
-                "or add a margin without intervals in the same units."
-            )
-    return {key: totals.get(key, first) for key in margins}
+    if totals:
+        return {key: totals.get(key, first) for key in margins}
+    return {key: _total_of_intervals(key, cells, population) for key, cells in margins.items()}
 
 
-def _is_shares(total: float) -> bool:
+def _total_of_intervals(key: Any, cells: dict[Any, Bounds], population: float | None) -> float:
+    """Shares if no limit is above one; counts of the population if they cannot be percentages."""
+    if not any(cell.lower > 1 or 1 < cell.upper < np.inf for cell in cells.values()):
+        return 1.0
+    if population is not None and sum(max(cell.lower, 0) for cell in cells.values()) > 100:
+        return population
+    raise ValueError(
+        f"`targets[{key!r}]` holds intervals, so its total is unknown. Give it as shares, or add "
+        "a margin without intervals in the same units."
+    )
+
+
+def _is_shares(total: float, rows: int) -> bool:
     """Whether a margin with this total is in shares or percentages, rounded or not."""
-    near_hundred = abs(total - 100) < 1 - 1e-9 or (abs(total - 100) < 3 and total % 1 > 1e-9)
-    return total < 1.5 or near_hundred
+    could_be_counts = abs(total - round(total)) < 1e-9 and round(total) != 100 and total >= rows
+    return total < 1.5 or (abs(total - 100) < 3 and not could_be_counts)
 
 
 def _require_levels(key: Any, cells: dict[Any, Bounds], found: Levels) -> None:
@@ -172,6 +191,8 @@ def _require_levels(key: Any, cells: dict[Any, Bounds], found: Levels) -> None:
     if absent:
         spare = [name for name in found.names if name not in cells]
         advice = near_match(absent[0], spare) if spare else "Merge it with another level."
+        if isinstance(absent[0], tuple) and absent[0][::-1] in present:
+            advice = "The levels in a key must be in the order of the columns."
         raise ValueError(f"`targets[{key!r}]` has levels that no row has: {some(absent)}. {advice}")
 
 

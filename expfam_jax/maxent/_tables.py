@@ -104,6 +104,8 @@ class Table:
 
     def levels(self, name: Any, argument: str = "") -> Levels:
         """A column as codes; a tuple of names that is not itself a name crosses those columns."""
+        if isinstance(name, list) and len(name) != self.rows and all(map(is_name, name)):
+            name = tuple(name) if set(name) <= set(self._columns) else name
         if isinstance(name, tuple) and name not in self._columns:
             return _crossed([self.levels(part, argument) for part in name])
         column, label = self._find(name, argument)

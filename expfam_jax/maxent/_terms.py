@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,8 @@ class Term(NamedTuple):
     numeric: tuple[Any, ...] = ()
     factor: Any = None
     levels: tuple[Any, ...] = ()
+    origins: tuple[float, ...] = ()
+    """What is subtracted from each numeric column first, if anything."""
 
     @property
     def labels(self) -> list[str]:
@@ -35,13 +38,13 @@ class Term(NamedTuple):
 
 
 class _Product:
-    """A product of columns, formed only for the rows asked for."""
+    """A product of columns less their origins, formed only for the rows asked for."""
 
-    def __init__(self, columns: Sequence[np.ndarray]) -> None:
-        self._columns = columns
+    def __init__(self, columns: Sequence[np.ndarray], origins: Sequence[float]) -> None:
+        self._parts: list[Any] = list(zip_longest(columns, origins, fillvalue=0.0))
 
-    def __getitem__(self, rows: Index) -> np.ndarray:
-        return math.prod(np.asarray(c[rows], np.float64) for c in self._columns)  # type: ignore[return-value]
+    def __getitem__(self, rows: Index) -> Any:
+        return math.prod(np.asarray(column[rows], np.float64) - at for column, at in self._parts)
 
 
 def naming_of(terms: Sequence[Term]) -> Naming:
@@ -58,7 +61,9 @@ def features_of(
     dense, factors, is_dense = list[Any](), [], []
     for term in terms:
         columns = [numbers[name] for name in term.numeric]
-        values = None if not columns else columns[0] if len(columns) == 1 else _Product(columns)
+        values: Any = columns[0] if columns else None
+        if len(columns) > 1 or term.origins:
+            values = _Product(columns, term.origins)
         if term.factor is None:
             dense.append(values)
         else:
@@ -83,7 +88,7 @@ def _recode(found: Levels, term: Term, table: Table) -> np.ndarray:
         advice = near_match(strays[0], spare) if spare else ""
         raise ValueError(
             f"Column {term.factor!r} of `{table.argument}` has levels with no target: "
-            f"{some(strays)} (first in row {row}). Give each a target, which may be zero, or "
-            f"recode it. {advice}".rstrip()
+            f"{some(strays)} (first in row {row}). Recode or drop those rows, or in a margin "
+            f"give each level a target, which may be zero. {advice}".rstrip()
         )
     return renumbered(found.codes, [position[name] for name in found.names])

@@ -35,12 +35,23 @@ def density(
         if data is not None:
             ax.plot(*data.T, ".", color="0.5", markersize=3, zorder=0)
         return ax
-    ends = np.asarray(result.quantile([1e-4, 1 - 1e-4]))
+    # Heavy tails and poles must not squeeze the bulk out of sight.
+    first, low, high, last = result.quantile([1e-4, 0.05, 0.95, 1 - 1e-4])
     if data is not None:
-        ends = np.array([min(ends[0], data.min()), max(ends[1], data.max())])
-        ax.hist(data, bins, density=True, color="0.8", label="data")
-    x = np.linspace(ends[0], ends[1], 600)
-    ax.plot(x, np.exp(result.log_prob(x)), label="maximum entropy")
+        first, last = min(first, data.min()), max(last, data.max())
+    first, last = max(first, low - (high - low)), min(last, high + (high - low))
+    tallest = np.exp(result.log_prob(result.quantile(np.linspace(0.1, 0.9, 81)))).max()
+    if data is not None:
+        shown = data[(data >= first) & (data <= last)]
+        counts, edges = np.histogram(shown, bins) if shown.size else (np.zeros(1), [first, last])
+        heights, hidden = counts / np.diff(edges) / len(data), len(data) - len(shown)
+        label = f"data ({hidden:,} beyond the axis)" if hidden else "data"
+        ax.stairs(heights, edges, fill=True, color="0.8", label=label)
+        tallest = max(tallest, heights.max())
+    x = np.linspace(first, last, 600)
+    curve = np.exp(result.log_prob(x))
+    ax.plot(x, curve, label="maximum entropy")
+    ax.set_ylim(0, 1.05 * np.clip(curve.max(), tallest, 1.5 * tallest))
     ax.set_ylabel("density")
     ax.legend()
     return ax

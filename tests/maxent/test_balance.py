@@ -33,8 +33,12 @@ def test_every_arm_gets_the_moments_and_no_more(estimand, reference):
         moments=2, interactions=True, prior="q",
     )  # fmt: skip
     dummies, (x, z) = pd.get_dummies(table["g"]).to_numpy(float), table[["x", "z"]].to_numpy().T
-    terms = np.c_[x, dummies, z, x**2, z**2, dummies * x[:, None], x * z, dummies * z[:, None]]
-    target = np.average(terms, axis=0, weights=table["q"] * table["arm"].isin(reference))
+    weights = table["q"] * table["arm"].isin(reference)
+    dx, dz = x - np.average(x, weights=weights), z - np.average(z, weights=weights)
+    terms = np.c_[
+        x, dummies, z, dx**2, dz**2, dummies * dx[:, None], dx * dz, dummies * dz[:, None]
+    ]
+    target = np.average(terms, axis=0, weights=weights)
     for arm in b.arms:
         rows = table["arm"] == arm
         assert b.weights[rows].sum() == pytest.approx(1)
@@ -157,3 +161,28 @@ def test_lalonde(controls, count):
     b = maxent.balance(terms, **options)
     assert b.effect(men["re78"]).estimate == pytest.approx(case["estimate"], rel=1e-7)
     assert b.effective_sample_size[0] == pytest.approx(case["effective_sample_size"], rel=1e-7)
+
+
+@pytest.mark.parametrize("within", [0, 0.05])
+@pytest.mark.parametrize(("shift", "moments"), [(2015, 4), (20240301, 2)])
+def test_shifting_a_covariate_changes_no_weight(shift, moments, within):
+    table = study()
+    table["x"] = table["x"].round()
+    options = {"treatment": "arm", "covariates": ["x", "g"], "interactions": True}
+    plain, shifted = (
+        maxent.balance(table.assign(x=table["x"] + s), moments=moments, within=within, **options)
+        for s in (0, shift)
+    )
+    np.testing.assert_allclose(shifted.weights, plain.weights, rtol=1e-5)
+
+
+def test_a_product_without_its_lower_terms_is_balanced_raw():
+    table = study().assign(z=lambda t: t["z"] + 3)
+    b = maxent.balance(table, treatment="arm", covariates=["g"], interactions=[("x", "z")])
+    assert b.effect(table["x"] * table["z"]).estimate == pytest.approx(0, abs=1e-8)
+
+
+def test_an_arm_in_one_cluster_has_no_standard_error():
+    b = maxent.balance(study(), treatment="arm", covariates=["x"])
+    with pytest.warns(UserWarning, match="single cluster"):
+        assert np.isnan(b.effect("y", cluster="arm").standard_error)

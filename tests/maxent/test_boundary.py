@@ -135,3 +135,11 @@ def test_nested_margins_that_disagree_over_many_rows():
     dummies = np.c_[np.eye(12), np.eye(4)[np.arange(12) // 3]]
     shares = np.array([*towns.values(), *counties.values()]) / 1200
     assert np.all((dummies - shares) @ error.certificate[2:] < 0)
+
+
+@given(SEEDS)
+def test_the_nearest_target_can_be_met_within_the_ratio_bounds(seed):
+    x = np.random.default_rng(seed).lognormal(size=20)
+    nearest = refusal(x, 0.0, ratio_bounds=(0.5, None)).nearest
+    c = maxent.calibrate(x, nearest, ratio_bounds=(0.5, None))
+    assert c.weights @ x == pytest.approx((x.mean() + x.min()) / 2, abs=0.02 * x.mean())

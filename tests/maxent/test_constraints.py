@@ -64,11 +64,25 @@ def test_an_interval_binds_at_an_end_or_not_at_all():
     np.testing.assert_allclose(tight.weights, maxent.calibrate(FACES, 4.5).weights, rtol=1e-8)
 
 
-@pytest.mark.parametrize("error", [1e-4, 1e-2, 1.0])
+@pytest.mark.parametrize("error", [1e-4, 1e-2, 1.0, 1e3])
 def test_a_soft_target_may_lie_out_of_reach(error):
     c = maxent.calibrate(FACES, maxent.Soft(7.0, error))
     # The optimum trades the miss against the multiplier.
     np.testing.assert_allclose(7 - c.weights @ FACES, error**2 * c.multipliers[0], rtol=1e-7)
+
+
+def test_a_very_soft_target_leaves_the_prior():
+    x = np.random.default_rng(0).normal(size=200)
+    for error in np.logspace(3, 6, 7):
+        np.testing.assert_allclose(
+            maxent.calibrate(x, maxent.Soft(0.4, error)).weights, 0.005, rtol=1e-5
+        )
+
+
+def test_counts_with_an_interval_are_counts_of_the_population():
+    margin = {"a": maxent.Interval(200, 250), "b": 450, "c": maxent.Interval(0)}
+    c = maxent.calibrate({"g": list("abc")}, {"g": margin}, population=1000)
+    np.testing.assert_allclose(c.population_weights, [250, 450, 300])
 
 
 def test_soft_duplicates_pool_by_precision():

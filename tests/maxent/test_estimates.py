@@ -112,3 +112,10 @@ def test_bad_designs_are_named(options, message):
         c.mean("y", **options)
     with pytest.raises(ValueError, match="size of the population"):
         c.total("y")
+
+
+def test_a_group_of_one_row_has_no_standard_error():
+    table = {"y": [1, 2, 3, 4, 6], "g": list("aaaab"), "h": [0] * 5}
+    with pytest.warns(UserWarning, match=r"Group \('b', 0\).*single row"):
+        e = maxent.calibrate(table, {"y": 3}).mean("y", by=["g", "h"])
+    assert np.isnan(e.standard_error).tolist() == [False, True]

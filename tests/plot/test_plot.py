@@ -54,9 +54,17 @@ def test_a_density_lies_over_its_data(ax):
     )
     grid, curve = plot.density(gaussian, x, ax=ax).lines[0].get_data()
     np.testing.assert_allclose(curve, stats.norm(x.mean(), x.std()).pdf(grid), rtol=1e-6)
-    assert sum(bar.get_height() * bar.get_width() for bar in ax.patches) == pytest.approx(1)
+    heights, edges, _ = ax.patches[0].get_data()
+    assert heights @ np.diff(edges) == pytest.approx(1)
     with pytest.raises(ValueError, match="`data` must have shape"):
         plot.density(gaussian, np.ones((3, 2)), ax=ax)
+
+
+def test_heavy_tails_leave_the_peak_in_sight(ax):
+    cauchy = maxent.density(lambda x: np.log1p(x * x), [np.log(4)], support=(-np.inf, np.inf))
+    plot.density(cauchy, [-1, 0, 1, 500], ax=ax)
+    assert ax.lines[0].get_ydata().max() == pytest.approx(1 / np.pi, rel=1e-2)
+    assert "1 beyond the axis" in ax.get_legend().get_texts()[0].get_text()
 
 
 def test_a_wrong_sampler_shows_in_the_moment_check(ax):
