@@ -11,11 +11,12 @@ _ENTRIES = {"cpu": 100_000}
 _ACCELERATOR_ENTRIES = 2**26
 
 
-def in_groups(fn: Callable[..., Any], entries: int) -> Callable[..., Any]:
+def in_groups(fn: Callable[..., Any], twin: Callable[..., Any], entries: int) -> Callable[..., Any]:
     """`fn`, whose working arrays have so many `entries`, with a rule of its own for vmap.
 
     In one batch, every lane loops as long as the slowest, and the working memory is multiplied by
     the lanes. Groups halve the time of a bootstrap on a CPU, and keep the memory flat.
+    Such a rule has no reverse mode, so derivatives are those of `twin`, which has the same values.
     """
     size = max(1, _ENTRIES.get(jax.default_backend(), _ACCELERATOR_ENTRIES) // max(entries, 1))
     grouped = jax.custom_batching.custom_vmap(fn)
@@ -41,7 +42,6 @@ def in_groups(fn: Callable[..., Any], entries: int) -> Callable[..., Any]:
             out = jax.tree.map(lambda a: a.reshape(index.size, *a.shape[2:])[:lanes], out)
         return out, jax.tree.map(lambda _: True, out)
 
-    # A custom vmap rule has no reverse mode, so derivatives go through `fn` itself.
     wrapped = jax.custom_jvp(lambda *arguments: grouped(*arguments))
-    wrapped.defjvp(lambda primals, tangents: jax.jvp(fn, primals, tangents))
+    wrapped.defjvp(lambda primals, tangents: jax.jvp(twin, primals, tangents))
     return wrapped

@@ -68,7 +68,10 @@ class HostDual:
         scores, weights = self.rows(x)
         features, weights = self._features, self.dual.link.free(scores, weights)
         if self._sampling and weights.any():
-            features, weights = _passes.sample(features, weights, least=40) or (features, weights)
+            features, weights = _passes.sample(features, weights, least=40, most=1000) or (
+                features,
+                weights,
+            )
         first, second = _passes.moments(features, weights)
         mass, centre, basis = weights.sum(), self._centre, self._basis
         second = second - np.outer(first, centre) - np.outer(centre, first - mass * centre)

@@ -8,12 +8,14 @@ import numpy as np
 
 from expfam_jax._core.errors import Status
 from expfam_jax.maxent import _passes, _whiten
-from expfam_jax.maxent._dual import RENEWALS, ROUND_STEPS, Dual, floor, reuse_for
+from expfam_jax.maxent._dual import OFFSET, RENEWALS, ROUND_STEPS, Dual, floor, reuse_for
 from expfam_jax.maxent._host_dual import HostDual
 from expfam_jax.maxent._host_whiten import Frame, whiten
 from expfam_jax.maxent._penalty import Penalty
 from expfam_jax.maxent._problem import Fit, Problem, Settings
 from expfam_jax.optimize._loop import Stopping, minimize_on_host
+
+_LARGE = 10_000_000
 
 
 def attempt(
@@ -144,11 +146,35 @@ class _Rounds:
             problem.features, weights, problem.constrained, loose=problem.loose, softness=softness
         )
 
+    def _guess(self) -> np.ndarray | None:
+        """Solve roughly on a sample of the rows, which saves large data their first passes."""
+        problem = self.problem
+        # With many columns the sample is itself large, and costs what it saves.
+        if problem.rows * problem.features.width < _LARGE or problem.features.width > 100:
+            return None
+        drawn = _passes.sample(problem.features, problem.shares, least=100, most=500)
+        if drawn is None:
+            return None
+        rows, log_prior = _passes.kept(drawn[0]), np.log(drawn[1])
+        white = problem.prior is None
+        small = HostDual(
+            self.dual, rows, self.centre, log_prior, None, frame=self.frame, white=white
+        )
+        stopping = Stopping(
+            tolerance=0.03, floor=floor(log_prior.min(), None, None, None), max_steps=12
+        )
+        result = minimize_on_host(
+            small.value_and_grad, np.zeros(self.dual.size), stopping, small.hessian, reuse=0.6
+        )
+        return result.x if result.status == Status.OK else None
+
     def _round(self, renewed: bool) -> bool:
         """Minimise in these coordinates, and return whether the weights have outgrown them."""
         problem, dual, settings = self.problem, self.dual, self.settings
         plain = dual.penalty is None and not dual.link.intercepts
-        white = plain and self.scores is None and problem.prior is None
+        opening = plain and self.scores is None
+        guess = self._guess() if opening and not self.frame.delicate else None
+        white = opening and problem.prior is None and guess is None
         objective = HostDual(
             dual, problem.features, self.centre, self.log_prior, self.scores,
             frame=self.frame, white=white,
@@ -164,6 +190,9 @@ class _Rounds:
             floor=floor(np.min(self.log_prior), dual.penalty, *self.range),
             max_steps=min(ROUND_STEPS, settings.max_steps - self.steps),
         )
+        if guess is not None:  # rows that the sample missed can make it worse than no guess
+            value, grad = objective.value_and_grad(guess)
+            origin = guess if value < OFFSET and np.isfinite(grad).all() else origin
         result = minimize_on_host(
             objective.value_and_grad, origin, stopping, objective.hessian,
             reuse=reuse_for(*problem.features.shape), on_step=settings.on_step,

@@ -58,7 +58,7 @@ def whiten(
         np.zeros(k) if softness is None else softness,
     )
     with np.errstate(all="ignore"):
-        drawn = _passes.sample(features, weights, least=100)
+        drawn = _passes.sample(features, weights, least=100, most=300)
         if drawn is not None:  # rows of full rank prove that all the rows have it
             frame = _from_gram(*drawn, columns, *extra)
             if frame is not None and not frame.null.size:

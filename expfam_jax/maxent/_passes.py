@@ -117,21 +117,23 @@ def kept(features: Features) -> Features:
 
 
 def sample(
-    features: Features, weights: np.ndarray, *, least: int
+    features: Features, weights: np.ndarray, *, least: int, most: int
 ) -> tuple[Features, np.ndarray] | None:
     """Rows and weights that stand in for all rows in a Hessian, or None if that saves little.
 
     Rows are drawn in proportion to their weight, one from each equal slice of the total, so a
-    heavy row is never missed, and there must be at `least` so many draws per column.
+    heavy row is never missed, and `least` and `most` limit the draws per column.
     The seed is fixed: a call always gives the same answer.
     """
     n, k = features.shape
-    size = min(n // 5, 1000 * k)
+    size = min(n // 5, most * k)
     if size < least * k or n * k < 300_000 or features.width * 4 < k:
         return None
-    cumulative = np.cumsum(weights)
-    share = cumulative[-1] / size
+    share = weights.sum() / size
     marks = (np.arange(size) + np.random.default_rng(0).random(size)) * share
-    index = np.minimum(np.searchsorted(cumulative, marks), n - 1)
+    if weights[0] == weights[-1] and np.all(weights == weights[0]):
+        index = np.minimum((marks / weights[0]).astype(np.intp), n - 1)
+    else:
+        index = np.minimum(np.searchsorted(np.cumsum(weights), marks), n - 1)
     first = np.flatnonzero(np.diff(index, prepend=-1))
     return Subset(features, index[first]), np.diff(first, append=size) * share

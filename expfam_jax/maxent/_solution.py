@@ -51,25 +51,31 @@ def assemble(
     prior: jax.Array,
     bounds: Bounds,
     link: Link,
+    *,
+    differentiable: bool,
 ) -> Solution:
     """Turn the solver's last state, found on stopped inputs, into a function of the inputs.
 
-    `centred`, `centre` and `bounds` are in multiples of `unit`.
+    `centred`, `centre` and `bounds` are in multiples of `unit`. Unless it is to be
+    `differentiable`, the terms that are zero and only carry derivatives are left out.
     """
     stop, allowed = jax.lax.stop_gradient, prior > 0
     dual, edge = end.dual, bounds.lower
+    base = jnp.where(allowed, end.scores, 0)
     if dual.penalty is not None:  # nearby, the intervals that bind act as equalities
         binding = ~dual.penalty.slack(dual.multipliers)
         above = dual.penalty.aim(dual.multipliers) >= dual.penalty.bounds.upper
         edge = jnp.where(binding, jnp.where(above, bounds.upper, bounds.lower), 0)
-        shares = (allowed / allowed.sum()).astype(centre.dtype)
-        fixed = Bounds(centre, centre, stop(bounds.standard_error))
-        frame = whiten(stop(centred) * allowed[:, None] * binding, centre * binding, shares, fixed)
-        dual = dual._replace(
-            basis=frame.basis * binding[:, None], multipliers=dual.multipliers * binding
-        )
-    excluded = dot(stop(centred), dual.multipliers) + dual.intercept
-    base = jnp.where(allowed, end.scores, excluded) + dot(centred - stop(centred), dual.multipliers)
+        dual = dual._replace(multipliers=dual.multipliers * binding)
+        if differentiable:
+            shares = (allowed / allowed.sum()).astype(centre.dtype)
+            fixed = Bounds(centre, centre, stop(bounds.standard_error))
+            rows = stop(centred) * allowed[:, None] * binding
+            basis = whiten(rows, centre * binding, shares, fixed).basis
+            dual = dual._replace(basis=basis * binding[:, None])
+    if differentiable:
+        scores = dot(centred, dual.multipliers) + dual.intercept
+        base = jnp.where(allowed, base + (scores - stop(scores)), scores)
     log_prior = jnp.log(jnp.where(allowed, prior, 1))
 
     def weigh(scores: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -93,9 +99,12 @@ def assemble(
         miss = jnp.exp(log_mass) * sum_rows(weights, whitened) - dot(aim, dual.basis)
         return jnp.concatenate([jnp.expm1(log_mass)[None], miss])
 
-    x = implicit_root(gradient, jnp.zeros(dual.size, centre.dtype))
-    (shift, theta), final = dual.split(x), dual.moved(x)
-    weights, log_ratio, log_mass = weigh(base + dot(centred, dot(dual.basis, theta)) + shift)
+    final, scores = dual, base
+    if differentiable:
+        x = implicit_root(gradient, jnp.zeros(dual.size, centre.dtype))
+        (shift, theta), final = dual.split(x), dual.moved(x)
+        scores = base + dot(centred, dot(dual.basis, theta)) + shift
+    weights, log_ratio, log_mass = weigh(scores)
     fields = (
         weights,
         final.multipliers / unit,

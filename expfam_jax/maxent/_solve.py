@@ -101,9 +101,12 @@ def solve(
 def _solve(
     features: jax.Array, *rest: Any, plain: bool, optimizer: optax.GradientTransformation | None
 ) -> Solution:
-    one = partial(_solve_one, plain=plain, optimizer=optimizer)
+    quick, full = (
+        partial(_solve_one, plain=plain, optimizer=optimizer, differentiable=flag)
+        for flag in (False, True)
+    )
     # The user's optimiser may close over a mapped value, which a custom rule cannot see.
-    return (one if optimizer else in_groups(one, features.size))(features, *rest)
+    return (full if optimizer else in_groups(quick, full, features.size))(features, *rest)
 
 
 def _solve_one(
@@ -116,6 +119,7 @@ def _solve_one(
     *,
     plain: bool,
     optimizer: optax.GradientTransformation | None,
+    differentiable: bool,
 ) -> Solution:
     stop, dtype, (rows, columns) = jax.lax.stop_gradient, features.dtype, features.shape
     if columns == 0:  # a column of zeros constrains nothing either
@@ -155,7 +159,16 @@ def _solve_one(
     )
     status = jnp.where(hopeless, Status.INFEASIBLE, end.status)
     status = jnp.where(valid, status, Status.INVALID_INPUT).astype(jnp.int32)
-    solution = assemble(end._replace(status=status), centred, centre, unit, shares, bounds, link)
+    solution = assemble(
+        end._replace(status=status),
+        centred,
+        centre,
+        unit,
+        shares,
+        bounds,
+        link,
+        differentiable=differentiable,
+    )
     return solution._replace(
         weights=solution.weights[:rows], multipliers=solution.multipliers[:columns]
     )

@@ -113,7 +113,7 @@ def test_sparse_features(form):
 )
 def test_large_problems_where_a_sample_of_rows_misleads(kind):
     rng = np.random.default_rng(0)
-    n, k = 150_000, 16
+    n, k = 650_000, 16
     x, multipliers = rng.normal(size=(n, k)), rng.normal(0, 0.25, k)
     if kind == "rare":
         x[:, :3], multipliers[:3] = np.arange(n)[:, None] == [5, 77, 9000], [6, -3, 0]
@@ -129,6 +129,20 @@ def test_large_problems_where_a_sample_of_rows_misleads(kind):
         x[:, 0], targets[0] = x[:, 0] + 1e7, targets[0] + 1e7
     data = dict(enumerate(x.T)) if kind == "columns" else x
     assert np.abs(maxent.calibrate(data, targets).weights - weights).sum() < 1e-8
+
+
+@concentrated
+@pytest.mark.parametrize("value", [400, np.nan])
+def test_one_wild_row_that_the_sample_misses(value):
+    x = np.random.default_rng(0).normal(size=(650_000, 16))
+    x[777] = value
+    if np.isnan(value):
+        with pytest.raises(ValueError, match="row 777"):
+            maxent.calibrate(x, np.full(16, 0.1))
+    else:
+        np.testing.assert_allclose(
+            maxent.calibrate(x, np.full(16, 0.1)).weights @ x, 0.1, atol=1e-9
+        )
 
 
 @pytest.mark.parametrize("layout", [np.asarray, np.asfortranarray, np.float32])
