@@ -68,7 +68,7 @@ def _cps(target: float | None) -> Race:
         },
         moment_judge(x, targets),
         target=target,
-        rounds=15,
+        rounds=30,
     )
 
 
@@ -92,6 +92,7 @@ def _bootstrap(replicates: int, target: float | None) -> Race:
         {"a loop over NumPy Newton": lambda: list(map(peers.numpy_newton, features, targets))},
         judge,
         target=target,
+        rounds=10,
     )
 
 

@@ -53,8 +53,7 @@ class Pytree:
         vars(self).update(fields)
 
     def _replace(self, **changes: Any) -> Self:
-        fields = dataclasses.fields(self)  # type: ignore[arg-type]
-        return self._unchecked(**({f.name: getattr(self, f.name) for f in fields} | changes))
+        return self._unchecked(**(vars(self) | changes))
 
     def __repr__(self) -> str:
         names = [f.name for f in dataclasses.fields(self)]  # type: ignore[arg-type]

@@ -141,18 +141,14 @@ def step(
     steps = state.steps + 1
     spent = steps >= stopping.max_steps
     settled = xp.isfinite(state.excess) & ~(excess < 0.9 * state.excess)
-    status = xp.select(
-        [
-            met | settled | (spent & xp.isfinite(excess)),
-            value < stopping.floor,
-            ~xp.isfinite(value + x.sum()) | (idle > 2),
-            spent,
-        ],
-        [Status.OK, Status.INFEASIBLE, Status.STALLED, Status.MAX_STEPS],
-        RUNNING,
-    ).astype(xp.int32)
+    status = xp.where(spent, Status.MAX_STEPS, RUNNING)
+    status = xp.where(~xp.isfinite(value + x.sum()) | (idle > 2), Status.STALLED, status)
+    status = xp.where(value < stopping.floor, Status.INFEASIBLE, status)
+    status = xp.where(met | settled | (spent & xp.isfinite(excess)), Status.OK, status)
     x = xp.where(settled & ~met & ~(excess < state.excess), state.x, x)
-    return State(x, value, grad, inner, metric.whitener, error, excess, idle, steps, status)
+    return State(
+        x, value, grad, inner, metric.whitener, error, excess, idle, steps, status.astype(xp.int32)
+    )
 
 
 def _judge(x: Array, grad: Array, metric: Metric, stopping: Stopping) -> tuple[Array, Array, Array]:
