@@ -52,7 +52,7 @@ def test_readme_lists_every_page():
 
 def test_demo_gives_the_published_figures(capsys, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
-    scope = runpy.run_path(ROOT / "examples" / "demo.py")
+    scope = runpy.run_path(str(ROOT / "examples" / "demo.py"))
     printed = capsys.readouterr().out
     assert "P(six) = 0.34749" in printed
     assert "15,992 rows to 52 targets" in printed

@@ -13,7 +13,7 @@ from expfam_jax._core.arrays import (
     float_dtype,
     is_traced,
 )
-from expfam_jax._core.errors import Status
+from expfam_jax._core.errors import InfeasibleError, Status
 from expfam_jax._core.lanes import in_groups
 from expfam_jax._core.sums import pad_rows
 from expfam_jax.maxent import _device, _targets, _whiten
@@ -85,16 +85,27 @@ def solve(
     # Under grad alone the status is concrete, but the weights are not.
     if not throw or is_traced(solution) or solution.status.item() == Status.OK:
         return solution
+    on_host = jax.tree.map(lambda a: np.asarray(a, np.float64), (features, bounds, prior, limits))
+    raise _diagnose(solution, *on_host)
 
-    features, bounds, prior, limits = jax.tree.map(
-        lambda a: np.asarray(a, np.float64), (features, bounds, prior, limits)
-    )
+
+def _diagnose(
+    solution: Solution, features: np.ndarray, bounds: Bounds, prior: np.ndarray | None, limits: Any
+) -> Exception:
+    """Solve again on the host, where a proof of infeasibility can be sought."""
+    status, naming = Status(solution.status.item()), Naming.by_index(features.shape[1])
     if limits is not None:
         require_reachable(*limits)
-    naming = Naming.by_index(features.shape[1])
-    weigh_rows(Dense(features), bounds, prior, limits, Settings(), naming)  # raises if impossible
-    cure = "maxent.calibrate solves this problem, in float64 with the default optimiser."
-    raise not_converged(Status(solution.status.item()), solution.steps.item(), cure)
+    try:
+        weigh_rows(Dense(features), bounds, prior, limits, Settings(), naming)
+    except InfeasibleError as error:
+        # In float64, float32 shares that add up to one may conflict by their rounding alone.
+        miss = np.abs(bounds.nearest(error.nearest) - error.nearest)[error.constraints]
+        size = np.abs(error.nearest[error.constraints]).astype(solution.weights.dtype)
+        if status == Status.INFEASIBLE or np.any(miss > 16 * _whiten.leeway(size)):
+            return error
+    cure = "maxent.calibrate, in float64 with the default optimiser, goes further."
+    return not_converged(status, solution.steps.item(), cure)
 
 
 @jax.jit(static_argnames=("plain", "optimizer"))

@@ -109,6 +109,13 @@ def test_a_boundary_target_is_met(dtype):
     np.testing.assert_allclose(s.weights, weights, atol=close(dtype) / 10)
 
 
+def test_rounded_float32_shares_are_not_blamed_for_a_lack_of_steps():
+    dummies, shares = np.eye(3, dtype=np.float32)[np.arange(40) % 3], np.float32([0.1, 0.2, 0.7])
+    assert shares.astype(float).sum() != 1
+    with pytest.raises(ConvergenceError, match="max_steps"):
+        maxent.solve(dummies, shares, prior=np.ones(40, np.float32), max_steps=1)
+
+
 def test_a_rare_column_in_many_float32_rows():
     x = np.c_[np.arange(20_000) == 0, np.random.default_rng(0).normal(size=20_000)]
     weights = softmax(x @ [9, 0.3])
