@@ -27,7 +27,7 @@ class Entry:
 
     @property
     def best(self) -> float:
-        return min(self.times or [self.first])
+        return min([self.first, *self.times])
 
 
 @dataclass
