@@ -123,8 +123,7 @@ def _face_through(problem: Problem, fit: Fit, core: np.ndarray, columns: np.ndar
     null, _ = np.linalg.qr(null / np.linalg.norm(null, axis=0))
     normal = null @ (null.T @ (fit.multipliers * fit.scale))
     normal = np.where(np.abs(normal) > 1e-13 * np.abs(normal).max(), normal, 0) / fit.scale
-    lower, upper, _ = problem.bounds
-    point = np.where(normal > 0, lower, np.where(normal < 0, upper, fit.centre))
+    point = problem.bounds.edge(normal, fit.centre)
     if not np.isfinite(point).all():
         return None
     return Face(normal, point, float(np.abs(normal) @ _whiten.leeway(fit.size)))

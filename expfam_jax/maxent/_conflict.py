@@ -55,20 +55,14 @@ def find_conflict(
 
 def checked(problem: Problem, direction: np.ndarray, fit: Fit) -> np.ndarray | None:
     """Return `direction`, less the entries that no bound backs, if it proves infeasibility."""
-    direction = np.where(np.isfinite(_edge(problem, direction)), direction, 0)
+    direction = np.where(np.isfinite(problem.bounds.edge(direction)), direction, 0)
     rounding = np.abs(direction) @ _whiten.noise(fit.size) / 4
     return direction if _gap(problem, direction) > rounding else None
 
 
-def _edge(problem: Problem, direction: np.ndarray) -> np.ndarray:
-    """The permitted targets t with the least directionᵀt."""
-    lower, upper, _ = problem.bounds
-    return np.where(direction > 0, lower, np.where(direction < 0, upper, 0))
-
-
 def _gap(problem: Problem, direction: np.ndarray) -> float:
     """The least of directionᵀ(t − Fᵀw) over the permitted targets and weights."""
-    heights = _passes.scores(problem.features, _edge(problem, direction), direction)
+    heights = _passes.scores(problem.features, problem.bounds.edge(direction), direction)
     if problem.ratio_bounds is None:
         return -heights.max()
     # Give each row its least weight, then fill the highest rows to their greatest.

@@ -73,7 +73,7 @@ def require_reachable(lower: float, upper: float, mean: float = 1.0) -> None:
 
 def _describe(problem: Problem, conflict: Conflict, naming: Naming) -> str:
     columns, (lower, upper, _) = conflict.columns, problem.bounds
-    edge = np.where(conflict.certificate > 0, lower, upper)
+    edge = problem.bounds.edge(conflict.certificate)
 
     def demand(j: int) -> str:
         sign = "" if lower[j] == upper[j] else "at least " if edge[j] == lower[j] else "at most "

@@ -21,6 +21,11 @@ class Bounds(NamedTuple):
     def nearest(self, moments: Array) -> Array:
         return namespace(moments).clip(moments, self.lower, self.upper)
 
+    def edge(self, direction: Array, otherwise: Array = 0) -> Array:
+        """The permitted targets t with the least directionᵀt; `otherwise` where any will do."""
+        xp = namespace(direction)
+        return xp.where(direction > 0, self.lower, xp.where(direction < 0, self.upper, otherwise))
+
 
 class Penalty(Pytree):
     """Everything is measured from the centre of the features."""
