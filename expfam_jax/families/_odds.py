@@ -1,0 +1,102 @@
+"""Members that take either `logits` or `probs`, and keep the one that was given."""
+
+from typing import Any, ClassVar, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from expfam_jax._special.elementary import log1p
+from expfam_jax._special.logistic import (
+    log_or_minus_inf,
+    logistic_kl,
+    quotient,
+    relative_entropy,
+    sigmoid,
+    softmax_kl,
+    softplus,
+)
+from expfam_jax.families._distribution import Distribution
+from expfam_jax.families._parameters import REAL, Constraint, as_parameters
+
+PROBABILITY = Constraint("lie in [0, 1]", lambda v: (v >= 0) & (v <= 1))
+COUNT = Constraint(
+    "be a whole number, at least 0", lambda v: (v >= 0) & (v < np.inf) & (v == v.round())
+)
+
+
+class _LogitsOrProbs(Distribution):
+    """Exactly one of the two leaves is None, which is part of the tree's structure."""
+
+    _logits: Array | None
+    _probs: Array | None
+
+    @classmethod
+    def _from_logits(cls, logits: Array, **others: Array) -> Self:
+        return cls._unchecked(_logits=logits, _probs=None, **others)
+
+    def _assign(self, *, logits: Any = None, probs: Any = None, **others: Any) -> None:
+        if (logits is None) == (probs is None):
+            raise TypeError(
+                f"{type(self).__name__} takes exactly one of `logits` and `probs`, but got "
+                f"{'neither' if logits is None else 'both'}."
+            )
+        odds = {"probs": probs} if logits is None else {"logits": logits}
+        arrays = as_parameters(self._constraints, others | odds)
+        self._set(_logits=arrays.pop("logits", None), _probs=arrays.pop("probs", None), **arrays)
+
+    def _arguments(self) -> dict[str, Array]:
+        absent = "probs" if self._probs is None else "logits"
+        return {name: getattr(self, name) for name in self._constraints if name != absent}
+
+
+class Odds(_LogitsOrProbs):
+    """A member set by one probability p, with q = 1 − p. A subclass may narrow `_constraints`."""
+
+    _constraints: ClassVar = {"logits": REAL, "probs": PROBABILITY}
+
+    @property
+    def logits(self) -> Array:
+        """log(p / (1 − p)), which is infinite where `probs` is 0 or 1."""
+        if self._logits is not None:
+            return self._logits
+        p = self.probs
+        middle = abs(p - 0.5) < 0.25  # where the two logarithms would cancel
+        centred = jnp.where(middle, p, 0.5)
+        log_p, log_q = self._log_chances()
+        return jnp.where(middle, log1p((2 * centred - 1) / (1 - centred)), log_p - log_q)
+
+    @property
+    def probs(self) -> Array:
+        """p."""
+        return sigmoid(self.logits) if self._probs is None else self._probs
+
+    def _chances(self) -> tuple[Array, Array]:
+        """p and q, each to its own relative accuracy."""
+        return self.probs, sigmoid(-self.logits) if self._probs is None else 1 - self._probs
+
+    def _log_chances(self) -> tuple[Array, Array]:
+        """log p and log q. Where one is −inf its gradient is zero."""
+        if self._probs is None:
+            return -softplus(-self.logits), -softplus(self.logits)
+        p = self._probs
+        return log_or_minus_inf(p), jnp.where(p < 1, log1p(-jnp.where(p < 1, p, 0)), -jnp.inf)
+
+    def _logit_step(self, other: Self) -> Array:
+        """other.logits − self.logits for finite logits, relatively accurate if given alike."""
+        if self._probs is None or other._probs is None:
+            return other.logits - self.logits
+        step, scale = other._probs - self._probs, self._probs * (1 - other._probs)
+        near = abs(step) < 0.5 * scale
+        excess = quotient(jnp.where(near, step, 0), jnp.where(near, scale, 1))
+        return jnp.where(near, log1p(excess), other.logits - self.logits)
+
+    def _trial_kl(self, other: Self, trials: Array | float = 1.0) -> Array:
+        """`trials` times the KL divergence of one trial, which alone might underflow."""
+        if self._probs is None and other._probs is None:
+            return logistic_kl(self.logits, other.logits, trials)
+        if self._probs is None or other._probs is None:
+            value = softmax_kl(*(jnp.stack(d._log_chances(), axis=-1) for d in (self, other)))
+            return jnp.where(trials > 0, value, 0) * trials
+        p, r = self._probs, other._probs
+        return relative_entropy(p, r, r - p, trials) + relative_entropy(1 - p, 1 - r, p - r, trials)
