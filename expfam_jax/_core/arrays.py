@@ -136,6 +136,18 @@ def as_weights(name: str, value: Any, dtype: np.dtype, rows: int) -> jax.Array:
     return as_float(name, weights, dtype, advice=None)
 
 
+def as_counts(name: str, value: Any, dtype: np.dtype, rows: int) -> jax.Array:
+    """Check and convert weights whose scale matters, and which may all be zero."""
+    weights = as_numbers(name, value)
+    if weights.shape != (rows,) or is_traced(weights) or np.any(weights):
+        require_weights(name, weights, rows)
+        if not is_traced(weights):
+            total, limits = np.asarray(weights).sum(dtype=np.float64), np.finfo(dtype)
+            fits = float(limits.tiny / limits.eps) < total < float(limits.max * limits.eps)
+            require(name, fits, f"have a sum well within the range of {dtype}", total, "Rescale.")
+    return as_float(name, weights, dtype, advice=None)
+
+
 def warn_if_blurred(name: str, value: Any, dtype: Any, unit_name: str, unit: Any) -> None:
     """Warn if casting `value` moves it by a visible share of the `unit` that it is measured in."""
     exact = as_numbers(name, value)

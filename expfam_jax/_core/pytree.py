@@ -57,11 +57,11 @@ class Pytree:
 
     def __repr__(self) -> str:
         names = [f.name for f in dataclasses.fields(self)]  # type: ignore[arg-type]
-        shown = ", ".join(f"{n}={_brief(getattr(self, n))}" for n in names if n[0] != "_")
+        shown = ", ".join(f"{n}={brief(getattr(self, n))}" for n in names if n[0] != "_")
         return f"{type(self).__name__}({shown})"
 
 
-def _brief(value: Any) -> str:
+def brief(value: Any) -> str:
     if not hasattr(value, "shape") or isinstance(value, jax.core.Tracer):
         return repr(value)
     if value.size <= 8:

@@ -4,30 +4,12 @@ Each `where` also feeds its unused branch a harmless argument, or a gradient wou
 """
 
 import math
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-
-def is_double(x: Array) -> bool:
-    return x.dtype.itemsize == 8
-
-
-def polynomial(coefficients: Sequence[float], x: Array) -> Array:
-    """Σ coefficients[i] xⁱ, unrolled so that it fuses with its neighbours."""
-    total = jnp.full_like(x, coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        total = total * x + coefficient
-    return total
-
-
-def log_ratio(x: Array, y: Array) -> Array:
-    """log(x / y) for positive x and y, also where the ratio is out of range."""
-    rough = jnp.log(x) - jnp.log(y)
-    # The two logarithms give the better derivative, and the ratio the better value.
-    return rough + jax.lax.stop_gradient(jnp.where(abs(rough) < 40, jnp.log(x / y) - rough, 0))
+from expfam_jax._special.elementary import alike, is_double, log_ratio, polynomial, split_ratio
 
 
 def log1p_gap(u: Array) -> Array:
@@ -49,16 +31,48 @@ def ratio_gap(excess: Array, log: Array) -> Array:
     return jnp.where(near, log1p_gap(jnp.where(near, excess, 0)), excess - log)
 
 
-def itakura_saito(x: Array, y: Array) -> Array:
-    """x/y − 1 − log(x/y), the Bregman divergence of −log."""
-    return ratio_gap((x - y) / y, log_ratio(x, y))
+def itakura_saito(x: Array, y: Array, step: Array | None = None) -> Array:
+    """x/y − 1 − log(x/y), the Bregman divergence of −log. `step` is x − y, if known better."""
+    return _itakura_saito(*alike(x, y, x - y if step is None else step))
+
+
+@jax.custom_jvp
+@jax.jit
+def _itakura_saito(x: Array, y: Array, step: Array) -> Array:
+    ratio, excess = split_ratio(x, y, step), step / y
+    far = jnp.where(excess == jnp.inf, excess, excess - ratio.value)
+    return jnp.where(ratio.near, ratio.s * excess - ratio.tail, far)
+
+
+@_itakura_saito.defjvp
+def _itakura_saito_jvp(
+    primals: tuple[Array, ...], tangents: tuple[Array, ...]
+) -> tuple[Array, Array]:
+    (x, y, step), (dx, dy, dstep) = primals, tangents
+    near, excess = abs(step) < 0.5 * y, step / y
+    # Where x and y move together, only the step knows by how much they part.
+    change = jnp.where(near, dstep, dx) / x - dy * (jnp.where(near, step / x, 1) / y)
+    return _itakura_saito(x, y, step), excess * change
 
 
 def deviance(x: Array, y: Array, y_minus_x: Array) -> Array:
     """x log(x/y) − x + y for positive x and y, the Bregman divergence of x log x."""
-    near = abs(y_minus_x) < 0.5 * x
-    series = x * log1p_gap(jnp.where(near, y_minus_x, 0) / jnp.where(near, x, 1))
-    return jnp.where(near, series, y_minus_x + x * log_ratio(x, y))
+    return _deviance(*alike(x, y, y_minus_x))
+
+
+@jax.custom_jvp
+@jax.jit
+def _deviance(x: Array, y: Array, rise: Array) -> Array:
+    ratio = split_ratio(x, y, -rise)
+    return jnp.where(ratio.near, x * ratio.tail - rise * ratio.s, rise + x * ratio.value)
+
+
+@_deviance.defjvp
+def _deviance_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    (x, y, rise), (dx, dy, drise) = primals, tangents
+    near = abs(rise) < 0.5 * y
+    in_x = jnp.where(near, -log1p_gap(jnp.where(near, -rise, 0) / y), log_ratio(x, y))
+    return _deviance(x, y, rise), in_x * dx + rise / y * jnp.where(near, drise, dy)
 
 
 def exact_difference(x: Array, y: Array) -> tuple[Array, Array]:

@@ -1,112 +1,142 @@
-"""Exact samplers for the regimes in which those of `jax.random` are not.
+"""Exact samplers, in the regimes too in which those of `jax.random` are not, and faster.
 
-Each takes parameters already broadcast to the shape of the result, and ends on NaN parameters.
+Parameters broadcast to `shape`, which is by default their own. Each sampler ends on NaN parameters.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from expfam_jax._special.differences import ratio_gap
+from expfam_jax._special.bits import Shape, exponential, normal, uniform, uniform_pair
+from expfam_jax._special.differences import itakura_saito
+from expfam_jax._special.elementary import is_double, log, log1p
 from expfam_jax._special.poisson import poisson_log_mass
+from expfam_jax._special.rejection import first_accepted
 
-Shape = tuple[int, ...]
+__all__ = ["binomial", "exponential", "gamma_factors", "normal", "poisson", "uniform"]
 
-
-def uniform(key: Array, shape: Shape, dtype: Any) -> Array:
-    """On (0, 1], and fine near zero: JAX's float32 draw cannot give an event rarer than 1e-7."""
-    coarse, fine = jax.random.bits(key, (2, *shape), jnp.uint32).astype(dtype)
-    return (coarse + (fine + 0.5) * 2.0**-32) * 2.0**-32
+# Counts with a smaller mean are drawn by inversion, and the others by rejection.
+_FEW = 10
 
 
-def exponential(key: Array, shape: Shape, dtype: Any) -> Array:
-    """Never zero, and fine in both tails."""
-    side_key, key = jax.random.split(key)
-    half = uniform(key, shape, dtype) / 2
-    return jnp.where(jax.random.bernoulli(side_key, 0.5, shape), -jnp.log(half), -jnp.log1p(-half))
-
-
-def poisson(key: Array, rate: Array) -> Array:
+def poisson(key: Array, rate: Array, shape: Shape | None = None) -> Array:
     """Counts, as floats so that they cannot overflow."""
-    rate = jax.lax.stop_gradient(rate)
-    low_key, high_key = jax.random.split(key)
-    large = (rate >= 10) & (rate < jnp.inf)
-    low = _count_arrivals(low_key, jnp.where(rate < 10, rate, 0))
-    return jnp.where(large, _transformed_rejection(high_key, jnp.where(large, rate, 10)), low)
+    rate, shape = jax.lax.stop_gradient(rate), rate.shape if shape is None else shape
+
+    def few() -> Array:
+        u = uniform(key, shape, rate.dtype)
+        return _invert(u, jnp.exp(-rate), lambda k: rate * (1 / k))
+
+    def many() -> Array:
+        return first_accepted(key, _propose_poisson, rate, shape=shape)
+
+    return _either(rate < _FEW, few, many, shape)
 
 
-def gamma_factors(key: Array, concentration: Array) -> tuple[Array, Array]:
+def binomial(key: Array, n: Array, p: Array, q: Array, shape: Shape | None = None) -> Array:
+    """Counts, as floats. q is 1 − p, which the caller may know better."""
+    n, p, q = jax.lax.stop_gradient((n, p, q))
+    shape = jnp.broadcast_shapes(n.shape, p.shape) if shape is None else shape
+    rare = jnp.minimum(p, q)
+
+    def few() -> Array:
+        u, odds = uniform(key, shape, n.dtype), rare / (1 - rare)
+        none = jnp.exp(n * log1p(-rare))
+        return _invert(u, none, lambda k: jnp.maximum(n - (k - 1), 0) * odds * (1 / k))
+
+    def many() -> Array:
+        return first_accepted(key, _propose_binomial, n, rare, shape=shape)
+
+    count = _either(n * rare < _FEW, few, many, shape)
+    return jnp.where(p <= q, count, n - count)
+
+
+def gamma_factors(
+    key: Array, concentration: Array, shape: Shape | None = None
+) -> tuple[Array, Array]:
     """Return (g, b) such that g·exp(b) is a standard gamma draw, differentiable in its shape.
 
     They are kept apart because the product underflows at small shapes while its log does not.
     """
-    key, boost_key = jax.random.split(key)
-    small = concentration < 1
-    boost = -exponential(boost_key, concentration.shape, concentration.dtype) / concentration
+    shape, small = concentration.shape if shape is None else shape, concentration < 1
+    boost = -exponential(key, shape, concentration.dtype) / concentration
     a = jnp.where(small, concentration + 1, concentration)
     a = jnp.where((a >= 1) & (a < jnp.inf), a, 1)
-    normal = _marsaglia_tsang(key, jax.lax.stop_gradient(a))
-    return _gamma_from_normal(a, normal), jnp.where(small, boost, 0)
+    accepted = first_accepted(key, _propose_gamma, jax.lax.stop_gradient(a), shape=shape)
+    return _gamma_from_normal(jnp.broadcast_to(a, shape), accepted), jnp.where(small, boost, 0)
 
 
-def _first_accepted(
-    key: Array, propose: Callable[[Array], tuple[Array, Array]], like: Array
+def _either(
+    choice: Array, first: Callable[[], Array], second: Callable[[], Array], shape: Shape
 ) -> Array:
-    def again(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        key, value, done = state
-        key, fresh = jax.random.split(key)
-        proposal, accepted = propose(fresh)
-        return key, jnp.where(done, value, proposal), done | accepted
-
-    start = key, jnp.zeros_like(like), jnp.zeros_like(like, bool)
-    return jax.lax.while_loop(lambda state: ~jnp.all(state[2]), again, start)[1]
+    """`where(choice, first(), second())`, without running what no entry needs."""
+    first = jax.jit(first)  # traced once, for its dtype and for the branch
+    dtype = jax.eval_shape(first).dtype
+    rest = jax.lax.cond(jnp.all(choice), lambda: jnp.zeros(shape, dtype), second)
+    return jax.lax.cond(jnp.any(choice), lambda: jnp.where(choice, first(), rest), lambda: rest)
 
 
-def _count_arrivals(key: Array, rate: Array) -> Array:
-    def wait(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        key, left, count = state
-        key, fresh = jax.random.split(key)
-        left += jnp.log1p(-uniform(fresh, rate.shape, rate.dtype))
-        return key, left, count + (left > 0)
+def _invert(u: Array, none: Array, ratio: Callable[[int], Array]) -> Array:
+    """The number of k ≥ 1 with P(X ≥ k) > u, given P(0) and P(k) / P(k − 1).
 
-    start = key, rate, jnp.zeros_like(rate)
-    return jax.lax.while_loop(lambda state: jnp.any(state[1] > 0), wait, start)[2]
+    The tails are summed from above, so that a rare count has its own chance and not a rounding's.
+    """
+    masses = [none]
+    for k in range(1, 52 if is_double(u) else 40):
+        masses.append(masses[-1] * ratio(k))
+    count, tail = jnp.zeros_like(u), jnp.zeros_like(none)
+    for mass in masses[:0:-1]:
+        tail += mass
+        count += tail > u
+    return count
 
 
-def _transformed_rejection(key: Array, rate: Array) -> Array:
-    """Hörmann's PTRS for rates from 10, on the offset from the rate so that no digits cancel."""
+def _propose_poisson(key: Array, rate: Array) -> tuple[Array, Array]:
+    """Hörmann's PTRS, on the offset from the rate so that no digits cancel."""
+    idle = ~((rate >= _FEW) & (rate < jnp.inf))
     whole = jnp.floor(rate)
-    fraction = rate - whole
     b = 0.931 + 2.53 * jnp.sqrt(rate)
-    a = -0.059 + 0.02483 * b
-    envelope = 1.1239 + 1.1328 / (b - 3.4)
-
-    def propose(key: Array) -> tuple[Array, Array]:
-        u, v = jax.random.uniform(key, (2, *rate.shape), rate.dtype)
-        edge = 0.5 - abs(u - 0.5)
-        offset = jnp.floor((2 * a / edge + b) * (u - 0.5) + fraction + 0.43)
-        count = whole + offset
-        height = jnp.log((1 - v) * envelope / (a / edge**2 + b))
-        return count, (count >= 0) & (height <= poisson_log_mass(count, rate, fraction - offset))
-
-    return _first_accepted(key, propose, rate)
+    offset, height = _from_hat(key, -0.059 + 0.02483 * b, b, rate - whole + 0.43)
+    count = whole + offset
+    log_mass = poisson_log_mass(count, rate, (rate - whole) - offset)
+    accepted = (count >= 0) & (log(height * (1.1239 + 1.1328 / (b - 3.4))) <= log_mass)
+    return jnp.where(idle, 0, count), idle | (accepted & (count < jnp.inf))
 
 
-def _marsaglia_tsang(key: Array, a: Array) -> Array:
-    """The accepted normal draw, for shapes from 1."""
-    d = a - 1 / 3
+def _propose_binomial(key: Array, n: Array, p: Array) -> tuple[Array, Array]:
+    """Hörmann's BTRS for p ≤ ½. The mass is that of two Poisson counts with a given sum."""
+    mean = n * p
+    idle = ~((mean >= _FEW) & (mean < jnp.inf))
+    whole, spread = jnp.floor(mean), jnp.sqrt(mean * (1 - p))
+    fraction, b = mean - whole, 1.15 + 2.53 * spread
 
-    def propose(key: Array) -> tuple[Array, Array]:
-        normal_key, key = jax.random.split(key)
-        normal = jax.random.normal(normal_key, a.shape, a.dtype)
-        t = normal / (3 * jnp.sqrt(d))
-        bound = normal**2 / 2 - d * ratio_gap(t * (3 + t * (3 + t)), 3 * jnp.log1p(t))
-        return normal, (t > -1) & (jnp.log(uniform(key, a.shape, a.dtype)) <= bound)
+    def log_mass(offset: Array) -> Array:
+        count, excess = whole + offset, offset - fraction
+        failures = poisson_log_mass(n - count, n - mean, excess)
+        return poisson_log_mass(count, mean, -excess) + failures
 
-    return _first_accepted(key, propose, a)
+    offset, height = _from_hat(key, -0.0873 + 0.0248 * b + 0.01 * p, b, fraction + 0.5)
+    count = whole + offset
+    bound = log_mass(offset) - log_mass(jnp.floor(fraction + p))
+    accepted = (count >= 0) & (count <= n) & (log(height * (2.83 + 5.1 / b) * spread) <= bound)
+    return jnp.where(idle, 0, count), idle | accepted
+
+
+def _from_hat(key: Array, a: Array, b: Array, centre: Array) -> tuple[Array, Array]:
+    """A whole number under the hat of transformed rejection, and a uniform height below it."""
+    u, v = uniform_pair(key, a.shape, a.dtype)
+    inverse = 1 / (0.5 - abs(u))
+    return jnp.floor((2 * a * inverse + b) * u + centre), v / (a * inverse * inverse + b)
+
+
+def _propose_gamma(key: Array, a: Array) -> tuple[Array, Array]:
+    """Marsaglia and Tsang's method for shapes from 1. The value is its normal draw."""
+    d, z = a - 1 / 3, normal(key, a.shape, a.dtype)
+    t = z / (3 * jnp.sqrt(d))
+    gap = itakura_saito((1 + t) ** 3, jnp.ones_like(t), t * (3 + t * (3 + t)))
+    return z, (t > -1) & (log(uniform(key, a.shape, a.dtype, 2)) <= z * z / 2 - d * gap)
 
 
 @jax.custom_jvp

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from expfam_jax._core.arrays import is_traced
 from expfam_jax._core.errors import nan_unless
 
 Shape = tuple[int, ...]
@@ -34,6 +35,17 @@ def over_batch(fn: Callable[..., Any], *arguments: tuple[Array, int]) -> Any:
     for _ in batch:
         fn = jax.vmap(fn)
     return fn(*(jnp.broadcast_to(a, batch + a.shape[a.ndim - n :]) for a, n in arguments))
+
+
+def as_index(index: Any, batch: Shape) -> tuple[Any, ...]:
+    """Check an index into batch axes. JAX would clamp one that is out of range."""
+    parts = index if isinstance(index, tuple) else (index,)
+    parts = tuple(np.asarray(part) if isinstance(part, list) else part for part in parts)
+    try:
+        np.broadcast_to(False, batch)[tuple(0 if is_traced(part) else part for part in parts)]
+    except IndexError as error:
+        raise IndexError(f"The batch shape is {batch}: {error}") from None
+    return parts
 
 
 def trailing(array: Array, ndim: int) -> Array:

@@ -69,7 +69,7 @@ def _compare(
     member: Distribution, key: Array, counts: Array, rate: Array, threshold: Array, block: int
 ) -> tuple[dict[str, Any], Array]:
     member = jax.lax.stop_gradient(member._cast(member._dtype()))
-    family, eta = member.family, member.natural
+    family, eta = member._own_family(), member.natural
     mu, fisher = family.mean_parameters(eta), family.fisher(eta)
     inside = jnp.all(jnp.isfinite(eta), axis=-1)
     k, eps = family._size, jnp.finfo(eta.dtype).eps

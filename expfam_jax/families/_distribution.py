@@ -1,6 +1,7 @@
 """A member of a family. Its public methods check and dispatch; its hooks hold the mathematics."""
 
 import math
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, cast
 
 import jax
@@ -8,25 +9,28 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.arrays import float_dtype, require
+from expfam_jax._core.arrays import as_numbers, float_dtype, is_traced, require
 from expfam_jax._core.errors import nan_unless
-from expfam_jax._core.pytree import Pytree
+from expfam_jax._core.namespace import dot
+from expfam_jax._core.pytree import Pytree, brief
 from expfam_jax.families._batching import (
     Shape,
-    average,
+    as_index,
     batch_of,
     broadcast_batches,
-    over_batch,
     spoil_unless,
     trailing,
 )
 from expfam_jax.families._bregman import bregman
 from expfam_jax.families._introspection import ignores_argument
+from expfam_jax.families._moments import Mean
 from expfam_jax.families._parameters import Constraint, as_count, as_parameters, require_key
 from expfam_jax.families._streaming import plan_blocks, stream_mean
+from expfam_jax.optimize._factor import inverse_factor
 
 if TYPE_CHECKING:
     from expfam_jax.families._family import Family
+    from expfam_jax.families._fitting import FitResult, Summary
 
 
 class Estimate(NamedTuple):
@@ -42,10 +46,17 @@ class Distribution(Pytree):
     """
 
     _constraints: ClassVar[dict[str, Constraint]]
+    _known: ClassVar[tuple[str, ...]] = ()
+    """The arguments that are not part of η, such as a binomial's count."""
+    _kl_across_known: ClassVar[bool] = False
+    _event_ndim: ClassVar[int] = 0
 
     @property
     def family(self) -> "Family":
-        return self._shared_family()
+        """The member's family. A known parameter that differs across the batch keeps its axes."""
+        family = self._own_family()
+        known = {name: _collapsed(value) for name, value in family._known.items()}
+        return family._replace(_known=known) if known else family
 
     @property
     def natural(self) -> Array:
@@ -54,18 +65,36 @@ class Distribution(Pytree):
 
     @property
     def batch_shape(self) -> Shape:
-        name, constraint = next(iter(self._constraints.items()))
-        return batch_of(getattr(self, name), constraint.ndim)
+        name, value = next(iter(self._arguments().items()))
+        return batch_of(value, self._constraints[name].ndim)
+
+    @property
+    def event_shape(self) -> Shape:
+        """The shape of one x."""
+        return ()
 
     @classmethod
-    def fit(cls, x: Any, weights: Any = None) -> Self:
-        """The maximum-likelihood member, over the first axis of x. See `Family.fit`."""
-        return cast(Self, cls._shared_family().fit(x, weights))
+    def fit(cls, x: Any, weights: Any = None, **known: Any) -> Self:
+        """The maximum-likelihood member, over the first axis of x. See `Family.fit`.
+
+        Known parameters are keywords, as in `Binomial.fit(x, total_count=10)`.
+        """
+        return cast(Self, cls._family_for(x, **known).fit(x, weights))
+
+    @classmethod
+    def fit_with_errors(cls, x: Any, weights: Any = None, **known: Any) -> "FitResult":
+        """As `fit`, with a status and standard errors. See `Family.fit_with_errors`."""
+        return cls._family_for(x, **known).fit_with_errors(x, weights)
+
+    @classmethod
+    def summarize(cls, x: Any, weights: Any = None, **known: Any) -> "Summary":
+        """The sufficient statistics of one chunk of rows. See `Family.summarize`."""
+        return cls._family_for(x, **known).summarize(x, weights)
 
     def log_prob(self, x: Any) -> Array:
         """The log density or mass: −inf outside the support, and ValueError if x is NaN."""
         dtype = self._dtype(x)
-        value = _log_prob(self, self.family._as_points(x, dtype), dtype)
+        value = _log_prob(self, self._own_family()._as_points(x, dtype), dtype)
         self._check_cast("x", x, dtype)
         return value
 
@@ -101,13 +130,57 @@ class Distribution(Pytree):
         sizes = shape if isinstance(shape, tuple | list) else (shape,)
         return _sample(self, key, tuple(as_count("shape", size, 0) for size in sizes))
 
+    def __getitem__(self, index: Any) -> Self:
+        """The members at an index into the batch axes, as NumPy would take it."""
+        index = as_index(index, self.batch_shape)
+        ndim = len(self.batch_shape)
+        return self._map(lambda leaf: leaf[index + (slice(None),) * (leaf.ndim - ndim)])
+
+    def __iter__(self) -> Iterator[Self]:
+        if not self.batch_shape:
+            raise TypeError("One member has no batch axis to iterate over.")
+        return (self[i] for i in range(self.batch_shape[0]))
+
+    def __repr__(self) -> str:
+        shown = ", ".join(f"{name}={brief(value)}" for name, value in self._arguments().items())
+        return f"{type(self).__name__}({shown})"
+
     # A class in the catalogue supplies `_constraints`, `_shared_family`, `_natural`,
     # `_from_natural`, `_mean`, `_variance` and `_sample`. It overrides the forms that follow from
     # A where they would lose digits. Hooks see arguments of one dtype and one batch shape.
 
     @classmethod
-    def _shared_family(cls) -> "Family":
+    def _shared_family(cls, *args: Any, **kwargs: Any) -> "Family":
+        """The family for points with these sizes, without its known parameters. Cache it."""
         raise NotImplementedError(f"{cls.__name__} stands for no one family. Use `Family.fit`.")
+
+    @classmethod
+    def _sized_family(cls, *sizes: int) -> "Family":
+        return cls._shared_family(*sizes)._replace(_recipe=sizes)
+
+    @classmethod
+    def _family_for(cls, x: Any, **known: Any) -> "Family":
+        """The family in which to fit the rows of x."""
+        if set(known) != set(cls._known):
+            needed = ", ".join(f"`{name}=`" for name in cls._known) or "no other keyword"
+            given = ", ".join(f"`{name}`" for name in known) or "none"
+            raise TypeError(f"Fitting {cls.__name__} takes {needed}, but was given {given}.")
+        shape = as_numbers("x", x).shape if cls._event_ndim else ()
+        if cls._event_ndim and len(shape) <= cls._event_ndim:
+            raise ValueError(
+                f"`x` must have an axis of rows before the {cls._event_ndim} of one point, but has "
+                f"shape {shape}."
+            )
+        family = cls._sized_family(*shape[len(shape) - cls._event_ndim :])
+        return family._replace(_known=as_parameters(cls._constraints, known)) if known else family
+
+    def _own_family(self) -> "Family":
+        family = self._sized_family(*self.event_shape)
+        return family._replace(_known={name: getattr(self, name) for name in self._known})
+
+    def _arguments(self) -> dict[str, Array]:
+        """What the user gave, by name."""
+        return {name: getattr(self, name) for name in self._constraints}
 
     @classmethod
     def _from_natural(cls, family: "Family", eta: Array) -> Self:
@@ -130,49 +203,73 @@ class Distribution(Pytree):
         return self._draw("sampler", key, shape)
 
     def _sample_statistic(self, key: Array, shape: Shape) -> Array:
-        family, dtype = self.family, self._dtype()
+        family, dtype = self._own_family(), self._dtype()
         if "statistic_sampler" in family._functions:
             phi = self._draw("statistic_sampler", key, shape)
             return phi.reshape(*shape, family._size).astype(dtype)
         x = self._sample(key, shape)
         x = x if family._indexed else x.astype(dtype)
-        return over_batch(lambda x: family._phi(x, dtype), (x, x.ndim - len(shape)))
+        return family._over(lambda f, x: f._phi(x, dtype), (x, x.ndim - len(shape)))
+
+    def _safe_point(self, x: Array) -> Any:
+        """What stands in for a point outside the support, to keep NaN out of the gradient."""
+        return 1
 
     def _log_prob(self, x: Array, supported: Array) -> Array:
         """Where x is not `supported` the value is ignored, but its gradient must be finite."""
-        family, eta = self.family, self._natural()
+        family, eta = self._own_family(), self._natural()
         ndim = x.ndim - supported.ndim
-        phi, log_h = over_batch(
-            lambda x: (family._phi(x, eta.dtype), family._log_h(x, eta.dtype)), (x, ndim)
+        phi, log_h = family._over(
+            lambda f, x: (f._phi(x, eta.dtype), f._log_h(x, eta.dtype)), (x, ndim)
         )
         inner = jnp.sum(eta * jnp.where(supported[..., None], phi, 0), axis=-1)
-        return inner - over_batch(family._a, (eta, 1)) + log_h
+        return inner - family._over(lambda f, eta: f._a(eta), (eta, 1)) + log_h
 
     def _entropy(self) -> Array:
-        family = self.family
-
-        def one(eta: Array) -> Array:
+        def one(family: "Family", eta: Array) -> Array:
             value, mu = jax.value_and_grad(family._a)(eta)
             return value - jnp.sum(eta * mu) - _expected_log_base(family, eta)
 
-        return over_batch(one, (self._natural(), 1))
+        return self._own_family()._over(one, (self._natural(), 1))
 
     def _kl(self, other: Self) -> Array:
-        a = self.family._a
-        return over_batch(
-            lambda p, q: bregman(a, q, p), (self._natural(), 1), (other._natural(), 1)
+        return self._own_family()._over(
+            lambda f, p, q: bregman(f._a, q, p), (self._natural(), 1), (other._natural(), 1)
         )
 
     @classmethod
-    def _fit(cls, family: "Family", x: Array, weights: Array) -> tuple[Self, Array]:
-        """Return the member and a status, for weights that sum to one."""
+    def _summarize(cls, family: "Family", x: Array, weights: Array) -> Any:
+        """A tuple of blocks from `_moments`, for weights that sum to one."""
         ndim = family._event_ndim(x.shape[1:])
-        phi = over_batch(lambda x: family._phi(x, weights.dtype), (x, ndim))
-        mu = average(weights, phi)
-        mu += average(weights, phi - mu)  # removes the rounding of the first sum
-        rounding = jnp.finfo(mu.dtype).eps * average(weights, abs(phi))
-        eta, status = over_batch(family._invert, (mu, 1), (rounding, 1))
+        phi = family._over(lambda f, x: f._phi(x, weights.dtype), (x, ndim))
+        return Mean.of(weights, phi), Mean.of(weights, abs(phi))
+
+    @classmethod
+    def _from_summary(cls, family: "Family", blocks: Any, varies: Array) -> tuple[Self, Array]:
+        """The member and a status. `varies` says whether the rows hold more than one value."""
+        mu, size = (block.value for block in blocks)
+        rounding = jnp.finfo(mu.dtype).eps * size
+        eta, status = family._over(lambda f, *a: f._invert(*a), (mu, 1), (rounding, 1))
         return cls._from_natural(family, eta), status
+
+    def _unit_errors(self) -> dict[str, Array]:
+        """The fitted arguments' standard errors for one observation, by the delta method."""
+
+        def one(family: "Family", eta: Array) -> dict[str, Array]:
+            def arguments(eta: Array) -> dict[str, Array]:
+                given = self._from_natural(family, eta)._arguments()
+                return {name: value for name, value in given.items() if name not in self._known}
+
+            fisher = jax.hessian(family._a)(eta)
+            factor = inverse_factor(fisher)
+            regular = jnp.sum(factor * dot(fisher, factor)) > family._size - 0.02
+            moves = jax.vmap(lambda step: jax.jvp(arguments, (eta,), (step,))[1])(factor.T)
+            return {
+                name: jnp.where(regular, jnp.linalg.norm(move, axis=0), jnp.inf)
+                for name, move in moves.items()
+            }
+
+        return self._own_family()._over(one, (self._natural(), 1))
 
     def _check_cast(self, name: str, points: Any, dtype: np.dtype) -> None:
         """Warn if casting the user's points to `dtype` loses what this member resolves."""
@@ -182,8 +279,8 @@ class Distribution(Pytree):
 
     def _valid(self) -> Array:
         valid = jnp.ones(self.batch_shape, bool)
-        for name, constraint in self._constraints.items():
-            holds = constraint.holds(getattr(self, name))
+        for name, value in self._arguments().items():
+            holds = self._constraints[name].holds(value)
             valid &= jnp.all(holds, axis=range(valid.ndim, holds.ndim))
         return valid
 
@@ -191,18 +288,26 @@ class Distribution(Pytree):
         return float_dtype(*values, *jax.tree.leaves(self))
 
     def _cast(self, dtype: np.dtype) -> Self:
-        return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), self)
+        return self._map(lambda leaf: jnp.asarray(leaf, dtype))
+
+    def _map(self, fn: Callable[[Array], Array]) -> Self:
+        """Apply `fn` to the leaves that have batch axes."""
+        return jax.tree.map(fn, self)
+
+    def _attach(self, family: "Family | None") -> Self:
+        """Set a user's family, which is taken off in jitted cores: returning it would copy it."""
+        return self
 
     def _draw(self, name: str, key: Array, shape: Shape) -> Array:
-        family = self.family
+        family = self._own_family()
         if name not in family._functions:
             raise NotImplementedError("This family cannot draw. Build it with `sampler=`.")
         # A user's rejection loop might never end on an η outside the domain.
         eta = self._natural()
         eta = jnp.where(self._valid()[..., None], eta, family._start(eta.dtype))
         keys = jax.random.split(key, shape)
-        x = over_batch(
-            lambda key, eta: family._call(name, key, eta), (keys, keys.ndim - len(shape)), (eta, 1)
+        x = family._over(
+            lambda f, key, eta: f._call(name, key, eta), (keys, keys.ndim - len(shape)), (eta, 1)
         )
         return x.astype(eta.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x
 
@@ -214,12 +319,14 @@ class NaturalMember(Distribution):
     _eta: Array
 
     @property
-    def family(self) -> "Family":
-        return self._family
-
-    @property
     def batch_shape(self) -> Shape:
         return self._eta.shape[:-1]
+
+    @property
+    def event_shape(self) -> Shape:
+        if self._family._event_shape is None:
+            raise ValueError("The shape of a point is not known. Give the family `event_shape=`.")
+        return self._family._event_shape
 
     def __repr__(self) -> str:
         return f"Distribution({self._family!r}, natural={self._eta})"
@@ -228,17 +335,26 @@ class NaturalMember(Distribution):
     def _from_natural(cls, family: "Family", eta: Array) -> Self:
         return cls._unchecked(_family=family, _eta=eta)
 
+    def _own_family(self) -> "Family":
+        return self._family
+
+    def _arguments(self) -> dict[str, Array]:
+        return {"natural": self._eta}
+
     def _natural(self) -> Array:
         return self._eta
 
     def _valid(self) -> Array:
-        return over_batch(self._family._in_domain, (self._eta, 1))
+        return self._family._over(lambda f, eta: f._in_domain(eta), (self._eta, 1))
 
     def _dtype(self, *values: Any) -> np.dtype:
         return self._family._dtype(self._eta, *values)
 
-    def _cast(self, dtype: np.dtype) -> Self:
-        return self._replace(_eta=jnp.asarray(self._eta, dtype))
+    def _map(self, fn: Callable[[Array], Array]) -> Self:
+        return self._replace(_eta=fn(self._eta))
+
+    def _attach(self, family: "Family | None") -> Self:
+        return self._replace(_family=family)
 
 
 def kl(p: Distribution, q: Distribution) -> Array:
@@ -248,19 +364,21 @@ def kl(p: Distribution, q: Distribution) -> Array:
 
     Raises:
         TypeError: They are not members of the same family.
-        ValueError: Their families hold different arrays. Under a transform the result is NaN.
+        ValueError: Their families differ in an array or in a known parameter, such as a count.
+            Under a transform the result is NaN.
     """
     for name, member in (("p", p), ("q", q)):
         require_member(name, member)
-    if type(p) is not type(q) or _signature(p.family) != _signature(q.family):
+    if type(p) is not type(q) or not same_definition(p._own_family(), q._own_family()):
         raise TypeError(
             f"`p` and `q` must be members of one family, but p is from {p.family} and q from "
             f"another, {q.family}."
         )
     broadcast_batches(p=p.batch_shape, q=q.batch_shape)
     value, same = _kl(p, q)
-    if isinstance(p, NaturalMember):
-        require("q", same, "be from a family that holds the same arrays as that of `p`")
+    if same is not None:
+        what = " and ".join(f"`{name}`" for name in p._own_family()._known) or "arrays"
+        require("q", same, f"be from a family that holds the same {what} as that of `p`")
     return value
 
 
@@ -277,9 +395,28 @@ def _measure(family: "Family") -> list[Any]:
     return [family._functions.get(name) for name in ("log_partition", "statistic", "log_base")]
 
 
-def _signature(family: "Family") -> Any:
-    leaves, structure = jax.tree.flatten(_measure(family))
-    return family._size, structure, [np.shape(leaf) for leaf in leaves]
+def same_definition(a: "Family", b: "Family") -> bool:
+    def signature(family: "Family") -> Any:
+        leaves, structure = jax.tree.flatten(_measure(family))
+        return family._size, structure, [np.shape(leaf) for leaf in leaves]
+
+    return bool(signature(a) == signature(b))
+
+
+def same_arrays(a: "Family", b: "Family") -> Array:
+    """For two families with the same definition."""
+    same = jnp.array(True)
+    for ours, theirs in zip(*(jax.tree.leaves(_measure(f)) for f in (a, b)), strict=True):
+        same &= jnp.array_equal(ours, theirs)
+    return same
+
+
+def _collapsed(value: Array) -> Array:
+    """One number for an array that repeats it."""
+    if is_traced(value) or value.ndim == 0 or np.ptp(np.asarray(value)) != 0:
+        return value
+    with jax.ensure_compile_time_eval():
+        return value[(0,) * value.ndim]
 
 
 def _expected_log_base(family: "Family", eta: Array) -> Array:
@@ -303,14 +440,14 @@ def _evaluate(member: Distribution, hook: str) -> Array:
 
 @jax.jit(static_argnums=2)
 def _log_prob(member: Distribution, x: Array, dtype: np.dtype) -> Array:
-    member, family = member._cast(dtype), member.family
+    member = member._cast(dtype)
+    family = member._own_family()
     ndim = family._event_ndim(x.shape)
     broadcast_batches(member=member.batch_shape, x=batch_of(x, ndim))
-    supported, known = over_batch(
-        lambda x: (family._in_support(x, dtype), jnp.all(x == x)), (x, ndim)
+    supported, known = family._over(
+        lambda f, x: (f._in_support(x, dtype), jnp.all(x == x)), (x, ndim)
     )
-    # One is in the support of most families, and so keeps NaN out of the gradient.
-    x = jnp.where(trailing(supported, x.ndim), x, 1)
+    x = jnp.where(trailing(supported, supported.ndim + ndim), x, member._safe_point(x))
     value = jnp.where(supported, member._log_prob(x, supported), -jnp.inf)
     return nan_unless(member._valid() & known, value)
 
@@ -326,12 +463,14 @@ def _sample(member: Distribution, key: Array, shape: Shape) -> Array:
 
 
 @jax.jit
-def _kl(p: Distribution, q: Distribution) -> tuple[Array, Array]:
+def _kl(p: Distribution, q: Distribution) -> tuple[Array, Array | None]:
+    """The divergence, and where the families agree, or None if they cannot differ."""
     dtype = p._dtype(*jax.tree.leaves(q))
-    p, q, same = p._cast(dtype), q._cast(dtype), jnp.array(True)
-    for ours, theirs in zip(*(jax.tree.leaves(_measure(d.family)) for d in (p, q)), strict=True):
-        same &= jnp.array_equal(ours, theirs)
-    return nan_unless(p._valid() & q._valid() & same, p._kl(q)), same
+    p, q = p._cast(dtype), q._cast(dtype)
+    ours, theirs = p._own_family(), q._own_family()
+    same = same_arrays(ours, theirs) & (p._kl_across_known or ours._knows_as(theirs))
+    checked = ours._arrays() and not p._kl_across_known
+    return nan_unless(p._valid() & q._valid() & same, p._kl(q)), same if checked else None
 
 
 @jax.jit(static_argnums=3)
@@ -341,7 +480,7 @@ def _estimate_entropy(member: Distribution, key: Array, counts: Array, block: in
 
     def surprise(key: Array) -> Array:
         x = _sample(member, key, (block,))
-        return -_log_prob(member, x if member.family._indexed else x.astype(dtype), dtype)
+        return -_log_prob(member, x if member._own_family()._indexed else x.astype(dtype), dtype)
 
     pilot_key, key = jax.random.split(key)
     centre = jnp.mean(surprise(pilot_key), axis=0)

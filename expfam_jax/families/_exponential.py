@@ -7,9 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from expfam_jax._special import samplers
-from expfam_jax._special.differences import (
-    itakura_saito,
-)
+from expfam_jax._special.differences import itakura_saito
 from expfam_jax.families._batching import Shape
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family

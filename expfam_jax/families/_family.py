@@ -1,7 +1,7 @@
 """A family: the functions A, φ and h of one point, and what follows from them for batches."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, SupportsIndex
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from jax import Array
 from jax.tree_util import Partial
 
 from expfam_jax._core.arrays import (
+    as_counts,
     as_float,
     as_numbers,
     as_weights,
@@ -18,12 +19,20 @@ from expfam_jax._core.arrays import (
     require,
     require_finite,
 )
-from expfam_jax._core.errors import ConvergenceError, InfeasibleError, Status, nan_unless
-from expfam_jax._core.pytree import Pytree, static
-from expfam_jax.families._batching import Shape, over_batch, spoil_unless
+from expfam_jax._core.errors import Status, nan_unless
+from expfam_jax._core.pytree import Pytree, brief, static
+from expfam_jax.families import _fitting
+from expfam_jax.families._batching import (
+    Shape,
+    batch_of,
+    broadcast_batches,
+    over_batch,
+    spoil_unless,
+)
 from expfam_jax.families._distribution import Distribution, NaturalMember
+from expfam_jax.families._fitting import FitResult, Summary
 from expfam_jax.families._introspection import accepts, output_shape
-from expfam_jax.families._inverse import found, solve_for_natural
+from expfam_jax.families._inverse import found, require_solved, solve_for_natural
 from expfam_jax.families._parameters import has_no_precision, stored
 
 Function = Callable[..., Any]
@@ -55,6 +64,8 @@ class Family(Pytree):
     """
 
     _functions: dict[str, Function]
+    _known: dict[str, Array]
+    """Parameters outside η, such as a binomial's count. Each function gets them as keywords."""
     # A concrete init is static, so that it does not get in the way of mapping over members.
     _traced_init: Array | None
     _init: tuple[float, ...] | None = static()
@@ -63,6 +74,8 @@ class Family(Pytree):
     _event_shape: Shape | None = static()
     _indexed: bool = static()
     _member: type[Distribution] = static()
+    _recipe: Shape | None = static()
+    """What the member's `_shared_family` was given, by which a family of lambdas is pickled."""
 
     def __init__(
         self,
@@ -128,10 +141,10 @@ class Family(Pytree):
     def from_natural(self, eta: Any) -> Distribution:
         """The member, or batch of members, with natural parameters η."""
         array = self._as_vectors("eta", eta)
-        weak = has_no_precision(eta, *jax.tree.leaves(self._functions))
+        weak = has_no_precision(eta, *self._arrays())
         member, inside = _from_natural(self, stored(array, array.shape, weak=weak))
         _require_inside(array, inside)
-        return self._attach(member)
+        return member._attach(self)
 
     def natural_parameters(self, mu: Any) -> Array:
         """The η whose mean parameters are μ; differentiable. Failure is NaN under a transform.
@@ -141,7 +154,7 @@ class Family(Pytree):
             ConvergenceError: The solver stopped without finding η.
         """
         eta, status = _natural_parameters(self, self._as_vectors("mu", mu))
-        _require_solved(
+        require_solved(
             status,
             "No member has the mean parameters `mu{}`",
             "They lie outside the family's means, or within rounding of their boundary.",
@@ -161,25 +174,43 @@ class Family(Pytree):
             ConvergenceError: The solver stopped without finding one.
         """
         dtype = self._dtype(x, weights)
-        x = self._as_points(x, dtype, rows=True)
-        require_finite("x", x)
+        x = self._as_rows(x, dtype)
         if weights is not None:
             weights = as_weights("weights", weights, dtype, len(x))
-        member, status, supported = _fit(self, x, weights, dtype)
+        member, status, supported = _fitting.fit(self, x, weights, dtype)
         _require_supported(x, supported)
-        _require_solved(
-            status,
-            "The likelihood of `x{}` has no maximum",
-            "The data lie, within rounding, on the boundary of what the family can fit, as when "
-            "all values are equal or all zero. Add data that differ; or, if they differ only in "
-            "their last digits, use float64.",
-            rows=True,
-        )
-        return self._attach(member)
+        return _fitting.finish(self, member, status)
+
+    def fit_with_errors(self, x: Any, weights: Any = None) -> FitResult:
+        """As `fit`, with standard errors, and with a status in place of an exception.
+
+        The errors come from the Fisher matrix, and take each weight as a number of observations.
+        Bad data still raise ValueError.
+        """
+        return self.summarize(x, weights).fit_with_errors()
+
+    def summarize(self, x: Any, weights: Any = None) -> Summary:
+        """The sufficient statistics of one chunk of rows, to `merge` with others and then `fit`.
+
+        The arguments are those of `fit`. The weights of all chunks must be on one scale.
+        """
+        dtype = self._dtype(x, weights)
+        x = self._as_rows(x, dtype)
+        if weights is not None:
+            weights = as_counts("weights", weights, dtype, len(x))
+        summary, supported = _fitting.summarize(self, x, weights, dtype)
+        _require_supported(x, supported)
+        return summary._replace(family=self)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        if self._recipe is None:
+            return super().__reduce_ex__(protocol)
+        return _rebuild, (self._member, self._recipe, self._known)
 
     def __repr__(self) -> str:
         name = "" if issubclass(self._member, NaturalMember) else f"{self._member.__name__}, "
-        return f"Family({name}k={self._size})"
+        known = "".join(f", {key}={brief(value)}" for key, value in self._known.items())
+        return f"Family({name}k={self._size}{known})"
 
     @classmethod
     def _of(
@@ -202,6 +233,8 @@ class Family(Pytree):
         traced = is_traced(init)
         self._set(
             _functions=functions,
+            _known={},
+            _recipe=None,
             _traced_init=init.reshape(-1) if traced else None,
             _init=None if traced else tuple(np.asarray(init, float).reshape(-1).tolist()),
             _size=init.size,
@@ -256,7 +289,10 @@ class Family(Pytree):
         return len(fitting[0])
 
     def _dtype(self, *values: Any) -> np.dtype:
-        return float_dtype(*values, *jax.tree.leaves(self._functions))
+        return float_dtype(*values, *self._arrays())
+
+    def _arrays(self) -> list[Array]:
+        return jax.tree.leaves((self._functions, self._known))
 
     def _as_vectors(self, name: str, value: Any) -> Array:
         shape = as_numbers(name, value).shape
@@ -266,6 +302,7 @@ class Family(Pytree):
             )
         array = as_float(name, value, self._dtype(value), advice=None)
         require_finite(name, array)
+        broadcast_batches(**{name: shape[:-1]}, **{n: v.shape for n, v in self._known.items()})
         return array
 
     def _as_points(self, x: Any, dtype: np.dtype, *, rows: bool = False) -> Array:
@@ -284,9 +321,40 @@ class Family(Pytree):
             return jnp.array(array)
         return as_float("x", array, dtype)
 
-    def _attach(self, member: Distribution) -> Distribution:
-        """Give a member that left a jitted core without its family the family back."""
-        return member._replace(_family=self) if isinstance(member, NaturalMember) else member
+    def _as_rows(self, x: Any, dtype: np.dtype) -> Array:
+        x = self._as_points(x, dtype, rows=True)
+        require_finite("x", x)
+        batch = batch_of(x, self._event_ndim(x.shape[1:]))[1:]
+        for name, value in self._known.items():
+            sizes = zip(value.shape[::-1], batch[::-1], strict=False)
+            if value.ndim > len(batch) or any(ours not in (1, theirs) for ours, theirs in sizes):
+                raise ValueError(
+                    f"`{name}` must be one value for all rows of `x`, or one for each of its batch "
+                    f"entries, shape {batch}, but has shape {value.shape}."
+                )
+        return x
+
+    def _over(self, fn: Callable[..., Any], *arguments: tuple[Array, int]) -> Any:
+        """`over_batch` of `fn(family, ...)`, in which the known parameters have batch axes too."""
+        names = tuple(self._known)
+
+        def one(*values: Array) -> Any:
+            known = dict(zip(names, values, strict=False))
+            return fn(self._replace(_known=known), *values[len(names) :])
+
+        return over_batch(one, *((value, 0) for value in self._known.values()), *arguments)
+
+    def _spread(self, batch: Shape, dtype: Any) -> Self:
+        """With known parameters as the leaves of a member with this batch shape would be."""
+        known = {n: jnp.broadcast_to(jnp.asarray(v, dtype), batch) for n, v in self._known.items()}
+        return self._replace(_known=known)
+
+    def _knows_as(self, other: "Family") -> Array:
+        """Where the known parameters are equal."""
+        same = jnp.array(True)
+        for name, value in self._known.items():
+            same &= value == other._known[name]
+        return same
 
     def _derivative(self, eta: Any, order: int) -> Array:
         eta = self._as_vectors("eta", eta)
@@ -300,7 +368,7 @@ class Family(Pytree):
                 "The arrays in this family have gained or lost axes, as when it is returned from "
                 "`jax.vmap`. Use it inside `jax.vmap`."
             )
-        return jnp.asarray(self._functions[name](*arguments))
+        return jnp.asarray(self._functions[name](*arguments, **self._known))
 
     def _start(self, dtype: Any) -> Array:
         return jnp.asarray(self._traced_init if self._init is None else self._init, dtype)
@@ -347,17 +415,16 @@ def _as_tree(name: str, fn: Any) -> Function:
     return fn if isinstance(fn, Partial) else Partial(fn)
 
 
+def _rebuild(member: type[Distribution], sizes: Shape, known: dict[str, Array]) -> Family:
+    return member._sized_family(*sizes)._replace(_known=known)
+
+
 def _ranks(functions: dict[str, Function]) -> tuple[int, ...]:
     return tuple(map(np.ndim, jax.tree.leaves(functions)))
 
 
 def _draw_one(sampler: Function, eta: Array) -> Array:
     return sampler(jax.random.key(0), eta)
-
-
-def _detached(member: Distribution) -> Distribution:
-    """Returning a family from jit would copy its arrays."""
-    return member._replace(_family=None) if isinstance(member, NaturalMember) else member
 
 
 @jax.jit
@@ -368,79 +435,51 @@ def _start_is_inside(family: Family) -> Array:
 
 @jax.jit(static_argnums=2)
 def _derivative(family: Family, eta: Array, order: int) -> tuple[Array, Array]:
-    fn = (family._a, jax.grad(family._a), jax.hessian(family._a))[order]
-    inside = over_batch(family._in_domain, (eta, 1))
-    return spoil_unless(inside, over_batch(fn, (eta, 1))), inside
+    fn = (Family._a, jax.grad(Family._a, 1), jax.hessian(Family._a, 1))[order]
+    inside = family._over(Family._in_domain, (eta, 1))
+    return spoil_unless(inside, family._over(fn, (eta, 1))), inside
 
 
 @jax.jit(static_argnums=2)
 def _statistic(family: Family, x: Array, dtype: np.dtype) -> tuple[Array, Array]:
-    def one(x: Array) -> tuple[Array, Array]:
+    def one(family: Family, x: Array) -> tuple[Array, Array]:
         supported = family._in_support(x, dtype)
         return nan_unless(supported, family._phi(x, dtype)), supported
 
-    return over_batch(one, (x, family._event_ndim(x.shape)))
+    return family._over(one, (x, family._event_ndim(x.shape)))
 
 
 @jax.jit(static_argnums=2)
 def _log_base(family: Family, x: Array, dtype: np.dtype) -> Array:
-    def one(x: Array) -> Array:
+    def one(family: Family, x: Array) -> Array:
         value = jnp.where(family._in_support(x, dtype), family._log_h(x, dtype), -jnp.inf)
         return nan_unless(jnp.all(x == x), value)
 
-    return over_batch(one, (x, family._event_ndim(x.shape)))
+    return family._over(one, (x, family._event_ndim(x.shape)))
 
 
 @jax.jit
 def _from_natural(family: Family, eta: Array) -> tuple[Distribution, Array]:
-    member = family._member._from_natural(family, eta)
-    inside = over_batch(family._in_domain, (eta, 1)) & member._valid()
-    return jax.tree.map(lambda leaf: spoil_unless(inside, leaf), _detached(member)), inside
+    inside = family._over(Family._in_domain, (eta, 1))
+    if family._known:
+        eta = jnp.broadcast_to(eta, (*inside.shape, family._size))
+    member = family._member._from_natural(family._spread(inside.shape, eta.dtype), eta)
+    inside &= member._valid()
+    return member._map(lambda leaf: spoil_unless(inside, leaf))._attach(None), inside
 
 
 @jax.jit
 def _natural_parameters(family: Family, mu: Array) -> tuple[Array, Array]:
-    eta, status = over_batch(family._invert, (mu, 1), (jnp.finfo(mu.dtype).eps * abs(mu), 1))
+    eta, status = family._over(Family._invert, (mu, 1), (jnp.finfo(mu.dtype).eps * abs(mu), 1))
     return spoil_unless(status == Status.OK, eta), status
 
 
-@jax.jit(static_argnums=3)
-def _fit(
-    family: Family, x: Array, weights: Array | None, dtype: np.dtype
-) -> tuple[Distribution, Array, Array]:
-    weights = jnp.ones(len(x), dtype) if weights is None else weights
-    largest = jax.lax.stop_gradient(jnp.max(weights))
-    usable = jnp.all(weights >= 0) & (largest > 0) & (largest < jnp.inf)
-    weights = weights / largest  # first, so that the sum cannot overflow
-    ndim = family._event_ndim(x.shape[1:])
-    supported = over_batch(lambda x: family._in_support(x, dtype), (x, ndim))
-    member, status = family._member._fit(family, x, weights / jnp.sum(weights))
-    status = jnp.where(status == Status.OK, found(member._valid()), status)
-    status = jnp.where(usable & jnp.all(supported, axis=0), status, Status.INVALID_INPUT)
-    member = jax.tree.map(lambda leaf: spoil_unless(status == Status.OK, leaf), _detached(member))
-    return member, status, supported
-
-
 def _require_inside(eta: Array, inside: Array) -> None:
-    require("eta", inside, "lie in the family's domain", eta)
+    shown = eta if eta.shape[:-1] == inside.shape else None
+    require("eta", inside, "lie in the family's domain", shown)
 
 
 def _require_supported(x: Array, supported: Array) -> None:
     cure = "Drop such points, or choose another family."
-    require("x", supported, "lie in the family's support", x, cure)
-
-
-def _require_solved(status: Array, claim: str, reason: str, *, rows: bool = False) -> None:
-    """Raise for the first failure. `claim` has a slot for its position."""
-    if is_traced(status) or not np.any(host := np.asarray(status)):
-        return
-    index = np.unravel_index(np.argmax(host != Status.OK), host.shape)
-    position = f"[{':, ' * rows}{', '.join(map(str, index))}]" if index else ""
-    claim = claim.format(position)
-    if host[index] == Status.INFEASIBLE:
-        raise InfeasibleError(f"{claim}. {reason} If float32's rounding is the cause, use float64.")
-    raise ConvergenceError(
-        f"{claim}, as far as the solver could tell ({Status(host[index]).name}). If that is so: "
-        f"{reason} If not, give the family a `domain`, as A may be finite outside it, or an "
-        "`init` nearer the answer."
-    )
+    shown = x if x.shape[: supported.ndim] == supported.shape else None
+    require("x", supported, "lie in the family's support", shown, cure)

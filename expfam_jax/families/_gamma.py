@@ -4,14 +4,12 @@ import functools
 import math
 from typing import Any, ClassVar, Self
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from expfam_jax._special import samplers
 from expfam_jax._special.differences import (
     itakura_saito,
-    log1p_gap,
     log_ratio,
     product_difference,
     ratio_gap,
@@ -24,10 +22,11 @@ from expfam_jax._special.gamma import (
     stirling_divergence,
     stirling_remainder,
 )
-from expfam_jax.families._batching import Shape, average, varies
+from expfam_jax.families._batching import Shape
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family
 from expfam_jax.families._inverse import found
+from expfam_jax.families._moments import Information, log_divergence
 from expfam_jax.families._parameters import POSITIVE
 
 
@@ -103,14 +102,21 @@ class Gamma(Distribution):
         return stirling_divergence(c, a) + c * _product_gap(a, other.rate, c, self.rate)
 
     @classmethod
-    def _fit(cls, family: Family, x: Array, weights: Array) -> tuple[Self, Array]:
-        rough = jax.lax.stop_gradient(average(weights, x))
-        excess = average(weights, x - rough) / rough
-        # log(mean x) − mean(log x), as an average of terms that are never negative.
-        gap = average(weights, itakura_saito(x, rough)) - log1p_gap(excess)
-        a = inverse_log_minus_digamma(gap)
-        member = cls._unchecked(concentration=a, rate=a / (rough + rough * excess))
-        return member, found(varies(weights, x))
+    def _summarize(cls, family: Family, x: Array, weights: Array) -> Any:
+        return (Information.of(weights, x, log_divergence),)
+
+    @classmethod
+    def _from_summary(cls, family: Family, blocks: Any, varies: Array) -> tuple[Self, Array]:
+        a = inverse_log_minus_digamma(blocks[0].value)
+        return cls._unchecked(concentration=a, rate=a / blocks[0].mean.value), found(varies)
+
+    def _unit_errors(self) -> dict[str, Array]:
+        a = self.concentration
+        relative = 1 / (0.5 + a * (a * stirling_remainder(a, 2)))  # the variance of log a
+        return {
+            "concentration": a * jnp.sqrt(relative),
+            "rate": self.rate * jnp.sqrt(relative + 1 / a),
+        }
 
 
 def _product_gap(a: Array, b: Array, c: Array, d: Array) -> Array:

@@ -4,9 +4,11 @@ from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from expfam_jax._core.errors import Status
+from expfam_jax._core.arrays import is_traced
+from expfam_jax._core.errors import ConvergenceError, InfeasibleError, Status
 from expfam_jax._core.namespace import dot
 from expfam_jax.families._bregman import curvature
 from expfam_jax.optimize._factor import inverse_factor
@@ -23,6 +25,22 @@ _RESOLVED = 0.4
 def found(exists: Array) -> Array:
     """The status of a closed-form solution."""
     return jnp.where(exists, Status.OK, Status.INFEASIBLE).astype(jnp.int32)
+
+
+def require_solved(status: Array, claim: str, reason: str, *, rows: bool = False) -> None:
+    """Raise for the first failure. `claim` has a slot for its position."""
+    if is_traced(status) or not np.any(host := np.asarray(status)):
+        return
+    index = np.unravel_index(np.argmax(host != Status.OK), host.shape)
+    position = f"[{':, ' * rows}{', '.join(map(str, index))}]" if index else ""
+    claim = claim.format(position)
+    if host[index] == Status.INFEASIBLE:
+        raise InfeasibleError(f"{claim}. {reason} If float32's rounding is the cause, use float64.")
+    raise ConvergenceError(
+        f"{claim}, as far as the solver could tell ({Status(host[index]).name}). If that is so: "
+        f"{reason} If not, give the family a `domain`, as A may be finite outside it, or an "
+        "`init` nearer the answer."
+    )
 
 
 def solve_for_natural(family: "Family", mu: Array, rounding: Array) -> tuple[Array, Array]:

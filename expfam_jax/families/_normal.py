@@ -4,22 +4,18 @@ import functools
 import math
 from typing import Any, ClassVar, Self
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from expfam_jax._core.arrays import warn_if_blurred
-from expfam_jax._special.differences import (
-    itakura_saito,
-    product_difference,
-)
-from expfam_jax._special.gamma import (
-    HALF_LOG_TWO_PI,
-)
-from expfam_jax.families._batching import Shape, average, varies
+from expfam_jax._special import samplers
+from expfam_jax._special.differences import itakura_saito, product_difference
+from expfam_jax._special.gamma import HALF_LOG_TWO_PI
+from expfam_jax.families._batching import Shape
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family
 from expfam_jax.families._inverse import found
+from expfam_jax.families._moments import Deviation
 from expfam_jax.families._parameters import POSITIVE, REAL
 
 
@@ -67,7 +63,7 @@ class Normal(Distribution):
         return self.scale**2
 
     def _sample(self, key: Array, shape: Shape) -> Array:
-        return self.loc + self.scale * jax.random.normal(key, shape, self.loc.dtype)
+        return self.loc + self.scale * samplers.normal(key, shape, self.loc.dtype)
 
     def _log_prob(self, x: Array, supported: Array) -> Array:
         return -0.5 * ((x - self.loc) / self.scale) ** 2 - jnp.log(self.scale) - HALF_LOG_TWO_PI
@@ -81,15 +77,15 @@ class Normal(Distribution):
         return 0.5 * (shift**2 + stretch**2) + itakura_saito(self.scale, other.scale)
 
     @classmethod
-    def _fit(cls, family: Family, x: Array, weights: Array) -> tuple[Self, Array]:
-        rough = jax.lax.stop_gradient(average(weights, x))
-        shift = average(weights, x - rough)
-        centred = (x - rough) - shift
-        unit = jax.lax.stop_gradient(average(weights, abs(centred)))  # keeps the squares in range
-        # A row with no weight may hold anything, but its square must not turn 0 into NaN.
-        far = jnp.finfo(x.dtype).max ** 0.5 / 2
-        scale = unit * jnp.sqrt(average(weights, jnp.clip(centred / unit, -far, far) ** 2))
-        return cls._unchecked(loc=rough + shift, scale=scale), found(varies(weights, x))
+    def _summarize(cls, family: Family, x: Array, weights: Array) -> Any:
+        return (Deviation.of(weights, x),)
+
+    @classmethod
+    def _from_summary(cls, family: Family, blocks: Any, varies: Array) -> tuple[Self, Array]:
+        return cls._unchecked(loc=blocks[0].mean.value, scale=blocks[0].scale), found(varies)
+
+    def _unit_errors(self) -> dict[str, Array]:
+        return {"loc": self.scale, "scale": self.scale / math.sqrt(2)}
 
 
 def _log_partition(eta: Array) -> Array:

@@ -7,17 +7,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from expfam_jax._special import samplers
-from expfam_jax._special.differences import (
-    deviance,
-)
-from expfam_jax._special.gamma import (
-    lgamma,
-)
+from expfam_jax._special.differences import deviance
+from expfam_jax._special.gamma import lgamma
 from expfam_jax._special.poisson import poisson_entropy, poisson_log_mass
-from expfam_jax.families._batching import Shape, average
+from expfam_jax.families._batching import Shape
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family
 from expfam_jax.families._inverse import found
+from expfam_jax.families._moments import Mean
 from expfam_jax.families._parameters import POSITIVE
 
 
@@ -72,6 +69,9 @@ class Poisson(Distribution):
         return deviance(self.rate, other.rate, other.rate - self.rate)
 
     @classmethod
-    def _fit(cls, family: Family, x: Array, weights: Array) -> tuple[Self, Array]:
-        rate = average(weights, x)
-        return cls._unchecked(rate=rate), found(rate > 0)
+    def _summarize(cls, family: Family, x: Array, weights: Array) -> Any:
+        return (Mean.of(weights, x),)
+
+    @classmethod
+    def _from_summary(cls, family: Family, blocks: Any, varies: Array) -> tuple[Self, Array]:
+        return cls._unchecked(rate=blocks[0].value), found(blocks[0].value > 0)

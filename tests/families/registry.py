@@ -1,141 +1,130 @@
-"""Every family under test. A new one needs only an entry here to go through all shared tests."""
+"""Every family under test. A new one needs only an `Entry` in a module of `entries/`."""
 
 import dataclasses
 import functools
+import importlib
 from collections.abc import Callable
+from pathlib import Path
 
-import jax
-import jax.numpy as jnp
+import mpmath as mp
 import numpy as np
 import pytest
-from hypothesis import strategies
-from scipy import special, stats
 
 from expfam_jax import families
 
-BATCH = 3
-"""All tests use one batch shape, so that they share compiled code."""
+
+def log_uniform(rng, low, high, size):
+    return np.exp(rng.uniform(np.log(low), np.log(high), size))
+
+
+def nudge(rng, like):
+    """Changes of either sign, whose size runs by row from a few roundings up to order one."""
+    return (rng.normal(size=like.shape).T * log_uniform(rng, 1e-6, 1, len(like))).T
 
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
+    """The functions from `natural` on work in mpmath, on one member and one point.
+
+    A vector reaches them as a NumPy array of mpf, and so does a matrix.
+    """
+
     name: str
-    build: Callable
-    """Makes a batch of members from its arguments."""
-    arguments: Callable
-    """Maps numbers in [-1, 1], of shape (BATCH, 4), to ordinary arguments."""
+    ordinary: Callable
+    """`(rng, n)` gives the keyword arguments of n ordinary members."""
+    hard: Callable
+    """The same, from the regimes in which the textbook forms cancel."""
     scipy: Callable
-    points: tuple
-    """BATCH points of the support."""
-    outside: float | None = None
-    discrete: bool = False
-    catalogued: bool = True
+    """One member's arguments give an object with `logpdf` or `logpmf`. Its `mean`, `var`,
+    `entropy` and `cdf` are used where it has them."""
+    natural: Callable
+    """`(**arguments)` gives η as a list."""
+    log_partition: Callable
+    """`(eta, **known)`."""
+    statistic: Callable
+    """`(x, **known)` gives φ as a list."""
+    log_base: Callable = lambda x, **known: 0
+    entropy: Callable | None = None
+    """`(**arguments)`; needed where h varies."""
+    near: Callable | None = None
+    """`(rng, arguments)` gives close members. By default, each argument times exp(nudge)."""
+    uniforms: Callable | None = None
+    """`(x, **arguments)` turns one member's draws into a list of uniform samples, where SciPy has
+    no `cdf` of a scalar."""
+    outside: object = None
+    """A point outside the support."""
+    known: tuple = ()
+    make: Callable | None = None
+    """In place of the class that `name` names, up to any "-suffix"."""
 
-    def draw_arguments(self, seed=0):
-        return self.arguments(np.random.default_rng(seed).uniform(-1, 1, (BATCH, 4)))
+    def build(self, **arguments):
+        return (self.make or getattr(families, self.name.partition("-")[0]))(**arguments)
 
-    def member(self, dtype, seed=0):
-        return self.build(*(a.astype(dtype) for a in self.draw_arguments(seed)))
+    def neighbours(self, rng, arguments):
+        if self.near:
+            return self.near(rng, arguments)
+        return {
+            k: v if k in self.known else v * np.exp(nudge(rng, v)) for k, v in arguments.items()
+        }
 
-    def references(self, arguments):
-        return [self.scipy(*(a[i] for a in arguments)) for i in range(BATCH)]
+    def known_of(self, arguments):
+        return {name: arguments[name] for name in self.known}
+
+    def exact_log_prob(self, arguments, x):
+        eta, known = self.natural(**arguments), self.known_of(arguments)
+        inner = mp.fdot(eta, self.statistic(x, **known))
+        return inner - self.log_partition(eta, **known) + self.log_base(x, **known)
+
+    def exact_entropy(self, arguments, x):
+        if self.entropy:
+            return self.entropy(**arguments)
+        eta, known = self.natural(**arguments), self.known_of(arguments)
+        return (
+            self.log_partition(eta, **known)
+            - self.slope(eta, eta, known)
+            - self.log_base(x, **known)
+        )
+
+    def exact_kl(self, ours, theirs):
+        p, q, known = self.natural(**ours), self.natural(**theirs), self.known_of(ours)
+        rise = self.log_partition(q, **known) - self.log_partition(p, **known)
+        return rise - self.slope(p, [b - a for a, b in zip(p, q, strict=True)], known)
+
+    def along(self, eta, direction, known, t):
+        return self.log_partition([a + t * v for a, v in zip(eta, direction, strict=True)], **known)
+
+    def slope(self, eta, direction, known):
+        h = mp.mpf(10) ** -(mp.mp.dps // 3)
+        return (self.along(eta, direction, known, h) - self.along(eta, direction, known, -h)) / (
+            2 * h
+        )
 
 
-@functools.cache
-def rayleigh():
-    """A user's family, with nothing but A, φ, h and a sampler."""
-    return families.Family(
-        log_partition=lambda eta: -jnp.log(-2 * eta[0]),
-        statistic=lambda x: jnp.array([x**2]),
-        init=[-1.0],
-        log_base=jnp.log,
-        sampler=lambda key, eta: jnp.sqrt(jax.random.exponential(key, (), eta.dtype) / -eta[0]),
-    )
+def row(arguments, i):
+    return {name: value[i] for name, value in arguments.items()}
 
 
-@functools.cache
-def normal():
-    """A user's family with two parameters, a constant h and no sampler."""
-    return families.Family(
-        log_partition=lambda eta: -(eta[0] ** 2) / (4 * eta[1]) - 0.5 * jnp.log(-2 * eta[1]),
-        statistic=lambda x: jnp.array([x, x**2]),
-        init=[0.0, -0.5],
-        log_base=lambda x: -0.5 * np.log(2 * np.pi),
-    )
+def to_mp(value):
+    if isinstance(value, dict):
+        return {name: to_mp(v) for name, v in value.items()}
+    return np.frompyfunc(mp.mpf, 1, 1)(np.asarray(value, float))
 
-
-ENTRIES = [
-    Entry(
-        "Normal",
-        families.Normal,
-        lambda u: (3 * u[:, 0], np.exp(u[:, 1])),
-        stats.norm,
-        points=(-1.5, 0.25, 2.0),
-    ),
-    Entry(
-        "Bernoulli",
-        families.Bernoulli,
-        lambda u: (3 * u[:, 0],),
-        lambda logits: stats.bernoulli(special.expit(logits)),
-        points=(0, 1, 1),
-        outside=0.5,
-        discrete=True,
-    ),
-    Entry(
-        "Categorical",
-        families.Categorical,
-        lambda u: (1.5 * u,),
-        lambda logits: stats.rv_discrete(values=(range(4), special.softmax(logits))),
-        points=(0, 3, 2),
-        outside=4,
-        discrete=True,
-    ),
-    Entry(
-        "Poisson",
-        families.Poisson,
-        lambda u: (5 * np.exp(2.5 * u[:, 0]),),
-        stats.poisson,
-        points=(0, 2, 13),
-        outside=2.5,
-        discrete=True,
-    ),
-    Entry(
-        "Exponential",
-        families.Exponential,
-        lambda u: (np.exp(2 * u[:, 0]),),
-        lambda rate: stats.expon(scale=1 / rate),
-        points=(0.0, 0.5, 3.0),
-        outside=-1.0,
-    ),
-    Entry(
-        "Gamma",
-        families.Gamma,
-        lambda u: (3 * np.exp(1.7 * u[:, 0]), np.exp(2 * u[:, 1])),
-        lambda a, rate: stats.gamma(a, scale=1 / rate),
-        points=(0.125, 1.0, 6.0),
-        outside=-1.0,
-    ),
-    Entry(
-        "UserRayleigh",
-        lambda scale: rayleigh().from_natural(-0.5 / scale[..., None] ** 2),
-        lambda u: (np.exp(2 * u[:, 0]),),
-        lambda scale: stats.rayleigh(scale=scale),
-        points=(0.125, 1.0, 3.0),
-        outside=-1.0,
-        catalogued=False,
-    ),
-]
 
 QUICK = {"Normal", "UserRayleigh"}
 
 
-def each(where=lambda entry: True, *, quick=False):
+@functools.cache
+def entries():
+    names = sorted(path.stem for path in (Path(__file__).parent / "entries").glob("*.py"))
+    return [
+        e for n in names for e in importlib.import_module(f"tests.families.entries.{n}").ENTRIES
+    ]
+
+
+def each(where=lambda entry: True):
     """Parametrise a test's `entry`."""
-    marks = {name: [pytest.mark.quick] if quick else [] for name in QUICK}
-    chosen = [pytest.param(e, id=e.name, marks=marks.get(e.name, [])) for e in ENTRIES if where(e)]
+    marks = {name: [pytest.mark.quick] for name in QUICK}
+    chosen = [
+        pytest.param(e, id=e.name, marks=marks.get(e.name, [])) for e in entries() if where(e)
+    ]
     return pytest.mark.parametrize("entry", chosen)
-
-
-units = strategies.lists(
-    strategies.floats(-1, 1, width=32), min_size=4 * BATCH, max_size=4 * BATCH
-).map(lambda values: np.reshape(values, (BATCH, 4)))

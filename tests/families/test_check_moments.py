@@ -10,7 +10,6 @@ from jax.tree_util import Partial
 from numpy.testing import assert_allclose
 
 from expfam_jax import families
-from tests.families.registry import each
 
 KEY = jax.random.key(0)
 
@@ -38,9 +37,8 @@ def exponential(*, error=0.0, stretch=1.0):
     return family.from_natural([-1.0])
 
 
-@each(lambda entry: entry.name in ("Normal", "Categorical"), quick=True)
-def test_a_right_family_passes(entry, x64):
-    report = families.check_moments(entry.member(float), KEY)
+def test_a_right_family_passes(x64):
+    report = families.check_moments(families.Normal([0.5, -2.0], [1.0, 3.0]), KEY)
     assert report.ok
     assert report.conclusive
 

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 from scipy import special, stats
 
 from expfam_jax import ConvergenceError, InfeasibleError, families
-from tests.families import registry
+from tests.families import user
 
 KEY = jax.random.key(0)
 
@@ -99,7 +99,7 @@ def test_arrays_that_gained_an_axis_are_refused(x64):
 def test_generic_kl_keeps_its_digits_from_near_to_far(dtype):
     eta = np.array([0.75, -0.625], dtype)
     other = (eta + np.geomspace(1e-6, 0.6, 25)[:, None] * [-3, 1]).astype(dtype)
-    f = registry.normal()
+    f = user.normal()
     got = families.kl(f.from_natural(eta), f.from_natural(other))
 
     def exact(q):
@@ -119,7 +119,7 @@ def test_generic_kl_does_not_step_over_a_peak_of_curvature():
 
 def test_the_solver_refuses_means_on_and_beyond_the_boundary():
     """Without a variance the gradient vanishes on the way to infinity, and then underflows."""
-    f = registry.normal()
+    f = user.normal()
     assert_allclose(f.natural_parameters([0.0, 1e-8]), [0, -5e7], rtol=1e-5)
     assert_allclose(f.natural_parameters([3.0, 10.0]), [3, -0.5], rtol=1e-5)
     for mu in ([0.0, 0.0], [1.0, 1.0], [0.1, 0.01], [2.0, 1.0], [1e3, 1e6 + 1]):
@@ -129,11 +129,11 @@ def test_the_solver_refuses_means_on_and_beyond_the_boundary():
 
 def test_entropy_is_exact_for_a_constant_h_and_otherwise_only_estimated():
     assert_allclose(
-        registry.normal().from_natural([1.0, -0.125]).entropy(),
+        user.normal().from_natural([1.0, -0.125]).entropy(),
         stats.norm(0, 2).entropy(),
         rtol=1e-6,
     )
-    d = registry.rayleigh().from_natural([-0.125])
+    d = user.rayleigh().from_natural([-0.125])
     with pytest.raises(NotImplementedError, match="expected_log_base"):
         d.entropy()
     estimate, error = d.estimate_entropy(KEY, num_samples=50_000)
@@ -144,7 +144,7 @@ def test_entropy_is_exact_for_a_constant_h_and_otherwise_only_estimated():
 
 
 def test_what_does_not_follow_from_a_is_refused():
-    d = registry.normal().from_natural([0.0, -0.5])
+    d = user.normal().from_natural([0.0, -0.5])
     with pytest.raises(NotImplementedError, match="mean_parameters"):
         d.mean()
     with pytest.raises(NotImplementedError, match="sampler="):
@@ -152,7 +152,7 @@ def test_what_does_not_follow_from_a_is_refused():
 
 
 def test_integer_points_do_not_overflow_in_the_statistic():
-    assert_allclose(registry.normal().statistic(np.int32(100_000)), [1e5, 1e10])
+    assert_allclose(user.normal().statistic(np.int32(100_000)), [1e5, 1e10])
 
 
 def test_the_shape_of_a_vector_point_is_inferred_or_asked_for():

@@ -1,0 +1,111 @@
+"""Logarithms made of multiply-adds, which vectorise: XLA's float64 `log` on a CPU does not.
+
+All rest on log(x/y) = e log 2 + 2 atanh s, with s = (x − y 2ᵉ) / (x + y 2ᵉ) at most 0.2 in size.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+
+def is_double(x: Array) -> bool:
+    return x.dtype.itemsize == 8
+
+
+def polynomial(coefficients: Sequence[float], x: Array) -> Array:
+    """Σ coefficients[i] xⁱ, unrolled so that it fuses with its neighbours."""
+    total = jnp.full_like(x, coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = total * x + coefficient
+    return total
+
+
+class Ratio(NamedTuple):
+    """log(x/y) = `value`, which is 2s + `tail` where x and y are `near`."""
+
+    value: Array
+    near: Array
+    s: Array
+    tail: Array
+
+
+def split_ratio(x: Array, y: Array, step: Array | None = None) -> Ratio:
+    """`step` is x − y, if the caller knows it better. Not for differentiation."""
+    x, y = jnp.broadcast_arrays(x, y)
+    limits = np.finfo(x.dtype)
+    integer = np.int64 if is_double(x) else np.int32
+    high, low = (jax.lax.bitcast_convert_type(v, integer) for v in (x, y))
+    # The bits of a float are nearly its logarithm, so their difference rounds to e.
+    moved = (high - low + (1 << limits.nmant - 1)) & -(1 << limits.nmant)
+    to_one = (high & -(1 << limits.nmant)) - np.ones((), x.dtype).view(integer)
+    a, b = (jax.lax.bitcast_convert_type(v - to_one, x.dtype) for v in (high, low + moved))
+    word = jax.lax.shift_right_logical(moved, integer(limits.bits - 32)).astype(np.int32)
+    e = (word >> limits.nmant - (limits.bits - 32)).astype(x.dtype)
+    near = e == 0
+    if step is None:
+        s = (a - b) / (a + b)
+    else:
+        s = jnp.where(near, 0.5 * step, a - b) / jnp.where(near, 0.5 * x + 0.5 * y, a + b)
+    odd = [2 / (2 * n + 3) for n in range(11 if is_double(x) else 5)]
+    tail = s * (s * s) * polynomial(odd, s * s)
+    regular = (jnp.minimum(x, y) >= limits.tiny) & (jnp.maximum(x, y) < np.inf)
+    extreme = jnp.where(jnp.minimum(x, y) < 0, np.nan, (x - y) * np.inf)
+    value = jnp.where(regular, e * math.log(2) + (2 * s + tail), extreme)
+    return Ratio(value, near & regular, s, tail)
+
+
+@jax.custom_jvp
+@jax.jit
+def _log_ratio(x: Array, y: Array) -> Array:
+    return split_ratio(x, y).value
+
+
+_log_ratio.defjvps(lambda t, _, x, y: t / x, lambda t, _, x, y: -t / y)
+
+
+def log_ratio(x: Array, y: Array) -> Array:
+    """log(x / y) for positive x and y, also where the ratio is near one or out of range."""
+    return _log_ratio(*alike(x, y))
+
+
+def log(x: Array) -> Array:
+    (x,) = alike(x)
+    return _log(x) if is_double(x) else jnp.log(x)
+
+
+@jax.custom_jvp
+@jax.jit
+def _log(x: Array) -> Array:
+    return split_ratio(x, jnp.ones_like(x)).value
+
+
+_log.defjvps(lambda t, _, x: t / x)
+
+
+def log_sum(x: Array, small: Array) -> Array:
+    """log(x + small), where x is 1 or `small` is 0. Not for differentiation."""
+    return split_ratio(x + small, jnp.ones_like(x), (x - 1) + small).value
+
+
+@jax.custom_jvp
+@jax.jit
+def _log1p(x: Array) -> Array:
+    return split_ratio(1 + x, jnp.ones_like(x), x).value
+
+
+_log1p.defjvps(lambda t, _, x: t / (1 + x))
+
+
+def log1p(x: Array) -> Array:
+    return _log1p(*alike(x))
+
+
+def alike(*values: Array | float) -> list[Array]:
+    """Broadcast, in one floating dtype."""
+    dtype = jnp.result_type(*values, float)
+    return list(jnp.broadcast_arrays(*(jnp.asarray(value, dtype) for value in values)))

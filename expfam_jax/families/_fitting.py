@@ -1,0 +1,195 @@
+"""Maximum likelihood: data become a summary, summaries merge, and a summary gives a member."""
+
+from typing import TYPE_CHECKING, Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from expfam_jax._core.arrays import is_traced, require
+from expfam_jax._core.errors import Status
+from expfam_jax._core.pytree import Pytree
+from expfam_jax._special.differences import exact_difference
+from expfam_jax.families._batching import batch_of, spoil_unless, varies
+from expfam_jax.families._distribution import Distribution, same_arrays, same_definition
+from expfam_jax.families._inverse import found, require_solved
+from expfam_jax.families._moments import Block
+
+if TYPE_CHECKING:
+    from expfam_jax.families._family import Family
+
+
+class FitResult(Pytree):
+    """A maximum-likelihood member, with how the fit ended and how certain it is.
+
+    Attributes:
+        member: The fitted member; NaN where the fit failed.
+        status: A `Status` for each member. INFEASIBLE means that the likelihood has no maximum.
+        standard_errors: For each fitted argument of the member, by name, an array of its shape.
+            A family of your own has the one entry "natural", which is inf if its Fisher matrix
+            is singular within rounding.
+        count: The total weight, which the standard errors take as the number of observations.
+    """
+
+    member: Distribution
+    status: Array
+    standard_errors: dict[str, Array]
+    count: Array
+
+    @property
+    def ok(self) -> Array:
+        return self.status == Status.OK
+
+    def __repr__(self) -> str:
+        if not isinstance(self.status, jax.Array) or is_traced(self) or self.status.ndim:
+            return super().__repr__()
+        values, status = self.member._arguments(), Status(int(self.status)).name
+        lines = [f"{type(self.member).__name__} fitted to {self.count:,g} observations: {status}"]
+        for name, error in self.standard_errors.items():
+            value, error_text = (np.array2string(np.asarray(a)) for a in (values[name], error))
+            lines.append(f"  {name} = {value} ± {error_text}")
+        return "\n".join(lines)
+
+
+class Summary(Pytree):
+    """The sufficient statistics of some rows, made by `summarize`. Its size does not grow.
+
+    They are kept as means and spreads about those means, so `a.merge(b)` loses no digits.
+    """
+
+    family: "Family"
+    _blocks: Any
+    _count: tuple[Array, Array]
+    """The total weight and its rounding error."""
+    _example: Array
+    _varies: Array
+    _usable: Array
+
+    @property
+    def count(self) -> Array:
+        """The total weight: without weights, the number of rows."""
+        return self._count[0]
+
+    def merge(self, other: Self) -> Self:
+        """The summary of both sets of rows, in any order and grouping."""
+        if not isinstance(other, Summary):
+            raise TypeError(f"`other` must be a Summary, but it is {type(other).__name__}.")
+        if not same_definition(self.family, other.family):
+            raise TypeError(f"Cannot merge summaries of {self.family} and another, {other.family}.")
+        if self._example.shape != other._example.shape:
+            raise ValueError(
+                f"`other` must summarise rows of shape {self._example.shape}, but its rows have "
+                f"shape {other._example.shape}."
+            )
+        merged, same = _merge(self, other)
+        require("other", same, "be from a family with the same known parameters and arrays")
+        return merged._replace(family=self.family)
+
+    def fit(self) -> Distribution:
+        """The maximum-likelihood member. It fails as `Family.fit` does."""
+        self._require_weight()
+        return finish(self.family, *_solve(self))
+
+    def fit_with_errors(self) -> FitResult:
+        """As `Family.fit_with_errors`."""
+        self._require_weight()
+        member, status, errors = _solve_with_errors(self)
+        return FitResult(member._attach(self.family), status, errors, self.count)
+
+    def __repr__(self) -> str:
+        return f"Summary({self.family!r}, count={self.count})"
+
+    def _require_weight(self) -> None:
+        require("weights", self.count != 0, "be positive in at least one summarised row")
+
+
+def finish(family: "Family", member: Distribution, status: Array) -> Distribution:
+    require_solved(
+        status,
+        "The likelihood of `x{}` has no maximum",
+        "The data lie, within rounding, on the boundary of what the family can fit, as when "
+        "all values are equal or all zero. Add data that differ; or, if they differ only in "
+        "their last digits, use float64.",
+        rows=True,
+    )
+    return member._attach(family)
+
+
+@jax.jit(static_argnums=3)
+def summarize(
+    family: "Family", x: Array, weights: Array | None, dtype: np.dtype
+) -> tuple[Summary, Array]:
+    """The summary without its family, whose arrays jit would copy, and which points can occur."""
+    weights = jnp.ones(len(x), dtype) if weights is None else weights
+    largest = jax.lax.stop_gradient(jnp.max(weights))
+    usable = jnp.all(weights >= 0) & (largest < jnp.inf)
+    count = jnp.sum(weights)
+    # Scaled first, so that the sum cannot overflow. Rows without any weight count for nothing in
+    # a merge, but must give finite statistics.
+    weights = jnp.where(largest > 0, weights / jnp.where(largest > 0, largest, 1), 1)
+    weights /= jnp.sum(weights)
+    ndim = family._event_ndim(x.shape[1:])
+    family = family._spread(batch_of(x[0], ndim), dtype)
+    supported = family._over(lambda f, x: f._in_support(x, dtype), (x, ndim))
+    summary = Summary._unchecked(
+        family=None,
+        _blocks=family._member._summarize(family, x, weights),
+        _count=(count, jnp.zeros_like(count)),
+        _example=jax.lax.stop_gradient(x[jnp.argmax(weights)]).astype(dtype),
+        _varies=jnp.any(varies(weights, x), axis=range(-ndim, 0)),
+        _usable=usable & jnp.all(supported, axis=0),
+    )
+    return summary, supported
+
+
+@jax.jit(static_argnums=3)
+def fit(
+    family: "Family", x: Array, weights: Array | None, dtype: np.dtype
+) -> tuple[Distribution, Array, Array]:
+    summary, supported = summarize(family, x, weights, dtype)
+    return *_solve(summary._replace(family=family)), supported
+
+
+@jax.jit
+def _merge(a: Summary, b: Summary) -> tuple[Summary, Array]:
+    same = same_arrays(a.family, b.family) & jnp.all(a.family._knows_as(b.family))
+    a, b = a._replace(family=None), b._replace(family=None)
+    # Starting from the heavier one, a mean moves at most half way, which cannot cancel.
+    heavy = jax.tree.map(lambda u, v: jnp.where(a.count >= b.count, u, v), a, b)
+    light = jax.tree.map(lambda u, v: jnp.where(a.count >= b.count, v, u), a, b)
+    count = exact_difference(heavy.count, -(light.count + (heavy._count[1] + light._count[1])))
+    share = light.count / jnp.where(count[0] > 0, count[0], 1)
+    blocks = jax.tree.map(
+        lambda u, v: u.merge(v, share),
+        heavy._blocks,
+        light._blocks,
+        is_leaf=lambda node: isinstance(node, Block),
+    )
+    differ = jnp.any(a._example != b._example, axis=range(a._varies.ndim, a._example.ndim))
+    merged = heavy._replace(
+        _blocks=blocks,
+        _count=count,
+        _varies=heavy._varies | ((light.count > 0) & (light._varies | differ)),
+        _usable=a._usable & b._usable & same,
+    )
+    return merged, same
+
+
+@jax.jit
+def _solve(summary: Summary) -> tuple[Distribution, Array]:
+    family = summary.family._spread(summary._varies.shape, summary.count.dtype)
+    member, status = family._member._from_summary(family, summary._blocks, summary._varies)
+    status = jnp.where(status == Status.OK, found(member._valid()), status)
+    status = jnp.where(summary._usable & (summary.count > 0), status, Status.INVALID_INPUT)
+    return member._map(lambda leaf: spoil_unless(status == Status.OK, leaf))._attach(None), status
+
+
+@jax.jit
+def _solve_with_errors(summary: Summary) -> tuple[Distribution, Array, dict[str, Array]]:
+    member, status = _solve(summary)
+    errors = {
+        name: spoil_unless(status == Status.OK, error / jnp.sqrt(summary.count))
+        for name, error in member._attach(summary.family)._unit_errors().items()
+    }
+    return member, status, errors
