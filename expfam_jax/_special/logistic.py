@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from expfam_jax._special.differences import exact_difference, is_double, polynomial
-from expfam_jax._special.elementary import log, log1p
+from expfam_jax._special.differences import exact_difference
+from expfam_jax._special.elementary import is_double, log, log1p, polynomial
 
 Pair = tuple[Array, Array]
 
@@ -128,14 +128,14 @@ logsumexp.defjvps(lambda t, _, x: jnp.sum(t * jnp.exp(log_softmax(x)), axis=-1))
 @jax.custom_jvp
 def softmax_entropy(x: Array) -> Array:
     shifted, weights, rest = _exponentials(x)
-    return (log1p(rest) - total(weights * _finite(shifted)) / (1 + rest))[..., 0]
+    return (log1p(rest) - total(weights * finite_part(shifted)) / (1 + rest))[..., 0]
 
 
 @softmax_entropy.defjvp
 def _softmax_entropy_jvp(primals: tuple[Array], tangents: tuple[Array]) -> Pair:
     (x,), top = primals, largest(*primals)
     p = jnp.exp(log_softmax(x))
-    slope = -p * _centred(_finite(x - pick(top, x)), p, top)
+    slope = -p * _centred(finite_part(x - pick(top, x)), p, top)
     return softmax_entropy(x), jnp.sum(slope * tangents[0], axis=-1)
 
 
@@ -152,11 +152,11 @@ def softmax_kl(x: Array, y: Array) -> Array:
     p, u = weights * inverse, change - mean
 
     # p exp(u) = exp(y) exp(−mean) / Σ exp(x). Where that could overflow, nothing cancels.
-    near = mean > -8
+    near = mean > -20
     tilted = jnp.exp(y) * jnp.where(near, jnp.exp(-mean) * inverse, inverse)
     terms = jnp.where(in_p & (abs(u) < 0.5), p * exp_gap(u), tilted - p * (1 + u))
     terms = total(jnp.where(in_p & ~in_q, jnp.inf, jnp.where(near, terms, tilted)))
-    return (log1p(jnp.where(near, terms, terms - 1)) - jnp.where(near, 0, mean))[..., 0]
+    return jnp.where(near, log1p(terms), log(terms) - mean)[..., 0]
 
 
 @softmax_kl.defjvp
@@ -189,10 +189,11 @@ def total(x: Array) -> Array:
 
 def _exponentials(x: Array) -> tuple[Array, Array, Array]:
     """x less its maximum, the exponentials of that, and their sum less 1."""
-    shifted = x - jnp.max(x, axis=-1, keepdims=True)
+    peak = jnp.max(x, axis=-1, keepdims=True)
+    top = x >= peak
+    shifted = jnp.where(top, 0, x - peak)
     weights = jnp.exp(shifted)
-    ties = total((shifted == 0).astype(x.dtype))
-    return shifted, weights, total(jnp.where(shifted == 0, 0, weights)) + (ties - 1)
+    return shifted, weights, total(jnp.where(top, 0, weights)) + (total(top.astype(x.dtype)) - 1)
 
 
 def _centred(values: Array, p: Array, top: Array) -> Array:
@@ -201,5 +202,6 @@ def _centred(values: Array, p: Array, top: Array) -> Array:
     return values - total(p * values)
 
 
-def _finite(x: Array) -> Array:
+def finite_part(x: Array) -> Array:
+    """Zero in place of −inf, for a logarithm that is about to be multiplied by zero."""
     return jnp.where(x == -jnp.inf, 0, x)

@@ -1,39 +1,35 @@
 """The Bernoulli family."""
 
 import functools
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import jax.numpy as jnp
 from jax import Array
 
 from expfam_jax._special import samplers
-from expfam_jax._special.differences import (
-    log_ratio,
-)
+from expfam_jax._special.differences import log_ratio
 from expfam_jax._special.logistic import (
-    sigmoid,
-    softmax_entropy,
-    softmax_kl,
+    finite_part,
+    log_or_minus_inf,
+    logistic_entropy,
     softplus,
 )
-from expfam_jax.families._batching import Shape, average, varies
-from expfam_jax.families._distribution import Distribution
+from expfam_jax.families._batching import Shape
 from expfam_jax.families._family import Family
 from expfam_jax.families._inverse import found
-from expfam_jax.families._parameters import REAL
+from expfam_jax.families._moments import Mean
+from expfam_jax.families._odds import Odds
 
 
-class Bernoulli(Distribution):
-    """The distribution on {0, 1} with log odds `logits`. Draws are floats.
+class Bernoulli(Odds):
+    """The distribution on {0, 1} with log odds `logits`, or else the chance `probs` of a 1.
 
-    η = logits, φ = x, h = 1 and A = log(1 + exp η).
+    η = logits, φ = x, h = 1 and A = log(1 + exp η). `probs` may be 0 or 1; such a member has no
+    finite η. Draws are floats.
     """
 
-    logits: Array
-    _constraints: ClassVar = {"logits": REAL}
-
-    def __init__(self, logits: Any) -> None:
-        self._assign(logits=logits)
+    def __init__(self, logits: Any = None, *, probs: Any = None) -> None:
+        self._assign(logits=logits, probs=probs)
 
     @classmethod
     @functools.cache
@@ -49,34 +45,43 @@ class Bernoulli(Distribution):
 
     @classmethod
     def _from_natural(cls, family: Family, eta: Array) -> Self:
-        return cls._unchecked(logits=eta[..., 0])
+        return cls._from_logits(eta[..., 0])
 
     def _natural(self) -> Array:
         return self.logits[..., None]
 
     def _mean(self) -> Array:
-        return sigmoid(self.logits)
+        return self.probs
 
     def _variance(self) -> Array:
-        return sigmoid(self.logits) * sigmoid(-self.logits)
+        return jnp.multiply(*self._chances())
 
     def _sample(self, key: Array, shape: Shape) -> Array:
-        rare = samplers.uniform(key, shape, self.logits.dtype) < sigmoid(-abs(self.logits))
-        return (rare == (self.logits < 0)).astype(self.logits.dtype)
+        p, q = self._chances()
+        rare = samplers.uniform(key, shape, p.dtype) < jnp.minimum(p, q)
+        return (rare == (p < q)).astype(p.dtype)
 
     def _log_prob(self, x: Array, supported: Array) -> Array:
-        return -softplus((1 - 2 * x) * self.logits)
+        if self._probs is None:
+            return -softplus((1 - 2 * x) * self.logits)
+        chance = jnp.where(x == 1, self._probs, 1 - self._probs)
+        lost = jnp.where(x == 1, 0, (1 - chance) - self._probs)  # cheaper than a second logarithm
+        return log_or_minus_inf(chance) + lost
 
     def _entropy(self) -> Array:
-        return softmax_entropy(self._both_logits())
+        if self._probs is None:
+            return logistic_entropy(self.logits)
+        (p, q), (log_p, log_q) = self._chances(), self._log_chances()
+        return 0 - p * finite_part(log_p) - q * finite_part(log_q)
 
     def _kl(self, other: Self) -> Array:
-        return softmax_kl(self._both_logits(), other._both_logits())
+        return self._trial_kl(other)
 
     @classmethod
-    def _fit(cls, family: Family, x: Array, weights: Array) -> tuple[Self, Array]:
-        logits = log_ratio(average(weights, x), average(weights, 1 - x))
-        return cls._unchecked(logits=logits), found(varies(weights, x))
+    def _summarize(cls, family: Family, x: Array, weights: Array) -> tuple[Mean, Mean]:
+        return Mean.of(weights, x), Mean.of(weights, 1 - x)
 
-    def _both_logits(self) -> Array:
-        return jnp.stack([jnp.zeros_like(self.logits), self.logits], axis=-1)
+    @classmethod
+    def _from_summary(cls, family: Family, blocks: Any, varies: Array) -> tuple[Self, Array]:
+        ones, zeros = (block.value for block in blocks)
+        return cls._from_logits(log_ratio(ones, zeros)), found(varies)

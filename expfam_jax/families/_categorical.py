@@ -1,7 +1,7 @@
 """The categorical family."""
 
 import functools
-from typing import Any, ClassVar, Self, cast
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,51 +10,54 @@ from jax import Array
 from expfam_jax._core.arrays import as_numbers, is_traced, require_finite
 from expfam_jax._special import samplers
 from expfam_jax._special.logistic import (
+    log_or_minus_inf,
     log_softmax,
     logsumexp,
     softmax_entropy,
-    softmax_kl,
+    x_log_x,
 )
-from expfam_jax.families._batching import Shape, average, varies
-from expfam_jax.families._distribution import Distribution
+from expfam_jax.families._batching import Shape
+from expfam_jax.families._classes import ClassOdds, with_last
 from expfam_jax.families._family import Family
-from expfam_jax.families._inverse import found
-from expfam_jax.families._parameters import Constraint, as_count
-
-_LOGITS = Constraint(
-    "be finite or −inf, with a finite entry for each member",
-    lambda v: (v < np.inf) & (v > -np.inf).any(axis=-1, keepdims=True),
-    ndim=1,
-)
+from expfam_jax.families._moments import Mean
+from expfam_jax.families._odds import COUNT
+from expfam_jax.families._parameters import as_count
 
 
-class Categorical(Distribution):
-    """The distribution on {0, ..., K − 1} with probabilities softmax(`logits`) over the last axis.
+class Categorical(ClassOdds):
+    """The distribution on {0, ..., K − 1} with chances softmax(`logits`), or else `probs`.
 
     η = logits[:-1] − logits[-1], φ = the indicators of all classes but the last, h = 1 and
-    A = log(1 + Σ exp ηᵢ). A logit of −inf rules its class out; such a member has no finite η.
+    A = log(1 + Σ exp ηᵢ). A logit of −inf or a chance of 0 rules its class out; such a member has
+    no finite η. `probs` must sum to 1 within 1e-4, and are read as shares of their sum.
+
+    `fit`, `fit_with_errors` and `summarize` take `num_classes`. It defaults to the largest label
+    plus one, and is required if x is traced. The fitted logits are the logs of the classes' shares,
+    so −inf for a class that never occurs.
     """
 
-    logits: Array
-    _constraints: ClassVar = {"logits": _LOGITS}
-
-    def __init__(self, logits: Any) -> None:
-        self._assign(logits=logits)
-        if self.logits.shape[-1] < 2:
-            raise ValueError(
-                "`logits` must have at least two classes on its last axis, but has one."
-            )
-
-    @property
-    def family(self) -> Family:
-        return _family(self.logits.shape[-1])
+    def __init__(self, logits: Any = None, *, probs: Any = None) -> None:
+        self._assign(logits=logits, probs=probs)
 
     @classmethod
-    def fit(cls, x: Any, weights: Any = None, *, num_classes: int | None = None) -> Self:
-        """As `Family.fit`. A class that never occurs gets the logit −inf.
+    @functools.cache
+    def _shared_family(cls, classes: int) -> Family:
+        return Family._of(
+            cls,
+            log_partition=lambda eta: logsumexp(with_last(eta)),
+            statistic=lambda x: x == jnp.arange(classes - 1),
+            init=np.zeros(classes - 1),
+            support=lambda x: COUNT.holds(x) & (x < classes),
+            inverse=lambda mu: jnp.log(mu) - jnp.log1p(-jnp.sum(mu)),
+        )
 
-        `num_classes` defaults to the largest label plus one, and is required if x is traced.
-        """
+    def _own_family(self) -> Family:
+        return self._sized_family(self._classes)
+
+    @classmethod
+    def _family_for(cls, x: Any, num_classes: int | None = None, **known: Any) -> Family:
+        if known:
+            raise TypeError(f"Fitting Categorical takes `num_classes=`, not `{next(iter(known))}`.")
         if num_classes is None:
             labels = as_numbers("x", x)
             if is_traced(labels):
@@ -63,62 +66,44 @@ class Categorical(Distribution):
                 )
             require_finite("x", labels)
             num_classes = int(np.max(np.asarray(labels), initial=1)) + 1
-        return cast(Self, _family(as_count("num_classes", num_classes, 2)).fit(x, weights))
-
-    @classmethod
-    def _from_natural(cls, family: Family, eta: Array) -> Self:
-        return cls._unchecked(logits=_with_last(eta))
-
-    def _natural(self) -> Array:
-        return self.logits[..., :-1] - self.logits[..., -1:]
+        return cls._sized_family(as_count("num_classes", num_classes, 2))
 
     def _mean(self) -> Array:
-        return self._expect(self._labels())
+        return jnp.sum(self._chances() * self._labels(), axis=-1)
 
     def _variance(self) -> Array:
-        return self._expect((self._labels() - self._mean()[..., None]) ** 2)
+        return jnp.sum(self._chances() * (self._labels() - self._mean()[..., None]) ** 2, axis=-1)
 
     def _sample(self, key: Array, shape: Shape) -> Array:
-        waits = samplers.exponential(key, (*shape, self.logits.shape[-1]), self.logits.dtype)
-        return jnp.argmax(log_softmax(self.logits) - jnp.log(waits), axis=-1)
+        # A race keeps rare classes, which a cumulative sum would round away.
+        p = self.probs
+        return jnp.argmax(p / samplers.exponential(key, (*shape, self._classes), p.dtype), axis=-1)
 
     def _log_prob(self, x: Array, supported: Array) -> Array:
         ndim = max(x.ndim, len(self.batch_shape)) + 1
-        table = jnp.array(log_softmax(self.logits), ndmin=ndim)
+        table = log_softmax(self.logits) if self._probs is None else self._probs
         labels = jnp.array(x[..., None], int, ndmin=ndim)
-        return jnp.take_along_axis(table, labels, axis=-1)[..., 0]
+        value = jnp.take_along_axis(jnp.array(table, ndmin=ndim), labels, axis=-1, mode="clip")
+        value = value[..., 0]
+        return value if self._probs is None else log_or_minus_inf(value) - self._log_total()
 
     def _entropy(self) -> Array:
-        return softmax_entropy(self.logits)
+        if self._probs is None:
+            return softmax_entropy(self.logits)
+        p = self._probs
+        return self._log_total() - jnp.sum(x_log_x(p), axis=-1) / jnp.sum(p, axis=-1)
 
     def _kl(self, other: Self) -> Array:
-        return softmax_kl(self.logits, other.logits)
+        return self._trial_kl(other)
 
     @classmethod
-    def _fit(cls, family: Family, x: Array, weights: Array) -> tuple[Self, Array]:
+    def _summarize(cls, family: Family, x: Array, weights: Array) -> tuple[Mean]:
         # Not a scatter, whose running sum drifts in float32.
-        shares = average(weights, x[..., None] == jnp.arange(family._size + 1))
-        logits = jnp.where(shares > 0, jnp.log(jnp.where(shares > 0, shares, 1)), -jnp.inf)
-        return cls._unchecked(logits=logits), found(varies(weights, x))
+        indicators = x[..., None] == jnp.arange(family._size + 1)
+        return (Mean.of(weights, indicators.astype(weights.dtype)),)
+
+    def _unit_errors(self) -> dict[str, Array]:
+        return {"logits": self._trial_errors()}
 
     def _labels(self) -> Array:
-        return jnp.arange(self.logits.shape[-1], dtype=self.logits.dtype)
-
-    def _expect(self, values: Array) -> Array:
-        return jnp.sum(jnp.exp(log_softmax(self.logits)) * values, axis=-1)
-
-
-@functools.cache
-def _family(classes: int) -> Family:
-    return Family._of(
-        Categorical,
-        log_partition=lambda eta: logsumexp(_with_last(eta)),
-        statistic=lambda x: x == jnp.arange(classes - 1),
-        init=np.zeros(classes - 1),
-        support=lambda x: (x >= 0) & (x < classes) & (x == jnp.floor(x)),
-        inverse=lambda mu: jnp.log(mu) - jnp.log1p(-jnp.sum(mu)),
-    )
-
-
-def _with_last(eta: Array) -> Array:
-    return jnp.concatenate([eta, jnp.zeros_like(eta[..., :1])], axis=-1)
+        return jnp.arange(self._classes, dtype=self._dtype())

@@ -25,7 +25,7 @@ COUNT = Constraint(
 )
 
 
-class _LogitsOrProbs(Distribution):
+class LogitsOrProbs(Distribution):
     """Exactly one of the two leaves is None, which is part of the tree's structure."""
 
     _logits: Array | None
@@ -50,7 +50,7 @@ class _LogitsOrProbs(Distribution):
         return {name: getattr(self, name) for name in self._constraints if name != absent}
 
 
-class Odds(_LogitsOrProbs):
+class Odds(LogitsOrProbs):
     """A member set by one probability p, with q = 1 − p. A subclass may narrow `_constraints`."""
 
     _constraints: ClassVar = {"logits": REAL, "probs": PROBABILITY}

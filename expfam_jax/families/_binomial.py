@@ -1,0 +1,94 @@
+"""The binomial family."""
+
+import functools
+from typing import Any, ClassVar, Self
+
+import jax.numpy as jnp
+from jax import Array
+
+from expfam_jax._special import samplers
+from expfam_jax._special.binomial import (
+    binomial_entropy,
+    binomial_log_mass_of_logits,
+    binomial_log_mass_of_probs,
+    log_multinomial_coefficient,
+)
+from expfam_jax._special.differences import log_ratio
+from expfam_jax._special.logistic import softplus
+from expfam_jax.families._batching import Shape
+from expfam_jax.families._family import Family
+from expfam_jax.families._inverse import found
+from expfam_jax.families._moments import Mean
+from expfam_jax.families._odds import COUNT, Odds
+
+
+class Binomial(Odds):
+    """The successes in n = `total_count` trials, each with log odds `logits` or chance `probs`.
+
+    η = logits, φ = x, h = n! / (x! (n − x)!) and A = n log(1 + exp η). `probs` may be 0 or 1; such
+    a member has no finite η. Draws are floats, so float32 rounds those above 2²⁴.
+    """
+
+    total_count: Array
+    _constraints: ClassVar = {"total_count": COUNT, **Odds._constraints}
+    _known: ClassVar = ("total_count",)
+
+    def __init__(self, total_count: Any, logits: Any = None, *, probs: Any = None) -> None:
+        self._assign(total_count=total_count, logits=logits, probs=probs)
+
+    @classmethod
+    @functools.cache
+    def _shared_family(cls) -> Family:
+        return Family._of(
+            cls,
+            log_partition=lambda eta, total_count: total_count * softplus(eta[0]),
+            statistic=lambda x, total_count: x,
+            init=[0.0],
+            log_base=lambda x, total_count: log_multinomial_coefficient(
+                jnp.stack([x, total_count - x]), total_count
+            ),
+            support=lambda x, total_count: COUNT.holds(x) & (x <= total_count),
+            inverse=lambda mu, total_count: log_ratio(mu, total_count - mu),
+        )
+
+    @classmethod
+    def _from_natural(cls, family: Family, eta: Array) -> Self:
+        return cls._from_logits(eta[..., 0], **family._known)
+
+    def _natural(self) -> Array:
+        return self.logits[..., None]
+
+    def _mean(self) -> Array:
+        return self.total_count * self.probs
+
+    def _variance(self) -> Array:
+        p, q = self._chances()
+        return self.total_count * p * q
+
+    def _sample(self, key: Array, shape: Shape) -> Array:
+        return samplers.binomial(key, self.total_count, *self._chances(), shape)
+
+    def _safe_point(self, x: Array) -> int:
+        return 0
+
+    def _log_prob(self, x: Array, supported: Array) -> Array:
+        if self._probs is None:
+            return binomial_log_mass_of_logits(x, self.total_count, self.logits)
+        return binomial_log_mass_of_probs(x, self.total_count, self._probs)
+
+    def _entropy(self) -> Array:
+        return binomial_entropy(self.total_count, *self._chances())
+
+    def _kl(self, other: Self) -> Array:
+        return self._trial_kl(other, self.total_count)
+
+    @classmethod
+    def _summarize(cls, family: Family, x: Array, weights: Array) -> tuple[Mean, Mean]:
+        x, failures = jnp.broadcast_arrays(x, family._known["total_count"] - x)
+        return Mean.of(weights, x), Mean.of(weights, failures)
+
+    @classmethod
+    def _from_summary(cls, family: Family, blocks: Any, varies: Array) -> tuple[Self, Array]:
+        successes, failures = (block.value for block in blocks)
+        member = cls._from_logits(log_ratio(successes, failures), **family._known)
+        return member, found((successes > 0) & (failures > 0))

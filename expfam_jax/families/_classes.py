@@ -1,0 +1,103 @@
+"""What the categorical and multinomial families share: probabilities over the last axis."""
+
+from typing import Any, ClassVar, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from expfam_jax._special.elementary import log1p
+from expfam_jax._special.logistic import (
+    largest,
+    log_or_minus_inf,
+    log_softmax,
+    relative_entropy,
+    softmax_kl,
+    total,
+)
+from expfam_jax.families._family import Family
+from expfam_jax.families._inverse import found
+from expfam_jax.families._odds import LogitsOrProbs
+from expfam_jax.families._parameters import Constraint
+
+_LOGITS = Constraint(
+    "be finite or −inf, with a finite entry for each member",
+    lambda v: (v < np.inf) & (v > -np.inf).any(axis=-1, keepdims=True),
+    ndim=1,
+)
+_PROBS = Constraint(
+    "be non-negative and sum to 1 over the last axis, within 1e-4 (divide weights by their sum)",
+    lambda v: (v >= 0) & (abs(v.sum(axis=-1, keepdims=True) - 1) <= 1e-4),
+    ndim=1,
+)
+
+
+class ClassOdds(LogitsOrProbs):
+    _constraints: ClassVar = {"logits": _LOGITS, "probs": _PROBS}
+
+    @property
+    def logits(self) -> Array:
+        """As given, or else log `probs`."""
+        return log_or_minus_inf(self.probs) if self._logits is None else self._logits
+
+    @property
+    def probs(self) -> Array:
+        """As given, or else softmax(`logits`)."""
+        return jnp.exp(log_softmax(self.logits)) if self._probs is None else self._probs
+
+    @property
+    def _classes(self) -> int:
+        return (self.logits if self._probs is None else self._probs).shape[-1]
+
+    def _assign(self, **arguments: Any) -> None:
+        super()._assign(**arguments)
+        if self._classes < 2:
+            name = "logits" if self._probs is None else "probs"
+            raise ValueError(
+                f"`{name}` must have at least two classes on its last axis, but has one."
+            )
+
+    @classmethod
+    def _from_natural(cls, family: Family, eta: Array) -> Self:
+        return cls._from_logits(with_last(eta), **family._known)
+
+    def _natural(self) -> Array:
+        return self.logits[..., :-1] - self.logits[..., -1:]
+
+    def _chances(self) -> Array:
+        return self.probs if self._probs is None else self._probs / total(self._probs)
+
+    def _complements(self) -> Array:
+        """1 − p, which for the largest p is the sum of the others."""
+        p = self._chances()
+        top = largest(p)
+        return jnp.where(top, total(jnp.where(top, 0, p)), 1 - p)
+
+    def _log_total(self) -> Array:
+        """log Σ probs, to its own relative accuracy where one class dominates."""
+        p = self.probs
+        excess = (total(jnp.where(p > 0.5, p, 0)) - 1) + total(jnp.where(p > 0.5, 0, p))
+        return log1p(excess[..., 0])
+
+    def _trial_kl(self, other: Self) -> Array:
+        if self._probs is None or other._probs is None:
+            return softmax_kl(self.logits, other.logits)
+        # Scale p to q's total, without rounding away the differences between them.
+        p, q = self._probs, other._probs
+        growth = p * (total(q - p) / total(p))
+        terms = relative_entropy(p + growth, q, (q - p) - growth)
+        return jnp.sum(terms, axis=-1) / jnp.sum(q, axis=-1)
+
+    @classmethod
+    def _from_summary(cls, family: Family, blocks: Any, varies: Array) -> tuple[Self, Array]:
+        counts = blocks[0].value
+        member = cls._from_logits(log_or_minus_inf(counts / total(counts)), **family._known)
+        return member, found(jnp.sum(counts > 0, axis=-1) > 1)
+
+    def _trial_errors(self) -> Array:
+        """The standard errors of log p from one trial; infinite for a class that never occurred."""
+        return jnp.sqrt(self._complements() / self._chances())
+
+
+def with_last(eta: Array) -> Array:
+    return jnp.concatenate([eta, jnp.zeros_like(eta[..., :1])], axis=-1)

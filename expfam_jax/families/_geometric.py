@@ -1,0 +1,122 @@
+"""The geometric family."""
+
+import functools
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from expfam_jax._special import samplers
+from expfam_jax._special.elementary import log, log1p
+from expfam_jax._special.logistic import (
+    finite_part,
+    logistic_entropy,
+    logistic_kl,
+    quotient,
+)
+from expfam_jax.families._batching import Shape
+from expfam_jax.families._family import Family
+from expfam_jax.families._inverse import found
+from expfam_jax.families._moments import Mean
+from expfam_jax.families._odds import COUNT, Odds
+from expfam_jax.families._parameters import POSITIVE, REAL, Constraint
+
+_PROBS = Constraint("lie in (0, 1]", lambda v: POSITIVE.holds(v) & (v <= 1))
+
+
+class Geometric(Odds):
+    """The failures before the first success, which has log odds `logits` or chance p = `probs`.
+
+    So x starts at 0, where SciPy's `geom` starts at 1. η = log(1 − p), φ = x, h = 1 and
+    A = −log(1 − exp η). `probs` may be 1; such a member has no finite η. Draws are floats.
+    """
+
+    _constraints: ClassVar = {"logits": REAL, "probs": _PROBS}
+
+    def __init__(self, logits: Any = None, *, probs: Any = None) -> None:
+        self._assign(logits=logits, probs=probs)
+
+    @classmethod
+    @functools.cache
+    def _shared_family(cls) -> Family:
+        return Family._of(
+            cls,
+            log_partition=lambda eta: _log_partition(eta[0]),
+            statistic=lambda x: x,
+            init=[-1.0],
+            support=COUNT.holds,
+            domain=lambda eta: eta[0] < 0,
+            inverse=lambda mu: jnp.where(mu > 0, -log1p(quotient(jnp.ones_like(mu), mu)), jnp.nan),
+        )
+
+    @classmethod
+    def _from_natural(cls, family: Family, eta: Array) -> Self:
+        return cls._from_logits(-_log_partition(eta[..., 0]) - eta[..., 0])
+
+    def _natural(self) -> Array:
+        return self._log_chances()[1][..., None]
+
+    def _mean(self) -> Array:
+        if self._probs is None:
+            return jnp.exp(-self.logits)
+        return quotient(1 - self._probs, self._probs)
+
+    def _variance(self) -> Array:
+        return self._mean() * (1 + self._mean())
+
+    def _sample(self, key: Array, shape: Shape) -> Array:
+        rate = jax.lax.stop_gradient(abs(self._log_chances()[1]))
+        return jnp.floor(samplers.exponential(key, shape, rate.dtype) / rate)
+
+    def _log_prob(self, x: Array, supported: Array) -> Array:
+        log_p, log_q = self._log_chances()
+        return log_p + x * jnp.where(x > 0, log_q, 0)
+
+    def _entropy(self) -> Array:
+        if self._probs is None:
+            # Below the floor it is 1 − logits to rounding, while p would underflow.
+            low = self.logits < _FLOOR
+            a = jnp.where(low, 0, self.logits)
+            return jnp.where(low, 1 - self.logits, logistic_entropy(a) * (1 + jnp.exp(-a)))
+        log_p, log_q = self._log_chances()
+        return 0 - log_p - (1 - self._probs) * quotient(finite_part(log_q), self._probs)
+
+    def _kl(self, other: Self) -> Array:
+        """That of one trial, times the mean number of trials."""
+        if self._probs is not None or other._probs is not None:
+            return self._trial_kl(other, 1 + self._mean())
+        # Below the floor only the difference of the logits matters.
+        shift = jax.lax.stop_gradient(jnp.maximum(self.logits, other.logits))
+        shift = jnp.where(shift < _FLOOR, shift - _FLOOR, 0)
+        a, b = self.logits - shift, other.logits - shift
+        return logistic_kl(a, b, 1 + jnp.exp(-a))
+
+    @classmethod
+    def _summarize(cls, family: Family, x: Array, weights: Array) -> tuple[Mean]:
+        return (Mean.of(weights, x),)
+
+    @classmethod
+    def _from_summary(cls, family: Family, blocks: Any, varies: Array) -> tuple[Self, Array]:
+        mean = blocks[0].value
+        return cls._from_logits(-log(mean)), found(mean > 0)
+
+    def _unit_errors(self) -> dict[str, Array]:
+        return {"logits": jnp.sqrt(1 + jnp.exp(self.logits))}
+
+
+_FLOOR = -36.0
+
+
+@jax.custom_jvp
+def _log_partition(eta: Array) -> Array:
+    return log1p(_mean_count(eta))
+
+
+@jax.custom_jvp
+def _mean_count(eta: Array) -> Array:
+    return 1 / jnp.expm1(-eta)
+
+
+_log_partition.defjvps(lambda t, _, eta: t * _mean_count(eta))
+_mean_count.defjvps(lambda t, mean, _: t * mean * (1 + mean))
