@@ -65,7 +65,7 @@ def nan_unless(ok: Any, value: Any) -> jax.Array:
     `where(ok, value, nan)` would give a failed result a gradient of zero.
     """
     value = jnp.asarray(value)
-    return value * jnp.where(ok, 1.0, jnp.nan)
+    return value * jnp.where(ok, jax.lax.full_like(value, 1, shape=()), jnp.nan)
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:

@@ -7,6 +7,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from expfam_jax._special.elementary import alike, is_double, log_ratio, polynomial, split_ratio
@@ -86,11 +87,40 @@ def exact_difference(x: Array, y: Array) -> tuple[Array, Array]:
 
 def product_difference(a: Array, b: Array, c: Array, d: Array) -> Array:
     """ab − cd, with twelve more bits than the dtype has (26 in float64)."""
+    return _product_difference(*alike(a, b, c, d))
+
+
+@jax.custom_jvp
+@jax.jit
+def _product_difference(a: Array, b: Array, c: Array, d: Array) -> Array:
     (a1, a0), (b1, b0), (c1, c0), (d1, d0) = map(_halves, (a, b, c, d))
-    # These products are exact, so a fused multiply-add changes nothing.
+    # All products but those of two low halves are exact, so a fused multiply-add changes nothing.
     middle = (a1 * b0 - c1 * d0) + (a0 * b1 - c0 * d1)
-    high = (a1 * b1 - c1 * d1) + middle
-    return high + ((a0 - c0) * b0 + c0 * (b0 - d0))  # exactly zero for equal factors
+    total = ((a1 * b1 - c1 * d1) + middle) + (a0 * b0 - c0 * d0)
+    return jnp.where(((a == c) & (b == d)) | ((a == d) & (b == c)), 0, total)
+
+
+_product_difference.defjvps(
+    lambda t, _, a, b, c, d: t * b,
+    lambda t, _, a, b, c, d: t * a,
+    lambda t, _, a, b, c, d: -t * d,
+    lambda t, _, a, b, c, d: -t * c,
+)
+
+
+def product_gap(a: Array, b: Array, c: Array, d: Array) -> Array:
+    """r − 1 − log r at r = ab / cd, where rounding the products would swamp r − 1.
+
+    b and d may be of any size, as they are first scaled by a power of two.
+    """
+    limits = np.finfo(b.dtype)
+    integer = np.int64 if is_double(b) else np.int32
+    high, low = (jax.lax.bitcast_convert_type(jax.lax.stop_gradient(v), integer) for v in (b, d))
+    middle = ((high >> 1) + (low >> 1)) & -(1 << limits.nmant)
+    one = np.ones((), b.dtype).view(integer)
+    unit = jnp.maximum(jax.lax.bitcast_convert_type(one - middle + one, b.dtype), limits.tiny)
+    b, d = b * unit, d * unit
+    return itakura_saito(a * b, c * d, product_difference(a, b, c, d))
 
 
 def _halves(x: Array) -> tuple[Array, Array]:

@@ -4,11 +4,11 @@ import functools
 import math
 from fractions import Fraction
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from expfam_jax._special.differences import deviance, is_double, polynomial
+from expfam_jax._special.differences import deviance
+from expfam_jax._special.elementary import is_double, log, polynomial
 from expfam_jax._special.gamma import HALF_LOG_TWO_PI, stirling_remainder
 
 
@@ -16,7 +16,7 @@ def poisson_log_mass(count: Array, rate: Array, rate_minus_count: Array) -> Arra
     """The difference is an argument because a caller may know it better than the count."""
     some = count > 0
     n = jnp.where(some, count, 1)
-    peak = -0.5 * jnp.log(n) - HALF_LOG_TWO_PI - stirling_remainder(n)
+    peak = -0.5 * log(n) - HALF_LOG_TWO_PI - stirling_remainder(n, 0, True)
     return jnp.where(some, peak - deviance(n, rate, rate_minus_count), -rate)
 
 
@@ -24,17 +24,11 @@ def poisson_entropy(rate: Array) -> Array:
     """By the sum over counts at small rates, and by the asymptotic series at large ones."""
     switch, counts, terms = (32, 100, 16) if is_double(rate) else (10, 40, 7)
     low, high = jnp.where(rate < switch, rate, 1), jnp.where(rate < switch, switch, rate)
-    log_low = jnp.log(low)
-    table = jnp.asarray([(n, math.lgamma(n + 1)) for n in range(counts)], rate.dtype)
-
-    def add(total: Array, row: Array) -> tuple[Array, None]:
-        log_mass = row[0] * log_low - low - row[1]
-        return total - jnp.exp(log_mass) * log_mass, None
-
-    summed = jax.lax.scan(add, jnp.zeros_like(low), table)[0]
-    normal = HALF_LOG_TWO_PI + 0.5 + 0.5 * jnp.log(high)
-    series = normal - polynomial(_entropy_series(terms), 1 / high) / high
-    return jnp.where(rate < switch, summed, series)
+    logarithm = log(rate)
+    moments = [math.lgamma(n + 1) * (switch**n / math.factorial(n)) for n in range(counts)]
+    summed = low * (1 - logarithm) + jnp.exp(-low) * polynomial(moments, low / switch)
+    series = 0.5 * logarithm - polynomial(_entropy_series(terms), 1 / high) / high
+    return jnp.where(rate < switch, summed, series + (HALF_LOG_TWO_PI + 0.5))
 
 
 @functools.cache

@@ -8,6 +8,7 @@ from jax import Array
 
 from expfam_jax._special import samplers
 from expfam_jax._special.differences import itakura_saito
+from expfam_jax._special.elementary import log
 from expfam_jax.families._batching import Shape
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family
@@ -54,8 +55,11 @@ class Exponential(Distribution):
     def _sample(self, key: Array, shape: Shape) -> Array:
         return samplers.exponential(key, shape, self.rate.dtype) / self.rate
 
+    def _log_prob(self, x: Array, supported: Array) -> Array:
+        return log(self.rate) - self.rate * x
+
     def _entropy(self) -> Array:
-        return 1 - jnp.log(self.rate)
+        return 1 - log(self.rate)
 
     def _kl(self, other: Self) -> Array:
         return itakura_saito(other.rate, self.rate)

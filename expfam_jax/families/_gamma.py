@@ -1,21 +1,17 @@
 """The gamma family."""
 
 import functools
-import math
 from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
 from jax import Array
 
 from expfam_jax._special import samplers
-from expfam_jax._special.differences import (
-    itakura_saito,
-    log_ratio,
-    product_difference,
-    ratio_gap,
-)
+from expfam_jax._special.differences import product_gap
+from expfam_jax._special.elementary import log, log_ratio
 from expfam_jax._special.gamma import (
     HALF_LOG_TWO_PI,
+    gamma_log_density,
     inverse_log_minus_digamma,
     lgamma,
     log_minus_digamma,
@@ -74,32 +70,29 @@ class Gamma(Distribution):
         return self._mean() / self.rate
 
     def _sample(self, key: Array, shape: Shape) -> Array:
-        x = self._sample_statistic(key, shape)[..., 1]
+        x = self._from_factors(*samplers.gamma_factors(key, self.concentration, shape))
         return jnp.maximum(x, jnp.finfo(x.dtype).tiny)
 
     def _sample_statistic(self, key: Array, shape: Shape) -> Array:
-        draw, boost = samplers.gamma_factors(key, jnp.broadcast_to(self.concentration, shape))
-        log_x = log_ratio(draw, self.rate) + boost
-        x = jnp.where(boost > -10, draw / self.rate * jnp.exp(boost), jnp.exp(log_x))
-        return jnp.stack([log_x, x], axis=-1)
+        draw, boost = samplers.gamma_factors(key, self.concentration, shape)
+        return jnp.stack([log_ratio(draw, self.rate) + boost, self._from_factors(draw, boost)], -1)
+
+    def _from_factors(self, draw: Array, boost: Array) -> Array:
+        half = jnp.exp(boost / 2)  # the whole may underflow where the result does not
+        return draw * (half / self.rate) * half
 
     def _log_prob(self, x: Array, supported: Array) -> Array:
-        a, b = self.concentration, self.rate
-        direct = (a - 1) * (jnp.log(b) + jnp.log(x)) + jnp.log(b) - b * x - lgamma(a)
-        large = jnp.where(a < 4, 4, a)
-        gap = _product_gap(b, x, large, jnp.ones_like(a))
-        peak = 0.5 * jnp.log(large) - HALF_LOG_TWO_PI - stirling_remainder(large)
-        return jnp.where(a < 4, direct, peak - large * gap - jnp.log(x))
+        return gamma_log_density(self.concentration, self.rate, x)
 
     def _entropy(self) -> Array:
         a = self.concentration
         shape_part = stirling_remainder(a) + (a - 1) * log_minus_digamma(a)
-        return HALF_LOG_TWO_PI + 0.5 * jnp.log(a) - jnp.log(self.rate) + shape_part
+        return HALF_LOG_TWO_PI + log_ratio(jnp.sqrt(a), self.rate) + shape_part
 
     def _kl(self, other: Self) -> Array:
         a, c = self.concentration, other.concentration
         # The shape and the mean are orthogonal, so each adds a term that is never negative.
-        return stirling_divergence(c, a) + c * _product_gap(a, other.rate, c, self.rate)
+        return stirling_divergence(c, a) + c * product_gap(a, other.rate, c, self.rate)
 
     @classmethod
     def _summarize(cls, family: Family, x: Array, weights: Array) -> Any:
@@ -119,16 +112,8 @@ class Gamma(Distribution):
         }
 
 
-def _product_gap(a: Array, b: Array, c: Array, d: Array) -> Array:
-    """r − 1 − log r at r = ab / cd, where rounding the products would swamp r − 1."""
-    log = log_ratio(a, c) + log_ratio(b, d)
-    near = (abs(log) < 1) & (abs(jnp.log(c) + jnp.log(d)) < 0.7 * math.log(jnp.finfo(a.dtype).max))
-    a, b, c, d = (jnp.where(near, factor, 1) for factor in (a, b, c, d))
-    return ratio_gap(jnp.where(near, product_difference(a, b, c, d) / (c * d), jnp.expm1(log)), log)
-
-
 def _inverse(mu: Array) -> Array:
-    gap = jnp.log(mu[1]) - mu[0]
+    gap = log(mu[1]) - mu[0]
     resolved = gap > 4 * jnp.finfo(mu.dtype).eps * (1 + abs(mu[0]))
     a = inverse_log_minus_digamma(jnp.where(resolved, gap, jnp.nan))
     return jnp.stack([a, -a / mu[1]])

@@ -10,6 +10,7 @@ from jax import Array
 from expfam_jax._core.arrays import warn_if_blurred
 from expfam_jax._special import samplers
 from expfam_jax._special.differences import itakura_saito, product_difference
+from expfam_jax._special.elementary import log
 from expfam_jax._special.gamma import HALF_LOG_TWO_PI
 from expfam_jax.families._batching import Shape
 from expfam_jax.families._distribution import Distribution
@@ -66,10 +67,10 @@ class Normal(Distribution):
         return self.loc + self.scale * samplers.normal(key, shape, self.loc.dtype)
 
     def _log_prob(self, x: Array, supported: Array) -> Array:
-        return -0.5 * ((x - self.loc) / self.scale) ** 2 - jnp.log(self.scale) - HALF_LOG_TWO_PI
+        return -0.5 * ((x - self.loc) / self.scale) ** 2 - log(self.scale) - HALF_LOG_TWO_PI
 
     def _entropy(self) -> Array:
-        return jnp.log(self.scale) + (HALF_LOG_TWO_PI + 0.5)
+        return log(self.scale) + (HALF_LOG_TWO_PI + 0.5)
 
     def _kl(self, other: Self) -> Array:
         shift = (self.loc - other.loc) / other.scale

@@ -57,7 +57,7 @@ class Poisson(Distribution):
         return self.rate
 
     def _sample(self, key: Array, shape: Shape) -> Array:
-        return samplers.poisson(key, jnp.broadcast_to(self.rate, shape))
+        return samplers.poisson(key, self.rate, shape)
 
     def _log_prob(self, x: Array, supported: Array) -> Array:
         return poisson_log_mass(x, self.rate, self.rate - x)
