@@ -25,6 +25,8 @@ from expfam_jax._special.logistic import (
     x_log_x,
 )
 
+_Sums = tuple[Array, Array, Array]
+
 # The coefficients of 1/x, 1/x³, ... in Stirling's series.
 _STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
 
@@ -173,7 +175,7 @@ def _by_sum(n: Array, p: Array, counts: int) -> tuple[Array, Array]:
     """Both need only E log x! and E Σ log(1 − j/n) over j < x, here summed by Horner's rule."""
     odds, mean = p / (1 - p), n * p
 
-    def add(sums: tuple[Array, ...], j: Array) -> tuple[tuple[Array, ...], None]:
+    def add(sums: _Sums, j: Array) -> tuple[_Sums, None]:
         mass, factorial, falling = sums
         ratio = jnp.maximum(n - j, 0) * odds / (j + 1)  # of the masses at j + 1 and j
         factorial = ratio * (factorial + mass * log(j + 1))

@@ -1,3 +1,5 @@
+import functools
+
 import mpmath as mp
 import numpy as np
 from scipy import special, stats
@@ -15,7 +17,11 @@ def class_logits(rng, n):
 
 
 def near(rng, arguments):
-    return arguments | {"logits": arguments["logits"] + 5 * nudge(rng, arguments["logits"])}
+    logits = arguments["logits"]
+    moved = (logits + 5 * nudge(rng, logits)).astype(np.float32)
+    first = moved if moved.ndim == 1 else moved[:, 0]
+    first[:] = np.nextafter(first, np.inf)  # or at an offset of 1e4 they might round to equal
+    return arguments | {"logits": moved}
 
 
 def against_last(logits, **known):
@@ -30,16 +36,19 @@ def log_coefficient(x, total_count):
     return mp.loggamma(total_count + 1) - sum(mp.loggamma(k + 1) for k in x)
 
 
+@functools.cache
+def log_factorial(k):
+    return mp.loggamma(k + 1)
+
+
+@functools.cache
 def mean_log_factorial(n, p, q):
-    """E log x! for binomial x, whose mass is so smooth that every (σ/3)-th term will do."""
-    sigma = mp.sqrt(n * p * q)
-    stride, reach = max(1, int(sigma / 3)), int(9 * sigma) + 16
-    counts = range(max(0, int(n * p) - reach), min(int(n), int(n * p) + reach) + 1, stride)
-    log_odds, logs = mp.log(p / q), [mp.loggamma(k + 1) for k in counts]
-    masses = [
-        mp.exp(k * log_odds - v - mp.loggamma(n - k + 1)) for k, v in zip(counts, logs, strict=True)
-    ]
-    return mp.fdot(masses, logs) / sum(masses)
+    """E log x! for binomial x. Away from the ends, terms 2σ/3 apart stand for their neighbours."""
+    n, sigma, log_odds = int(n), mp.sqrt(n * p * q), mp.log(p / q)
+    stride, reach = int(sigma / 1.5) if sigma > 6.5 else 1, int(9 * sigma) + 16
+    counts = range(max(0, int(n * p) - reach), min(n, int(n * p) + reach) + 1, stride)
+    masses = [mp.exp(k * log_odds - log_factorial(k) - log_factorial(n - k)) for k in counts]
+    return mp.fdot(masses, map(log_factorial, counts)) / sum(masses)
 
 
 def multinomial_entropy(total_count, logits):
