@@ -1,0 +1,140 @@
+"""The continuous Bernoulli family.
+
+2x − 1 is distributed as one coordinate of a von Mises–Fisher draw in three dimensions, with
+concentration |η|/2, so it shares that family's functions.
+"""
+
+import functools
+from typing import Any, ClassVar, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from expfam_jax._special import samplers
+from expfam_jax._special.bessel import (
+    bessel_divergence,
+    bessel_entropy,
+    bessel_ratio_complement,
+    bessel_ratio_slope,
+    inverse_bessel_ratio,
+    log_bessel_of_norm,
+    log_scaled_bessel,
+)
+from expfam_jax._special.elementary import is_double, log, log1p, polynomial
+from expfam_jax.families._batching import Shape
+from expfam_jax.families._family import Family
+from expfam_jax.families._inverse import found
+from expfam_jax.families._moments import Mean
+from expfam_jax.families._odds import Odds
+from expfam_jax.families._parameters import REAL, Constraint
+
+
+class ContinuousBernoulli(Odds):
+    """The distribution on [0, 1] with density proportional to pˣ (1 − p)¹⁻ˣ.
+
+    Give either `logits`, which is log(p / (1 − p)), or `probs`, which is p and is not the mean.
+    η = logits, φ = x, h = 1 and A = log((exp η − 1) / η). Logits of 0 are the uniform distribution.
+    """
+
+    _constraints: ClassVar = {
+        "logits": REAL,
+        "probs": Constraint(
+            "lie strictly between 0 and 1", lambda v: (v >= np.finfo(v.dtype).tiny) & (v < 1)
+        ),
+    }
+
+    def __init__(self, logits: Any = None, *, probs: Any = None) -> None:
+        self._assign(logits=logits, probs=probs)
+
+    @classmethod
+    @functools.cache
+    def _shared_family(cls) -> Family:
+        return Family._of(
+            cls,
+            log_partition=lambda eta: _log_partition(eta[0]),
+            statistic=lambda x: x[None],
+            init=[0.0],
+            support=lambda x: (x >= 0) & (x <= 1),
+            domain=jnp.isfinite,
+            inverse=lambda mu: _logits(mu, 1 - mu),
+        )
+
+    @classmethod
+    def _from_natural(cls, family: Family, eta: Array) -> Self:
+        return cls._from_logits(eta[..., 0])
+
+    def _natural(self) -> Array:
+        return self.logits[..., None]
+
+    def _mean(self) -> Array:
+        low, kappa = _folded(self.logits)
+        distance = bessel_ratio_complement(3, kappa) / 2
+        return jnp.where(low, distance, 1 - distance)
+
+    def _variance(self) -> Array:
+        return bessel_ratio_slope(3, _folded(self.logits)[1]) / 4
+
+    def _sample(self, key: Array, shape: Shape) -> Array:
+        low, kappa = _folded(self.logits)
+        distance = _truncated(samplers.exponential(key, shape, kappa.dtype), 2 * kappa)
+        return jnp.where(low, distance, 1 - distance)
+
+    def _log_prob(self, x: Array, supported: Array) -> Array:
+        low, kappa = _folded(self.logits)
+        return -2 * kappa * jnp.where(low, x, 1 - x) - log_scaled_bessel(3, kappa)
+
+    def _entropy(self) -> Array:
+        return bessel_entropy(3, _folded(self.logits)[1])
+
+    def _kl(self, other: Self) -> Array:
+        (low, ours), (other_low, theirs) = _folded(self.logits), _folded(other.logits)
+        alike, step = low == other_low, self._logit_step(other) / 2
+        step = jnp.where(alike, jnp.where(low, -step, step), theirs - ours)
+        radial, ratio = bessel_divergence(3, ours, theirs, step)
+        return radial + jnp.where(alike, 0, 2 * theirs * ratio)
+
+    @classmethod
+    def _summarize(cls, family: Family, x: Array, weights: Array) -> Any:
+        return Mean.of(weights, x), Mean.of(weights, 1 - x)
+
+    @classmethod
+    def _from_summary(cls, family: Family, blocks: Any, varies: Array) -> tuple[Self, Array]:
+        mean, rest = (block.value for block in blocks)
+        return cls._from_logits(_logits(mean, rest)), found((mean > 0) & (rest > 0))
+
+
+def _folded(logits: Array) -> tuple[Array, Array]:
+    """Whether the mode is at 0, and |logits|/2 with a slope at zero that agrees with that."""
+    low = logits < 0
+    return low, jnp.where(low, -logits, logits) / 2
+
+
+def _log_partition(eta: Array) -> Array:
+    low, kappa = _folded(eta)
+    central = eta / 2 + log_bessel_of_norm(jnp.array([0.5, 0, 0], eta.dtype) * eta)
+    return jnp.where(kappa < 0.5, central, jnp.where(low, 0, eta) + log_scaled_bessel(3, kappa))
+
+
+def _logits(mean: Array, rest: Array) -> Array:
+    spread = 4 * mean * rest
+    return 2 * (mean - rest) * inverse_bessel_ratio(3, jnp.where(spread > 0, spread, jnp.nan))
+
+
+def _truncated(draw: Array, rate: Array) -> Array:
+    """Map a standard exponential draw to the same quantile of one with this rate, cut off at 1."""
+    quantile, flat = -jnp.expm1(-draw), rate < 0.25
+    # −log(1 − quantile (1 − exp(−rate))) / rate, with the rate divided out of both series.
+    small = jnp.where(flat, rate, 0)
+    taylor = np.cumprod(-1 / np.arange(1, 14 if is_double(rate) else 8))
+    share = -quantile * polynomial(taylor.tolist(), small)
+    half = share / (2 - small * share)
+    odd = [2 / (2 * n + 1) for n in range(9 if is_double(rate) else 4)]
+    series = half * polynomial(odd, (small * half) ** 2)
+
+    large = jnp.where(flat, 1, rate)
+    mass = -jnp.expm1(-large)
+    head = quantile * mass < 0.5
+    tail = log(jnp.exp(-large) + jnp.exp(-draw) * mass)
+    direct = -jnp.where(head, log1p(jnp.where(head, -quantile * mass, 0)), tail) / large
+    return jnp.minimum(jnp.where(flat, series, direct), 1)
