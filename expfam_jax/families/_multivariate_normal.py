@@ -1,0 +1,159 @@
+"""The multivariate normal family with a full covariance matrix."""
+
+import functools
+import math
+from typing import Any, ClassVar, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from expfam_jax._core.arrays import is_traced, warn_if_blurred
+from expfam_jax._special import samplers
+from expfam_jax._special.gamma import HALF_LOG_TWO_PI
+from expfam_jax._special.matrices import (
+    Definite,
+    apply,
+    burg,
+    coefficients,
+    diagonal,
+    from_coefficients,
+    from_triangle,
+    invert,
+    is_definite,
+    is_resolved,
+    outer,
+    triangle,
+)
+from expfam_jax.families._batching import Shape
+from expfam_jax.families._distribution import _evaluate
+from expfam_jax.families._family import Family
+from expfam_jax.families._inverse import found
+from expfam_jax.families._matrix import DEFINITE, TRIANGULAR, VECTOR, MatrixMember, entry_errors
+from expfam_jax.families._scatter import Scatter
+
+
+class MultivariateNormal(MatrixMember):
+    """The normal distribution of a vector, with mean `loc` and one of three matrices.
+
+    They are the covariance Σ, the precision P = Σ⁻¹, and the lower triangular L with LLᵀ = Σ. All
+    three are attributes. Σ and P lose digits in proportion to the condition number of their
+    correlation matrix, and L only to its square root.
+
+    η = (Pμ, −½ tri₂ P), φ = (x, tri xxᵀ), h = 1 and A = ½ μᵀPμ − ½ log det(P/2π). Here tri lists
+    the lower triangle by rows, and tri₂ doubles the entries off the diagonal.
+
+    `variance()` is that of each entry. The likelihood has no maximum if the data lie in a plane.
+    """
+
+    loc: Array
+    _event_ndim: ClassVar = 1
+    _forms: ClassVar = ("covariance_matrix", "precision_matrix", "scale_tril")
+    _constraints: ClassVar = {
+        "loc": VECTOR,
+        "covariance_matrix": DEFINITE,
+        "precision_matrix": DEFINITE,
+        "scale_tril": TRIANGULAR,
+    }
+
+    def __init__(
+        self,
+        loc: Any,
+        covariance_matrix: Any = None,
+        precision_matrix: Any = None,
+        scale_tril: Any = None,
+    ) -> None:
+        self._assign_matrix((covariance_matrix, precision_matrix, scale_tril), loc=loc)
+        self._check_cast("loc", loc, self.loc.dtype)
+
+    @property
+    def covariance_matrix(self) -> Array:
+        return self._as_form(0, "_dense")
+
+    @property
+    def precision_matrix(self) -> Array:
+        return self._as_form(1, "_dense_inverse")
+
+    def covariance(self) -> Array:
+        """The covariance of x, of shape batch + (d, d)."""
+        return _evaluate(self, "_dense")
+
+    def _check_cast(self, name: str, points: Any, dtype: Any) -> None:
+        if not isinstance(points, Array) and not is_traced(self._matrix):
+            power = (0.5, -0.5, 1)[self._forms.index(self._form)]
+            unit = np.asarray(self._matrix).diagonal(axis1=-2, axis2=-1) ** power
+            warn_if_blurred(name, points, dtype, "scale", unit)
+
+    @classmethod
+    @functools.cache
+    def _shared_family(cls, d: int) -> Family:
+        return Family._of(
+            cls,
+            log_partition=lambda eta: _log_partition(eta[:d], from_coefficients(eta[d:])),
+            statistic=lambda x: jnp.concatenate([x, triangle(outer(x, x))]),
+            init=np.append(np.zeros(d), -0.5 * np.eye(d)[np.tril_indices(d)]),
+            domain=lambda eta: is_definite(from_coefficients(eta[d:])),
+            inverse=lambda mu: _inverse(mu[:d], from_triangle(mu[d:])),
+            event_shape=(d,),
+        )
+
+    @classmethod
+    def _of(cls, loc: Array, covariance: Array) -> Self:
+        return cls._unchecked(loc=loc, _matrix=covariance, _form="covariance_matrix")
+
+    @classmethod
+    def _from_natural(cls, family: Family, eta: Array) -> Self:
+        d = math.isqrt(2 * eta.shape[-1] + 2) - 1  # η has d(d + 3)/2 entries
+        covariance = invert(from_coefficients(eta[..., d:]))
+        return cls._of(apply(covariance, eta[..., :d]), covariance)
+
+    def _natural(self) -> Array:
+        precision = self._dense_inverse()
+        return jnp.concatenate([apply(precision, self.loc), coefficients(precision)], axis=-1)
+
+    def _mean(self) -> Array:
+        return self.loc
+
+    def _variance(self) -> Array:
+        return diagonal(self._dense())
+
+    def _sample(self, key: Array, shape: Shape) -> Array:
+        noise = samplers.normal(key, shape + self.event_shape, self.loc.dtype)
+        return self.loc + apply(self._scale().root(), noise)
+
+    def _log_prob(self, x: Array, supported: Array) -> Array:
+        scale = self._scale()
+        return (
+            -0.5 * (scale.distance(x - self.loc) + scale.log_det()) - scale.size * HALF_LOG_TWO_PI
+        )
+
+    def _entropy(self) -> Array:
+        scale = self._scale()
+        return 0.5 * scale.log_det() + scale.size * (HALF_LOG_TWO_PI + 0.5)
+
+    def _kl(self, other: Self) -> Array:
+        theirs = other._scale()
+        return 0.5 * (burg(self._scale(), theirs) + theirs.distance(self.loc - other.loc))
+
+    @classmethod
+    def _summarize(cls, family: Family, x: Array, weights: Array) -> Any:
+        return (Scatter.of(weights, x),)
+
+    @classmethod
+    def _from_summary(cls, family: Family, blocks: Any, varies: Array) -> tuple[Self, Array]:
+        loc, covariance = blocks[0].mean.value, blocks[0].value
+        return cls._of(loc, covariance), found(is_resolved(covariance, diagonal(covariance)))
+
+    def _unit_errors(self) -> dict[str, Array]:
+        return {"loc": jnp.sqrt(self._variance()), "covariance_matrix": entry_errors(self._dense())}
+
+
+def _log_partition(linear: Array, precision: Array) -> Array:
+    matrix = Definite(precision)
+    return 0.5 * (matrix.distance(linear) - matrix.log_det() + matrix.size * math.log(2 * math.pi))
+
+
+def _inverse(loc: Array, second: Array) -> Array:
+    covariance = second - outer(loc, loc)
+    eta = MultivariateNormal._of(loc, covariance)._natural()
+    return jnp.where(is_resolved(covariance, diagonal(second)), eta, jnp.nan)
