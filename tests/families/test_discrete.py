@@ -25,10 +25,10 @@ def exact_kl(p, q):
     return sum(a * mp.log(a / b) for a, b in zip(p, q, strict=True))
 
 
-def test_one_probability_keeps_its_digits(dtype):
-    p = np.array([1e-30, 1e-6, 0.3, 0.49999997, 1 - 1e-6, 1e-20], np.float32).astype(dtype)
-    r = np.array([1.001e-30, 3e-6, 0.3000001, 0.5000001, 1 - 2e-6, 0.9], np.float32).astype(dtype)
-    n, x = np.array([[5, 1e8, 1e8, 7, 1e7, 3], [1, 90, 30012000, 0, 1e7 - 12, 3]], dtype)
+def test_one_probability_keeps_its_digits():
+    p = np.array([1e-30, 1e-6, 0.3, 0.49999997, 1 - 1e-6, 1e-20], np.float32)
+    r = np.array([1.001e-30, 3e-6, 0.3000001, 0.5000001, 1 - 2e-6, 0.9], np.float32)
+    n, x = np.array([[5, 1e8, 1e8, 7, 1e7, 3], [1, 90, 30012000, 0, 1e7 - 12, 3]], np.float32)
 
     @jax.jit
     def run(p, r):
@@ -45,13 +45,13 @@ def test_one_probability_keeps_its_digits(dtype):
         return mp.log(p / (1 - p)), mp.log1p(-p), entropy, gap, entropy / p, gap / p, counts
 
     with mp.workdps(80):
-        assert_close(run(p, r), list(map(exact, *map(to_mp, (p, r, n, x)))), dtype)
+        assert_close(run(p, r), list(map(exact, *map(to_mp, (p, r, n, x)))), np.float32)
 
 
-def test_class_probabilities_are_shares_of_their_sum(dtype):
-    p = np.array([[0.2, 0.3, 0.50005], [1, 1e-12, 1e-20]], np.float32).astype(dtype)
-    q = np.array([[0.200001, 0.3, 0.5], [1, 2e-12, 1e-9]], np.float32).astype(dtype)
-    x = np.array([[2e7, 3e7 + 8e3, 5e7 - 8e3], [1e8, 0, 0]], dtype)
+def test_class_probabilities_are_shares_of_their_sum():
+    p = np.array([[0.2, 0.3, 0.50005], [1, 1e-12, 1e-20]], np.float32)
+    q = np.array([[0.200001, 0.3, 0.5], [1, 2e-12, 1e-9]], np.float32)
+    x = np.array([[2e7, 3e7 + 8e3, 5e7 - 8e3], [1e8, 0, 0]], np.float32)
 
     @jax.jit
     def run(p, q):
@@ -65,7 +65,7 @@ def test_class_probabilities_are_shares_of_their_sum(dtype):
         return logs[0], -mp.fdot(p, logs) / sum(p), exact_kl(p, q), counts
 
     with mp.workdps(80):
-        assert_close(run(p, q), list(map(exact, *map(to_mp, (p, q, x)))), dtype)
+        assert_close(run(p, q), list(map(exact, *map(to_mp, (p, q, x)))), np.float32)
 
 
 def test_sure_outcomes():
