@@ -9,7 +9,7 @@ import platform
 from importlib.metadata import version
 from pathlib import Path
 
-SUITES = ["maxent_dense", "maxent_jobs"]
+SUITES = ["maxent_dense", "maxent_jobs", "family_values", "family_inverses", "family_draws"]
 
 
 def main() -> None:

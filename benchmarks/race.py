@@ -24,6 +24,8 @@ class Entry:
     failure: str = ""
     """Why its answer does not count."""
     peak_bytes: int | None = None
+    rival: bool = False
+    """Whether the ratio is taken against it."""
 
     @property
     def best(self) -> float:
@@ -39,14 +41,14 @@ class Race:
     notes: list[str] = field(default_factory=list)
 
     def ratio(self, entry: Entry) -> float:
-        peers = [e.best for e in self.entries if not e.ours and not e.failure]
+        peers = [e.best for e in self.entries if e.rival and not e.failure]
         return min(peers, default=float("nan")) / entry.best
 
     def __str__(self) -> str:
         lines = [self.title, f"  {'':34}{'steady':>11}{'first call':>13}{'error':>10}{'speed':>8}"]
         for e in self.entries:
             verdict = f"  {e.failure}" if e.failure else f"{self.ratio(e):7.2f}×"
-            times = f"{e.best * 1e3:8,.1f} ms{e.first * 1e3:10,.0f} ms"
+            times = f"{e.best * 1e3:8,.2f} ms{e.first * 1e3:10,.0f} ms"
             lines.append(f"  {e.name:34}{times}{e.error:10.1e}{verdict}")
         if self.target is not None:
             ratio = self.ratio(self.entries[0])
@@ -63,13 +65,16 @@ def race(
     *,
     target: float | None = None,
     rounds: int = 5,
+    beside: Mapping[str, Callable[[], Any]] | None = None,
+    pause: float = 0.15,
 ) -> Race:
     """Run every contender once, then in turn for some rounds, so that all meet the same noise.
 
     `judge(answer, our_answer)` gives an error, and a reason if the answer does not count. A wrong
     answer of ours stops the run. A peer ten times slower than the best peer is repeated only once.
+    Those `beside` are shown, but are no part of the ratio.
     """
-    contenders, entries, reference = {**ours, **peers}, [], None
+    contenders, entries, reference = {**ours, **peers, **(beside or {})}, [], None
     for name, run in contenders.items():
         start = time.perf_counter()
         try:
@@ -81,6 +86,7 @@ def race(
             entries.append(Entry(name, False, time.perf_counter() - start, failure=failure))
             continue
         entry = Entry(name, name in ours, time.perf_counter() - start)
+        entry.rival = name in peers
         reference = answer if reference is None else reference
         entry.error, entry.failure = judge(answer, reference)
         if entry.ours and entry.failure:
@@ -91,7 +97,7 @@ def race(
         for entry in entries:
             if entry.failure or (entry.times and result.ratio(entry) < 0.1):
                 continue
-            time.sleep(0.15)  # BLAS threads spin on after a call, at the next contender's cost
+            time.sleep(pause)  # BLAS threads spin on after a call, at the next contender's cost
             start = time.perf_counter()
             jax.block_until_ready(contenders[entry.name]())
             entry.times.append(time.perf_counter() - start)

@@ -50,6 +50,7 @@ class Distribution(Pytree):
     """The arguments that are not part of η, such as a binomial's count."""
     _kl_across_known: ClassVar[bool] = False
     _event_ndim: ClassVar[int] = 0
+    _domain_cure: ClassVar[str] = ""
 
     @property
     def family(self) -> "Family":

@@ -143,7 +143,7 @@ class Family(Pytree):
         array = self._as_vectors("eta", eta)
         weak = has_no_precision(eta, *self._arrays())
         member, inside = _from_natural(self, stored(array, array.shape, weak=weak))
-        _require_inside(array, inside)
+        _require_inside(self, array, inside)
         return member._attach(self)
 
     def natural_parameters(self, mu: Any) -> Array:
@@ -229,7 +229,7 @@ class Family(Pytree):
     def _store(
         self, member: type[Distribution], init: Any, event_shape: Shape | None, **given: Any
     ) -> None:
-        functions = {name: _as_tree(name, fn) for name, fn in given.items() if fn is not None}
+        functions = {name: as_function(name, fn) for name, fn in given.items() if fn is not None}
         traced = is_traced(init)
         self._set(
             _functions=functions,
@@ -359,7 +359,7 @@ class Family(Pytree):
     def _derivative(self, eta: Any, order: int) -> Array:
         eta = self._as_vectors("eta", eta)
         value, inside = _derivative(self, eta, order)
-        _require_inside(eta, inside)
+        _require_inside(self, eta, inside)
         return value
 
     def _call(self, name: str, *arguments: Any) -> Array:
@@ -394,7 +394,7 @@ class Family(Pytree):
         inside = jnp.all(jnp.isfinite(x) & (self._point(x) == x))
         if "support" in self._functions:
             inside &= jnp.all(self._call("support", self._point(x)))
-        if self._member is NaturalMember:
+        if issubclass(self._member, NaturalMember):
             inside &= jnp.all(jnp.isfinite(self._phi(x, dtype)))
             inside &= self._log_h(x, dtype) > -jnp.inf
         return inside
@@ -409,7 +409,7 @@ class Family(Pytree):
         return eta, found(self._in_domain(eta))
 
 
-def _as_tree(name: str, fn: Any) -> Function:
+def as_function(name: str, fn: Any) -> Function:
     if not callable(fn):
         raise TypeError(f"`{name}` must be a function, but it is {type(fn).__name__}.")
     return fn if isinstance(fn, Partial) else Partial(fn)
@@ -474,9 +474,9 @@ def _natural_parameters(family: Family, mu: Array) -> tuple[Array, Array]:
     return spoil_unless(status == Status.OK, eta), status
 
 
-def _require_inside(eta: Array, inside: Array) -> None:
+def _require_inside(family: Family, eta: Array, inside: Array) -> None:
     shown = eta if eta.shape[:-1] == inside.shape else None
-    require("eta", inside, "lie in the family's domain", shown)
+    require("eta", inside, "lie in the family's domain", shown, family._member._domain_cure)
 
 
 def _require_supported(x: Array, supported: Array) -> None:

@@ -11,10 +11,10 @@ from expfam_jax._core.arrays import is_traced, require
 from expfam_jax._core.errors import Status
 from expfam_jax._core.pytree import Pytree
 from expfam_jax._special.differences import exact_difference
-from expfam_jax.families._batching import batch_of, spoil_unless, varies
+from expfam_jax.families._batching import batch_of, spoil_unless
 from expfam_jax.families._distribution import Distribution, same_arrays, same_definition
 from expfam_jax.families._inverse import found, require_solved
-from expfam_jax.families._moments import Block
+from expfam_jax.families._moments import Block, Variety
 
 if TYPE_CHECKING:
     from expfam_jax.families._family import Family
@@ -62,8 +62,7 @@ class Summary(Pytree):
     _blocks: Any
     _count: tuple[Array, Array]
     """The total weight and its rounding error."""
-    _example: Array
-    _varies: Array
+    _variety: Variety
     _usable: Array
 
     @property
@@ -77,10 +76,10 @@ class Summary(Pytree):
             raise TypeError(f"`other` must be a Summary, but it is {type(other).__name__}.")
         if not same_definition(self.family, other.family):
             raise TypeError(f"Cannot merge summaries of {self.family} and another, {other.family}.")
-        if self._example.shape != other._example.shape:
+        ours, theirs = self._variety.example.shape, other._variety.example.shape
+        if ours != theirs:
             raise ValueError(
-                f"`other` must summarise rows of shape {self._example.shape}, but its rows have "
-                f"shape {other._example.shape}."
+                f"`other` must summarise rows of shape {ours}, but its rows have shape {theirs}."
             )
         merged, same = _merge(self, other)
         require("other", same, "be from a family with the same known parameters and arrays")
@@ -136,8 +135,7 @@ def summarize(
         family=None,
         _blocks=family._member._summarize(family, x, weights),
         _count=(count, jnp.zeros_like(count)),
-        _example=jax.lax.stop_gradient(x[jnp.argmax(weights)]).astype(dtype),
-        _varies=jnp.any(varies(weights, x), axis=range(-ndim, 0)),
+        _variety=Variety.of(weights, x, ndim),
         _usable=usable & jnp.all(supported, axis=0),
     )
     return summary, supported
@@ -166,11 +164,10 @@ def _merge(a: Summary, b: Summary) -> tuple[Summary, Array]:
         light._blocks,
         is_leaf=lambda node: isinstance(node, Block),
     )
-    differ = jnp.any(a._example != b._example, axis=range(a._varies.ndim, a._example.ndim))
     merged = heavy._replace(
         _blocks=blocks,
         _count=count,
-        _varies=heavy._varies | ((light.count > 0) & (light._varies | differ)),
+        _variety=heavy._variety.merge(light._variety, share),
         _usable=a._usable & b._usable & same,
     )
     return merged, same
@@ -178,8 +175,9 @@ def _merge(a: Summary, b: Summary) -> tuple[Summary, Array]:
 
 @jax.jit
 def _solve(summary: Summary) -> tuple[Distribution, Array]:
-    family = summary.family._spread(summary._varies.shape, summary.count.dtype)
-    member, status = family._member._from_summary(family, summary._blocks, summary._varies)
+    varies = summary._variety.varies
+    family = summary.family._spread(varies.shape, summary.count.dtype)
+    member, status = family._member._from_summary(family, summary._blocks, varies)
     status = jnp.where(status == Status.OK, found(member._valid()), status)
     status = jnp.where(summary._usable & (summary.count > 0), status, Status.INVALID_INPUT)
     return member._map(lambda leaf: spoil_unless(status == Status.OK, leaf))._attach(None), status

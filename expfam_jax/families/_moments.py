@@ -9,7 +9,7 @@ from jax import Array
 
 from expfam_jax._core.pytree import Pytree, static
 from expfam_jax._special.differences import exact_difference, itakura_saito
-from expfam_jax.families._batching import average
+from expfam_jax.families._batching import average, trailing
 
 Divergence = Callable[[Array, Array, Array], Array]
 
@@ -86,6 +86,25 @@ class Information(Block):
         ours = self.value + self.divergence(self.mean.value, mean.value, -share * step)
         theirs = other.value + self.divergence(other.mean.value, mean.value, (1 - share) * step)
         return self._replace(mean=mean, value=ours + share * (theirs - ours))
+
+
+class Variety(Block):
+    """Whether the rows that have weight hold more than one value, which a spread can only guess."""
+
+    example: Array
+    varies: Array
+
+    @classmethod
+    def of(cls, weights: Array, x: Array, event_ndim: int) -> Self:
+        example = jax.lax.stop_gradient(x[jnp.argmax(weights)])
+        differs = trailing(weights > 0, x.ndim) & (x != example)
+        varies = jnp.any(differs, axis=(0, *range(x.ndim - event_ndim, x.ndim)))
+        return cls(example.astype(weights.dtype), varies)
+
+    def merge(self, other: Self, share: Array) -> Self:
+        event = range(self.varies.ndim, self.example.ndim)
+        differs = jnp.any(self.example != other.example, axis=event)
+        return self._replace(varies=self.varies | ((share > 0) & (other.varies | differs)))
 
 
 def log_divergence(x: Array, centre: Array, step: Array) -> Array:

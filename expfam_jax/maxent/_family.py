@@ -11,6 +11,7 @@ from expfam_jax._core.arrays import float_dtype
 from expfam_jax._core.namespace import dot
 from expfam_jax.families import Family
 from expfam_jax.families._distribution import NaturalMember
+from expfam_jax.families._table import row_logits, sum_over_rows
 from expfam_jax.maxent._arrays import read_rows, shares_of
 
 
@@ -30,7 +31,7 @@ def family(features: Any, *, prior: Any = None) -> Family:
 
 def _family(features: Array, log_prior: Array) -> Family:
     return Family(
-        log_partition=Partial(_log_partition, features, log_prior),
+        log_partition=Partial(sum_over_rows, features, log_prior),
         statistic=Partial(_entry, features),
         init=[0.0] * features.shape[1],
         log_base=Partial(_entry, log_prior),
@@ -58,23 +59,6 @@ class _RowMember(NaturalMember):
         return self._centred()._kl(other)
 
 
-def _logits(features: Array, log_prior: Array, eta: Array) -> tuple[Array, Array]:
-    """The rows' logits less that of the likeliest row, and that one.
-
-    Measured from that row, the derivatives of A have no large terms to cancel.
-    """
-    allowed = log_prior > -jnp.inf
-    features = jnp.where(allowed[:, None], features, 0)
-    top = jnp.argmax(dot(features - features[jnp.argmax(log_prior)], eta) + log_prior)
-    logits = dot(features - features[top], eta) + (log_prior - log_prior[top])
-    return logits, dot(features[top], eta) + log_prior[top]
-
-
-def _log_partition(features: Array, log_prior: Array, eta: Array) -> Array:
-    logits, top = _logits(features, log_prior, eta)
-    return top + jnp.log(jnp.sum(jnp.exp(logits)))
-
-
 def _entry(values: Array, row: Array) -> Array:
     return values[row]
 
@@ -84,10 +68,10 @@ def _is_allowed(log_prior: Array, row: Array) -> Array:
 
 
 def _draw(features: Array, log_prior: Array, key: Array, eta: Array) -> Array:
-    weights = jnp.exp(_logits(features, log_prior, eta)[0])
+    weights = jnp.exp(row_logits(features, log_prior, eta)[0])
     return jax.random.choice(key, len(weights), p=weights)
 
 
 def _expected_log_prior(features: Array, log_prior: Array, eta: Array) -> Array:
-    weights = jax.nn.softmax(_logits(features, log_prior, eta)[0])
+    weights = jax.nn.softmax(row_logits(features, log_prior, eta)[0])
     return dot(weights, jnp.where(log_prior > -jnp.inf, log_prior, 0))
