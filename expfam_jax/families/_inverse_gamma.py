@@ -1,0 +1,117 @@
+"""The inverse gamma family."""
+
+import functools
+from typing import Any, ClassVar, Self
+
+import jax.numpy as jnp
+from jax import Array
+
+from expfam_jax._special import samplers
+from expfam_jax._special.differences import (
+    product_difference,
+)
+from expfam_jax._special.elementary import log
+from expfam_jax._special.exponents import scaled_exp, split_log
+from expfam_jax._special.gamma import (
+    HALF_LOG_TWO_PI,
+    log_minus_digamma,
+    stirling_remainder,
+)
+from expfam_jax._special.gamma_ratios import (
+    is_central,
+    log_gamma_density,
+)
+from expfam_jax.families._batching import Shape
+from expfam_jax.families._distribution import Distribution
+from expfam_jax.families._family import Family
+from expfam_jax.families._gamma import Gamma
+from expfam_jax.families._parameters import POSITIVE
+
+
+class InverseGamma(Distribution):
+    """The distribution of 1/y, where y is Gamma with this `concentration` and the rate `scale`.
+
+    η = (concentration, −scale), φ = (−log x, 1/x), h = 1/x and A = log Γ(η₁) − η₁ log(−η₂).
+
+    The mean is inf up to concentration 1, and the variance up to 2. A draw that would overflow is
+    lowered to the largest number, to stay in the support.
+    """
+
+    concentration: Array
+    scale: Array
+    _constraints: ClassVar = {"concentration": POSITIVE, "scale": POSITIVE}
+
+    def __init__(self, concentration: Any, scale: Any) -> None:
+        self._assign(concentration=concentration, scale=scale)
+
+    @classmethod
+    @functools.cache
+    def _shared_family(cls) -> Family:
+        gamma = Gamma._shared_family()._functions
+        return Family._of(
+            cls,
+            log_partition=gamma["log_partition"],
+            statistic=lambda x: jnp.stack([-jnp.log(x), 1 / x]),
+            init=[3.0, -1.0],
+            log_base=gamma["log_base"],
+            support=gamma["support"],
+            domain=gamma["domain"],
+            inverse=gamma["inverse"],
+        )
+
+    @classmethod
+    def _from_natural(cls, family: Family, eta: Array) -> Self:
+        return cls._unchecked(concentration=eta[..., 0], scale=-eta[..., 1])
+
+    def _natural(self) -> Array:
+        return self._reciprocal()._natural()
+
+    def _mean(self) -> Array:
+        exists = self.concentration > 1
+        return jnp.where(exists, self.scale / jnp.where(exists, self.concentration - 1, 1), jnp.inf)
+
+    def _variance(self) -> Array:
+        exists = self.concentration > 2
+        a = jnp.where(exists, self.concentration, 3)
+        mean = self.scale / (a - 1)
+        return jnp.where(exists, mean * (mean / (a - 2)), jnp.inf)
+
+    def _sample(self, key: Array, shape: Shape) -> Array:
+        draw, boost = samplers.gamma_factors(key, jnp.broadcast_to(self.concentration, shape))
+        return scaled_exp(self.scale / draw, -boost)
+
+    def _sample_statistic(self, key: Array, shape: Shape) -> Array:
+        return self._reciprocal()._sample_statistic(key, shape)
+
+    def _log_prob(self, x: Array, supported: Array) -> Array:
+        # Gamma's density at a rounded 1/x would lose digits at a large concentration.
+        a, b = self.concentration, self.scale
+        (a_high, a_low), (b_high, b_low), (x_high, x_low) = map(split_log, (a, b, x))
+        log_ratio = (b_high - a_high - x_high) + (b_low - a_low - x_low)
+        near_a, near_b, near_x = (jnp.where(is_central(log_ratio), v, 1) for v in (a, b, x))
+        gap = product_difference(near_b, jnp.ones_like(near_b), near_a, near_x) / (near_a * near_x)
+        return log_gamma_density(a, a_high + a_low, b / x, gap, log_ratio) - (x_high + x_low)
+
+    def _entropy(self) -> Array:
+        a = self.concentration
+        shape_part = stirling_remainder(a) + (a + 1) * log_minus_digamma(a)
+        return HALF_LOG_TWO_PI - 1.5 * log(a) + log(self.scale) + shape_part
+
+    def _kl(self, other: Self) -> Array:
+        return self._reciprocal()._kl(other._reciprocal())
+
+    @classmethod
+    def _summarize(cls, family: Family, x: Array, weights: Array) -> Any:
+        return Gamma._summarize(Gamma._shared_family(), 1 / x, weights)
+
+    @classmethod
+    def _from_summary(cls, family: Family, blocks: Any, varies: Array) -> tuple[Self, Array]:
+        gamma, status = Gamma._from_summary(Gamma._shared_family(), blocks, varies)
+        return cls._unchecked(concentration=gamma.concentration, scale=gamma.rate), status
+
+    def _unit_errors(self) -> dict[str, Array]:
+        errors = self._reciprocal()._unit_errors()
+        return {"concentration": errors["concentration"], "scale": errors["rate"]}
+
+    def _reciprocal(self) -> Gamma:
+        return Gamma._unchecked(concentration=self.concentration, rate=self.scale)

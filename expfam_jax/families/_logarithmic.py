@@ -1,0 +1,93 @@
+"""The logarithmic, or log-series, family."""
+
+import functools
+from typing import Any, ClassVar, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from expfam_jax._special.elementary import log
+from expfam_jax._special.log_series import LogSeries, logits_for_excess
+from expfam_jax._special.logistic import softplus
+from expfam_jax.families._batching import Shape
+from expfam_jax.families._family import Family
+from expfam_jax.families._inverse import found
+from expfam_jax.families._moments import Mean
+from expfam_jax.families._odds import Odds
+from expfam_jax.families._parameters import POSITIVE, Constraint
+
+
+class Logarithmic(Odds):
+    """The distribution on 1, 2, ... with mass proportional to pˣ/x. Draws are floats.
+
+    Give p as `probs`, or its log odds as `logits`, which resolves a p closer to 1. Logits end at
+    80, where the mean is 7e32.
+
+    η = log p, φ = x, h = 1/x and A = log(−log(1 − exp η)).
+    """
+
+    _constraints: ClassVar = {
+        "logits": Constraint("be finite and at most 80", lambda v: (v > -np.inf) & (v <= 80)),
+        "probs": Constraint("lie strictly between 0 and 1", lambda v: POSITIVE.holds(v) & (v < 1)),
+    }
+
+    def __init__(self, logits: Any = None, *, probs: Any = None) -> None:
+        self._assign(logits=logits, probs=probs)
+
+    @classmethod
+    @functools.cache
+    def _shared_family(cls) -> Family:
+        return Family._of(
+            cls,
+            log_partition=lambda eta: eta[0] + LogSeries.from_log(eta[0]).surprise(),
+            statistic=lambda x: x,
+            init=[-1.0],
+            log_base=lambda x: -jnp.log(x),
+            support=lambda x: (x >= 1) & (x == jnp.floor(x)),
+            domain=lambda eta: eta[0] < 0,
+            inverse=lambda mu: -softplus(-logits_for_excess(mu - 1)),
+        )
+
+    @classmethod
+    def _from_natural(cls, family: Family, eta: Array) -> Self:
+        return cls._from_logits(eta[..., 0] + LogSeries.from_log(eta[..., 0]).total)
+
+    def _natural(self) -> Array:
+        return self._log_chances()[0][..., None]
+
+    def _mean(self) -> Array:
+        return 1 + self._series().excess()
+
+    def _variance(self) -> Array:
+        return self._series().variance()
+
+    def _sample(self, key: Array, shape: Shape) -> Array:
+        return self._series().draw(key, shape)
+
+    def _log_prob(self, x: Array, supported: Array) -> Array:
+        series = self._series()
+        return (x - 1) * series.log_p - log(x) - series.surprise()
+
+    def _entropy(self) -> Array:
+        return self._series().entropy()
+
+    def _kl(self, other: Self) -> Array:
+        return self._series().kl(other._series(), self._logit_step(other))
+
+    @classmethod
+    def _summarize(cls, family: Family, x: Array, weights: Array) -> Any:
+        return (Mean.of(weights, x - 1),)
+
+    @classmethod
+    def _from_summary(cls, family: Family, blocks: Any, varies: Array) -> tuple[Self, Array]:
+        excess = blocks[0].value
+        return cls._from_logits(logits_for_excess(excess)), found(excess > 0)
+
+    def _unit_errors(self) -> dict[str, Array]:
+        first, rest = self._series().first_and_rest()
+        return {"logits": 1 / jnp.sqrt(first * rest)}
+
+    def _series(self) -> LogSeries:
+        log_p, log_q = self._log_chances()
+        return LogSeries(*self._chances(), log_p, -log_q)

@@ -1,0 +1,113 @@
+"""The Weibull family, for a known shape."""
+
+import functools
+from typing import Any, ClassVar, Self
+
+import jax.numpy as jnp
+from jax import Array
+
+from expfam_jax._special import samplers
+from expfam_jax._special.differences import (
+    itakura_saito,
+)
+from expfam_jax._special.elementary import log, log1p, log_ratio
+from expfam_jax._special.exponents import exp_gap, scaled_exp
+from expfam_jax._special.gamma import (
+    lgamma,
+)
+from expfam_jax._special.gamma_ratios import (
+    EULER,
+    lgamma_gap,
+)
+from expfam_jax.families._batching import Shape
+from expfam_jax.families._distribution import Distribution
+from expfam_jax.families._family import Family
+from expfam_jax.families._inverse import found
+from expfam_jax.families._parameters import POSITIVE
+from expfam_jax.families._power_mean import PowerMean
+
+
+class Weibull(Distribution):
+    """The distribution on x > 0 with P(X > x) = exp(−(x/scale)ᵏ), for a known `concentration` k.
+
+    η = −scale⁻ᵏ, φ = xᵏ, h = k xᵏ⁻¹ and A = −log(−η). `kl` allows different concentrations.
+
+    A draw beyond the range of the dtype is held at its edge, to stay in the support.
+    """
+
+    scale: Array
+    concentration: Array
+    _constraints: ClassVar = {"scale": POSITIVE, "concentration": POSITIVE}
+    _known: ClassVar = ("concentration",)
+    _kl_across_known: ClassVar = True
+
+    def __init__(self, scale: Any, concentration: Any) -> None:
+        self._assign(scale=scale, concentration=concentration)
+
+    @classmethod
+    @functools.cache
+    def _shared_family(cls) -> Family:
+        return Family._of(
+            cls,
+            log_partition=lambda eta, concentration: -jnp.log(-eta[0]),
+            statistic=lambda x, concentration: x**concentration,
+            init=[-1.0],
+            log_base=lambda x, concentration: log(concentration) + (concentration - 1) * log(x),
+            support=lambda x, concentration: x > 0,
+            inverse=lambda mu, concentration: -1 / mu,
+        )
+
+    @classmethod
+    def _from_natural(cls, family: Family, eta: Array) -> Self:
+        k = family._known["concentration"]
+        return cls._unchecked(scale=(-eta[..., 0]) ** (-1 / k), concentration=k)
+
+    def _natural(self) -> Array:
+        return -(self.scale**-self.concentration)[..., None]
+
+    def _mean(self) -> Array:
+        root = jnp.exp(0.5 * lgamma(1 + 1 / self.concentration))
+        return self.scale * root * root
+
+    def _variance(self) -> Array:
+        t = 1 / self.concentration
+        # log(E[x²] / E[x]²), in which the terms linear in t have been cancelled by hand.
+        spread = lgamma_gap(2 * t) - 2 * lgamma_gap(t) + log1p(t * (t / (1 + 2 * t)))
+        mean = self._mean()
+        return mean * (mean * jnp.expm1(spread))
+
+    def _sample(self, key: Array, shape: Shape) -> Array:
+        draw = samplers.exponential(key, shape, self.scale.dtype)
+        return scaled_exp(self.scale, log(draw) / self.concentration)
+
+    def _sample_statistic(self, key: Array, shape: Shape) -> Array:
+        draw = samplers.exponential(key, shape, self.scale.dtype)
+        return (draw * self.scale**self.concentration)[..., None]
+
+    def _log_prob(self, x: Array, supported: Array) -> Array:
+        power = self.concentration * log_ratio(x, self.scale)
+        return log_ratio(self.concentration, x) + power - jnp.exp(power)
+
+    def _entropy(self) -> Array:
+        k = self.concentration
+        return log_ratio(self.scale, k) + (1 + EULER) - EULER / k
+
+    def _kl(self, other: Self) -> Array:
+        # Three terms that are never negative. The power is log E_p[(x/scale)ᵏ] at q's arguments.
+        k, other_k = self.concentration, other.concentration
+        u = (other_k - k) / k
+        curve = lgamma_gap(u)
+        power = other_k * log_ratio(self.scale, other.scale) + (1 - EULER) * u + curve
+        return exp_gap(power) + curve + itakura_saito(other_k, k)
+
+    @classmethod
+    def _summarize(cls, family: Family, x: Array, weights: Array) -> Any:
+        return (PowerMean.of(weights, x, family._known["concentration"]),)
+
+    @classmethod
+    def _from_summary(cls, family: Family, blocks: Any, varies: Array) -> tuple[Self, Array]:
+        scale, k = blocks[0].value, family._known["concentration"]
+        return cls._unchecked(scale=scale, concentration=k), found(scale > 0)
+
+    def _unit_errors(self) -> dict[str, Array]:
+        return {"scale": self.scale / self.concentration}
