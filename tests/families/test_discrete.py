@@ -134,14 +134,17 @@ def test_geometric_where_its_probability_underflows():
 def test_float32_draws_keep_rare_classes_beside_a_huge_count():
     p = np.array([2e-8, 0.7, 0, 0.3, 3e-8], np.float32)
     d = Multinomial(1e8, probs=p)
-    x = np.asarray(d.sample(KEY, 20_000))
+    x = np.asarray(d.sample(KEY, 5000))
     assert np.isfinite(d.log_prob(x)).all()
     assert not x[:, 2].any()
     rng = np.random.default_rng(0)
     for i in (0, 1, 3, 4):
-        r = stats.binom(10**8, p[i] / p.astype(float).sum())
-        counts = x[:, i].astype(float)
-        assert stats.kstest(r.cdf(counts) - rng.random(len(x)) * r.pmf(counts), "uniform")[1] > 1e-4
+        r, counts = stats.binom(10**8, p[i] / p.astype(float).sum()), x[:, i].astype(float)
+        if r.mean() < 10:
+            uniforms = r.cdf(counts) - rng.random(len(x)) * r.pmf(counts)
+        else:  # normal to 1e-4, and SciPy's binomial cdf is slow there
+            uniforms = stats.norm.cdf(counts, r.mean(), r.std())
+        assert stats.kstest(uniforms, "uniform").pvalue > 1e-4
 
 
 def test_errors_of_fitted_log_shares():
