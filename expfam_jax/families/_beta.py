@@ -1,0 +1,132 @@
+"""The beta family."""
+
+import functools
+from typing import Any, ClassVar, Self
+
+import jax.numpy as jnp
+from jax import Array
+
+from expfam_jax._special import samplers
+from expfam_jax._special.beta import beta_log_density, dirichlet_entropy, dirichlet_kl, log_beta
+from expfam_jax._special.beta_inverse import from_jensen_gaps, from_mean_logs, unit_errors
+from expfam_jax._special.elementary import log, log1p, log_ratio
+from expfam_jax._special.logistic import softplus
+from expfam_jax.families._batching import Shape
+from expfam_jax.families._dirichlet import fit_status
+from expfam_jax.families._distribution import Distribution
+from expfam_jax.families._family import Family
+from expfam_jax.families._moments import Information, log_divergence
+from expfam_jax.families._parameters import POSITIVE
+
+
+class Beta(Distribution):
+    """The distribution on 0 < x < 1 with density proportional to x^(alpha − 1) (1 − x)^(beta − 1).
+
+    η = (alpha, beta), φ = (log x, log(1 − x)), h = 1/(x (1 − x)) and
+    A = log Γ(η₁) + log Γ(η₂) − log Γ(η₁ + η₂). With the −1 in h and not in η, a small
+    concentration keeps its digits.
+
+    A draw that would round to 0 or 1 is moved to the nearest normal number in the support.
+    """
+
+    alpha: Array
+    beta: Array
+    _constraints: ClassVar = {"alpha": POSITIVE, "beta": POSITIVE}
+
+    def __init__(self, alpha: Any, beta: Any) -> None:
+        self._assign(alpha=alpha, beta=beta)
+
+    @classmethod
+    @functools.cache
+    def _shared_family(cls) -> Family:
+        return Family._of(
+            cls,
+            log_partition=lambda eta: log_beta(*_split(eta[0] >= eta[1], eta[0], eta[1])),
+            statistic=lambda x: jnp.stack([log(x), log1p(-x)]),
+            init=[1.0, 1.0],
+            log_base=lambda x: -log(x) - log1p(-x),
+            support=lambda x: (x > 0) & (x < 1),
+            domain=lambda eta: (eta[0] > 0) & (eta[1] > 0),
+            inverse=_inverse,
+        )
+
+    @classmethod
+    def _from_natural(cls, family: Family, eta: Array) -> Self:
+        return cls._unchecked(alpha=eta[..., 0], beta=eta[..., 1])
+
+    def _natural(self) -> Array:
+        return jnp.stack([self.alpha, self.beta], axis=-1)
+
+    def _mean(self) -> Array:
+        return 1 / (1 + self.beta / self.alpha)
+
+    def _variance(self) -> Array:
+        total = self.alpha + self.beta
+        return self._mean() * (self.beta / total) / (total + 1)
+
+    def _sample(self, key: Array, shape: Shape) -> Array:
+        first, second, boost = self._factors(key, shape)
+        fall = jnp.exp(jnp.where(boost > 0, -boost, boost))
+        first, second = (
+            first * jnp.where(boost > 0, 1, fall),
+            second * jnp.where(boost > 0, fall, 1),
+        )
+        share, limits = jnp.where(first < second, first, second) / (first + second), jnp.finfo(fall)
+        return jnp.clip(jnp.where(first < second, share, 1 - share), limits.tiny, 1 - limits.epsneg)
+
+    def _sample_statistic(self, key: Array, shape: Shape) -> Array:
+        first, second, boost = self._factors(key, shape)
+        logit = log_ratio(first, second) + boost
+        return -jnp.stack([softplus(-logit), softplus(logit)], axis=-1)
+
+    def _factors(self, key: Array, shape: Shape) -> tuple[Array, Array, Array]:
+        """(f, g, b) such that the odds of a draw are f exp(b) / g."""
+        both = jnp.stack([self.alpha, self.beta])
+        both = jnp.expand_dims(both, range(1, 1 + len(shape) - self.alpha.ndim))
+        draws, boosts = samplers.gamma_factors(key, both, (2, *shape))
+        return draws[0], draws[1], boosts[0] - boosts[1]
+
+    def _safe_point(self, x: Array) -> float:
+        return 0.5
+
+    def _log_prob(self, x: Array, supported: Array) -> Array:
+        return beta_log_density(self.alpha, self.beta, x)
+
+    def _entropy(self) -> Array:
+        return dirichlet_entropy([self.alpha[None], self.beta[None]])
+
+    def _kl(self, other: Self) -> Array:
+        a, b, c, d = jnp.broadcast_arrays(self.alpha, self.beta, other.alpha, other.beta)
+        return dirichlet_kl(*_split(a >= b, a, b), *_split(a >= b, c, d))
+
+    @classmethod
+    def _summarize(cls, family: Family, x: Array, weights: Array) -> Any:
+        x = x.astype(weights.dtype)
+        return tuple(Information.of(weights, side, log_divergence) for side in (x, 1 - x))
+
+    @classmethod
+    def _from_summary(cls, family: Family, blocks: Any, varies: Array) -> tuple[Self, Array]:
+        means, gaps = [block.mean.value for block in blocks], [block.value for block in blocks]
+        first = means[0] >= means[1]
+        solution = from_jensen_gaps(_split(first, *means)[1], *_split(first, *gaps))
+        alpha, beta = _join(first, *solution)
+        return cls._unchecked(alpha=alpha, beta=beta), fit_status(varies, solution[0])
+
+    def _unit_errors(self) -> dict[str, Array]:
+        first = self.alpha >= self.beta
+        alpha, beta = _join(first, *unit_errors(*_split(first, self.alpha, self.beta)))
+        return {"alpha": alpha, "beta": beta}
+
+
+def _split(first: Array, a: Array, b: Array) -> tuple[Array, Array]:
+    """The top component, which is a where `first`, and the other as a group of one."""
+    return jnp.where(first, a, b), jnp.where(first, b, a)[None]
+
+
+def _join(first: Array, top: Array, rest: Array) -> tuple[Array, Array]:
+    return jnp.where(first, top, rest[0]), jnp.where(first, rest[0], top)
+
+
+def _inverse(mu: Array) -> Array:
+    first = mu[0] >= mu[1]
+    return jnp.stack(_join(first, *from_mean_logs(*_split(first, mu[0], mu[1]))))

@@ -1,0 +1,110 @@
+"""The negative binomial family."""
+
+import functools
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from expfam_jax._special import negative_binomial, samplers
+from expfam_jax._special.beta import log_beta
+from expfam_jax._special.elementary import log, log1p, log_ratio
+from expfam_jax.families._batching import Shape
+from expfam_jax.families._family import Family
+from expfam_jax.families._geometric import Geometric, _log_partition
+from expfam_jax.families._inverse import found
+from expfam_jax.families._moments import Mean
+from expfam_jax.families._odds import COUNT, Odds
+from expfam_jax.families._parameters import POSITIVE, REAL, Constraint
+
+_PROBS = Constraint("lie in [0, 1)", lambda v: (v >= 0) & (v < 1))
+
+
+class NegativeBinomial(Odds):
+    """The successes before failure r = `total_count`, at log odds `logits` or chance p = `probs`.
+
+    r is any positive number, and the mean is r exp(logits), as in NumPyro. SciPy's `nbinom` takes
+    1 − p. η = log p, φ = x, h = Γ(x + r) / (Γ(r) x!) and A = −r log(1 − exp η). `probs` may be 0;
+    such a member has no finite η. Draws are floats.
+    """
+
+    total_count: Array
+    _constraints: ClassVar = {"total_count": POSITIVE, "logits": REAL, "probs": _PROBS}
+    _known: ClassVar = ("total_count",)
+
+    def __init__(self, total_count: Any, logits: Any = None, *, probs: Any = None) -> None:
+        self._assign(total_count=total_count, logits=logits, probs=probs)
+
+    @classmethod
+    @functools.cache
+    def _shared_family(cls) -> Family:
+        return Family._of(
+            cls,
+            log_partition=lambda eta, total_count: total_count * _log_partition(eta[0]),
+            statistic=lambda x, total_count: x,
+            init=[-1.0],
+            log_base=_log_base,
+            support=lambda x, total_count: COUNT.holds(x),
+            domain=lambda eta, total_count: eta[0] < 0,
+            inverse=lambda mu, total_count: jnp.where(mu > 0, -log1p(total_count / mu), jnp.nan),
+        )
+
+    @classmethod
+    def _from_natural(cls, family: Family, eta: Array) -> Self:
+        return cls._from_logits(eta[..., 0] + _log_partition(eta[..., 0]), **family._known)
+
+    def _natural(self) -> Array:
+        return self._log_chances()[0][..., None]
+
+    def _odds(self) -> Array:
+        return jnp.exp(self.logits) if self._probs is None else self._probs / (1 - self._probs)
+
+    def _mean(self) -> Array:
+        return self.total_count * self._odds()
+
+    def _variance(self) -> Array:
+        return self._mean() * (1 + self._odds())
+
+    def _sample(self, key: Array, shape: Shape) -> Array:
+        rate_key, key = jax.random.split(key)
+        draw, boost = samplers.gamma_factors(
+            rate_key, jax.lax.stop_gradient(self.total_count), shape
+        )
+        return samplers.poisson(key, draw * jnp.exp(boost) * self._odds())
+
+    def _log_prob(self, x: Array, supported: Array) -> Array:
+        if self._probs is None:
+            return negative_binomial.log_mass_of_logits(x, self.total_count, self.logits)
+        return negative_binomial.log_mass_of_probs(x, self.total_count, self._probs)
+
+    def _entropy(self) -> Array:
+        certain = self.logits == -jnp.inf
+        value = negative_binomial.entropy(self.total_count, jnp.where(certain, 0, self.logits))
+        return jnp.where(certain, 0, value)
+
+    def _kl(self, other: Self) -> Array:
+        """That of one trial, times the mean number of trials."""
+        if self._probs is not None or other._probs is not None:
+            return self._trial_kl(other, self.total_count + self._mean())
+        ours, theirs = (Geometric._from_logits(-d.logits) for d in (self, other))
+        return self.total_count * ours._kl(theirs)
+
+    @classmethod
+    def _summarize(cls, family: Family, x: Array, weights: Array) -> tuple[Mean]:
+        return (Mean.of(weights, x),)
+
+    @classmethod
+    def _from_summary(cls, family: Family, blocks: Any, varies: Array) -> tuple[Self, Array]:
+        mean = blocks[0].value
+        logits = log_ratio(mean, family._known["total_count"])
+        return cls._from_logits(logits, **family._known), found(mean > 0)
+
+    def _unit_errors(self) -> dict[str, Array]:
+        return {"logits": jnp.sqrt((1 + jnp.exp(-self.logits)) / self.total_count)}
+
+
+def _log_base(x: Array, total_count: Array) -> Array:
+    n, r = jnp.where(x > 0, x, 1), total_count
+    value = -log_beta(jnp.where(n > r, n, r), jnp.where(n > r, r, n)[None]) - log(n)
+    return jnp.where(x > 0, value, 0)
