@@ -57,8 +57,10 @@ def _entropy(r: Array, logits: Array) -> Array:
     odds = jnp.exp(logits)
     mean = r * odds
     centred = (r > 1) & (mean > 1)
-    start = -log_mass_of_logits(jnp.where(centred, mean, 0), r, logits)
-    start += jnp.where(centred, 0, mean * softplus(-logits))
+    m, n = jnp.where(centred, mean, 1), jnp.where(centred, r, 1)
+    at_mean, at_count, at_sum = (stirling_remainder(v, 0, True) for v in (m, n, m + n))
+    peak = HALF_LOG_TWO_PI + 0.5 * (log(m) + softplus(logits)) + at_mean + at_count - at_sum
+    start = jnp.where(centred, peak, r * softplus(logits) + mean * softplus(-logits))
 
     # The trapezoid rule in u, for log t = first + u − exp(−u), which hurries through small t.
     nodes, lowest = (200, -3.6) if is_double(r) else (80, -2.9)

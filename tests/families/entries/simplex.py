@@ -114,7 +114,7 @@ ENTRIES = [
         log_base=lambda x: -mp.fsum(mp.log(v / mp.fsum(x)) for v in x),
         entropy=dirichlet_entropy,
         uniforms=broken_stick,
-        outside=np.full(4, 0.3),
+        outside=(0.3, 0.3, 0.3, 0.3),
     ),
     Entry(
         "NegativeBinomial",
