@@ -176,7 +176,7 @@ class NormalWishart(Distribution):
         return _packed(log_det, triangle(gram(root)), apply(root, white), total(white**2))
 
     def _safe_point(self, x: Array) -> Any:
-        return np.eye(*self.event_shape, -1, dtype=x.dtype)
+        return np.eye(x.shape[-2], x.shape[-1], -1, dtype=x.dtype)
 
     def _log_prob(self, x: Array, supported: Array) -> Array:
         (mean, precision), weight = self.split(x), self.precision_scale
