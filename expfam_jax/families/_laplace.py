@@ -67,7 +67,8 @@ class Laplace(Distribution):
     def _sample(self, key: Array, shape: Shape) -> Array:
         side_key, key = jax.random.split(key)
         step = self._sample_statistic(key, shape)[..., 0]
-        return self.loc + jax.random.rademacher(side_key, shape, step.dtype) * step
+        above = jax.random.bits(side_key, shape, jnp.uint32) < jnp.uint32(2**31)
+        return self.loc + jnp.where(above, step, -step)
 
     def _sample_statistic(self, key: Array, shape: Shape) -> Array:
         return (self.scale * samplers.exponential(key, shape, self.scale.dtype))[..., None]
