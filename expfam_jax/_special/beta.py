@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from expfam_jax._special.differences import log1p_gap, product_difference
-from expfam_jax._special.elementary import is_double, log, log1p, polynomial
+from expfam_jax._special.elementary import is_double, log, log1p, log_ratio, polynomial
 from expfam_jax._special.gamma import HALF_LOG_TWO_PI, lgamma, stirling_divergence
 from expfam_jax._special.stirling import _BERNOULLI
 
@@ -56,9 +56,12 @@ def beta_log_density(a: Array, b: Array, x: Array) -> Array:
 
 
 def dirichlet_log_density(
-    concentrations: Sequence[Array], points: Sequence[Array], lost: Sequence[Array | float]
+    concentrations: Sequence[Array],
+    points: Sequence[Array],
+    lost: Sequence[Array | float],
+    whole: Array | float = 1.0,
 ) -> Array:
-    """Each argument lists groups of components. `lost` is what rounding took from the points.
+    """For lists of groups of components, at the shares (points + lost) / whole.
 
     To first order the value does not change if all points are scaled alike, so neither the rounding
     of their sum nor that of the total concentration matters.
@@ -66,13 +69,14 @@ def dirichlet_log_density(
     total, n = _sum(concentrations), shift(concentrations[0])
     high, size = total + n, sum(len(a) for a in concentrations)
     value = _series(high) - (size - 1) * HALF_LOG_TWO_PI
+    scale = high / whole
     for a, x, correction in zip(concentrations, points, lost, strict=True):
         inverse = 1 / (a + n)
-        surplus = product_difference(x, high, a, jnp.ones_like(a)) + correction * high - n
+        surplus = product_difference(x, scale, a, jnp.ones_like(a)) + correction * scale - n
         excess = surplus * inverse
         near = abs(excess) < 0.5
         close = -(a - 1) * log1p_gap(jnp.where(near, excess, 0)) - (n + 1) * excess
-        far = (a - 1) * log((x + correction) * (high * inverse)) - surplus
+        far = (a - 1) * log_ratio(x, (a + n) * (whole / high)) - surplus
         value += jnp.sum(jnp.where(near, close, far) - _series(a + n), axis=0)
     return value + _log_factors(concentrations, total)
 
@@ -101,8 +105,8 @@ def dirichlet_kl(a: Array, rest: Array, c: Array, other_rest: Array) -> Array:
     ws = [(cross + j * e) * inverse for j, inverse in enumerate(inverses)]
     ratios = [(t + j) * (a + j) * inverse for j, inverse in enumerate(inverses)]
     u, w, ratio = us.pop(), ws.pop(), ratios.pop()
-    log_ratio, back = log(ratio), 1 / ratio
-    log_product = log(functools.reduce(jnp.multiply, [r * back for r in ratios])) + n * log_ratio
+    log_last, back = log(ratio), 1 / ratio
+    log_product = log(functools.reduce(jnp.multiply, [r * back for r in ratios])) + n * log_last
     near = abs(log_product) < 0.4
     far = sum(((e - b * uj) / (s + j) for j, uj in enumerate(us)), -log_product)
     growth = close = jnp.zeros_like(far)
@@ -114,8 +118,8 @@ def dirichlet_kl(a: Array, rest: Array, c: Array, other_rest: Array) -> Array:
     # What Stirling's formula leaves is a divergence between the shifted means, and small terms.
     slight = abs(w) < 0.5
     small_w = jnp.where(slight, w, 0)
-    gap = jnp.where(slight, log1p_gap(small_w), w - log_ratio)
-    half_step = jnp.where(slight, gap + u * small_w, (e - b * u) / (s + n) - log_ratio) / 2
+    gap = jnp.where(slight, log1p_gap(small_w), w - log_last)
+    half_step = jnp.where(slight, gap + u * small_w, (e - b * u) / (s + n) - log_last) / 2
     shares = rest / other_rest * ((t + n) / (s + n))
     relative = -(crosses + n * (other_rest - rest)) / (other_rest * (a + n))
     matched = slight & (abs(shares - 1) < 0.49)

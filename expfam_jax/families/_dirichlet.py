@@ -102,7 +102,7 @@ class Dirichlet(Distribution):
     def _log_prob(self, x: Array, supported: Array) -> Array:
         a, x = (jnp.moveaxis(v, -1, 0) for v in jnp.broadcast_arrays(self.concentration, x))
         whole = jnp.sum(x, axis=0)
-        value = dirichlet_log_density([a], [x], [jax.lax.stop_gradient(x * (1 / whole - 1))])
+        value = dirichlet_log_density([a], [x], [0.0], jax.lax.stop_gradient(whole))
         return value + _off_simplex(jnp.sum(a, axis=0) + shift(a), whole)
 
     def _entropy(self) -> Array:

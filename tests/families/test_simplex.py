@@ -60,7 +60,9 @@ def test_draws_at_extreme_concentrations():
         assert_allclose(
             np.mean(x < point, axis=0), stats.beta.cdf(point, *np.float64([a, b])), atol=0.013
         )
-    assert families.check_moments(Dirichlet(np.float32([1e-3, 2e-3, 3e-3])), jax.random.key(0)).ok
+    a = np.float32([1e-3, 2e-3, 3e-3])
+    logs = jax.jit(lambda d: d._sample_statistic(jax.random.key(0), (20_000,)))(Dirichlet(a))
+    assert_allclose(np.mean(logs, axis=0), special.digamma(a) - special.digamma(a.sum()), rtol=0.05)
 
 
 def test_dirichlet_reads_x_as_shares(x64):
