@@ -21,8 +21,8 @@ def from_mean_logs(top: Array, rest: Array) -> Pair:
     total = jnp.sum(odds, axis=0)
     gap = -top - log1p(total)
     gap = jnp.where(gap > 4 * jnp.finfo(top.dtype).eps * abs(top), gap, jnp.nan)
-    steps = 3 + is_double(top) + (len(rest) > 16)
-    return from_jensen_gaps(odds / (1 + total), gap, gap + (raised - (rest - top)), steps)
+    count = 3 + is_double(top) + (len(rest) > 16)
+    return from_jensen_gaps(odds / (1 + total), gap, gap + (raised - (rest - top)), count)
 
 
 def from_jensen_gaps(means: Array, top_gap: Array, gaps: Array, count: int = 24) -> Pair:
@@ -33,7 +33,7 @@ def from_jensen_gaps(means: Array, top_gap: Array, gaps: Array, count: int = 24)
     """
 
     def newton(_: int, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        a, rest, _ = state
+        a, rest = state[:2]
         n, b = shift(a), jnp.sum(rest, axis=0)
         ratios = means * (a + b + n) / (rest + n)
         misses = log(ratios) - gaps + (tail(a + b, 1) - tail(rest, 1))
