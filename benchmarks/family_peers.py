@@ -34,7 +34,7 @@ def ours() -> Library:
 def numpyro() -> Library:
     import numpyro.distributions as d
 
-    d.enable_validation(False)  # its checks would only slow it down
+    d.Distribution.set_default_validate_args(False)  # its checks would only slow it down
     same = "Normal LogNormal Bernoulli Categorical Geometric Poisson Exponential Gamma Dirichlet"
     more = "Binomial Multinomial VonMises"
     builders = {name: getattr(d, name) for name in f"{same} {more}".split()} | {
@@ -84,7 +84,7 @@ def efax() -> Library:
         "Poisson": lambda rate: e.PoissonNP(jnp.log(rate)),
         "Exponential": lambda rate: e.ExponentialNP(-rate),
         "Gamma": lambda concentration, rate: e.GammaNP(-rate, concentration - 1),
-        "InverseGamma": lambda concentration, scale: e.InverseGammaNP(-scale, -concentration - 1),
+        "InverseGamma": lambda concentration, scale: e.InverseGammaNP(-scale, concentration - 1),
         "InverseGaussian": lambda loc, concentration: e.InverseGaussianNP(
             -concentration / (2 * loc**2), -concentration / 2
         ),

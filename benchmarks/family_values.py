@@ -72,6 +72,7 @@ def _compiled(library: Library, name: str, op: str, p: Any, argument: Any) -> An
     try:
         if library.methods:  # efax is handed its natural parameters ready made
             p, argument = build(**p), build(**argument) if op == "kl" else argument
+            argument = argument[..., :-1] if (name, op) == ("Dirichlet", "log_prob") else argument
         jax.eval_shape(run, p, argument)
     except (NotImplementedError, AttributeError, ValueError, TypeError):
         return None

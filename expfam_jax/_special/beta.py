@@ -14,14 +14,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from expfam_jax._special.differences import log1p_gap, product_difference
-from expfam_jax._special.elementary import is_double, log, log1p, log_ratio, polynomial
-from expfam_jax._special.gamma import HALF_LOG_TWO_PI, lgamma, stirling_divergence
-from expfam_jax._special.stirling import _BERNOULLI
+from expfam_jax._special.elementary import is_double, log, log1p, log_ratio, polynomial, sum_rows
+from expfam_jax._special.gamma import HALF_LOG_TWO_PI, gamma_entropy, lgamma, stirling_divergence
+from expfam_jax._special.stirling import BERNOULLI
 
 
 def log_beta(top: Array, rest: Array) -> Array:
     """log B, whose derivatives of every order keep their relative accuracy."""
-    return jnp.sum(lgamma(rest), axis=0) - lgamma_rise(top, jnp.sum(rest, axis=0))
+    return sum_rows(lgamma(rest)) - lgamma_rise(top, sum_rows(rest))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
@@ -77,27 +77,23 @@ def dirichlet_log_density(
         near = abs(excess) < 0.5
         close = -(a - 1) * log1p_gap(jnp.where(near, excess, 0)) - (n + 1) * excess
         far = (a - 1) * log_ratio(x, (a + n) * (whole / high)) - surplus
-        value += jnp.sum(jnp.where(near, close, far) - _series(a + n), axis=0)
+        value += sum_rows(jnp.where(near, close, far) - _series(a + n))
     return value + _log_factors(concentrations, total)
 
 
-def dirichlet_entropy(concentrations: Sequence[Array]) -> Array:
-    """For a list of groups of components."""
-    total, n = _sum(concentrations), shift(concentrations[0])
-    high, size = total + n, sum(len(a) for a in concentrations)
-    value = _sum([_series(a + n) - (a - 1) * tail(a, 1) - n for a in concentrations])
-    value += (size - 1) * HALF_LOG_TWO_PI - _series(high) + ((total - size) * tail(total, 1) + n)
-    return value - _log_factors(concentrations, total)
+def dirichlet_entropy(gamma_entropies: Array, total: Array, size: int) -> Array:
+    """From the summed entropies of the gamma draws whose shares it is, less that of their sum."""
+    return gamma_entropies - gamma_entropy(total) - (size - 1) * lgamma(total, 1)
 
 
 def dirichlet_kl(a: Array, rest: Array, c: Array, other_rest: Array) -> Array:
     """KL((a, rest) ‖ (c, other_rest)), where a is the largest component of the first."""
     n = shift(a)
-    b, other_b, e = (jnp.sum(v, axis=0) for v in (rest, other_rest, other_rest - rest))
+    b, other_b, e = (sum_rows(v) for v in (rest, other_rest, other_rest - rest))
     s, t, d = a + b, c + other_b, c - a
     # These vanish for equal means, where large concentrations would magnify their rounding.
     crosses = product_difference(other_rest, a, rest, c)
-    cross = jnp.sum(crosses, axis=0)
+    cross = sum_rows(crosses)
 
     # Step j of the shift adds log((a + j)/(s + j)), whose divergence is log(1 + w) − w − uw.
     us = [d / (a + j) for j in range(n + 1)]
@@ -125,7 +121,7 @@ def dirichlet_kl(a: Array, rest: Array, c: Array, other_rest: Array) -> Array:
     matched = slight & (abs(shares - 1) < 0.49)
     excess = jnp.where(matched, relative, 0) * (1 + small_w) + small_w
     gaps = jnp.where(matched, log1p_gap(excess), shares - 1 - log(shares))
-    others = jnp.sum(other_rest * gaps + stirling_divergence(other_rest, rest), axis=0)
+    others = sum_rows(other_rest * gaps + stirling_divergence(other_rest, rest))
     small = _series_divergence(c + n, a + n, d) - _series_divergence(t + n, s + n, d + e)
     return jnp.maximum(others + (c + n) * gap - (steps + half_step) + small, 0)
 
@@ -171,7 +167,7 @@ def tail_rise(a: Array, b: Array, order: int) -> Array:
 
 
 def _sum(groups: Sequence[Array]) -> Array:
-    return functools.reduce(jnp.add, [jnp.sum(group, axis=0) for group in groups])
+    return functools.reduce(jnp.add, [sum_rows(group) for group in groups])
 
 
 def _log_factors(concentrations: Sequence[Array], total: Array) -> Array:
@@ -188,7 +184,7 @@ def _log_factors(concentrations: Sequence[Array], total: Array) -> Array:
 def _coefficients(like: Array, order: int) -> list[float]:
     return [
         (-1) ** order * top * math.factorial(2 * k + order) / (bottom * math.factorial(2 * k + 2))
-        for k, (top, bottom) in enumerate(_BERNOULLI[: 8 if is_double(like) else 5])
+        for k, (top, bottom) in enumerate(BERNOULLI[: 8 if is_double(like) else 5])
     ]
 
 

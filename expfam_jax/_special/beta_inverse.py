@@ -18,7 +18,7 @@ def from_mean_logs(top: Array, rest: Array) -> Pair:
     floor = -400 if is_double(top) else -50  # the gaps make up for means too small to hold
     raised = jnp.maximum(rest - top, floor)
     odds = jnp.exp(raised)
-    total = jnp.sum(odds, axis=0)
+    total = _total(odds)
     gap = -top - log1p(total)
     gap = jnp.where(gap > 4 * jnp.finfo(top.dtype).eps * abs(top), gap, jnp.nan)
     count = 3 + is_double(top) + (len(rest) > 16)
@@ -34,14 +34,14 @@ def from_jensen_gaps(means: Array, top_gap: Array, gaps: Array, count: int = 24)
 
     def newton(_: int, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         a, rest = state[:2]
-        n, b = shift(a), jnp.sum(rest, axis=0)
+        n, b = shift(a), _total(rest)
         ratios = means * (a + b + n) / (rest + n)
         misses = log(ratios) - gaps + (tail(a + b, 1) - tail(rest, 1))
         # Taking the top's ratio from the others as they rounded keeps that noise from the scale.
         surplus = jnp.where(rest < n, (rest + n) * ratios - rest, (rest + n) * (ratios - 1) + n)
-        top_miss = log1p(-jnp.sum(surplus, axis=0) / (a + n)) - top_gap + tail_rise(a, b, 1)
+        top_miss = log1p(-_total(surplus) / (a + n)) - top_gap + tail_rise(a, b, 1)
         top_weight, weights, slack = _inverse_hessian(a, rest)
-        common = (top_weight * top_miss + jnp.sum(weights * misses, axis=0)) / slack
+        common = (top_weight * top_miss + _total(weights * misses)) / slack
         top_step, steps = top_weight / a * (top_miss + common), weights / rest * (misses + common)
         size = jnp.maximum(abs(top_step), jnp.max(abs(steps), axis=0))
         damping = 1 / jnp.maximum(1, size / 0.75)
@@ -64,7 +64,7 @@ def unit_errors(top: Array, rest: Array) -> Pair:
 
 def _inverse_hessian(a: Array, rest: Array) -> tuple[Array, Array, Array]:
     """The inverse is diag(w) + w wᵀ/slack, with w = 1/trigamma and slack = w(Σ a) − Σ w(aᵢ)."""
-    n, b = shift(a), jnp.sum(rest, axis=0)
+    n, b = shift(a), _total(rest)
 
     def weight_and_lag(x: Array) -> Pair:
         """w and x − w, which tends to ½."""
@@ -74,20 +74,20 @@ def _inverse_hessian(a: Array, rest: Array) -> tuple[Array, Array, Array]:
 
     (top_weight, top_lag), (weights, lags), (whole, lag) = map(weight_and_lag, (a, rest, a + b))
     fall = b / (a + n) * (1 / (a + b + n)) - tail_rise(a, b, 2)
-    few = fall * top_weight * whole - jnp.sum(weights, axis=0)
-    return top_weight, weights, jnp.where(b < 1, few, jnp.sum(lags, axis=0) + top_lag - lag)
+    few = fall * top_weight * whole - _total(weights)
+    return top_weight, weights, jnp.where(b < 1, few, _total(lags) + top_lag - lag)
 
 
 def _start(means: Array, top_gap: Array, gaps: Array) -> Pair:
     """Iterate on a rough model of the equations, which is right for large and for small a."""
-    top_mean = 1 - jnp.sum(means, axis=0)
+    top_mean = 1 - _total(means)
     below = jnp.maximum(log(top_mean / means) + (gaps - top_gap), 0)
     odds = jnp.exp(-below)
-    gap = top_gap - log1p(jnp.sum(means * jnp.expm1(top_gap - gaps), axis=0))  # −log Σ exp E[log x]
+    gap = top_gap - log1p(_total(means * jnp.expm1(top_gap - gaps)))  # −log Σ exp E[log x]
 
     def scale(lags: Array, ratio: Array) -> Array:
         """The top a, from gap = (1 + 1/a) Σ lags / Σ a, where a lag is near min(aᵢ, ½)."""
-        half = jnp.sum(lags, axis=0) / (2 * gap * ratio)
+        half = _total(lags) / (2 * gap * ratio)
         return half + jnp.sqrt(half) * jnp.sqrt(half + 2)
 
     def others(a: Array) -> Array:
@@ -95,9 +95,14 @@ def _start(means: Array, top_gap: Array, gaps: Array) -> Pair:
         depth = jnp.maximum(below - log(1 + a), 0)
         return odds * a + (1 - odds) * a / (1 + a * jnp.sqrt(4 * (a / (1 + a)) ** 2 + depth**2))
 
-    a = scale(1 / (2 + below), 1 + jnp.sum(odds, axis=0))
+    a = scale(1 / (2 + below), 1 + _total(odds))
     a /= jnp.maximum(a * (gap - 1), 1)
     for _ in range(2):
         rest = others(a)
-        a = scale(rest * jax.lax.rsqrt(1 + 4 * rest * rest), 1 + jnp.sum(rest, axis=0) / a)
+        a = scale(rest * jax.lax.rsqrt(1 + 4 * rest * rest), 1 + _total(rest) / a)
     return a, others(a)
+
+
+def _total(x: Array) -> Array:
+    """Over the first axis. Written out, a short sum fuses with Newton's step."""
+    return sum(x[1:], start=x[0]) if len(x) <= 16 else jnp.sum(x, axis=0)

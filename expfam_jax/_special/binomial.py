@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._special.differences import exact_difference, product_difference
-from expfam_jax._special.elementary import is_double, log, log1p, polynomial
+from expfam_jax._special.elementary import is_double, log, log1p, polynomial, sum_rows
 from expfam_jax._special.gamma import HALF_LOG_TWO_PI, stirling_remainder
 from expfam_jax._special.logistic import (
     count_deviance,
@@ -51,26 +51,26 @@ def binomial_log_mass_of_probs(x: Array, n: Array, p: Array) -> Array:
 
 
 def multinomial_log_mass_of_logits(x: Array, n: Array, logits: Array) -> Array:
-    peak = jax.lax.stop_gradient(jnp.max(logits, axis=-1, keepdims=True))
-    shifted, lost = exact_difference(logits, peak)
+    x, logits = _classes_first(x, logits)
+    shifted, lost = exact_difference(logits, jax.lax.stop_gradient(jnp.max(logits, axis=0)))
     weights = jnp.exp(shifted)
-    scale = n[..., None] / total(weights)
+    scale = n / sum_rows(weights)
     offset = scale * weights * jnp.where(weights > 0, lost, 0)
     return _multinomial_log_mass(x, n, _deviance_of_logit(x, scale, shifted, weights, offset))
 
 
 def multinomial_log_mass_of_probs(x: Array, n: Array, weights: Array) -> Array:
-    scale = n[..., None] / total(weights)
+    x, weights = _classes_first(x, weights)
+    scale = n / sum_rows(weights)
     return _multinomial_log_mass(x, n, _deviance(x, scale * weights, _excess(scale, weights, x)))
 
 
 def log_multinomial_coefficient(x: Array, n: Array) -> Array:
-    """log(n! / Π xᵢ!), over the last axis of x."""
-    n = n[..., None]
-    some, rest = x > 0, total(jnp.where(largest(x), 0, x))
+    """log(n! / Π xᵢ!), for one vector x."""
+    some, rest = x > 0, jnp.sum(jnp.where(largest(x), 0, x))
     share = jnp.where(some, x, 1) / jnp.where(some, n, 1)
     logs = jnp.where(share > 0.5, log1p(-jnp.minimum(rest / jnp.maximum(n, 1), 0.5)), log(share))
-    return _multinomial_log_mass(x, n[..., 0], x * logs)
+    return _multinomial_log_mass(x, n, x * logs)
 
 
 def binomial_entropy(n: Array, p: Array, q: Array) -> Array:
@@ -101,7 +101,7 @@ def _deviance(x: Array, mean: Array, step: Array) -> Array:
 def _deviance_of_logit(x: Array, scale: Array, logit: Array, weight: Array, offset: Array) -> Array:
     """That of x from the mean scale · exp(logit) + offset, given weight = exp(logit) ≤ 1."""
     some, tiny = x > 0, logit < -40
-    step = _excess(scale, weight, x) + (offset + scale * _exp_rounding(logit, weight))
+    step = _excess(scale, weight, x) + (offset + scale * exp_rounding(logit, weight))
     mean = jnp.where(some, scale * jnp.where(tiny, 1, weight), 1)
     log_ratio = log(quotient(jnp.where(some, x, 1), mean)) - jnp.where(tiny & some, logit, 0)
     possible = log_ratio < jnp.inf
@@ -109,7 +109,7 @@ def _deviance_of_logit(x: Array, scale: Array, logit: Array, weight: Array, offs
     return jnp.where(possible, value, jnp.inf)
 
 
-def _exp_rounding(x: Array, rounded: Array) -> Array:
+def exp_rounding(x: Array, rounded: Array) -> Array:
     """exp(x) − rounded for x ≤ 0, to a tenth of a unit in the last place.
 
     A count of 1e8 multiplies that rounding into several trials, which float32 would feel.
@@ -133,10 +133,16 @@ def _binomial_peak(x: Array, n: Array) -> Array:
     return jnp.where(inside, remainders - 0.5 * log(x * (y / (x + y))) - HALF_LOG_TWO_PI, 0)
 
 
+def _classes_first(*arrays: Array) -> list[Array]:
+    """XLA vectorises along the last axis, which a few classes would not fill."""
+    ndim = max(array.ndim for array in arrays)
+    return [jnp.moveaxis(jnp.array(array, ndmin=ndim), -1, 0) for array in arrays]
+
+
 def _multinomial_log_mass(x: Array, n: Array, deviances: Array) -> Array:
-    whole = x == n[..., None]  # where s(x) and s(n) must cancel exactly
-    terms = jnp.sum(jnp.where(whole, 0, _excess_log(x)) + deviances, axis=-1)
-    return jnp.where(jnp.any(whole, axis=-1), 0, _excess_log(n)) - terms
+    """With the classes first. Where one holds all trials, s(x) and s(n) must cancel exactly."""
+    terms = sum_rows(jnp.where(x == n, 0, _excess_log(x)) + deviances)
+    return jnp.where(jnp.any(x == n, axis=0), 0, _excess_log(n)) - terms
 
 
 def _excess_log(x: Array) -> Array:
@@ -145,19 +151,8 @@ def _excess_log(x: Array) -> Array:
     return jnp.where(x > 0, HALF_LOG_TWO_PI + 0.5 * log(some) + _remainder(some), 0)
 
 
-@jax.custom_jvp
 def _remainder(x: Array) -> Array:
-    """`stirling_remainder` at a whole number, where a few constants replace its logarithms."""
-    start, terms = (10, 7) if is_double(x) else (3, 4)
-    inverse = 1 / x
-    value = inverse * polynomial(_STIRLING[:terms], inverse * inverse)
-    for k in range(1, start):
-        exact = math.log(math.factorial(k) / k**k * math.exp(k) / math.sqrt(2 * math.pi * k))
-        value = jnp.where(x == k, exact, value)
-    return value
-
-
-_remainder.defjvps(lambda t, _, x: t * stirling_remainder(x, 1))
+    return stirling_remainder(x, 0, True)
 
 
 def _cross_entropies(n: Array, p: Array) -> tuple[Array, Array]:

@@ -24,15 +24,18 @@ def words(key: Array, shape: Shape, stream: int = 0) -> tuple[Array, Array]:
     size = math.prod(shape)
     if size >= 2**31:
         raise ValueError(f"`shape` asks for {size:,} numbers at once. Draw under 2³¹ at a time.")
-    seed = jax.random.key_data(key)
-    if seed.shape != (2,):
-        seed = jax.random.bits(key, (2,), jnp.uint32)
     # JAX's own counters for this key, in `split` and `fold_in`, have a high word of zero.
-    return threefry(seed, jnp.uint32(stream + 1), jax.lax.iota(np.uint32, size).reshape(shape))
+    return threefry(_seed(key), np.uint32(stream + 1), jax.lax.iota(np.uint32, size).reshape(shape))
+
+
+def subkey(key: Array, number: Any) -> Array:
+    """As `jax.random.fold_in`, which takes much longer to compile."""
+    data = jnp.stack(threefry(_seed(key), np.uint32(2**32 - 1), number))
+    return jax.random.wrap_key_data(data, impl="threefry2x32")
 
 
 @jax.jit
-def threefry(seed: Array, a: Array, b: Array) -> tuple[Array, Array]:
+def threefry(seed: Array, a: Any, b: Any) -> tuple[Array, Array]:
     """Threefry-2x32 with 20 rounds (Salmon, Moraes, Dror and Shaw, 2011)."""
     keys = seed[0], seed[1], seed[0] ^ seed[1] ^ np.uint32(0x1BD11BDA)
     a, b = a + keys[0], b + keys[1]
@@ -67,7 +70,7 @@ def exponential(key: Array, shape: Shape, dtype: Any, stream: int = 0) -> Array:
 
 
 def normal(key: Array, shape: Shape, dtype: Any) -> Array:
-    """By Box and Muller, from streams 0 and 1. In float32 it reaches 7.5, where JAX's ends at 5.4."""
+    """By Box and Muller, from streams 0 and 1. In float32 it reaches 7.5, and JAX's 5.4."""
     coarse, fine = words(key, shape)
     if np.dtype(dtype).itemsize == 4:
         radial = _fraction(coarse, (fine << 24) | 2**23, dtype)
@@ -80,6 +83,11 @@ def normal(key: Array, shape: Shape, dtype: Any) -> Array:
         )
     taylor = [(-1) ** n * math.pi ** (2 * n + 1) / math.factorial(2 * n + 1) for n in range(terms)]
     return jnp.sqrt(-2 * log(radial)) * turn * polynomial(taylor, turn * turn)
+
+
+def _seed(key: Array) -> Array:
+    data = jax.random.key_data(key)
+    return data if data.shape == (2,) else jax.random.bits(key, (2,), jnp.uint32)
 
 
 def _fraction(coarse: Array, fine: Array, dtype: Any) -> Array:

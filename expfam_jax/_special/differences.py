@@ -85,7 +85,7 @@ def exact_difference(x: Array, y: Array) -> tuple[Array, Array]:
     return x - y, (a - (rounded + b_part)) + (b_part - b)
 
 
-def product_difference(a: Array, b: Array, c: Array, d: Array) -> Array:
+def product_difference(a: Array, b: Array, c: Array, d: Array | float) -> Array:
     """ab − cd, with twelve more bits than the dtype has (26 in float64)."""
     return _product_difference(*alike(a, b, c, d))
 

@@ -1,4 +1,4 @@
-"""Logarithms made of multiply-adds, which vectorise: XLA's float64 `log` on a CPU does not.
+"""Logarithms made of multiply-adds, which vectorise: JAX 0.10's float64 `log` does not.
 
 All rest on log(x/y) = e log 2 + 2 atanh s, with s = (x − y 2ᵉ) / (x + y 2ᵉ) at most 0.2 in size.
 """
@@ -23,6 +23,13 @@ def polynomial(coefficients: Sequence[float], x: Array) -> Array:
     for coefficient in reversed(coefficients[:-1]):
         total = total * x + coefficient
     return total
+
+
+def sum_rows(x: Array) -> Array:
+    """Over the first axis. Fused into a short reduction, what feeds it would not vectorise."""
+    if len(x) == 1 or len(x) > 64:
+        return jnp.sum(x, axis=0)
+    return jax.lax.scan(lambda total, row: (total + row, None), jnp.zeros_like(x[0]), x)[0]
 
 
 class Ratio(NamedTuple):
@@ -68,7 +75,7 @@ def _log_ratio(x: Array, y: Array) -> Array:
 _log_ratio.defjvps(lambda t, _, x, y: t / x, lambda t, _, x, y: -t / y)
 
 
-def log_ratio(x: Array, y: Array) -> Array:
+def log_ratio(x: Array, y: Array | float) -> Array:
     """log(x / y) for positive x and y, also where the ratio is near one or out of range."""
     return _log_ratio(*alike(x, y))
 

@@ -66,6 +66,12 @@ def log_minus_digamma(x: Array) -> Array:
     return 0.5 / x - stirling_remainder(x, 1)
 
 
+def gamma_entropy(a: Array, b: Array | float = 1.0) -> Array:
+    """At shape a and rate b."""
+    shape_part = stirling_remainder(a) + (a - 1) * log_minus_digamma(a)
+    return HALF_LOG_TWO_PI + log_ratio(jnp.sqrt(a), b) + shape_part
+
+
 @jax.custom_jvp
 @jax.jit
 def inverse_log_minus_digamma(gap: Array) -> Array:
@@ -103,7 +109,7 @@ def gamma_log_density(a: Array, b: Array, x: Array) -> Array:
     rise, ratio = _against_shape(shape, b, x)
     close = shape * ratio.tail - rise * ratio.s - jnp.where(small, ratio.value, 0)
     fall = jnp.where(ratio.near, close, jnp.where(rise < jnp.inf, rise + a * ratio.value, rise))
-    peak = log_ratio(a * jax.lax.rsqrt(shape), x) - remainder_from_one(shape) - HALF_LOG_TWO_PI
+    peak = log_ratio(jnp.sqrt(shape) * (a / shape), x) - remainder_from_one(shape) - HALF_LOG_TWO_PI
     return peak - fall
 
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from expfam_jax._special.beta import beta_log_density, dirichlet_log_density
-from expfam_jax._special.binomial import _exp_rounding
+from expfam_jax._special.binomial import exp_rounding
 from expfam_jax._special.differences import expm1_gap, log1p_gap, product_difference
 from expfam_jax._special.elementary import is_double, log, log1p
 from expfam_jax._special.gamma import HALF_LOG_TWO_PI, log_minus_digamma, stirling_remainder
@@ -30,7 +30,7 @@ def log_mass_of_logits(x: Array, r: Array, logits: Array) -> Array:
     large = 1 / (1 + odds)
     small = odds * large
     lost = product_difference(odds, large, small, jnp.ones_like(r))
-    lost = jax.lax.stop_gradient(lost + large * _exp_rounding(raised, odds))
+    lost = jax.lax.stop_gradient(lost + large * exp_rounding(raised, odds))
     density = dirichlet_log_density(
         [rare[None], common[None]], [small[None], large[None]], [lost[None], 0.0]
     )

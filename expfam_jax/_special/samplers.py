@@ -60,12 +60,22 @@ def gamma_factors(
 
     They are kept apart because the product underflows at small shapes while its log does not.
     """
-    shape, small = concentration.shape if shape is None else shape, concentration < 1
-    boost = -exponential(key, shape, concentration.dtype) / concentration
-    a = jnp.where(small, concentration + 1, concentration)
+    shape = concentration.shape if shape is None else shape
+    return raised_gamma(key, concentration, shape), gamma_boost(key, concentration, shape)
+
+
+def raised_gamma(key: Array, concentration: Array, shape: Shape) -> Array:
+    """A draw at this shape, or at one more if it is below one."""
+    a = jnp.where(concentration < 1, concentration + 1, concentration)
     a = jnp.where((a >= 1) & (a < jnp.inf), a, 1)
     accepted = first_accepted(key, _propose_gamma, jax.lax.stop_gradient(a), shape=shape)
-    return _gamma_from_normal(jnp.broadcast_to(a, shape), accepted), jnp.where(small, boost, 0)
+    return _gamma_from_normal(jnp.broadcast_to(a, shape), accepted)
+
+
+def gamma_boost(key: Array, concentration: Array, shape: Shape, stream: int = 0) -> Array:
+    """The log of the factor that undoes the raising. It may share its key with `raised_gamma`."""
+    boost = -exponential(key, shape, concentration.dtype, stream) / concentration
+    return jnp.where(concentration < 1, boost, 0)
 
 
 def _either(

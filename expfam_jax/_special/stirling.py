@@ -13,7 +13,7 @@ from jax import Array
 
 from expfam_jax._special.elementary import is_double, polynomial
 
-_BERNOULLI = (1, 6), (-1, 30), (1, 42), (-1, 30), (5, 66), (-691, 2730), (7, 6), (-3617, 510)
+BERNOULLI = (1, 6), (-1, 30), (1, 42), (-1, 30), (5, 66), (-691, 2730), (7, 6), (-3617, 510)
 
 
 def remainder_from_one(x: Array, order: int = 0) -> Array:
@@ -46,7 +46,9 @@ def _interpolate(order: int, power: int, terms: int) -> list[float]:
                 table[j] = (table[j] - table[j - 1]) / (nodes[j] - nodes[j - level])
         powers: list[Decimal] = []
         for node, entry in zip(reversed(nodes), reversed(table), strict=True):
-            powers = [a - node * b for a, b in zip([entry, *powers], [*powers, 0], strict=True)]
+            powers = [
+                a - node * b for a, b in zip([entry, *powers], [*powers, Decimal()], strict=True)
+            ]
         return [float(c) for c in powers]
 
 
@@ -68,6 +70,6 @@ def _exact(x: Decimal, order: int) -> Decimal:
     series = sum(
         Decimal(top * math.factorial(2 * n + order))
         / (bottom * math.factorial(2 * n + 2) * y ** (2 * n + 1 + order))
-        for n, (top, bottom) in enumerate(_BERNOULLI)
+        for n, (top, bottom) in enumerate(BERNOULLI)
     )
     return (-1) ** order * series + stirling(y) - stirling(x) - steps

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.arrays import as_numbers, float_dtype, is_traced, require
+from expfam_jax._core.arrays import as_numbers, float_dtype, is_traced
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._core.namespace import dot
 from expfam_jax._core.pytree import Pytree, brief
@@ -313,103 +313,12 @@ class Distribution(Pytree):
         return x.astype(eta.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x
 
 
-class NaturalMember(Distribution):
-    """A member of a user's family, known by its natural parameters."""
-
-    _family: "Family"
-    _eta: Array
-
-    @property
-    def batch_shape(self) -> Shape:
-        return self._eta.shape[:-1]
-
-    @property
-    def event_shape(self) -> Shape:
-        if self._family._event_shape is None:
-            raise ValueError("The shape of a point is not known. Give the family `event_shape=`.")
-        return self._family._event_shape
-
-    def __repr__(self) -> str:
-        return f"Distribution({self._family!r}, natural={self._eta})"
-
-    @classmethod
-    def _from_natural(cls, family: "Family", eta: Array) -> Self:
-        return cls._unchecked(_family=family, _eta=eta)
-
-    def _own_family(self) -> "Family":
-        return self._family
-
-    def _arguments(self) -> dict[str, Array]:
-        return {"natural": self._eta}
-
-    def _natural(self) -> Array:
-        return self._eta
-
-    def _valid(self) -> Array:
-        return self._family._over(lambda f, eta: f._in_domain(eta), (self._eta, 1))
-
-    def _dtype(self, *values: Any) -> np.dtype:
-        return self._family._dtype(self._eta, *values)
-
-    def _map(self, fn: Callable[[Array], Array]) -> Self:
-        return self._replace(_eta=fn(self._eta))
-
-    def _attach(self, family: "Family | None") -> Self:
-        return self._replace(_family=family)
-
-
-def kl(p: Distribution, q: Distribution) -> Array:
-    """KL(p ‖ q) for members of one family, whose batches broadcast.
-
-    It is never negative, and keeps its relative accuracy when p and q are close.
-
-    Raises:
-        TypeError: They are not members of the same family.
-        ValueError: Their families differ in an array or in a known parameter, such as a count.
-            Under a transform the result is NaN.
-    """
-    for name, member in (("p", p), ("q", q)):
-        require_member(name, member)
-    if type(p) is not type(q) or not same_definition(p._own_family(), q._own_family()):
-        raise TypeError(
-            f"`p` and `q` must be members of one family, but p is from {p.family} and q from "
-            f"another, {q.family}."
-        )
-    broadcast_batches(p=p.batch_shape, q=q.batch_shape)
-    value, same = _kl(p, q)
-    if same is not None:
-        what = " and ".join(f"`{name}`" for name in p._own_family()._known) or "arrays"
-        require("q", same, f"be from a family that holds the same {what} as that of `p`")
-    return value
-
-
 def require_member(name: str, member: Any) -> None:
     if not isinstance(member, Distribution):
         raise TypeError(
             f"`{name}` must be a member of a family, such as Normal(0.0, 1.0) or "
             f"family.from_natural(eta), but it is {type(member).__name__}."
         )
-
-
-def _measure(family: "Family") -> list[Any]:
-    """The functions that make two families the same one."""
-    return [family._functions.get(name) for name in ("log_partition", "statistic", "log_base")]
-
-
-def same_definition(a: "Family", b: "Family") -> bool:
-    def signature(family: "Family") -> Any:
-        leaves, structure = jax.tree.flatten(_measure(family))
-        return family._size, structure, [np.shape(leaf) for leaf in leaves]
-
-    return bool(signature(a) == signature(b))
-
-
-def same_arrays(a: "Family", b: "Family") -> Array:
-    """For two families with the same definition."""
-    same = jnp.array(True)
-    for ours, theirs in zip(*(jax.tree.leaves(_measure(f)) for f in (a, b)), strict=True):
-        same &= jnp.array_equal(ours, theirs)
-    return same
 
 
 def _collapsed(value: Array) -> Array:
@@ -461,17 +370,6 @@ def _sample(member: Distribution, key: Array, shape: Shape) -> Array:
         return spoil_unless(valid, x)
     x = x if jnp.issubdtype(x.dtype, jnp.signedinteger) else x.astype(int)
     return jnp.where(trailing(valid, x.ndim), x, -1)
-
-
-@jax.jit
-def _kl(p: Distribution, q: Distribution) -> tuple[Array, Array | None]:
-    """The divergence, and where the families agree, or None if they cannot differ."""
-    dtype = p._dtype(*jax.tree.leaves(q))
-    p, q = p._cast(dtype), q._cast(dtype)
-    ours, theirs = p._own_family(), q._own_family()
-    same = same_arrays(ours, theirs) & (p._kl_across_known or ours._knows_as(theirs))
-    checked = ours._arrays() and not p._kl_across_known
-    return nan_unless(p._valid() & q._valid() & same, p._kl(q)), same if checked else None
 
 
 @jax.jit(static_argnums=3)

@@ -29,10 +29,11 @@ from expfam_jax.families._batching import (
     over_batch,
     spoil_unless,
 )
-from expfam_jax.families._distribution import Distribution, NaturalMember
+from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._fitting import FitResult, Summary
 from expfam_jax.families._introspection import accepts, output_shape
 from expfam_jax.families._inverse import found, require_solved, solve_for_natural
+from expfam_jax.families._natural_member import NaturalMember
 from expfam_jax.families._parameters import has_no_precision, stored
 
 Function = Callable[..., Any]

@@ -12,8 +12,9 @@ from expfam_jax._core.errors import Status
 from expfam_jax._core.pytree import Pytree
 from expfam_jax._special.differences import exact_difference
 from expfam_jax.families._batching import batch_of, spoil_unless
-from expfam_jax.families._distribution import Distribution, same_arrays, same_definition
+from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._inverse import found, require_solved
+from expfam_jax.families._kl import same_arrays, same_definition
 from expfam_jax.families._moments import Block, Variety
 
 if TYPE_CHECKING:

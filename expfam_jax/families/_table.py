@@ -14,8 +14,8 @@ from expfam_jax._core.arrays import HIGHEST, as_float, is_traced, require, requi
 from expfam_jax._core.namespace import dot
 from expfam_jax._special import samplers
 from expfam_jax.families._batching import Shape, over_batch
-from expfam_jax.families._distribution import NaturalMember
 from expfam_jax.families._family import Family, as_function
+from expfam_jax.families._natural_member import NaturalMember
 
 
 class Table(NamedTuple):

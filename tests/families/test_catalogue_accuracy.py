@@ -1,4 +1,4 @@
-"""Every family against mpmath, on ordinary members and on hard ones, and its draws against SciPy."""
+"""Every family against mpmath, on ordinary and hard members, and its draws against SciPy."""
 
 import functools
 import os
@@ -68,15 +68,15 @@ def exact(entry, i, x):
     starts, moves = (
         [to_mp(row(a, i)) for a in pair] for pair in (problem(entry), directions(entry))
     )
-    x, h = to_mp(x), mp.mpf(10) ** -25
+    x, h = to_mp(x), mp.mpf(10) ** -30
 
     def at(t):
         p, q = ({k: a[k] + t * v[k] for k in a} for a, v in zip(starts, moves, strict=True))
         entropy = 0 if entry.make else entry.exact_entropy(p, x)
         return np.array([entry.exact_log_prob(p, x), entropy, entry.exact_kl(p, q)])
 
-    value = at(0)
-    return np.array([value, (at(h) - value) / h], float)
+    up, down = at(h), at(-h)
+    return np.array([(up + down) / 2, (up - down) / (2 * h)], float)
 
 
 def worst(error, names, arguments):

@@ -41,7 +41,7 @@ def test_a_light_chunk_of_huge_values_does_not_swamp_a_heavy_one():
 
 
 def test_equal_values_have_no_maximum_until_a_chunk_differs():
-    same, other = ([families.Normal.summarize([value] * 3) for value in (0.1, 0.7)])
+    same, other = [families.Normal.summarize([value] * 3) for value in (0.1, 0.7)]
     with pytest.raises(InfeasibleError, match="no maximum"):
         same.merge(same).fit()
     result = same.merge(same).fit_with_errors()

@@ -69,7 +69,8 @@ def test_plain_draws_have_their_laws_and_streams_are_independent(dtype):
     def run(key):
         shape = (N,)
         return bits.normal(key, shape, dtype), *(
-            draw(key, shape, dtype, stream) for draw, stream in ((bits.exponential, 2), (bits.uniform, 3))
+            draw(key, shape, dtype, stream)
+            for draw, stream in ((bits.exponential, 2), (bits.uniform, 3))
         )
 
     z, e, u = np.array(run(KEY), float)
@@ -80,7 +81,9 @@ def test_plain_draws_have_their_laws_and_streams_are_independent(dtype):
     assert_allclose(np.mean(u[u < 1e-2] * 2**23 % 1), 0.5, atol=0.03)  # off float32's usual grid
 
 
-@pytest.mark.parametrize("key", [jax.random.PRNGKey(1), jax.random.key(1, impl="rbg")], ids=["raw", "rbg"])
+@pytest.mark.parametrize(
+    "key", [jax.random.PRNGKey(1), jax.random.key(1, impl="rbg")], ids=["raw", "rbg"]
+)
 def test_rejection_gives_each_entry_its_own_parameters_and_fresh_draws(key):
     def propose(key, low):
         u = bits.uniform(key, low.shape, low.dtype)

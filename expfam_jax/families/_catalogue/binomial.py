@@ -16,10 +16,10 @@ from expfam_jax._special.binomial import (
 from expfam_jax._special.differences import log_ratio
 from expfam_jax._special.logistic import softplus
 from expfam_jax.families._batching import Shape
+from expfam_jax.families._catalogue.odds import COUNT, Odds
 from expfam_jax.families._family import Family
 from expfam_jax.families._inverse import found
 from expfam_jax.families._moments import Mean
-from expfam_jax.families._odds import COUNT, Odds
 
 
 class Binomial(Odds):

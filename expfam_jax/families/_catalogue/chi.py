@@ -24,7 +24,7 @@ from expfam_jax._special.gamma_ratios import (
     log_half_step,
 )
 from expfam_jax.families._batching import Shape
-from expfam_jax.families._chi_square import ChiSquare
+from expfam_jax.families._catalogue.chi_square import ChiSquare
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family
 from expfam_jax.families._parameters import POSITIVE

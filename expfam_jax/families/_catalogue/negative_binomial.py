@@ -11,11 +11,11 @@ from expfam_jax._special import negative_binomial, samplers
 from expfam_jax._special.beta import log_beta
 from expfam_jax._special.elementary import log, log1p, log_ratio
 from expfam_jax.families._batching import Shape
+from expfam_jax.families._catalogue.geometric import Geometric, log_geometric_sum
+from expfam_jax.families._catalogue.odds import COUNT, Odds
 from expfam_jax.families._family import Family
-from expfam_jax.families._geometric import Geometric, _log_partition
 from expfam_jax.families._inverse import found
 from expfam_jax.families._moments import Mean
-from expfam_jax.families._odds import COUNT, Odds
 from expfam_jax.families._parameters import POSITIVE, REAL, Constraint
 
 _PROBS = Constraint("lie in [0, 1)", lambda v: (v >= 0) & (v < 1))
@@ -41,7 +41,7 @@ class NegativeBinomial(Odds):
     def _shared_family(cls) -> Family:
         return Family._of(
             cls,
-            log_partition=lambda eta, total_count: total_count * _log_partition(eta[0]),
+            log_partition=lambda eta, total_count: total_count * log_geometric_sum(eta[0]),
             statistic=lambda x, total_count: x,
             init=[-1.0],
             log_base=_log_base,
@@ -52,7 +52,7 @@ class NegativeBinomial(Odds):
 
     @classmethod
     def _from_natural(cls, family: Family, eta: Array) -> Self:
-        return cls._from_logits(eta[..., 0] + _log_partition(eta[..., 0]), **family._known)
+        return cls._from_logits(eta[..., 0] + log_geometric_sum(eta[..., 0]), **family._known)
 
     def _natural(self) -> Array:
         return self._log_chances()[0][..., None]

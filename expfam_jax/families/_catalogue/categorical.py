@@ -17,10 +17,10 @@ from expfam_jax._special.logistic import (
     x_log_x,
 )
 from expfam_jax.families._batching import Shape
-from expfam_jax.families._classes import ClassOdds, with_last
+from expfam_jax.families._catalogue.classes import ClassOdds, with_last
+from expfam_jax.families._catalogue.odds import COUNT
 from expfam_jax.families._family import Family
 from expfam_jax.families._moments import Mean
-from expfam_jax.families._odds import COUNT
 from expfam_jax.families._parameters import as_count
 
 

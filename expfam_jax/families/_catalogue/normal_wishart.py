@@ -28,14 +28,14 @@ from expfam_jax._special.matrices import (
     total,
     triangle,
 )
-from expfam_jax.families import _wishart
 from expfam_jax.families._batching import Shape, batch_of, broadcast_batches
+from expfam_jax.families._catalogue import wishart
+from expfam_jax.families._catalogue.matrix import DEFINITE, VECTOR, require_length, require_square
+from expfam_jax.families._catalogue.scatter import Location, log_det_information
+from expfam_jax.families._catalogue.wishart import Wishart
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family
-from expfam_jax.families._matrix import DEFINITE, VECTOR, require_length, require_square
 from expfam_jax.families._parameters import POSITIVE
-from expfam_jax.families._scatter import Location, log_det_information
-from expfam_jax.families._wishart import Wishart
 
 
 class NormalWishart(Distribution):
@@ -74,7 +74,7 @@ class NormalWishart(Distribution):
             concentration=concentration,
             scale_matrix=scale_matrix,
         )
-        _wishart.require_freedom(self.concentration, d)
+        wishart.require_freedom(self.concentration, d)
 
     @property
     def event_shape(self) -> Shape:
@@ -106,7 +106,7 @@ class NormalWishart(Distribution):
 
         def log_partition(eta: Array) -> Array:
             normal = d * (HALF_LOG_TWO_PI - 0.5 * log(-2 * eta[-1]))
-            return _wishart.log_partition(_marginal(eta, d)) + normal
+            return wishart.log_partition(_marginal(eta, d)) + normal
 
         def statistic(x: Array) -> Array:
             precision = symmetric(x[1:])
@@ -119,10 +119,10 @@ class NormalWishart(Distribution):
             cls,
             log_partition=log_partition,
             statistic=statistic,
-            init=np.concatenate([_wishart.start(d), np.zeros(d), [-0.5]]),
+            init=np.concatenate([wishart.start(d), np.zeros(d), [-0.5]]),
             log_base=lambda x: -d / 2 * Definite(x[1:]).log_det(),
             support=lambda x: is_definite(x[1:]),
-            domain=lambda eta: (eta[-1] < 0) & _wishart.in_domain(_marginal(eta, d)),
+            domain=lambda eta: (eta[-1] < 0) & wishart.in_domain(_marginal(eta, d)),
             inverse=functools.partial(inverse, d=d),
             event_shape=(rows, d),
         )
@@ -224,7 +224,7 @@ def inverse(mu: Array, d: int) -> Array:
     spread = mu[-1] - Definite(precision).distance(pulled)
     rounding = jnp.finfo(mu.dtype).eps * jnp.sum(abs(precision * outer(loc, loc)))
     weight = d / jnp.where(spread > 8 * rounding, spread, jnp.nan)
-    return _joint(_wishart.inverse(marginal), loc, weight)
+    return _joint(wishart.inverse(marginal), loc, weight)
 
 
 def _require_point(shape: Shape) -> None:

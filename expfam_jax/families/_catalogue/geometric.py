@@ -16,10 +16,10 @@ from expfam_jax._special.logistic import (
     quotient,
 )
 from expfam_jax.families._batching import Shape
+from expfam_jax.families._catalogue.odds import COUNT, Odds
 from expfam_jax.families._family import Family
 from expfam_jax.families._inverse import found
 from expfam_jax.families._moments import Mean
-from expfam_jax.families._odds import COUNT, Odds
 from expfam_jax.families._parameters import POSITIVE, REAL, Constraint
 
 _PROBS = Constraint("lie in (0, 1]", lambda v: POSITIVE.holds(v) & (v <= 1))
@@ -42,7 +42,7 @@ class Geometric(Odds):
     def _shared_family(cls) -> Family:
         return Family._of(
             cls,
-            log_partition=lambda eta: _log_partition(eta[0]),
+            log_partition=lambda eta: log_geometric_sum(eta[0]),
             statistic=lambda x: x,
             init=[-1.0],
             support=COUNT.holds,
@@ -52,7 +52,7 @@ class Geometric(Odds):
 
     @classmethod
     def _from_natural(cls, family: Family, eta: Array) -> Self:
-        return cls._from_logits(-_log_partition(eta[..., 0]) - eta[..., 0])
+        return cls._from_logits(-log_geometric_sum(eta[..., 0]) - eta[..., 0])
 
     def _natural(self) -> Array:
         return self._log_chances()[1][..., None]
@@ -109,7 +109,7 @@ _FLOOR = -36.0
 
 
 @jax.custom_jvp
-def _log_partition(eta: Array) -> Array:
+def log_geometric_sum(eta: Array) -> Array:
     return log1p(_mean_count(eta))
 
 
@@ -118,5 +118,5 @@ def _mean_count(eta: Array) -> Array:
     return 1 / jnp.expm1(-eta)
 
 
-_log_partition.defjvps(lambda t, _, eta: t * _mean_count(eta))
+log_geometric_sum.defjvps(lambda t, _, eta: t * _mean_count(eta))
 _mean_count.defjvps(lambda t, mean, _: t * mean * (1 + mean))

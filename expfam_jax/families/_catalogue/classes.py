@@ -15,9 +15,9 @@ from expfam_jax._special.logistic import (
     softmax_kl,
     total,
 )
+from expfam_jax.families._catalogue.odds import LogitsOrProbs
 from expfam_jax.families._family import Family
 from expfam_jax.families._inverse import found
-from expfam_jax.families._odds import LogitsOrProbs
 from expfam_jax.families._parameters import Constraint
 
 _LOGITS = Constraint(

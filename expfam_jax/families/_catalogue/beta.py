@@ -10,9 +10,10 @@ from expfam_jax._special import samplers
 from expfam_jax._special.beta import beta_log_density, dirichlet_entropy, dirichlet_kl, log_beta
 from expfam_jax._special.beta_inverse import from_jensen_gaps, from_mean_logs, unit_errors
 from expfam_jax._special.elementary import log, log1p, log_ratio
+from expfam_jax._special.gamma import gamma_entropy
 from expfam_jax._special.logistic import softplus
 from expfam_jax.families._batching import Shape
-from expfam_jax.families._dirichlet import fit_status
+from expfam_jax.families._catalogue.dirichlet import fit_status
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family
 from expfam_jax.families._moments import Information, log_divergence
@@ -83,8 +84,9 @@ class Beta(Distribution):
         """(f, g, b) such that the odds of a draw are f exp(b) / g."""
         both = jnp.stack([self.alpha, self.beta])
         both = jnp.expand_dims(both, range(1, 1 + len(shape) - self.alpha.ndim))
-        draws, boosts = samplers.gamma_factors(key, both, (2, *shape))
-        return draws[0], draws[1], boosts[0] - boosts[1]
+        first, second = samplers.raised_gamma(key, both, (2, *shape))
+        boost = samplers.gamma_boost(key, self.alpha, shape)
+        return first, second, boost - samplers.gamma_boost(key, self.beta, shape, 1)
 
     def _safe_point(self, x: Array) -> float:
         return 0.5
@@ -93,7 +95,8 @@ class Beta(Distribution):
         return beta_log_density(self.alpha, self.beta, x)
 
     def _entropy(self) -> Array:
-        return dirichlet_entropy([self.alpha[None], self.beta[None]])
+        a, b = self.alpha, self.beta
+        return dirichlet_entropy(gamma_entropy(a) + gamma_entropy(b), a + b, 2)
 
     def _kl(self, other: Self) -> Array:
         a, b, c, d = jnp.broadcast_arrays(self.alpha, self.beta, other.alpha, other.beta)

@@ -19,7 +19,8 @@ from expfam_jax._special.beta import (
     shift,
 )
 from expfam_jax._special.beta_inverse import from_jensen_gaps, from_mean_logs, unit_errors
-from expfam_jax._special.elementary import log, log_ratio
+from expfam_jax._special.elementary import log, log_ratio, sum_rows
+from expfam_jax._special.gamma import gamma_entropy
 from expfam_jax._special.logistic import largest, log_softmax, pick, total
 from expfam_jax.families._batching import Shape
 from expfam_jax.families._distribution import Distribution
@@ -101,12 +102,13 @@ class Dirichlet(Distribution):
 
     def _log_prob(self, x: Array, supported: Array) -> Array:
         a, x = (jnp.moveaxis(v, -1, 0) for v in jnp.broadcast_arrays(self.concentration, x))
-        whole = jnp.sum(x, axis=0)
+        whole = sum_rows(x)
         value = dirichlet_log_density([a], [x], [0.0], jax.lax.stop_gradient(whole))
-        return value + _off_simplex(jnp.sum(a, axis=0) + shift(a), whole)
+        return value + _off_simplex(sum_rows(a) + shift(a), whole)
 
     def _entropy(self) -> Array:
-        return dirichlet_entropy([jnp.moveaxis(self.concentration, -1, 0)])
+        a = jnp.moveaxis(self.concentration, -1, 0)
+        return dirichlet_entropy(sum_rows(gamma_entropy(a)), sum_rows(a), len(a))
 
     def _kl(self, other: Self) -> Array:
         a, c = jnp.broadcast_arrays(self.concentration, other.concentration)
@@ -156,7 +158,7 @@ def _top(values: Array) -> Array:
 def _split(top: Array, values: Array) -> tuple[Array, Array]:
     """The top entry, and the others along the first axis with the last in the top's place."""
     values = jnp.moveaxis(values, -1, 0)
-    return jnp.sum(jnp.where(top, values, 0), axis=0), jnp.where(top[:-1], values[-1], values[:-1])
+    return sum_rows(jnp.where(top, values, 0)), jnp.where(top[:-1], values[-1], values[:-1])
 
 
 def _join(top: Array, largest: Array, rest: Array) -> Array:

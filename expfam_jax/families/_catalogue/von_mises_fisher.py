@@ -19,9 +19,14 @@ from expfam_jax._special.sphere import (
     versine_between,
 )
 from expfam_jax.families._batching import Shape
+from expfam_jax.families._catalogue.spherical import (
+    CONCENTRATION,
+    Spherical,
+    inverse,
+    log_partition,
+)
 from expfam_jax.families._family import Family
 from expfam_jax.families._parameters import Constraint
-from expfam_jax.families._spherical import CONCENTRATION, Spherical, inverse, log_partition
 
 
 def _is_unit(v: Any) -> Any:

@@ -10,11 +10,10 @@ from expfam_jax._special import samplers
 from expfam_jax._special.differences import product_gap
 from expfam_jax._special.elementary import log, log_ratio
 from expfam_jax._special.gamma import (
-    HALF_LOG_TWO_PI,
+    gamma_entropy,
     gamma_log_density,
     inverse_log_minus_digamma,
     lgamma,
-    log_minus_digamma,
     stirling_divergence,
     stirling_remainder,
 )
@@ -85,9 +84,7 @@ class Gamma(Distribution):
         return gamma_log_density(self.concentration, self.rate, x)
 
     def _entropy(self) -> Array:
-        a = self.concentration
-        shape_part = stirling_remainder(a) + (a - 1) * log_minus_digamma(a)
-        return HALF_LOG_TWO_PI + log_ratio(jnp.sqrt(a), self.rate) + shape_part
+        return gamma_entropy(self.concentration, self.rate)
 
     def _kl(self, other: Self) -> Array:
         a, c = self.concentration, other.concentration

@@ -39,11 +39,11 @@ from expfam_jax._special.multigamma import (
     scaled_curvature,
 )
 from expfam_jax.families._batching import Shape
+from expfam_jax.families._catalogue.matrix import DEFINITE, TRIANGULAR, MatrixMember, entry_errors
+from expfam_jax.families._catalogue.scatter import log_det_information
 from expfam_jax.families._family import Family
 from expfam_jax.families._inverse import found
-from expfam_jax.families._matrix import DEFINITE, TRIANGULAR, MatrixMember, entry_errors
 from expfam_jax.families._parameters import POSITIVE
-from expfam_jax.families._scatter import log_det_information
 
 
 class WishartKind(MatrixMember):

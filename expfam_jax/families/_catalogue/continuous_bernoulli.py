@@ -23,10 +23,10 @@ from expfam_jax._special.bessel import (
 )
 from expfam_jax._special.elementary import is_double, log, log1p, polynomial
 from expfam_jax.families._batching import Shape
+from expfam_jax.families._catalogue.odds import Odds
 from expfam_jax.families._family import Family
 from expfam_jax.families._inverse import found
 from expfam_jax.families._moments import Mean
-from expfam_jax.families._odds import Odds
 from expfam_jax.families._parameters import REAL, Constraint
 
 

@@ -20,11 +20,11 @@ from expfam_jax._special.gamma_ratios import (
     lgamma_gap,
 )
 from expfam_jax.families._batching import Shape
+from expfam_jax.families._catalogue.power_mean import PowerMean
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family
 from expfam_jax.families._inverse import found
 from expfam_jax.families._parameters import POSITIVE
-from expfam_jax.families._power_mean import PowerMean
 
 
 class Weibull(Distribution):

@@ -26,11 +26,17 @@ from expfam_jax._special.matrices import (
     triangle,
 )
 from expfam_jax.families._batching import Shape
+from expfam_jax.families._catalogue.matrix import (
+    DEFINITE,
+    TRIANGULAR,
+    VECTOR,
+    MatrixMember,
+    entry_errors,
+)
+from expfam_jax.families._catalogue.scatter import Scatter
 from expfam_jax.families._distribution import _evaluate
 from expfam_jax.families._family import Family
 from expfam_jax.families._inverse import found
-from expfam_jax.families._matrix import DEFINITE, TRIANGULAR, VECTOR, MatrixMember, entry_errors
-from expfam_jax.families._scatter import Scatter
 
 
 class MultivariateNormal(MatrixMember):

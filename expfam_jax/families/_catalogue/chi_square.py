@@ -18,9 +18,9 @@ from expfam_jax._special.gamma_ratios import (
     inverse_digamma,
 )
 from expfam_jax.families._batching import Shape
+from expfam_jax.families._catalogue.gamma import Gamma
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family
-from expfam_jax.families._gamma import Gamma
 from expfam_jax.families._parameters import POSITIVE
 
 

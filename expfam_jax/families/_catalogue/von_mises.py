@@ -10,9 +10,14 @@ from jax import Array
 from expfam_jax._special.bessel import bessel_ratio_complement
 from expfam_jax._special.sphere import angle_difference, polar, polar_angle, versine
 from expfam_jax.families._batching import Shape
+from expfam_jax.families._catalogue.spherical import (
+    CONCENTRATION,
+    Spherical,
+    inverse,
+    log_partition,
+)
 from expfam_jax.families._family import Family
 from expfam_jax.families._parameters import REAL
-from expfam_jax.families._spherical import CONCENTRATION, Spherical, inverse, log_partition
 
 
 class VonMises(Spherical):

@@ -16,12 +16,12 @@ from expfam_jax._special.elementary import log
 from expfam_jax._special.gamma import HALF_LOG_TWO_PI
 from expfam_jax._special.matrices import identity, total
 from expfam_jax.families._batching import Shape
+from expfam_jax.families._catalogue.matrix import VECTOR, require_length
+from expfam_jax.families._catalogue.scatter import deviations
 from expfam_jax.families._distribution import Distribution, _evaluate
 from expfam_jax.families._family import Family
 from expfam_jax.families._inverse import found
-from expfam_jax.families._matrix import VECTOR, require_length
 from expfam_jax.families._parameters import POSITIVE
-from expfam_jax.families._scatter import deviations
 
 
 class _Independent(Distribution):

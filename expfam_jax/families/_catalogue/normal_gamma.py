@@ -14,12 +14,12 @@ from expfam_jax._special import samplers
 from expfam_jax._special.differences import itakura_saito
 from expfam_jax._special.elementary import log
 from expfam_jax._special.gamma import HALF_LOG_TWO_PI, lgamma, log_minus_digamma
-from expfam_jax.families import _normal_wishart
 from expfam_jax.families._batching import Shape, broadcast_batches
+from expfam_jax.families._catalogue import normal_wishart
+from expfam_jax.families._catalogue.gamma import Gamma
+from expfam_jax.families._catalogue.normal_wishart import NormalWishart
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family
-from expfam_jax.families._gamma import Gamma
-from expfam_jax.families._normal_wishart import NormalWishart
 from expfam_jax.families._parameters import POSITIVE, REAL
 
 
@@ -86,7 +86,7 @@ class NormalGamma(Distribution):
             log_base=lambda x: -0.5 * log(x[1]),
             support=lambda x: x[1] > 0,
             domain=lambda eta: (eta[0] > 0) & (eta[3] < 0) & (_rate(eta) > 0),
-            inverse=functools.partial(_normal_wishart.inverse, d=1),
+            inverse=functools.partial(normal_wishart.inverse, d=1),
             event_shape=(2,),
         )
 

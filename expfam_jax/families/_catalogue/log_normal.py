@@ -14,9 +14,9 @@ from expfam_jax._special.gamma import (
     HALF_LOG_TWO_PI,
 )
 from expfam_jax.families._batching import Shape
+from expfam_jax.families._catalogue.normal import Normal
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family
-from expfam_jax.families._normal import Normal
 from expfam_jax.families._parameters import POSITIVE, REAL
 
 

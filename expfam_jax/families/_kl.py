@@ -1,0 +1,73 @@
+"""The KL divergence, and what it takes for two members to be of one family."""
+
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from expfam_jax._core.arrays import require
+from expfam_jax._core.errors import nan_unless
+from expfam_jax.families._batching import broadcast_batches
+from expfam_jax.families._distribution import Distribution, require_member
+
+if TYPE_CHECKING:
+    from expfam_jax.families._family import Family
+
+
+def kl(p: Distribution, q: Distribution) -> Array:
+    """KL(p ‖ q) for members of one family, whose batches broadcast.
+
+    It is never negative, and keeps its relative accuracy when p and q are close.
+
+    Raises:
+        TypeError: They are not members of the same family.
+        ValueError: Their families differ in an array or in a known parameter, such as a count.
+            Under a transform the result is NaN.
+    """
+    for name, member in (("p", p), ("q", q)):
+        require_member(name, member)
+    if type(p) is not type(q) or not same_definition(p._own_family(), q._own_family()):
+        raise TypeError(
+            f"`p` and `q` must be members of one family, but p is from {p.family} and q from "
+            f"another, {q.family}."
+        )
+    broadcast_batches(p=p.batch_shape, q=q.batch_shape)
+    value, same = _kl(p, q)
+    if same is not None:
+        what = " and ".join(f"`{name}`" for name in p._own_family()._known) or "arrays"
+        require("q", same, f"be from a family that holds the same {what} as that of `p`")
+    return value
+
+
+def _measure(family: "Family") -> list[Any]:
+    """The functions that make two families the same one."""
+    return [family._functions.get(name) for name in ("log_partition", "statistic", "log_base")]
+
+
+def same_definition(a: "Family", b: "Family") -> bool:
+    def signature(family: "Family") -> Any:
+        leaves, structure = jax.tree.flatten(_measure(family))
+        return family._size, structure, [np.shape(leaf) for leaf in leaves]
+
+    return bool(signature(a) == signature(b))
+
+
+def same_arrays(a: "Family", b: "Family") -> Array:
+    """For two families with the same definition."""
+    same = jnp.array(True)
+    for ours, theirs in zip(*(jax.tree.leaves(_measure(f)) for f in (a, b)), strict=True):
+        same &= jnp.array_equal(ours, theirs)
+    return same
+
+
+@jax.jit
+def _kl(p: Distribution, q: Distribution) -> tuple[Array, Array | None]:
+    """The divergence, and where the families agree, or None if they cannot differ."""
+    dtype = p._dtype(*jax.tree.leaves(q))
+    p, q = p._cast(dtype), q._cast(dtype)
+    ours, theirs = p._own_family(), q._own_family()
+    same = same_arrays(ours, theirs) & (p._kl_across_known or ours._knows_as(theirs))
+    checked = ours._arrays() and not p._kl_across_known
+    return nan_unless(p._valid() & q._valid() & same, p._kl(q)), same if checked else None
