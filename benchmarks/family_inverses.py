@@ -23,8 +23,11 @@ _FROM_EFAX = {
 
 
 def races(scale: float) -> Iterator[Race]:
-    size = int(1e6 * scale)
-    return in_each_precision(lambda dtype: (_race(name, size, dtype) for name in _FROM_EFAX))
+    # In float32 efax's solver runs to its step limit, for up to 15 minutes on a million values.
+    sizes = {"float32": int(1e4 * scale), "float64": int(1e6 * scale)}
+    return in_each_precision(
+        lambda dtype: (_race(name, sizes[dtype], dtype) for name in _FROM_EFAX)
+    )
 
 
 def _race(name: str, size: int, dtype: str) -> Race:

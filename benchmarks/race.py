@@ -71,7 +71,8 @@ def race(
     """Run every contender once, then in turn for some rounds, so that all meet the same noise.
 
     `judge(answer, our_answer)` gives an error, and a reason if the answer does not count. A wrong
-    answer of ours stops the run. A peer ten times slower than the best peer is repeated only once.
+    answer of ours stops the run. A peer ten times slower than the best peer is repeated only once,
+    and not at all if its call takes ten seconds.
     Those `beside` are shown, but are no part of the ratio.
     """
     contenders, entries, reference = {**ours, **peers, **(beside or {})}, [], None
@@ -95,7 +96,7 @@ def race(
     result = Race(title, entries, target)
     for _ in range(rounds):
         for entry in entries:
-            if entry.failure or (entry.times and result.ratio(entry) < 0.1):
+            if entry.failure or ((entry.times or entry.best > 10) and result.ratio(entry) < 0.1):
                 continue
             time.sleep(pause)  # BLAS threads spin on after a call, at the next contender's cost
             start = time.perf_counter()

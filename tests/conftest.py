@@ -16,7 +16,13 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# The suite's time is compilation, so a warm cache makes a second run several times quicker.
+# The suite's time is compilation. Skipping LLVM's optimiser cuts that to a third, and a warm cache
+# makes a second run several times quicker again.
+if not os.environ.get("EXPFAM_TEST_OPTIMISED"):
+    flags = ["--xla_backend_optimization_level=0", "--xla_cpu_parallel_codegen_split_count=1"]
+    if jax.__version_info__ < (0, 11):
+        flags.append("--xla_cpu_use_fusion_emitters=false")
+    os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
 if not os.environ.get("CI"):
     jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parents[1] / ".jax_cache"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)

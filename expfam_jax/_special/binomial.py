@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._special.differences import exact_difference, product_difference
-from expfam_jax._special.elementary import is_double, log, log1p, polynomial, sum_rows
+from expfam_jax._special.elementary import is_double, log, log1p, polynomial, reinterpret, sum_rows
 from expfam_jax._special.gamma import HALF_LOG_TWO_PI, stirling_remainder
 from expfam_jax._special.logistic import (
     count_deviance,
@@ -118,7 +118,7 @@ def exp_rounding(x: Array, rounded: Array) -> Array:
     integer, info = jnp.int64 if is_double(x) else jnp.int32, jnp.finfo(x.dtype)
     k = jnp.round(jnp.maximum(x, -40) / math.log(2))
     bits = (k.astype(integer) + (info.maxexp - 1)) << info.nmant
-    power = jax.lax.bitcast_convert_type(bits, x.dtype)
+    power = reinterpret(bits, x.dtype)
     short = 355 / 512  # so few bits of log 2 that its product with k is exact
     high, low = x - k * short, k * (short - math.log(2))
     lost = ((power - rounded) + power * high) + power * (low + exp_gap(high + low))

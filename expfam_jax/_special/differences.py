@@ -10,7 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._special.elementary import alike, is_double, log_ratio, polynomial, split_ratio
+from expfam_jax._special.elementary import (
+    alike,
+    is_double,
+    log_ratio,
+    polynomial,
+    reinterpret,
+    split_ratio,
+)
 
 
 def log1p_gap(u: Array) -> Array:
@@ -115,7 +122,7 @@ def product_gap(a: Array, b: Array, c: Array, d: Array) -> Array:
     """
     limits = np.finfo(b.dtype)
     integer = np.int64 if is_double(b) else np.int32
-    high, low = (jax.lax.bitcast_convert_type(jax.lax.stop_gradient(v), integer) for v in (b, d))
+    high, low = (reinterpret(v, integer) for v in (b, d))
     middle = ((high >> 1) + (low >> 1)) & -(1 << limits.nmant)
     one = np.ones((), b.dtype).view(integer)
     unit = jnp.maximum(jax.lax.bitcast_convert_type(one - middle + one, b.dtype), limits.tiny)
@@ -126,6 +133,6 @@ def product_gap(a: Array, b: Array, c: Array, d: Array) -> Array:
 def _halves(x: Array) -> tuple[Array, Array]:
     """Split the mantissa by a mask, which unlike Dekker's arithmetic a compiler cannot undo."""
     integer, dropped = (jnp.int64, 27) if is_double(x) else (jnp.int32, 12)
-    bits = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(x), integer)
+    bits = reinterpret(x, integer)
     high = jax.lax.bitcast_convert_type(bits & -(1 << dropped), x.dtype)
     return high, x - high

@@ -5,7 +5,7 @@ All rest on log(x/y) = e log 2 + 2 atanh s, with s = (x − y 2ᵉ) / (x + y 2�
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +32,16 @@ def sum_rows(x: Array) -> Array:
     return jax.lax.scan(lambda total, row: (total + row, None), jnp.zeros_like(x[0]), x)[0]
 
 
+def reinterpret(x: Array, dtype: Any) -> Array:
+    """The same bits as another type, with no derivative.
+
+    XLA folds this wrongly for a transposed constant, and scrambles its entries. It cannot see
+    through the factor of one, so it does not try.
+    """
+    one = jax.lax.optimization_barrier(jnp.ones((), x.dtype))
+    return jax.lax.bitcast_convert_type(jax.lax.stop_gradient(x) * one, dtype)
+
+
 class Ratio(NamedTuple):
     """log(x/y) = `value`, which is 2s + `tail` where x and y are `near`."""
 
@@ -46,7 +56,7 @@ def split_ratio(x: Array, y: Array, step: Array | None = None) -> Ratio:
     x, y = jnp.broadcast_arrays(x, y)
     limits = np.finfo(x.dtype)
     integer = np.int64 if is_double(x) else np.int32
-    high, low = (jax.lax.bitcast_convert_type(v, integer) for v in (x, y))
+    high, low = (reinterpret(v, integer) for v in (x, y))
     # The bits of a float are nearly its logarithm, so their difference rounds to e.
     moved = (high - low + (1 << limits.nmant - 1)) & -(1 << limits.nmant)
     to_one = (high & -(1 << limits.nmant)) - np.ones((), x.dtype).view(integer)

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._special.differences import expm1_gap
-from expfam_jax._special.elementary import is_double, polynomial
+from expfam_jax._special.elementary import is_double, polynomial, reinterpret
 
 LOG_TWO = math.log(2)
 _LOG_TWO_HIGH, _LOG_TWO_LOW = 0.693145751953125, 1.4286068203094173e-06  # 15 bits, and the rest
@@ -18,7 +18,7 @@ _LOG_TWO_HIGH, _LOG_TWO_LOW = 0.693145751953125, 1.4286068203094173e-06  # 15 bi
 def split_log(x: Array) -> tuple[Array, Array]:
     """log x as high + low, with |low| < 0.4. Small multiples of the highs add without rounding."""
     width, integer = jnp.finfo(x.dtype).nmant, jnp.int64 if is_double(x) else jnp.int32
-    bits = jax.lax.bitcast_convert_type(x, integer)
+    bits = reinterpret(x, integer)
     exponent = (bits - np.array(math.sqrt(0.5), x.dtype).view(integer)) >> width
     mantissa = jax.lax.bitcast_convert_type(bits - (exponent << width), x.dtype)
     power = exponent.astype(jnp.int32).astype(x.dtype)

@@ -18,6 +18,12 @@ ORDINARY, HARD, DRAWS = 4, 28, 4000
 NAMES = "log_prob", "entropy", "kl"
 
 
+@pytest.fixture(params=["float32", pytest.param("float64", marks=pytest.mark.slow)])
+def dtype(request):
+    with jax.enable_x64(request.param == "float64"):
+        yield np.dtype(request.param)
+
+
 @pytest.fixture(autouse=True)
 def digits():
     with mp.workdps(120):

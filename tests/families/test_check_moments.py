@@ -99,6 +99,7 @@ def test_false_alarms_stay_within_the_stated_rate(member, draws):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_draws():
     script = """
 import re, jax

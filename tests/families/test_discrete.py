@@ -48,7 +48,9 @@ def test_one_probability_keeps_its_digits():
         assert_close(run(p, r), list(map(exact, *map(to_mp, (p, r, n, x)))), np.float32)
 
 
+@pytest.mark.quick
 def test_class_probabilities_are_shares_of_their_sum():
+    """x is a constant of the compiled function, whose entries XLA must not scramble."""
     p = np.array([[0.2, 0.3, 0.50005], [1, 1e-12, 1e-20]], np.float32)
     q = np.array([[0.200001, 0.3, 0.5], [1, 2e-12, 1e-9]], np.float32)
     x = np.array([[2e7, 3e7 + 8e3, 5e7 - 8e3], [1e8, 0, 0]], np.float32)

@@ -5,6 +5,7 @@ import json
 
 import jax
 import numpy as np
+import pytest
 
 from expfam_jax import families
 from tests import shared
@@ -23,6 +24,7 @@ def everything(p, q, x):
     return moments | {"log_prob": p.log_prob(x), "kl": families.kl(p, q)}
 
 
+@pytest.mark.quick
 def test_reference_cases(dtype):
     groups = collections.defaultdict(list)
     for case in json.loads(shared.path("cases/families.json").read_text()):
