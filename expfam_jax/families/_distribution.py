@@ -51,6 +51,8 @@ class Distribution(Pytree):
     _kl_across_known: ClassVar[bool] = False
     _event_ndim: ClassVar[int] = 0
     _domain_cure: ClassVar[str] = ""
+    _never_redundant: ClassVar[bool] = False
+    """Whether a flat direction of A can only be rounding, and not a repeated entry of φ."""
 
     @property
     def family(self) -> "Family":
@@ -169,8 +171,8 @@ class Distribution(Pytree):
         shape = as_numbers("x", x).shape if cls._event_ndim else ()
         if cls._event_ndim and len(shape) <= cls._event_ndim:
             raise ValueError(
-                f"`x` must have an axis of rows before the {cls._event_ndim} of one point, but has "
-                f"shape {shape}."
+                f"`x` must have shape (rows, ..., {'d, ' * (cls._event_ndim - 1)}d), with one "
+                f"point in each row, but has shape {shape}."
             )
         family = cls._sized_family(*shape[len(shape) - cls._event_ndim :])
         return family._replace(_known=as_parameters(cls._constraints, known)) if known else family

@@ -156,6 +156,8 @@ class Family(Pytree):
         """
         eta, status = _natural_parameters(self, self._as_vectors("mu", mu))
         require_solved(
+            self,
+            eta.dtype,
             status,
             "No member has the mean parameters `mu{}`",
             "They lie outside the family's means, or within rounding of their boundary.",

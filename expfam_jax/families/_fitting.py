@@ -43,9 +43,14 @@ class FitResult(Pytree):
         return self.status == Status.OK
 
     def __repr__(self) -> str:
-        if not isinstance(self.status, jax.Array) or is_traced(self) or self.status.ndim:
+        if not isinstance(self.status, jax.Array) or is_traced(self):
             return super().__repr__()
-        values, status = self.member._arguments(), Status(int(self.status)).name
+        values, (codes, counts) = (
+            self.member._arguments(),
+            np.unique(self.status, return_counts=True),
+        )
+        tally = zip(counts, map(Status, codes), strict=True)
+        status = ", ".join(f"{f'{n:,} ' * bool(self.status.ndim)}{code.name}" for n, code in tally)
         lines = [f"{type(self.member).__name__} fitted to {self.count:,g} observations: {status}"]
         for name, error in self.standard_errors.items():
             value, error_text = (np.array2string(np.asarray(a)) for a in (values[name], error))
@@ -76,7 +81,10 @@ class Summary(Pytree):
         if not isinstance(other, Summary):
             raise TypeError(f"`other` must be a Summary, but it is {type(other).__name__}.")
         if not same_definition(self.family, other.family):
-            raise TypeError(f"Cannot merge summaries of {self.family} and another, {other.family}.")
+            raise TypeError(
+                f"Cannot merge summaries of {self.family} and another, {other.family}. Summarise "
+                "all chunks by one family, with one `num_classes=` if it takes that."
+            )
         ours, theirs = self._variety.example.shape, other._variety.example.shape
         if ours != theirs:
             raise ValueError(
@@ -105,15 +113,18 @@ class Summary(Pytree):
 
 
 def finish(family: "Family", member: Distribution, status: Array) -> Distribution:
+    member = member._attach(family)
     require_solved(
+        family,
+        member._dtype(),
         status,
         "The likelihood of `x{}` has no maximum",
         "The data lie, within rounding, on the boundary of what the family can fit, as when "
-        "all values are equal or all zero. Add data that differ; or, if they differ only in "
-        "their last digits, use float64.",
+        "all values are equal or all zero, or vectors are collinear or too few. Add data that "
+        "differ.",
         rows=True,
     )
-    return member._attach(family)
+    return member
 
 
 @jax.jit(static_argnums=3)

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from expfam_jax._core.arrays import as_float, is_traced, require
+from expfam_jax._core.arrays import as_float, is_traced
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._special.bits import uniform
 from expfam_jax._special.rejection import first_accepted
@@ -32,9 +32,9 @@ from expfam_jax.families._table import (
 
 _REACH = 4.5  # to within 1e-30 of a finite end, and to 1e30 towards an infinite one
 _CURE = (
-    "Either the density has no finite integral there, or the quadrature cannot resolve it. For a "
-    "narrow peak or a kink, add edges to `interval` around it or at it, or raise `nodes`; for an "
-    "infinite density at an edge other than zero, shift x or use float64."
+    "The density may have no finite integral, or one that the quadrature cannot resolve. For a "
+    "narrow peak or a kink, add edges to `interval` around it or at it, or raise `nodes`. A "
+    "density may be steeply infinite only at an edge at zero."
 )
 
 
@@ -72,8 +72,9 @@ def on_interval(
     if np.size(starts[0]) != size:
         raise ValueError(f"`init` must have {size} entries, as φ has, but has {np.size(init)}.")
     good = [bool(resolved(jnp.asarray(start, edges.dtype).ravel())) for start in starts]
-    must = "be given, as no default lies in the domain" if init is None else "lie in the domain"
-    require("init", any(good), must, cure=_CURE)
+    if not any(good):
+        tried = "no default does. Give one" if init is None else f"{init} does not"
+        raise ValueError(f"`init` must lie in the domain, but {tried}. {_CURE}")
     support = Partial(_is_between, jnp.asarray(edges))
     start = starts[good.index(True)]
     family = table_family(table, statistic, log_base, start, support=support, domain=resolved)

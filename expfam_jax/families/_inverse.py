@@ -1,6 +1,6 @@
 """The default map from mean to natural parameters: minimise A(η) − ηᵀμ."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -27,19 +27,25 @@ def found(exists: Array) -> Array:
     return jnp.where(exists, Status.OK, Status.INFEASIBLE).astype(jnp.int32)
 
 
-def require_solved(status: Array, claim: str, reason: str, *, rows: bool = False) -> None:
+def require_solved(
+    family: "Family", dtype: Any, status: Array, claim: str, reason: str, *, rows: bool = False
+) -> None:
     """Raise for the first failure. `claim` has a slot for its position."""
     if is_traced(status) or not np.any(host := np.asarray(status)):
         return
     index = np.unravel_index(np.argmax(host != Status.OK), host.shape)
     position = f"[{':, ' * rows}{', '.join(map(str, index))}]" if index else ""
     claim = claim.format(position)
+    if dtype == np.float32:
+        reason += " If float32's rounding is the cause, subtract any offset or use float64."
     if host[index] == Status.INFEASIBLE:
-        raise InfeasibleError(f"{claim}. {reason} If float32's rounding is the cause, use float64.")
+        raise InfeasibleError(f"{claim}. {reason} {family._member._domain_cure}".rstrip())
+    cure = family._member._domain_cure or (
+        "Give the family a `domain`, as A may be finite outside it, or an `init` nearer the answer."
+    )
     raise ConvergenceError(
         f"{claim}, as far as the solver could tell ({Status(host[index]).name}). If that is so: "
-        f"{reason} If not, give the family a `domain`, as A may be finite outside it, or an "
-        "`init` nearer the answer."
+        f"{reason} If not: {cure}"
     )
 
 
@@ -103,6 +109,7 @@ def _is_interior(family: "Family", eta: Array, doubt: Array) -> Array:
     # A redundant statistic gives a direction that is flat everywhere, which is no boundary.
     second_moments = jnp.diagonal(hessians[1]) + jax.grad(family._a)(start) ** 2
     flat = at_start <= 16 * jnp.finfo(eta.dtype).eps * dot(directions**2, second_moments)
+    flat &= not family._member._never_redundant
     steady = (here > 0) & (abs(there - here) <= _RESOLVED * here)
     exact = (doubt == 0) & ((jnp.diagonal(hessians[0]) > 0) | (jnp.diagonal(hessians[1]) == 0))
     return jnp.all(steady | flat | exact)

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from typing import Any, ClassVar, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.special
 from jax import Array
 from jax.tree_util import Partial
 
@@ -77,24 +78,65 @@ def tabulate(statistic: Any, log_base: Any, points: Array) -> tuple[Array, Array
 
 
 def table_family(table: Table, statistic: Any, log_base: Any, init: Any, **more: Any) -> Family:
+    _require_independent(table, np.asarray(init, float).ravel())
     return Family(
         log_partition=Partial(_log_partition, table),
         statistic=statistic,
         init=init,
         log_base=log_base,
-        expected_log_base=Partial(_expected_log_base, table),
         event_shape=table.points.shape[1:],
         **more,
     )
 
 
+def _require_independent(table: Table, init: np.ndarray) -> None:
+    features, log_mass = np.asarray(table.features, float), np.asarray(table.log_mass, float)
+    weights = scipy.special.softmax(features @ init + log_mass)
+    centred = features - features[np.argmax(weights)]
+    centred = (centred - weights @ centred) * np.sqrt(weights)[:, None]
+    rounding = np.finfo(table.features.dtype).eps * np.sqrt(weights @ features**2)
+    spreads = np.linalg.svd(centred / np.where(rounding > 0, rounding, 1), compute_uv=False)
+    if len(spreads) < features.shape[1] or spreads[-1] < 10:
+        raise ValueError(
+            "`statistic` must have independent entries, but on this support one is constant or a "
+            f"combination of the others, within the rounding of {table.features.dtype}. Drop it, "
+            "or subtract the support's offset from x inside `statistic`."
+        )
+
+
 class TableMember(NaturalMember):
+    _never_redundant: ClassVar = True
+
     @property
     def _table(self) -> Table:
         return cast(Partial, self._family._functions["log_partition"]).args[0]
 
     def _safe_point(self, x: Array) -> Array:
         return self._table.points[jnp.argmax(self._table.log_mass)]
+
+    def _log_prob(self, x: Array, supported: Array) -> Array:
+        """Against the likeliest row, as an offset in φ would cancel in ηᵀφ − A."""
+        family, table, dtype = self._family, self._table, self._eta.dtype
+
+        def one(eta: Array) -> tuple[Array, Array]:
+            logits = row_logits(table.features, table.log_mass, eta)[0]
+            top = jnp.argmax(logits)
+            return table.features[top], jax.nn.logsumexp(logits) - logits[top] + table.log_mass[top]
+
+        origin, log_total = over_batch(one, (self._eta, 1))
+        phi, log_h = over_batch(
+            lambda x: (family._phi(x, dtype), family._log_h(x, dtype)), (x, table.points.ndim - 1)
+        )
+        return jnp.sum(self._eta * (phi - origin), axis=-1) + log_h - log_total
+
+    def _entropy(self) -> Array:
+        def one(eta: Array) -> Array:
+            table = self._table
+            log_weights = jax.nn.log_softmax(row_logits(table.features, table.log_mass, eta)[0])
+            log_density = log_weights - (table.log_mass - table.log_base)
+            return -dot(jnp.exp(log_weights), jnp.where(log_weights > -jnp.inf, log_density, 0))
+
+        return over_batch(one, (self._eta, 1))
 
     def _mean(self) -> Array:
         return self._moments()[0]
@@ -164,10 +206,6 @@ def chooser(weights: Array) -> Callable[[Array, Array], Array]:
 
 def _log_partition(table: Table, eta: Array) -> Array:
     return sum_over_rows(table.features, table.log_mass, eta)
-
-
-def _expected_log_base(table: Table, eta: Array) -> Array:
-    return dot(table.weights(eta), table.log_base)
 
 
 def _is_listed(points: Array, x: Array) -> Array:

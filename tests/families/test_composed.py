@@ -127,3 +127,17 @@ def test_an_interval_refuses_what_it_cannot_integrate(x64):
     assert_allclose([pareto.mean(), pareto.variance()], [3, np.nan], rtol=1e-10)
     with pytest.raises(NotImplementedError, match="no derivative"):
         jax.jvp(lambda eta: line.from_natural(eta).sample(KEY), (etas[0],), (etas[0],))
+
+
+def test_calendar_years_in_float32_are_right_or_refused():
+    def square(x):
+        return jnp.stack([x, x * x])
+
+    x, years = np.array([2005, 2008, 2010, 2011, 2015]), np.arange(2000, 2021)
+    assert not families.on_points(square, years).fit_with_errors(x).ok
+    centred = families.on_points(lambda x: square(x - 2010), years)
+    assert_allclose(centred.fit(x).variance(), x.var(), rtol=1e-4)
+    with pytest.raises(ValueError, match=r"independent entries.*offset"):
+        families.on_points(square, years + 10**6)
+    far = families.on_points(lambda x: x, years + 10**6).from_natural([0.3])
+    assert_allclose(np.exp(far.log_prob(years + 10**6)), special.softmax(0.3 * years), rtol=1e-5)
