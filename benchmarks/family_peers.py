@@ -103,11 +103,10 @@ def efax() -> Library:
 
 
 def scipy() -> Library:
-    """Only the families whose parameters SciPy broadcasts. It has no KL divergence."""
+    """For log_prob alone: its entropy is a Python loop over the members, and it has no KL."""
 
     def mass(frozen: Any) -> Any:
         frozen.logpdf = frozen.logpmf
-        frozen.entropy = None  # a Python loop over the members
         return frozen
 
     builders = {

@@ -22,7 +22,7 @@ def races(scale: float, names: tuple[str, ...] = (*SPECIAL, *ELEMENTARY)) -> Ite
 
 def _races(size: int, names: tuple[str, ...], dtype: str) -> Iterator[Race]:
     ours, peers, scipy = family_peers.ours(), family_peers.on_jax(), family_peers.scipy()
-    ratios, results = [], []
+    ratios, result = [], None
     for name in names:
         p, q = (arguments(name, size, dtype, seed) for seed in (1, 2))
         x = np.asarray(ours.builders[name](**p).sample(jax.random.key(0)))
@@ -32,30 +32,30 @@ def _races(size: int, names: tuple[str, ...], dtype: str) -> Iterator[Race]:
             if not any(rivals.values()):
                 continue
             beside = {}
-            if op != "kl" and name in scipy.builders:
+            if op == "log_prob" and name in scipy.builders:
                 member = scipy.builders[name](**p)
-                if op == "log_prob" or member.entropy:
-                    beside["SciPy"] = functools.partial(scipy.evaluate, op, member, x)
+                beside["SciPy"] = functools.partial(scipy.evaluate, op, member, x)
+            if result:
+                yield result  # one behind, so that the last can carry the mean
             result = race(
                 f"{name} {op}, {size:,} values, {dtype}",
                 {"expfam_jax": _compiled(ours, name, op, *given)},
                 {label: run for label, run in rivals.items() if run},
                 _judge,
                 target=1.5 if (name, op) == ("Gamma", "kl") else None,
-                rounds=9,
+                rounds=6,
                 beside=beside,
                 pause=0,
             )
             ratio = result.ratio(result.entries[0])
             ratios += [ratio] if name in SPECIAL and ratio == ratio else []
-            results.append(result)
     if ratios:
         mean = statistics.geometric_mean(ratios)
-        results[-1].notes.append(
+        result.notes.append(
             f"Geometric mean of the {len(ratios)} rows with special functions, {dtype}: "
             f"{mean:.2f}×; target 1.5×: {'met' if mean >= 1.5 else 'MISSED'}"
         )
-    yield from results
+    yield result
 
 
 def _compiled(library: Library, name: str, op: str, p: Any, argument: Any) -> Any:

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from expfam_jax._core.memory import require_room
 from expfam_jax.kernels._function import as_kernel
-from expfam_jax.kernels._kernel import Kernel, checked_block
+from expfam_jax.kernels._kernel import Kernel, checked_block, checked_diagonal
 from expfam_jax.kernels._points import as_point_sets
 
 # Limits on a tile: its pairs, and its pairs times features, which a kernel may materialise.
-_TILE_PAIRS = 2**16
+_TILE_PAIRS = 2**18
 _TILE_ELEMENTS = 2**22
 
 
@@ -34,14 +35,23 @@ def gram(k: Callable[[jax.Array, jax.Array], Any], x: Any, y: Any = None) -> jax
             its domain, or `k` returns more than a scalar. If it is traced, a bad point gives NaN
             in its row or column instead, and a bad hyperparameter gives NaN throughout.
         TypeError: The points are not real numbers, or `k` is not a real, traceable function.
+        MemoryError: The result is larger than the device's memory.
     """
+    kernel, x, y = prepare(k, x, y)
+    cure = "`matvec` multiplies by it without forming it."
+    require_room("The Gram matrix", (len(x), len(x if y is None else y)), x.dtype, cure)
+    return _gram(kernel, x, y)
+
+
+def prepare(k: Any, x: Any, y: Any = None) -> tuple[Kernel, jax.Array, jax.Array | None]:
+    """Check a user's kernel and points, and give them one dtype."""
     kernel = as_kernel(k)
     given, (x, y) = {"x": x, "y": y}, as_point_sets(x, y)
     kernel = kernel._prepared(x.size // len(x), x.dtype)
     for name, points in given.items():
         if points is not None:
             kernel._check_cast(name, points, x.dtype)
-    return _gram(kernel, x, y)
+    return kernel, x, y
 
 
 @jax.jit
@@ -49,7 +59,8 @@ def _gram(kernel: Kernel, x: jax.Array, y: jax.Array | None) -> jax.Array:
     mirror = y is None and kernel._symmetric
     other = x if y is None else y
     n, m = len(x), len(other)
-    height, width = _tile_shape(n, m, x.size // n)
+    height, width = tile_shape(kernel, n, m, x.size // n)
+    diagonal = checked_diagonal(kernel, x) if mirror else x
 
     def tile(corner: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The entries that this tile owns, with zeros for the others, and their indices."""
@@ -60,6 +71,10 @@ def _gram(kernel: Kernel, x: jax.Array, y: jax.Array | None) -> jax.Array:
         with jax.default_matmul_precision("highest"):  # for a user's products
             block = checked_block(kernel, rows, columns)
         i, j = top + jnp.arange(height)[:, None], left + jnp.arange(width)
+        if mirror:
+            block = jnp.where(
+                i == j, lax.dynamic_slice_in_dim(diagonal, top, height)[:, None], block
+            )
         owned = (i >= corner[0]) & (j >= corner[1])
         return jnp.where(owned & (i >= j) if mirror else owned, block, 0), i, j
 
@@ -84,9 +99,9 @@ def _add_at(out: jax.Array, block: jax.Array, top: jax.Array, left: jax.Array) -
     )
 
 
-def _tile_shape(n: int, m: int, features: int) -> tuple[int, int]:
+def tile_shape(kernel: Kernel, n: int, m: int, features: int) -> tuple[int, int]:
     """A tile within the limits, square if n = m, that covers the matrix with little overlap."""
-    pairs = max(1, min(_TILE_PAIRS, _TILE_ELEMENTS // features))
+    pairs = _TILE_PAIRS if kernel._lean else max(1, min(_TILE_PAIRS, _TILE_ELEMENTS // features))
     short = min(n, m, math.isqrt(pairs))
     long = short if n == m else pairs // short
     height, width = (short, long) if n <= m else (long, short)

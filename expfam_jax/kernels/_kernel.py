@@ -80,6 +80,15 @@ class Kernel(Pytree):
         """k(x[i], y[j]) for every i and j."""
         return jax.vmap(jax.vmap(self._pair, (None, 0)), (0, None))(x, y)
 
+    def _diagonal(self, x: jax.Array) -> jax.Array:
+        """k(x[i], x[i]) for every i."""
+        return jax.vmap(self._pair)(x, x)
+
+    @property
+    def _lean(self) -> bool:
+        """Whether the memory that `_block` needs does not grow with the features."""
+        return False
+
     @property
     def _symmetric(self) -> bool:
         """Whether k(x, y) = k(y, x) is known, so that half of a Gram matrix will do."""
@@ -122,6 +131,12 @@ def checked_block(kernel: Kernel, x: jax.Array, y: jax.Array) -> jax.Array:
     """`kernel._block`, with NaN wherever a point or a hyperparameter is not allowed."""
     rows, columns = (jnp.isfinite(p).reshape(len(p), -1).all(axis=1) for p in (x, y))
     return nan_unless((rows & kernel._in_domain())[:, None] & columns, kernel._block(x, y))
+
+
+def checked_diagonal(kernel: Kernel, x: jax.Array) -> jax.Array:
+    """As `checked_block`, for `kernel._diagonal`."""
+    finite = jnp.isfinite(x).reshape(len(x), -1).all(axis=1)
+    return nan_unless(finite & kernel._in_domain(), kernel._diagonal(x))
 
 
 @jax.jit

@@ -1,15 +1,16 @@
 """Kernels that are functions of the distance between the two points."""
 
+import functools
+import math
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
 from expfam_jax._core.arrays import warn_if_blurred
+from expfam_jax._special.elementary import log1p
+from expfam_jax.kernels._distances import divide, squared_distance, squared_distances
 from expfam_jax.kernels._kernel import Domain, Kernel
-
-# XLA reduces a short last axis slowly, but vectorises a written-out sum across the pairs.
-_UNROLLED_FEATURES = 8
 
 
 class Stationary(Kernel):
@@ -17,7 +18,9 @@ class Stationary(Kernel):
 
     lengthscale: Any
 
-    _domains: ClassVar = (Domain("lengthscale", per_feature=True),)
+    _domains: ClassVar[tuple[Domain, ...]] = (Domain("lengthscale", per_feature=True),)
+    _steepness: ClassVar[float] = 0.5
+    """The largest size of the profile's slope."""
 
     def __init__(self, lengthscale: Any = 1.0) -> None:
         self._store(lengthscale=lengthscale)
@@ -28,15 +31,18 @@ class Stationary(Kernel):
     def _check_cast(self, name: str, points: Any, dtype: Any) -> None:
         warn_if_blurred(name, points, dtype, "lengthscale", self.lengthscale)
 
+    @property
+    def _lean(self) -> bool:
+        return True
+
     def _pair(self, x: jax.Array, y: jax.Array) -> jax.Array:
-        # Subtract, scale, square: any other order loses the digits of shifted points, or
-        # overflows on extreme units.
-        x, y = jnp.atleast_1d(x), jnp.atleast_1d(y)
-        scale = jnp.broadcast_to(self.lengthscale, x.shape)
-        if x.size > _UNROLLED_FEATURES:
-            return self._profile(jnp.sum(_divide(x - y, scale) ** 2))
-        first, *rest = (_divide(x[i] - y[i], scale[i]) ** 2 for i in range(x.size))
-        return self._profile(sum(rest, first))
+        scale = jnp.broadcast_to(self.lengthscale, (x.size,))
+        return self._profile(squared_distance(x.reshape(-1), y.reshape(-1), scale))
+
+    def _block(self, x: jax.Array, y: jax.Array) -> jax.Array:
+        x, y = x.reshape(len(x), -1), y.reshape(len(y), -1)
+        scale = jnp.broadcast_to(self.lengthscale, x.shape[1:])
+        return self._profile(squared_distances(x, y, scale, self._steepness))
 
 
 class RBF(Stationary):
@@ -58,14 +64,71 @@ class RBF(Stationary):
         return jnp.exp(-squared / 2)
 
 
-@jax.custom_jvp
-def _divide(a: jax.Array, b: jax.Array) -> jax.Array:
-    """a / b. JAX's own derivative squares b, and so is 0 or NaN beyond 1e±19 in float32."""
-    return a / b
+class Matern12(Stationary):
+    """k(x, y) = exp(−r), with r and `lengthscale` as for `RBF`.
+
+    It has no derivative at x = y, where JAX is given zero.
+    """
+
+    _steepness: ClassVar = math.inf
+
+    def __init__(self, lengthscale: Any = 1.0) -> None:
+        super().__init__(lengthscale)
+
+    def _profile(self, squared: jax.Array) -> jax.Array:
+        return _matern(squared, 1)
 
 
-@_divide.defjvp
-def _divide_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    (a, b), (da, db) = primals, tangents
-    ratio = _divide(a, b)
-    return ratio, (da - ratio * db) * _divide(jnp.ones_like(b), b)
+class Matern32(Stationary):
+    """k(x, y) = (1 + √3 r) exp(−√3 r), with r and `lengthscale` as for `RBF`."""
+
+    _steepness: ClassVar = 3 / 2
+
+    def __init__(self, lengthscale: Any = 1.0) -> None:
+        super().__init__(lengthscale)
+
+    def _profile(self, squared: jax.Array) -> jax.Array:
+        return _matern(3 * squared, 3)
+
+
+class Matern52(Stationary):
+    """k(x, y) = (1 + √5 r + 5r²/3) exp(−√5 r), with r and `lengthscale` as for `RBF`."""
+
+    _steepness: ClassVar = 5 / 6
+
+    def __init__(self, lengthscale: Any = 1.0) -> None:
+        super().__init__(lengthscale)
+
+    def _profile(self, squared: jax.Array) -> jax.Array:
+        return _matern(5 * squared, 5)
+
+
+class RationalQuadratic(Stationary):
+    """k(x, y) = (1 + r²/2α)^−α, with r and `lengthscale` as for `RBF`, and a positive `alpha`."""
+
+    alpha: Any
+
+    _domains: ClassVar = (*Stationary._domains, Domain("alpha"))
+
+    def __init__(self, lengthscale: Any = 1.0, *, alpha: Any = 1.0) -> None:
+        self._store(lengthscale=lengthscale, alpha=alpha)
+
+    def _profile(self, squared: jax.Array) -> jax.Array:
+        return jnp.exp(-self.alpha * log1p(divide(squared, 2 * self.alpha)))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _matern(t: jax.Array, order: int) -> jax.Array:
+    """The profile of smoothness order/2 at t = order·r²."""
+    t = jnp.minimum(t, 1e6)  # beyond which it is zero, but an infinite t would make it NaN
+    root = jnp.sqrt(t)
+    return jnp.exp(-root) * {1: 1, 3: 1 + root, 5: 1 + root + t / 3}[order]
+
+
+@_matern.defjvp
+def _matern_jvp(order: int, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """Each order's slope is the order below, so no root is differentiated at zero."""
+    (t,), value = primals, _matern(*primals, order)
+    if order > 1:
+        return value, tangents[0] * (_matern(t, order - 2) / (4 - 2 * order))
+    return value, tangents[0] * jnp.where(t > 0, -0.5 * value / jnp.sqrt(jnp.where(t > 0, t, 1)), 0)

@@ -1,0 +1,33 @@
+"""Refusing an array that cannot fit, before the operating system ends the process for it."""
+
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+
+def device_memory() -> float:
+    """The bytes that JAX's default device may use in all; inf if that cannot be found out."""
+    device = jax.local_devices()[0]
+    if device.platform != "cpu":
+        return (device.memory_stats() or {}).get("bytes_limit", math.inf)
+    limits = [math.inf]
+    if hasattr(os, "sysconf"):
+        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    container = Path("/sys/fs/cgroup/memory.max")
+    if container.exists() and (text := container.read_text().strip()).isdigit():
+        limits.append(int(text))
+    return min(limits)
+
+
+def require_room(what: str, shape: tuple[int, ...], dtype: Any, cure: str, copies: int = 1) -> None:
+    """Raise MemoryError if `copies` of such an array are more than the device has."""
+    needed = copies * math.prod(shape) * np.dtype(dtype).itemsize
+    if needed > 2**28 and needed > (limit := device_memory()):
+        raise MemoryError(
+            f"{what} of shape {shape} needs {needed / 1e9:,.1f} GB in {np.dtype(dtype)}, but there "
+            f"are only {limit / 1e9:,.1f} GB. {cure}"
+        )

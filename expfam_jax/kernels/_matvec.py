@@ -1,0 +1,104 @@
+"""The product of a Gram matrix with vectors, without the matrix."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from expfam_jax._core.arrays import HIGHEST, as_float, as_numbers, require_finite
+from expfam_jax._core.errors import nan_unless
+from expfam_jax.kernels._gram import prepare, tile_shape
+from expfam_jax.kernels._kernel import Kernel
+
+
+def matvec(k: Callable[[Array, Array], Any], x: Any, v: Any, y: Any = None) -> Array:
+    """Return `gram(k, x, y) @ v`, in memory linear in the points, under `grad` and `vmap` too.
+
+    Args:
+        k: A kernel, or any function of two points, as for `gram`.
+        x: Points, of shape (n, d) or (n,). The result has their dtype.
+        v: One number for each point of `y`, shape (m,); or several vectors as columns, (m, r).
+        y: Points with the same columns; by default `x`, which halves the work.
+
+    Raises:
+        ValueError: As for `gram`, or `v` is misshapen or not finite. Traced, these give NaN.
+    """
+    kernel, x, y = prepare(k, x, y)
+    name, count = ("x", len(x)) if y is None else ("y", len(y))
+    vectors = as_numbers("v", v)
+    if vectors.ndim not in (1, 2) or len(vectors) != count or vectors.size == 0:
+        raise ValueError(
+            f"`v` must have one row for each point of `{name}`, shape ({count},) or ({count}, r), "
+            f"but has shape {vectors.shape}."
+        )
+    require_finite("v", vectors)
+    return _matvec(kernel, x, as_float("v", vectors, x.dtype, advice=None), y)
+
+
+@jax.jit
+def _matvec(kernel: Kernel, x: Array, v: Array, y: Array | None) -> Array:
+    with jax.default_matmul_precision("highest"):  # for a user's products
+        if y is None and kernel._symmetric:
+            result = _by_halves(kernel, x, v)
+        else:
+            result = _by_rows(kernel, x, v, x if y is None else y)
+    columns = jnp.isfinite(x if y is None else y).all() & kernel._in_domain()
+    rows = jnp.isfinite(x).reshape(len(x), -1).all(axis=1) & columns
+    return nan_unless(rows if v.ndim == 1 else rows[:, None], _joined(result, len(x)))
+
+
+# Both loops run over stacks of blocks and are checkpointed, so that grad keeps no tile.
+
+
+def _by_rows(kernel: Kernel, x: Array, v: Array, y: Array) -> Array:
+    height, width = tile_shape(kernel, len(x), len(y), x.size // len(x))
+    columns = _blocks(y, width, "edge"), _blocks(v, width, "constant")
+
+    @jax.checkpoint
+    def strip(rows: Array) -> Array:
+        @jax.checkpoint
+        def add(total: Array, block: tuple[Array, Array]) -> tuple[Array, None]:
+            return total + _times(kernel._block(rows, block[0]), block[1]), None
+
+        return lax.scan(add, jnp.zeros((height, *v.shape[1:]), v.dtype), columns)[0]
+
+    return lax.map(strip, _blocks(x, height, "edge"))
+
+
+def _by_halves(kernel: Kernel, x: Array, v: Array) -> Array:
+    """Each tile serves its mirror image too. With an odd number of blocks, pairing each with the
+    next half of them in a ring meets every pair once."""
+    count = -(-len(x) // tile_shape(kernel, len(x), len(x), x.size // len(x))[0]) | 1
+    size = -(-len(x) // count)
+    blocks = _blocks(x, size, "edge", count), _blocks(v, size, "constant", count)
+
+    @jax.checkpoint
+    def both(pair: Any) -> tuple[Array, Array]:
+        (rows, row_vectors), (columns, column_vectors) = pair
+        tile = kernel._block(rows, columns)
+        return _times(tile, column_vectors), _times(row_vectors.T, tile).T
+
+    @jax.checkpoint
+    def add(total: Array, offset: Array) -> tuple[Array, None]:
+        partners = tuple(jnp.roll(stack, -offset, axis=0) for stack in blocks)
+        ours, theirs = lax.map(both, (blocks, partners))
+        return total + ours + jnp.where(offset > 0, jnp.roll(theirs, offset, axis=0), 0), None
+
+    return lax.scan(add, jnp.zeros_like(blocks[1]), np.arange(count // 2 + 1, dtype=np.int32))[0]
+
+
+def _times(a: Array, b: Array) -> Array:
+    return jnp.matmul(a, b, precision=HIGHEST)
+
+
+def _blocks(rows: Array, size: int, mode: str, count: int | None = None) -> Array:
+    count = count or -(-len(rows) // size)
+    padding = [(0, count * size - len(rows))] + [(0, 0)] * (rows.ndim - 1)
+    return jnp.pad(rows, padding, mode).reshape(count, size, *rows.shape[1:])
+
+
+def _joined(blocks: Array, rows: int) -> Array:
+    return blocks.reshape(-1, *blocks.shape[2:])[:rows]

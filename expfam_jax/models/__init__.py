@@ -1,0 +1,4 @@
+"""Learners on kernels, as pure functions that return pytrees."""
+
+__all__: list[str] = [
+]
