@@ -1,0 +1,93 @@
+"""What the estimators share: parameters that reach into a kernel, precision and input checks."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, Self
+
+import jax
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from expfam_jax._core.arrays import as_numbers, require_finite, require_weights
+from expfam_jax.estimators._kernel_params import kernel_params, named_kernel, with_params
+from expfam_jax.kernels._function import as_kernel
+from expfam_jax.kernels._kernel import Kernel
+
+_FLOATS = [np.float64, np.float32]
+
+
+class KernelEstimator(BaseEstimator):
+    """The base of the estimators, whose constructors all set these four attributes."""
+
+    kernel: Any
+    gamma: Any
+    degree: Any
+    coef0: Any
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """The parameters; if `deep`, the kernel's fields too, as in `kernel__lengthscale`."""
+        params = super().get_params(deep)
+        if deep:
+            params |= dict(kernel_params(self.kernel, "kernel"))
+        return params
+
+    def set_params(self, **params: Any) -> Self:
+        """Set parameters. A name such as `kernel__lengthscale` swaps in a changed kernel."""
+        nested = {name: params.pop(name) for name in list(params) if name.startswith("kernel__")}
+        if nested:
+            params["kernel"] = with_params(params.get("kernel", self.kernel), "kernel", nested)
+        return super().set_params(**params)
+
+    def _resolve_kernel(self, x: np.ndarray) -> Kernel:
+        """The kernel that `kernel`, `gamma`, `degree` and `coef0` stand for on these points."""
+        if isinstance(self.kernel, str):
+            return named_kernel(self.kernel, self.gamma, self.degree, self.coef0, x)
+        if isinstance(self.kernel, type) or not callable(self.kernel):
+            raise TypeError(
+                "`kernel` must be a name such as 'rbf', a kernel such as `kernels.RBF(1.0)` or a "
+                f"function of two points, but it is {self.kernel!r}."
+            )
+        return as_kernel(self.kernel)
+
+    def _fit_input(self, x: Any, y: Any = "no_validation", **options: Any) -> Any:
+        """Return `x`, or `x` and `y` if that is given. float32 stays; the rest becomes float64."""
+        checked = validate_data(self, x, y, dtype=_FLOATS, ensure_all_finite=False, **options)
+        _require_finite(checked[0] if isinstance(checked, tuple) else checked)
+        return checked
+
+    def _new_input(self, x: Any, dtype: Any = None) -> np.ndarray:
+        """Check points to predict at. They are widened to `dtype` if that is wider."""
+        check_is_fitted(self)
+        x = validate_data(self, x, dtype=_FLOATS, ensure_all_finite=False, reset=False)
+        _require_finite(x)
+        return x if dtype is None else x.astype(np.promote_types(x.dtype, dtype), copy=False)
+
+
+@contextlib.contextmanager
+def precision_of(x: np.ndarray) -> Iterator[None]:
+    """Have JAX compute in the dtype of `x`, in this thread and for this block only."""
+    with jax.enable_x64(x.dtype == np.float64):
+        yield
+
+
+def to_numpy(tree: Any) -> Any:
+    """Swap JAX's arrays for NumPy's, which keep float64 outside `precision_of` and in a pickle."""
+    return jax.tree.map(lambda a: np.array(a) if isinstance(a, jax.Array) else a, tree)
+
+
+def sample_weights(sample_weight: Any, x: np.ndarray) -> np.ndarray | None:
+    """One checked weight per row of `x`, in its dtype, from a vector or a single number."""
+    if sample_weight is None:
+        return None
+    weights = np.asarray(as_numbers("sample_weight", sample_weight))
+    weights = np.array(weights if weights.ndim else np.full(len(x), weights), x.dtype)
+    require_weights("sample_weight", weights, len(x))
+    return weights
+
+
+def _require_finite(x: np.ndarray) -> None:
+    try:
+        require_finite("X", x)
+    except ValueError as error:
+        raise ValueError(f"Input X contains NaN or infinity. {error}") from None
