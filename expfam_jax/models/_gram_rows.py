@@ -1,0 +1,121 @@
+"""Parts of a Gram matrix for solvers that run on the host, from few compiled shapes."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from expfam_jax._core.arrays import is_traced
+from expfam_jax.kernels._gram import _gram, prepare
+from expfam_jax.kernels._kernel import Kernel
+from expfam_jax.kernels._matvec import _matvec
+
+# Every smaller set of points is padded to this, and shares one compiled tile.
+_SMALL = 256
+# A streamed product takes this many columns at a time.
+_COLUMNS = 128
+
+
+class Stored:
+    """A Gram matrix that is held whole."""
+
+    def __init__(self, matrix: np.ndarray) -> None:
+        self.matrix = matrix
+
+    def block(self, rows: np.ndarray) -> np.ndarray:
+        """K[rows, rows], for sorted and distinct rows."""
+        first, last = rows[0], rows[-1] + 1
+        if last - first == len(rows):
+            return self.matrix[first:last, first:last]
+        return self.matrix[np.ix_(rows, rows)]
+
+    def product(self, columns: np.ndarray, v: np.ndarray) -> np.ndarray:
+        """K[:, columns] @ v, by einsum, since BLAS's idle threads would spin against XLA's."""
+        return np.einsum("ij,i...->j...", self.matrix[columns], v)
+
+
+class Streamed:
+    """A Gram matrix whose entries are computed when they are needed."""
+
+    def __init__(self, kernel: Kernel, x: np.ndarray, size: int, block_size: int) -> None:
+        self._kernel, self._x, self._block_size = kernel, x, block_size
+        self._padded = jax.device_put(_repeated(x, size))
+
+    def block(self, rows: np.ndarray) -> np.ndarray:
+        return whole_gram(self._kernel, self._x[rows], self._block_size)
+
+    def product(self, columns: np.ndarray, v: np.ndarray) -> np.ndarray:
+        total = np.zeros((len(self._x), *v.shape[1:]))
+        for start in range(0, len(columns), _COLUMNS):
+            part = slice(start, start + _COLUMNS)
+            points = _repeated(self._x[columns[part]], _COLUMNS)
+            vectors = zero_padded(v[part], _COLUMNS).astype(points.dtype)
+            total += np.asarray(_matvec(self._kernel, self._padded, vectors, points))[: len(total)]
+        return _finite(total)
+
+
+def fits(x: np.ndarray, megabytes: float) -> bool:
+    """Whether to store the Gram matrix of x."""
+    return len(x) <= _SMALL or len(x) ** 2 * x.itemsize <= megabytes * 2**20
+
+
+def whole_gram(kernel: Kernel, x: np.ndarray, size: int | None = None) -> np.ndarray:
+    size = size or padded_size(len(x))
+    points = _repeated(x, size)
+    matrix = np.asarray(_gram(kernel, points, points if size == _SMALL else None))
+    matrix = _finite(matrix[: len(x), : len(x)])
+    if not kernel._symmetric:
+        corner = matrix[:_SMALL, :_SMALL]
+        if np.abs(corner - corner.T).max() > 1e-3 * np.abs(corner).max():
+            raise ValueError("`k` must be symmetric, but k(a, b) and k(b, a) differ on `x`.")
+    return matrix
+
+
+def expansion(kernel: Kernel, points: Any, coefficients: Any, bias: Any, x: Any) -> Any:
+    """gram(kernel, x, points) @ coefficients + bias, for a user's x; in NumPy unless traced."""
+    if np.shape(x)[1:] != points.shape[1:] or not np.ndim(x):
+        raise ValueError(
+            f"`x` must have one row per point and the columns of the training points, whose shape "
+            f"ends in {points.shape[1:]}, but has shape {np.shape(x)}."
+        )
+    kernel, x, points = prepare(kernel, x, points)
+    if is_traced(kernel, x, points, coefficients, bias):
+        return _matvec(kernel, x, coefficients.astype(x.dtype), points) + bias.astype(x.dtype)
+    rows, columns = (_repeated(np.asarray(p), padded_size(len(p))) for p in (x, points))
+    vectors = zero_padded(np.asarray(coefficients, x.dtype), len(columns))
+    with jax.core.eval_context():  # concrete arguments may be constants of a traced function
+        if len(columns) == _SMALL and len(rows) <= 4 * _SMALL:
+            tiles = [
+                _gram(kernel, _repeated(rows[i : i + _SMALL], _SMALL), columns)
+                for i in range(0, len(x), _SMALL)
+            ]
+            scores = np.einsum("ij,j...->i...", np.concatenate(tiles), vectors)
+        else:
+            scores = np.asarray(_matvec(kernel, rows, vectors, columns))
+    return _finite(scores[: len(x)]) + np.asarray(bias, x.dtype)
+
+
+def padded_size(n: int) -> int:
+    """n rounded up to two significant digits, or to one below 1,000."""
+    unit = 10 ** max(2, len(str(n)) - 2)
+    return _SMALL if n <= _SMALL else -(-n // unit) * unit
+
+
+def zero_padded(v: np.ndarray, size: int) -> np.ndarray:
+    padded = np.zeros((size, *v.shape[1:]), v.dtype)
+    padded[: len(v)] = v
+    return padded
+
+
+def _repeated(x: np.ndarray, size: int) -> np.ndarray:
+    """Padding with the points themselves stays inside any kernel's domain."""
+    return x if len(x) == size else x[np.arange(size) % len(x)]
+
+
+def _finite(values: np.ndarray) -> np.ndarray:
+    if not np.isfinite(values).all():
+        raise ValueError(
+            "The kernel is infinite or NaN on some points of `x`. Rescale the points, and check "
+            "that they lie in the kernel's domain; `kernels.gram` shows the entries at fault."
+        )
+    return values

@@ -1,0 +1,266 @@
+"""The support vector classifier: one two-class machine for each pair of classes."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from expfam_jax._core.arrays import as_numbers, require, require_weights
+from expfam_jax._core.errors import Status, warn
+from expfam_jax._core.memory import require_room
+from expfam_jax._core.progress import Progress
+from expfam_jax._core.pytree import Pytree
+from expfam_jax.kernels._gram import prepare
+from expfam_jax.kernels._kernel import Kernel
+from expfam_jax.models._gram_rows import Stored, Streamed, expansion, fits, padded_size, whole_gram
+from expfam_jax.models._labels import encode, require_concrete, require_positive
+from expfam_jax.models._smo import WORKING_SET, Dual, solve_dual
+
+
+class SVM(Pytree):
+    """A fitted support vector classifier.
+
+    The pairs of classes run (0, 1), (0, 2), ..., (1, 2), ... As in scikit-learn, a positive score
+    favours a pair's first class, but the second if there are only two classes.
+
+    Attributes:
+        kernel: The kernel.
+        classes: The labels, sorted.
+        support: The rows of the training points that are support vectors, class by class.
+        support_vectors: Those points.
+        coefficients: yα, of shape (support vectors, pairs).
+        intercept: Each pair's bias.
+        duality_gap: Each pair's primal objective less its dual, which bounds the error of both.
+        steps: Each pair's number of SMO steps.
+        status: `Status.OK` if every pair converged, else `MAX_STEPS` or `STALLED`.
+    """
+
+    kernel: Kernel
+    classes: Any
+    support: Any
+    support_vectors: Any
+    coefficients: Any
+    intercept: Any
+    duality_gap: Any
+    steps: Any
+    status: Any
+
+    @property
+    def ok(self) -> Any:
+        """Whether every pair converged."""
+        return self.status == Status.OK
+
+    def decision_function(self, x: Any) -> Array:
+        """The scores, of shape (n, pairs), or (n,) for two classes."""
+        scores = self._scores(x)
+        return jnp.asarray(scores[:, 0] if len(self.classes) == 2 else scores)
+
+    def predict(self, x: Any) -> Array:
+        """The class that wins the most pairs; the first of them in a tie."""
+        return jnp.asarray(self.classes)[self._votes(self._scores(x)).argmax(axis=1)]
+
+    def _scores(self, x: Any) -> Any:
+        return expansion(self.kernel, self.support_vectors, self.coefficients, self.intercept, x)
+
+    def _votes(self, scores: Any) -> Any:
+        first_wins = scores < 0 if len(self.classes) == 2 else scores > 0
+        first, second = np.eye(len(self.classes), dtype=np.int32)[self._pairs()]
+        return first_wins @ first + ~first_wins @ second
+
+    def _pairs(self) -> np.ndarray:
+        return np.array(np.triu_indices(len(self.classes), 1))
+
+
+def svm(
+    k: Callable[[Array, Array], Any],
+    x: Any,
+    y: Any,
+    *,
+    C: float = 1.0,
+    sample_weight: Any = None,
+    class_weight: Mapping[Any, float] | str | None = None,
+    tol: float = 1e-3,
+    max_steps: int | None = None,
+    cache_size: float = 200,
+    progress: bool = False,
+) -> SVM:
+    """Fit a soft-margin support vector classifier with a bias, one against one.
+
+    It warns, and `ok` is False, if a pair of classes did not converge. The fit cannot be traced,
+    but the result's methods can.
+
+    Args:
+        k: A kernel, or a symmetric function of two points.
+        x: Points, of shape (n, d) or (n,).
+        y: Their labels, as whole numbers.
+        C: The cost of a unit of hinge loss.
+        sample_weight: A factor on `C` for each point. Zero leaves the point out.
+        class_weight: A factor on `C` by label, 1 for those not named; or "balanced", for factors
+            inverse to the classes' numbers of rows.
+        tol: The largest violation of the optimality conditions, in units of the margin.
+        max_steps: The limit on SMO steps for each pair; by default a million, or 200 a point if
+            that is more.
+        cache_size: The largest Gram matrix to store, in MiB. A larger one is never formed.
+        progress: Report on stderr.
+
+    Raises:
+        ValueError: An argument is outside its domain, fewer than two classes have any weight, or
+            the kernel is not finite on the points.
+    """
+    require_concrete("svm", k, x, y, C, sample_weight, tol)
+    kernel, points, _ = prepare(k, x)
+    classes, codes = encode(y, len(points))
+    factors = class_factors(class_weight, classes, codes)
+    cost = costs(C, sample_weight, factors[codes], points.dtype)
+    model = fit_svm(
+        kernel, np.asarray(points), classes, codes, cost, tol, max_steps, cache_size, progress
+    )
+    if not model.ok:
+        warn(svm_failure(model, "max_steps"), RuntimeWarning)
+    return jax.device_put(model)
+
+
+def class_factors(class_weight: Any, classes: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    if class_weight is None:
+        return np.ones(len(classes))
+    if isinstance(class_weight, str) and class_weight == "balanced":
+        return len(codes) / (len(classes) * np.bincount(codes))
+    if not isinstance(class_weight, Mapping):
+        raise ValueError(
+            f'`class_weight` must be a dict by label, "balanced" or None, not {class_weight!r}.'
+        )
+    labels = classes.tolist()
+    if unknown := [label for label in class_weight if label not in labels]:
+        raise ValueError(f"`class_weight` names {unknown}, but the classes of `y` are {labels}.")
+    return np.array([class_weight.get(label, 1) for label in labels], np.float64)
+
+
+def costs(C: Any, sample_weight: Any, factors: np.ndarray, dtype: Any) -> np.ndarray:
+    """Each point's bound on α."""
+    require_positive("C", C)
+    if not np.all(np.isfinite(factors) & (factors >= 0)):
+        raise ValueError(f"`class_weight` must be finite and not negative: {np.unique(factors)}.")
+    cost = float(C) * factors
+    if sample_weight is not None:
+        weights = as_numbers("sample_weight", sample_weight)
+        require_weights("sample_weight", weights, len(cost))
+        cost = cost * np.asarray(weights)
+    least = float(np.finfo(dtype).tiny / np.finfo(dtype).eps)
+    within = (cost.max() == 0) | (least < cost.max() < 1 / least)
+    require("C", within, f"suit {np.dtype(dtype)} when weighted", cost.max(), "Rescale it.")
+    # XLA would flush such a bound to zero; the point's α could not have mattered.
+    return np.where(cost < np.finfo(dtype).tiny, 0, cost)
+
+
+def fit_svm(
+    kernel: Kernel,
+    x: np.ndarray,
+    classes: np.ndarray,
+    codes: np.ndarray,
+    cost: np.ndarray,
+    tol: float,
+    max_steps: int | None,
+    cache_size: float,
+    progress: bool,
+) -> SVM:
+    """`svm` for checked data, with NumPy arrays in the result and no warning."""
+    require_positive("tol", tol)
+    require_positive("cache_size", cache_size)
+    max_steps = max(10**6, 200 * len(x)) if max_steps is None else max_steps
+    require_positive("max_steps", max_steps, whole=True)
+    order = np.argsort(codes, kind="stable")
+    order = order[cost[order] > 0]
+    x, codes, cost = x[order], codes[order], cost[order]
+    if len(np.unique(codes)) < 2:
+        raise ValueError(
+            "At most one class has any weight. Give points of at least two classes a positive "
+            "`sample_weight` and `class_weight`."
+        )
+    pairs = len(classes) * (len(classes) - 1) // 2
+    solved, used = [], np.zeros(len(x), bool)
+    with Progress("SVM", progress) as line:
+
+        def report(pair: int, steps: int, violation: float) -> None:
+            line.update(f"pair {pair} of {pairs}, step {steps:,}, violation {violation:.2g}")
+
+        problems = _problems(kernel, x, np.bincount(codes, minlength=len(classes)), cache_size)
+        for pair, (rows, y, gram, diagonal) in enumerate(problems, 1):
+            y = -y if pairs == 1 else y
+            if gram is None:  # a class without weight loses outright
+                dual = Dual(np.zeros(len(y)), y[0] if len(y) else 0.0, 0.0, 0, Status.OK)
+            else:
+                tell = functools.partial(report, pair)
+                dual = solve_dual(gram, y, cost[rows], diagonal, float(tol), max_steps, tell)
+            active = dual.beta != 0
+            used[rows[active]] = True
+            solved.append((rows[active], dual._replace(beta=dual.beta[active])))
+
+    used[0] |= not used.any()  # with a huge `tol` nothing moves, and a model needs a point
+    shape = int(used.sum()), pairs
+    require_room("The SVM's coefficients", shape, x.dtype, "Use fewer classes.", 2)
+    coefficients, position = np.zeros(shape, x.dtype), np.cumsum(used) - 1
+    for pair, (rows, dual) in enumerate(solved):
+        coefficients[position[rows], pair] = dual.beta
+    _, bias, gap, steps, status = zip(*(dual for _, dual in solved), strict=True)
+    return SVM(
+        kernel=kernel,
+        classes=classes,
+        support=order[used].astype(np.int32),
+        support_vectors=x[used],
+        coefficients=coefficients,
+        intercept=np.array(bias, x.dtype),
+        duality_gap=np.array(gap, x.dtype),
+        steps=np.array(steps, np.int32),
+        status=np.int32(max(status)),
+    )
+
+
+def svm_failure(model: SVM, limit_name: str) -> str:
+    if model.status == Status.MAX_STEPS:
+        cause = f"in {model.steps.max():,} steps. Standardise the features, lower `C`"
+        return f"The SVM did not converge {cause} or raise `{limit_name}`."
+    dtype = model.support_vectors.dtype
+    wider = "use float64, " if dtype == np.float32 else ""
+    return (
+        f"The SVM did not converge: rounding in {dtype} blurs its scores by more than `tol`. "
+        f"Standardise the features, {wider}lower `C` or raise `tol`."
+    )
+
+
+def _problems(
+    kernel: Kernel, x: np.ndarray, counts: np.ndarray, cache_size: float
+) -> Iterator[tuple[np.ndarray, np.ndarray, Stored | Streamed | None, np.ndarray]]:
+    """Each pair's rows, labels, Gram matrix and its diagonal, for points sorted by class."""
+    shared = whole_gram(kernel, x) if fits(x, cache_size) else None
+    diagonal = np.asarray(_diagonal(kernel, x)) if shared is None else shared.diagonal()
+    largest = padded_size(int(np.sort(counts)[-2:].sum()))
+    spans = [slice(end - n, end) for end, n in zip(np.cumsum(counts), counts, strict=True)]
+    for a, b in itertools.combinations(spans, 2):
+        rows = np.r_[a, b]
+        y = np.where(rows < a.stop, 1.0, -1.0)
+        # Pairs share one compiled size, or a half or a quarter of it if they are much smaller.
+        size = largest
+        while size // 2 >= max(len(rows), WORKING_SET):
+            size //= 2
+        gram: Stored | Streamed | None
+        if a.start == a.stop or b.start == b.stop:
+            gram = None
+        elif shared is not None and a.stop == b.start:
+            gram = Stored(shared[a.start : b.stop, a.start : b.stop])
+        elif shared is not None:
+            gram = Stored(np.block([[shared[i, j] for j in (a, b)] for i in (a, b)]))
+        elif fits(points := x[rows], cache_size):
+            gram = Stored(whole_gram(kernel, points, size))
+        else:
+            gram = Streamed(kernel, points, size, WORKING_SET)
+        yield rows, y, gram, diagonal[rows]
+
+
+@jax.jit
+def _diagonal(kernel: Kernel, x: Array) -> Array:
+    return kernel._diagonal(x)
