@@ -1,21 +1,54 @@
 """Kernels as functions of two points, their Gram matrices, and a check of definiteness."""
 
-from expfam_jax.kernels._dot_product import Linear, Polynomial
+from expfam_jax.kernels._algebra import Constant, from_features
+from expfam_jax.kernels._centring import gram_centred_on_feature_mean, kernel_centred_on_point
+from expfam_jax.kernels._counterexample import Counterexample, find_counterexample
+from expfam_jax.kernels._dot_product import Cosine, Linear, Polynomial, Sigmoid
+from expfam_jax.kernels._features import (
+    FeatureMap,
+    polynomial_features,
+    random_fourier_features,
+    sample_features,
+)
+from expfam_jax.kernels._featurewise import ChiSquared, Laplacian, Periodic
+from expfam_jax.kernels._function import from_function
 from expfam_jax.kernels._gram import gram
+from expfam_jax.kernels._kernel import Kernel
 from expfam_jax.kernels._matvec import matvec
+from expfam_jax.kernels._median import median_lengthscale
+from expfam_jax.kernels._nystrom import nystrom
 from expfam_jax.kernels._psd import PSDReport, check_psd
 from expfam_jax.kernels._stationary import RBF, Matern12, Matern32, Matern52, RationalQuadratic
 
 __all__ = [
     "RBF",
+    "ChiSquared",
+    "Constant",
+    "Cosine",
+    "Counterexample",
+    "FeatureMap",
+    "Kernel",
+    "Laplacian",
     "Linear",
     "Matern12",
     "Matern32",
     "Matern52",
     "PSDReport",
+    "Periodic",
     "Polynomial",
     "RationalQuadratic",
+    "Sigmoid",
     "check_psd",
+    "find_counterexample",
+    "from_features",
+    "from_function",
     "gram",
+    "gram_centred_on_feature_mean",
+    "kernel_centred_on_point",
     "matvec",
+    "median_lengthscale",
+    "nystrom",
+    "polynomial_features",
+    "random_fourier_features",
+    "sample_features",
 ]

@@ -5,19 +5,30 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from expfam_jax._core.arrays import HIGHEST, as_numbers, is_traced
+from expfam_jax._core.arrays import HIGHEST
 from expfam_jax._core.pytree import static
-from expfam_jax.kernels._kernel import Domain, Kernel
+from expfam_jax.kernels._kernel import Domain, Kernel, whole_number
 
 
-class Linear(Kernel):
-    """k(x, y) = xᵀy."""
+class DotProduct(Kernel):
+    """A function, `_profile`, of xᵀy. `vmap` turns its pairs into one matrix product."""
+
+    def _profile(self, product: jax.Array) -> jax.Array:
+        return product
+
+    @property
+    def _lean(self) -> bool:
+        return True
 
     def _pair(self, x: jax.Array, y: jax.Array) -> jax.Array:
-        return jnp.dot(x, y, precision=HIGHEST)
+        return self._profile(jnp.dot(x, y, precision=HIGHEST))
 
 
-class Polynomial(Kernel):
+class Linear(DotProduct):
+    """k(x, y) = xᵀy."""
+
+
+class Polynomial(DotProduct):
     """k(x, y) = (scale · xᵀy + offset) ** degree.
 
     Args:
@@ -37,13 +48,46 @@ class Polynomial(Kernel):
     _domains: ClassVar = (Domain("scale"), Domain("offset", zero=True))
 
     def __init__(self, degree: int = 2, *, scale: Any = 1.0, offset: Any = 1.0) -> None:
-        if is_traced(degree):
-            raise TypeError("`degree` cannot be traced. Pass a Python integer, or mark it static.")
-        number = as_numbers("degree", degree)
-        if number.ndim or not (float(number).is_integer() and float(number) >= 1):
-            raise ValueError(f"`degree` must be a whole number of at least 1, but it is {degree}.")
-        self._set(degree=int(degree))
+        self._set(degree=whole_number("degree", degree))
         self._store(scale=scale, offset=offset)
 
+    def _profile(self, product: jax.Array) -> jax.Array:
+        return (self.scale * product + self.offset) ** self.degree
+
+
+class Sigmoid(DotProduct):
+    """k(x, y) = tanh(scale · xᵀy + offset). It is not positive semidefinite.
+
+    Args:
+        scale: Positive; scikit-learn's `gamma`.
+        offset: Of either sign; scikit-learn's `coef0`.
+    """
+
+    scale: Any
+    offset: Any
+
+    _domains: ClassVar = (Domain("scale"), Domain("offset", signed=True))
+
+    def __init__(self, *, scale: Any = 1.0, offset: Any = 1.0) -> None:
+        self._store(scale=scale, offset=offset)
+
+    def _profile(self, product: jax.Array) -> jax.Array:
+        return jnp.tanh(self.scale * product + self.offset)
+
+
+class Cosine(DotProduct):
+    """k(x, y) = xᵀy / (‖x‖ ‖y‖), and 0 if either point is zero, as in scikit-learn."""
+
     def _pair(self, x: jax.Array, y: jax.Array) -> jax.Array:
-        return (self.scale * jnp.dot(x, y, precision=HIGHEST) + self.offset) ** self.degree
+        return super()._pair(_direction(x), _direction(y))
+
+    def _diagonal(self, x: jax.Array) -> jax.Array:
+        return (x != 0).reshape(len(x), -1).any(axis=1).astype(x.dtype)
+
+
+def _direction(x: jax.Array) -> jax.Array:
+    # Shrink or stretch first, so that the squares neither overflow nor vanish.
+    largest = jnp.minimum(abs(jax.lax.stop_gradient(x)).max(), jnp.finfo(x.dtype).max / 16)
+    nonzero = largest != 0
+    x = jnp.where(nonzero, x / jnp.where(nonzero, largest, 1), 0)
+    return x / jnp.sqrt(jnp.where(nonzero, jnp.sum(x * x), 1))

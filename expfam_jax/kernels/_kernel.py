@@ -1,5 +1,6 @@
 """What a kernel is: a pytree that scores two points and knows its hyperparameters' domain."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
@@ -18,12 +19,13 @@ class Domain(NamedTuple):
     name: str
     zero: bool = False
     per_feature: bool = False
+    signed: bool = False
 
     def limits(self, dtype: Any) -> tuple[float, float]:
         # XLA flushes subnormal numbers to zero; inside these limits that costs less than eps.
         info = np.finfo(dtype)
         least = float(info.tiny / info.eps)
-        return 0.0 if self.zero else least, 1 / least
+        return -1 / least if self.signed else 0.0 if self.zero else least, 1 / least
 
     def contains(self, value: Any, dtype: Any) -> Any:
         low, high = self.limits(dtype)
@@ -45,22 +47,26 @@ class Domain(NamedTuple):
         if is_traced(value):
             return
         wide = np.asarray(value, np.float64)
-        signed = np.isfinite(wide) & (wide >= 0 if self.zero else wide > 0)
-        must = "be finite and not negative" if self.zero else "be finite and positive"
-        require(name, signed, must, value, "If it is being trained, train its logarithm.")
+        if not self.signed:
+            good = np.isfinite(wide) & (wide >= 0 if self.zero else wide > 0)
+            must = "be finite and not negative" if self.zero else "be finite and positive"
+            require(name, good, must, value, "If it is being trained, train its logarithm.")
         low, high = self.limits(dtype)
         must = f"lie between {low:.3g} and {high:.3g} in {np.dtype(dtype)}"
         require(name, self.contains(wide, dtype), must, value, "Rescale the points.")
 
 
 class Kernel(Pytree):
-    """The base of the kernels.
+    """The type of every kernel. To make your own, use `from_function` or `from_features`.
 
-    A subclass defines `_pair` and lists its `_domains`. It may replace `_block` with a faster
-    form, for which `_pair` stays the definition.
+    `+` and `*` join a kernel to another, to a plain function of two points, or to a number that
+    is not negative, which becomes a trainable `Constant`. `**` raises it to a whole power.
     """
 
+    # A subclass defines `_pair` and lists its `_domains`. It may replace `_block` with a faster
+    # form, for which `_pair` stays the definition.
     _domains: ClassVar[tuple[Domain, ...]] = ()
+    __array_ufunc__: ClassVar = None  # so that NumPy leaves `array * kernel` to the kernel
 
     def __call__(self, x: Any, y: Any) -> jax.Array:
         """Score two points, each a number or a vector of features.
@@ -70,11 +76,44 @@ class Kernel(Pytree):
                 outside its domain. A bad value that is traced gives NaN instead.
         """
         x, y = as_point_pair(x, y)
-        return _score(self._prepared(x.size, x.dtype), x, y)
+        kernel = self._prepared(x.size, x.dtype)
+        for name, point in (("x", x), ("y", y)):
+            if not is_traced(point):
+                kernel._check_cast(name, np.asarray(point)[None], x.dtype)
+        return _score(kernel, x, y)
+
+    def __add__(self, other: Any) -> "Kernel":
+        return _algebra().Sum(self, other)
+
+    def __radd__(self, other: Any) -> "Kernel":
+        # The zero that `sum` starts from must not become a leaf, which training would push below 0.
+        return self if type(other) is int and other == 0 else _algebra().Sum(other, self)
+
+    def __mul__(self, other: Any) -> "Kernel":
+        return _algebra().Product(self, other)
+
+    def __rmul__(self, other: Any) -> "Kernel":
+        return _algebra().Product(other, self)
+
+    def __pow__(self, exponent: int) -> "Kernel":
+        return _algebra().Power(self, exponent)
+
+    def on_columns(self, columns: Any) -> "Kernel":
+        """The kernel k(x[columns], y[columns]), for one index or a sequence of them."""
+        return _algebra().Columns(self, columns)
+
+    def on_transformed(self, transform: Callable[[jax.Array], Any]) -> "Kernel":
+        """The kernel k(transform(x), transform(y)).
+
+        Args:
+            transform: Takes one point to a number or a vector, and can be traced by JAX. If it is
+                a pytree, its arrays and floats are leaves of the new kernel.
+        """
+        return _algebra().Transformed(self, transform)
 
     def _pair(self, x: jax.Array, y: jax.Array) -> jax.Array:
         """k(x, y), unchecked, for two points of shape () or (d,)."""
-        raise NotImplementedError
+        raise NotImplementedError("To make a kernel of your own, use `kernels.from_function`.")
 
     def _block(self, x: jax.Array, y: jax.Array) -> jax.Array:
         """k(x[i], y[j]) for every i and j."""
@@ -107,9 +146,9 @@ class Kernel(Pytree):
             self._set(**{domain.name: value})
 
     def _check_cast(self, name: str, points: Any, dtype: Any) -> None:
-        """Warn if casting the user's points to `dtype` loses what this kernel resolves."""
+        """Refuse points outside this kernel's domain, and warn if a cast to `dtype` blurs them."""
 
-    def _prepared(self, features: int, dtype: Any) -> Self:
+    def _prepared(self, features: int | None, dtype: Any) -> Self:
         """This kernel in the points' dtype, checked again since an optimiser skips `__init__`."""
         cast = {}
         for domain in self._domains:
@@ -125,6 +164,22 @@ class Kernel(Pytree):
             value = getattr(self, domain.name)
             ok &= domain.contains(value, value.dtype).all()
         return ok
+
+
+def _algebra() -> Any:
+    from expfam_jax.kernels import _algebra as module  # late, since its classes are kernels
+
+    return module
+
+
+def whole_number(name: str, value: Any) -> int:
+    """Check a count that decides shapes or structure."""
+    if is_traced(value):
+        raise TypeError(f"`{name}` cannot be traced. Pass a Python integer, or mark it static.")
+    number = as_numbers(name, value)
+    if number.ndim or not (float(number).is_integer() and float(number) >= 1):
+        raise ValueError(f"`{name}` must be a whole number of at least 1, but it is {value}.")
+    return int(value)
 
 
 def checked_block(kernel: Kernel, x: jax.Array, y: jax.Array) -> jax.Array:

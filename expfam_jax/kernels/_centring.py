@@ -1,0 +1,124 @@
+"""Two ways to move the origin of feature space: to the mean of φ, or to the image of a point."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from expfam_jax._core.arrays import as_float, as_numbers, require_finite
+from expfam_jax._core.memory import require_room
+from expfam_jax.kernels._algebra import Unary
+from expfam_jax.kernels._dot_product import Linear
+from expfam_jax.kernels._function import as_kernel
+from expfam_jax.kernels._gram import _gram, prepare
+from expfam_jax.kernels._kernel import Kernel
+from expfam_jax.kernels._matvec import _matvec
+from expfam_jax.kernels._points import as_point_sets
+
+
+def gram_centred_on_feature_mean(k: Callable[[Array, Array], Any], x: Any, y: Any = None) -> Array:
+    """The matrix of (φ(a) − μ)ᵀ(φ(b) − μ), where μ is the mean of φ over the points `x`.
+
+    This is the centring of kernel PCA and of scikit-learn's `KernelCenterer`.
+
+    Args:
+        k: A kernel, or any function of two points.
+        x: The n points that define μ. They are the columns, b.
+        y: New points for the rows, a, so that the result has shape (len(y), n); by default `x`.
+
+    Raises:
+        ValueError, TypeError, MemoryError: As for `gram`.
+    """
+    kernel, x, y = prepare(k, x, y)
+    shape, cure = (len(x if y is None else y), len(x)), "Centre the vectors of `matvec` instead."
+    require_room("The centred Gram matrix", shape, x.dtype, cure, copies=2)
+    return _centred_gram(kernel, x, y)
+
+
+@jax.jit
+def _centred_gram(kernel: Kernel, x: Array, y: Array | None) -> Array:
+    if isinstance(kernel, Linear):  # moving the points first cancels no digits
+        origin = jax.lax.stop_gradient(x.mean(axis=0))
+        x, y = x - origin, None if y is None else y - origin
+    if y is None:
+        matrix = _gram(kernel, x, None)
+        rows = matrix.mean(axis=1)
+        columns = rows if kernel._symmetric else matrix.mean(axis=0)
+    else:
+        matrix, share = _gram(kernel, y, x), jnp.full(len(x), 1 / len(x), x.dtype)
+        rows, times = matrix.mean(axis=1), functools.partial(_matvec, kernel, x, y=None)
+        columns = (
+            times(share) if kernel._symmetric else jax.linear_transpose(times, share)(share)[0]
+        )
+    return matrix - (rows[:, None] + columns) + columns.mean()
+
+
+class PointCentred(Unary):
+    """(φ(x) − φ(point))ᵀ(φ(y) − φ(point))."""
+
+    point: Any
+
+    def _pair(self, x: Array, y: Array) -> Array:
+        k, p = self.kernel._pair, self.point.reshape(x.shape)
+        if isinstance(self.kernel, Linear):  # moving the points first cancels no digits
+            return k(x - p, y - p)
+        return (k(x, y) + k(p, p)) - (k(x, p) + k(p, y))
+
+    def _block(self, x: Array, y: Array) -> Array:
+        k, p = self.kernel._block, self.point.reshape(1, *x.shape[1:])
+        if isinstance(self.kernel, Linear):
+            return k(x - p, y - p)
+        return (k(x, y) + self.kernel._diagonal(p)) - (k(x, p) + k(p, y))
+
+    def _diagonal(self, x: Array) -> Array:
+        return jax.vmap(self._pair)(x, x)
+
+    def _prepared(self, features: int | None, dtype: Any) -> Self:
+        point = as_float("point", self.point, dtype, advice=None)
+        if features not in (None, point.size):
+            raise ValueError(
+                f"`point` has {point.size} features, but the points have {features}. "
+                "Centre on a point with the same columns."
+            )
+        require_finite("point", point)
+        prepared = super()._prepared(features, dtype)._replace(point=point)
+        prepared.kernel._check_cast("point", self.point[None], dtype)
+        return prepared
+
+    def _in_domain(self) -> Array:
+        return self.kernel._in_domain() & jnp.isfinite(self.point).all()
+
+
+def kernel_centred_on_point(
+    k: Callable[[Array, Array], Any], x: Any = None, *, point: Any = None
+) -> Kernel:
+    """The kernel (φ(a) − φ(p))ᵀ(φ(b) − φ(p)) = k(a, b) − k(a, p) − k(p, b) + k(p, p).
+
+    The image of the mean is not the mean of the images, unless φ is linear. For that, see
+    `gram_centred_on_feature_mean`.
+
+    Args:
+        k: A kernel, or any function of two points.
+        x: Points whose mean is p.
+        point: p itself, in place of `x`. Either way it is a leaf of the result, `.point`.
+
+    Raises:
+        ValueError: Both or neither of `x` and `point` are given, or one is misshapen or not finite.
+    """
+    if (x is None) == (point is None):
+        raise ValueError("Give either `x`, to centre on its mean, or `point`, but not both.")
+    if point is None:
+        points = as_point_sets(x, None)[0]
+        point = points[0] + (points - points[0]).mean(axis=0)
+    point = as_numbers("point", point)
+    if point.ndim > 1 or not point.size:
+        raise ValueError(
+            f"`point` must be a number or a vector, but has shape {point.shape}. To centre on the "
+            "mean of several points, pass them as `x`."
+        )
+    require_finite("point", point)
+    point = as_float("point", point) if isinstance(point, Array) else point.astype(float)
+    return PointCentred(as_kernel(k), point)
