@@ -22,7 +22,7 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):
 
     def _labelled_input(self, x: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
         """The points and each one's position in `classes_`, which this sets."""
-        vars(self).pop("_model", None)  # a failed fit must not pair old scores with new classes
+        self.__dict__.pop("_model", None)  # a failed fit must not pair old scores with new classes
         x, y = self._fit_input(x, y)
         check_classification_targets(y)
         self.classes_, codes = np.unique(y, return_inverse=True)

@@ -11,7 +11,7 @@ from expfam_jax.estimators._base import precision_of
 from expfam_jax.estimators._classifier import KernelClassifier
 from expfam_jax.kernels._gram import prepare
 from expfam_jax.models._labels import require_positive
-from expfam_jax.models._perceptron import Perceptron, fit_perceptron, perceptron_failure
+from expfam_jax.models._perceptron import PerceptronFit, fit_perceptron, perceptron_failure
 
 
 class KernelPerceptron(KernelClassifier):
@@ -67,9 +67,9 @@ class KernelPerceptron(KernelClassifier):
             check_random_state(self.random_state).shuffle(order)
         with precision_of(x):
             kernel = self._resolve_kernel(x)
-            data = x[order], np.arange(len(self.classes_)), codes[order]
+            cast, classes = prepare(kernel, x)[0], np.arange(len(self.classes_))
             options = self.fit_intercept, self.max_iter, self.cache_size, bool(self.verbose)
-            model = fit_perceptron(prepare(kernel, x)[0], *data, *options)
+            model = fit_perceptron(cast, x[order], classes, codes[order], *options)
         self._keep(model, kernel)
         self.support_, self.support_vectors_ = order[model.support], model.support_vectors
         self.dual_coef_, self.intercept_ = model.coefficients.T, model.intercept
@@ -80,9 +80,9 @@ class KernelPerceptron(KernelClassifier):
 
     def decision_function(self, X: Any) -> np.ndarray:
         """The scores, of shape (n, classes); for two classes (n,), positive for the second."""
-        return self._apply(Perceptron._scores, X)
+        return self._apply(PerceptronFit._scores, X)
 
     def predict(self, X: Any) -> np.ndarray:
         """The class with the highest score."""
-        winners = self._apply(Perceptron._winners, X)
+        winners = self._apply(PerceptronFit._winners, X)
         return self.classes_[winners]

@@ -12,7 +12,7 @@ from expfam_jax.estimators._classifier import KernelClassifier
 from expfam_jax.kernels._dot_product import Linear
 from expfam_jax.kernels._gram import prepare
 from expfam_jax.models._labels import require_positive
-from expfam_jax.models._svm import SVM, costs, fit_svm, svm_failure
+from expfam_jax.models._svm import SVMFit, costs, fit_svm, svm_failure
 
 
 class SVC(KernelClassifier):
@@ -106,7 +106,7 @@ class SVC(KernelClassifier):
     def decision_function(self, X: Any) -> np.ndarray:
         """Scores: (n,) for two classes, else (n, pairs) for "ovo" or (n, classes) for "ovr"."""
         self._check_shape()
-        scores = self._apply(SVM._scores, X)
+        scores = self._apply(SVMFit._scores, X)
         if len(self.classes_) == 2:
             return scores[:, 0]
         if self.decision_function_shape == "ovo":

@@ -20,7 +20,7 @@ from expfam_jax.models._labels import encode, require_concrete, require_positive
 _BLOCK = 256
 
 
-class Perceptron(Pytree):
+class PerceptronFit(Pytree):
     """A fitted kernel perceptron: one machine for two classes, else one for each against the rest.
 
     Attributes:
@@ -76,7 +76,7 @@ def perceptron(
     max_epochs: int = 1000,
     cache_size: float = 200,
     progress: bool = False,
-) -> Perceptron:
+) -> PerceptronFit:
     """Fit a kernel perceptron, visiting the points in the order given.
 
     If it has not separated the classes after `max_epochs`, it warns, `ok` is False, and each
@@ -116,7 +116,7 @@ def fit_perceptron(
     max_epochs: int,
     cache_size: float,
     progress: bool,
-) -> Perceptron:
+) -> PerceptronFit:
     """`perceptron` for checked data, with NumPy arrays in the result and no warning."""
     require_positive("max_epochs", max_epochs, whole=True)
     require_positive("cache_size", cache_size)
@@ -146,7 +146,7 @@ def fit_perceptron(
             best[:, better], fewest[better] = counts[:, better], errors[better]
             line.update(f"epoch {epoch:,}, {errors.sum():,} errors")
     support = np.flatnonzero(best.any(axis=1))
-    return Perceptron(
+    return PerceptronFit(
         kernel=kernel,
         classes=classes,
         support=support.astype(np.int32),
@@ -159,7 +159,7 @@ def fit_perceptron(
     )
 
 
-def perceptron_failure(model: Perceptron, limit_name: str) -> str:
+def perceptron_failure(model: PerceptronFit, limit_name: str) -> str:
     return (
         f"The perceptron did not converge: its best of {model.epochs:,} epochs left "
         f"{model.errors.sum():,} errors. The classes may not be separable with this kernel. "

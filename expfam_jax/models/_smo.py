@@ -149,5 +149,5 @@ def _smo(gram: Array, vectors: Array, target: Array, limit: Array) -> tuple[Arra
         return (jnp.max(excess) >= target) & (at(move, i) < at(up, i)) & (count < limit)
 
     still = jnp.zeros_like(start)
-    end = lax.while_loop(unfinished, step, (still, start, *survey(still, start), np.int32(0)))
+    end = lax.while_loop(unfinished, step, (still, start, *survey(still, start), jnp.int32(0)))
     return end[0], end[-1]

@@ -22,7 +22,7 @@ from expfam_jax.models._labels import encode, require_concrete, require_positive
 from expfam_jax.models._smo import WORKING_SET, Dual, solve_dual
 
 
-class SVM(Pytree):
+class SVMFit(Pytree):
     """A fitted support vector classifier.
 
     The pairs of classes run (0, 1), (0, 2), ..., (1, 2), ... As in scikit-learn, a positive score
@@ -88,7 +88,7 @@ def svm(
     max_steps: int | None = None,
     cache_size: float = 200,
     progress: bool = False,
-) -> SVM:
+) -> SVMFit:
     """Fit a soft-margin support vector classifier with a bias, one against one.
 
     It warns, and `ok` is False, if a pair of classes did not converge. The fit cannot be traced,
@@ -167,7 +167,7 @@ def fit_svm(
     max_steps: int | None,
     cache_size: float,
     progress: bool,
-) -> SVM:
+) -> SVMFit:
     """`svm` for checked data, with NumPy arrays in the result and no warning."""
     require_positive("tol", tol)
     require_positive("cache_size", cache_size)
@@ -207,7 +207,7 @@ def fit_svm(
     for pair, (rows, dual) in enumerate(solved):
         coefficients[position[rows], pair] = dual.beta
     _, bias, gap, steps, status = zip(*(dual for _, dual in solved), strict=True)
-    return SVM(
+    return SVMFit(
         kernel=kernel,
         classes=classes,
         support=order[used].astype(np.int32),
@@ -220,7 +220,7 @@ def fit_svm(
     )
 
 
-def svm_failure(model: SVM, limit_name: str) -> str:
+def svm_failure(model: SVMFit, limit_name: str) -> str:
     if model.status == Status.MAX_STEPS:
         cause = f"in {model.steps.max():,} steps. Standardise the features, lower `C`"
         return f"The SVM did not converge {cause} or raise `{limit_name}`."

@@ -28,7 +28,7 @@ def test_xor_needs_a_kernel(dtype):
         line = models.perceptron(kernels.Linear(), x, y, max_epochs=20)
     assert not line.ok and line.epochs == 20 and line.decision_function(x).dtype == dtype
     model = models.perceptron(kernels.Polynomial(2), x, y)
-    np.testing.assert_array_equal(jax.jit(models.Perceptron.predict)(model, x), y)
+    np.testing.assert_array_equal(jax.jit(models.PerceptronFit.predict)(model, x), y)
 
 
 @pytest.mark.filterwarnings("ignore:The perceptron did not converge")

@@ -95,7 +95,7 @@ def test_the_model_can_be_traced_but_not_the_fit(capsys):
     x, y = blobs(150, 3)
     model = models.svm(K, x, y, progress=True)
     assert "pair 3 of 3" in capsys.readouterr().err
-    np.testing.assert_array_equal(jax.jit(models.SVM.predict)(model, x), model.predict(x))
+    np.testing.assert_array_equal(jax.jit(models.SVMFit.predict)(model, x), model.predict(x))
     closed = jax.jit(lambda: model.decision_function(x))()
     np.testing.assert_array_equal(closed, model.decision_function(x))
     assert np.isfinite(jax.grad(lambda p: model.decision_function(p).sum())(x)).all()
