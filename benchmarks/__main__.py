@@ -9,7 +9,15 @@ import platform
 from importlib.metadata import version
 from pathlib import Path
 
-SUITES = ["maxent_dense", "maxent_jobs", "family_values", "family_inverses", "family_draws"]
+SUITES = [
+    "maxent_dense",
+    "maxent_jobs",
+    "family_values",
+    "family_inverses",
+    "family_draws",
+    "kernel_matrices",
+    "kernel_models",
+]
 
 
 def main() -> None:

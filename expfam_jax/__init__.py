@@ -1,6 +1,6 @@
 """Exponential families, maximum entropy and kernels in JAX."""
 
-from expfam_jax import families, kernels, maxent, optimize
+from expfam_jax import families, kernels, maxent, models, optimize
 from expfam_jax._core.errors import ConvergenceError, InfeasibleError, PrecisionWarning, Status
 
 __all__ = [
@@ -11,5 +11,6 @@ __all__ = [
     "families",
     "kernels",
     "maxent",
+    "models",
     "optimize",
 ]

@@ -28,14 +28,8 @@ def words(key: Array, shape: Shape, stream: int = 0) -> tuple[Array, Array]:
     return threefry(_seed(key), np.uint32(stream + 1), jax.lax.iota(np.uint32, size).reshape(shape))
 
 
-def subkey(key: Array, number: Any) -> Array:
-    """As `jax.random.fold_in`, which takes much longer to compile."""
-    data = jnp.stack(threefry(_seed(key), np.uint32(2**32 - 1), number))
-    return jax.random.wrap_key_data(data, impl="threefry2x32")
-
-
 @jax.jit
-def threefry(seed: Array, a: Any, b: Any) -> tuple[Array, Array]:
+def threefry(seed: Array, a: Any, b: Array) -> tuple[Array, Array]:
     """Threefry-2x32 with 20 rounds (Salmon, Moraes, Dror and Shaw, 2011)."""
     keys = seed[0], seed[1], seed[0] ^ seed[1] ^ np.uint32(0x1BD11BDA)
     a, b = a + keys[0], b + keys[1]

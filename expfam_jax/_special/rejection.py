@@ -9,8 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._special.bits import subkey
-
 _GROUP = 32
 
 
@@ -43,11 +41,11 @@ def first_accepted(
         place = jax.lax.population_count(lowest - 1).astype(jnp.int32)
         index = place * lanes + jnp.arange(lanes, dtype=jnp.int32)  # past the end once done
         values = [p if p.ndim == 0 else p.at[index].get(mode="clip") for p in flat]
-        fresh = attempt(subkey(key, rounds), lanes, values)
+        fresh = attempt(jax.random.fold_in(key, rounds), lanes, values)
         draws = draws.at[index].set(fresh, mode="drop", unique_indices=True)
         return draws, jnp.where(fresh == fresh, waiting ^ lowest, waiting), rounds + 1
 
-    draws = attempt(subkey(key, np.uint32(0)), size, flat)
+    draws = attempt(jax.random.fold_in(key, 0), size, flat)
     if size == 0:
         return draws.reshape(shape)
     refused = jnp.pad(draws != draws, (0, lanes * _GROUP - size)).reshape(_GROUP, lanes)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from expfam_jax._core.arrays import HIGHEST
+from expfam_jax._core.fusion import stored
 
 # Up to here a written-out sum of differences is as fast as the product.
 UNROLLED_FEATURES = 8
@@ -21,15 +23,21 @@ def squared_distance(x: Array, y: Array, scale: Array) -> Array:
     """Over the last axis. Subtract, scale, square: any other order loses digits or overflows."""
     if len(scale) > UNROLLED_FEATURES:
         return jnp.sum(divide(x - y, scale) ** 2, axis=-1)
-    first, *rest = (divide(x[..., i] - y[..., i], scale[i]) ** 2 for i in range(len(scale)))
-    return sum(rest, first)
+    return _written_out(jnp.unstack(x, axis=-1), jnp.unstack(y, axis=-1), scale)
 
 
 def squared_distances(x: Array, y: Array, scale: Array, steepness: float) -> Array:
     """Between all rows, exact enough for a profile whose slope is at most `steepness`."""
     if len(scale) <= UNROLLED_FEATURES:
-        return squared_distance(x[:, None], y, scale)
+        # Fused with the slicing of a tile, the columns would not vectorise.
+        rows, columns = stored((jnp.unstack(x, axis=1), jnp.unstack(y, axis=1)))
+        return _written_out([row[:, None] for row in rows], columns, scale)
     return _guarded(x, y, scale, steepness)
+
+
+def _written_out(x: Sequence[Array], y: Sequence[Array], scale: Array) -> Array:
+    first, *rest = (divide(x[i] - y[i], scale[i]) ** 2 for i in range(len(scale)))
+    return sum(rest, first)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
@@ -45,7 +53,9 @@ def _guarded(x: Array, y: Array, scale: Array, steepness: float) -> Array:
 
     # A first look at each row's nearest point spares most tiles the test of every entry.
     clear = jnp.all(jnp.min(squared, axis=1) > row_need + jnp.max(column_need))
-    return jnp.maximum(lax.cond(clear, lambda s: s, repair, squared), 0)
+    # As a loop of at most one turn, because `cond` would copy a clear tile.
+    state = lax.while_loop(lambda s: ~s[1], lambda s: (repair(s[0]), True), (squared, clear))
+    return jnp.maximum(state[0], 0)
 
 
 @_guarded.defjvp

@@ -12,6 +12,7 @@ from expfam_jax._core.arrays import HIGHEST, as_float, as_numbers, require_finit
 from expfam_jax._core.errors import nan_unless
 from expfam_jax.kernels._gram import prepare, tile_shape
 from expfam_jax.kernels._kernel import Kernel
+from expfam_jax.kernels._points import finite_rows
 
 
 def matvec(k: Callable[[Array, Array], Any], x: Any, v: Any, y: Any = None) -> Array:
@@ -46,7 +47,7 @@ def _matvec(kernel: Kernel, x: Array, v: Array, y: Array | None) -> Array:
         else:
             result = _by_rows(kernel, x, v, x if y is None else y)
     columns = jnp.isfinite(x if y is None else y).all() & kernel._in_domain()
-    rows = jnp.isfinite(x).reshape(len(x), -1).all(axis=1) & columns
+    rows = finite_rows(x) & columns
     return nan_unless(rows if v.ndim == 1 else rows[:, None], _joined(result, len(x)))
 
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from expfam_jax._core.arrays import as_float, as_numbers, float_dtype, require_finite
 
@@ -32,6 +33,10 @@ def as_point_sets(x: Any, y: Any) -> tuple[jax.Array, jax.Array | None]:
         )
     dtype = float_dtype(x, y)
     return as_float("x", a, dtype), None if b is None else as_float("y", b, dtype)
+
+
+def finite_rows(points: jax.Array) -> jax.Array:
+    return jnp.isfinite(points).reshape(len(points), -1).all(axis=1)
 
 
 def _point_set(name: str, value: Any) -> Any:

@@ -100,3 +100,12 @@ def test_a_coincident_pair_adds_nothing_to_a_gradient(cls):
 def test_a_matrix_that_cannot_fit_is_refused():
     with pytest.raises(MemoryError, match="matvec"):
         gram(RBF(), np.zeros(3_000_000, np.float32))
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(("n", "d"), [(67, 2), (500, 1), (1031, 7), (1031, 10)])
+def test_symmetry_does_not_depend_on_where_a_vector_loop_ends(n, d, dtype):
+    x = np.random.default_rng(0).standard_normal((n, d)).astype(dtype)
+    for k in (RBF(2), Matern52(2), RationalQuadratic(2)):
+        got = np.asarray(gram(k, x))
+        assert np.array_equal(got, got.T)

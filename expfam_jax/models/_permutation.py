@@ -1,0 +1,137 @@
+"""Kernel tests by permutation: MMD for two samples, and HSIC for independence."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from expfam_jax._core.arrays import is_traced, require
+from expfam_jax._core.errors import nan_unless
+from expfam_jax._core.memory import require_room
+from expfam_jax._core.pytree import Pytree
+from expfam_jax.families._parameters import as_count, require_key
+from expfam_jax.kernels._gram import _gram, prepare
+from expfam_jax.kernels._kernel import Kernel
+from expfam_jax.kernels._matvec import _matvec
+
+
+class PermutationTest(Pytree):
+    """The result of `mmd` or `hsic`.
+
+    Attributes:
+        statistic: The estimate, which is differentiable.
+        p_value: The share of the permutations, with the data as one more, that give at least
+            that statistic. None if no `key` was given.
+        null: The statistic of each permutation.
+    """
+
+    statistic: Array
+    p_value: Array | None
+    null: Array
+
+
+def mmd(k: Any, x: Any, y: Any, *, key: Any = None, permutations: int = 999) -> PermutationTest:
+    """Whether x and y come from one distribution, by the squared maximum mean discrepancy.
+
+    The estimate is unbiased, so it may be negative. Memory is (points × permutations).
+
+    Args:
+        k: A kernel, or any symmetric function of two points.
+        x: A sample of at least two points, as for `kernels.gram`.
+        y: Another.
+        key: A random key for the permutations. Without it, only the statistic is computed.
+        permutations: How many to draw.
+    """
+    kernel, x, y = prepare(k, x, y)
+    if y is None or min(len(x), len(y)) < 2:
+        raise ValueError("`x` and `y` must each have at least two points.")
+    keys = _keys(key, permutations)
+    shape = len(x) + len(y), len(keys) + 1
+    require_room("The table of permutations", shape, x.dtype, "Use fewer `permutations`.", 6)
+    return _verdict(*_mmd(kernel, x, y, keys))
+
+
+def hsic(
+    k: Any, x: Any, y: Any, *, k_y: Any = None, key: Any = None, permutations: int = 999
+) -> PermutationTest:
+    """Whether paired x and y are independent, by the Hilbert–Schmidt independence criterion.
+
+    The estimate is tr(KHLH)/n², for Gram matrices K and L and the centring matrix H.
+
+    Args:
+        k: The kernel on x.
+        x: At least two points, as for `kernels.gram`.
+        y: One point for each of x. Its columns may be different ones.
+        k_y: The kernel on y; by default `k`.
+        key: A random key for the permutations. Without it, only the statistic is computed.
+        permutations: How many to draw. Each takes one pass over both matrices.
+    """
+    first, x, _ = prepare(k, x)
+    try:
+        second, y, _ = prepare(k if k_y is None else k_y, y)
+    except ValueError as error:
+        raise ValueError(str(error).replace("`x`", "`y`").replace(" x[", " y[")) from None
+    if len(x) != len(y) or len(x) < 2:
+        raise ValueError(
+            f"`x` and `y` must have one row for each of at least two pairs, but have {len(x)} and "
+            f"{len(y)}."
+        )
+    cure = "Test a subsample, or use `mmd` on the pairs against shuffled pairs, which needs none."
+    require_room("A Gram matrix", (len(x), len(x)), x.dtype, cure, 4)
+    return _verdict(*_hsic(first, x, second, y, _keys(key, permutations)))
+
+
+def _keys(key: Any, permutations: int) -> Array:
+    count = as_count("permutations", permutations, 1)
+    if key is None:
+        return jax.random.split(jax.random.key(0), 0)
+    require_key(key)
+    return jax.random.split(key, count)
+
+
+def _verdict(statistic: Array, null: Array, rounding: Array) -> PermutationTest:
+    if not is_traced(statistic):
+        require("k", np.isfinite(statistic), "give a finite statistic", statistic, "Rescale x.")
+    # A permutation that ties with the data must count, however the two were rounded.
+    share = (1 + jnp.sum(null >= statistic - rounding, dtype=null.dtype)) / (1 + len(null))
+    p_value = nan_unless(jnp.isfinite(statistic), share) if len(null) else None
+    return PermutationTest(statistic, p_value, null)
+
+
+@jax.jit
+def _mmd(kernel: Kernel, x: Array, y: Array, keys: Array) -> tuple[Array, Array, Array]:
+    """One product gives every permutation's sum. With contrasts c that sum to zero, the statistic
+    is cᵀKc less its diagonal, plus terms in the row sums that make each block's sum a mean."""
+    (n, m), points = (len(x), len(y)), jnp.concatenate([x, y])
+    first = jnp.arange(n + m) < n
+    groups = jnp.vstack([first, jax.vmap(lambda key: jax.random.permutation(key, first))(keys)]).T
+    contrasts = jnp.where(groups, 1 / n, -1 / m).astype(x.dtype)
+    products = _matvec(
+        kernel, points, jnp.column_stack([jnp.ones(n + m, x.dtype), contrasts]), None
+    )
+    means, products = products[:, :1] / (n + m), products[:, 1:]
+    # Each point's mean kernel value with its own group, less that with itself.
+    own = means + jnp.where(groups, m / (n + m), -n / (n + m)).astype(x.dtype) * products
+    excess = own - kernel._diagonal(points)[:, None]
+    pairs = jnp.where(groups, 1 / (n * (n - 1)), 1 / (m * (m - 1))).astype(x.dtype)
+    statistics = jnp.sum(contrasts * products + pairs * excess, axis=0)
+    size = jnp.mean(abs(kernel._diagonal(points))) * (1 / n + 1 / m)
+    return statistics[0], statistics[1:], 16 * jnp.finfo(x.dtype).eps * (size + abs(statistics[0]))
+
+
+@jax.jit
+def _hsic(k: Kernel, x: Array, k_y: Kernel, y: Array, keys: Array) -> tuple[Array, Array, Array]:
+    def centred(matrix: Array) -> Array:
+        matrix -= matrix.mean(axis=0)
+        return matrix - matrix.mean(axis=1, keepdims=True)
+
+    a, b = centred(_gram(k, x, None)), centred(_gram(k_y, y, None))
+
+    def permuted(key: Array) -> Array:
+        order = jax.random.permutation(key, len(x))
+        return jnp.mean(a * b[order][:, order])
+
+    rounding = 16 * jnp.finfo(jnp.result_type(a, b)).eps * jnp.mean(abs(a * b))
+    return jnp.mean(a * b), jax.lax.map(permuted, keys), rounding
