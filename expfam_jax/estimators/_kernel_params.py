@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from expfam_jax import kernels
-from expfam_jax.kernels._function import Function
+from expfam_jax.kernels._function import Holder
 from expfam_jax.kernels._kernel import Kernel
 
 _NAMES = ("linear", "poly", "polynomial", "rbf", "sigmoid", "laplacian", "cosine", "chi2")
@@ -90,9 +90,12 @@ def with_params(node: Any, path: str, changes: dict[str, Any]) -> Any:
 
 
 def _children(node: Any) -> dict[str, Any]:
-    if isinstance(node, Kernel) and not isinstance(node, Function):
+    if isinstance(node, Kernel):
         names = [field.name for field in dataclasses.fields(node)]  # type: ignore[arg-type]
-        return {name: getattr(node, name) for name in names if not name.startswith("_")}
+        hidden = Holder.__annotations__ if isinstance(node, Holder) else ()
+        return {
+            name: getattr(node, name) for name in names if name[0] != "_" and name not in hidden
+        }
     if isinstance(node, tuple | list) and all(isinstance(part, Kernel) for part in node):
         return {str(i): part for i, part in enumerate(node)}
     return {}

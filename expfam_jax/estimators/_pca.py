@@ -1,0 +1,117 @@
+"""Kernel principal component analysis for scikit-learn."""
+
+import numbers
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.exceptions import ConvergenceWarning, NotFittedError
+from sklearn.utils.validation import check_is_fitted
+
+from expfam_jax._core.errors import warn
+from expfam_jax.estimators._base import KernelEstimator, precision_of, to_numpy
+from expfam_jax.estimators._ridge import KernelRidge
+from expfam_jax.models._pca import fit_pca
+
+_SOLVERS = {"auto": "auto", "dense": "dense"} | dict.fromkeys(
+    ("lanczos", "arpack", "randomized"), "lanczos"
+)
+
+
+class KernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimator):
+    """`models.kernel_pca`, with the arguments of scikit-learn's `KernelPCA`.
+
+    `kernel` may also be a kernel or a JAX function of two points. The solvers "arpack" and
+    "randomized" both mean "lanczos", `tol=0` means its default, and `random_state` has no effect,
+    since every fit gives the same result. `verbose` reports progress on stderr.
+
+    Attributes:
+        eigenvalues_: Of the centred Gram matrix, falling.
+        eigenvectors_: Their unit vectors, as columns.
+        X_fit_: The training points.
+        kernel_: The kernel that was used.
+        n_iter_: The steps of "lanczos"; 1 for "dense".
+    """
+
+    def __init__(
+        self,
+        n_components: int | None = None,
+        *,
+        kernel: Any = "linear",
+        gamma: Any = None,
+        degree: int = 3,
+        coef0: float = 1,
+        alpha: float = 1.0,
+        fit_inverse_transform: bool = False,
+        eigen_solver: str = "auto",
+        tol: float = 0,
+        max_iter: int | None = None,
+        remove_zero_eig: bool = False,
+        random_state: Any = None,
+        verbose: bool = False,
+    ) -> None:
+        self.n_components = n_components
+        self.kernel = kernel
+        self.gamma = gamma
+        self.degree = degree
+        self.coef0 = coef0
+        self.alpha = alpha
+        self.fit_inverse_transform = fit_inverse_transform
+        self.eigen_solver = eigen_solver
+        self.tol = tol
+        self.max_iter = max_iter
+        self.remove_zero_eig = remove_zero_eig
+        self.random_state = random_state
+        self.verbose = verbose
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Find the components of `X`, in its dtype. `y` is ignored."""
+        x, count = self._fit_input(X), self.n_components
+        if count is not None and not (isinstance(count, numbers.Integral) and count >= 1):
+            raise ValueError(f"`n_components` must be a positive integer or None, not {count!r}.")
+        if self.eigen_solver not in _SOLVERS:
+            raise ValueError(
+                f"`eigen_solver` must be one of {list(_SOLVERS)}, but it is {self.eigen_solver!r}."
+            )
+        solver = "dense" if count is None else _SOLVERS[self.eigen_solver]
+        steps = 200 if self.max_iter is None else self.max_iter
+        options = solver, self.tol or None, steps, bool(self.verbose)
+        with precision_of(x):
+            fit, trouble = fit_pca(
+                self._resolve_kernel(x), x, count and min(count, len(x)), *options
+            )
+            self._model = fit = to_numpy(fit)
+        width = np.count_nonzero(fit.eigenvalues) if self.remove_zero_eig else len(fit.eigenvalues)
+        self.eigenvalues_, self.eigenvectors_ = fit.eigenvalues[:width], fit.eigenvectors[:, :width]
+        self.kernel_, self.X_fit_, self._n_features_out = fit.kernel, fit.x, width
+        self.n_iter_ = max(1, int(fit.steps))
+        if trouble:
+            warn(trouble, ConvergenceWarning if fit.status else RuntimeWarning)
+        self._inverse = None
+        if self.fit_inverse_transform:
+            inverse = KernelRidge(self.alpha, kernel=fit.kernel, verbose=self.verbose)
+            self._inverse = inverse.fit(fit.scores[:, :width], x)
+        return self
+
+    def fit_transform(self, X: Any, y: Any = None) -> np.ndarray:
+        """Fit, and return the coordinates of `X` at no further cost."""
+        return np.array(self.fit(X)._model.scores[:, : self._n_features_out])
+
+    def transform(self, X: Any) -> np.ndarray:
+        """The coordinates of each row of `X`."""
+        x = self._new_input(X)
+        x = x.astype(np.promote_types(x.dtype, self.X_fit_.dtype), copy=False)
+        with precision_of(x):
+            return np.array(self._model.transform(x))[:, : self._n_features_out]
+
+    def inverse_transform(self, X: Any) -> np.ndarray:
+        """Approximate points with these coordinates, by kernel ridge with the penalty `alpha`."""
+        check_is_fitted(self)
+        if self._inverse is None:
+            raise NotFittedError("There is no inverse. Fit with `fit_inverse_transform=True`.")
+        return self._inverse.predict(np.asarray(X))
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags

@@ -1,0 +1,71 @@
+"""Kernel ridge regression for scikit-learn."""
+
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import MultiOutputMixin, RegressorMixin
+from sklearn.exceptions import ConvergenceWarning
+
+from expfam_jax._core.errors import warn
+from expfam_jax.estimators._base import KernelEstimator, precision_of, sample_weights, to_numpy
+from expfam_jax.models._ridge import fit_ridge
+
+
+class KernelRidge(MultiOutputMixin, RegressorMixin, KernelEstimator):
+    """`models.kernel_ridge`, with the arguments of scikit-learn's `KernelRidge`.
+
+    `kernel` may also be a kernel or a JAX function of two points. `solver`, `tol`, `max_iter` and
+    `rank` are as for `models.kernel_ridge`, and `verbose` reports progress on stderr.
+
+    Attributes:
+        dual_coef_: The coefficients, in the shape of `y`.
+        X_fit_: The training points.
+        kernel_: The kernel that was used.
+        n_iter_: The steps of conjugate gradients; 1 for Cholesky.
+    """
+
+    def __init__(
+        self,
+        alpha: Any = 1,
+        *,
+        kernel: Any = "linear",
+        gamma: Any = None,
+        degree: int = 3,
+        coef0: float = 1,
+        solver: str = "auto",
+        tol: float = 1e-4,
+        max_iter: int = 1000,
+        rank: int | None = None,
+        verbose: bool = False,
+    ) -> None:
+        self.alpha = alpha
+        self.kernel = kernel
+        self.gamma = gamma
+        self.degree = degree
+        self.coef0 = coef0
+        self.solver = solver
+        self.tol = tol
+        self.max_iter = max_iter
+        self.rank = rank
+        self.verbose = verbose
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit `y`, of shape (n,) or (n, outputs), in the dtype of `X`."""
+        x, y = self._fit_input(X, y, multi_output=True, y_numeric=True)
+        options = self.solver, self.tol, self.max_iter, self.rank, bool(self.verbose)
+        with precision_of(x):
+            kernel, weights = self._resolve_kernel(x), sample_weights(sample_weight, x)
+            fit, trouble = fit_ridge(kernel, x, y, self.alpha, weights, *options)
+            self._model = fit = to_numpy(fit)
+        self.kernel_, self.X_fit_, self.dual_coef_ = fit.kernel, fit.x, fit.coefficients
+        self.n_iter_ = max(1, int(fit.steps))
+        if trouble:
+            warn(trouble, ConvergenceWarning)
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The fitted function at each row of `X`."""
+        x = self._new_input(X)
+        x = x.astype(np.promote_types(x.dtype, self.X_fit_.dtype), copy=False)
+        with precision_of(x):
+            return np.array(self._model.predict(x))

@@ -1,0 +1,185 @@
+"""The Nyström feature map, with landmarks chosen by randomly pivoted Cholesky."""
+
+import functools
+import numbers
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.scipy.linalg import solve_triangular
+
+from expfam_jax._core.arrays import HIGHEST, as_numbers, is_traced, require
+from expfam_jax._core.errors import nan_unless
+from expfam_jax._core.memory import require_room
+from expfam_jax._core.pytree import Pytree
+from expfam_jax.kernels._gram import _gram, prepare
+from expfam_jax.kernels._kernel import Kernel, checked_diagonal
+
+# A round draws this many proposals, and accepts at most a block of them.
+_PROPOSALS, _BLOCK = 128, 64
+# A residual below this many eps of its diagonal entry is rounding, and makes no pivot.
+_FLOOR = 64
+
+
+class Nystrom(Pytree):
+    """The map φ(z) = L⁻¹ k(landmarks, z), where L Lᵀ is the landmarks' Gram matrix.
+
+    Attributes:
+        kernel: The kernel.
+        landmarks: The chosen points, one for each feature.
+        indices: Their rows in `x`; −1 for a slot that a traced call did not need.
+        error: The share of the Gram matrix's trace that the features miss.
+    """
+
+    kernel: Kernel
+    landmarks: Array
+    indices: Array
+    error: Array
+    _lower: Array
+
+    def __call__(self, x: Any) -> Array:
+        """The features of one point, shape (rank,), or of each row of `x`, shape (n, rank)."""
+        single = as_numbers("x", x).ndim < self.landmarks.ndim
+        if single:
+            x = as_numbers("x", x)[None]
+        kernel, x, landmarks = prepare(self.kernel, x, self.landmarks)
+        cure = "Map the points in batches."
+        require_room("The features", (len(x), len(landmarks)), x.dtype, cure, copies=2)
+        features = _features(kernel, x, landmarks, self._lower, self.indices)
+        return features[0] if single else features
+
+
+def nystrom(k: Callable[[Array, Array], Any], x: Any, key: Array, *, rank: int = 256) -> Nystrom:
+    """Return a map φ of at most `rank` features with φ(a)ᵀφ(b) ≈ k(a, b) near the points `x`.
+
+    Each landmark is drawn in proportion to what the earlier ones leave of the diagonal. It takes
+    O(n · rank²) time and O(n · rank) memory. Once only rounding is left, it stops with fewer
+    features; a traced call fills the rest with zeros.
+
+    Raises:
+        ValueError: As for `gram`, `rank` is not positive, or the kernel overflows or proves
+            indefinite. Traced, a bad value gives NaN features.
+    """
+    kernel, x, _ = prepare(k, x)
+    if not isinstance(rank, numbers.Integral) or rank < 1:
+        raise ValueError(f"`rank` must be a Python integer of at least 1, but it is {rank!r}.")
+    rank = min(int(rank), len(x))
+    require_room("The Nyström factor", (rank, len(x)), x.dtype, "Lower `rank`.", copies=2)
+    result, left, sound = _nystrom(kernel, x, key, rank)
+    if is_traced(result):
+        return result
+    cure = "The kernel is indefinite or not finite on these points; see `check_psd`."
+    require("residual", sound, "not be negative on the Gram matrix's diagonal", left, cure)
+    used = slice(max(1, np.count_nonzero(np.asarray(result.indices) >= 0)))
+    return result._replace(
+        landmarks=result.landmarks[used],
+        indices=result.indices[used],
+        _lower=result._lower[used, used],
+    )
+
+
+class Partial(NamedTuple):
+    """A partial Cholesky factorisation: the matrix is about `factor.T @ factor`."""
+
+    factor: Array
+    pivots: Array
+    residual: Array
+    diagonal: Array
+
+
+@functools.partial(jax.jit, static_argnames="rank")
+def pivoted_cholesky(kernel: Kernel, x: Array, scale: Array, key: Array, rank: int) -> Partial:
+    """Factor the matrix scale[i] · k(x[i], x[j]) · scale[j]. Unused rows are 0, with pivot −1.
+
+    Rejection thins a batch of proposals to just the pivots that drawing one at a time would give,
+    so the work on all n points is matrix products.
+    """
+    n, block = len(x), min(_BLOCK, rank)
+    diagonal = checked_diagonal(kernel, x) * scale**2
+    floor = _FLOOR * jnp.finfo(x.dtype).eps * jnp.abs(diagonal)
+
+    def unfinished(state: Any) -> Array:
+        _, _, residual, count, rounds = state
+        return (count < rank) & jnp.any(residual > floor) & (rounds < 2 * rank + 8)
+
+    def extend(state: Any) -> Any:
+        factor, pivots, residual, count, rounds = state
+        draw, thin = jax.random.split(jax.random.fold_in(key, rounds))
+        odds = jnp.where(residual > floor, residual / jnp.max(residual), 0)
+        proposed = jax.random.choice(draw, n, (_PROPOSALS,), p=odds).astype(np.int32)
+        points, known, scales = x[proposed], factor[:, proposed], scale[proposed]
+        core = _gram(kernel, points, points) * scales[:, None] * scales - _times(known.T, known)
+        bars = jax.random.uniform(thin, proposed.shape, x.dtype) * residual[proposed]
+        room = jnp.minimum(block, rank - count)
+        lower, accepted = _thin(core, jnp.maximum(bars, floor[proposed]), room)
+        residual = residual.at[proposed].min(jnp.diag(core))
+
+        order = jnp.argsort(~accepted, stable=True)[:block]
+        live, chosen = accepted[order], proposed[order]
+        lower = jnp.where(live[:, None] & live, lower[order][:, order], jnp.eye(block, dtype=bool))
+        rows = _gram(kernel, x[chosen], x) * scale[chosen, None] * scale
+        rows = jnp.where(live[:, None], rows - _times(known[:, order].T, factor), 0)
+        rows = solve_triangular(lower, rows, lower=True)
+        residual = (residual - jnp.sum(rows**2, axis=0)).at[jnp.where(live, chosen, n)].set(0)
+        factor = lax.dynamic_update_slice_in_dim(factor, rows, count, 0)
+        pivots = lax.dynamic_update_slice_in_dim(pivots, jnp.where(live, chosen, -1), count, 0)
+        return factor, pivots, residual, count + live.sum(dtype=np.int32), rounds + 1
+
+    empty = jnp.zeros((rank + block, n), x.dtype), jnp.full(rank + block, -1, np.int32)
+    start = *empty, diagonal, np.int32(0), np.int32(0)
+    factor, pivots, residual, _, _ = lax.while_loop(unfinished, extend, start)
+    return Partial(factor[:rank], pivots[:rank], residual, diagonal)
+
+
+def _thin(core: Array, bars: Array, room: Array) -> tuple[Array, Array]:
+    """Eliminate in turn each proposal whose residual still clears its bar."""
+
+    def consider(state: Any, j: Array) -> Any:
+        core, room = state
+        accept = (core[j, j] > bars[j]) & (room > 0)
+        column = jnp.where(accept, core[j] * lax.rsqrt(core[j, j]), 0)
+        return (core - column[:, None] * column, room - accept), (column, accept)
+
+    columns, accepted = lax.scan(consider, (core, room), jnp.arange(len(core)))[1]
+    return jnp.tril(columns.T), accepted
+
+
+@functools.partial(jax.jit, static_argnames="rank")
+def _nystrom(kernel: Kernel, x: Array, key: Array, rank: int) -> tuple[Nystrom, Array, Array]:
+    factor, pivots, residual, diagonal = pivoted_cholesky(
+        *lax.stop_gradient((kernel, x)), jnp.ones(len(x), x.dtype), key, rank
+    )
+    landmarks, live = x[pivots], (pivots >= 0)[:, None] & (pivots >= 0)
+    lower = jnp.where(live, jnp.tril(factor[:, pivots].T), jnp.eye(rank, dtype=bool))
+    lower = _as_cholesky(jnp.where(live, _gram(kernel, landmarks, None), 0), lower)
+    sound = residual >= -30 * jnp.finfo(x.dtype).eps ** 0.5 * jnp.max(jnp.abs(diagonal))
+    sound &= jnp.isfinite(residual)
+    error = jnp.maximum(residual, 0).sum() / jnp.where(diagonal.any(), diagonal.sum(), 1)
+    error, lower = (nan_unless(sound.all(), part) for part in (error, lower))
+    return Nystrom(kernel, landmarks, pivots, error, lower), residual, sound
+
+
+@jax.custom_jvp
+def _as_cholesky(matrix: Array, lower: Array) -> Array:
+    """`lower`, differentiated as the factor of `matrix`. Factoring anew could fail by rounding."""
+    return lower
+
+
+@_as_cholesky.defjvp
+def _as_cholesky_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    lower = _as_cholesky(*primals)
+    inner = solve_triangular(lower, solve_triangular(lower, tangents[0], lower=True).T, lower=True)
+    return lower, _times(lower, (jnp.tril(inner) + jnp.tril(inner, -1)) / 2)
+
+
+@jax.jit
+def _features(kernel: Kernel, x: Array, landmarks: Array, lower: Array, indices: Array) -> Array:
+    cross = _gram(kernel, landmarks, x) * (indices >= 0)[:, None]
+    return solve_triangular(lower.astype(x.dtype), cross, lower=True).T
+
+
+def _times(a: Array, b: Array) -> Array:
+    return jnp.matmul(a, b, precision=HIGHEST)

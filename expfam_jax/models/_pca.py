@@ -1,0 +1,240 @@
+"""Kernel principal component analysis."""
+
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from expfam_jax._core.arrays import require
+from expfam_jax._core.errors import Status, warn
+from expfam_jax._core.memory import require_room
+from expfam_jax._core.progress import Progress
+from expfam_jax._core.pytree import Pytree, static
+from expfam_jax.kernels._gram import _gram, prepare
+from expfam_jax.kernels._kernel import Kernel
+from expfam_jax.kernels._matvec import _matvec
+from expfam_jax.models._dense import NOT_FINITE, expansion, host_gram, is_staged
+from expfam_jax.models._lanczos import basis_size, largest_eigenpairs
+
+# "auto" is dense up to this many points, or if Lanczos would hold over a third as many vectors.
+_DENSE_POINTS = 1000
+
+
+class PCAFit(Pytree):
+    """The principal components of the points' images, centred on their mean.
+
+    Attributes:
+        kernel: The kernel.
+        x: The training points.
+        eigenvalues: Of the centred Gram matrix, falling; n times the variances. One that is
+            negative or mere rounding is 0, and so is its component.
+        eigenvectors: Unit columns, shape (n, components), whose largest entry is positive.
+        scores: The training points' coordinates, shape (n, components).
+        min_eigenvalue: The least eigenvalue; from "lanczos", an upper bound on it.
+        indefinite: Whether that is negative beyond rounding.
+        status: A `Status`.
+        steps: The steps of "lanczos"; 0 for "dense".
+        solver: "dense" or "lanczos".
+    """
+
+    kernel: Kernel
+    x: Array
+    eigenvalues: Array
+    eigenvectors: Array
+    scores: Array
+    min_eigenvalue: Array
+    indefinite: Array
+    status: Array
+    steps: Array
+    _coefficients: Array
+    _offset: Array
+    solver: str = static()
+
+    @property
+    def ok(self) -> Array:
+        """Whether the solver converged and the kernel did not prove indefinite."""
+        return (self.status == Status.OK) & ~self.indefinite
+
+    def transform(self, x: Any) -> Array:
+        """The coordinates of each row of `x`, in memory linear in the points."""
+        return expansion(self.kernel, x, self.x, self._coefficients, self._offset)
+
+
+def kernel_pca(
+    k: Callable[[Array, Array], Any],
+    x: Any,
+    *,
+    components: int | None = None,
+    solver: str = "auto",
+    tol: float | None = None,
+    max_steps: int = 200,
+    progress: bool = False,
+) -> PCAFit:
+    """Find the directions of most variance in the kernel's feature space.
+
+    Each component's sign makes its largest training score, in size, positive; among scores that
+    tie, the first row decides. It warns, and `ok` is False, if the kernel proves indefinite or
+    the steps run out.
+
+    Args:
+        k: A kernel, or any symmetric function of two points.
+        x: Points, of shape (n, d) or (n,). The result is in their dtype.
+        components: How many; by default all with a positive eigenvalue, or n if traced.
+        solver: "dense"; "lanczos", which never forms the Gram matrix and cannot be traced; or
+            "auto", by size.
+        tol: For "lanczos", the residual of an eigenpair as a share of its eigenvalue; by default
+            1e-5 in float32 and 1e-9 in float64.
+        max_steps: The most steps of "lanczos". Each is one `matvec`.
+        progress: Report an eager fit on stderr.
+
+    Raises:
+        ValueError: An argument is misshapen, not finite or out of range.
+        MemoryError: "dense" needs more memory than there is.
+    """
+    fit, trouble = fit_pca(k, x, components, solver, tol, max_steps, progress)
+    if trouble:
+        warn(trouble, RuntimeWarning)
+    return fit
+
+
+def fit_pca(
+    k: Any,
+    x: Any,
+    components: int | None,
+    solver: str,
+    tol: float | None,
+    max_steps: int,
+    progress: bool,
+) -> tuple[PCAFit, str]:
+    """`kernel_pca`, which returns its warning for the caller to issue."""
+    kernel, x, _ = prepare(k, x)
+    n, staged = len(x), is_staged(kernel, x)
+    _check_options(n, components, solver, tol, max_steps)
+    if solver == "lanczos" and (staged or components is None):
+        raise ValueError('solver="lanczos" needs `components` and cannot be traced. Use "dense".')
+    count = n if components is None else int(components)
+    small = n <= _DENSE_POINTS or n < 3 * basis_size(count)
+    dense = staged or solver == "dense" or n <= basis_size(count) or (solver == "auto" and small)
+    if dense:
+        cure = 'Ask for a few `components` with solver="lanczos", which does not form it.'
+        require_room("The Gram matrix", (n, n), x.dtype if staged else np.float64, cure, copies=5)
+    else:
+        cure = "Ask for fewer `components`."
+        require_room("The Lanczos basis", (n, basis_size(count)), np.float64, cure, copies=4)
+    if staged:
+        matrix = _gram(kernel, x, None)
+        means, values, vectors = _decompose(matrix, jnp)
+        status: Any = jnp.where(jnp.isfinite(matrix).all(), Status.OK, Status.INVALID_INPUT)
+        return _assemble(kernel, x, means, values, vectors[:, :count], status, 0, jnp), ""
+
+    with Progress("kernel_pca", progress) as line:
+        if dense:
+            line.update(f"decomposing {n:,} points")
+            means, values, vectors = _decompose(host_gram(kernel, x).astype(np.float64), np)
+            steps, converged = 0, True
+        else:
+            means, values, vectors, steps, converged = _iterate(
+                kernel, x, count, tol, max_steps, line
+            )
+    positive = np.count_nonzero(values > _rounding(means, values, x.dtype, np))
+    vectors = vectors[:, : positive if components is None else count]
+    status = Status.OK if converged else Status.MAX_STEPS
+    fit = _assemble(kernel, x, means, values, vectors, status, steps, np)
+    troubles = {
+        f"Lanczos did not converge in {steps} steps. Raise the step limit or `tol`.": not converged,
+        f"The kernel is indefinite on these points: the centred Gram matrix has an eigenvalue of "
+        f"{values[-1]:.3g}, against a largest of {values[0]:.3g}. Only the components with a "
+        "positive eigenvalue are found, and they are not variances.": fit.indefinite,
+        f"The points' images do not vary beyond rounding in {x.dtype}, so there is no component. "
+        "Centre and rescale the points, or change the kernel.": n > 1 and not positive,
+    }
+    return jax.device_put(fit), " ".join(text for text, found in troubles.items() if found)
+
+
+def _check_options(n: int, components: Any, solver: str, tol: Any, max_steps: Any) -> None:
+    if components is not None and not (
+        isinstance(components, numbers.Integral) and 1 <= int(components) <= n
+    ):
+        raise ValueError(
+            f"`components` must be an integer from 1 to the {n} points, but it is {components!r}."
+        )
+    if solver not in ("auto", "dense", "lanczos"):
+        raise ValueError(f"`solver` must be 'auto', 'dense' or 'lanczos', but it is {solver!r}.")
+    if tol is not None and not (isinstance(tol, numbers.Real) and 0 < float(tol) < math.inf):
+        raise ValueError(f"`tol` must be a positive number, but it is {tol!r}.")
+    if not isinstance(max_steps, numbers.Integral) or max_steps < 1:
+        raise ValueError(f"`max_steps` must be an integer of at least 1, but it is {max_steps!r}.")
+
+
+def _decompose(matrix: Any, xp: Any) -> tuple[Any, Any, Any]:
+    means = matrix.mean(axis=0)
+    values, vectors = xp.linalg.eigh(matrix - means - (means - means.mean())[:, None])
+    return means, values[::-1], vectors[:, ::-1]
+
+
+def _iterate(
+    kernel: Kernel, x: Array, count: int, tol: float | None, max_steps: int, line: Progress
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, int, bool]:
+    n, means = len(x), np.empty(len(x))
+    tol = tol or (1e-5 if x.dtype == np.float32 else 1e-9)
+
+    def apply(block: np.ndarray) -> np.ndarray:
+        # A constant column rides along, which spares the means a pass and a compilation.
+        columns = np.column_stack([block - block.mean(axis=0), np.full(n, 1 / n)])
+        image = np.asarray(_matvec(kernel, x, columns.astype(x.dtype), None), np.float64)
+        require("K @ v", np.isfinite(image).all(axis=1), "be finite", cure=NOT_FINITE)
+        means[:] = image[:, -1]
+        return image[:, :-1] - image[:, :-1].mean(axis=0)
+
+    def allowed(values: np.ndarray) -> np.ndarray:
+        return tol * np.abs(values) + _rounding(means, values, x.dtype, np)
+
+    return means, *largest_eigenpairs(apply, n, count, allowed, max_steps, line)
+
+
+def _rounding(means: Any, values: Any, dtype: Any, xp: Any) -> Any:
+    """The error of an eigenvalue, which follows the norm of the matrix before centring."""
+    return 8 * float(np.finfo(dtype).eps) * (xp.abs(means).sum() + xp.abs(values).max())
+
+
+def _assemble(
+    kernel: Kernel,
+    x: Array,
+    means: Any,
+    values: Any,
+    vectors: Any,
+    status: Any,
+    steps: int,
+    xp: Any,
+) -> PCAFit:
+    rounding, least = _rounding(means, values, x.dtype, xp), values[-1]
+    values, size = values[: vectors.shape[1]], xp.abs(vectors)
+    tie, margin = (1e-3, 1e2) if x.dtype == np.float32 else (1e-6, 1e4)
+    leaders = xp.argmax(size >= (1 - tie) * size.max(axis=0), axis=0)
+    vectors = vectors * xp.sign(vectors[leaders, xp.arange(len(values))])
+    void = values <= rounding
+    roots = xp.sqrt(xp.where(void, 1, values))
+    # With columns that sum to zero, a new point's row of the Gram matrix needs no centring.
+    coefficients = xp.where(void, 0, (vectors - vectors.mean(axis=0)) / roots)
+    floats = {
+        "eigenvalues": xp.where(void, 0, values),
+        "eigenvectors": vectors,
+        "scores": xp.where(void, 0, vectors * roots),
+        "min_eigenvalue": least,
+        "_coefficients": coefficients,
+        "_offset": -(means[:, None] * coefficients).sum(axis=0),
+    }
+    return PCAFit(
+        kernel=kernel,
+        x=x,
+        indefinite=least < -margin * rounding,
+        status=xp.asarray(status, np.int32),
+        steps=xp.asarray(steps, np.int32),
+        solver="lanczos" if steps else "dense",
+        **{name: xp.asarray(value, x.dtype) for name, value in floats.items()},
+    )

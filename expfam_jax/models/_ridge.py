@@ -1,0 +1,278 @@
+"""Kernel ridge regression."""
+
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.linalg
+from jax import Array
+
+from expfam_jax._core.arrays import as_float, as_numbers, require, require_finite, require_weights
+from expfam_jax._core.errors import ConvergenceError, Status, nan_unless, warn
+from expfam_jax._core.memory import device_memory, require_room
+from expfam_jax._core.progress import Progress
+from expfam_jax._core.pytree import Pytree, static
+from expfam_jax.kernels._gram import _gram, prepare
+from expfam_jax.kernels._kernel import Kernel
+from expfam_jax.models._dense import expansion, host_gram, is_staged
+from expfam_jax.models._ridge_cg import System, apply, solve_eagerly, solve_traced
+
+# "auto" factorises up to this many points.
+_DIRECT_POINTS = 4000
+# Factorising n points takes about as long as n / this many steps.
+_POINTS_PER_STEP = 200
+# The preconditioner's default rank is this times √n, up to a number of entries in all.
+_RANK_PER_ROOT, _FACTOR_ENTRIES = 7, 2**26
+# A solution that leaves this share of y as its true residual is mostly rounding.
+_LOST = 1e-2
+
+
+class RidgeFit(Pytree):
+    """The function f(z) = Σᵢ k(z, x[i]) · coefficients[i].
+
+    Attributes:
+        kernel: The kernel.
+        x: The training points.
+        coefficients: The dual coefficients, in the shape of `y`.
+        status: A `Status`; STALLED if the system is singular or indefinite.
+        steps: The steps of conjugate gradients; 0 for Cholesky.
+        solver: "cholesky" or "cg", whichever gave the result.
+    """
+
+    kernel: Kernel
+    x: Array
+    coefficients: Array
+    status: Array
+    steps: Array
+    solver: str = static()
+
+    @property
+    def ok(self) -> Array:
+        """Whether the system was solved."""
+        return self.status == Status.OK
+
+    def predict(self, x: Any) -> Array:
+        """f at each row of `x`, in memory linear in the points."""
+        return expansion(self.kernel, x, self.x, self.coefficients)
+
+
+def kernel_ridge(
+    k: Callable[[Array, Array], Any],
+    x: Any,
+    y: Any,
+    *,
+    alpha: Any = 1.0,
+    weights: Any = None,
+    solver: str = "auto",
+    tol: float = 1e-4,
+    max_steps: int = 1000,
+    rank: int | None = None,
+    progress: bool = False,
+) -> RidgeFit:
+    """Minimise Σᵢ weights[i] · (y[i] − f(x[i]))² + alpha · ‖f‖², with no intercept.
+
+    It warns, and `ok` is False, if it runs out of steps or the system is singular or indefinite.
+    Cholesky then gives way to least squares; traced, a singular system gives NaN.
+
+    Args:
+        k: A kernel, or any symmetric function of two points.
+        x: Points, of shape (n, d) or (n,). The fit is in their dtype.
+        y: Targets, of shape (n,) or (n, outputs).
+        alpha: The penalty, not negative; one number, or one per output.
+        weights: One weight per point, not negative. A weight of 2 is the point given twice.
+        solver: "cholesky"; "cg", which never forms the Gram matrix; or "auto", by size.
+        tol: For "cg", the error allowed in a prediction, as a share of the spread of `y`.
+        max_steps: The most steps of "cg". Each is one `matvec`.
+        rank: The rank of its Nyström preconditioner; by default about 7√n.
+        progress: Report an eager fit on stderr.
+
+    Raises:
+        ValueError: An argument is misshapen, not finite or out of range.
+        ConvergenceError: "cg" broke down, as it does on an indefinite kernel.
+        MemoryError: "cholesky" needs more memory than there is.
+    """
+    fit, trouble = fit_ridge(k, x, y, alpha, weights, solver, tol, max_steps, rank, progress)
+    if trouble:
+        warn(trouble, RuntimeWarning)
+    return fit
+
+
+def fit_ridge(
+    k: Any,
+    x: Any,
+    y: Any,
+    alpha: Any,
+    weights: Any,
+    solver: str,
+    tol: float,
+    max_steps: int,
+    rank: int | None,
+    progress: bool,
+) -> tuple[RidgeFit, str]:
+    """`kernel_ridge`, which returns its warning for the caller to issue."""
+    kernel, x, _ = prepare(k, x)
+    n = len(x)
+    y, alpha, weights = _checked_data(y, alpha, weights, n, x.dtype)
+    _check_options(solver, tol, max_steps, rank)
+    rank = min(n, int(rank or max(64, min(_RANK_PER_ROOT * math.isqrt(n), _FACTOR_ENTRIES // n))))
+    direct = solver == "cholesky" or (solver == "auto" and n <= _DIRECT_POINTS)
+    if direct:
+        cure = 'Pass solver="cg", which does not form it.'
+        require_room("The Gram matrix", (n, n), x.dtype, cure, copies=2)
+    else:
+        require_room("The preconditioner", (rank, n), x.dtype, "Lower `rank`.", copies=2)
+    if is_staged(kernel, x, y, alpha, weights):
+        return _fit_traced(kernel, x, y, alpha, weights, direct, rank, tol, max_steps), ""
+
+    scale = np.sqrt(np.asarray(weights))[:, None]
+    b = scale * np.asarray(y).reshape(n, -1)
+    system = System(kernel, x, *jax.device_put((scale[:, 0], np.full(b.shape[1], alpha, b.dtype))))
+    with Progress("kernel_ridge", progress) as line:
+        if not direct:
+            spare = solver == "auto" and 4 * n * n * x.dtype.itemsize < device_memory()
+            limit = min(max_steps, n // _POINTS_PER_STEP) if spare else max_steps
+            z, status, steps, trouble = _by_cg(system, b, rank, tol, limit, line)
+            direct = spare and status != Status.OK and (limit < max_steps or z is None)
+        if direct:
+            line.update(f"factorising {n:,} points")
+            z, trouble = _by_cholesky(system, b)
+            status, steps = Status.STALLED if trouble else Status.OK, 0
+    if z is None:
+        raise ConvergenceError(trouble)
+    arrays = jax.device_put(((scale * z).reshape(y.shape), np.int32(status), np.int32(steps)))
+    return RidgeFit(kernel, x, *arrays, solver="cholesky" if direct else "cg"), trouble
+
+
+def _checked_data(y: Any, alpha: Any, weights: Any, n: int, dtype: Any) -> tuple[Array, ...]:
+    y, alpha = as_numbers("y", y), as_numbers("alpha", alpha)
+    if y.ndim not in (1, 2) or len(y) != n or y.size == 0:
+        raise ValueError(
+            f"`y` must have one row for each point, shape ({n},) or ({n}, outputs), but has shape "
+            f"{y.shape}."
+        )
+    if alpha.shape not in ((), (1,), (y.size // n,)):
+        raise ValueError(
+            f"`alpha` must be a number, or one for each of the {y.size // n} outputs, but has "
+            f"shape {alpha.shape}."
+        )
+    require_finite("y", y)
+    require("alpha", (alpha >= 0) & (alpha < np.inf), "be finite and not negative", alpha)
+    weights = np.ones(n, dtype) if weights is None else as_numbers("weights", weights)
+    require_weights("weights", weights, n)
+    return (
+        as_float("y", y, dtype),
+        as_float("alpha", alpha, dtype, advice=None),
+        as_float("weights", weights, dtype, advice=None),
+    )
+
+
+def _check_options(solver: str, tol: float, max_steps: int, rank: int | None) -> None:
+    if solver not in ("auto", "cholesky", "cg"):
+        raise ValueError(f"`solver` must be 'auto', 'cholesky' or 'cg', but it is {solver!r}.")
+    if not (isinstance(tol, numbers.Real) and 0 < tol < math.inf):
+        raise ValueError(f"`tol` must be a positive number, but it is {tol!r}.")
+    for name, value in ("max_steps", max_steps), ("rank", 1 if rank is None else rank):
+        if not isinstance(value, numbers.Integral) or value < 1:
+            raise ValueError(f"`{name}` must be an integer of at least 1, but it is {value!r}.")
+
+
+def _singular(dtype: Any) -> str:
+    wider = ", use float64" if dtype == np.float32 else ""
+    return (
+        f"K + alpha·I is singular or indefinite in {dtype}. Raise `alpha`{wider}, or test the "
+        "kernel with `check_psd`."
+    )
+
+
+def _lost(residual: Any, b: Any, xp: Any) -> Any:
+    unit = xp.where(b.any(axis=0), abs(b).max(axis=0), 1)
+    left, whole = (xp.linalg.norm(part / unit, axis=0) for part in (residual, b))
+    return ~xp.all(left <= _LOST * whole)
+
+
+def _by_cholesky(system: System, b: np.ndarray) -> tuple[np.ndarray, str]:
+    gram, alpha = host_gram(system.kernel, system.x), np.asarray(system.alpha)
+    scale, z, trouble = np.asarray(system.scale)[:, None], np.zeros_like(b), ""
+
+    def matrix(penalty: float) -> np.ndarray:
+        result = gram * scale
+        result *= scale.T
+        # A point of weight zero is left out, even with no penalty.
+        result[np.diag_indices(len(b))] += np.where(scale[:, 0] > 0, penalty, result.max() or 1)
+        return result.T  # LAPACK's order, which saves a copy
+
+    for penalty in np.unique(alpha):
+        part = b[:, alpha == penalty]
+        try:
+            factor = scipy.linalg.cho_factor(matrix(penalty), True, True, check_finite=False)
+            solution = scipy.linalg.cho_solve(factor, part, check_finite=False)
+            with np.errstate(all="ignore"):
+                image = scale * (gram @ (scale * solution)) + penalty * solution
+                failed = _lost(part - image, part, np)
+        except np.linalg.LinAlgError:
+            failed = True
+        if failed:
+            cutoff = 8 * np.finfo(b.dtype).eps
+            solution = scipy.linalg.lstsq(matrix(penalty), part, cutoff, overwrite_a=True)[0]
+            trouble = f"{_singular(b.dtype)} This is the least-squares solution."
+        z[:, alpha == penalty] = solution
+    return z, trouble
+
+
+def _by_cg(
+    system: System, b: np.ndarray, rank: int, tol: float, max_steps: int, line: Progress
+) -> tuple[np.ndarray | None, int, int, str]:
+    z, status, steps = map(np.asarray, solve_eagerly(system, b, rank, tol, max_steps, line))
+    if status == Status.MAX_STEPS:
+        trouble = (
+            f"Conjugate gradients did not converge in {steps} steps. Raise `alpha`, `rank` or the "
+            'step limit, or pass solver="cholesky".'
+        )
+        return z, Status.MAX_STEPS, int(steps), trouble
+    # The recurrence's residual falls on where the true one is held up by rounding.
+    if status == Status.STALLED or _lost(b - np.asarray(apply(system, z)), b, np):
+        trouble = f"Conjugate gradients broke down: K is not finite, or {_singular(b.dtype)}"
+        return None, Status.STALLED, int(steps), trouble
+    return z, Status.OK, int(steps), ""
+
+
+@jax.jit(static_argnames=("direct", "rank"))
+def _fit_traced(
+    kernel: Kernel,
+    x: Array,
+    y: Array,
+    alpha: Array,
+    weights: Array,
+    direct: bool,
+    rank: int,
+    tol: float,
+    max_steps: int,
+) -> RidgeFit:
+    scale = jnp.sqrt(weights)[:, None]
+    b = scale * y.reshape(len(x), -1)
+    system = System(kernel, x, scale[:, 0], jnp.broadcast_to(alpha, b.shape[1:]))
+    if direct:
+        matrix = _gram(kernel, x, None) * scale * scale.T
+
+        def solve(penalty: Array, part: Array) -> Array:
+            shifted = matrix + jnp.diag(jnp.where(weights > 0, penalty, 1))
+            return jax.scipy.linalg.cho_solve((jnp.linalg.cholesky(shifted), True), part)
+
+        each = alpha.size > 1
+        z = jax.lax.map(lambda pair: solve(*pair), (alpha, b.T)).T if each else solve(alpha, b)
+        image = jnp.matmul(matrix, z, precision="highest") + alpha * z
+        status, steps = jnp.int32(Status.OK), jnp.int32(0)
+    else:
+        z, status, steps = solve_traced(system, b, rank, tol, max_steps)
+        image = apply(*jax.lax.stop_gradient((system, z)))
+    valid = kernel._in_domain() & (alpha >= 0).all() & weights.any()
+    valid &= jnp.isfinite(x).all() & jnp.isfinite(b).all() & jnp.isfinite(alpha).all()
+    status = jnp.where((status == Status.OK) & _lost(b - image, b, jnp), Status.STALLED, status)
+    status = jnp.where(valid, status, Status.INVALID_INPUT).astype(np.int32)
+    usable = (status == Status.OK) | (status == Status.MAX_STEPS)
+    coefficients = nan_unless(usable, scale * z).reshape(y.shape)
+    return RidgeFit(kernel, x, coefficients, status, steps, "cholesky" if direct else "cg")

@@ -1,0 +1,155 @@
+"""Conjugate gradients for (S K S + alpha) z = b, with a Nyström preconditioner and without K."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from expfam_jax._core.arrays import HIGHEST
+from expfam_jax._core.errors import Status
+from expfam_jax._core.progress import Progress
+from expfam_jax.kernels._kernel import Kernel, checked_diagonal
+from expfam_jax.kernels._matvec import _matvec
+from expfam_jax.kernels._nystrom import pivoted_cholesky
+
+_times = functools.partial(jnp.matmul, precision=HIGHEST)
+
+
+class System(NamedTuple):
+    """S is the diagonal matrix of `scale`, the weights' roots. `alpha` has one entry per output."""
+
+    kernel: Kernel
+    x: Array
+    scale: Array
+    alpha: Array
+
+
+class _Preconditioner(NamedTuple):
+    """FᵀF + shift, where F Fᵀ has these eigenvalues and eigenvectors."""
+
+    factor: Array
+    values: Array
+    vectors: Array
+    shift: Array
+
+
+class _State(NamedTuple):
+    """One column per output, each in its own `unit` so that squares stay in range."""
+
+    solution: Array
+    residual: Array
+    direction: Array
+    product: Array
+    target: Array
+    unit: Array
+    steps: Array
+    broken: Array
+
+
+@jax.jit
+def apply(system: System, v: Array) -> Array:
+    """(S K S + alpha) v."""
+    scale = system.scale[:, None]
+    scaled = scale * v
+    product = _matvec(system.kernel, system.x, scaled[:, 0] if v.shape[1] == 1 else scaled, None)
+    return scale * product.reshape(v.shape) + system.alpha * v
+
+
+def solve_eagerly(
+    system: System, b: Any, rank: int, tol: float, max_steps: int, progress: Progress
+) -> tuple[Array, Array, Array]:
+    """Return the solution, status and steps. The loop is on the host, so Ctrl-C stops it."""
+    progress.update(f"building a preconditioner of rank {rank}")
+    preconditioner = _precondition(system, rank)
+    state = _start(system, b, tol)
+    while _unfinished(state, max_steps):
+        state = _step(system, preconditioner, state)
+        excess = np.max(np.linalg.norm(state.residual, axis=0) / np.asarray(state.target))
+        progress.update(f"step {state.steps}, residual at {excess:.2g} times its target")
+    solution, (status, steps) = _finish(state)
+    return solution, status, steps
+
+
+@functools.partial(jax.jit, static_argnames="rank")
+def solve_traced(
+    system: System, b: Array, rank: int, tol: float, max_steps: int
+) -> tuple[Array, Array, Array]:
+    """As `solve_eagerly`. A derivative costs one more solve, with the same preconditioner."""
+    fixed = lax.stop_gradient(system)
+    step = functools.partial(_step, fixed, _precondition(fixed, rank))
+
+    def solve(_: Any, b: Array) -> Any:
+        start = _start(fixed, b, tol)
+        return _finish(lax.while_loop(lambda state: _unfinished(state, max_steps), step, start))
+
+    solution, (status, steps) = lax.custom_linear_solve(
+        functools.partial(apply, system), b, solve, symmetric=True, has_aux=True
+    )
+    return solution, status, steps
+
+
+@functools.partial(jax.jit, static_argnames="rank")
+def _precondition(system: System, rank: int) -> _Preconditioner:
+    # A fixed key: the pivots change the number of steps, and the answer only within the tolerance.
+    partial = pivoted_cholesky(system.kernel, system.x, system.scale, jax.random.key(0), rank)
+    values, vectors = jnp.linalg.eigh(_times(partial.factor, partial.factor.T))
+    shift = system.alpha + jnp.maximum(partial.residual, 0).mean()
+    # With a smaller shift, rounding would make the inverse indefinite.
+    shift = jnp.maximum(shift, 32 * jnp.finfo(values.dtype).eps * values[-1])
+    return _Preconditioner(partial.factor, jnp.maximum(values, 0), vectors, shift)
+
+
+@jax.jit
+def _start(system: System, b: Array, tol: float) -> _State:
+    unit = jnp.where(b.any(axis=0), jnp.abs(b).max(axis=0), 1)
+    b, scale, eps = b / unit, system.scale[:, None], jnp.finfo(b.dtype).eps
+    total, size = jnp.sum(scale**2), _norm(b)
+    spread = _norm(b - scale * jnp.sum(scale * b, axis=0) / total)
+    spread = jnp.where(spread > 16 * eps * size, spread, size) / jnp.sqrt(total)
+    # A residual r moves the prediction at z by at most |r| · √(k(z, z) / 4 alpha).
+    peak = jnp.abs(checked_diagonal(system.kernel, system.x)).max()
+    target = tol * spread * 2 * jnp.sqrt(system.alpha / jnp.where(peak == 0, 1, peak))
+    target = jnp.maximum(target, eps * jnp.maximum(size, 1)).astype(b.dtype)
+    zero, broken = jnp.zeros_like(b), ~jnp.isfinite(target).all()
+    return _State(zero, b, zero, jnp.ones_like(unit), target, unit, jnp.int32(0), broken)
+
+
+@jax.jit
+def _step(system: System, preconditioner: _Preconditioner, state: _State) -> _State:
+    factor, values, vectors, shift = preconditioner
+    residual, active = state.residual, _norm(state.residual) > state.target
+    inner = _times(vectors.T, _times(factor, residual)) / (values[:, None] + shift)
+    smoothed = residual - _times(_times(vectors, inner).T, factor).T
+    product = jnp.sum(residual * smoothed, axis=0)
+    direction = jnp.where(active, smoothed + product / state.product * state.direction, 0)
+    image = apply(system, direction)
+    curvature = jnp.sum(direction * image, axis=0)
+    sound = (curvature > 0) & (product > 0) & jnp.isfinite(curvature)
+    length = jnp.where(sound, product / curvature, 0)
+    return state._replace(
+        solution=state.solution + length * direction,
+        residual=residual - length * image,
+        direction=direction,
+        product=product,
+        steps=state.steps + 1,
+        broken=jnp.any(active & ~sound),
+    )
+
+
+@jax.jit
+def _unfinished(state: _State, max_steps: int) -> Array:
+    return jnp.any(_norm(state.residual) > state.target) & ~state.broken & (state.steps < max_steps)
+
+
+@jax.jit
+def _finish(state: _State) -> tuple[Array, tuple[Array, Array]]:
+    met = jnp.all(_norm(state.residual) <= state.target)
+    status = jnp.where(state.broken, Status.STALLED, jnp.where(met, Status.OK, Status.MAX_STEPS))
+    return state.solution * state.unit, (status.astype(np.int32), state.steps)
+
+
+def _norm(columns: Array) -> Array:
+    return jnp.sqrt(jnp.sum(columns**2, axis=0))

@@ -1,0 +1,85 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from sklearn.kernel_ridge import KernelRidge
+
+from expfam_jax import ConvergenceError, kernels, models
+from expfam_jax._core.errors import Status
+from expfam_jax.models import _ridge
+
+RNG = np.random.default_rng(0)
+X, NEW = RNG.standard_normal((200, 3)), RNG.standard_normal((30, 3))
+Y = np.column_stack([np.sin(X[:, 0]), 1e3 * X[:, 1] ** 2, np.zeros(200)])
+WEIGHTS = RNG.integers(0, 4, 200).astype(float)
+ALPHA = np.array([0.1, 1.0, 1.0])
+K = kernels.RBF(1.0)
+
+
+def reference(alpha=ALPHA, lengthscale=1.0):
+    model = KernelRidge(alpha, kernel="rbf", gamma=0.5 / lengthscale**2)
+    return model.fit(X, Y, WEIGHTS).predict(NEW)
+
+
+@pytest.mark.parametrize("solver", ["cholesky", "cg"])
+def test_weighted_outputs_match_scikit_learn(dtype, solver):
+    options = {"alpha": ALPHA, "weights": WEIGHTS, "solver": solver, "rank": 40}
+    fit = models.kernel_ridge(K, X.astype(dtype), Y, **options)
+    predictions = fit.predict(NEW.astype(dtype))
+    assert fit.ok and fit.solver == solver and predictions.dtype == dtype
+    assert np.all(abs(predictions - reference()) <= 1e-4 * Y.std(axis=0))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("solver", ["cholesky", "cg"])
+def test_the_gradient_matches_differences(x64, solver):
+    def total(scale):
+        options = {"alpha": ALPHA, "weights": WEIGHTS, "solver": solver, "tol": 1e-9, "rank": 40}
+        return models.kernel_ridge(kernels.RBF(scale), X, Y, **options).predict(NEW).sum()
+
+    slope = (reference(lengthscale=1 + 1e-5) - reference(lengthscale=1 - 1e-5)).sum() / 2e-5
+    np.testing.assert_allclose(jax.jit(jax.grad(total))(1.0), slope, rtol=1e-6)
+
+
+def test_running_out_of_steps_warns(x64, capsys):
+    with pytest.warns(RuntimeWarning, match="did not converge in 1 steps"):
+        fit = models.kernel_ridge(K, X, Y, solver="cg", rank=40, max_steps=1, progress=True)
+    assert fit.status == Status.MAX_STEPS
+    assert "step 1" in capsys.readouterr().err
+
+
+def test_auto_turns_to_cholesky_when_steps_cost_more(x64, monkeypatch):
+    monkeypatch.setattr(_ridge, "_DIRECT_POINTS", 100)
+    fit = models.kernel_ridge(K, X, Y, rank=40)
+    assert fit.ok and fit.solver == "cholesky"
+
+
+def test_a_singular_system_is_reported(x64):
+    x, y = X[[0, 0, 1]], np.array([0.0, 2.0, 5.0])
+    with pytest.warns(RuntimeWarning, match="singular"):
+        fit = models.kernel_ridge(K, x, y, alpha=0)
+    assert not fit.ok
+    np.testing.assert_allclose(fit.predict(x), [1, 1, 5])
+    traced = jax.jit(lambda: models.kernel_ridge(K, x, y, alpha=0))()
+    assert traced.status == Status.STALLED and np.isnan(traced.coefficients).all()
+
+
+@pytest.mark.slow
+def test_conjugate_gradients_refuse_an_indefinite_kernel():
+    with pytest.raises(ConvergenceError, match="indefinite"):
+        models.kernel_ridge(lambda a, b: -jnp.dot(a, b), X, Y[:, 1], solver="cg", rank=4)
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [{"alpha": -1}, {"alpha": [1, 2]}, {"weights": -WEIGHTS}, {"solver": "lu"}, {"rank": 0}],
+)
+def test_bad_options_are_named(bad):
+    with pytest.raises(ValueError, match=f"`{next(iter(bad))}`"):
+        models.kernel_ridge(K, X, Y, **bad)
+
+
+def test_a_matrix_too_large_is_refused():
+    x = np.zeros(2_000_000, np.float32)
+    with pytest.raises(MemoryError, match='solver="cg"'):
+        models.kernel_ridge(K, x, x, solver="cholesky")
