@@ -197,8 +197,8 @@ def _spectrum(kernel: Any, key: Array, shape: tuple[int, int], dtype: Any) -> Ar
         spread = 1 / root_of_gamma(_SMOOTHNESS[type(kernel)])
     else:
         raise TypeError(
-            "`k` must be `RBF`, a Matérn kernel, `RationalQuadratic` or `Laplacian`, times a number "
-            f"or not, but it has a {type(kernel).__name__}. `sample_features` takes any kernel."
+            "`k` must be `RBF`, a Matérn kernel, `RationalQuadratic` or `Laplacian`, times a "
+            f"number or not, but it has a {type(kernel).__name__}. Try `nystrom`."
         )
     return jax.random.normal(normal_key, shape, dtype) * spread / kernel.lengthscale
 

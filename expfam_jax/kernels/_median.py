@@ -23,7 +23,7 @@ def median_lengthscale(x: Any, *, max_points: int = 2000) -> Any:
         max_points: With more rows than this, use that many, drawn with a fixed seed.
 
     Raises:
-        ValueError: The points are misshapen, not finite or all alike. Traced, the last two give NaN.
+        ValueError: The points are misshapen, not finite or all alike. Traced, bad values give NaN.
     """
     points, limit = _point_set("x", x), whole_number("max_points", max_points)
     n = len(points)
