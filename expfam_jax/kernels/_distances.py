@@ -1,4 +1,4 @@
-"""Squared distances in lengthscales: by a matrix product where that is safe, else by differences."""
+"""Squared distances in lengthscales: by a matrix product where safe, or else by differences."""
 
 import functools
 import math
@@ -54,13 +54,14 @@ def _guarded(x: Array, y: Array, scale: Array, steepness: float) -> Array:
     # A first look at each row's nearest point spares most tiles the test of every entry.
     clear = jnp.all(jnp.min(squared, axis=1) > row_need + jnp.max(column_need))
     # As a loop of at most one turn, because `cond` would copy a clear tile.
-    state = lax.while_loop(lambda s: ~s[1], lambda s: (repair(s[0]), True), (squared, clear))
+    state = lax.while_loop(lambda s: ~s[1], lambda s: (repair(s[0]), ~s[1]), (squared, clear))
     return jnp.maximum(state[0], 0)
 
 
 @_guarded.defjvp
 def _guarded_jvp(steepness: float, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    squared, row_need, column_need = _by_product(*lax.stop_gradient(primals), steepness)
+    x, y, scale = lax.stop_gradient(primals)
+    squared, row_need, column_need = _by_product(x, y, scale, steepness)
     clear = jnp.all(squared > row_need[:, None] + column_need)
 
     def smooth(*arguments: Array) -> Array:

@@ -146,7 +146,7 @@ def _add_at(out: jax.Array, block: jax.Array, top: jax.Array, left: jax.Array) -
 def tile_shape(kernel: Kernel, n: int, m: int, features: int) -> tuple[int, int]:
     """A tile within the limits, square if n = m, that covers the matrix with little overlap."""
     if kernel._lean:  # with many features, preparing a tile's points needs more pairs to pay off
-        pairs = _TILE_PAIRS * (3 if features > 256 else 1)
+        pairs = _TILE_PAIRS * (2 if features > 256 else 1)
     else:
         pairs = max(1, min(_TILE_PAIRS, _TILE_ELEMENTS // features))
     short = min(n, m, math.isqrt(pairs))

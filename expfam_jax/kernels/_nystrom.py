@@ -11,10 +11,10 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
-from expfam_jax._core.arrays import HIGHEST, as_numbers, is_traced, require
+from expfam_jax._core.arrays import HIGHEST, is_traced, require
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._core.memory import require_room
-from expfam_jax._core.pytree import Pytree
+from expfam_jax.kernels._features import FeatureMap
 from expfam_jax.kernels._gram import _gram, prepare
 from expfam_jax.kernels._kernel import Kernel, checked_diagonal
 
@@ -24,7 +24,7 @@ _PROPOSALS, _BLOCK = 128, 64
 _FLOOR = 64
 
 
-class Nystrom(Pytree):
+class Nystrom(FeatureMap):
     """The map φ(z) = L⁻¹ k(landmarks, z), where L Lᵀ is the landmarks' Gram matrix.
 
     Attributes:
@@ -40,16 +40,11 @@ class Nystrom(Pytree):
     error: Array
     _lower: Array
 
-    def __call__(self, x: Any) -> Array:
-        """The features of one point, shape (rank,), or of each row of `x`, shape (n, rank)."""
-        single = as_numbers("x", x).ndim < self.landmarks.ndim
-        if single:
-            x = as_numbers("x", x)[None]
-        kernel, x, landmarks = prepare(self.kernel, x, self.landmarks)
-        cure = "Map the points in batches."
+    def transform(self, x: Any) -> Array:
+        kernel, x, _ = prepare(self.kernel, x, self.landmarks)
+        cure, landmarks = "Map the points in batches.", self.landmarks.astype(x.dtype)
         require_room("The features", (len(x), len(landmarks)), x.dtype, cure, copies=2)
-        features = _features(kernel, x, landmarks, self._lower, self.indices)
-        return features[0] if single else features
+        return _features(kernel, x, landmarks, self._lower, self.indices)
 
 
 def nystrom(k: Callable[[Array, Array], Any], x: Any, key: Array, *, rank: int = 256) -> Nystrom:

@@ -122,7 +122,7 @@ def _matern(t: jax.Array, order: int) -> jax.Array:
     """The profile of smoothness order/2 at t = order·r²."""
     t = jnp.minimum(t, 1e6)  # beyond which it is zero, but an infinite t would make it NaN
     root = jnp.sqrt(t)
-    return jnp.exp(-root) * {1: 1, 3: 1 + root, 5: 1 + root + t / 3}[order]
+    return jnp.exp(-root) * (1 if order == 1 else 1 + root if order == 3 else 1 + root + t / 3)
 
 
 @_matern.defjvp

@@ -17,10 +17,10 @@ _COLUMNS = 128
 
 
 class Stored:
-    """A Gram matrix that is held whole."""
+    """A Gram matrix that is held whole, perhaps as the corner of a `padded` square."""
 
-    def __init__(self, matrix: np.ndarray) -> None:
-        self.matrix = matrix
+    def __init__(self, matrix: np.ndarray, padded: np.ndarray | None = None) -> None:
+        self.matrix, self.padded = matrix, padded
 
     def block(self, rows: np.ndarray) -> np.ndarray:
         """K[rows, rows], for sorted and distinct rows."""
@@ -52,6 +52,13 @@ class Streamed:
             vectors = zero_padded(v[part], _COLUMNS).astype(points.dtype)
             total += np.asarray(_matvec(self._kernel, self._padded, vectors, points))[: len(total)]
         return _finite(total)
+
+
+def aligned_square(size: int, dtype: Any) -> np.ndarray:
+    """Zeros that start on a cache line, which JAX on a CPU takes without a copy."""
+    raw = np.zeros(size * size * np.dtype(dtype).itemsize + 64, np.uint8)
+    start = -raw.ctypes.data % 64
+    return raw[start : start + len(raw) - 64].view(dtype).reshape(size, size)
 
 
 def fits(x: np.ndarray, megabytes: float) -> bool:

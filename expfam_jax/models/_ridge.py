@@ -143,8 +143,9 @@ def fit_ridge(
             status, steps = Status.STALLED if trouble else Status.OK, 0
     if z is None:
         raise ConvergenceError(trouble)
-    arrays = jax.device_put(((scale * z).reshape(y.shape), np.int32(status), np.int32(steps)))
-    return RidgeFit(kernel, x, *arrays, solver="cholesky" if direct else "cg"), trouble
+    results = (scale * z).reshape(y.shape), np.int32(status), np.int32(steps)
+    dual, code, count = jax.device_put(results)
+    return RidgeFit(kernel, x, dual, code, count, "cholesky" if direct else "cg"), trouble
 
 
 def _checked_data(y: Any, alpha: Any, weights: Any, n: int, dtype: Any) -> tuple[Array, ...]:

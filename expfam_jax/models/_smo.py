@@ -14,11 +14,11 @@ import numpy as np
 from jax import Array, lax
 
 from expfam_jax._core.errors import Status
-from expfam_jax.models._gram_rows import Stored, Streamed, zero_padded
+from expfam_jax.models._gram_rows import Stored, Streamed, aligned_square, zero_padded
 
 WORKING_SET = 512
 # A problem of up to this size is its own working set.
-_WHOLE = 1024
+WHOLE = 1024
 # A working set is left when its violation falls to this share of what it was.
 _REDUCTION = 0.1
 # The compiled loop hands back after this many steps, which also lets an interrupt through.
@@ -46,7 +46,7 @@ def solve_dual(
     n, dtype = len(y), diagonal.dtype
     low, high = np.minimum(y * cost, 0), np.maximum(y * cost, 0)
     beta, residual, steps = np.zeros(n), y.astype(np.float64), 0
-    whole = n <= (_WHOLE if isinstance(gram, Stored) else WORKING_SET)
+    whole = n <= (WHOLE if isinstance(gram, Stored) else WORKING_SET)
     size = max(128, 1 << (n - 1).bit_length()) if whole else WORKING_SET
     norms = np.sqrt(np.abs(diagonal, dtype=np.float64))
     rows, fresh, block = np.arange(n), np.arange(0), None
@@ -67,7 +67,9 @@ def solve_dual(
             break
         if not whole:
             rows, fresh = _working_set(rising, falling, fresh, size)
-        if block is None or not whole:
+        if whole and isinstance(gram, Stored) and gram.padded is not None:
+            block, size = jax.device_put(gram.padded), len(gram.padded)
+        elif block is None or not whole:
             block = _on_device(gram.block(rows), size)
         down, up = (low - beta)[rows].astype(dtype), (high - beta)[rows].astype(dtype)
         vectors = zero_padded(np.column_stack([residual[rows], down, up]).astype(dtype), size).T
@@ -110,7 +112,7 @@ def _working_set(
 
 
 def _on_device(block: np.ndarray, size: int) -> Array:
-    padded = np.zeros((size, size), block.dtype)
+    padded = aligned_square(size, block.dtype)
     padded[: len(block), : len(block)] = block
     return jax.device_put(padded)
 

@@ -17,9 +17,17 @@ from expfam_jax._core.progress import Progress
 from expfam_jax._core.pytree import Pytree
 from expfam_jax.kernels._gram import prepare
 from expfam_jax.kernels._kernel import Kernel
-from expfam_jax.models._gram_rows import Stored, Streamed, expansion, fits, padded_size, whole_gram
+from expfam_jax.models._gram_rows import (
+    Stored,
+    Streamed,
+    aligned_square,
+    expansion,
+    fits,
+    padded_size,
+    whole_gram,
+)
 from expfam_jax.models._labels import encode, require_concrete, require_positive
-from expfam_jax.models._smo import WORKING_SET, Dual, solve_dual
+from expfam_jax.models._smo import WHOLE, WORKING_SET, Dual, solve_dual
 
 
 class SVMFit(Pytree):
@@ -240,6 +248,8 @@ def _problems(
     diagonal = np.asarray(_diagonal(kernel, x)) if shared is None else shared.diagonal()
     largest = padded_size(int(np.sort(counts)[-2:].sum()))
     spans = [slice(end - n, end) for end, n in zip(np.cumsum(counts), counts, strict=True)]
+    # Pairs take turns in one square. What an earlier one leaves in its padding is never chosen.
+    scratch = aligned_square(largest, x.dtype) if shared is not None and largest <= WHOLE else None
     for a, b in itertools.combinations(spans, 2):
         rows = np.r_[a, b]
         y = np.where(rows < a.stop, 1.0, -1.0)
@@ -250,6 +260,13 @@ def _problems(
         gram: Stored | Streamed | None
         if a.start == a.stop or b.start == b.stop:
             gram = None
+        elif shared is not None and scratch is not None and len(rows) > WORKING_SET // 2:
+            places = slice(a.stop - a.start), slice(a.stop - a.start, len(rows))
+            for (i, down), (j, across) in itertools.product(
+                zip((a, b), places, strict=True), repeat=2
+            ):
+                scratch[down, across] = shared[i, j]
+            gram = Stored(scratch[: len(rows), : len(rows)], scratch)
         elif shared is not None and a.stop == b.start:
             gram = Stored(shared[a.start : b.stop, a.start : b.stop])
         elif shared is not None:

@@ -12,7 +12,7 @@ X = np.random.default_rng(0).standard_normal((300, 3))
 def test_features_are_the_projection_on_the_landmarks(x64):
     phi = kernels.nystrom(kernels.RBF(1.0), X, jax.random.key(0), rank=100)
     gram, chosen = rbf_kernel(X, gamma=0.5), np.asarray(phi.indices)
-    features = np.asarray(phi(X))
+    features = np.asarray(phi.transform(X))
     projected = gram[:, chosen] @ np.linalg.solve(gram[np.ix_(chosen, chosen)], gram[chosen])
     assert len(set(chosen)) == 100
     np.testing.assert_allclose(features @ features.T, projected, atol=1e-9)
@@ -23,7 +23,9 @@ def test_features_are_the_projection_on_the_landmarks(x64):
 
 def test_it_stops_at_the_rank_of_the_kernel():
     x = X.astype(np.float32)
-    features = np.asarray(kernels.nystrom(kernels.Linear(), x, jax.random.key(0), rank=20)(x))
+    features = np.asarray(
+        kernels.nystrom(kernels.Linear(), x, jax.random.key(0), rank=20).transform(x)
+    )
     assert features.shape == (300, 3)
     np.testing.assert_allclose(features @ features.T, x @ x.T, atol=1e-4)
 
@@ -34,7 +36,7 @@ def test_the_gradient_at_full_rank_is_that_of_the_gram_matrix(x64):
 
     def total(scale):
         phi = kernels.nystrom(kernels.RBF(scale), x, jax.random.key(0), rank=12)
-        return jnp.sum(phi(x).sum(axis=0) ** 2)
+        return jnp.sum(phi.transform(x).sum(axis=0) ** 2)
 
     gram = rbf_kernel(x, gamma=0.5)
     np.testing.assert_allclose(jax.grad(total)(1.0), np.sum(-2 * np.log(gram) * gram), rtol=1e-8)
