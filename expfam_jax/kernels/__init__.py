@@ -1,4 +1,4 @@
-"""Kernels as functions of two points, their Gram matrices, and a check of definiteness."""
+"""Kernels as functions of two points, their Gram matrices, and their feature maps."""
 
 from expfam_jax.kernels._algebra import Constant, from_features
 from expfam_jax.kernels._centring import gram_centred_on_feature_mean, kernel_centred_on_point
