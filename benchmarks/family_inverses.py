@@ -23,6 +23,8 @@ _FROM_EFAX = {
 
 
 def races(scale: float) -> Iterator[Race]:
+    if not family_peers.has_efax():
+        return iter(())
     # In float32 efax's solver runs to its step limit, for up to 15 minutes on a million values.
     sizes = {"float32": int(1e4 * scale), "float64": int(1e6 * scale)}
     return in_each_precision(

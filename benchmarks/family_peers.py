@@ -1,5 +1,6 @@
 """One way to call each library's distributions, with the argument names of the catalogue."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -130,5 +131,12 @@ def scipy() -> Library:
     return Library(builders, NotImplemented, {"log_prob": "logpdf"})
 
 
+def has_efax() -> bool:
+    if sys.version_info < (3, 12):
+        print("\nefax is left out: it does not import on Python 3.11.")
+    return sys.version_info >= (3, 12)
+
+
 def on_jax() -> dict[str, Library]:
-    return {"efax": efax(), "NumPyro": numpyro(), "distrax": distrax(), "TFP": tfp()}
+    others = {"NumPyro": numpyro(), "distrax": distrax(), "TFP": tfp()}
+    return {"efax": efax(), **others} if has_efax() else others

@@ -53,6 +53,11 @@ class Holder(Kernel):
                 f"`{name}` must be a function that JAX can trace. Use `jax.numpy` in place of "
                 "`numpy` and `math`, and `jnp.where` in place of `if`."
             ) from error
+        except IndexError as error:
+            error.add_note(
+                f"`{name}` is given single points, of shape {points[0].shape}, not rows."
+            )
+            raise
         must = f"`{name}` must return a real {returns}, but returned"
         if not isinstance(value, jax.Array | np.ndarray | np.generic | int | float):
             raise TypeError(f"{must} {type(value).__name__}.")

@@ -75,9 +75,9 @@ class Kernel(Pytree):
             ValueError: The shapes differ, a coordinate is not finite, or a hyperparameter is
                 outside its domain. A bad value that is traced gives NaN instead.
         """
-        x, y = as_point_pair(x, y)
+        given, (x, y) = {"x": x, "y": y}, as_point_pair(x, y)
         kernel = self._prepared(x.size, x.dtype)
-        for name, point in (("x", x), ("y", y)):
+        for name, point in given.items():
             if not is_traced(point):
                 kernel._check_cast(name, np.asarray(point)[None], x.dtype)
         return _score(kernel, x, y)

@@ -24,6 +24,12 @@ def as_point_pair(x: Any, y: Any) -> tuple[jax.Array, jax.Array]:
 
 def as_point_sets(x: Any, y: Any) -> tuple[jax.Array, jax.Array | None]:
     """Return sets of shape (n, d) and (m, d), or (n,) and (m,), in one dtype. `y` may be None."""
+    ours, theirs = (list(getattr(table, "columns", ())) for table in (x, y))
+    if ours != theirs and sorted(map(str, ours)) == sorted(map(str, theirs)):
+        raise ValueError(
+            "`x` and `y` have the same columns in different orders, but columns are matched by "
+            "position. Reorder them: `y[x.columns]`."
+        )
     a = _point_set("x", x)
     b = None if y is None else _point_set("y", y)
     if b is not None and a.shape[1:] != b.shape[1:]:

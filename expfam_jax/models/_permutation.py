@@ -8,10 +8,11 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import is_traced, require
-from expfam_jax._core.errors import nan_unless
+from expfam_jax._core.errors import PrecisionWarning, nan_unless, warn
 from expfam_jax._core.memory import require_room
 from expfam_jax._core.pytree import Pytree
 from expfam_jax.families._parameters import as_count, require_key
+from expfam_jax.kernels._dot_product import Linear
 from expfam_jax.kernels._gram import _gram, prepare
 from expfam_jax.kernels._kernel import Kernel
 from expfam_jax.kernels._matvec import _matvec
@@ -50,6 +51,8 @@ def mmd(k: Any, x: Any, y: Any, *, key: Any = None, permutations: int = 999) -> 
     keys = _keys(key, permutations)
     shape = len(x) + len(y), len(keys) + 1
     require_room("The table of permutations", shape, x.dtype, "Use fewer `permutations`.", 6)
+    if isinstance(kernel, Linear):  # an offset changes nothing but the rounding
+        x, y = x - x[0], y - x[0]
     return _verdict(*_mmd(kernel, x, y, keys))
 
 
@@ -80,6 +83,7 @@ def hsic(
         )
     cure = "Test a subsample, or use `mmd` on the pairs against shuffled pairs, which needs none."
     require_room("A Gram matrix", (len(x), len(x)), x.dtype, cure, 4)
+    x, y = (p - p[0] if isinstance(k, Linear) else p for k, p in ((first, x), (second, y)))
     return _verdict(*_hsic(first, x, second, y, _keys(key, permutations)))
 
 
@@ -91,9 +95,15 @@ def _keys(key: Any, permutations: int) -> Array:
     return jax.random.split(key, count)
 
 
-def _verdict(statistic: Array, null: Array, rounding: Array) -> PermutationTest:
+def _verdict(statistic: Array, null: Array, rounding: Array, blurred: Array) -> PermutationTest:
     if not is_traced(statistic):
         require("k", np.isfinite(statistic), "give a finite statistic", statistic, "Rescale x.")
+        if blurred:
+            warn(
+                f"The kernel's values hardly vary beyond the rounding of {statistic.dtype}, so the "
+                "test may see nothing. Centre the points, shorten the lengthscale or use float64.",
+                PrecisionWarning,
+            )
     # A permutation that ties with the data must count, however the two were rounded.
     share = (1 + jnp.sum(null >= statistic - rounding, dtype=null.dtype)) / (1 + len(null))
     p_value = nan_unless(jnp.isfinite(statistic), share) if len(null) else None
@@ -101,7 +111,7 @@ def _verdict(statistic: Array, null: Array, rounding: Array) -> PermutationTest:
 
 
 @jax.jit
-def _mmd(kernel: Kernel, x: Array, y: Array, keys: Array) -> tuple[Array, Array, Array]:
+def _mmd(kernel: Kernel, x: Array, y: Array, keys: Array) -> tuple[Array, ...]:
     """One product gives every permutation's sum. With contrasts c that sum to zero, the statistic
     is cᵀKc less its diagonal, plus terms in the row sums that make each block's sum a mean."""
     (n, m), points = (len(x), len(y)), jnp.concatenate([x, y])
@@ -117,12 +127,14 @@ def _mmd(kernel: Kernel, x: Array, y: Array, keys: Array) -> tuple[Array, Array,
     excess = own - kernel._diagonal(points)[:, None]
     pairs = jnp.where(groups, 1 / (n * (n - 1)), 1 / (m * (m - 1))).astype(x.dtype)
     statistics = jnp.sum(contrasts * products + pairs * excess, axis=0)
-    size = jnp.mean(abs(kernel._diagonal(points))) * (1 / n + 1 / m)
-    return statistics[0], statistics[1:], 16 * jnp.finfo(x.dtype).eps * (size + abs(statistics[0]))
+    diagonal = kernel._diagonal(points)
+    size = jnp.mean(abs(diagonal)) / min(n, m) ** 0.5 + abs(statistics[0])
+    blurred = _is_blurred(diagonal, jnp.mean(diagonal - means[:, 0]))
+    return statistics[0], statistics[1:], 8 * jnp.finfo(x.dtype).eps * size, blurred
 
 
 @jax.jit
-def _hsic(k: Kernel, x: Array, k_y: Kernel, y: Array, keys: Array) -> tuple[Array, Array, Array]:
+def _hsic(k: Kernel, x: Array, k_y: Kernel, y: Array, keys: Array) -> tuple[Array, ...]:
     def centred(matrix: Array) -> Array:
         matrix -= matrix.mean(axis=0)
         return matrix - matrix.mean(axis=1, keepdims=True)
@@ -134,4 +146,12 @@ def _hsic(k: Kernel, x: Array, k_y: Kernel, y: Array, keys: Array) -> tuple[Arra
         return jnp.mean(a * b[order][:, order])
 
     rounding = 16 * jnp.finfo(jnp.result_type(a, b)).eps * jnp.mean(abs(a * b))
-    return jnp.mean(a * b), jax.lax.map(permuted, keys), rounding
+    blurred = _is_blurred(k._diagonal(x), jnp.trace(a) / len(x))
+    blurred |= _is_blurred(k_y._diagonal(y), jnp.trace(b) / len(x))
+    return jnp.mean(a * b), jax.lax.map(permuted, keys), rounding, blurred
+
+
+def _is_blurred(diagonal: Array, variance: Array) -> Array:
+    """Whether rounding is some percent of a permutation's statistic, given the images' variance."""
+    eps = jnp.finfo(diagonal.dtype).eps
+    return abs(variance) < 80 * eps * len(diagonal) ** 0.5 * jnp.mean(abs(diagonal))

@@ -248,3 +248,8 @@ def test_a_cast_that_shows_at_the_lengthscale_warns():
     seconds = 1.7e9 + np.array([0, 50, 100, 86_400 * 30.0])
     with pytest.warns(PrecisionWarning, match="times the lengthscale"):
         gram(RBF(60.0), seconds)
+
+
+def test_a_cast_of_a_single_pair_warns_too():
+    with pytest.warns(PrecisionWarning, match="lengthscale"):
+        RBF(3)(1_700_000_000, 1_700_000_003)

@@ -1,11 +1,12 @@
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
 from sklearn.metrics.pairwise import rbf_kernel
 
-from expfam_jax import models
+from expfam_jax import PrecisionWarning, models
 from expfam_jax.kernels import RBF, Linear
 
 KEY = jax.random.key(0)
@@ -49,3 +50,21 @@ def test_bad_input_is_named():
         models.hsic(RBF(), [1.0, 2.0], [1.0, np.nan])
     with pytest.raises(ValueError, match="have 2 and 3"):
         models.hsic(RBF(), [1.0, 2.0], [1.0, 2.0, 3.0])
+
+
+def test_an_offset_is_removed_or_warned_of():
+    x, noise = np.random.default_rng(0).normal(size=(2, 200)).astype(np.float32)
+    y = x + noise + 0.5
+    for test in (models.mmd, models.hsic):
+        want, got = (test(Linear(), x + shift, y + shift).statistic for shift in (0, 1e4))
+        assert_allclose(got, want, rtol=1e-3)
+        with pytest.warns(PrecisionWarning, match="hardly vary"):
+            test(RBF(1e4), x, y)
+    with pytest.warns(PrecisionWarning):
+        assert models.mmd(2 * Linear(), x + 1e4, noise + 1e4, key=KEY).p_value > 0.05
+
+
+def test_tables_with_reordered_columns_are_refused():
+    table = pd.DataFrame({"a": [1.0, 2.0], "b": [5.0, 7.0]})
+    with pytest.raises(ValueError, match="different orders"):
+        models.mmd(RBF(), table, table[["b", "a"]])
