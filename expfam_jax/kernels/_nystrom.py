@@ -43,7 +43,7 @@ class Nystrom(FeatureMap):
     def transform(self, x: Any) -> Array:
         kernel, x, _ = prepare(self.kernel, x, self.landmarks)
         cure, landmarks = "Map the points in batches.", self.landmarks.astype(x.dtype)
-        require_room("The features", (len(x), len(landmarks)), x.dtype, cure, copies=2)
+        require_room("The features", (len(x), len(self.indices)), x.dtype, cure, copies=2)
         return _features(kernel, x, landmarks, self._lower, self.indices)
 
 
