@@ -61,8 +61,3 @@ def spoil_unless(ok: Array, value: Array) -> Array:
 def average(weights: Array, values: Array) -> Array:
     """Over the first axis, for weights that sum to one."""
     return jnp.sum(trailing(weights, values.ndim) * values, axis=0)
-
-
-def varies(weights: Array, x: Array) -> Array:
-    """Whether the rows that have weight hold more than one value."""
-    return jnp.any(trailing(weights > 0, x.ndim) & (x != x[jnp.argmax(weights)]), axis=0)

@@ -21,8 +21,8 @@ from expfam_jax._special.matrices import (
     symmetric,
     total,
 )
-from expfam_jax.families._batching import average, trailing, varies
-from expfam_jax.families._moments import Block, Deviation, Information, Mean
+from expfam_jax.families._batching import average, trailing
+from expfam_jax.families._moments import Block, Deviation, Information, Mean, Variety
 
 _RUN = 256
 
@@ -35,7 +35,7 @@ class Scatter(Block):
 
     @classmethod
     def of(cls, weights: Array, x: Array) -> Self:
-        mean = _settled(Mean.of(weights, x), varies(weights, x))
+        mean = _settled(Mean.of(weights, x), Variety.of(weights, x, 0).varies)
         centred = mean.offset(x)
         return cls(mean, symmetric(_cross(trailing(weights, x.ndim) * centred, centred)))
 
@@ -99,13 +99,13 @@ class Location(Block):
 
 def deviations(weights: Array, x: Array) -> Deviation:
     """The mean and standard deviation of each entry."""
-    block, differs = Deviation.of(weights, x), varies(weights, x)
+    block, differs = Deviation.of(weights, x), Variety.of(weights, x, 0).varies
     return Deviation(_settled(block.mean, differs), jnp.where(differs, block.scale, 0))
 
 
 def log_det_information(weights: Array, x: Array) -> Information:
     """The mean of matrices X, and log det mean(X) − mean log det X."""
-    mean = _settled(Mean.of(weights, x), varies(weights, x))
+    mean = _settled(Mean.of(weights, x), Variety.of(weights, x, 0).varies)
     gaps = _divergence(x, mean.value, mean.offset(x))
     return Information(mean, average(weights, gaps), _divergence)
 
