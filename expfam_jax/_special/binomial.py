@@ -24,11 +24,12 @@ from expfam_jax._special.logistic import (
     total,
     x_log_x,
 )
+from expfam_jax._special.stirling import BERNOULLI
 
 _Sums = tuple[Array, Array, Array]
 
 # The coefficients of 1/x, 1/x³, ... in Stirling's series.
-_STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
+_STIRLING = [a / (b * (2 * n + 1) * (2 * n + 2)) for n, (a, b) in enumerate(BERNOULLI[:7])]
 
 
 def binomial_log_mass_of_logits(x: Array, n: Array, logits: Array) -> Array:

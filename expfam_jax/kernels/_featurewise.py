@@ -11,11 +11,8 @@ from jax import Array, lax
 
 from expfam_jax._core.arrays import as_numbers, is_traced, require, warn_if_blurred
 from expfam_jax._core.errors import nan_unless
-from expfam_jax.kernels._distances import divide
+from expfam_jax.kernels._distances import UNROLLED_FEATURES, divide
 from expfam_jax.kernels._kernel import Domain, Kernel
-
-# Up to here the sum is written out, since a reduction over so short an axis is not vectorised.
-_UNROLLED_FEATURES = 8
 
 
 class Laplacian(Kernel):
@@ -109,7 +106,7 @@ def _total(term: Callable[..., Array], *arguments: Array) -> Array:
     """The sum of `term` over the features."""
     features = arguments[0].size
     vectors = [jnp.broadcast_to(argument, (features,)) for argument in arguments]
-    if features > _UNROLLED_FEATURES:
+    if features > UNROLLED_FEATURES:
         return jnp.sum(term(*vectors))
     first, *rest = (term(*(vector[i] for vector in vectors)) for i in range(features))
     return sum(rest, first)

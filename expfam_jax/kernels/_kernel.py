@@ -10,7 +10,7 @@ import numpy as np
 from expfam_jax._core.arrays import as_float, as_numbers, is_traced, require
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._core.pytree import Pytree
-from expfam_jax.kernels._points import as_point_pair
+from expfam_jax.kernels._points import as_point_pair, finite_rows
 
 
 class Domain(NamedTuple):
@@ -184,14 +184,13 @@ def whole_number(name: str, value: Any) -> int:
 
 def checked_block(kernel: Kernel, x: jax.Array, y: jax.Array) -> jax.Array:
     """`kernel._block`, with NaN wherever a point or a hyperparameter is not allowed."""
-    rows, columns = (jnp.isfinite(p).reshape(len(p), -1).all(axis=1) for p in (x, y))
+    rows, columns = finite_rows(x), finite_rows(y)
     return nan_unless((rows & kernel._in_domain())[:, None] & columns, kernel._block(x, y))
 
 
 def checked_diagonal(kernel: Kernel, x: jax.Array) -> jax.Array:
     """As `checked_block`, for `kernel._diagonal`."""
-    finite = jnp.isfinite(x).reshape(len(x), -1).all(axis=1)
-    return nan_unless(finite & kernel._in_domain(), kernel._diagonal(x))
+    return nan_unless(finite_rows(x) & kernel._in_domain(), kernel._diagonal(x))
 
 
 @jax.jit

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from expfam_jax._core.arrays import HIGHEST, as_float, as_numbers, require_finite
+from expfam_jax._core.arrays import as_float, as_numbers, require_finite
 from expfam_jax._core.errors import nan_unless
+from expfam_jax._core.namespace import dot
 from expfam_jax.kernels._gram import prepare, tile_shape
 from expfam_jax.kernels._kernel import Kernel
 from expfam_jax.kernels._points import finite_rows
@@ -62,7 +63,7 @@ def _by_rows(kernel: Kernel, x: Array, v: Array, y: Array) -> Array:
     def strip(rows: Array) -> Array:
         @jax.checkpoint
         def add(total: Array, block: tuple[Array, Array]) -> tuple[Array, None]:
-            return total + _times(kernel._block(rows, block[0]), block[1]), None
+            return total + dot(kernel._block(rows, block[0]), block[1]), None
 
         return lax.scan(add, jnp.zeros((height, *v.shape[1:]), v.dtype), columns)[0]
 
@@ -80,7 +81,7 @@ def _by_halves(kernel: Kernel, x: Array, v: Array) -> Array:
     def both(pair: Any) -> tuple[Array, Array]:
         (rows, row_vectors), (columns, column_vectors) = pair
         tile = kernel._block(rows, columns)
-        return _times(tile, column_vectors), _times(row_vectors.T, tile).T
+        return dot(tile, column_vectors), dot(row_vectors.T, tile).T
 
     @jax.checkpoint
     def add(total: Array, offset: Array) -> tuple[Array, None]:
@@ -89,10 +90,6 @@ def _by_halves(kernel: Kernel, x: Array, v: Array) -> Array:
         return total + ours + jnp.where(offset > 0, jnp.roll(theirs, offset, axis=0), 0), None
 
     return lax.scan(add, jnp.zeros_like(blocks[1]), np.arange(count // 2 + 1, dtype=np.int32))[0]
-
-
-def _times(a: Array, b: Array) -> Array:
-    return jnp.matmul(a, b, precision=HIGHEST)
 
 
 def _blocks(rows: Array, size: int, mode: str, count: int | None = None) -> Array:

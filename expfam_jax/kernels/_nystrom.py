@@ -11,9 +11,10 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
-from expfam_jax._core.arrays import HIGHEST, is_traced, require
+from expfam_jax._core.arrays import is_traced, require
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._core.memory import require_room
+from expfam_jax._core.namespace import dot
 from expfam_jax.kernels._features import FeatureMap
 from expfam_jax.kernels._gram import _gram, prepare
 from expfam_jax.kernels._kernel import Kernel, checked_diagonal
@@ -106,7 +107,7 @@ def pivoted_cholesky(kernel: Kernel, x: Array, scale: Array, key: Array, rank: i
         odds = jnp.where(residual > floor, residual / jnp.max(residual), 0)
         proposed = jax.random.choice(draw, n, (_PROPOSALS,), p=odds).astype(np.int32)
         points, known, scales = x[proposed], factor[:, proposed], scale[proposed]
-        core = _gram(kernel, points, points) * scales[:, None] * scales - _times(known.T, known)
+        core = _gram(kernel, points, points) * scales[:, None] * scales - dot(known.T, known)
         bars = jax.random.uniform(thin, proposed.shape, x.dtype) * residual[proposed]
         room = jnp.minimum(block, rank - count)
         lower, accepted = _thin(core, jnp.maximum(bars, floor[proposed]), room)
@@ -116,7 +117,7 @@ def pivoted_cholesky(kernel: Kernel, x: Array, scale: Array, key: Array, rank: i
         live, chosen = accepted[order], proposed[order]
         lower = jnp.where(live[:, None] & live, lower[order][:, order], jnp.eye(block, dtype=bool))
         rows = _gram(kernel, x[chosen], x) * scale[chosen, None] * scale
-        rows = jnp.where(live[:, None], rows - _times(known[:, order].T, factor), 0)
+        rows = jnp.where(live[:, None], rows - dot(known[:, order].T, factor), 0)
         rows = solve_triangular(lower, rows, lower=True)
         residual = (residual - jnp.sum(rows**2, axis=0)).at[jnp.where(live, chosen, n)].set(0)
         factor = lax.dynamic_update_slice_in_dim(factor, rows, count, 0)
@@ -167,14 +168,10 @@ def _as_cholesky(matrix: Array, lower: Array) -> Array:
 def _as_cholesky_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     lower = _as_cholesky(*primals)
     inner = solve_triangular(lower, solve_triangular(lower, tangents[0], lower=True).T, lower=True)
-    return lower, _times(lower, (jnp.tril(inner) + jnp.tril(inner, -1)) / 2)
+    return lower, dot(lower, (jnp.tril(inner) + jnp.tril(inner, -1)) / 2)
 
 
 @jax.jit
 def _features(kernel: Kernel, x: Array, landmarks: Array, lower: Array, indices: Array) -> Array:
     cross = _gram(kernel, landmarks, x) * (indices >= 0)[:, None]
     return solve_triangular(lower.astype(x.dtype), cross, lower=True).T
-
-
-def _times(a: Array, b: Array) -> Array:
-    return jnp.matmul(a, b, precision=HIGHEST)

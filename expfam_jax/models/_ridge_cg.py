@@ -8,14 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from expfam_jax._core.arrays import HIGHEST
 from expfam_jax._core.errors import Status
+from expfam_jax._core.namespace import dot
 from expfam_jax._core.progress import Progress
 from expfam_jax.kernels._kernel import Kernel, checked_diagonal
 from expfam_jax.kernels._matvec import _matvec
 from expfam_jax.kernels._nystrom import pivoted_cholesky
-
-_times = functools.partial(jnp.matmul, precision=HIGHEST)
 
 
 class System(NamedTuple):
@@ -95,7 +93,7 @@ def solve_traced(
 def _precondition(system: System, rank: int) -> _Preconditioner:
     # A fixed key: the pivots change the number of steps, and the answer only within the tolerance.
     partial = pivoted_cholesky(system.kernel, system.x, system.scale, jax.random.key(0), rank)
-    values, vectors = jnp.linalg.eigh(_times(partial.factor, partial.factor.T))
+    values, vectors = jnp.linalg.eigh(dot(partial.factor, partial.factor.T))
     shift = system.alpha + jnp.maximum(partial.residual, 0).mean()
     # With a smaller shift, rounding would make the inverse indefinite.
     shift = jnp.maximum(shift, 32 * jnp.finfo(values.dtype).eps * values[-1])
@@ -121,8 +119,8 @@ def _start(system: System, b: Array, tol: float) -> _State:
 def _step(system: System, preconditioner: _Preconditioner, state: _State) -> _State:
     factor, values, vectors, shift = preconditioner
     residual, active = state.residual, _norm(state.residual) > state.target
-    inner = _times(vectors.T, _times(factor, residual)) / (values[:, None] + shift)
-    smoothed = residual - _times(_times(vectors, inner).T, factor).T
+    inner = dot(vectors.T, dot(factor, residual)) / (values[:, None] + shift)
+    smoothed = residual - dot(dot(vectors, inner).T, factor).T
     product = jnp.sum(residual * smoothed, axis=0)
     direction = jnp.where(active, smoothed + product / state.product * state.direction, 0)
     image = apply(system, direction)
