@@ -17,6 +17,7 @@ SUITES = [
     "family_draws",
     "kernel_matrices",
     "kernel_models",
+    "glm",
 ]
 
 

@@ -21,6 +21,13 @@ def is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
+def is_on_host(value: Any) -> bool:
+    """Whether NumPy can read `value` where it lies."""
+    if not isinstance(value, jax.Array):
+        return True
+    return not is_traced(value) and [device.platform for device in value.devices()] == ["cpu"]
+
+
 def as_numbers(name: str, value: Any) -> Any:
     """Return a real NumPy or JAX array, in its own dtype and without a copy where possible."""
     if isinstance(value, jax.Array):

@@ -1,6 +1,7 @@
 """Reductions over the rows of host data, a cache-sized block at a time."""
 
 import functools
+import math
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -84,7 +85,8 @@ def own_threads(rows: int, width: int) -> Iterator[None]:
 
 
 def _blocks(rows: int, width: int) -> list[slice]:
-    size = min(max(_BLOCK_ENTRIES // max(width, 1), 64), _MAX_BLOCK_ROWS)
+    # A power of two, so that blocks which are handed to JAX have few shapes.
+    size = 1 << round(math.log2(min(max(_BLOCK_ENTRIES / max(width, 1), 64), _MAX_BLOCK_ROWS)))
     if rows * width <= _SINGLE_BLOCK_ENTRIES:
         size = _MAX_BLOCK_ROWS
     return [slice(i, min(i + size, rows)) for i in range(0, rows, size)]

@@ -1,6 +1,8 @@
 """For code that is written once, and runs eagerly in NumPy or traced in JAX."""
 
-from collections.abc import Callable
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -17,6 +19,24 @@ Array = Any
 
 def namespace(array: Array) -> Any:
     return np if isinstance(array, np.ndarray | np.generic) else jnp
+
+
+@contextlib.contextmanager
+def host_float64(enabled: bool = True) -> Iterator[None]:
+    """Have JAX compute at once, in float64 and on the CPU, for this thread and block only."""
+    if not enabled:
+        yield
+        return
+    with jax.enable_x64(True), jax.core.eval_context(), jax.default_device(_processor()):
+        yield
+
+
+@functools.cache
+def _processor() -> Any:
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:  # JAX_PLATFORMS can rule the CPU out
+        return None
 
 
 def dot(a: Array, b: Array) -> Array:

@@ -1,11 +1,13 @@
 """The models as scikit-learn estimators. They need the `estimators` extra."""
 
+from expfam_jax.estimators._glm import GLM
 from expfam_jax.estimators._pca import KernelPCA
 from expfam_jax.estimators._perceptron import KernelPerceptron
 from expfam_jax.estimators._ridge import KernelRidge
 from expfam_jax.estimators._svc import SVC
 
 __all__: list[str] = [
+    "GLM",
     "SVC",
     "KernelPCA",
     "KernelPerceptron",

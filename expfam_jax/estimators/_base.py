@@ -17,8 +17,23 @@ from expfam_jax.kernels._kernel import Kernel
 _FLOATS = [np.float64, np.float32]
 
 
-class KernelEstimator(BaseEstimator):
-    """The base of the estimators, whose constructors all set these four attributes."""
+class Estimator(BaseEstimator):
+    def _fit_input(self, x: Any, y: Any = "no_validation", **options: Any) -> Any:
+        """Return `x`, or `x` and `y` if that is given. float32 stays; the rest becomes float64."""
+        checked = validate_data(self, x, y, dtype=_FLOATS, ensure_all_finite=False, **options)
+        _require_finite(checked[0] if isinstance(checked, tuple) else checked)
+        return checked
+
+    def _new_input(self, x: Any, dtype: Any = None) -> np.ndarray:
+        """Check points to predict at. They are widened to `dtype` if that is wider."""
+        check_is_fitted(self)
+        x = validate_data(self, x, dtype=_FLOATS, ensure_all_finite=False, reset=False)
+        _require_finite(x)
+        return x if dtype is None else x.astype(np.promote_types(x.dtype, dtype), copy=False)
+
+
+class KernelEstimator(Estimator):
+    """The base of the kernel estimators, whose constructors all set these four attributes."""
 
     kernel: Any
     gamma: Any
@@ -49,19 +64,6 @@ class KernelEstimator(BaseEstimator):
                 f"function of two points, but it is {self.kernel!r}."
             )
         return as_kernel(self.kernel)
-
-    def _fit_input(self, x: Any, y: Any = "no_validation", **options: Any) -> Any:
-        """Return `x`, or `x` and `y` if that is given. float32 stays; the rest becomes float64."""
-        checked = validate_data(self, x, y, dtype=_FLOATS, ensure_all_finite=False, **options)
-        _require_finite(checked[0] if isinstance(checked, tuple) else checked)
-        return checked
-
-    def _new_input(self, x: Any, dtype: Any = None) -> np.ndarray:
-        """Check points to predict at. They are widened to `dtype` if that is wider."""
-        check_is_fitted(self)
-        x = validate_data(self, x, dtype=_FLOATS, ensure_all_finite=False, reset=False)
-        _require_finite(x)
-        return x if dtype is None else x.astype(np.promote_types(x.dtype, dtype), copy=False)
 
 
 @contextlib.contextmanager

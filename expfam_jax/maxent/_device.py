@@ -38,12 +38,23 @@ class Progress(NamedTuple):
     first: Frame
 
 
+def power_of_two(largest: jax.Array) -> jax.Array:
+    """A unit to scale by, which is exact, so that no square leaves the dtype's range."""
+    exponent = jnp.minimum(jnp.frexp(largest)[1], jnp.finfo(largest.dtype).maxexp - 2)
+    return jnp.ldexp(jnp.ones_like(largest), exponent)
+
+
 def whiten(
-    centred: jax.Array, centre: jax.Array, weights: jax.Array, bounds: Bounds | None = None
+    centred: jax.Array,
+    centre: jax.Array,
+    weights: jax.Array,
+    bounds: Bounds | None = None,
+    *,
+    about_mean: bool = True,
 ) -> Frame:
     """Whiten features, given less their `centre`, under `weights` that sum to one."""
     block = Dense(centred)
-    mean = block.rmatvec(weights)
+    mean = block.rmatvec(weights) * about_mean
     spread = jnp.sqrt(sum_rows(weights, (centred - mean) ** 2))
     size = jnp.hypot(mean + centre, spread)
     size = jnp.where(size > 0, size, 1)
@@ -56,7 +67,7 @@ def whiten(
     def sharpen(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array, jax.Array]:
         basis, _, count = carry
         projected = Dense(block.project(mean, basis))
-        drift = projected.rmatvec(weights)
+        drift = projected.rmatvec(weights) * about_mean
         covariance = projected.gram(weights) - jnp.outer(drift, drift)
         return *_whiten.sharpen(basis, covariance, extra), count + 1
 

@@ -24,17 +24,23 @@ class Frame(NamedTuple):
     """Each column's root mean square."""
     spread: np.ndarray
     """Each column's standard deviation."""
+    mean: np.ndarray
+    """Of the rows that were looked at, which may be a sample."""
     shifted: Shifted | None = None
     """The features to sum over in place of the given ones."""
+
+    @property
+    def gain(self) -> float:
+        """The most that a whitened coordinate magnifies the columns' rounding."""
+        return np.linalg.norm(self.size[:, None] * self.basis, axis=0).max(initial=0)
 
     @property
     def delicate(self) -> bool:
         """Whether each block must be centred and whitened before it is summed."""
         if self.shifted is not None:
             return False
-        gain = np.linalg.norm(self.size[:, None] * self.basis, axis=0)
         extreme = np.any((self.size < _TINY) | (self.size > 1 / _TINY))
-        return bool(extreme or gain.max(initial=0) > 2 * _GAIN)
+        return bool(extreme or self.gain > 2 * _GAIN)
 
 
 def whiten(
@@ -45,22 +51,25 @@ def whiten(
     loose: np.ndarray | None = None,
     softness: np.ndarray | None = None,
     quick: bool = True,
+    about_mean: bool = True,
 ) -> Frame:
     """Whiten the marked `columns` under `weights`, which sum to one.
 
     Columns that are `loose` (intervals) or have a `softness` (standard errors) need not agree
     with the others, so no direction that involves them is null. Unless `quick`, the null
-    directions are accurate to rounding, and not only their number.
+    directions are accurate to rounding, and not only their number. Unless `about_mean`, moments
+    are taken about zero, which needs `quick` to be off.
     """
     k = features.shape[1]
     extra = (
         np.zeros(k, bool) if loose is None else loose,
         np.zeros(k) if softness is None else softness,
+        about_mean,
     )
     with np.errstate(all="ignore"):
         drawn = _passes.sample(features, weights, least=100, most=300)
         if drawn is not None:  # rows of full rank prove that all the rows have it
-            frame = _from_gram(*drawn, columns, *extra)
+            frame = _from_gram(drawn[0], drawn[1], columns, *extra)
             if frame is not None and not frame.null.size:
                 return frame
         shifted = Shifted.of(features)
@@ -88,11 +97,12 @@ def _from_gram(
     columns: np.ndarray,
     loose: np.ndarray,
     softness: np.ndarray,
+    about_mean: bool,
 ) -> Frame | None:
     """One pass. What it calls null may only be too narrow for a Gram matrix to resolve."""
     mean, gram = _passes.moments(features, weights)
     size = np.sqrt(np.diagonal(gram))
-    covariance = gram - np.outer(mean, mean)
+    covariance = gram - about_mean * np.outer(mean, mean)
     variance = np.diagonal(covariance)
     spread = np.sqrt(np.where(variance > (size / _GAIN) ** 2 / 100, variance, 0))
     zero = size < _TINY
@@ -110,7 +120,7 @@ def _from_gram(
     basis = np.zeros((len(size), len(values)))
     basis[columns] = unit[:, None] * vectors
     clear = values > _GAIN**-2
-    return Frame(basis[:, clear] / np.sqrt(values[clear]), basis[:, ~clear], size, spread)
+    return Frame(basis[:, clear] / np.sqrt(values[clear]), basis[:, ~clear], size, spread, mean)
 
 
 def _flat(features: Features, weights: np.ndarray, frame: Frame) -> bool:
@@ -132,12 +142,14 @@ def _in_rounds(
     columns: np.ndarray,
     loose: np.ndarray,
     softness: np.ndarray,
+    about_mean: bool,
 ) -> Frame:
     def covariance(basis: np.ndarray) -> np.ndarray:
         mean, gram = _passes.moments(Projected(features, centre, basis), weights)
-        return gram - np.outer(mean, mean)
+        return gram - about_mean * np.outer(mean, mean)
 
-    centre = _passes.total(features, weights)
+    mean = _passes.total(features, weights)
+    centre = about_mean * mean
     unit = np.abs(_passes.extent(features)).max(axis=0)
     if not np.isfinite(unit).all():
         raise _passes.NotFinite
@@ -159,4 +171,4 @@ def _in_rounds(
             break
         current = covariance(basis)
     basis, real = _whiten.signal(basis, rounding)
-    return Frame(basis[:, real], basis[:, ~real], size, spread)
+    return Frame(basis[:, real], basis[:, ~real], size, spread, mean)

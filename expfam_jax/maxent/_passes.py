@@ -118,7 +118,7 @@ def kept(features: Features) -> Features:
 
 def sample(
     features: Features, weights: np.ndarray, *, least: int, most: int
-) -> tuple[Features, np.ndarray] | None:
+) -> tuple[Subset, np.ndarray] | None:
     """Rows and weights that stand in for all rows in a Hessian, or None if that saves little.
 
     Rows are drawn in proportion to their weight, one from each equal slice of the total, so a

@@ -141,12 +141,10 @@ def _solve_one(
     features, shares = pad_rows(features), pad_rows(shares)
     allowed = (shares > 0)[:, None]
 
-    # Scale by a power of two, which is exact, so that no square leaves the dtype's range.
     low = jnp.min(stop(features), axis=0, where=allowed, initial=jnp.inf)
     high = jnp.max(stop(features), axis=0, where=allowed, initial=-jnp.inf)
     largest = jnp.maximum(jnp.abs(low), jnp.abs(high))
-    exponent = jnp.minimum(jnp.frexp(largest)[1], jnp.finfo(dtype).maxexp - 2)
-    unit = jnp.ldexp(jnp.ones_like(largest), exponent)
+    unit = _device.power_of_two(largest)
     features, low, high = features / unit, low / unit, high / unit
     bounds = Bounds(*(part / unit for part in bounds))
     centre = stop(bounds.lower if plain else bounds.nearest(sum_rows(shares, features * allowed)))

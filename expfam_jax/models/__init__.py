@@ -1,5 +1,7 @@
-"""Learners on kernels, as pure functions that return pytrees."""
+"""Learners on families and kernels, as pure functions that return pytrees."""
 
+from expfam_jax.models._glm.fit import DesignWarning, glm
+from expfam_jax.models._glm.result import GLMFit
 from expfam_jax.models._pca import PCAFit, kernel_pca
 from expfam_jax.models._perceptron import PerceptronFit, perceptron
 from expfam_jax.models._permutation import PermutationTest, hsic, mmd
@@ -7,11 +9,14 @@ from expfam_jax.models._ridge import RidgeFit, kernel_ridge
 from expfam_jax.models._svm import SVMFit, svm
 
 __all__: list[str] = [
+    "DesignWarning",
+    "GLMFit",
     "PCAFit",
     "PerceptronFit",
     "PermutationTest",
     "RidgeFit",
     "SVMFit",
+    "glm",
     "hsic",
     "kernel_pca",
     "kernel_ridge",

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from expfam_jax._core.namespace import Array, dot, loop, namespace
+from expfam_jax._core.namespace import Array, dot, host_float64, loop, namespace
 
 _MAX_TRIALS = 40
 # Wolfe's conditions: the share of the predicted decrease to reach, and of the slope to allow.
@@ -104,7 +104,7 @@ def _replayed_zoom(
     found, table = {0.0: start, 1.0: unit}, np.full((_MAX_TRIALS + 2, 3), np.inf)
     while len(found) <= len(table):
         table[: len(found)] = [(t, f.value, f.grad @ direction) for t, f in found.items()]
-        with jax.enable_x64(True), jax.core.eval_context():
+        with host_float64():
             length = float(_replay(table, np.float64(noise)))
         if length in found:
             return found[length]

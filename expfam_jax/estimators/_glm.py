@@ -1,0 +1,107 @@
+"""Generalised linear models for scikit-learn."""
+
+from typing import Any, Self
+
+import numpy as np
+from sklearn.metrics import accuracy_score, r2_score
+from sklearn.utils import ClassifierTags, RegressorTags, Tags
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.multiclass import check_classification_targets
+
+from expfam_jax import families
+from expfam_jax.estimators._base import Estimator, sample_weights
+from expfam_jax.models._glm.fit import fit_glm
+from expfam_jax.models._glm.inputs import family_class
+
+_POSITIVE = (families.Poisson, families.Gamma, families.InverseGaussian, families.Exponential)
+
+
+class GLM(Estimator):
+    """`models.glm`, always in float64, with the arguments of scikit-learn's `PoissonRegressor`.
+
+    With `family="categorical"` it is a classifier of any labels, two or more. With any other it
+    is a regressor that predicts the mean, which for "bernoulli" is the chance of a 1.
+
+    Attributes:
+        coef_: Of shape (features,), or (k, features) where η has k > 1 entries. A classifier has
+            one row of log odds against the last class for each other class.
+        intercept_: A number, or k of them.
+        standard_errors_: Of `coef_`.
+        result_: The `models.GLMFit`, which has the other figures and prints as a summary.
+        classes_: The classifier's labels.
+        n_iter_: The solver's steps.
+    """
+
+    def __init__(
+        self,
+        family: Any = "normal",
+        *,
+        alpha: float = 0.0,
+        fit_intercept: bool = True,
+        tol: float = 1e-9,
+        max_iter: int = 200,
+    ) -> None:
+        self.family = family
+        self.alpha = alpha
+        self.fit_intercept = fit_intercept
+        self.tol = tol
+        self.max_iter = max_iter
+
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None, **known: Any
+    ) -> Self:
+        """Fit the model. `offset` and known parameters are as for `models.glm`."""
+        kind, classifies = family_class(self.family), self._classifies()
+        event = self.family._event_shape if isinstance(self.family, families.Family) else ()
+        several = bool(event != () or (kind and kind._event_ndim))
+        x, y = self._fit_input(X, y, y_numeric=not classifies, multi_output=several)
+        if classifies:
+            check_classification_targets(y)
+            self.classes_, y = np.unique(y, return_inverse=True)
+            if len(self.classes_) < 2:
+                raise ValueError(
+                    f"`y` must hold two classes or more, but has one class: {self.classes_}."
+                )
+        weights = sample_weights(sample_weight, x[:, :0].astype(np.float64))
+        options = self.alpha, self.fit_intercept, self.tol, self.max_iter
+        names = getattr(self, "feature_names_in_", None)
+        self.result_ = fit = fit_glm(self.family, x, y, weights, offset, *options, known, names)
+        shape = (len(self.classes_) - 1, -1) if classifies else fit.coefficients.T.shape
+        self.coef_ = fit.coefficients.T.reshape(shape)
+        self.standard_errors_ = fit.standard_errors.T.reshape(shape)
+        self.intercept_ = np.atleast_1d(fit.intercept) if classifies else fit.intercept
+        self.n_iter_ = int(fit.steps)
+        return self
+
+    def predict(self, X: Any, *, offset: Any = None, **known: Any) -> np.ndarray:
+        """The mean response, or a classifier's likeliest label."""
+        x = self._new_input(X)
+        mean = self.result_.predict(x, offset=offset, **known)
+        return self.classes_[mean.argmax(axis=1)] if self._classifies() else mean
+
+    @available_if(
+        lambda self: self._classifies() or family_class(self.family) is families.Bernoulli
+    )
+    def predict_proba(self, X: Any, *, offset: Any = None) -> np.ndarray:
+        """The chance of each class, or for "bernoulli" those of 0 and 1."""
+        x = self._new_input(X)
+        mean = self.result_.predict(x, offset=offset)
+        return mean if self._classifies() else np.column_stack([1 - mean, mean])
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R², or a classifier's accuracy."""
+        metric = accuracy_score if self._classifies() else r2_score
+        return float(metric(y, self.predict(X), sample_weight=sample_weight))
+
+    def _classifies(self) -> bool:
+        return family_class(self.family) is families.Categorical
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.required = True
+        if self._classifies():
+            tags.estimator_type, tags.classifier_tags = "classifier", ClassifierTags()
+        else:
+            tags.estimator_type, tags.regressor_tags = "regressor", RegressorTags()
+            tags.target_tags.positive_only = family_class(self.family) in _POSITIVE
+        return tags

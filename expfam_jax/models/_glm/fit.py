@@ -1,0 +1,247 @@
+"""`glm`: read the data, choose the host or the device, and report how the fit ended."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from expfam_jax._core.arrays import (
+    as_float,
+    float_dtype,
+    is_on_host,
+    is_traced,
+    require,
+    require_finite,
+    require_weights,
+)
+from expfam_jax._core.errors import ConvergenceError, Status, nan_unless, warn
+from expfam_jax._core.namespace import host_float64
+from expfam_jax.families import Poisson
+from expfam_jax.maxent import _passes
+from expfam_jax.maxent._problem import Settings
+from expfam_jax.maxent._tables import some
+from expfam_jax.models._glm import device, host, inputs, terms
+from expfam_jax.models._glm.response import Response, response_of
+from expfam_jax.models._glm.result import GLMFit
+
+
+class DesignWarning(UserWarning):
+    """The columns leave some coefficients of a GLM undetermined."""
+
+
+def glm(
+    family: Any,
+    x: Any,
+    y: Any,
+    *,
+    weights: Any = None,
+    offset: Any = None,
+    alpha: Any = 0.0,
+    intercept: bool = True,
+    tolerance: float = 1e-9,
+    max_steps: int = 200,
+    **known: Any,
+) -> GLMFit:
+    """Fit y by a family whose natural parameter is η = intercept + x·coefficients + offset.
+
+    Tables and NumPy arrays are fitted in float64, without a copy. JAX arrays give results in their
+    own dtype, and work under jit, vmap and grad; failure and separation are then NaN and a status.
+    Separation and collinear columns otherwise raise a `DesignWarning` that names the columns.
+
+    Args:
+        family: A name such as "poisson", a class of the catalogue, or a `Family`. For Normal, Gamma
+            and InverseGaussian, η is μ, 1/μ and 1/μ², and all rows share a dispersion.
+        x: Shape (rows, columns), or a table of numbers. `y`, `weights`, `offset` and the known
+            parameters may then be names, and all other columns are the predictors.
+        y: One point of the family per row.
+        weights: How many observations each row stands for.
+        offset: Added to η; the logarithm of an exposure, for instance.
+        alpha: Adds alpha·‖coefficients‖²/2 to the mean loss, which is half the mean deviance.
+        intercept: Whether to fit one. It is never penalised.
+        tolerance: On the whitened gradient. In float32, rounding comes first.
+        max_steps: Of the solver.
+        **known: Parameters outside η, one in all or one per row, such as `total_count`.
+
+    Raises:
+        ValueError: An argument is misshapen or not finite, or `y` is outside the family's support.
+        ConvergenceError: The solver stopped short of a maximum.
+    """
+    return fit_glm(family, x, y, weights, offset, alpha, intercept, tolerance, max_steps, known)
+
+
+def fit_glm(
+    family: Any,
+    x: Any,
+    y: Any,
+    weights: Any,
+    offset: Any,
+    alpha: Any,
+    intercept: bool,
+    tolerance: float,
+    max_steps: int,
+    known: dict[str, Any],
+    names: Any = None,
+) -> GLMFit:
+    """`glm`, where an array's columns may be given `names`."""
+    settings = Settings.checked(tolerance, max_steps)
+    if not isinstance(intercept, bool | np.bool_):
+        raise TypeError(f"`intercept` must be True or False, but it is {intercept!r}.")
+    predictors = inputs.read_predictors(x, [y, weights, offset, *known.values()])
+    if names is not None:
+        predictors = predictors._replace(names=tuple(names))
+    (rows, columns), alpha = predictors.values.shape, inputs.read_alpha(alpha)
+    if not (columns or intercept):
+        raise ValueError(
+            "`x` has no columns and `intercept` is False, which leaves nothing to fit."
+        )
+    y = predictors.vector("y", y)
+    require_finite("y", y)
+    if weights is not None:
+        weights = predictors.vector("weights", weights)
+        require_weights("weights", weights, rows)
+    known = {
+        name: value if name == "num_classes" else predictors.vector(name, value)
+        for name, value in known.items()
+    }
+    given = family, predictors.values, y, weights, offset, alpha, known
+    on_host = not is_traced(given) and is_on_host(predictors.values)
+    with host_float64(on_host):
+        family = inputs.read_family(family, y, known)
+        inputs.require_one_point_per_row(family, y, rows)
+    shared, varying = inputs.split_known(family._known, rows)
+    response = response_of(family._replace(_known=shared))
+    offset = inputs.read_offset(offset, predictors, response.core._size)
+    cases = terms.Cases(y, weights, offset, varying)
+
+    options = alpha, bool(intercept), settings.tolerance, settings.max_steps
+    dtype = float_dtype(None if predictors.table else predictors.values, y)
+    if on_host:
+        response = jax.tree.map(np.asarray, response)
+        figures = _on_host(response, predictors, cases, *options)
+    else:
+        response = response.knowing({n: jnp.asarray(v, dtype) for n, v in shared.items()})
+        figures = _on_device(response, predictors, cases, dtype, *options)
+    traced = is_traced(figures)
+    if not traced:
+        _report(figures, predictors.names or tuple(range(columns)), bool(intercept))
+    else:
+        ok = figures["status"] == Status.OK
+        figures |= {n: nan_unless(ok, v) for n, v in figures.items() if v.dtype == dtype}
+    if on_host and isinstance(predictors.values, jax.Array):
+        figures = {
+            n: jnp.asarray(v, dtype if v.dtype == float else None) for n, v in figures.items()
+        }
+    return _assemble(figures, response, predictors.names, bool(intercept), offset is not None)
+
+
+def _on_host(
+    response: Response, x: inputs.Predictors, cases: terms.Cases, alpha: Any, *options: Any
+) -> dict[str, Any]:
+    cases, rows = jax.tree.map(np.asarray, cases), x.values.shape[0]
+    count = np.float64(rows if cases.shares is None else cases.shares.sum(dtype=np.float64))
+    shares = np.full(rows, 1 / rows) if cases.shares is None else cases.shares / count
+    blocks = host.Blocks(response, x.features, cases._replace(shares=shares))
+    try:
+        return host.fit(blocks, count, float(alpha), *options)
+    except host.Unsupported:
+        _require_support(response, host.take(blocks.cases, slice(None)))
+        raise
+    except _passes.NotFinite:
+        if x.table is None:
+            require_finite("x", x.values)
+        raise _no_start() from None
+
+
+def _on_device(
+    response: Response, x: inputs.Predictors, cases: terms.Cases, dtype: Any, *options: Any
+) -> dict[str, Any]:
+    alpha, intercept, tolerance, max_steps = options
+    values = as_float("x", x.array, dtype)
+    y = as_float("y", cases.y, dtype)
+    rest = cases._replace(y=None)
+    cases = jax.tree.map(lambda a: as_float("offset", a, dtype, advice=None), rest)._replace(y=y)
+    alpha, tolerance = jnp.asarray(alpha, dtype), jnp.asarray(tolerance, dtype)
+    whole = device.Whole(response, values, cases)
+    figures = device.fit(whole, alpha, intercept, tolerance, np.int32(max_steps))
+    if not is_traced(figures["status"]):
+        if figures["status"] == Status.INVALID_INPUT:
+            require_finite("x", values)
+            _require_support(response, cases._replace(shares=jnp.zeros_like(y, shape=len(y))))
+        if figures["status"] == Status.STALLED and figures["steps"] == 0 and not is_traced(figures):
+            raise _no_start()
+    return figures
+
+
+def _require_support(response: Response, cases: terms.Cases) -> None:
+    cure = "Drop such rows, or choose another family."
+    if response.family._member is Poisson:
+        cure += " For rates, pass the counts, with the logarithm of the exposure as `offset`."
+    if response.family._known or cases.known:
+        cure += f" Check `{next(iter(response.family._known | cases.known))}` too."
+    require("y", ~terms.unsupported(response, cases), "lie in the family's support", cases.y, cure)
+
+
+def _no_start() -> Exception:
+    return ConvergenceError(
+        "No coefficients were found at which every row's η is in the family's domain and its loss "
+        "is finite. Fit an intercept, and check the scale of `y` and `offset`."
+    )
+
+
+def _report(figures: dict[str, Any], names: tuple[Any, ...], intercept: bool) -> None:
+    status = Status(int(figures["status"]))
+    if status not in (Status.OK, Status.INFEASIBLE):
+        raise ConvergenceError(
+            f"The GLM stopped short of a maximum after {int(figures['steps'])} steps "
+            f"({status.name}). The best η may lie on the edge of the family's domain, or span more "
+            "than the precision resolves. Try a small `alpha`, more `max_steps`, or float64."
+        )
+
+    def listed(marks: Any) -> str:
+        chosen = [names[j] for j in np.flatnonzero(np.asarray(marks)[1:])]
+        text = f"column{'s' * (len(chosen) > 1)} {some(chosen)} of `x`"
+        return f"{text} and the intercept" if marks[0] and intercept else text
+
+    if np.any(figures["collinear"]):
+        warn(
+            f"Collinear or constant: {listed(figures['collinear'])}. Predictions stand, but these "
+            "coefficients are one solution of many, and their standard errors are NaN. Drop one "
+            "column of each dependent set, or set `alpha` above 0.",
+            DesignWarning,
+        )
+    if status == Status.INFEASIBLE:
+        marks = np.asarray(figures["separating"])
+        cause, cure = (
+            "the intercept alone",
+            "Some outcome never occurs in `y`; add rows that differ",
+        )
+        if marks[1:].any():
+            cause, cure = listed(marks), "Set `alpha` above 0, or drop or merge such columns"
+        warn(
+            f"Perfect separation: some rows are predicted exactly, mainly by {cause}, so the "
+            "likelihood has no maximum. The coefficients that run off to infinity stand where the "
+            f"solver stopped, and their standard errors are inf. {cure}.",
+            DesignWarning,
+        )
+    if np.isnan(figures["dispersion"]):
+        warn(
+            f"{float(figures['count']):g} observations leave no degrees of freedom for the "
+            "dispersion, so it and the standard errors are NaN. `weights` count observations; "
+            "scale them to sum to the number of rows if only their ratios matter.",
+            DesignWarning,
+        )
+
+
+def _assemble(
+    figures: dict[str, Any], response: Response, names: Any, intercept: bool, offset: bool
+) -> GLMFit:
+    figures = {n: v for n, v in figures.items() if n not in ("collinear", "separating")}
+    coefficients, errors = figures.pop("coefficients"), figures.pop("errors")
+    if response.core._size == 1:
+        coefficients, errors = coefficients[:, 0], errors[:, 0]
+    return GLMFit._unchecked(
+        coefficients=coefficients[1:], intercept=coefficients[0],
+        standard_errors=errors[1:], intercept_error=errors[0],
+        _response=response, _names=names, _has_intercept=intercept, _has_offset=offset, **figures,
+    )  # fmt: skip

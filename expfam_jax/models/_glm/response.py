@@ -1,0 +1,226 @@
+"""What a family contributes to a GLM: the terms of one row, given its linear predictor η."""
+
+import functools
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from expfam_jax import families
+from expfam_jax._core.namespace import dot
+from expfam_jax._core.pytree import Pytree
+from expfam_jax._special.differences import itakura_saito
+from expfam_jax._special.elementary import log
+from expfam_jax._special.logistic import count_deviance, log_softmax, softplus
+from expfam_jax.families import Distribution, Family
+from expfam_jax.families._catalogue.classes import with_last
+from expfam_jax.optimize._factor import inverse_factor
+
+_SATURATION_STEPS = 200
+
+
+class Response(Pytree):
+    """Any family, with all of η linear in the columns. The methods take one row."""
+
+    family: Family
+    dispersed: ClassVar[bool] = False
+
+    @property
+    def core(self) -> Family:
+        """The family whose natural parameter is the linear predictor."""
+        return self.family
+
+    def knowing(self, known: dict[str, Any]) -> "Response":
+        return self._replace(family=self.family._replace(_known=self.family._known | known))
+
+    def loss(self, eta: Array, y: Array) -> Array:
+        """The negative log-likelihood at unit dispersion, up to a term in y alone."""
+        return self.core._a(eta) - jnp.sum(eta * self.core._phi(y, eta.dtype))
+
+    def slope(self, eta: Array, y: Array) -> Array:
+        return jax.grad(self.core._a)(eta) - self.core._phi(y, eta.dtype)
+
+    def curvature(self, eta: Array) -> Array:
+        return jax.hessian(self.core._a)(eta)
+
+    def half_deviance(self, eta: Array, y: Array) -> Array:
+        """By how much the loss exceeds its least value for this y; NaN if it has none."""
+        best, found = _saturate(*jax.lax.stop_gradient((self, eta, y)))
+        return (self.loss(eta, y) - self.loss(best, y)) * jnp.where(found, 1, jnp.nan)
+
+    def member(self, eta: Array, dispersion: Array) -> Distribution:
+        return self.family._member._from_natural(self.family, eta)
+
+    def mean(self, eta: Array) -> Array:
+        """What `predict` gives."""
+        if self.family._member._mean is not Distribution._mean:
+            return self.member(eta, jnp.ones((), eta.dtype))._mean()
+        mean = jax.grad(self.core._a)(eta)
+        return mean[0] if mean.size == 1 else mean
+
+    def ridge_metric(self) -> np.ndarray:
+        """M, for the penalty wᵀMw on the coefficients w of one column."""
+        return np.eye(self.core._size)
+
+
+class _Poisson(Response):
+    def half_deviance(self, eta: Array, y: Array) -> Array:
+        return _counts_deviance(y, eta[0])
+
+
+class _Bernoulli(Response):
+    def half_deviance(self, eta: Array, y: Array) -> Array:
+        return softplus((1 - 2 * y) * eta[0])
+
+
+class _Binomial(Response):
+    def half_deviance(self, eta: Array, y: Array) -> Array:
+        n = self.family._known["total_count"]
+        return _counts_deviance(y, -softplus(-eta[0]), n) + _counts_deviance(
+            n - y, -softplus(eta[0]), n
+        )
+
+
+class _Multinomial(Response):
+    def half_deviance(self, eta: Array, y: Array) -> Array:
+        n = self.family._known["total_count"]
+        return jnp.sum(_counts_deviance(y, log_softmax(with_last(eta)), n))
+
+    def ridge_metric(self) -> np.ndarray:
+        """Penalise the spread over all classes, so that it does not matter which is last."""
+        size = self.core._size
+        return np.eye(size) - 1 / (size + 1)
+
+
+class _Categorical(_Multinomial):
+    def half_deviance(self, eta: Array, y: Array) -> Array:
+        return self.loss(eta, y)
+
+    def mean(self, eta: Array) -> Array:
+        return jnp.exp(log_softmax(with_last(eta)))
+
+
+class _Dispersed(Response):
+    """A family whose second parameter all rows share. η has the sign and scale of R's links."""
+
+    dispersed: ClassVar = True
+
+    def loss(self, eta: Array, y: Array) -> Array:
+        return self.half_deviance(eta, y)  # A − ηφ would lose a small residual beside a large y
+
+
+class _Normal(_Dispersed):
+    @property
+    def core(self) -> Family:
+        return _unit_families()[0]
+
+    def half_deviance(self, eta: Array, y: Array) -> Array:
+        return (y - eta[0]) ** 2 / 2
+
+    def member(self, eta: Array, dispersion: Array) -> Distribution:
+        return families.Normal._unchecked(loc=eta[0], scale=jnp.sqrt(dispersion))
+
+
+class _Gamma(_Dispersed):
+    @property
+    def core(self) -> Family:
+        return _unit_families()[1]
+
+    def half_deviance(self, eta: Array, y: Array) -> Array:
+        return itakura_saito(y * eta[0], jnp.ones_like(y))
+
+    def member(self, eta: Array, dispersion: Array) -> Distribution:
+        return families.Gamma._unchecked(concentration=1 / dispersion, rate=eta[0] / dispersion)
+
+
+class _InverseGaussian(_Dispersed):
+    @property
+    def core(self) -> Family:
+        return _unit_families()[2]
+
+    def half_deviance(self, eta: Array, y: Array) -> Array:
+        return (y * jnp.sqrt(eta[0]) - 1) ** 2 / (2 * y)
+
+    def member(self, eta: Array, dispersion: Array) -> Distribution:
+        return families.InverseGaussian._unchecked(
+            loc=jax.lax.rsqrt(eta[0]), concentration=1 / dispersion
+        )
+
+
+_KINDS: dict[type, type[Response]] = {
+    families.Poisson: _Poisson,
+    families.Bernoulli: _Bernoulli,
+    families.Binomial: _Binomial,
+    families.Multinomial: _Multinomial,
+    families.Categorical: _Categorical,
+    families.Normal: _Normal,
+    families.Gamma: _Gamma,
+    families.InverseGaussian: _InverseGaussian,
+}
+
+
+def response_of(family: Family) -> Response:
+    return _KINDS.get(family._member, Response)(family)
+
+
+@functools.cache
+def _unit_families() -> tuple[Family, Family, Family]:
+    """Normal, Gamma and InverseGaussian at dispersion 1, with η = μ, 1/μ and 1/μ²."""
+    unit = functools.partial(Family._of, Distribution, init=[1.0])
+    positive: dict[str, Any] = {"domain": lambda eta: eta > 0}
+    return (
+        unit(log_partition=lambda eta: eta**2 / 2, statistic=lambda y: y, inverse=lambda m: m),
+        unit(
+            log_partition=lambda eta: -jnp.log(eta),
+            statistic=lambda y: -y,
+            inverse=lambda m: -1 / m,
+            **positive,
+        ),
+        unit(
+            log_partition=lambda eta: -jnp.sqrt(eta),
+            statistic=lambda y: -y / 2,
+            inverse=lambda m: 0.25 / m**2,
+            **positive,
+        ),
+    )
+
+
+def _counts_deviance(count: Array, log_rate: Array, trials: Any = 1.0) -> Array:
+    """Of a count from its mean, trials·exp(log_rate)."""
+    some = count > 0
+    log_ratio = log(jnp.where(some, count, 1) / jnp.where(some, trials, 1)) - log_rate
+    return count_deviance(count, trials * jnp.exp(log_rate) - count, log_ratio)
+
+
+def _saturate(response: Response, eta: Array, y: Array) -> tuple[Array, Array]:
+    """The η that suits one y best, and whether the loss has a least value that the dtype resolves.
+
+    It often lies at infinity, as for a count of zero, where `Family._invert` reports failure. Only
+    the value is needed, which plain Newton steps reach at a fraction of that solver's cost per row.
+    """
+    core, eps = response.core, jnp.finfo(eta.dtype).eps
+
+    def look(eta: Array) -> tuple[Array, Array, Array]:
+        """Newton's step, twice the decrease that it promises, and the rounding of the loss."""
+        slope, curvature = response.slope(eta, y), response.curvature(eta)
+        factor = jax.lax.rsqrt(curvature) if eta.size == 1 else inverse_factor(curvature)
+        white = jnp.where(jnp.any(slope != 0), dot(slope, factor), 0)
+        size = abs(core._a(eta)) + jnp.sum(abs(eta * core._phi(y, eta.dtype)))
+        return -dot(factor, white), jnp.sum(white**2), 8 * eps * (1 + size)
+
+    def going(state: Any) -> Array:
+        _, (_, promise, rounding), share, steps = state
+        return (promise > rounding) & (share > eps**2) & (steps < _SATURATION_STEPS)
+
+    def advance(state: Any) -> Any:
+        eta, (step, *_), share, steps = state
+        trial = eta + share * step
+        better = core._in_domain(trial) & (response.loss(trial, y) < response.loss(eta, y))
+        eta = jnp.where(better, trial, eta)
+        return eta, look(eta), jnp.where(better, jnp.minimum(4 * share, 1), share / 4), steps + 1
+
+    start = eta, look(eta), jnp.ones((), eta.dtype), jnp.zeros((), jnp.int32)
+    best, (_, promise, rounding), _, _ = jax.lax.while_loop(going, advance, start)
+    return best, (promise <= 100 * rounding) & (rounding < 1e-3)

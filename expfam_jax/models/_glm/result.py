@@ -1,0 +1,201 @@
+"""A fitted GLM: its figures, its predictions and its printed summary."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from expfam_jax._core.arrays import as_float, float_dtype, is_traced, require, require_finite
+from expfam_jax._core.blocks import reduce_blocks
+from expfam_jax._core.errors import Status
+from expfam_jax._core.namespace import Array, host_float64
+from expfam_jax._core.pytree import Pytree, static
+from expfam_jax.families import Distribution
+from expfam_jax.families._batching import spoil_unless
+from expfam_jax.families._parameters import as_parameters
+from expfam_jax.maxent._report import BalanceTable
+from expfam_jax.models._glm import host, inputs, terms
+from expfam_jax.models._glm.response import Response
+
+_OUTSIDE = "give an η in the family's domain"
+_OUTSIDE_CURE = "The model does not reach so far beyond the rows that it was fitted to."
+
+
+class GLMFit(Pytree):
+    """The result of `glm`; it prints as a summary. It holds JAX arrays only if it was given them.
+
+    Where η has k > 1 entries, coefficients and errors have a last axis of that length.
+
+    Attributes:
+        coefficients: One per column.
+        intercept: Zero if none was fitted.
+        standard_errors: Of the coefficients. NaN for collinear columns, inf for separating ones.
+        intercept_error: The intercept's standard error.
+        covariance: Of the intercept and then the coefficients, flattened.
+        dispersion: Pearson's estimate for Normal, Gamma and InverseGaussian, and else 1.
+        deviance: Twice the log-likelihood short of a perfect fit, at dispersion 1. It is NaN for
+            a family in which one observation can have any likelihood.
+        log_likelihood: With a dispersion, at deviance / count.
+        count: The total weight.
+        degrees_of_freedom: `count` less the parameters, or their effective number under a ridge.
+        status: A `Status`; INFEASIBLE stands for separation.
+        steps: Of the solver, over all rows.
+    """
+
+    coefficients: Array
+    intercept: Array
+    standard_errors: Array
+    intercept_error: Array
+    covariance: Array
+    dispersion: Array
+    deviance: Array
+    log_likelihood: Array
+    count: Array
+    degrees_of_freedom: Array
+    status: Array
+    steps: Array
+    _response: Response
+    _names: tuple[Any, ...] | None = static()
+    _has_intercept: bool = static()
+    _has_offset: bool = static()
+
+    @property
+    def ok(self) -> Array:
+        return self.status == Status.OK
+
+    @property
+    def aic(self) -> Array:
+        """Akaike's criterion. A dispersion counts as a parameter, as in R."""
+        parameters = self.count - self.degrees_of_freedom + self._response.dispersed
+        return 2 * (parameters - self.log_likelihood)
+
+    def predict(self, x: Any, *, offset: Any = None, **known: Any) -> Array:
+        """The mean response at each row: for Categorical the chance of each class, and for a
+        family of your own the mean of φ(y).
+
+        A table's columns go by name. An `offset`, or a known parameter that varied by row, must be
+        given if the fit had one.
+        """
+        predictors, response, cases = self._read(x, offset, known)
+        if isinstance(predictors.values, jax.Array) or is_traced(self, cases):
+            mean, inside = terms.means(*self._on_device(predictors, response, cases))
+            require("x", inside, _OUTSIDE, cure=_OUTSIDE_CURE)
+            return spoil_unless(inside, mean)
+        features, stacked = predictors.features, np.asarray(self._stacked(np), np.float64)
+        cases = cases._replace(shares=np.zeros(features.shape[0]))
+
+        def block(rows: slice) -> list[Any]:
+            eta = terms.predictor(features.take(rows).values, stacked)  # type: ignore[attr-defined]
+            return [terms.means(response, host.take(cases, rows), eta)]
+
+        blocks = reduce_blocks(block, list.__add__, features.shape[0], features.width)
+        mean, inside = map(np.concatenate, zip(*blocks, strict=True))
+        require("x", inside, _OUTSIDE, cure=_OUTSIDE_CURE)
+        return mean
+
+    def distribution(self, x: Any, *, offset: Any = None, **known: Any) -> Distribution:
+        """The fitted distribution of y at each row, as a batch of members. See `predict`."""
+        response, cases, eta = self._on_device(*self._read(x, offset, known))
+        member, inside = _members(response, cases, eta, jnp.asarray(self.dispersion, eta.dtype))
+        require("x", inside, _OUTSIDE, cure=_OUTSIDE_CURE)
+        return member._attach(response.family)
+
+    def table(self, level: float = 0.95) -> dict[str, Any]:
+        """A dict of columns with each term's estimate, Wald test and interval at this `level`.
+
+        They use Student's t where the dispersion is estimated, and else the normal distribution.
+        """
+        from scipy import special  # late, since it is slow to import
+
+        require("level", 0 < level < 1, "lie between 0 and 1", level)
+        k, skip = self._response.core._size, int(not self._has_intercept)
+        names = ["intercept", *map(str, self._names or self._positions())][skip:]
+        estimate = np.asarray(self._stacked(np), float)[skip:].ravel()
+        error = np.append(self.intercept_error, self.standard_errors).astype(float)[skip * k :]
+        freedom = float(self.degrees_of_freedom) if self._response.dispersed else np.inf
+        with np.errstate(all="ignore"):
+            statistic, reach = estimate / error, special.stdtrit(freedom, (1 + level) / 2) * error
+        return BalanceTable(
+            term=names if k == 1 else [f"{name}[{j}]" for name in names for j in range(k)],
+            estimate=estimate,
+            standard_error=error,
+            statistic=statistic,
+            p_value=2 * special.stdtr(freedom, -abs(statistic)),
+            lower=estimate - reach,
+            upper=estimate + reach,
+        )
+
+    def __repr__(self) -> str:
+        if is_traced(self) or getattr(self.status, "shape", None) != ():
+            return super().__repr__()
+        member, status = self._response.family._member, Status(int(self.status))
+        title = "GLM" if member._mean is Distribution._mean else f"{member.__name__} GLM"
+        ending = "separated, no maximum" if status == Status.INFEASIBLE else status.name
+        deviance = "undefined" if np.isnan(self.deviance) else f"{self.deviance:.6g}"
+        dispersion = f", dispersion {self.dispersion:.6g}" * self._response.dispersed
+        return (
+            f"{title} on {self.count:,.10g} observations: {ending}\n{self.table()}\n"
+            f"deviance {deviance} on {self.degrees_of_freedom:,.7g} degrees of freedom"
+            f"{dispersion}\nlog-likelihood {self.log_likelihood:.6g}, AIC {self.aic:.6g}"
+        )
+
+    def _positions(self) -> list[str]:
+        return [f"x{j}" for j in range(len(self.coefficients))]
+
+    def _stacked(self, xp: Any) -> Array:
+        return xp.append(self.intercept, self.coefficients).reshape(-1, self._response.core._size)
+
+    def _read(
+        self, x: Any, offset: Any, known: dict[str, Any]
+    ) -> tuple[inputs.Predictors, Response, terms.Cases]:
+        predictors = inputs.read_predictors(x, [offset, *known.values()], self._names)
+        (rows, columns), family = predictors.values.shape, self._response.family
+        if columns != len(self.coefficients):
+            raise ValueError(
+                f"`x` must have the {len(self.coefficients)} columns of the fit, but has shape "
+                f"{predictors.values.shape}."
+            )
+        if predictors.table is None:
+            require_finite("x", predictors.values)
+        if self._has_offset and offset is None:
+            raise ValueError("The fit had an offset, so pass `offset`; zeros will leave it out.")
+        for name in {*known, *family._member._known}:
+            if name not in family._member._known:
+                raise TypeError(f"`{name}` is no known parameter of this family.")
+            if name not in known and name not in family._known:
+                raise ValueError(f"`{name}` varied by row in the fit, so pass it here too.")
+        known = {name: predictors.vector(name, value) for name, value in known.items()}
+        if known and not is_traced(known):
+            with host_float64():
+                as_parameters(family._member._constraints, known)
+        shared, varying = inputs.split_known(known, rows)
+        offset = inputs.read_offset(offset, predictors, self._response.core._size)
+        shared = {name: value * 1.0 for name, value in shared.items()}
+        return predictors, self._response.knowing(shared), terms.Cases(None, None, offset, varying)
+
+    def _on_device(
+        self, predictors: inputs.Predictors, response: Response, cases: terms.Cases
+    ) -> tuple[Response, terms.Cases, Array]:
+        dtype = float_dtype(predictors.array, self.coefficients)
+        if isinstance(predictors.values, jax.Array) or is_traced(self):
+            x = as_float("x", predictors.array, dtype)
+            eta = terms.predictor(x, self._stacked(jnp).astype(dtype))
+        else:  # the product may cancel, so it is cast only afterwards
+            eta = jnp.asarray(terms.predictor(predictors.array, self._stacked(np)), dtype)
+        shared, cases = jax.tree.map(
+            lambda a: jnp.asarray(a, dtype), (response.family._known, cases)
+        )
+        return response.knowing(shared), cases._replace(shares=eta[:, 0]), eta
+
+
+@jax.jit
+def _members(
+    response: Response, cases: terms.Cases, eta: Array, dispersion: Array
+) -> tuple[Distribution, Array]:
+    def one(response: Response, eta: Array, _: None) -> tuple[Distribution, Array]:
+        inside = response.core._in_domain(eta)
+        member = response.member(spoil_unless(inside, eta), dispersion)
+        return member._attach(None), inside
+
+    return terms.over_rows(one, response, cases, eta)

@@ -1,0 +1,54 @@
+import numpy as np
+import pytest
+import statsmodels.api as sm
+from numpy.testing import assert_allclose
+from sklearn.datasets import load_iris
+from sklearn.linear_model import LogisticRegression
+from sklearn.utils.estimator_checks import check_estimator
+
+from expfam_jax import estimators, models
+from tests.families import user
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::expfam_jax.models.DesignWarning")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"family": "gamma", "alpha": 0.1},
+        {"family": "categorical", "alpha": 0.1},
+    ],
+)
+def test_check_estimator(options):
+    check_estimator(estimators.GLM(**options), on_skip=None)
+
+
+def test_coefficients_and_errors_match_statsmodels():
+    data = sm.datasets.spector.load()
+    ours = estimators.GLM(family="bernoulli").fit(data.exog, data.endog)
+    theirs = sm.Logit(data.endog, sm.add_constant(data.exog)).fit(disp=0)
+    assert_allclose([ours.intercept_, *ours.coef_], theirs.params)
+    assert_allclose(ours.standard_errors_, theirs.bse[1:])
+    assert_allclose(ours.predict_proba(data.exog)[:, 1], theirs.predict())
+    assert "TUCE" in repr(ours.result_)
+
+
+def test_the_classifier_matches_logistic_regression():
+    x, y = load_iris(return_X_y=True, as_frame=True)
+    y = np.array(["setosa", "versicolor", "virginica"])[y]
+    ours = estimators.GLM("categorical", alpha=1 / 150).fit(x, y)
+    theirs = LogisticRegression(solver="newton-cholesky", tol=1e-12).fit(x, y)
+    assert_allclose(ours.coef_, theirs.coef_[:-1] - theirs.coef_[-1], rtol=1e-6)
+    assert np.array_equal(ours.predict(x), theirs.predict(x))
+    with pytest.warns(models.DesignWarning, match="separation.*petal"):
+        estimators.GLM("categorical").fit(x, y)
+
+
+def test_a_family_of_ones_own():
+    rng = np.random.default_rng(0)
+    x = rng.uniform(size=(200, 2))
+    y = rng.rayleigh(1 / np.sqrt(1 + x[:, 0]))
+    ours = estimators.GLM(user.rayleigh()).fit(x, y)
+    # The square of a Rayleigh variable is exponential.
+    assert_allclose(ours.coef_, -estimators.GLM("gamma").fit(x, y**2).coef_)
