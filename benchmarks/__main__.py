@@ -23,11 +23,13 @@ SUITES = [
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; all by default")
+    parser.add_argument(
+        "suites", nargs="*", help=f"any of {', '.join(SUITES)} and gpu; all by default"
+    )
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the sizes")
     parser.add_argument("--output", type=Path, default=Path("benchmarks/results/latest.json"))
     options = parser.parse_args()
-    if unknown := set(options.suites) - set(SUITES):
+    if unknown := set(options.suites) - {*SUITES, "gpu"}:
         parser.error(f"unknown suites {sorted(unknown)}; choose from {SUITES}")
 
     # Memory is measured in child processes, which need their share of a GPU.
@@ -44,7 +46,7 @@ def main() -> None:
     print(", ".join(f"{key} {value}" for key, value in machine.items()))
 
     results = []
-    for suite in options.suites or SUITES:
+    for suite in options.suites or SUITES + ["gpu"] * (jax.default_backend() == "gpu"):
         for race in importlib.import_module(f"benchmarks.{suite}").races(options.scale):
             print(f"\n{race}", flush=True)
             results.append(dataclasses.asdict(race) | {"ratio": race.ratio(race.entries[0])})

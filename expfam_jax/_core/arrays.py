@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from expfam_jax._core.devices import is_on_host
 from expfam_jax._core.errors import PrecisionWarning, warn
 
 HIGHEST = jax.lax.Precision.HIGHEST
@@ -15,17 +16,17 @@ X64_ADVICE = "Turn on jax_enable_x64, or subtract the offset and rescale first."
 
 # A cast is worth a warning when its error passes this share of a column's spread.
 _SPREAD_LOST = 1e-3
+# Up to here, fetching an array to check it is quicker than compiling the check.
+_FETCHED = 2**18
 
 
 def is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
-def is_on_host(value: Any) -> bool:
-    """Whether NumPy can read `value` where it lies."""
-    if not isinstance(value, jax.Array):
-        return True
-    return not is_traced(value) and [device.platform for device in value.devices()] == ["cpu"]
+def is_staging() -> bool:
+    """Whether an enclosing `jit` records even the work on concrete arrays."""
+    return is_traced(jax.device_put(np.False_))
 
 
 def as_numbers(name: str, value: Any) -> Any:
@@ -85,6 +86,14 @@ def as_float(
         return jax.device_put(cast)
 
 
+def readable(value: Any) -> Any:
+    """Concrete data as a NumPy array, unless they are too many to fetch from where they lie."""
+    if is_on_host(value) or (value.is_fully_replicated and value.size <= _FETCHED):
+        return np.asarray(value)
+    # An enclosing jit would stage the checks, and so hide their outcome.
+    return np.asarray(value) if value.is_fully_addressable and is_staging() else value
+
+
 def require(name: str, good: Any, must: str, value: Any = None, cure: str = "") -> None:
     """Raise ValueError at the first False in `good`; do nothing if it is traced.
 
@@ -92,15 +101,17 @@ def require(name: str, good: Any, must: str, value: Any = None, cure: str = "") 
     """
     if is_traced(good):
         return
-    good = np.asarray(good)
+    good = readable(good)
     if good.all():
         return
-    index = tuple(int(i) for i in np.unravel_index(np.argmin(good), good.shape))
+    if isinstance(good, jax.Array) and good.is_fully_addressable:
+        good = np.asarray(good)
+    index = tuple(int(i) for i in np.unravel_index(int(good.argmin()), good.shape))
     where = f"{name}[{', '.join(map(str, index))}]" if index else "it"
     if len(index) == 2:
         where += f" (row {index[0]}, column {index[1]})"
-    found = "is not" if value is None or is_traced(value) else f"is {np.asarray(value)[index]}"
-    count = good.size - np.count_nonzero(good)
+    found = "is not" if value is None or is_traced(value) else f"is {readable(value)[index]}"
+    count = int((~good.astype(bool)).sum())
     more = f" ({count:,} entries are at fault)" if count > 1 else ""
     raise ValueError(f"`{name}` must {must}, but {where} {found}{more}. {cure}".rstrip())
 
@@ -108,8 +119,15 @@ def require(name: str, good: Any, must: str, value: Any = None, cure: str = "") 
 def require_finite(name: str, value: Any) -> None:
     """Refuse NaN and infinities, unless `value` is traced."""
     if not is_traced(value):
-        host = np.asarray(value)
-        require(name, np.isfinite(host), "be finite", host, "Drop or fill such entries first.")
+        data = readable(value)
+        if isinstance(data, np.ndarray) or not _all_finite(data):
+            finite = np.isfinite(data) if isinstance(data, np.ndarray) else jnp.isfinite(data)
+            require(name, finite, "be finite", data, "Drop or fill such entries first.")
+
+
+@jax.jit
+def _all_finite(value: jax.Array) -> jax.Array:
+    return jnp.isfinite(value).all()
 
 
 def require_weights(name: str, weights: Any, rows: int) -> None:
@@ -120,7 +138,7 @@ def require_weights(name: str, weights: Any, rows: int) -> None:
         )
     if is_traced(weights):
         return
-    host = np.asarray(weights)
+    host = readable(weights)
     require_finite(name, host)
     require(name, host >= 0, "not be negative", host, "Use zero to leave a row out.")
     if not host.any():
@@ -146,10 +164,11 @@ def as_weights(name: str, value: Any, dtype: np.dtype, rows: int) -> jax.Array:
 def as_counts(name: str, value: Any, dtype: np.dtype, rows: int) -> jax.Array:
     """Check and convert weights whose scale matters, and which may all be zero."""
     weights = as_numbers(name, value)
-    if weights.shape != (rows,) or is_traced(weights) or np.any(weights):
+    if weights.shape != (rows,) or is_traced(weights) or readable(weights).any():
         require_weights(name, weights, rows)
         if not is_traced(weights):
-            total, limits = np.asarray(weights).sum(dtype=np.float64), np.finfo(dtype)
+            given, limits = readable(weights), np.finfo(dtype)
+            total = float(given.sum(dtype=np.float64 if isinstance(given, np.ndarray) else dtype))
             fits = float(limits.tiny / limits.eps) < total < float(limits.max * limits.eps)
             require(name, fits, f"have a sum well within the range of {dtype}", total, "Rescale.")
     return as_float(name, weights, dtype, advice=None)

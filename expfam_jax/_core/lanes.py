@@ -6,9 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from expfam_jax._core.devices import is_accelerated
+
 # The entries that a group may work on: in cache on a CPU, and enough to fill an accelerator.
-_ENTRIES = {"cpu": 100_000}
-_ACCELERATOR_ENTRIES = 2**26
+_CPU_ENTRIES, _ACCELERATOR_ENTRIES = 100_000, 2**26
 
 
 def in_groups(fn: Callable[..., Any], twin: Callable[..., Any], entries: int) -> Callable[..., Any]:
@@ -18,7 +19,7 @@ def in_groups(fn: Callable[..., Any], twin: Callable[..., Any], entries: int) ->
     the lanes. Groups halve the time of a bootstrap on a CPU, and keep the memory flat.
     Such a rule has no reverse mode, so derivatives are those of `twin`, which has the same values.
     """
-    size = max(1, _ENTRIES.get(jax.default_backend(), _ACCELERATOR_ENTRIES) // max(entries, 1))
+    size = max(1, (_ACCELERATOR_ENTRIES if is_accelerated() else _CPU_ENTRIES) // max(entries, 1))
     grouped = jax.custom_batching.custom_vmap(fn)
 
     @grouped.def_vmap

@@ -1,18 +1,21 @@
-"""Sums over the rows of a device array that keep their digits in float32."""
+"""Sums over the rows of a device array that keep float32's digits, and leave shards in place."""
 
 import jax
 import jax.numpy as jnp
 
 from expfam_jax._core.arrays import HIGHEST
+from expfam_jax._core.devices import is_accelerated, mesh_of
 
 _RUN = 64
 _SHORT = 512
 
 
-def pad_rows(values: jax.Array) -> jax.Array:
+def pad_rows(*arrays: jax.Array, run: int = _RUN) -> tuple[jax.Array, ...]:
     """Add rows of zeros up to a whole number of runs, once, to save `weighted_sum` its copies."""
-    spare = -len(values) % _RUN if len(values) > _SHORT else 0
-    return jnp.pad(values, [(0, spare)] + [(0, 0)] * (values.ndim - 1))
+    rows = len(arrays[0])
+    if rows <= _SHORT or mesh_of(*arrays) is not None:  # that would shift rows between devices
+        return arrays
+    return tuple(jnp.pad(a, [(0, -rows % run)] + [(0, 0)] * (a.ndim - 1)) for a in arrays)
 
 
 def weighted_sum(weights: jax.Array, values: jax.Array) -> jax.Array:
@@ -20,9 +23,22 @@ def weighted_sum(weights: jax.Array, values: jax.Array) -> jax.Array:
 
     Never pass a constant for `values`: under vmap, JAX 0.10 on CPU compiles that to garbage.
     """
+    if is_accelerated() or mesh_of(weights, values) is not None:
+        return fused_sum(weights, values)
     if len(weights) <= _SHORT:
         return jnp.tensordot(weights, values, 1, precision=HIGHEST)
-    weights, values = pad_rows(weights), pad_rows(values)
+    weights, values = pad_rows(weights, values)
     weights = weights.reshape(-1, _RUN)
     values = values.reshape(*weights.shape, *values.shape[1:])
     return jnp.einsum("ri,ri...->r...", weights, values, precision=HIGHEST).sum(axis=0)
+
+
+def fused_sum(weights: jax.Array, values: jax.Array) -> jax.Array:
+    """The same by XLA's tree of additions, which fuses with whatever computes the values."""
+    return jnp.sum(jnp.expand_dims(weights, range(1, values.ndim)) * values, axis=0)
+
+
+def heaviest_row(weights: jax.Array, values: jax.Array) -> jax.Array:
+    """`values[argmax(weights)]`, as a sum: an index would gather sharded rows."""
+    chosen = jnp.arange(len(weights)) == jnp.argmax(weights)
+    return jnp.sum(jnp.where(jnp.expand_dims(chosen, range(1, values.ndim)), values, 0), axis=0)

@@ -16,9 +16,11 @@ from expfam_jax._core.arrays import (
     as_weights,
     float_dtype,
     is_traced,
+    readable,
     require,
     require_finite,
 )
+from expfam_jax._core.devices import automatic
 from expfam_jax._core.errors import Status, nan_unless
 from expfam_jax._core.pytree import Pytree, brief, static
 from expfam_jax.families import _fitting
@@ -179,7 +181,7 @@ class Family(Pytree):
         dtype = self._dtype(x, weights)
         x = self._as_rows(x, dtype)
         if weights is not None:
-            weights = as_weights("weights", weights, dtype, len(x))
+            weights = as_weights("weights", automatic("weights", weights), dtype, len(x))
         member, status, supported = _fitting.fit(self, x, weights, dtype)
         _require_supported(x, supported)
         return _fitting.finish(self, member, status)
@@ -200,7 +202,7 @@ class Family(Pytree):
         dtype = self._dtype(x, weights)
         x = self._as_rows(x, dtype)
         if weights is not None:
-            weights = as_counts("weights", weights, dtype, len(x))
+            weights = as_counts("weights", automatic("weights", weights), dtype, len(x))
         summary, supported = _fitting.summarize(self, x, weights, dtype)
         _require_supported(x, supported)
         return summary._replace(family=self)
@@ -316,7 +318,7 @@ class Family(Pytree):
                 f"`x` must hold at least one point{along}, but has shape {array.shape}."
             )
         if not is_traced(array):
-            host = np.asarray(array)
+            host = readable(array)
             require("x", host == host, "not be NaN", host, "Drop or fill such entries first.")
         if self._indexed and jnp.issubdtype(array.dtype, jnp.integer):
             if isinstance(array, np.ndarray):  # JAX would wrap a large one round to a valid index
@@ -325,7 +327,7 @@ class Family(Pytree):
         return as_float("x", array, dtype)
 
     def _as_rows(self, x: Any, dtype: np.dtype) -> Array:
-        x = self._as_points(x, dtype, rows=True)
+        x = self._as_points(automatic("x", x), dtype, rows=True)
         require_finite("x", x)
         batch = batch_of(x, self._event_ndim(x.shape[1:]))[1:]
         for name, value in self._known.items():

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from expfam_jax._core.pytree import Pytree, static
+from expfam_jax._core.sums import heaviest_row
 from expfam_jax._special.differences import exact_difference, itakura_saito
 from expfam_jax.families._batching import average, trailing
 
@@ -96,7 +97,7 @@ class Variety(Block):
 
     @classmethod
     def of(cls, weights: Array, x: Array, event_ndim: int) -> Self:
-        example = jax.lax.stop_gradient(x[jnp.argmax(weights)])
+        example = jax.lax.stop_gradient(heaviest_row(weights, x))
         differs = trailing(weights > 0, x.ndim) & (x != example)
         varies = jnp.any(differs, axis=(0, *range(x.ndim - event_ndim, x.ndim)))
         return cls(example.astype(weights.dtype), varies)

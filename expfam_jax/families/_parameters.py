@@ -15,6 +15,7 @@ from expfam_jax._core.arrays import (
     as_numbers,
     float_dtype,
     is_traced,
+    readable,
     require,
 )
 from expfam_jax.families._batching import Shape, batch_of, broadcast_batches
@@ -49,7 +50,7 @@ def as_parameters(constraints: dict[str, Constraint], given: dict[str, Any]) -> 
         if array.size == 0:
             raise ValueError(f"`{name}` is empty, with shape {array.shape}. Give it an entry.")
         if not is_traced(array):
-            host = np.asarray(array)
+            host = readable(array)
             require(name, constraints[name].holds(host), constraints[name].must, host)
         arrays[name] = stored(array, batch + array.shape[len(batches[name]) :], weak=weak)
     return arrays

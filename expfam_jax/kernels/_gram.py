@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from expfam_jax._core.devices import is_accelerated
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._core.fusion import stored
 from expfam_jax._core.memory import require_room
@@ -21,6 +22,8 @@ from expfam_jax.kernels._stationary import Stationary
 # Limits on a tile: its pairs, and its pairs times features, which a kernel may materialise.
 _TILE_PAIRS = 500**2  # a side of 512 would put a whole column in one cache set
 _TILE_ELEMENTS = 2**22
+# An accelerator has no cache to fit, and must be given enough to hide the launch of each step.
+_ACCELERATOR_PAIRS, _ACCELERATOR_ELEMENTS = 2**26, 2**28
 
 
 def gram(k: Callable[[jax.Array, jax.Array], Any], x: Any, y: Any = None) -> jax.Array:
@@ -145,7 +148,9 @@ def _add_at(out: jax.Array, block: jax.Array, top: jax.Array, left: jax.Array) -
 
 def tile_shape(kernel: Kernel, n: int, m: int, features: int) -> tuple[int, int]:
     """A tile within the limits, square if n = m, that covers the matrix with little overlap."""
-    if kernel._lean:  # with many features, preparing a tile's points needs more pairs to pay off
+    if is_accelerated():
+        pairs = min(_ACCELERATOR_PAIRS, _ACCELERATOR_ELEMENTS // (1 if kernel._lean else features))
+    elif kernel._lean:  # with many features, preparing a tile's points needs more pairs to pay off
         pairs = _TILE_PAIRS * (2 if features > 256 else 1)
     else:
         pairs = max(1, min(_TILE_PAIRS, _TILE_ELEMENTS // features))

@@ -7,13 +7,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.sharding import AbstractMesh, PartitionSpec
 
 from expfam_jax._core.arrays import as_float, as_numbers, require_finite
+from expfam_jax._core.devices import automatic, is_hopper, mesh_of
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._core.namespace import dot
+from expfam_jax.kernels._distances import UNROLLED_FEATURES
+from expfam_jax.kernels._fused import fused_matvec
 from expfam_jax.kernels._gram import prepare, tile_shape
 from expfam_jax.kernels._kernel import Kernel
 from expfam_jax.kernels._points import finite_rows
+from expfam_jax.kernels._stationary import RBF, Matern
+
+_FUSED_PAIRS = 2**26
 
 
 def matvec(k: Callable[[Array, Array], Any], x: Any, v: Any, y: Any = None) -> Array:
@@ -30,7 +37,7 @@ def matvec(k: Callable[[Array, Array], Any], x: Any, v: Any, y: Any = None) -> A
     """
     kernel, x, y = prepare(k, x, y)
     name, count = ("x", len(x)) if y is None else ("y", len(y))
-    vectors = as_numbers("v", v)
+    vectors = as_numbers("v", automatic("v", v))
     if vectors.ndim not in (1, 2) or len(vectors) != count or vectors.size == 0:
         raise ValueError(
             f"`v` must have one row for each point of `{name}`, shape ({count},) or ({count}, r), "
@@ -42,14 +49,49 @@ def matvec(k: Callable[[Array, Array], Any], x: Any, v: Any, y: Any = None) -> A
 
 @jax.jit
 def _matvec(kernel: Kernel, x: Array, v: Array, y: Array | None) -> Array:
+    mesh = mesh_of(x, v, y)
     with jax.default_matmul_precision("highest"):  # for a user's products
-        if y is None and kernel._symmetric:
-            result = _by_halves(kernel, x, v)
-        else:
-            result = _by_rows(kernel, x, v, x if y is None else y)
+        result = _local(kernel, x, v, y) if mesh is None else _sharded(mesh, kernel, x, v, y)
     columns = jnp.isfinite(x if y is None else y).all() & kernel._in_domain()
     rows = finite_rows(x) & columns
-    return nan_unless(rows if v.ndim == 1 else rows[:, None], _joined(result, len(x)))
+    return nan_unless(rows if v.ndim == 1 else rows[:, None], result)
+
+
+def _sharded(mesh: AbstractMesh, kernel: Kernel, x: Array, v: Array, y: Array | None) -> Array:
+    """Each device gets all of the columns, and computes its own rows."""
+    rows, whole = PartitionSpec(mesh.axis_names), PartitionSpec()
+    specs: Any = {"in_specs": (whole, rows, whole, whole), "out_specs": rows}
+    run = jax.shard_map(_local, mesh=mesh, check_vma=False, **specs)
+    even = _blocks(x, mesh.size, "edge").reshape(-1, *x.shape[1:]) if len(x) % mesh.size else x
+    return run(kernel, even, v, x if y is None else y)[: len(x)]
+
+
+def _local(kernel: Kernel, x: Array, v: Array, y: Array | None) -> Array:
+    few = x.size // len(x) <= UNROLLED_FEATURES and v.ndim == 1 and x.dtype == np.float32
+    large = len(x) * len(v) >= _FUSED_PAIRS
+    if few and large and isinstance(kernel, RBF | Matern) and is_hopper():
+        return _at_once(kernel, x, v, y)
+    return _in_tiles(kernel, x, v, y)
+
+
+def _in_tiles(kernel: Kernel, x: Array, v: Array, y: Array | None) -> Array:
+    if y is None and kernel._symmetric:
+        return _joined(_by_halves(kernel, x, v), len(x))
+    return _joined(_by_rows(kernel, x, v, x if y is None else y), len(x))
+
+
+@jax.custom_jvp
+def _at_once(kernel: Any, x: Array, v: Array, y: Array | None) -> Array:
+    @jax.custom_batching.sequential_vmap
+    def fused(kernel: Any, x: Array, v: Array, y: Array | None) -> Array:
+        rows, columns = (p.reshape(len(p), -1) for p in (x, x if y is None else y))
+        scale = jnp.broadcast_to(kernel.lengthscale, rows.shape[1:])
+        return fused_matvec(kernel._bare_profile, rows, v, columns, scale)
+
+    return lax.platform_dependent(kernel, x, v, y, cuda=fused, default=_in_tiles)
+
+
+_at_once.defjvp(lambda primals, tangents: jax.jvp(_in_tiles, primals, tangents))
 
 
 # Both loops run over stacks of blocks and are checkpointed, so that grad keeps no tile.

@@ -10,8 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
+from jax.sharding import PartitionSpec
 
 from expfam_jax._core.arrays import is_traced, require
+from expfam_jax._core.devices import mesh_of
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._core.memory import require_room
 from expfam_jax._core.namespace import dot
@@ -116,9 +118,13 @@ def pivoted_cholesky(kernel: Kernel, x: Array, scale: Array, key: Array, rank: i
         order = jnp.argsort(~accepted, stable=True)[:block]
         live, chosen = accepted[order], proposed[order]
         lower = jnp.where(live[:, None] & live, lower[order][:, order], jnp.eye(block, dtype=bool))
-        rows = _gram(kernel, x[chosen], x) * scale[chosen, None] * scale
+        rows = (
+            _on_own_points(lambda a, b: _gram(*a, b), (kernel, x[chosen]), x, axis=0)
+            * scale[chosen, None]
+            * scale
+        )
         rows = jnp.where(live[:, None], rows - dot(known[:, order].T, factor), 0)
-        rows = solve_triangular(lower, rows, lower=True)
+        rows = _on_own_points(functools.partial(solve_triangular, lower=True), lower, rows, axis=1)
         residual = (residual - jnp.sum(rows**2, axis=0)).at[jnp.where(live, chosen, n)].set(0)
         factor = lax.dynamic_update_slice_in_dim(factor, rows, count, 0)
         pivots = lax.dynamic_update_slice_in_dim(pivots, jnp.where(live, chosen, -1), count, 0)
@@ -128,6 +134,18 @@ def pivoted_cholesky(kernel: Kernel, x: Array, scale: Array, key: Array, rank: i
     start = *empty, diagonal, np.int32(0), np.int32(0)
     factor, pivots, residual, _, _ = lax.while_loop(unfinished, extend, start)
     return Partial(factor[:rank], pivots[:rank], residual, diagonal)
+
+
+def _on_own_points(fn: Callable[..., Array], shared: Any, points: Array, axis: int) -> Array:
+    """`fn(shared, points)`, with a column per point. Each device of a mesh makes only its own."""
+    mesh = mesh_of(points)
+    if mesh is None or points.shape[axis] % mesh.size:
+        return fn(shared, points)
+    specs: Any = {
+        "in_specs": (PartitionSpec(), PartitionSpec(*[None] * axis, mesh.axis_names)),
+        "out_specs": PartitionSpec(None, mesh.axis_names),
+    }
+    return jax.shard_map(fn, mesh=mesh, check_vma=False, **specs)(shared, points)
 
 
 def _thin(core: Array, bars: Array, room: Array) -> tuple[Array, Array]:

@@ -28,6 +28,10 @@ class Stationary(Kernel):
     def _profile(self, squared: jax.Array) -> jax.Array:
         raise NotImplementedError
 
+    def _bare_profile(self, squared: jax.Array) -> jax.Array:
+        """Without derivative rules, which a Pallas kernel cannot hold."""
+        return self._profile(squared)
+
     def _check_cast(self, name: str, points: Any, dtype: Any) -> None:
         warn_if_blurred(name, points, dtype, "lengthscale", self.lengthscale)
 
@@ -64,43 +68,48 @@ class RBF(Stationary):
         return jnp.exp(-squared / 2)
 
 
-class Matern12(Stationary):
+class Matern(Stationary):
+    _order: ClassVar[int]
+    """Twice the smoothness."""
+
+    def _profile(self, squared: jax.Array) -> jax.Array:
+        return _matern(self._order * squared, self._order)
+
+    def _bare_profile(self, squared: jax.Array) -> jax.Array:
+        return _matern.fun(self._order * squared, self._order)
+
+
+class Matern12(Matern):
     """k(x, y) = exp(−r), with r and `lengthscale` as for `RBF`.
 
     It has no derivative at x = y, where JAX is given zero.
     """
 
+    _order: ClassVar = 1
     _steepness: ClassVar = math.inf
 
     def __init__(self, lengthscale: Any = 1.0) -> None:
         super().__init__(lengthscale)
 
-    def _profile(self, squared: jax.Array) -> jax.Array:
-        return _matern(squared, 1)
 
-
-class Matern32(Stationary):
+class Matern32(Matern):
     """k(x, y) = (1 + √3 r) exp(−√3 r), with r and `lengthscale` as for `RBF`."""
 
+    _order: ClassVar = 3
     _steepness: ClassVar = 3 / 2
 
     def __init__(self, lengthscale: Any = 1.0) -> None:
         super().__init__(lengthscale)
 
-    def _profile(self, squared: jax.Array) -> jax.Array:
-        return _matern(3 * squared, 3)
 
-
-class Matern52(Stationary):
+class Matern52(Matern):
     """k(x, y) = (1 + √5 r + 5r²/3) exp(−√5 r), with r and `lengthscale` as for `RBF`."""
 
+    _order: ClassVar = 5
     _steepness: ClassVar = 5 / 6
 
     def __init__(self, lengthscale: Any = 1.0) -> None:
         super().__init__(lengthscale)
-
-    def _profile(self, squared: jax.Array) -> jax.Array:
-        return _matern(5 * squared, 5)
 
 
 class RationalQuadratic(Stationary):

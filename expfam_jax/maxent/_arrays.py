@@ -6,7 +6,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from expfam_jax._core.arrays import as_float, as_numbers, as_weights, is_traced, require_finite
+from expfam_jax._core.arrays import (
+    as_float,
+    as_numbers,
+    as_weights,
+    is_traced,
+    readable,
+    require_finite,
+)
+from expfam_jax._core.devices import automatic
 from expfam_jax._core.errors import PrecisionWarning, warn
 from expfam_jax.maxent import _targets, _whiten
 from expfam_jax.maxent._features import Dense
@@ -17,16 +25,16 @@ FLOAT64_DOOR = "Use maxent.calibrate, which always works in float64, or turn on 
 
 def read_rows(features: Any, prior: Any, dtype: np.dtype) -> tuple[jax.Array, jax.Array | None]:
     """Check and convert the features and the prior."""
-    given = as_numbers("features", features)
+    given = as_numbers("features", automatic("features", features))
     features = as_float("features", given, dtype, advice=FLOAT64_DOOR)
     require_finite("features", features)
     features = _targets.as_matrix("features", features)
     if isinstance(given, np.ndarray) and given.dtype.itemsize > dtype.itemsize and given.size:
         _warn_if_nearly_collinear(given.reshape(features.shape))
     elif dtype == np.float32 and not is_traced(features):
-        _warn_if_narrow(np.asarray(features)[:: -(-len(features) // 1000)].astype(np.float64))
+        _warn_if_narrow(_some_rows(features))
     if prior is not None:
-        prior = as_weights("prior", prior, dtype, len(features))
+        prior = as_weights("prior", automatic("prior", prior), dtype, len(features))
     return features, prior
 
 
@@ -40,6 +48,12 @@ def require_same_order(features: Any, targets: Any) -> None:
             f"`features` has the columns {ours}, but `targets` has {theirs}. Put them in one "
             "order, or use maxent.calibrate, which goes by name."
         )
+
+
+def _some_rows(features: jax.Array) -> np.ndarray:
+    """Up to a thousand of those that this process holds."""
+    rows = readable(features.addressable_shards[0].data)
+    return np.asarray(rows[:: -(-len(rows) // 1000)], np.float64)
 
 
 def _warn_if_narrow(rows: np.ndarray) -> None:

@@ -16,7 +16,7 @@ from expfam_jax._core.arrays import (
 from expfam_jax._core.errors import InfeasibleError, Status
 from expfam_jax._core.lanes import in_groups
 from expfam_jax._core.sums import pad_rows
-from expfam_jax.maxent import _device, _targets, _whiten
+from expfam_jax.maxent import _device, _fused, _targets, _whiten
 from expfam_jax.maxent._arrays import FLOAT64_DOOR, read_rows, require_same_order, shares_of
 from expfam_jax.maxent._dual import BoundedLink, Link
 from expfam_jax.maxent._failure import Naming, not_converged, require_reachable
@@ -85,8 +85,18 @@ def solve(
     # Under grad alone the status is concrete, but the weights are not.
     if not throw or is_traced(solution) or solution.status.item() == Status.OK:
         return solution
+    if not features.is_fully_addressable:
+        raise _unexplained(Status(solution.status.item()), solution.steps.item())
     on_host = jax.tree.map(lambda a: np.asarray(a, np.float64), (features, bounds, prior, limits))
     raise _diagnose(solution, *on_host)
+
+
+def _unexplained(status: Status, steps: int) -> Exception:
+    """Rows on other hosts cannot be searched for a proof."""
+    cure = "To learn which targets conflict, pass a sample of the rows to maxent.calibrate."
+    if status == Status.INFEASIBLE:
+        return InfeasibleError(f"No weights meet the targets. {cure}")
+    return not_converged(status, steps, cure)
 
 
 def _diagnose(
@@ -138,7 +148,8 @@ def _solve_one(
     tolerance = jnp.asarray(tolerance, dtype)
     shares = shares_of(prior, features)
     valid = _is_valid(features, bounds, prior, limits)
-    features, shares = pad_rows(features), pad_rows(shares)
+    padding = {"run": _fused.LANES} if _fused.applies(features) else {}
+    features, shares = pad_rows(features, shares, **padding)
     allowed = (shares > 0)[:, None]
 
     low = jnp.min(stop(features), axis=0, where=allowed, initial=jnp.inf)

@@ -3,10 +3,12 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import as_float, as_numbers, is_traced, require
+from expfam_jax._core.devices import is_on_host
 from expfam_jax.kernels._gram import _gram, prepare
 from expfam_jax.kernels._kernel import Kernel
 from expfam_jax.kernels._matvec import _matvec
@@ -19,7 +21,7 @@ def is_staged(kernel: Kernel, x: Array, *others: Any) -> bool:
     """Whether the work is traced, if only through an enclosing `jit` or a function's closure."""
     if is_traced(kernel, x, others):
         return True
-    return is_traced(_probe(kernel, np.asarray(x)[:1]))
+    return is_traced(_probe(kernel, np.zeros((1, *x.shape[1:]), x.dtype)))
 
 
 @jax.jit
@@ -52,6 +54,10 @@ def expansion(k: Kernel, new: Any, points: Any, coefficients: Any, offset: Any =
         return jax.device_put(np.zeros((len(new), 0), new.dtype))
     if is_staged(kernel, new, points, coefficients, offset):
         return _matvec(kernel, new, coefficients, points) + offset
+    if not all(map(is_on_host, (new, points, coefficients))):
+        result = _matvec(kernel, new, coefficients, points) + jnp.asarray(offset, new.dtype)
+        require("result", jnp.isfinite(result), "be finite", result, NOT_FINITE)
+        return result
     if max(len(new), len(points)) <= _PADDED:
         with np.errstate(all="ignore"):
             values = _small(kernel, new, points) @ np.asarray(coefficients)

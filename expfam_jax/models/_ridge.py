@@ -12,6 +12,7 @@ import scipy.linalg
 from jax import Array
 
 from expfam_jax._core.arrays import as_float, as_numbers, require, require_finite, require_weights
+from expfam_jax._core.devices import automatic, is_on_host, mesh_of
 from expfam_jax._core.errors import ConvergenceError, Status, nan_unless, warn
 from expfam_jax._core.memory import device_memory, require_room
 from expfam_jax._core.progress import Progress
@@ -119,14 +120,25 @@ def fit_ridge(
     y, alpha, weights = _checked_data(y, alpha, weights, n, x.dtype)
     _check_options(solver, tol, max_steps, rank)
     rank = min(n, int(rank or max(64, min(_RANK_PER_ROOT * math.isqrt(n), _FACTOR_ENTRIES // n))))
-    direct = solver == "cholesky" or (solver == "auto" and n <= _DIRECT_POINTS)
+    mesh = mesh_of(x, y)
+    direct = solver == "cholesky" or (solver == "auto" and n <= _DIRECT_POINTS and mesh is None)
     if direct:
         cure = 'Pass solver="cg", which does not form it.'
         require_room("The Gram matrix", (n, n), x.dtype, cure, copies=2)
     else:
-        require_room("The preconditioner", (rank, n), x.dtype, "Lower `rank`.", copies=2)
+        own = n if mesh is None else n // mesh.size
+        require_room("The preconditioner", (rank, own), x.dtype, "Lower `rank`.", copies=2)
     if is_staged(kernel, x, y, alpha, weights):
         return _fit_traced(kernel, x, y, alpha, weights, direct, rank, tol, max_steps), ""
+    if mesh is not None or not (is_on_host(x) or progress or (direct and not kernel._symmetric)):
+        fit = _fit_traced(kernel, x, y, alpha, weights, direct, rank, tol, max_steps)
+        if fit.ok:
+            return fit, ""
+        if fit.status == Status.MAX_STEPS and (mesh is not None or solver == "cg"):
+            return fit, _unconverged(max_steps)
+        if mesh is not None:
+            raise ConvergenceError(f"K is not finite, or {_singular(x.dtype)}")
+        # The host's path, below, has the remedies and the explanations.
 
     scale = np.sqrt(np.asarray(weights))[:, None]
     b = scale * np.asarray(y).reshape(n, -1)
@@ -149,6 +161,7 @@ def fit_ridge(
 
 
 def _checked_data(y: Any, alpha: Any, weights: Any, n: int, dtype: Any) -> tuple[Array, ...]:
+    y, weights = automatic("y", y), automatic("weights", weights)
     y, alpha = as_numbers("y", y), as_numbers("alpha", alpha)
     if y.ndim not in (1, 2) or len(y) != n or y.size == 0:
         raise ValueError(
@@ -186,6 +199,13 @@ def _singular(dtype: Any) -> str:
     return (
         f"K + alpha·I is singular or indefinite in {dtype}. Raise `alpha`{wider}, or test the "
         "kernel with `check_psd`."
+    )
+
+
+def _unconverged(steps: int) -> str:
+    return (
+        f"Conjugate gradients did not converge in {steps} steps. Raise `alpha`, `rank` or the "
+        'step limit, or pass solver="cholesky".'
     )
 
 
@@ -229,11 +249,7 @@ def _by_cg(
 ) -> tuple[np.ndarray | None, int, int, str]:
     z, status, steps = map(np.asarray, solve_eagerly(system, b, rank, tol, max_steps, line))
     if status == Status.MAX_STEPS:
-        trouble = (
-            f"Conjugate gradients did not converge in {steps} steps. Raise `alpha`, `rank` or the "
-            'step limit, or pass solver="cholesky".'
-        )
-        return z, Status.MAX_STEPS, int(steps), trouble
+        return z, Status.MAX_STEPS, int(steps), _unconverged(int(steps))
     # The recurrence's residual falls on where the true one is held up by rounding.
     if status == Status.STALLED or _lost(b - np.asarray(apply(system, z)), b, np):
         trouble = f"Conjugate gradients broke down: K is not finite, or {_singular(b.dtype)}"

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.arrays import as_numbers, is_traced, require_finite
+from expfam_jax._core.arrays import as_numbers, is_traced, readable, require_finite
 from expfam_jax._special import samplers
 from expfam_jax._special.logistic import (
     log_or_minus_inf,
@@ -65,7 +65,7 @@ class Categorical(ClassOdds):
                     "`x` is traced, so its classes cannot be counted. Pass `num_classes`."
                 )
             require_finite("x", labels)
-            num_classes = int(np.max(np.asarray(labels), initial=1)) + 1
+            num_classes = int(readable(labels).max(initial=1)) + 1
         return cls._sized_family(as_count("num_classes", num_classes, 2))
 
     def _mean(self) -> Array:

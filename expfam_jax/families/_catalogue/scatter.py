@@ -10,6 +10,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from expfam_jax._core.arrays import HIGHEST
+from expfam_jax._core.devices import mesh_of
+from expfam_jax._core.sums import heaviest_row
 from expfam_jax._special.differences import exact_difference
 from expfam_jax._special.matrices import (
     Definite,
@@ -84,7 +86,7 @@ class Location(Block):
         def excess(centre: Array) -> Array:
             return apply(covariance, average(weights, apply(precisions, (centre - x) - low)))
 
-        anchor = x[jnp.argmax(weights)]
+        anchor = heaviest_row(weights, x)
         rough = jax.lax.stop_gradient(anchor - excess(anchor))
         mean = Mean(*exact_difference(rough, excess(rough)))
         step = mean.offset(x) + low
@@ -125,7 +127,13 @@ def _paired(a: Block, b: Block, share: Array) -> tuple[Array, Any]:
 
 def _cross(u: Array, v: Array) -> Array:
     """Σᵢ uᵢvᵢᵀ by matrix products over runs of rows: one long product loses float32's digits."""
-    run = min(len(u), max(_RUN, 4 * u.shape[-1]))
-    padding = [(0, -len(u) % run)] + [(0, 0)] * (u.ndim - 1)
-    u, v = (jnp.pad(a, padding).reshape(-1, run, *a.shape[1:]) for a in (u, v))
-    return jnp.einsum("rn...i,rn...j->r...ij", u, v, precision=HIGHEST).sum(axis=0)
+    mesh = mesh_of(u, v)  # a run must not span two devices
+    parts = mesh.size if mesh is not None and len(u) % mesh.size == 0 else 1
+    rows = len(u) // parts
+    run = min(rows, max(_RUN, 4 * u.shape[-1]))
+    padding = [(0, 0), (0, -rows % run)] + [(0, 0)] * (u.ndim - 1)
+    u, v = (
+        jnp.pad(a.reshape(parts, rows, *a.shape[1:]), padding).reshape(parts, -1, run, *a.shape[1:])
+        for a in (u, v)
+    )
+    return jnp.einsum("prn...i,prn...j->pr...ij", u, v, precision=HIGHEST).sum(axis=(0, 1))

@@ -9,12 +9,12 @@ import numpy as np
 from expfam_jax._core.arrays import (
     as_float,
     float_dtype,
-    is_on_host,
     is_traced,
     require,
     require_finite,
     require_weights,
 )
+from expfam_jax._core.devices import is_on_host
 from expfam_jax._core.errors import ConvergenceError, Status, nan_unless, warn
 from expfam_jax._core.namespace import host_float64
 from expfam_jax.families import Poisson

@@ -7,6 +7,7 @@ import numpy as np
 
 from expfam_jax import families
 from expfam_jax._core.arrays import as_numbers, is_traced, require, require_finite
+from expfam_jax._core.devices import automatic
 from expfam_jax.families import Distribution, Family
 from expfam_jax.maxent._features import Columns, Dense, Features
 from expfam_jax.maxent._tables import Table, is_table, near_match
@@ -38,7 +39,7 @@ class Predictors(NamedTuple):
             return value if is_traced(value) else self.table.numbers(value, name)
         if isinstance(value, str):
             raise TypeError(f"`{name}` is {value!r}, but `x` is no table that could hold it.")
-        return as_numbers(name, value)
+        return as_numbers(name, automatic(name, value))
 
 
 def read_predictors(x: Any, others: list[Any], names: tuple[Any, ...] | None = None) -> Predictors:
@@ -54,7 +55,7 @@ def read_predictors(x: Any, others: list[Any], names: tuple[Any, ...] | None = N
                     "into indicators, as pandas.get_dummies(..., drop_first=True) does."
                 )
         return Predictors(Columns([table.numbers(n) for n in names], table.rows), table, names)
-    array = as_numbers("x", x)
+    array = as_numbers("x", automatic("x", x))
     if array.ndim not in (1, 2) or not len(array):
         raise ValueError(
             f"`x` must have shape (rows, columns) with at least one row, but has {array.shape}."

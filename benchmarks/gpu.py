@@ -1,0 +1,217 @@
+"""Jobs that fill a GPU, against the peers that run there, with the share of its limits reached."""
+
+import functools
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import stats
+from scipy.spatial.distance import cdist
+
+from benchmarks import gpu_peers as peers
+from benchmarks.race import Race, race
+from expfam_jax import families, kernels, maxent, models
+from expfam_jax.maxent import _fused
+
+_HEAD = 32
+
+
+def races(scale: float) -> Iterator[Race]:
+    for double, job, rows, option in JOBS:
+        yield run(double, job, int(rows * scale), option)
+
+
+def run(double: bool, job: Callable[[int, Any], Race], rows: int, option: Any) -> Race:
+    # By default JAX multiplies float32 with ten bits, which would fail every judge.
+    with jax.enable_x64(double), jax.default_matmul_precision("highest"):
+        result = job(rows, option)
+    for library in peers.libraries():
+        library.release()
+    return result
+
+
+@functools.cache
+def _limits() -> tuple[float, float]:
+    """The bytes per second of a copy, read plus written, and the flops of a float32 product."""
+
+    def seconds(fn: Callable[[jax.Array], jax.Array], x: jax.Array) -> float:
+        fn(x).block_until_ready()
+        start = time.perf_counter()
+        for _ in range(10):
+            out = fn(x)
+        out.block_until_ready()
+        return (time.perf_counter() - start) / 10
+
+    x = jax.random.normal(jax.random.key(0), (2**15, 2**14), np.float32)
+    product = jax.jit(lambda a: jnp.matmul(a, a, precision="highest"))
+    copy = seconds(jax.jit(lambda a: a + 1), x)
+    return 2 * x.nbytes / copy, 2 * 8192**3 / seconds(product, x[:8192, :8192])
+
+
+def _race(
+    title: str,
+    ours: Callable[[], Any],
+    theirs: dict[str, Callable[[], Any]],
+    error: Callable[[np.ndarray, np.ndarray], float],
+    bound: float,
+    *,
+    moved: float = 0,
+    flops: float = 0,
+    head: int = _HEAD,
+) -> Race:
+    def fetch(answer: Any) -> np.ndarray:
+        part = answer[:head]
+        return np.asarray(
+            part.cpu() if hasattr(part, "cpu") else getattr(part, "get", lambda: part)()
+        )
+
+    def judge(answer: Any, first: Any) -> tuple[float, str]:
+        found = float(error(fetch(answer), fetch(first)))
+        return found, "" if found <= bound else "is inexact"
+
+    result = race(title, {"expfam_jax": ours}, theirs, judge, rounds=4, pause=0)
+    (bandwidth, rate), best = _limits(), result.entries[0].best
+    if moved:
+        share = moved / best / bandwidth
+        result.notes.append(f"{share:.0%} of the copy bandwidth, {bandwidth / 1e12:.2f} TB/s")
+    if flops:
+        share = flops / best / rate
+        result.notes.append(f"{share:.0%} of the float32 product rate, {rate / 1e12:.0f} Tflop/s")
+    return result
+
+
+def _each(fn: Callable[..., Any], *arrays: jax.Array, whole: bool = True) -> dict[str, Any]:
+    return {library.name: library.bind(fn, *arrays, whole=whole) for library in peers.libraries()}
+
+
+def _with_gpytorch(*arrays: jax.Array) -> dict[str, Any]:
+    torch = next((library for library in peers.libraries() if library.name == "PyTorch"), None)
+    return {} if torch is None else {"GPyTorch": torch.bind(peers.gpytorch_rbf, *arrays)}
+
+
+def _normal(*shape: int) -> jax.Array:
+    return jax.random.normal(jax.random.key(len(shape)), shape)
+
+
+def _relative(answer: np.ndarray, exact: np.ndarray) -> float:
+    return abs(answer - exact).max() / abs(exact).max()
+
+
+def _dual_pass(n: int, k: int) -> Race:
+    n -= n % _fused.LANES
+    x, base = _normal(n, k), _normal(n) / 4
+    theta, columns = jnp.full(k, k**-0.5, x.dtype), x.T
+
+    @jax.jit
+    def ours(columns: jax.Array, base: jax.Array, theta: jax.Array) -> jax.Array:
+        if not _fused.applies(x):
+            return peers.dual_pass(jnp, columns.T, base, theta)
+        tally = _fused.tally(columns, base, theta)
+        return tally.moment / tally.mass
+
+    return _race(
+        f"One pass of the dual, {n:,} × {k}, {x.dtype}",
+        lambda: ours(columns, base, theta),
+        _each(peers.dual_pass, x, base, theta),
+        _relative,
+        1e-4 if x.dtype == np.float32 else 1e-11,
+        moved=x.nbytes + base.nbytes,
+    )
+
+
+def _points(n: int, d: int) -> tuple[jax.Array, np.ndarray]:
+    """Points, and the first rows of their exact matrix."""
+    x = _normal(n, d) * (2 / d) ** 0.5
+    return x, np.exp(-cdist(x[:_HEAD], x, "sqeuclidean") / 2)
+
+
+def _matvec(n: int, d: int) -> Race:
+    (x, exact), v, kernel = _points(n, d), _normal(n), kernels.RBF()
+    return _race(
+        f"RBF matvec, {n:,} × {d}, float32",
+        lambda: kernels.matvec(kernel, x, v),
+        _each(peers.rbf_matvec, x, v) | _with_gpytorch(x, v),
+        lambda answer, _: _relative(answer, exact @ np.asarray(v)),
+        1e-5,
+        flops=n * n * (3 * d + 3),
+    )
+
+
+def _gram(n: int, d: int) -> Race:
+    (x, exact), kernel = _points(n, d), kernels.RBF()
+    return _race(
+        f"RBF Gram matrix, {n:,} × {d}, float32",
+        lambda: kernels.gram(kernel, x),
+        _each(peers.rbf, x, x) | _with_gpytorch(x),
+        lambda answer, _: _relative(answer, exact),
+        1e-5,
+        moved=4 * n * n,
+    )
+
+
+def _gamma(n: int, draws: bool) -> Race:
+    a, key, head = jnp.exp(_normal(n) / 2), jax.random.key(0), 100_000
+    member, shapes = families.Gamma(a, 1.0), np.asarray(a[:head], float)
+    if draws:
+        return _race(
+            f"Gamma draws, {n:,}, float32",
+            lambda: member.sample(key),
+            _each(peers.gamma_draws, a),
+            lambda answer, _: stats.kstest(stats.gamma.cdf(answer, shapes), "uniform").statistic,
+            0.01,
+            moved=8 * n,
+            head=head,
+        )
+    x = a[::-1]
+    exact = stats.gamma.logpdf(np.asarray(x[:head], float), shapes)
+    return _race(
+        f"Gamma log_prob, {n:,}, float32",
+        functools.partial(jax.jit(lambda a, x: families.Gamma(a, 1.0).log_prob(x)), a, x),
+        _each(peers.gamma_log_prob, a, x),
+        lambda answer, _: _relative(answer, exact),
+        1e-5,
+        moved=12 * n,
+        head=head,
+    )
+
+
+def _solve(n: int, k: int) -> Race:
+    x, targets = _normal(n, k), jnp.full(k, k**-0.5)
+    return _race(
+        f"Maximum entropy, {n:,} × {k}, float64",
+        lambda: maxent.solve(x, targets).weights,
+        _each(peers.maxent_newton, x, targets, whole=False),
+        _relative,
+        1e-6,
+    )
+
+
+def _glm(n: int, k: int) -> Race:
+    x = _normal(n, k)
+    y = 1.0 * jax.random.bernoulli(jax.random.key(9), jax.nn.sigmoid(x.sum(axis=1) * k**-0.5))
+    return _race(
+        f"Logistic regression, {n:,} × {k}, float64",
+        lambda: models.glm("bernoulli", x, y, intercept=False).coefficients,
+        _each(peers.logistic_newton, x, y, whole=False),
+        _relative,
+        1e-6,
+    )
+
+
+# Whether in float64, the job, its rows, and its columns or option.
+JOBS: list[tuple[bool, Callable[[int, Any], Race], int, Any]] = [
+    (False, _dual_pass, 20_000_000, 50),
+    (False, _dual_pass, 5_000_000, 200),
+    (True, _dual_pass, 10_000_000, 50),
+    (False, _matvec, 100_000, 3),
+    (False, _matvec, 100_000, 32),
+    (False, _gram, 40_000, 3),
+    (False, _gram, 40_000, 64),
+    (False, _gamma, 100_000_000, True),
+    (False, _gamma, 200_000_000, False),
+    (True, _solve, 10_000_000, 50),
+    (True, _glm, 10_000_000, 50),
+]

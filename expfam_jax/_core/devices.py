@@ -1,0 +1,60 @@
+"""Where an array lies, and what kind of device will do the work."""
+
+from typing import Any
+
+import jax
+from jax.sharding import AbstractMesh, AxisType, NamedSharding
+
+
+def is_accelerated() -> bool:
+    """Whether work goes to a GPU or TPU, which wants far larger blocks than a CPU's cache."""
+    return _default_device().platform != "cpu"
+
+
+def is_hopper() -> bool:
+    """Whether the fused kernels apply: they were measured on this generation, from JAX 0.11."""
+    capability = getattr(_default_device(), "compute_capability", None)
+    return capability == "9.0" and jax.__version_info__ >= (0, 11)
+
+
+def is_on_host(value: Any) -> bool:
+    """Whether NumPy can read `value` where it lies."""
+    if not isinstance(value, jax.Array):
+        return True
+    if isinstance(value, jax.core.Tracer):
+        return False
+    return [device.platform for device in value.sharding.device_set] == ["cpu"]
+
+
+def mesh_of(*arrays: Any) -> AbstractMesh | None:
+    """The mesh of several devices that these arrays, traced or not, are spread over."""
+    for array in arrays:
+        if isinstance(array, jax.Array):
+            mesh = jax.typeof(array).sharding.mesh
+            if not mesh.empty and mesh.size > 1 and AxisType.Manual not in mesh.axis_types:
+                return mesh
+    return None
+
+
+def automatic(name: str, value: Any) -> Any:
+    """Leave the sharding of what follows to the compiler. No data move."""
+    if not isinstance(value, jax.Array):
+        return value
+    if AxisType.Explicit not in jax.typeof(value).sharding.mesh.axis_types:
+        return value
+    if isinstance(value, jax.core.Tracer) or not jax.sharding.get_abstract_mesh().empty:
+        raise TypeError(
+            f"`{name}` lies on a mesh with explicit axes. Under a transform or `jax.set_mesh`, "
+            "make the mesh with `axis_types=(jax.sharding.AxisType.Auto,)`."
+        )
+    sharding: Any = value.sharding
+    mesh = sharding.mesh.update(axis_types=(AxisType.Auto,) * len(sharding.mesh.axis_names))
+    parts = [shard.data for shard in value.addressable_shards]
+    return jax.make_array_from_single_device_arrays(
+        value.shape, NamedSharding(mesh, sharding.spec), parts
+    )
+
+
+def _default_device() -> Any:
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
