@@ -36,6 +36,7 @@ from expfam_jax.families._catalogue.weibull import Weibull
 from expfam_jax.families._catalogue.wishart import Wishart
 from expfam_jax.families._check import check_moments
 from expfam_jax.families._distribution import Distribution
+from expfam_jax.families._divergences import bhattacharyya, hellinger, jeffreys, renyi
 from expfam_jax.families._family import Family
 from expfam_jax.families._fitting import FitResult, Summary
 from expfam_jax.families._interval import on_interval
@@ -83,10 +84,14 @@ __all__ = [
     "VonMisesFisher",
     "Weibull",
     "Wishart",
+    "bhattacharyya",
     "check_moments",
+    "hellinger",
+    "jeffreys",
     "kl",
     "on_interval",
     "on_points",
+    "renyi",
 ]
 
 # Pickles name a class by its module, and must outlive a move of the private files.

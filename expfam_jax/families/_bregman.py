@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from expfam_jax._special.elementary import log_ratio
 from expfam_jax._special.quadrature import taylor_remainder
 
 Function = Callable[[Array], Array]
@@ -39,3 +40,22 @@ def bregman(fn: Function, x: Array, origin: Array) -> Array:
     consistent = abs(fine - direct) <= 100 * (rounding + eps)
     value = jnp.where(converged & consistent, fine, direct)
     return jnp.where(value < 0, 0, value)
+
+
+def mix(weight: Array, x: Array, y: Array) -> Array:
+    """weight · x + (1 − weight) · y, from the nearer end, so that it is exact where x = y."""
+    return jnp.where(weight < 0.5, y + weight * (x - y), x + (1 - weight) * (y - x))
+
+
+def mix_scales(weight: Array, x: Array, y: Array, power: Array | int) -> tuple[Array, Array, Array]:
+    """For an η of −scale^(−power), which may overflow where the scale does not.
+
+    Returns the scale at the mixed η, the share of that η which is due to y, and where there is no
+    such scale.
+    """
+    unit = jax.lax.stop_gradient(jnp.minimum(x, y))
+    ours, theirs = (jnp.exp(power * log_ratio(unit, scale)) for scale in (x, y))
+    total = mix(weight, ours, theirs)
+    outside = total <= 0
+    total = jnp.where(outside, 1, total)
+    return unit * total ** (-1 / power), (1 - weight) * theirs / total, outside

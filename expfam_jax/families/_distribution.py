@@ -1,5 +1,6 @@
 """A member of a family. Its public methods check and dispatch; its hooks hold the mathematics."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, cast
@@ -21,7 +22,7 @@ from expfam_jax.families._batching import (
     spoil_unless,
     trailing,
 )
-from expfam_jax.families._bregman import bregman
+from expfam_jax.families._bregman import bregman, mix
 from expfam_jax.families._introspection import ignores_argument
 from expfam_jax.families._moments import Mean
 from expfam_jax.families._parameters import Constraint, as_count, as_parameters, require_key
@@ -49,6 +50,8 @@ class Distribution(Pytree):
     _known: ClassVar[tuple[str, ...]] = ()
     """The arguments that are not part of η, such as a binomial's count."""
     _kl_across_known: ClassVar[bool] = False
+    _located: ClassVar[bool] = False
+    """Whether adding one amount to the `loc` of two members leaves their divergences alone."""
     _event_ndim: ClassVar[int] = 0
     _domain_cure: ClassVar[str] = ""
     _never_redundant: ClassVar[bool] = False
@@ -240,6 +243,35 @@ class Distribution(Pytree):
             lambda f, p, q: bregman(f._a, q, p), (self._natural(), 1), (other._natural(), 1)
         )
 
+    def _mixed(self, other: Self, weight: Array) -> tuple[Self, Array]:
+        """The member at weight · η + (1 − weight) · η of `other`, and where that leaves the domain.
+
+        There any member stands in. One that exists, but is beyond the dtype, is NaN.
+        """
+        family, ours, theirs = self._own_family(), self._natural(), other._natural()
+        eta = mix(weight[..., None], ours, theirs)
+        *ends, inside = family._over(
+            lambda f, eta: f._in_domain(eta), (jnp.stack([ours, theirs, eta]), 1)
+        )
+        # The domain is convex. One that has a cure is only what a quadrature can resolve.
+        held = (ends[0] | ends[1]) & jnp.all(jnp.isfinite(eta), axis=-1)
+        outside = ~inside & (weight > 1) & held & (not self._domain_cure)
+        member = self._from_natural(family, jnp.where(outside[..., None], ours, eta))
+        sound = (inside | outside) & member._valid()
+        return member._map(lambda leaf: spoil_unless(sound, leaf)), outside
+
+    def _blurred(self) -> Self:
+        """This member with each argument that is not known moved by a few roundings."""
+        numbers = itertools.count()
+        moved = self._map(
+            lambda leaf: leaf * (1 - roundings(leaf, self.batch_shape, next(numbers)))
+        )
+        return moved._replace(**{name: getattr(self, name) for name in self._known})
+
+    def _independent_parts(self) -> tuple["Distribution", ...]:
+        """Independent parts, over which divergences add."""
+        return (self,)
+
     @classmethod
     def _summarize(cls, family: "Family", x: Array, weights: Array) -> Any:
         """A tuple of blocks from `_moments`, for weights that sum to one."""
@@ -321,6 +353,13 @@ def require_member(name: str, member: Any) -> None:
             f"`{name}` must be a member of a family, such as Normal(0.0, 1.0) or "
             f"family.from_natural(eta), but it is {type(member).__name__}."
         )
+
+
+def roundings(leaf: Array, batch: Shape, number: int) -> np.ndarray:
+    """A few eps for each entry of one member's leaf. They differ, as equal ones might cancel."""
+    shape = leaf.shape[len(batch) :]
+    counts = np.array([4, 1, 6, 2, 5])[(number + np.arange(math.prod(shape))) % 5]
+    return (counts * np.finfo(leaf.dtype).eps).astype(leaf.dtype).reshape(shape)
 
 
 def _collapsed(value: Array) -> Array:

@@ -26,19 +26,37 @@ def kl(p: Distribution, q: Distribution) -> Array:
         ValueError: Their families differ in an array or in a known parameter, such as a count.
             Under a transform the result is NaN.
     """
-    for name, member in (("p", p), ("q", q)):
-        require_member(name, member)
-    if type(p) is not type(q) or not same_definition(p._own_family(), q._own_family()):
-        raise TypeError(
-            f"`p` and `q` must be members of one family, but p is from {p.family} and q from "
-            f"another, {q.family}."
-        )
+    require_one_family(p=p, q=q)
     broadcast_batches(p=p.batch_shape, q=q.batch_shape)
     value, same = _kl(p, q)
-    if same is not None:
-        what = " and ".join(f"`{name}`" for name in p._own_family()._known) or "arrays"
-        require("q", same, f"be from a family that holds the same {what} as that of `p`")
+    require_same_values(same, p)
     return value
+
+
+def require_one_family(**pair: Distribution) -> None:
+    """Refuse two members, given by name, unless their families have one definition."""
+    for name, member in pair.items():
+        require_member(name, member)
+    (first, p), (second, q) = pair.items()
+    if type(p) is not type(q) or not same_definition(p._own_family(), q._own_family()):
+        raise TypeError(
+            f"`{first}` and `{second}` must be members of one family, but {first} is from "
+            f"{p.family} and {second} from another, {q.family}."
+        )
+
+
+def require_same_values(
+    same: Array | None, p: Distribution, name: str = "q", other: str = "p"
+) -> None:
+    """Refuse members whose family's arrays or known parameters are not the `same` as p's."""
+    if same is not None:
+        what = " and ".join(f"`{known}`" for known in p._own_family()._known) or "arrays"
+        require(name, same, f"be from a family that holds the same {what} as that of `{other}`")
+
+
+def same_values(a: "Family", b: "Family") -> Array:
+    """Where two families with the same definition have the same h, φ and A."""
+    return same_arrays(a, b) & a._knows_as(b)
 
 
 def _measure(family: "Family") -> list[Any]:

@@ -13,6 +13,7 @@ from expfam_jax._core.arrays import as_numbers
 from expfam_jax.families._batching import Shape, broadcast_batches
 from expfam_jax.families._distribution import Distribution, require_member
 from expfam_jax.families._family import Family
+from expfam_jax.families._leaves import broadcast_member
 from expfam_jax.families._moments import Variety
 
 Parts = tuple[Family, ...]
@@ -35,7 +36,7 @@ class Product(Distribution):
         for i, member in enumerate(members):
             require_member(f"members[{i}]", member)
         batch = broadcast_batches(**{f"members[{i}]": m.batch_shape for i, m in enumerate(members)})
-        self._set(members=tuple(_broadcast(member, batch) for member in members))
+        self._set(members=tuple(broadcast_member(member, batch) for member in members))
         self._own_family()  # fails here if the shape of a part's point is unknown
 
     @property
@@ -113,6 +114,9 @@ class Product(Distribution):
     def _kl(self, other: Self) -> Array:
         return _total([p._kl(q) for p, q in zip(self.members, other.members, strict=True)])
 
+    def _independent_parts(self) -> tuple[Distribution, ...]:
+        return tuple(part for member in self.members for part in member._independent_parts())
+
     @classmethod
     def _summarize(cls, family: Family, x: Array, weights: Array) -> Any:
         parts = _parts_of(family)
@@ -176,11 +180,6 @@ def _as_family(i: int, part: Any) -> Family:
         f"`parts[{i}]` is {part.__name__}, which has a size or a known parameter. Pass the family "
         f"of any such member: {part.__name__}(...).family."
     )
-
-
-def _broadcast(member: Distribution, batch: Shape) -> Distribution:
-    ndim = len(member.batch_shape)
-    return member._map(lambda leaf: jnp.broadcast_to(leaf, batch + leaf.shape[ndim:]))
 
 
 def _numbered(groups: list[dict[str, Array]]) -> dict[str, Array]:

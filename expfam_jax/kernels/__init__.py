@@ -1,6 +1,7 @@
 """Kernels as functions of two points, their Gram matrices, and their feature maps."""
 
 from expfam_jax.kernels._algebra import Constant, from_features
+from expfam_jax.kernels._bhattacharyya import Bhattacharyya
 from expfam_jax.kernels._centring import gram_centred_on_feature_mean, kernel_centred_on_point
 from expfam_jax.kernels._counterexample import Counterexample, find_counterexample
 from expfam_jax.kernels._dot_product import Cosine, Linear, Polynomial, Sigmoid
@@ -11,6 +12,7 @@ from expfam_jax.kernels._features import (
     sample_features,
 )
 from expfam_jax.kernels._featurewise import ChiSquared, Laplacian, Periodic
+from expfam_jax.kernels._fisher import Fisher
 from expfam_jax.kernels._function import from_function
 from expfam_jax.kernels._gram import gram
 from expfam_jax.kernels._kernel import Kernel
@@ -22,11 +24,13 @@ from expfam_jax.kernels._stationary import RBF, Matern12, Matern32, Matern52, Ra
 
 __all__ = [
     "RBF",
+    "Bhattacharyya",
     "ChiSquared",
     "Constant",
     "Cosine",
     "Counterexample",
     "FeatureMap",
+    "Fisher",
     "Kernel",
     "Laplacian",
     "Linear",

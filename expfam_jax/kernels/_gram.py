@@ -15,6 +15,7 @@ from expfam_jax._core.memory import require_room
 from expfam_jax.kernels._distances import UNROLLED_FEATURES
 from expfam_jax.kernels._function import as_kernel
 from expfam_jax.kernels._kernel import Kernel, checked_block, checked_diagonal
+from expfam_jax.kernels._members import read_members
 from expfam_jax.kernels._points import as_point_sets, finite_rows
 from expfam_jax.kernels._stationary import Stationary
 
@@ -49,7 +50,7 @@ def gram(k: Callable[[jax.Array, jax.Array], Any], x: Any, y: Any = None) -> jax
 
 def prepare(k: Any, x: Any, y: Any = None) -> tuple[Kernel, jax.Array, jax.Array | None]:
     """Check a user's kernel and points, and give them one dtype."""
-    kernel = as_kernel(k)
+    kernel, x, y = read_members(as_kernel(k), x, y)
     given, (x, y) = {"x": x, "y": y}, as_point_sets(x, y)
     kernel = kernel._prepared(x.size // len(x), x.dtype)
     for name, points in given.items():

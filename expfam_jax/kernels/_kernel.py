@@ -69,14 +69,17 @@ class Kernel(Pytree):
     __array_ufunc__: ClassVar = None  # so that NumPy leaves `array * kernel` to the kernel
 
     def __call__(self, x: Any, y: Any) -> jax.Array:
-        """Score two points, each a number or a vector of features.
+        """Score two points, each a number or a vector of features, or a member of a family.
 
         Raises:
             ValueError: The shapes differ, a coordinate is not finite, or a hyperparameter is
                 outside its domain. A bad value that is traced gives NaN instead.
         """
+        from expfam_jax.kernels._members import read_member_pair  # late, as `_algebra` is
+
+        kernel, x, y = read_member_pair(self, x, y)
         given, (x, y) = {"x": x, "y": y}, as_point_pair(x, y)
-        kernel = self._prepared(x.size, x.dtype)
+        kernel = kernel._prepared(x.size, x.dtype)
         for name, point in given.items():
             if not is_traced(point):
                 kernel._check_cast(name, np.asarray(point)[None], x.dtype)

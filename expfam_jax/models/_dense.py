@@ -10,6 +10,7 @@ from expfam_jax._core.arrays import as_float, as_numbers, is_traced, require
 from expfam_jax.kernels._gram import _gram, prepare
 from expfam_jax.kernels._kernel import Kernel
 from expfam_jax.kernels._matvec import _matvec
+from expfam_jax.kernels._members import reads_members
 
 _PADDED = 256
 NOT_FINITE = "The kernel overflows or is undefined there. Rescale the points, or change the kernel."
@@ -40,8 +41,7 @@ def host_gram(kernel: Kernel, x: Array) -> np.ndarray:
 
 def expansion(k: Kernel, new: Any, points: Any, coefficients: Any, offset: Any = 0) -> Array:
     """Σⱼ k(new[i], points[j]) · coefficients[j] + offset, for a user's new points."""
-    shape = as_numbers("x", new).shape
-    if shape[1:] != points.shape[1:]:
+    if not reads_members(k, new) and (shape := as_numbers("x", new).shape)[1:] != points.shape[1:]:
         raise ValueError(
             f"`x` must have the columns of the training points, of shape {points.shape}, but has "
             f"shape {shape}. Give one row per point; a single point `p` is `p[None]`."

@@ -9,6 +9,7 @@ from expfam_jax._core.arrays import is_traced
 from expfam_jax.kernels._gram import _gram, prepare
 from expfam_jax.kernels._kernel import Kernel
 from expfam_jax.kernels._matvec import _matvec
+from expfam_jax.kernels._members import reads_members
 
 # Every smaller set of points is padded to this, and shares one compiled tile.
 _SMALL = 256
@@ -80,7 +81,7 @@ def whole_gram(kernel: Kernel, x: np.ndarray, size: int | None = None) -> np.nda
 
 def expansion(kernel: Kernel, points: Any, coefficients: Any, bias: Any, x: Any) -> Any:
     """gram(kernel, x, points) @ coefficients + bias, for a user's x; in NumPy unless traced."""
-    if np.shape(x)[1:] != points.shape[1:] or not np.ndim(x):
+    if not reads_members(kernel, x) and (np.shape(x)[1:] != points.shape[1:] or not np.ndim(x)):
         raise ValueError(
             f"`x` must have one row per point and the columns of the training points, whose shape "
             f"ends in {points.shape[1:]}, but has shape {np.shape(x)}."

@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -15,6 +16,7 @@ from expfam_jax._special.logistic import (
     softmax_kl,
     total,
 )
+from expfam_jax.families._bregman import mix
 from expfam_jax.families._catalogue.odds import LogitsOrProbs
 from expfam_jax.families._family import Family
 from expfam_jax.families._inverse import found
@@ -87,6 +89,20 @@ class ClassOdds(LogitsOrProbs):
         growth = p * (total(q - p) / total(p))
         terms = relative_entropy(p + growth, q, (q - p) - growth)
         return jnp.sum(terms, axis=-1) / jnp.sum(q, axis=-1)
+
+    def _mixed(self, other: Self, weight: Array) -> tuple[Self, Array]:
+        """Over the classes that both allow. Where the divergence is infinite, `self` stands in."""
+        ours, theirs = (
+            d.logits - jax.lax.stop_gradient(jnp.max(d.logits, axis=-1, keepdims=True))
+            for d in (self, other)
+        )
+        weight = weight[..., None]
+        both = (ours > -jnp.inf) & (theirs > -jnp.inf)
+        logits = mix(weight, jnp.where(both, ours, 0), jnp.where(both, theirs, 0))
+        covered = jnp.all(both | (ours == -jnp.inf), axis=-1, keepdims=True)
+        finite = jnp.where(weight < 1, jnp.any(both, axis=-1, keepdims=True), covered)
+        logits = jnp.where(finite, jnp.where(both, logits, -jnp.inf), ours)
+        return self._replace(_logits=logits, _probs=None), jnp.zeros(self.batch_shape, bool)
 
     @classmethod
     def _from_summary(cls, family: Family, blocks: Any, varies: Array) -> tuple[Self, Array]:

@@ -16,6 +16,7 @@ from expfam_jax._special.elementary import log
 from expfam_jax._special.gamma import HALF_LOG_TWO_PI
 from expfam_jax._special.matrices import identity, total
 from expfam_jax.families._batching import Shape
+from expfam_jax.families._bregman import mix, mix_scales
 from expfam_jax.families._catalogue.matrix import VECTOR, require_length
 from expfam_jax.families._catalogue.scatter import deviations
 from expfam_jax.families._distribution import Distribution, _evaluate
@@ -29,6 +30,7 @@ class _Independent(Distribution):
 
     loc: Array
     _event_ndim: ClassVar = 1
+    _located: ClassVar = True
 
     @property
     def event_shape(self) -> Shape:
@@ -99,6 +101,13 @@ class _Independent(Distribution):
         ours, theirs = self._scales(), other._scales()
         stretch = 0.5 * ((ours - theirs) / theirs) ** 2 + itakura_saito(ours, theirs)
         return 0.5 * total(((self.loc - other.loc) / theirs) ** 2) + self._over_entries(stretch)
+
+    def _mixed(self, other: Self, weight: Array) -> tuple[Self, Array]:
+        scales, share, outside = mix_scales(weight[..., None], self._scales(), other._scales(), 2)
+        _, name = self._constraints
+        spread = {name: scales.reshape(getattr(self, name).shape)}
+        member = self._replace(loc=mix(1 - share, self.loc, other.loc), **spread)
+        return member, jnp.any(outside, axis=-1)
 
     @classmethod
     def _summarize(cls, family: Family, x: Array, weights: Array) -> Any:

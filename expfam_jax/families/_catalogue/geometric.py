@@ -92,6 +92,14 @@ class Geometric(Odds):
         a, b = self.logits - shift, other.logits - shift
         return logistic_kl(a, b, 1 + jnp.exp(-a))
 
+    def _mixed(self, other: Self, weight: Array) -> tuple[Self, Array]:
+        """Below the floor η would underflow, and only the difference of the logits matters."""
+        top = jax.lax.stop_gradient(jnp.maximum(self.logits, other.logits))
+        shift = jnp.where(top < _FLOOR, top - _FLOOR, 0)
+        p, q = (self._with_logits(d.logits - shift) for d in (self, other))
+        member, outside = Odds._mixed(p, q, weight)
+        return self._with_logits(member.logits + shift), outside
+
     @classmethod
     def _summarize(cls, family: Family, x: Array, weights: Array) -> tuple[Mean]:
         return (Mean.of(weights, x),)

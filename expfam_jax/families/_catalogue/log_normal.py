@@ -30,6 +30,7 @@ class LogNormal(Distribution):
 
     loc: Array
     scale: Array
+    _located: ClassVar = True
     _constraints: ClassVar = {"loc": REAL, "scale": POSITIVE}
 
     def __init__(self, loc: Any, scale: Any) -> None:
@@ -85,6 +86,10 @@ class LogNormal(Distribution):
 
     def _kl(self, other: Self) -> Array:
         return self._normal()._kl(other._normal())
+
+    def _mixed(self, other: Self, weight: Array) -> tuple[Self, Array]:
+        normal, outside = self._normal()._mixed(other._normal(), weight)
+        return self._replace(loc=normal.loc, scale=normal.scale), outside
 
     @classmethod
     def _summarize(cls, family: Family, x: Array, weights: Array) -> Any:

@@ -55,6 +55,7 @@ class MultivariateNormal(MatrixMember):
     loc: Array
     _event_ndim: ClassVar = 1
     _forms: ClassVar = ("covariance_matrix", "precision_matrix", "scale_tril")
+    _located: ClassVar = True
     _constraints: ClassVar = {
         "loc": VECTOR,
         "covariance_matrix": DEFINITE,

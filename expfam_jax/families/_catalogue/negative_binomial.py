@@ -90,6 +90,11 @@ class NegativeBinomial(Odds):
         ours, theirs = (Geometric._from_logits(-d.logits) for d in (self, other))
         return self.total_count * ours._kl(theirs)
 
+    def _mixed(self, other: Self, weight: Array) -> tuple[Self, Array]:
+        ours, theirs = (Geometric._from_logits(-d.logits) for d in (self, other))
+        member, outside = ours._mixed(theirs, weight)
+        return self._with_logits(-member.logits), outside
+
     @classmethod
     def _summarize(cls, family: Family, x: Array, weights: Array) -> tuple[Mean]:
         return (Mean.of(weights, x),)

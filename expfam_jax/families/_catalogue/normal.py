@@ -13,6 +13,7 @@ from expfam_jax._special.differences import itakura_saito, product_difference
 from expfam_jax._special.elementary import log
 from expfam_jax._special.gamma import HALF_LOG_TWO_PI
 from expfam_jax.families._batching import Shape
+from expfam_jax.families._bregman import mix, mix_scales
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family
 from expfam_jax.families._inverse import found
@@ -28,6 +29,7 @@ class Normal(Distribution):
 
     loc: Array
     scale: Array
+    _located: ClassVar = True
     _constraints: ClassVar = {"loc": REAL, "scale": POSITIVE}
 
     def __init__(self, loc: Any, scale: Any) -> None:
@@ -76,6 +78,10 @@ class Normal(Distribution):
         shift = (self.loc - other.loc) / other.scale
         stretch = (self.scale - other.scale) / other.scale
         return 0.5 * (shift**2 + stretch**2) + itakura_saito(self.scale, other.scale)
+
+    def _mixed(self, other: Self, weight: Array) -> tuple[Self, Array]:
+        scale, share, outside = mix_scales(weight, self.scale, other.scale, 2)
+        return self._replace(loc=mix(1 - share, self.loc, other.loc), scale=scale), outside
 
     @classmethod
     def _summarize(cls, family: Family, x: Array, weights: Array) -> Any:

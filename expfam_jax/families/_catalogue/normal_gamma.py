@@ -42,6 +42,7 @@ class NormalGamma(Distribution):
     concentration: Array
     rate: Array
     _event_ndim: ClassVar = 1
+    _located: ClassVar = True
     _constraints: ClassVar = {
         "loc": REAL,
         "precision_scale": POSITIVE,

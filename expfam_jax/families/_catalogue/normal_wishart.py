@@ -56,6 +56,7 @@ class NormalWishart(Distribution):
     concentration: Array
     scale_matrix: Array
     _event_ndim: ClassVar = 2
+    _located: ClassVar = True
     _constraints: ClassVar = {
         "loc": VECTOR,
         "precision_scale": POSITIVE,

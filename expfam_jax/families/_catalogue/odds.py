@@ -1,6 +1,6 @@
 """Members that take either `logits` or `probs`, and keep the one that was given."""
 
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,7 +16,7 @@ from expfam_jax._special.logistic import (
     softmax_kl,
     softplus,
 )
-from expfam_jax.families._distribution import Distribution
+from expfam_jax.families._distribution import Distribution, roundings
 from expfam_jax.families._parameters import REAL, Constraint, as_parameters
 
 PROBABILITY = Constraint("lie in [0, 1]", lambda v: (v >= 0) & (v <= 1))
@@ -48,6 +48,12 @@ class LogitsOrProbs(Distribution):
     def _arguments(self) -> dict[str, Array]:
         absent = "probs" if self._probs is None else "logits"
         return {name: getattr(self, name) for name in self._constraints if name != absent}
+
+    def _blurred(self) -> Self:
+        """For a member with logits, whose rounding near zero is that of a probability."""
+        logits = cast(Array, self._logits)
+        size = 1 + jnp.where(jnp.isfinite(logits), abs(logits), 0)
+        return self._replace(_logits=logits - size * roundings(logits, self.batch_shape, 0))
 
 
 class Odds(LogitsOrProbs):
@@ -90,6 +96,18 @@ class Odds(LogitsOrProbs):
         near = abs(step) < 0.5 * scale
         excess = quotient(jnp.where(near, step, 0), jnp.where(near, scale, 1))
         return jnp.where(near, log1p(excess), other.logits - self.logits)
+
+    def _mixed(self, other: Self, weight: Array) -> tuple[Self, Array]:
+        """A sure outcome has no η. It prevails in a mix, where the other member allows it."""
+        ours, theirs = self.logits, other.logits
+        sure = jnp.isinf(ours) | jnp.isinf(theirs)
+        p, q = (self._with_logits(jnp.where(sure, 0, logits)) for logits in (ours, theirs))
+        member, outside = super(Odds, p)._mixed(q, weight)
+        limit = jnp.where(jnp.isinf(ours) | (weight >= 1), ours, theirs)
+        return self._with_logits(jnp.where(sure, limit, member.logits)), outside
+
+    def _with_logits(self, logits: Array) -> Self:
+        return self._replace(_logits=logits, _probs=None)
 
     def _trial_kl(self, other: Self, trials: Array | float = 1.0) -> Array:
         """`trials` times the KL divergence of one trial, which alone might underflow."""

@@ -8,6 +8,7 @@ from jax import Array
 
 from expfam_jax._special import samplers
 from expfam_jax._special.differences import deviance
+from expfam_jax._special.elementary import log_ratio
 from expfam_jax._special.gamma import lgamma
 from expfam_jax._special.poisson import poisson_entropy, poisson_log_mass
 from expfam_jax.families._batching import Shape
@@ -67,6 +68,14 @@ class Poisson(Distribution):
 
     def _kl(self, other: Self) -> Array:
         return deviance(self.rate, other.rate, other.rate - self.rate)
+
+    def _mixed(self, other: Self, weight: Array) -> tuple[Self, Array]:
+        """A geometric mean, as η rounds more coarsely than the rate. One too large is outside."""
+        step, low = log_ratio(other.rate, self.rate), weight < 0.5
+        half = jnp.exp(jnp.where(low, -weight, 1 - weight) * step / 2)
+        rate = jnp.where(low, other.rate, self.rate) * half * half
+        outside, least = rate == jnp.inf, jnp.finfo(rate.dtype).tiny
+        return self._replace(rate=jnp.where(outside, 1, jnp.maximum(rate, least))), outside
 
     @classmethod
     def _summarize(cls, family: Family, x: Array, weights: Array) -> Any:

@@ -17,6 +17,7 @@ from expfam_jax._special.gamma_ratios import (
     EULER,
 )
 from expfam_jax.families._batching import Shape
+from expfam_jax.families._bregman import mix_scales
 from expfam_jax.families._catalogue.power_mean import PowerMean
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family
@@ -75,6 +76,10 @@ class Rayleigh(Distribution):
     def _kl(self, other: Self) -> Array:
         stretch = (self.scale - other.scale) / other.scale
         return stretch**2 + 2 * itakura_saito(self.scale, other.scale)
+
+    def _mixed(self, other: Self, weight: Array) -> tuple[Self, Array]:
+        scale, _, outside = mix_scales(weight, self.scale, other.scale, 2)
+        return self._replace(scale=scale), outside
 
     @classmethod
     def _summarize(cls, family: Family, x: Array, weights: Array) -> Any:

@@ -20,6 +20,7 @@ from expfam_jax._special.gamma_ratios import (
     lgamma_gap,
 )
 from expfam_jax.families._batching import Shape
+from expfam_jax.families._bregman import mix_scales
 from expfam_jax.families._catalogue.power_mean import PowerMean
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family
@@ -99,6 +100,10 @@ class Weibull(Distribution):
         curve = lgamma_gap(u)
         power = other_k * log_ratio(self.scale, other.scale) + (1 - EULER) * u + curve
         return exp_gap(power) + curve + itakura_saito(other_k, k)
+
+    def _mixed(self, other: Self, weight: Array) -> tuple[Self, Array]:
+        scale, _, outside = mix_scales(weight, self.scale, other.scale, self.concentration)
+        return self._replace(scale=scale), outside
 
     @classmethod
     def _summarize(cls, family: Family, x: Array, weights: Array) -> Any:

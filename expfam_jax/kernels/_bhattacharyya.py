@@ -1,0 +1,156 @@
+"""The Bhattacharyya kernel between members of one family."""
+
+import itertools
+import math
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from expfam_jax._core.arrays import as_float, as_numbers, is_traced, require
+from expfam_jax._core.errors import nan_unless
+from expfam_jax.families._batching import spoil_unless
+from expfam_jax.families._catalogue.classes import ClassOdds
+from expfam_jax.families._distribution import Distribution
+from expfam_jax.families._divergences import log_overlap
+from expfam_jax.families._family import Family, _from_natural
+from expfam_jax.families._kl import (
+    require_one_family,
+    require_same_values,
+    same_definition,
+    same_values,
+)
+from expfam_jax.families._leaves import batch_leaves, with_leaves
+from expfam_jax.kernels._kernel import Kernel
+
+# Points must be finite, so in a row this stands for the logit of a class that cannot occur.
+_NEVER = float(np.finfo(np.float32).min)
+# A limit on pairs times the entries of a family's table, which A runs over for each pair.
+_TABLE_ELEMENTS = 2**22
+
+
+class Bhattacharyya(Kernel):
+    """k(p, q) = ∫ √(pq) = exp(A((η + η′)/2) − A(η)/2 − A(η′)/2), for members of one family.
+
+    Wherever points go, give it a member with one batch axis.
+
+    Args:
+        family: Makes the points rows of natural parameters, as scikit-learn needs. Members of this
+            family are still accepted, and are turned into such rows.
+    """
+
+    family: Family | None
+    _like: Distribution | None
+    """Without a family, the first member seen. A point is then a member's arguments in a row,
+    which keep digits that η would lose."""
+
+    def __init__(self, family: Family | None = None) -> None:
+        if family is not None and not isinstance(family, Family):
+            raise TypeError(
+                f"`family` must be a Family, such as Normal(0.0, 1.0).family, but it is {family!r}."
+            )
+        for name, value in family._known.items() if family else ():
+            if np.ndim(value):
+                raise ValueError(
+                    f"`family` must have one `{name}`, but it has shape {value.shape}. Members "
+                    "that differ in it are not of one family."
+                )
+        self._set(family=family, _like=None)
+
+    def _read(self, name: str, members: Distribution) -> tuple[Self, Array]:
+        """This kernel, now tied to the members' family, and one row for each member."""
+        if self.family is not None:
+            _require_of_family(name, members, self.family)
+            rows, same = _natural_rows(self.family, members)
+            require_same_values(same, members, name, "k")
+            return self, rows
+        like, other = (members[0], f"{name}[0]") if self._like is None else (self._like, "k")
+        require_one_family(**{other: like, name: members})
+        if list(like._arguments()) != list(members._arguments()):
+            raise TypeError(
+                f"The members must all be given in one form, but `{name}` has "
+                f"{list(members._arguments())} and the others have {list(like._arguments())}. "
+                "Build them from the same arguments."
+            )
+        rows, same = _argument_rows(like, members)
+        require_same_values(same, members, name, other)
+        return self._replace(_like=like), rows
+
+    def _member(self, point: Array) -> Distribution:
+        """The member that a row stands for, which is NaN if the row is outside the domain."""
+        if self.family is not None:
+            member = _from_natural(self.family, point.reshape(-1))[0]._attach(self.family)
+            return member._cast(point.dtype)
+        assert self._like is not None
+        shapes = [leaf.shape for leaf in batch_leaves(self._like)]
+        parts = jnp.split(point, list(itertools.accumulate(map(math.prod, shapes[:-1]))))
+        leaves = [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
+        member = with_leaves(self._like._cast(point.dtype), leaves)
+        return _with_logits(member, lambda v: jnp.where(v <= _NEVER, -jnp.inf, v))
+
+    def _pair(self, x: Array, y: Array) -> Array:
+        p, q = self._member(x), self._member(y)
+        return nan_unless(p._valid() & q._valid(), jnp.exp(log_overlap(p, q)))
+
+    def _block(self, x: Array, y: Array) -> Array:
+        table = max((np.size(leaf) for leaf in jax.tree.leaves(self)), default=1)
+        rows = max(1, _TABLE_ELEMENTS // (table * len(y)))
+        if rows >= len(x):
+            return super()._block(x, y)
+        strip = jax.checkpoint(lambda point: jax.vmap(self._pair, (None, 0))(point, y))
+        return jax.lax.map(strip, x, batch_size=rows)
+
+    def _prepared(self, features: int | None, dtype: Any) -> Self:
+        if self.family is None and self._like is None:
+            raise TypeError(
+                "`Bhattacharyya()` takes a batch of members, such as Normal(locs, scales), not an "
+                "array. For rows of natural parameters, use `Bhattacharyya(family)`."
+            )
+        if self.family is not None and features not in (None, self.family._size):
+            raise ValueError(
+                f"A point must hold the {self.family._size} natural parameters of {self.family}, "
+                f"but the points have {features} features."
+            )
+        return self
+
+    def _check_cast(self, name: str, points: Any, dtype: Any) -> None:
+        if self.family is not None and not is_traced(as_numbers(name, points)):
+            eta = as_float(name, points, dtype, advice=None)
+            inside = _from_natural(self.family, eta.reshape(len(eta), -1))[1]
+            must = "hold natural parameters in the family's domain"
+            require(name, inside, must, eta, self.family._member._domain_cure)
+
+
+def _require_of_family(name: str, members: Distribution, family: Family) -> None:
+    if type(members) is not family._member or not same_definition(members._own_family(), family):
+        raise TypeError(
+            f"`{name}` must hold members of the kernel's family, {family}, but they are from "
+            f"another, {members.family}."
+        )
+
+
+def _with_logits(member: Distribution, fn: Any) -> Distribution:
+    """Apply `fn` to the logits of classes, in any factor."""
+
+    def one(node: Any) -> Any:
+        if isinstance(node, ClassOdds) and node._logits is not None:
+            return node._replace(_logits=fn(node._logits))
+        return node
+
+    return jax.tree.map(one, member, is_leaf=lambda node: isinstance(node, ClassOdds))
+
+
+@jax.jit
+def _natural_rows(family: Family, members: Distribution) -> tuple[Array, Array]:
+    same = same_values(members._own_family(), family)
+    return spoil_unless(same, members.natural), same
+
+
+@jax.jit
+def _argument_rows(like: Distribution, members: Distribution) -> tuple[Array, Array]:
+    same = same_values(members._own_family(), like._own_family())
+    members = _with_logits(members._cast(members._dtype()), lambda v: jnp.maximum(v, _NEVER))
+    rows = jnp.concatenate([leaf.reshape(len(leaf), -1) for leaf in batch_leaves(members)], axis=1)
+    return spoil_unless(same, rows), same
