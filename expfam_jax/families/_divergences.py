@@ -93,13 +93,13 @@ def _checked(p: Distribution, q: Distribution, order: Any) -> Array:
     broadcast_batches(p=p.batch_shape, q=q.batch_shape, **orders)
     outcome = _renyi(p, q, order)
     require_same_values(outcome.same, p)
-    cure = p._domain_cure or "Rescale the members, or use float64."
-    must = f"be near enough to `p` for {order.dtype} to hold the member at their mixed η"
-    require("q", outcome.computed, must, cure=cure)
+    wider = ", or use float64" if order.dtype == np.float32 else ""
+    must = f"be computable in {order.dtype}, which has to hold the member at the mixed η"
+    require("result", outcome.computed, must, cure=p._domain_cure or f"Rescale the members{wider}.")
     if not is_traced(outcome.sharp) and not np.all(outcome.sharp):
         warn(
             f"The members are so concentrated that rounding them to {order.dtype} blurs their "
-            "divergence. Rescale or decorrelate them, or use float64.",
+            f"divergence. Rescale or decorrelate them{wider}.",
             PrecisionWarning,
         )
     return outcome.value
@@ -119,9 +119,9 @@ def _renyi(p: Distribution, q: Distribution, order: Array) -> _Outcome:
     p, q = broadcast_member(p, valid.shape), broadcast_member(q, valid.shape)
     order = jnp.broadcast_to(order, valid.shape)
     pairs = zip(p._independent_parts(), q._independent_parts(), strict=True)
-    values, sharp = zip(*(_of_part(a, b, order) for a, b in pairs), strict=True)
+    values, sharps = zip(*(_of_part(a, b, order) for a, b in pairs), strict=True)
     value = functools.reduce(operator.add, values)
-    computed, sharp = ~jnp.isnan(value) | ~valid, jnp.all(jnp.stack(sharp), axis=0)
+    computed, sharp = ~jnp.isnan(value) | ~valid, jnp.all(jnp.stack(sharps), axis=0)
     return _Outcome(nan_unless(valid, value), same, computed, sharp)
 
 
@@ -144,9 +144,9 @@ def _of_part(p: Distribution, q: Distribution, order: Array) -> tuple[Array, Arr
 
     p, q = (_frozen_unless(doubtful, member) for member in (p, q))
     forward, backward = _kls((p, q), (q, p))
-    lean = jnp.where(doubtful & ~one, order, 1)
-    cubic = lean * (lean * forward + (1 - lean) * jnp.where(one, 0, backward))
-    value = jnp.where(doubtful & (abs(cubic - far) <= 2 * doubt), cubic, far)
+    usable = doubtful & jnp.isfinite(forward + backward)
+    cubic = order * mix(order, jnp.where(usable, forward, 0), jnp.where(usable, backward, 0))
+    value = jnp.where(usable & (abs(cubic - far) <= 2 * doubt), cubic, far)
 
     # At order 1 the slope in the order is half that of KL(m ‖ q).
     drift = jnp.where(jnp.isfinite(to_q - forward), (to_q - forward) / 2, 0)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -23,12 +24,15 @@ from expfam_jax.families._kl import (
     same_values,
 )
 from expfam_jax.families._leaves import batch_leaves, with_leaves
+from expfam_jax.families._natural_member import NaturalMember
 from expfam_jax.kernels._kernel import Kernel
 
 # Points must be finite, so in a row this stands for the logit of a class that cannot occur.
 _NEVER = float(np.finfo(np.float32).min)
 # A limit on pairs times the entries of a family's table, which A runs over for each pair.
 _TABLE_ELEMENTS = 2**22
+# By the bytes of a float, the size of A's terms up to which their rounding may stand in the kernel.
+_PLAIN = {4: 32, 8: 1024}
 
 
 class Bhattacharyya(Kernel):
@@ -97,10 +101,34 @@ class Bhattacharyya(Kernel):
     def _block(self, x: Array, y: Array) -> Array:
         table = max((np.size(leaf) for leaf in jax.tree.leaves(self)), default=1)
         rows = max(1, _TABLE_ELEMENTS // (table * len(y)))
-        if rows >= len(x):
-            return super()._block(x, y)
-        strip = jax.checkpoint(lambda point: jax.vmap(self._pair, (None, 0))(point, y))
-        return jax.lax.map(strip, x, batch_size=rows)
+
+        def by(pair: Callable[[Array, Array], Array]) -> Array:
+            def strip(point: Array) -> Array:
+                return jax.vmap(pair, (None, 0))(point, y)
+
+            if rows >= len(x):
+                return jax.vmap(strip)(x)
+            return jax.lax.map(jax.checkpoint(strip), x, batch_size=rows)
+
+        kind = type(self._like) if self.family is None else self.family._member
+        if not issubclass(kind, NaturalMember):
+            return by(self._pair)
+        # Here a KL divergence is a quadrature, which is worth its cost only where A would cancel.
+        sizes = jax.vmap(self._size_of_terms)(jax.lax.stop_gradient(jnp.concatenate([x, y])))
+        plain = jnp.all(sizes <= _PLAIN[x.dtype.itemsize])
+        return jax.lax.cond(plain, lambda: by(self._plain_pair), lambda: by(self._pair))
+
+    def _plain_pair(self, x: Array, y: Array) -> Array:
+        """The definition as it stands, for rows of natural parameters."""
+        family = self._member(x)._own_family()
+        ours, theirs, middle = (family._a(eta.reshape(-1)) for eta in (x, y, x / 2 + y / 2))
+        return jnp.exp(middle - (ours + theirs) / 2)
+
+    def _size_of_terms(self, point: Array) -> Array:
+        """The rounding of A(η) in units of eps, or NaN outside the domain."""
+        member = self._member(point)
+        value, mean = jax.value_and_grad(member._own_family()._a)(member._natural())
+        return nan_unless(member._valid(), abs(value) + jnp.sum(abs(mean * point)))
 
     def _prepared(self, features: int | None, dtype: Any) -> Self:
         if self.family is None and self._like is None:

@@ -44,8 +44,8 @@ class Fisher(Unary):
 
     member: Distribution
     # These follow from the member, and are made afresh for each use.
-    _mean: Array | None
-    _whitener: Array | None
+    _mean: Any
+    _whitener: Any
 
     def __init__(self, member: Distribution) -> None:
         _require_one(member)

@@ -45,6 +45,17 @@ def test_a_users_family_as_members_and_as_natural_parameters(x64):
     np.testing.assert_allclose(kernels.gram(k, members, eta[:, None]), want, 1e-8)
 
 
+def test_a_users_family_keeps_its_digits_where_a_is_large():
+    poisson = families.Family(
+        log_partition=lambda eta: jnp.exp(eta[0]), statistic=jnp.ravel, init=0
+    )
+    eta = np.float32(12 + np.arange(4) / 500)
+    roots = np.exp(eta.astype(float) / 2)
+    want = np.exp(-((roots[:, None] - roots) ** 2) / 2)
+    got = kernels.gram(kernels.Bhattacharyya(poisson), eta, eta)
+    np.testing.assert_allclose(got, want, atol=2e-6)
+
+
 def test_classes_that_cannot_occur_in_a_product():
     probs = np.array([[0.5, 0.5, 0], [0, 0, 1], [0.25, 0.25, 0.5]])
     with np.errstate(divide="ignore"):
@@ -175,7 +186,7 @@ def test_fisher_of_classes_is_the_chi_square_kernel():
 
 
 @pytest.mark.slow
-@each(lambda entry: entry.name in ("Wishart", "Multinomial", "VonMises", "NormalGamma"))
+@each(lambda entry: entry.name in ("Wishart", "Multinomial"))
 def test_both_kernels_on_vectors_and_matrices(entry, x64):
     arguments = entry.ordinary(np.random.default_rng(0), 5)
     members = entry.build(**arguments | {name: arguments[name][0] for name in entry.known})

@@ -16,7 +16,7 @@ from expfam_jax._special.logistic import (
     quotient,
 )
 from expfam_jax.families._batching import Shape
-from expfam_jax.families._catalogue.odds import COUNT, Odds
+from expfam_jax.families._catalogue.odds import COUNT, Odds, finite_logits
 from expfam_jax.families._family import Family
 from expfam_jax.families._inverse import found
 from expfam_jax.families._moments import Mean
@@ -90,7 +90,7 @@ class Geometric(Odds):
         shift = jax.lax.stop_gradient(jnp.maximum(self.logits, other.logits))
         shift = jnp.where(shift < _FLOOR, shift - _FLOOR, 0)
         a, b = self.logits - shift, other.logits - shift
-        return logistic_kl(a, b, 1 + jnp.exp(-a))
+        return logistic_kl(finite_logits(a), b, 1 + jnp.exp(-a))
 
     def _mixed(self, other: Self, weight: Array) -> tuple[Self, Array]:
         """Below the floor η would underflow, and only the difference of the logits matters."""

@@ -112,9 +112,14 @@ class Odds(LogitsOrProbs):
     def _trial_kl(self, other: Self, trials: Array | float = 1.0) -> Array:
         """`trials` times the KL divergence of one trial, which alone might underflow."""
         if self._probs is None and other._probs is None:
-            return logistic_kl(self.logits, other.logits, trials)
+            return logistic_kl(finite_logits(self.logits), other.logits, trials)
         if self._probs is None or other._probs is None:
             value = softmax_kl(*(jnp.stack(d._log_chances(), axis=-1) for d in (self, other)))
             return jnp.where(trials > 0, value, 0) * trials
         p, r = self._probs, other._probs
         return relative_entropy(p, r, r - p, trials) + relative_entropy(1 - p, 1 - r, p - r, trials)
+
+
+def finite_logits(logits: Array) -> Array:
+    """The logits of a mixed member may be infinite. These give the same chances."""
+    return jnp.where(jnp.isinf(logits), jnp.sign(logits) * 1e30, logits)
