@@ -250,8 +250,8 @@ class Distribution(Pytree):
         """
         family, ours, theirs = self._own_family(), self._natural(), other._natural()
         eta = mix(weight[..., None], ours, theirs)
-        *ends, inside = family._over(
-            lambda f, eta: f._in_domain(eta), (jnp.stack([ours, theirs, eta]), 1)
+        *ends, inside = (
+            family._over(lambda f, eta: f._in_domain(eta), (v, 1)) for v in (ours, theirs, eta)
         )
         # The domain is convex. One that has a cure is only what a quadrature can resolve.
         held = (ends[0] | ends[1]) & jnp.all(jnp.isfinite(eta), axis=-1)

@@ -24,7 +24,7 @@ from expfam_jax.families._kl import (
     same_values,
 )
 from expfam_jax.families._leaves import batch_leaves, with_leaves
-from expfam_jax.families._natural_member import NaturalMember
+from expfam_jax.families._turns import in_turns, most_at_once
 from expfam_jax.kernels._kernel import Kernel
 
 # Points must be finite, so in a row this stands for the logit of a class that cannot occur.
@@ -99,36 +99,44 @@ class Bhattacharyya(Kernel):
         return nan_unless(p._valid() & q._valid(), jnp.exp(log_overlap(p, q)))
 
     def _block(self, x: Array, y: Array) -> Array:
-        table = max((np.size(leaf) for leaf in jax.tree.leaves(self)), default=1)
-        rows = max(1, _TABLE_ELEMENTS // (table * len(y)))
-
         def by(pair: Callable[[Array, Array], Array]) -> Array:
-            def strip(point: Array) -> Array:
-                return jax.vmap(pair, (None, 0))(point, y)
+            if len(x) * len(y) <= (limit := self._limit(x)):
+                return jax.vmap(jax.vmap(pair, (None, 0)), (0, None))(x, y)
+            values = in_turns(
+                lambda i: jax.vmap(pair)(x[i // len(y)], y[i % len(y)]), len(x) * len(y), limit
+            )
+            return values.reshape(len(x), len(y))
 
-            if rows >= len(x):
-                return jax.vmap(strip)(x)
-            return jax.lax.map(jax.checkpoint(strip), x, batch_size=rows)
-
-        kind = type(self._like) if self.family is None else self.family._member
-        if not issubclass(kind, NaturalMember):
-            return by(self._pair)
-        # Here a KL divergence is a quadrature, which is worth its cost only where A would cancel.
-        sizes = jax.vmap(self._size_of_terms)(jax.lax.stop_gradient(jnp.concatenate([x, y])))
+        # The KL divergences are worth their cost only where the values of A would cancel.
+        sizes = self._each(self._size_of_terms, jax.lax.stop_gradient(jnp.concatenate([x, y])))
         plain = jnp.all(sizes <= _PLAIN[x.dtype.itemsize])
         return jax.lax.cond(plain, lambda: by(self._plain_pair), lambda: by(self._pair))
 
+    def _diagonal(self, x: Array) -> Array:
+        return nan_unless(self._each(lambda row: self._member(row)._valid(), x), x.dtype.type(1))
+
     def _plain_pair(self, x: Array, y: Array) -> Array:
-        """The definition as it stands, for rows of natural parameters."""
-        family = self._member(x)._own_family()
-        ours, theirs, middle = (family._a(eta.reshape(-1)) for eta in (x, y, x / 2 + y / 2))
-        return jnp.exp(middle - (ours + theirs) / 2)
+        """The definition as it stands."""
+        p, q = self._member(x), self._member(y)
+        a, ours, theirs = p._own_family()._a, p._natural(), q._natural()
+        return jnp.exp(a(ours / 2 + theirs / 2) - (a(ours) + a(theirs)) / 2)
 
     def _size_of_terms(self, point: Array) -> Array:
         """The rounding of A(η) in units of eps, or NaN outside the domain."""
         member = self._member(point)
-        value, mean = jax.value_and_grad(member._own_family()._a)(member._natural())
-        return nan_unless(member._valid(), abs(value) + jnp.sum(abs(mean * point)))
+        eta = member._natural()
+        value, mean = jax.value_and_grad(member._own_family()._a)(eta)
+        return nan_unless(member._valid(), abs(value) + jnp.sum(abs(mean * eta)))
+
+    def _each(self, fn: Callable[[Array], Array], x: Array) -> Array:
+        if len(x) <= (limit := self._limit(x)):
+            return jax.vmap(fn)(x)
+        return in_turns(lambda i: jax.vmap(fn)(x[i]), len(x), limit)
+
+    def _limit(self, x: Array) -> int:
+        """How many members, or pairs, to take at once."""
+        table = max((np.size(leaf) for leaf in jax.tree.leaves(self)), default=1)
+        return most_at_once(self._member(x[0])) or max(1, _TABLE_ELEMENTS // table)
 
     def _prepared(self, features: int | None, dtype: Any) -> Self:
         if self.family is None and self._like is None:

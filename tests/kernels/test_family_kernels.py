@@ -10,7 +10,6 @@ from scipy import integrate, special, stats
 
 from expfam_jax import PrecisionWarning, families, kernels, models
 from tests.families import user
-from tests.families.registry import each
 
 RNG = np.random.default_rng(0)
 LOC = (1e4 + RNG.normal(size=12)).astype(np.float32)
@@ -65,7 +64,7 @@ def test_classes_that_cannot_occur_in_a_product():
     np.testing.assert_allclose(kernels.gram(kernels.Bhattacharyya(), members), want, atol=1e-6)
 
 
-def test_a_large_table_is_taken_in_strips():
+def test_a_large_table_is_taken_in_turns():
     points = np.linspace(0, 1, 3000)
     eta = np.linspace(-9, 9, 45)[:, None]
     members = families.on_points(lambda x: x, points).from_natural(eta)
@@ -186,19 +185,31 @@ def test_fisher_of_classes_is_the_chi_square_kernel():
 
 
 @pytest.mark.slow
-@each(lambda entry: entry.name in ("Wishart", "Multinomial"))
-def test_both_kernels_on_vectors_and_matrices(entry, x64):
-    arguments = entry.ordinary(np.random.default_rng(0), 5)
-    members = entry.build(**arguments | {name: arguments[name][0] for name in entry.known})
-    family, eta = members.family, members.natural
-    a = family.log_partition(eta)
-    want = np.exp(family.log_partition((eta[:, None] + eta) / 2) - (a[:, None] + a) / 2)
-    np.testing.assert_allclose(kernels.gram(kernels.Bhattacharyya(), members), want, 1e-9)
-    x = members[0].sample(jax.random.key(0), 6)
-    score = family.statistic(x) - family.mean_parameters(eta[0])
-    want = score @ np.linalg.solve(family.fisher(eta[0]), score.T)
-    got = kernels.gram(kernels.Fisher(members[0]), x.reshape(6, -1))
-    np.testing.assert_allclose(got, want, atol=1e-8)
+def test_fisher_takes_a_matrix_flattened():
+    # For a Wishart with n degrees and scale I, k(X, Y) = d(X)d(Y)/v + tr((X − nI)(Y − nI))/2n,
+    # where d is log det X less its regression on X, and v is the variance of that.
+    n, x = 4.0, np.array([[[3.0, 1], [1, 2]], [[5, -1], [-1, 6]]])
+    halves, centred = np.array([n, n - 1]) / 2, (x - n * np.eye(2)).reshape(2, 4)
+    rest = np.linalg.slogdet(x / 2)[1] - special.digamma(halves).sum() - centred[:, ::3].sum(1) / n
+    variance = special.polygamma(1, halves).sum() - 4 / n
+    want = np.outer(rest, rest) / variance + centred @ centred.T / (2 * n)
+    got = kernels.gram(kernels.Fisher(families.Wishart(n, np.eye(2))), x.reshape(2, 4))
+    np.testing.assert_allclose(got, want, atol=2e-5)
+
+
+@pytest.mark.slow
+def test_many_large_covariances_are_taken_in_turns():
+    """All at once, their factorisations would deadlock on two cores."""
+    draws = np.random.default_rng(0).normal(size=(100, 30, 6))
+    loc, cov = (np.float32(a) for a in (draws.mean(axis=1) + 1e3, draws.mT @ draws / 30))
+    members = families.MultivariateNormal(loc, cov)
+    loc, cov = loc.astype(float), cov.astype(float)
+    step, middle, own = loc[:, None] - loc, (cov[:, None] + cov) / 2, np.linalg.slogdet(cov)[1]
+    want = np.einsum("...i,...ij,...j", step, np.linalg.inv(middle), step) / 8
+    want += np.linalg.slogdet(middle)[1] / 2 - (own[:, None] + own) / 4
+    np.testing.assert_allclose(families.bhattacharyya(members[:, None], members), want, 1e-5, 1e-12)
+    matrix = kernels.gram(kernels.Bhattacharyya(), members, members)
+    np.testing.assert_allclose(matrix, np.exp(-want), atol=1e-6)
 
 
 def test_fisher_refuses_what_it_cannot_score():
