@@ -159,6 +159,7 @@ def _of_part(p: Distribution, q: Distribution, order: Array) -> tuple[Array, Arr
     far = jnp.where(outside | (to_q == jnp.inf), jnp.inf, to_q + order / rest * to_p)
 
     # How far rounding may have moved that.
+    noise = jnp.where(jnp.isfinite(noise), noise, 0)  # at the edge of the dtype or the domain
     noise, size = stop_gradient((noise, abs(order / rest) * to_p + to_q))
     doubt = noise * jnp.maximum(order, 1) ** 2 / abs(rest)
     if len({jax.tree.structure(member) for member in (a, b, mixed)}) > 1:

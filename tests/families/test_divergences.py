@@ -133,6 +133,12 @@ def test_a_scale_whose_natural_parameter_overflows():
     assert tiny == pytest.approx(float(normal_renyi(0, 1, 1, 2, 0.5)) / 2, 1e-6)
 
 
+def test_a_mixed_rate_beyond_the_dtype():
+    # (λ^α − αλ + α − 1) / (α − 1) against a rate of 1
+    values = families.renyi(families.Poisson([1e-10, 1e6]), families.Poisson(1.0), 10)
+    np.testing.assert_allclose(values, [1, np.inf], 1e-6)
+
+
 def by_sum(p, q, order):
     with np.errstate(all="ignore"):
         if order == 1:
@@ -174,14 +180,10 @@ def test_sure_outcomes_against_logits_and_on_unbounded_counts(x64):
     np.testing.assert_allclose(families.renyi(d, d[::-1], orders[:, None]), want, 1e-12)
 
 
-def test_a_product_adds_its_parts_and_a_table_is_a_sum():
-    table = families.on_points(lambda x: x, np.arange(4.0))
-    p, q = (
-        families.Product(families.Normal(1e4 + t, 1.0), table.from_natural([t])) for t in (0, 1.0)
-    )
-    tilted = np.exp(np.arange(4.0))
-    want = 0.3 / 2 + by_sum(np.full(4, 0.25), tilted / tilted.sum(), 0.3)
-    assert families.renyi(p, q, 0.3) == pytest.approx(want, 1e-5)
+def test_a_product_adds_its_parts():
+    p, q = (families.Product(families.Normal(1e4 + t, 1.0), families.Poisson(t)) for t in (1, 2))
+    masses = stats.poisson.pmf(np.arange(40), [[1], [2]])
+    assert families.renyi(p, q, 0.3) == pytest.approx(0.3 / 2 + by_sum(*masses, 0.3), 1e-5)
 
 
 def test_an_infinite_entry_leaves_the_other_gradients_alone():

@@ -64,15 +64,6 @@ def test_classes_that_cannot_occur_in_a_product():
     np.testing.assert_allclose(kernels.gram(kernels.Bhattacharyya(), members), want, atol=1e-6)
 
 
-def test_a_large_table_is_taken_in_turns():
-    points = np.linspace(0, 1, 3000)
-    eta = np.linspace(-9, 9, 45)[:, None]
-    members = families.on_points(lambda x: x, points).from_natural(eta)
-    roots = special.softmax(eta * points, axis=1) ** 0.5
-    got = kernels.matvec(kernels.Bhattacharyya(), members, np.ones(45), members)
-    np.testing.assert_allclose(got, (roots @ roots.T).sum(axis=1), 2e-5)
-
-
 def test_the_models_take_members():
     from sklearn.svm import SVC
 
@@ -96,6 +87,8 @@ def test_the_models_take_members():
 
     want = (inner.sum() - 8) / 56 + (matrix[8:, 8:].sum() - 4) / 12 - 2 * outer.mean()
     assert models.mmd(k, old, new).statistic == pytest.approx(want, abs=1e-6)
+
+    np.testing.assert_allclose(kernels.matvec(k, members, SCALE), matrix @ SCALE, 1e-5)
 
     for predict in fit.predict, ridge.predict:
         with pytest.raises(TypeError, match="must be a batch of members"):
