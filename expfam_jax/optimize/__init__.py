@@ -1,5 +1,6 @@
-"""The optimiser behind every minimisation of A(η) − ηᵀμ, as an optax transformation."""
+"""Optax transformations: the optimiser behind every minimisation of A(η) − ηᵀμ, and one on η."""
 
+from expfam_jax.optimize._natural import natural_gradient
 from expfam_jax.optimize._newton import newton
 
-__all__ = ["newton"]
+__all__ = ["natural_gradient", "newton"]

@@ -1,0 +1,74 @@
+"""A fitted kernel density as a member of an ordinary `Family`."""
+
+import math
+from typing import ClassVar, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.tree_util import Partial
+
+from expfam_jax._core.namespace import dot
+from expfam_jax.families import Family
+from expfam_jax.families._batching import Shape
+from expfam_jax.families._natural_member import NaturalMember
+from expfam_jax.models._kernel_nodes import Rule, Space
+
+
+def family_of(space: Space, cube: Array, key: Array, tolerance: Array) -> Family:
+    """Its domain is the η that the nodes can normalise, so that no member is wrong in silence."""
+    rule, log_base = _rule(space, cube, key)
+    return Family._of(
+        KernelMember,
+        log_partition=Partial(Rule.log_partition, rule),
+        statistic=Partial(_statistic, space),
+        init=np.zeros(rule.features.shape[-1]),
+        log_base=Partial(_log_base, space),
+        domain=Partial(_is_resolved, rule, tolerance),
+        expected_log_base=Partial(_expected_log_base, rule, log_base),
+        event_shape=space.event_shape,
+    )
+
+
+class KernelMember(NaturalMember):
+    """Draws many points at once, since they share their proposals."""
+
+    _domain_cure: ClassVar = (
+        "Here that is where the nodes can normalise the density. Fit with more `nodes`."
+    )
+
+    def _sample(self, key: Array, shape: Shape) -> Array:
+        functions = cast(dict[str, Partial], self._family._functions)
+        (space,), (rule,) = functions["statistic"].args, functions["log_partition"].args
+        count = math.prod(shape[: len(shape) - len(self.batch_shape)])
+        eta = jnp.where(self._valid()[..., None], self._eta, jnp.nan)  # which ends the loop at once
+        eta = lax.stop_gradient(eta.reshape(-1, eta.shape[-1])).astype(space.loc.dtype)
+
+        def draw(pair: tuple[Array, Array]) -> Array:
+            return space.draw(pair[0], rule.log_ceiling(pair[0]), pair[1], count)
+
+        draws = lax.map(draw, (eta, jax.random.split(key, len(eta))))
+        return draws.swapaxes(0, 1).reshape(shape + self.event_shape).astype(self._eta.dtype)
+
+
+@jax.jit
+def _rule(space: Space, cube: Array, key: Array) -> tuple[Rule, Array]:
+    nodes = space.nodes(cube, key)
+    return space.rule(nodes), space.base.log_prob(nodes[0]).astype(nodes.dtype)
+
+
+def _statistic(space: Space, x: Array) -> Array:
+    return space.evaluate(x[None])[0][0]
+
+
+def _log_base(space: Space, x: Array) -> Array:
+    return space.base.log_prob(x)
+
+
+def _is_resolved(rule: Rule, tolerance: Array, eta: Array) -> Array:
+    return rule.error(eta) <= tolerance
+
+
+def _expected_log_base(rule: Rule, log_base: Array, eta: Array) -> Array:
+    return dot(rule.weights(eta), jnp.where(log_base > -jnp.inf, log_base, 0))
