@@ -12,47 +12,59 @@ cross-validation over the other folds alone.
 import argparse
 import itertools
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
-from scipy import special, stats
+from scipy import stats
 
 from expfam_jax import kernels, models
 
-Method = Callable[[Any, np.ndarray, np.ndarray], np.ndarray]
-"""From a setting, training points and test points to the log density of each test point."""
+Method = Callable[[Sequence[Any], np.ndarray, np.ndarray], Any]
+"""From settings, training points and test points to log densities, a row for each setting."""
 
 # Lengthscales and bandwidths are in standard deviations of the training points.
-KERNEL_GRID = list(itertools.product([0.5, 1.0, 2.0, 4.0], [1.0, 0.1, 0.01, 0.001]))
+KERNEL_GRID = list(itertools.product([0.5, 1.0, 2.0], [1.0, 0.1, 0.01, 0.001]))
 BANDWIDTHS = np.geomspace(0.05, 0.8, 17)
 
 
-def normal(_: None, train: np.ndarray, test: np.ndarray) -> np.ndarray:
-    return stats.multivariate_normal(train.mean(axis=0), np.cov(train.T, ddof=0)).logpdf(test)
+def normal(grid: Sequence[None], train: np.ndarray, test: np.ndarray) -> Any:
+    return [stats.multivariate_normal(train.mean(axis=0), np.cov(train.T, ddof=0)).logpdf(test)]
 
 
-def kde(bandwidth: Any, train: np.ndarray, test: np.ndarray) -> np.ndarray:
+def kde(grid: Sequence[Any], train: np.ndarray, test: np.ndarray) -> Any:
     """SciPy's estimate, whose bumps have the shape of the data's covariance."""
-    return stats.gaussian_kde(train.T, bandwidth).logpdf(test.T)
+    return [stats.gaussian_kde(train.T, bandwidth).logpdf(test.T) for bandwidth in grid]
 
 
-def product_kde(bandwidths: Any, train: np.ndarray, test: np.ndarray) -> np.ndarray:
-    scale = np.multiply(bandwidths, train.std(axis=0))
-    bumps = -0.5 * ((test[:, None] - train) / scale) ** 2 - np.log(scale * np.sqrt(2 * np.pi))
-    return special.logsumexp(bumps.sum(axis=-1), axis=1) - np.log(len(train))
+def product_kde(grid: Sequence[Any], train: np.ndarray, test: np.ndarray) -> Any:
+    """Bumps along the axes, with a bandwidth for each."""
+    scales = np.multiply(grid, train.std(axis=0))
+    squares = np.tensordot(scales**-2, (test[:, None] - train) ** 2, (1, 2))
+    volumes = len(train) * np.prod(np.sqrt(2 * np.pi) * scales, axis=1, keepdims=True)
+    nearest = squares.min(axis=2)
+    return np.log(np.exp((nearest[..., None] - squares) / 2).sum(axis=2) / volumes) - nearest / 2
 
 
-@partial(jax.jit, static_argnames=("rank", "nodes"))
-def kernel_family(
-    setting: Any, train: Any, test: Any, *, rank: int = 64, nodes: int = 4096
-) -> jax.Array:
-    """NaN where the fit fails its check of the normaliser, so that no such setting is chosen."""
-    lengthscale, alpha = setting
+def kernel_family(grid: Sequence[Any], train: np.ndarray, test: np.ndarray) -> Any:
+    """NaN where a fit fails its check of the normaliser, so that no such setting is chosen."""
+    return np.concatenate(
+        [
+            _kernel_family(lengthscale, np.array([alpha for _, alpha in settings]), train, test)
+            for lengthscale, settings in itertools.groupby(grid, lambda setting: setting[0])
+        ]
+    )
+
+
+@jax.jit
+def _kernel_family(lengthscale: Any, alphas: Any, train: Any, test: Any) -> jax.Array:
     k, key = kernels.RBF(lengthscale * train.std(axis=0)), jax.random.key(0)
-    fit = models.kernel_family(k, train, key=key, alpha=alpha, rank=rank, nodes=nodes)
-    return fit.log_prob(test)
+
+    def score(alpha: jax.Array) -> jax.Array:
+        fit = models.kernel_family(k, train, key=key, alpha=alpha, rank=64, nodes=4096)
+        return fit.log_prob(test)
+
+    return jax.vmap(score)(alphas)  # the landmarks and the nodes are found once
 
 
 METHODS: dict[str, tuple[Method, Sequence[Any]]] = {
@@ -71,14 +83,14 @@ def held_out(
     count = fold.max() + 1
     inner = np.zeros((count, len(grid)))
     # A fit without folds i and j scores j for the choice in i, and i for the choice in j.
-    for i, j in itertools.combinations(range(count), 2):
+    for i, j in itertools.combinations(range(count), 2) if len(grid) > 1 else ():
         out = (fold == i) | (fold == j)
-        scores = np.array([method(setting, x[~out], x[out]) for setting in grid])
+        scores = np.asarray(method(grid, x[~out], x[out]))
         inner[i] += scores[:, fold[out] == j].sum(axis=1)
         inner[j] += scores[:, fold[out] == i].sum(axis=1)
     chosen, result = [grid[best] for best in np.nanargmax(inner, axis=1)], np.empty(len(x))
     for i, setting in enumerate(chosen):
-        result[fold == i] = method(setting, x[fold != i], x[fold == i])
+        result[fold == i] = method([setting], x[fold != i], x[fold == i])[0]
     return result, chosen
 
 

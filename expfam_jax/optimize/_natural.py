@@ -1,5 +1,6 @@
 """Gradient descent in the Fisher metric of a family, with steps that stay in its domain."""
 
+from collections.abc import Callable
 from typing import Any, Protocol, runtime_checkable
 
 import jax
@@ -29,9 +30,8 @@ def natural_gradient(
     """The update −learning_rate · F(η)⁻¹ · gradient, where F is the Hessian of A.
 
     The parameters are natural parameters η of shape (..., k), or a pytree of them, and `update`
-    needs them. A step that would leave the domain is cut to between a quarter and a half of the
-    way to its edge, for each member of a batch on its own. **Put it last in a chain**, after any
-    clipping or momentum: whatever lengthens or turns the step later is not checked.
+    needs them. The step is shortened as by `keep_in_domain`. In a chain, put momentum and clipping
+    after it, and end with `keep_in_domain`.
 
     A member whose gradient is not finite gets an update of NaN. An η outside the domain raises
     ValueError, or gives NaN under a transform.
@@ -42,17 +42,35 @@ def natural_gradient(
         learning_rate: A number or an optax schedule. On the negative evidence lower bound of a
             conjugate model, a step of one lands on the posterior.
     """
+    if not callable(learning_rate):
+        rate = as_numbers("learning_rate", learning_rate)
+        require("learning_rate", rate.ndim == 0, "be one number or a schedule")
+        require("learning_rate", (rate >= 0) & (rate < jnp.inf), "be finite and not negative", rate)
+    return optax.chain(optax.scale_by_learning_rate(learning_rate), _for_each(family, _step))
+
+
+def keep_in_domain(family: Any) -> optax.GradientTransformation:
+    """Shorten any update that would take η out of its domain. It must stand last in a chain.
+
+    Such an update is cut to between a quarter and a half of the way to the edge, for each member
+    of a batch on its own. One that is not finite becomes NaN; the others pass unchanged.
+
+    Args:
+        family: As for `natural_gradient`.
+    """
+    return _for_each(family, _shorten)
+
+
+def _for_each(
+    family: Any, rule: Callable[[Geometry, Array, Array], Array]
+) -> optax.GradientTransformation:
+    """Apply `rule(family, eta, update)` to each array of the parameters."""
     places, _ = jax.tree.flatten_with_path(family, is_leaf=lambda node: isinstance(node, Geometry))
     if not places or not all(isinstance(found, Geometry) for _, found in places):
         raise TypeError(
             f"`family` must be a Family or a pytree of them, but it is {family!r}. For a member "
             "`d`, pass `d.family`."
         )
-    if not callable(learning_rate):
-        rate = as_numbers("learning_rate", learning_rate)
-        require("learning_rate", rate.ndim == 0, "be one number or a schedule")
-        require("learning_rate", (rate >= 0) & (rate < jnp.inf), "be finite and not negative", rate)
-    scale = optax.scale_by_learning_rate(learning_rate)
 
     def checked_family(path: KeyPath, eta: Any) -> Geometry:
         # By path and not by structure, since `optax.multi_transform` blanks out other leaves.
@@ -62,28 +80,26 @@ def natural_gradient(
                 _require_natural(name, found, eta)
                 return found
         raise ValueError(
-            f"`family` has no entry for `{name}`. Give each η an array and a family, and send "
-            "other parameters to another optimiser with `optax.multi_transform`."
+            f"`family` has no entry for `{name}`. Give each η a family, and send other parameters "
+            "to another optimiser with `optax.multi_transform`."
         )
 
-    def init(params: Any) -> optax.OptState:
+    def one(path: KeyPath, eta: Array, update: Array) -> Array:
+        if jnp.shape(update) != jnp.shape(eta):
+            raise ValueError(
+                f"The gradient of `params{keystr(path)}` must have its shape, {jnp.shape(eta)}, "
+                f"but has shape {jnp.shape(update)}."
+            )
+        return rule(checked_family(path, eta), eta, update)
+
+    def init(params: Any) -> optax.EmptyState:
         jax.tree.map_with_path(checked_family, params)
-        return scale.init(params)
+        return optax.EmptyState()
 
     def update(updates: Any, state: optax.OptState, params: Any = None) -> tuple[Any, Any]:
         if params is None:
-            raise ValueError("`natural_gradient` needs η: call `update(gradient, state, params)`.")
-
-        def one(path: KeyPath, eta: Array, descent: Array) -> Array:
-            if jnp.shape(descent) != jnp.shape(eta):
-                raise ValueError(
-                    f"The gradient of `params{keystr(path)}` must have its shape, "
-                    f"{jnp.shape(eta)}, but has shape {jnp.shape(descent)}."
-                )
-            return _step(checked_family(path, eta), eta, descent)
-
-        descent, state = scale.update(updates, state)
-        return jax.tree.map_with_path(one, params, descent), state
+            raise ValueError("This optimiser needs η: call `update(gradient, state, params)`.")
+        return jax.tree.map_with_path(one, params, updates), state
 
     return optax.GradientTransformation(init, update)
 
@@ -108,20 +124,29 @@ def _require_natural(name: str, family: Geometry, eta: Any) -> None:
 @jax.jit
 def _step(family: Geometry, eta: Array, descent: Array) -> Array:
     solve = jnp.vectorize(_solve, signature="(k,k),(k)->(k)")
-    step = solve(family.fisher(eta).astype(eta.dtype), descent.astype(eta.dtype))
-    finite = jnp.isfinite(step).all(axis=-1, keepdims=True)
-    share = _share(family, *lax.stop_gradient((eta, step)), finite)
-    return nan_unless(finite, share * step)
+    fisher = family.fisher(eta).astype(eta.dtype)
+    return _shorten(family, eta, solve(fisher, descent.astype(eta.dtype)))
 
 
 def _solve(fisher: Array, vector: Array) -> Array:
     factor = inverse_factor(lax.stop_gradient(fisher))
-    return lax.custom_linear_solve(
-        lambda v: dot(fisher, v), vector, lambda _, v: dot(factor, dot(v, factor)), symmetric=True
-    )
+
+    def refined(times_fisher: Callable[[Array], Array], vector: Array) -> Array:
+        """The second pass takes out the bias of the factor's ridge."""
+        first = dot(factor, dot(vector, factor))
+        return first + dot(factor, dot(vector - times_fisher(first), factor))
+
+    return lax.custom_linear_solve(lambda v: dot(fisher, v), vector, refined, symmetric=True)
 
 
-def _share(family: Geometry, eta: Array, step: Array, finite: Array) -> Array:
+@jax.jit
+def _shorten(family: Geometry, eta: Array, step: Array) -> Array:
+    step = step.astype(eta.dtype)
+    sound = (jnp.isfinite(step).all(axis=-1) & jnp.isfinite(family.log_partition(eta)))[..., None]
+    return nan_unless(sound, step * _share(family, *lax.stop_gradient((eta, step)), sound))
+
+
+def _share(family: Geometry, eta: Array, step: Array, sound: Array) -> Array:
     """How much of each step to take: a power of two, so that the point tested is the one reached.
 
     A shortened step must leave room for as much again, or it could end a rounding from the edge.
@@ -133,5 +158,5 @@ def _share(family: Geometry, eta: Array, step: Array, finite: Array) -> Array:
         pending &= ~(inside & had_room) & (share > 0)
         return jnp.where(pending, share / 2, share), pending, inside
 
-    start = jnp.ones(finite.shape, eta.dtype), finite, finite
+    start = jnp.ones(sound.shape, eta.dtype), sound, sound
     return lax.while_loop(lambda carry: carry[1].any(), halve, start)[0]

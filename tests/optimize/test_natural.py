@@ -31,7 +31,7 @@ def descend(optimizer, loss, eta, steps):
 
 def poisson_loss(eta):
     """−ELBO of Poisson counts whose rate has a Gamma(2, 0.5) prior, in textbook form."""
-    a, b = eta[0] + 1, -eta[1]
+    a, b = eta[0], -eta[1]
     log_rate, rate = jax.scipy.special.digamma(a) - jnp.log(b), a / b
     entropy = a - jnp.log(b) + jax.lax.lgamma(a) + (1 - a) * jax.scipy.special.digamma(a)
     return -((COUNTS.sum() + 1) * log_rate - (len(COUNTS) + 0.5) * rate + entropy)
@@ -64,14 +64,15 @@ def test_one_full_step_gives_the_posterior_in_a_users_family(x64):
     precision = 1 / 9 + 3 / 4
     exact = [1 / 9 + y.sum() / 4, -precision / 2]
     new = step(optimize.natural_gradient(family), jax.jit(jax.grad(loss))(eta), eta)
-    np.testing.assert_allclose(new, [exact] * 3, rtol=1e-11)
+    # The second start has a mean of −150, where the gradient is 1e6 times the step that it gives.
+    np.testing.assert_allclose(new, [exact] * 3, rtol=1e6 * np.finfo(float).eps)
 
 
 def test_update_solves_with_the_fisher_matrix_and_follows_a_schedule(x64):
     a, b, grad = 3.0, 2.0, jnp.array([0.01, -0.02])
     fisher = [[special.polygamma(1, a), 1 / b], [1 / b, a / b**2]]
     optimizer = optimize.natural_gradient(GAMMA, lambda count: 0.5**count)
-    eta = jnp.array([a - 1, -b])
+    eta = jnp.array([a, -b])
     state = optimizer.init(eta)
     for rate in (1, 0.5, 0.25):
         update, state = optimizer.update(grad, state, eta)
@@ -101,28 +102,52 @@ def test_a_covariance_stays_definite_and_a_rate_finite():
     assert all(np.all(new[name] != eta[name]) for name in eta)
 
 
-@pytest.mark.parametrize("before", [optax.clip(0.5), optax.ema(0.5)], ids=["clip", "momentum"])
-def test_a_chain_stays_inside_and_converges(x64, before):
-    optimizer = optax.chain(before, optimize.natural_gradient(GAMMA, 0.5))
+@pytest.mark.parametrize(
+    "links",
+    [
+        lambda natural: [optax.clip_by_global_norm(1.0), natural],
+        lambda natural: [
+            natural,
+            optax.clip(0.5),
+            optax.trace(0.8),
+            optimize.keep_in_domain(GAMMA),
+        ],
+    ],
+    ids=["clipping first", "momentum after"],
+)
+def test_a_chain_stays_inside_and_converges(x64, links):
+    optimizer = optax.chain(*links(optimize.natural_gradient(GAMMA, 0.5)))
     path = descend(optimizer, poisson_loss, jnp.array([1.0, -0.05]), 300)
-    assert np.all((path[:, 0] > -1) & (path[:, 1] < 0))
-    np.testing.assert_allclose(path[-1], [17, -5.5], rtol=1e-8)
+    assert np.all((path[:, 0] > 0) & (path[:, 1] < 0))
+    np.testing.assert_allclose(path[-1], [18, -5.5], rtol=1e-8)
 
 
-def test_momentum_that_pushes_at_the_edge_never_crosses_it():
-    optimizer = optax.chain(optax.trace(0.9), optimize.natural_gradient(user.rayleigh(), 10.0))
-    path = descend(optimizer, lambda eta: -eta[0], jnp.array([-1.0]), 50)[:, 0]
-    assert np.all(path < 0) and np.all(np.diff(path) > 0)
+def test_momentum_crosses_the_edge_unless_the_chain_ends_in_the_guard():
+    family = user.rayleigh()
+    bare = optax.chain(optimize.natural_gradient(family, 10.0), optax.trace(0.9))
+    unguarded, guarded = (
+        descend(optimizer, lambda eta: -eta[0], jnp.array([-1.0]), 50)[:, 0]
+        for optimizer in (bare, optax.chain(bare, optimize.keep_in_domain(family)))
+    )
+    assert np.isnan(unguarded[-1])
+    assert np.all(guarded < 0) and np.all(np.diff(guarded) > 0)
+
+
+def test_the_guard_passes_a_safe_update_unchanged_and_hides_no_fault():
+    guard = optimize.keep_in_domain(user.rayleigh())
+    eta, wanted = jnp.array([[-1.0], [-1.0], [1.0]]), jnp.array([[0.7], [np.inf], [-0.1]])
+    update, _ = jax.jit(guard.update)(wanted, optax.EmptyState(), eta)
+    np.testing.assert_array_equal(update[:, 0], np.float32([0.7, np.nan, np.nan]))
 
 
 def test_multi_transform_with_a_tree_of_families(x64):
-    params = {"rate": jnp.array([0.0, -1.0]), "sizes": [-jnp.ones(1)] * 2, "w": jnp.ones(3)}
+    params = {"rate": jnp.array([1.0, -1.0]), "sizes": [-jnp.ones(1)] * 2, "w": jnp.ones(3)}
     natural = optimize.natural_gradient({"rate": GAMMA, "sizes": user.rayleigh()})
     labels = {"rate": "natural", "sizes": "natural", "w": "plain"}
     optimizer = optax.multi_transform({"natural": natural, "plain": optax.sgd(0.1)}, labels)
     grad = jax.tree.map(jnp.ones_like, params) | {"rate": jax.grad(poisson_loss)(params["rate"])}
     new = step(optimizer, grad, params)
-    np.testing.assert_allclose(new["rate"], [17, -5.5])
+    np.testing.assert_allclose(new["rate"], [18, -5.5])
     np.testing.assert_allclose(new["sizes"], -2)
     np.testing.assert_allclose(new["w"], 0.9)
 
