@@ -48,23 +48,13 @@ def product_kde(grid: Sequence[Any], train: np.ndarray, test: np.ndarray) -> Any
 
 def kernel_family(grid: Sequence[Any], train: np.ndarray, test: np.ndarray) -> Any:
     """NaN where a fit fails its check of the normaliser, so that no such setting is chosen."""
-    return np.concatenate(
-        [
-            _kernel_family(lengthscale, np.array([alpha for _, alpha in settings]), train, test)
-            for lengthscale, settings in itertools.groupby(grid, lambda setting: setting[0])
-        ]
-    )
+    return [_kernel_family(*setting, train, test) for setting in grid]
 
 
 @jax.jit
-def _kernel_family(lengthscale: Any, alphas: Any, train: Any, test: Any) -> jax.Array:
+def _kernel_family(lengthscale: Any, alpha: Any, train: Any, test: Any) -> jax.Array:
     k, key = kernels.RBF(lengthscale * train.std(axis=0)), jax.random.key(0)
-
-    def score(alpha: jax.Array) -> jax.Array:
-        fit = models.kernel_family(k, train, key=key, alpha=alpha, rank=64, nodes=4096)
-        return fit.log_prob(test)
-
-    return jax.vmap(score)(alphas)  # the landmarks and the nodes are found once
+    return models.kernel_family(k, train, key=key, alpha=alpha, rank=64, nodes=4096).log_prob(test)
 
 
 METHODS: dict[str, tuple[Method, Sequence[Any]]] = {
@@ -103,7 +93,7 @@ def compare(x: np.ndarray, methods: dict[str, Any], folds: int) -> dict[str, np.
         scores[name], chosen = held_out(method, grid, x, fold)
         gap = scores[name] - next(iter(scores.values()))
         shown = f"{gap.mean():+.3f} ± {stats.sem(gap):.3f}" if len(scores) > 1 else ""
-        setting = np.round(max(chosen, key=chosen.count), 4) if len(grid) > 1 else ""
+        setting = np.round(max(chosen, key=chosen.count), 4).tolist() if len(grid) > 1 else ""
         print(f"{name:32}{scores[name].mean():7.3f}  {shown:16} {setting}")
     return scores
 
@@ -111,4 +101,4 @@ def compare(x: np.ndarray, methods: dict[str, Any], folds: int) -> dict[str, np.
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("csv", help="the path of faithful.csv")
-    compare(np.loadtxt(parser.parse_args().csv, delimiter=",", skiprows=1), METHODS, folds=8)
+    compare(np.loadtxt(parser.parse_args().csv, delimiter=",", skiprows=1), METHODS, folds=4)
