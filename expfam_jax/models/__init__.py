@@ -2,6 +2,7 @@
 
 from expfam_jax.models._glm.fit import DesignWarning, glm
 from expfam_jax.models._glm.result import GLMFit
+from expfam_jax.models._kernel_family import KernelFamilyFit, kernel_family
 from expfam_jax.models._pca import PCAFit, kernel_pca
 from expfam_jax.models._perceptron import PerceptronFit, perceptron
 from expfam_jax.models._permutation import PermutationTest, hsic, mmd
@@ -11,6 +12,7 @@ from expfam_jax.models._svm import SVMFit, svm
 __all__: list[str] = [
     "DesignWarning",
     "GLMFit",
+    "KernelFamilyFit",
     "PCAFit",
     "PerceptronFit",
     "PermutationTest",
@@ -18,6 +20,7 @@ __all__: list[str] = [
     "SVMFit",
     "glm",
     "hsic",
+    "kernel_family",
     "kernel_pca",
     "kernel_ridge",
     "mmd",

@@ -1,5 +1,6 @@
-"""The optimiser behind every minimisation of A(η) − ηᵀμ, as an optax transformation."""
+"""Optax transformations: the optimiser behind every minimisation of A(η) − ηᵀμ, and steps on η."""
 
+from expfam_jax.optimize._natural import keep_in_domain, natural_gradient
 from expfam_jax.optimize._newton import newton
 
-__all__ = ["newton"]
+__all__ = ["keep_in_domain", "natural_gradient", "newton"]
