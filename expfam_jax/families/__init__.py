@@ -35,6 +35,7 @@ from expfam_jax.families._catalogue.von_mises_fisher import VonMisesFisher
 from expfam_jax.families._catalogue.weibull import Weibull
 from expfam_jax.families._catalogue.wishart import Wishart
 from expfam_jax.families._check import check_moments
+from expfam_jax.families._conjugacy import Conjugate, ConjugatePrior
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family
 from expfam_jax.families._fitting import FitResult, Summary
@@ -51,6 +52,8 @@ __all__ = [
     "Categorical",
     "Chi",
     "ChiSquare",
+    "Conjugate",
+    "ConjugatePrior",
     "ContinuousBernoulli",
     "Dirichlet",
     "Distribution",

@@ -1,5 +1,6 @@
 """Maximum likelihood: data become a summary, summaries merge, and a summary gives a member."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
 import jax
@@ -11,14 +12,17 @@ from expfam_jax._core.arrays import is_traced, require
 from expfam_jax._core.errors import Status
 from expfam_jax._core.pytree import Pytree
 from expfam_jax._special.differences import exact_difference
-from expfam_jax.families._batching import batch_of, spoil_unless
+from expfam_jax.families._batching import average, batch_of, spoil_unless
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._inverse import found, require_solved
 from expfam_jax.families._kl import same_arrays, same_definition
-from expfam_jax.families._moments import Block, Variety
+from expfam_jax.families._moments import Block, Mean, Variety
 
 if TYPE_CHECKING:
     from expfam_jax.families._family import Family
+
+EVIDENCE_BLOCKS: dict[type[Distribution], Callable[..., Any]] = {}
+"""In place of `mean_terms`, for classes whose evidence needs more or can be had for less."""
 
 
 class FitResult(Pytree):
@@ -66,6 +70,8 @@ class Summary(Pytree):
 
     family: "Family"
     _blocks: Any
+    _evidence: Any
+    """Blocks that only a marginal likelihood needs. The first two are those of `mean_terms`."""
     _count: tuple[Array, Array]
     """The total weight and its rounding error."""
     _variety: Variety
@@ -127,25 +133,46 @@ def finish(family: "Family", member: Distribution, status: Array) -> Distributio
     return member
 
 
-@jax.jit(static_argnums=3)
-def summarize(
-    family: "Family", x: Array, weights: Array | None, dtype: np.dtype
-) -> tuple[Summary, Array]:
-    """The summary without its family, whose arrays jit would copy, and which points can occur."""
-    weights = jnp.ones(len(x), dtype) if weights is None else weights
+def shares(weights: Array | None, rows: int, dtype: np.dtype) -> tuple[Array, Array, Array]:
+    """Weights that sum to one, the sum that they had, and whether they are allowed."""
+    weights = jnp.ones(rows, dtype) if weights is None else weights
     largest = jax.lax.stop_gradient(jnp.max(weights))
     usable = jnp.all(weights >= 0) & (largest < jnp.inf)
     count = jnp.sum(weights)
     # Scaled first, so that the sum cannot overflow. Rows without any weight count for nothing in
     # a merge, but must give finite statistics.
     weights = jnp.where(largest > 0, weights / jnp.where(largest > 0, largest, 1), 1)
-    weights /= jnp.sum(weights)
+    return weights / jnp.sum(weights), count, usable
+
+
+def plain_mean(value: Array) -> Mean:
+    """A value with no further digits, as a block."""
+    return Mean(value, jnp.zeros_like(value))
+
+
+def mean_terms(family: "Family", x: Array, weights: Array) -> tuple[Mean, ...]:
+    """The means of φ and of log h. One pass will do, as η·φ − A + log h rounds as much again."""
+    terms = family._over(
+        lambda f, x: (f._phi(x, weights.dtype), f._log_h(x, weights.dtype)),
+        (x, family._event_ndim(x.shape[1:])),
+    )
+    return tuple(plain_mean(average(weights, term)) for term in terms)
+
+
+@jax.jit(static_argnums=(3, 4))
+def summarize(
+    family: "Family", x: Array, weights: Array | None, dtype: np.dtype, evidence: bool = True
+) -> tuple[Summary, Array]:
+    """The summary without its family, whose arrays jit would copy, and which points can occur."""
+    weights, count, usable = shares(weights, len(x), dtype)
     ndim = family._event_ndim(x.shape[1:])
     family = family._spread(batch_of(x[0], ndim), dtype)
     supported = family._over(lambda f, x: f._in_support(x, dtype), (x, ndim))
+    gather = EVIDENCE_BLOCKS.get(family._member, mean_terms)
     summary = Summary._unchecked(
         family=None,
         _blocks=family._member._summarize(family, x, weights),
+        _evidence=gather(family, x, weights) if evidence else (),
         _count=(count, jnp.zeros_like(count)),
         _variety=Variety.of(weights, x, ndim),
         _usable=usable & jnp.all(supported, axis=0),
@@ -157,7 +184,7 @@ def summarize(
 def fit(
     family: "Family", x: Array, weights: Array | None, dtype: np.dtype
 ) -> tuple[Distribution, Array, Array]:
-    summary, supported = summarize(family, x, weights, dtype)
+    summary, supported = summarize(family, x, weights, dtype, False)
     return *_solve(summary._replace(family=family)), supported
 
 
@@ -170,14 +197,15 @@ def _merge(a: Summary, b: Summary) -> tuple[Summary, Array]:
     light = jax.tree.map(lambda u, v: jnp.where(a.count >= b.count, v, u), a, b)
     count = exact_difference(heavy.count, -(light.count + (heavy._count[1] + light._count[1])))
     share = light.count / jnp.where(count[0] > 0, count[0], 1)
-    blocks = jax.tree.map(
+    blocks, evidence = jax.tree.map(
         lambda u, v: u.merge(v, share),
-        heavy._blocks,
-        light._blocks,
+        (heavy._blocks, heavy._evidence),
+        (light._blocks, light._evidence),
         is_leaf=lambda node: isinstance(node, Block),
     )
     merged = heavy._replace(
         _blocks=blocks,
+        _evidence=evidence,
         _count=count,
         _variety=heavy._variety.merge(light._variety, share),
         _usable=a._usable & b._usable & same,

@@ -1,0 +1,42 @@
+"""Checks on the data that a prior is given: rows with weights, or a summary."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from expfam_jax._core.arrays import as_counts, is_traced
+from expfam_jax.families._family import Family
+from expfam_jax.families._fitting import Summary
+from expfam_jax.families._kl import same_definition
+
+
+def as_rows(family: Family, x: Any, weights: Any, dtype: np.dtype) -> tuple[Array, Array | None]:
+    x = family._as_rows(x, dtype)
+    return x, None if weights is None else as_counts("weights", weights, dtype, len(x))
+
+
+def require_summary(family: Family, summary: Summary, weights: Any) -> None:
+    if weights is not None:
+        raise TypeError("`weights` cannot be applied to a Summary. Pass them to `summarize`.")
+    if not same_definition(family, summary.family):
+        raise TypeError(
+            f"`x` must be a summary by {family}, but is one by another, {summary.family}. "
+            "Summarise by the likelihood's family, with its `num_classes=` if it takes that."
+        )
+
+
+def require_held(held: Array, dtype: np.dtype) -> None:
+    if not is_traced(held) and not np.all(held):
+        where = f" of batch entry {np.argwhere(~np.asarray(held))[0].tolist()}" if held.ndim else ""
+        raise ValueError(
+            f"The posterior{where} does not fit in {dtype}: a parameter overflows, or a matrix is "
+            "singular within rounding. Rescale `x`, or give the prior a location and scale nearer "
+            f"those of `x`{', or use float64' * (dtype == np.float32)}."
+        )
+
+
+def cast(tree: Any, dtype: np.dtype) -> Any:
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), tree)

@@ -1,0 +1,253 @@
+"""A likelihood with its conjugate prior from the catalogue."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from expfam_jax._core.arrays import require, warn_if_blurred
+from expfam_jax._core.errors import nan_unless
+from expfam_jax._core.pytree import Pytree, brief, static
+from expfam_jax.families._batching import Shape, batch_of, broadcast_batches, spoil_unless, trailing
+from expfam_jax.families._conjugacy.data import as_rows, cast, require_held, require_summary
+from expfam_jax.families._conjugacy.pairs import PAIRS, Pair, family_under
+from expfam_jax.families._distribution import Distribution, require_member
+from expfam_jax.families._family import Family, _require_supported
+from expfam_jax.families._fitting import Summary, shares
+from expfam_jax.families._parameters import as_parameters
+
+Step = Callable[[Pair, Distribution, Array, Any, Array], tuple[Any, Array]]
+
+
+class Conjugate(Pytree):
+    """A likelihood with a conjugate prior on its parameters. All results are exact.
+
+    | Likelihood | Prior | On |
+    |---|---|---|
+    | Bernoulli, Binomial, Geometric, NegativeBinomial | Beta | `probs` |
+    | Categorical, Multinomial | Dirichlet | `probs` |
+    | Poisson, Exponential | Gamma | `rate` |
+    | Normal, with a known `scale=` | Normal | `loc` |
+    | Normal | NormalGamma | The mean and the precision |
+    | MultivariateNormal | NormalWishart | The mean and the precision matrix |
+
+    The data `x` are rows as for `Family.fit`, or a `Summary` of them. A weight is the number of
+    times that its row was seen. The batch axes of the prior and of the data broadcast. Bad data
+    raise ValueError, or give NaN under a transform.
+
+    Args:
+        likelihood: A class of the catalogue, or the family of one of its members.
+        prior: A member, or a batch of them.
+        **known: `total_count` or `scale`. They broadcast to the points of `x` as in `log_prob`, so
+            they may vary by row. Each method takes them too, in place of those given here.
+
+    Raises:
+        TypeError: The two are not a pair in the table. `ConjugatePrior` serves any family.
+    """
+
+    prior: Distribution
+    _known: dict[str, Array]
+    _likelihood: type[Distribution] = static()
+
+    def __init__(
+        self, likelihood: type[Distribution] | Family, prior: Distribution, **known: Any
+    ) -> None:
+        require_member("prior", prior)
+        cls = likelihood._member if isinstance(likelihood, Family) else likelihood
+        if not (isinstance(cls, type) and issubclass(cls, Distribution)):
+            raise TypeError(
+                f"`likelihood` must be a class such as Poisson, or a Family, not {likelihood!r}."
+            )
+        if (cls, type(prior)) not in PAIRS:
+            listed = ", ".join(f"{a.__name__} with {b.__name__}" for a, b in PAIRS)
+            name = likelihood if isinstance(likelihood, Family) else cls.__name__
+            raise TypeError(
+                f"There is no closed form for {name} with the prior {prior}. The pairs of "
+                f"likelihood and prior are {listed}. For any other family, use ConjugatePrior."
+            )
+        self._set(prior=prior, _known={}, _likelihood=cls)
+        if isinstance(likelihood, Family):
+            if likelihood._size != self._family._size:
+                raise ValueError(
+                    f"`prior` is for data of {self._family}, but `likelihood` is {likelihood}. "
+                    "Give them the same number of classes or dimensions."
+                )
+            known = likelihood._known | known
+        self._set(_known=self._knowing(known)._known)
+
+    def posterior(self, x: Any, weights: Any = None, **known: Any) -> Distribution:
+        """The distribution of the parameters given the data: a member of the prior's class."""
+        return self._knowing(known)._infer(_posterior, x, weights)
+
+    def update(self, x: Any, weights: Any = None, **known: Any) -> Self:
+        """This model with the posterior as its prior, to predict or to take more data."""
+        return self._replace(prior=self.posterior(x, weights, **known))
+
+    def log_marginal_likelihood(self, x: Any, weights: Any = None, **known: Any) -> Array:
+        """log ∫ Π p(xᵢ | θ)^weightᵢ prior(θ) dθ, the evidence of all rows together."""
+        return self._knowing(known)._infer(_evidence, x, weights)
+
+    def log_predictive(self, x: Any, **known: Any) -> Array:
+        """log ∫ p(x | θ) prior(θ) dθ for each point by itself, and −inf outside the support.
+
+        For the posterior predictive, `update` first.
+        """
+        model = self._knowing(known)
+        model._require_known()
+        family, dtype = model._family, model._dtype(x)
+        points = family._as_points(x, dtype)
+        broadcast_batches(
+            prior=self.prior.batch_shape,
+            x=batch_of(points, family._event_ndim(points.shape)),
+            **{name: value.shape for name, value in model._known.items()},
+        )
+        model._check_cast(x, dtype)
+        value, held = _predictive(model, points)
+        require_held(held, dtype)
+        return value
+
+    def __repr__(self) -> str:
+        known = "".join(f", {name}={brief(value)}" for name, value in self._known.items())
+        return f"Conjugate({self._likelihood.__name__}, {self.prior!r}{known})"
+
+    @property
+    def _pair(self) -> Pair:
+        return PAIRS[self._likelihood, type(self.prior)]
+
+    @property
+    def _family(self) -> Family:
+        """Without its known parameters."""
+        return family_under(self._likelihood, self.prior)
+
+    @property
+    def _name(self) -> str:
+        return f"{self._likelihood.__name__} with a {type(self.prior).__name__} prior"
+
+    def _dtype(self, *values: Any) -> np.dtype:
+        return self.prior._dtype(*values, *self._known.values())
+
+    def _knowing(self, known: dict[str, Any]) -> Self:
+        for name in known.keys() - self._pair.known:
+            takes = ", ".join(f"`{name}=`" for name in self._pair.known) or "no known parameter"
+            raise TypeError(f"{self._name} takes {takes}, but was given `{name}`.")
+        if not known:
+            return self
+        return self._replace(_known=as_parameters(self._likelihood._constraints, known))
+
+    def _require_known(self) -> None:
+        for name in self._pair.known - self._known.keys():
+            other = " If it is not known, use a NormalGamma prior." * (name == "scale")
+            raise TypeError(f"{self._name} needs `{name}=`, in Conjugate or in this call.{other}")
+
+    def _check_cast(self, x: Any, dtype: np.dtype) -> None:
+        if "scale" in self._known:
+            warn_if_blurred("x", x, dtype, "scale", self._known["scale"])
+
+    def _require_shapes(self, points: Shape, batch: Shape, what: str) -> None:
+        self._require_known()
+        for name, value in self._known.items():
+            sizes = zip(value.shape[::-1], points[::-1], strict=False)
+            if value.ndim > len(points) or any(ours not in (1, theirs) for ours, theirs in sizes):
+                raise ValueError(
+                    f"`{name}` must broadcast to {what}, shape {points}, but has shape "
+                    f"{value.shape}. Pass one that does as `{name}=` in this call."
+                )
+        broadcast_batches(prior=self.prior.batch_shape, x=batch)
+
+    def _infer(self, step: Step, x: Any, weights: Any) -> Any:
+        family = self._family
+        if isinstance(x, Summary):
+            require_summary(family, x, weights)
+            model = self._replace(_known=x.family._known | self._known)
+            batch, dtype = x._usable.shape, model._dtype(x.count)
+            model._require_shapes(batch, batch, "the batch entries of the summary `x`")
+            result, held, same = _from_summary(step, model, x, dtype)
+            for name in x.family._known:
+                require(name, same, "be the same as in the summary `x`")
+        else:
+            dtype = self._dtype(x, weights)
+            rows, weights = as_rows(family, x, weights, dtype)
+            points = batch_of(rows, family._event_ndim(rows.shape[1:]))
+            self._require_shapes(points, points[1:], "the points of `x`")
+            self._check_cast(x, dtype)
+            result, held, supported = _from_rows(step, self, rows, weights)
+            _require_supported(rows, supported)
+        require_held(held, dtype)
+        return result
+
+    def _supports(self, x: Array) -> Array:
+        family = self._family._replace(_known={n: self._known[n] for n in self._likelihood._known})
+        return family._over(
+            lambda f, x: f._in_support(x, x.dtype), (x, family._event_ndim(x.shape))
+        )
+
+    def _known_valid(self, shape: Shape) -> Array:
+        valid = jnp.ones(shape, bool)
+        for name, value in self._known.items():
+            valid &= self._likelihood._constraints[name].holds(value)
+        return valid
+
+
+def _posterior(
+    pair: Pair, prior: Distribution, n: Array, data: Any, ok: Array
+) -> tuple[Distribution, Array]:
+    """The result, which is NaN unless `ok`, and whether the dtype held it."""
+    arguments = pair.posterior(prior, n, data)
+    for name, value in arguments.items():
+        core = value.shape[value.ndim - prior._constraints[name].ndim :]
+        arguments[name] = jnp.broadcast_to(value, ok.shape + core)
+    member = prior._replace(**arguments)
+    held = member._valid()
+    return member._map(lambda leaf: spoil_unless(ok & held, leaf)), held | ~ok
+
+
+def _evidence(
+    pair: Pair, prior: Distribution, n: Array, data: Any, ok: Array
+) -> tuple[Array, Array]:
+    value = pair.evidence(prior, n, data)
+    held = jnp.isfinite(value)
+    return nan_unless(ok & held, value), held | ~ok
+
+
+@jax.jit(static_argnums=0)
+def _from_rows(
+    step: Step, model: Conjugate, x: Array, weights: Array | None
+) -> tuple[Any, Array, Array]:
+    model = cast(model, x.dtype)
+    weights, n, usable = shares(weights, len(x), x.dtype)
+    supported = model._supports(x)
+    usable &= jnp.all(supported & model._known_valid(supported.shape), axis=0)
+    data = model._pair.gather(model._family, x, weights, **model._known)
+    return *step(model._pair, model.prior, n, data, usable & model.prior._valid()), supported
+
+
+@jax.jit(static_argnums=(0, 3))
+def _from_summary(
+    step: Step, model: Conjugate, summary: Summary, dtype: np.dtype
+) -> tuple[Any, Array, Array]:
+    model = cast(model, dtype)
+    same = summary.family._knows_as(model._family._replace(_known=model._known))
+    n, data = cast((summary.count, model._pair.read(summary, **model._known)), dtype)
+    ok = summary._usable & same & model._known_valid(()) & model.prior._valid()
+    return *step(model._pair, model.prior, n, data, ok), same
+
+
+@jax.jit
+def _predictive(model: Conjugate, x: Array) -> tuple[Array, Array]:
+    model, pair = cast(model, x.dtype), model._pair
+    ndim, supported = model._family._event_ndim(x.shape), model._supports(x)
+    numbers = jnp.all(x == x, axis=range(x.ndim - ndim, x.ndim))
+    valid = model._known_valid(supported.shape)
+    x = jnp.where(trailing(supported & valid, valid.ndim + ndim), x, 0)
+    if pair.predictive is None:
+        one = jnp.ones(1, x.dtype)
+        data = pair.gather(model._family, x[None], one, **model._known)
+        value = pair.evidence(model.prior, one[0], data)
+    else:
+        value = pair.predictive(model.prior, x)
+    ok = model.prior._valid() & valid & numbers
+    held = jnp.isfinite(value) | ~supported
+    return nan_unless(ok & held, jnp.where(supported, value, -jnp.inf)), held | ~ok

@@ -1,0 +1,119 @@
+"""The table of likelihoods and their conjugate priors."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from expfam_jax._special.matrices import outer, triangle
+from expfam_jax.families._catalogue.bernoulli import Bernoulli
+from expfam_jax.families._catalogue.beta import Beta
+from expfam_jax.families._catalogue.binomial import Binomial
+from expfam_jax.families._catalogue.categorical import Categorical
+from expfam_jax.families._catalogue.dirichlet import Dirichlet
+from expfam_jax.families._catalogue.exponential import Exponential
+from expfam_jax.families._catalogue.gamma import Gamma
+from expfam_jax.families._catalogue.geometric import Geometric
+from expfam_jax.families._catalogue.multinomial import Multinomial
+from expfam_jax.families._catalogue.multivariate_normal import MultivariateNormal
+from expfam_jax.families._catalogue.negative_binomial import NegativeBinomial
+from expfam_jax.families._catalogue.normal import Normal
+from expfam_jax.families._catalogue.normal_gamma import NormalGamma
+from expfam_jax.families._catalogue.normal_wishart import NormalWishart
+from expfam_jax.families._catalogue.poisson import Poisson
+from expfam_jax.families._conjugacy import continuous, counts
+from expfam_jax.families._distribution import Distribution
+from expfam_jax.families._family import Family
+from expfam_jax.families._fitting import EVIDENCE_BLOCKS, Summary, mean_terms, plain_mean
+
+
+def _fitting_block(family: Family, x: Array, weights: Array) -> Any:
+    return family._member._summarize(family, x, weights)[0]
+
+
+def _stored_block(summary: Summary) -> Any:
+    return summary._blocks[0]
+
+
+def _stored_tally(summary: Summary, **known: Array) -> counts.Tally:
+    return summary._evidence[2]
+
+
+class Pair(NamedTuple):
+    posterior: Callable[..., dict[str, Array]]
+    """`(prior, n, data)` gives the posterior's arguments after n rows."""
+    evidence: Callable[..., Array]
+    """`(prior, n, data)`."""
+    gather: Callable[..., Any] = _fitting_block
+    """`(family, x, weights, **known)` gives `data`, for weights that sum to one."""
+    read: Callable[..., Any] = _stored_block
+    """`(summary, **known)` gives `data`."""
+    known: tuple[str, ...] = ()
+    predictive: Callable[..., Array] | None = None
+    """`(prior, x)`, where that is cheaper than the evidence of one row."""
+
+
+_beta = functools.partial(
+    Pair, counts.beta_posterior, counts.dirichlet_evidence, read=_stored_tally
+)
+_dirichlet = functools.partial(
+    Pair, counts.dirichlet_posterior, counts.dirichlet_evidence, read=_stored_tally
+)
+
+PAIRS: dict[tuple[type[Distribution], type[Distribution]], Pair] = {
+    (Bernoulli, Beta): _beta(counts.bernoulli),
+    (Binomial, Beta): _beta(counts.binomial, known=("total_count",)),
+    (Geometric, Beta): _beta(counts.geometric),
+    (NegativeBinomial, Beta): _beta(counts.negative_binomial, known=("total_count",)),
+    (Categorical, Dirichlet): _dirichlet(
+        counts.categorical, predictive=counts.categorical_predictive
+    ),
+    (Multinomial, Dirichlet): _dirichlet(counts.multinomial, known=("total_count",)),
+    (Poisson, Gamma): Pair(
+        counts.gamma_posterior, counts.gamma_evidence, counts.poisson, _stored_tally
+    ),
+    (Exponential, Gamma): Pair(continuous.waiting_posterior, continuous.waiting_evidence),
+    (Normal, Normal): Pair(
+        continuous.location_posterior,
+        continuous.location_evidence,
+        continuous.measurements,
+        continuous.summarised_measurements,
+        known=("scale",),
+    ),
+    (Normal, NormalGamma): Pair(
+        continuous.normal_gamma_posterior, continuous.normal_gamma_evidence
+    ),
+    (MultivariateNormal, NormalWishart): Pair(
+        continuous.normal_wishart_posterior,
+        continuous.normal_wishart_evidence,
+        predictive=continuous.normal_wishart_predictive,
+    ),
+}
+
+
+def family_under(likelihood: type[Distribution], prior: Distribution) -> Family:
+    """The family of the data, of the size that the prior implies."""
+    sized = isinstance(prior, Dirichlet | NormalWishart)
+    return likelihood._sized_family(*prior.event_shape[-1:] * sized)
+
+
+def _with_tally(gather: Callable[..., Any], family: Family, x: Array, weights: Array) -> Any:
+    return *mean_terms(family, x, weights), gather(family, x, weights, **family._known)
+
+
+def _terms_from_scatter(family: Family, x: Array, weights: Array) -> Any:
+    """The fit's matrix product holds the mean of xxᵀ, so it need not be formed for each row."""
+    scatter = _fitting_block(family, x, weights)
+    loc = scatter.mean.value
+    phi = jnp.concatenate([loc, triangle(scatter.value + outer(loc, loc))], axis=-1)
+    return plain_mean(phi), plain_mean(jnp.zeros_like(loc[..., 0]))
+
+
+EVIDENCE_BLOCKS[MultivariateNormal] = _terms_from_scatter
+EVIDENCE_BLOCKS.update(
+    (likelihood, functools.partial(_with_tally, pair.gather))
+    for (likelihood, _), pair in PAIRS.items()
+    if pair.read is _stored_tally
+)
