@@ -135,7 +135,10 @@ def finish(family: "Family", member: Distribution, status: Array) -> Distributio
 
 def shares(weights: Array | None, rows: int, dtype: np.dtype) -> tuple[Array, Array, Array]:
     """Weights that sum to one, the sum that they had, and whether they are allowed."""
-    weights = jnp.ones(rows, dtype) if weights is None else weights
+    if weights is None:
+        # As a constant, the compiler would spend half a minute on the argmax of a million.
+        count = jax.lax.optimization_barrier(jnp.asarray(float(rows), dtype))
+        return jnp.full(rows, 1 / count), count, jnp.array(True)
     largest = jax.lax.stop_gradient(jnp.max(weights))
     usable = jnp.all(weights >= 0) & (largest < jnp.inf)
     count = jnp.sum(weights)
@@ -164,6 +167,7 @@ def summarize(
     family: "Family", x: Array, weights: Array | None, dtype: np.dtype, evidence: bool = True
 ) -> tuple[Summary, Array]:
     """The summary without its family, whose arrays jit would copy, and which points can occur."""
+    equal = weights is None
     weights, count, usable = shares(weights, len(x), dtype)
     ndim = family._event_ndim(x.shape[1:])
     family = family._spread(batch_of(x[0], ndim), dtype)
@@ -174,7 +178,7 @@ def summarize(
         _blocks=family._member._summarize(family, x, weights),
         _evidence=gather(family, x, weights) if evidence else (),
         _count=(count, jnp.zeros_like(count)),
-        _variety=Variety.of(weights, x, ndim),
+        _variety=Variety.of(weights[:1] if equal else weights, x, ndim),
         _usable=usable & jnp.all(supported, axis=0),
     )
     return summary, supported

@@ -50,7 +50,7 @@ class Tally(Block):
         """For trials whose order is known, so that h = 1."""
         c, top = counts.value, largest(counts.value)
         others = jnp.where(top, total(jnp.where(top, 0, c)), total(c) - c)
-        surprise = log_growth(jnp.where(c > 0, c, total(c)), jnp.where(c > 0, others, 0))
+        surprise = log_growth(jnp.where(c > 0, c, 1), jnp.where(c > 0, others, 0))
         return cls(counts, plain_mean(total(c)), -jnp.sum(c * surprise, axis=-1))
 
     def merge(self, other: Self, share: Array) -> Self:

@@ -100,7 +100,13 @@ def family_under(likelihood: type[Distribution], prior: Distribution) -> Family:
 
 
 def _with_tally(gather: Callable[..., Any], family: Family, x: Array, weights: Array) -> Any:
-    return *mean_terms(family, x, weights), gather(family, x, weights, **family._known)
+    (phi, log_h), tally = (
+        mean_terms(family, x, weights),
+        gather(family, x, weights, **family._known),
+    )
+    if family._known:  # h counts the orders of the trials, which the tally has already paid for
+        log_h = plain_mean(tally.best - counts.Tally.of_sequence(tally.counts).best)
+    return phi, log_h, tally
 
 
 def _terms_from_scatter(family: Family, x: Array, weights: Array) -> Any:
