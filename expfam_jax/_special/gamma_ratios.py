@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from scipy import special
 
 from expfam_jax._special.differences import log1p_gap
 from expfam_jax._special.elementary import is_double, log1p, polynomial
 from expfam_jax._special.gamma import HALF_LOG_TWO_PI, lgamma, stirling_remainder
+from expfam_jax._special.stirling import BERNOULLI
 
 EULER = float(np.euler_gamma)
 
@@ -34,14 +34,16 @@ def log_half_step(a: Array) -> Array:
     for j in range(shift):
         step = 0.25 / (a + j) / (a + (j + 1))
         excess += step + step * excess
-    bernoulli = special.bernoulli(2 * terms)
-    odd = [float((2.0**-n - 2) * bernoulli[n + 1] / (n * (n + 1))) for n in range(1, 2 * terms, 2)]
+    orders = zip(range(1, 2 * terms, 2), BERNOULLI, strict=False)
+    odd = [(2.0**-n - 2) * top / (bottom * n * (n + 1)) for n, (top, bottom) in orders]
     inverse = 1 / (a + shift)
     return inverse * polynomial(odd, inverse * inverse) - 0.5 * log1p(excess)
 
 
 def lgamma_gap(u: Array) -> Array:
     """log Γ(2 + u) less its tangent (1 − γ)u at u = 0, for u ≥ −1."""
+    from scipy import special  # late, since it is slow to import
+
     near = abs(u) < 0.5
     small = jnp.where(near, u, 0)
     taylor = [(-1) ** n * float(special.zetac(n)) / n for n in range(2, 25 if is_double(u) else 13)]

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -16,10 +16,13 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import HIGHEST
+from expfam_jax._core.devices import is_accelerated, mesh_of
 from expfam_jax._special.differences import product_difference, ratio_gap
 from expfam_jax._special.elementary import log
 
 _SMALL = 4
+# Matrices times the cube of their size, well below where jaxlib shares a batch among threads.
+_INLINE_WORK = 2**14
 # The same in both precisions, so that a matrix inverted in float32 can be used in float64.
 _ASYMMETRY = 1e-4
 
@@ -71,7 +74,7 @@ def cholesky(a: Array) -> Array:
     """The lower factor of the symmetric part. It holds NaN if there is none."""
     size, a = a.shape[-1], symmetric(a)
     if size > _SMALL:
-        return jax.lax.linalg.cholesky(a, symmetrize_input=False)
+        return _in_turns(functools.partial(jax.lax.linalg.cholesky, symmetrize_input=False), a)
     rows = [[jnp.zeros(a.shape[:-2], a.dtype)] * size for _ in range(size)]
     for i, j in zip(*map(np.ndarray.tolist, np.tril_indices(size)), strict=True):
         rest = a[..., i, j]
@@ -96,7 +99,27 @@ def solve_lower(lower: Array, b: Array) -> Array:
     if np.broadcast_shapes(lower.shape[:-2], b.shape[:-2]) != lower.shape[:-2]:
         return product(invert_lower(lower), b)
     b = jnp.broadcast_to(b, lower.shape[:-2] + b.shape[-2:])
-    return jax.lax.linalg.triangular_solve(lower, b, left_side=True, lower=True)
+    solve = functools.partial(jax.lax.linalg.triangular_solve, left_side=True, lower=True)
+    return _in_turns(solve, lower, b)
+
+
+def most_at_once(size: int) -> int | None:
+    """How many matrices of this size may be factorised in one call, if there is a limit.
+
+    On a CPU, a LAPACK call on a large batch holds one of XLA's threads while it waits for the
+    others. As many such calls as there are threads wait for ever.
+    """
+    return None if size <= _SMALL or is_accelerated() else max(1, _INLINE_WORK // size**3)
+
+
+def _in_turns(fn: Callable[..., Array], *matrices: Array) -> Array:
+    """`fn` of matrices with one batch shape; its result has the shape of the last."""
+    shape = matrices[-1].shape
+    limit = most_at_once(max(shape[-2:]))
+    if limit is None or math.prod(shape[:-2]) <= limit or mesh_of(*matrices) is not None:
+        return fn(*matrices)
+    flat = [a.reshape(-1, *a.shape[-2:]) for a in matrices]
+    return jax.lax.map(lambda each: fn(*each), flat, batch_size=limit).reshape(shape)
 
 
 def invert_lower(lower: Array) -> Array:

@@ -1,12 +1,12 @@
 """Testing the derivatives of A against the moments of a sampler's draws."""
 
 import math
+import statistics
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.special
 from jax import Array
 
 from expfam_jax._core.arrays import is_traced, require
@@ -48,7 +48,7 @@ def check_moments(
     size = distribution.family._size
     entries = math.prod(distribution.batch_shape) * (size + size * (size + 1) // 2)
     rate = false_alarm_rate / (2 * entries)  # half for the z-test and half for the bound
-    threshold = float(-scipy.special.ndtri(rate / 2))
+    threshold = -statistics.NormalDist().inv_cdf(rate / 2)
     counts, block = plan_blocks(num_samples, 4 * entries)
     columns, inside = _compare(distribution, key, counts, rate, threshold, block)
     require("distribution", inside, "have finite natural parameters in its family's domain")

@@ -80,12 +80,12 @@ class Distribution(Pytree):
         return ()
 
     @classmethod
-    def fit(cls, x: Any, weights: Any = None, **known: Any) -> Self:
+    def fit(cls, x: Any, weights: Any = None, *, progress: bool = False, **known: Any) -> Self:
         """The maximum-likelihood member, over the first axis of x. See `Family.fit`.
 
         Known parameters are keywords, as in `Binomial.fit(x, total_count=10)`.
         """
-        return cast(Self, cls._family_for(x, **known).fit(x, weights))
+        return cast(Self, cls._family_for(x, **known).fit(x, weights, progress=progress))
 
     @classmethod
     def fit_with_errors(cls, x: Any, weights: Any = None, **known: Any) -> "FitResult":
@@ -93,9 +93,11 @@ class Distribution(Pytree):
         return cls._family_for(x, **known).fit_with_errors(x, weights)
 
     @classmethod
-    def summarize(cls, x: Any, weights: Any = None, **known: Any) -> "Summary":
+    def summarize(
+        cls, x: Any, weights: Any = None, *, progress: bool = False, **known: Any
+    ) -> "Summary":
         """The sufficient statistics of one chunk of rows. See `Family.summarize`."""
-        return cls._family_for(x, **known).summarize(x, weights)
+        return cls._family_for(x, **known).summarize(x, weights, progress=progress)
 
     def log_prob(self, x: Any) -> Array:
         """The log density or mass: −inf outside the support, and ValueError if x is NaN."""

@@ -7,7 +7,6 @@ divergences of p and q determine.
 """
 
 import functools
-import math
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -26,7 +25,6 @@ from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._kl import kl, require_one_family, require_same_values, same_values
 from expfam_jax.families._leaves import batch_leaves, broadcast_member, with_leaves
 from expfam_jax.families._parameters import POSITIVE
-from expfam_jax.families._turns import in_turns, most_at_once
 
 # Rounding the mixed member is worth a warning when it may add this share to a gap above 0.1.
 _BLUR = 1e-2
@@ -116,28 +114,6 @@ def _hellinger(distance: Array) -> Array:
 @jax.jit
 def _renyi(p: Distribution, q: Distribution, order: Array) -> _Outcome:
     p, q = p._cast(order.dtype), q._cast(order.dtype)
-    batch = np.broadcast_shapes(p.batch_shape, q.batch_shape, order.shape)
-    if (limit := most_at_once(p)) is None or not batch:
-        return _of_batch(p, q, order)
-
-    def some(indices: Array) -> _Outcome:
-        index = jnp.unravel_index(indices, batch)
-        a, b = (_picked(member, index) for member in (p, q))
-        outcome = _of_batch(a, b, jnp.broadcast_to(order, batch)[index])
-        return outcome._replace(same=jnp.broadcast_to(outcome.same, indices.shape))
-
-    return jax.tree.map(lambda a: a.reshape(batch), in_turns(some, math.prod(batch), limit))
-
-
-def _picked(member: Distribution, index: tuple[Array, ...]) -> Distribution:
-    """At an index into a batch to which its own broadcasts, without copying its matrices there."""
-    member = broadcast_member(member, member.batch_shape or (1,))
-    shape = member.batch_shape
-    own = tuple(i % size for i, size in zip(index[-len(shape) :], shape, strict=True))
-    return member._map(lambda leaf: leaf[own])
-
-
-def _of_batch(p: Distribution, q: Distribution, order: Array) -> _Outcome:
     same = same_values(p._own_family(), q._own_family())
     valid = p._valid() & q._valid() & same & POSITIVE.holds(order)
     p, q = broadcast_member(p, valid.shape), broadcast_member(q, valid.shape)
@@ -208,7 +184,7 @@ def _frozen_unless(wanted: Array, member: Distribution) -> Distribution:
 
 def _kls(*pairs: tuple[Distribution, Distribution]) -> Sequence[Array]:
     """The KL divergence of each pair, compiled only once if the pairs have one structure."""
-    if len({jax.tree.structure(pair) for pair in pairs}) > 1 or most_at_once(pairs[0][0]) == 1:
+    if len({jax.tree.structure(pair) for pair in pairs}) > 1:
         return [p._kl(q) for p, q in pairs]
     p, q = (
         with_leaves(side[0], map(jnp.stack, zip(*map(batch_leaves, side), strict=True)))

@@ -23,7 +23,7 @@ from expfam_jax._core.arrays import (
 from expfam_jax._core.devices import automatic
 from expfam_jax._core.errors import Status, nan_unless
 from expfam_jax._core.pytree import Pytree, brief, static
-from expfam_jax.families import _fitting
+from expfam_jax.families import _blockwise, _fitting
 from expfam_jax.families._batching import (
     Shape,
     batch_of,
@@ -133,7 +133,7 @@ class Family(Pytree):
         dtype = self._dtype(x)
         x = self._as_points(x, dtype)
         value, supported = _statistic(self, x, dtype)
-        _require_supported(x, supported)
+        _fitting.require_supported(x, supported)
         return value
 
     def log_base(self, x: Any) -> Array:
@@ -166,24 +166,27 @@ class Family(Pytree):
         )
         return eta
 
-    def fit(self, x: Any, weights: Any = None) -> Distribution:
+    def fit(self, x: Any, weights: Any = None, *, progress: bool = False) -> Distribution:
         """The maximum-likelihood member; differentiable. Failure is NaN under a transform.
 
         Args:
             x: Observations along the first axis, then batch axes, then those of one point.
             weights: One non-negative number per observation; only their ratios matter.
+            progress: Report on stderr. Large NumPy arrays and memory maps are read in blocks.
 
         Raises:
             ValueError: The data are empty, not finite or outside the support.
             InfeasibleError: The likelihood has no maximum, as when all values are equal.
             ConvergenceError: The solver stopped without finding one.
         """
+        if _blockwise.applies(self, x, weights, progress):
+            return _blockwise.summarize(self, x, weights, progress, relative=True).fit()
         dtype = self._dtype(x, weights)
         x = self._as_rows(x, dtype)
         if weights is not None:
             weights = as_weights("weights", automatic("weights", weights), dtype, len(x))
         member, status, supported = _fitting.fit(self, x, weights, dtype)
-        _require_supported(x, supported)
+        _fitting.require_supported(x, supported)
         return _fitting.finish(self, member, status)
 
     def fit_with_errors(self, x: Any, weights: Any = None) -> FitResult:
@@ -192,19 +195,24 @@ class Family(Pytree):
         The errors come from the Fisher matrix, and take each weight as a number of observations.
         Bad data still raise ValueError.
         """
-        return self.summarize(x, weights).fit_with_errors()
+        return self._summary(x, weights, False, evidence=False).fit_with_errors()
 
-    def summarize(self, x: Any, weights: Any = None) -> Summary:
+    def summarize(self, x: Any, weights: Any = None, *, progress: bool = False) -> Summary:
         """The sufficient statistics of one chunk of rows, to `merge` with others and then `fit`.
 
         The arguments are those of `fit`. The weights of all chunks must be on one scale.
         """
+        return self._summary(x, weights, progress, evidence=True)
+
+    def _summary(self, x: Any, weights: Any, progress: bool, *, evidence: bool) -> Summary:
+        if _blockwise.applies(self, x, weights, progress):
+            return _blockwise.summarize(self, x, weights, progress, evidence=evidence)
         dtype = self._dtype(x, weights)
         x = self._as_rows(x, dtype)
         if weights is not None:
             weights = as_counts("weights", automatic("weights", weights), dtype, len(x))
-        summary, supported = _fitting.summarize(self, x, weights, dtype)
-        _require_supported(x, supported)
+        summary, supported = _fitting.summarize(self, x, weights, dtype, evidence)
+        _fitting.require_supported(x, supported)
         return summary._replace(family=self)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
@@ -414,6 +422,23 @@ class Family(Pytree):
         return eta, found(self._in_domain(eta))
 
 
+def as_family(name: str, part: Any) -> Family:
+    """The family that a class of the catalogue stands for, where that needs no data."""
+    if isinstance(part, Family):
+        return part
+    if not (isinstance(part, type) and issubclass(part, Distribution)):
+        raise TypeError(f"`{name}` must be a class of the catalogue or a Family, not {part!r}.")
+    if not part._known and not part._event_ndim:
+        try:
+            return part._sized_family()
+        except TypeError:
+            pass
+    raise TypeError(
+        f"`{name}` is {part.__name__}, which has a size or a known parameter. Pass the family "
+        f"of any such member: {part.__name__}(...).family."
+    )
+
+
 def as_function(name: str, fn: Any) -> Function:
     if not callable(fn):
         raise TypeError(f"`{name}` must be a function, but it is {type(fn).__name__}.")
@@ -482,9 +507,3 @@ def _natural_parameters(family: Family, mu: Array) -> tuple[Array, Array]:
 def _require_inside(family: Family, eta: Array, inside: Array) -> None:
     shown = eta if eta.shape[:-1] == inside.shape else None
     require("eta", inside, "lie in the family's domain", shown, family._member._domain_cure)
-
-
-def _require_supported(x: Array, supported: Array) -> None:
-    cure = "Drop such points, or choose another family."
-    shown = x if x.shape[: supported.ndim] == supported.shape else None
-    require("x", supported, "lie in the family's support", shown, cure)

@@ -118,6 +118,12 @@ class Summary(Pytree):
         require("weights", self.count != 0, "be positive in at least one summarised row")
 
 
+def require_supported(x: Array, supported: Array) -> None:
+    cure = "Drop such points, or choose another family."
+    shown = x if x.shape[: supported.ndim] == supported.shape else None
+    require("x", supported, "lie in the family's support", shown, cure)
+
+
 def finish(family: "Family", member: Distribution, status: Array) -> Distribution:
     member = member._attach(family)
     require_solved(

@@ -12,7 +12,7 @@ from jax.tree_util import Partial
 from expfam_jax._core.arrays import as_numbers
 from expfam_jax.families._batching import Shape, broadcast_batches
 from expfam_jax.families._distribution import Distribution, require_member
-from expfam_jax.families._family import Family
+from expfam_jax.families._family import Family, as_family
 from expfam_jax.families._leaves import broadcast_member
 from expfam_jax.families._moments import Variety
 
@@ -60,7 +60,7 @@ class Product(Distribution):
     def _family_for(cls, x: Any, **known: Any) -> Family:
         if set(known) != {"parts"} or not known["parts"]:
             raise TypeError("Fitting Product takes `parts=`, a list of classes or families.")
-        return _join(tuple(_as_family(i, part) for i, part in enumerate(known["parts"])))
+        return _join(tuple(as_family(f"parts[{i}]", part) for i, part in enumerate(known["parts"])))
 
     def _own_family(self) -> Family:
         return _join(tuple(member._own_family() for member in self.members))
@@ -164,22 +164,6 @@ def _join(parts: Parts) -> Family:
         **{fn.__name__[1:]: Partial(fn, bare) for fn in functions},
     )
     return family._replace(_known=_numbered([part._known for part in parts]))
-
-
-def _as_family(i: int, part: Any) -> Family:
-    if isinstance(part, Family):
-        return part
-    if not (isinstance(part, type) and issubclass(part, Distribution)):
-        raise TypeError(f"`parts[{i}]` must be a class of the catalogue or a Family, not {part!r}.")
-    if not part._known and not part._event_ndim:
-        try:
-            return part._sized_family()
-        except TypeError:
-            pass
-    raise TypeError(
-        f"`parts[{i}]` is {part.__name__}, which has a size or a known parameter. Pass the family "
-        f"of any such member: {part.__name__}(...).family."
-    )
 
 
 def _numbered(groups: list[dict[str, Array]]) -> dict[str, Array]:

@@ -7,7 +7,6 @@ from typing import Any, ClassVar, NamedTuple, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.special
 from jax import Array
 from jax.tree_util import Partial
 
@@ -91,7 +90,8 @@ def table_family(table: Table, statistic: Any, log_base: Any, init: Any, **more:
 
 def _require_independent(table: Table, init: np.ndarray) -> None:
     features, log_mass = np.asarray(table.features, float), np.asarray(table.log_mass, float)
-    weights = scipy.special.softmax(features @ init + log_mass)
+    scores = features @ init + log_mass
+    weights = np.exp(scores - np.logaddexp.reduce(scores))
     centred = features - features[np.argmax(weights)]
     centred = (centred - weights @ centred) * np.sqrt(weights)[:, None]
     rounding = np.finfo(table.features.dtype).eps * np.sqrt(weights @ features**2)

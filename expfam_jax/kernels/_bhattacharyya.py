@@ -12,6 +12,7 @@ from jax import Array
 
 from expfam_jax._core.arrays import as_float, as_numbers, is_traced, require
 from expfam_jax._core.errors import nan_unless
+from expfam_jax._special.matrices import most_at_once
 from expfam_jax.families._batching import spoil_unless
 from expfam_jax.families._catalogue.classes import ClassOdds
 from expfam_jax.families._distribution import Distribution
@@ -24,7 +25,6 @@ from expfam_jax.families._kl import (
     same_values,
 )
 from expfam_jax.families._leaves import batch_leaves, with_leaves
-from expfam_jax.families._turns import in_turns, most_at_once
 from expfam_jax.kernels._kernel import Kernel
 
 # Points must be finite, so in a row this stands for the logit of a class that cannot occur.
@@ -102,7 +102,7 @@ class Bhattacharyya(Kernel):
         def by(pair: Callable[[Array, Array], Array]) -> Array:
             if len(x) * len(y) <= (limit := self._limit(x)):
                 return jax.vmap(jax.vmap(pair, (None, 0)), (0, None))(x, y)
-            values = in_turns(
+            values = _in_turns(
                 lambda i: jax.vmap(pair)(x[i // len(y)], y[i % len(y)]), len(x) * len(y), limit
             )
             return values.reshape(len(x), len(y))
@@ -131,12 +131,14 @@ class Bhattacharyya(Kernel):
     def _each(self, fn: Callable[[Array], Array], x: Array) -> Array:
         if len(x) <= (limit := self._limit(x)):
             return jax.vmap(fn)(x)
-        return in_turns(lambda i: jax.vmap(fn)(x[i]), len(x), limit)
+        return _in_turns(lambda i: jax.vmap(fn)(x[i]), len(x), limit)
 
     def _limit(self, x: Array) -> int:
         """How many members, or pairs, to take at once."""
         table = max((np.size(leaf) for leaf in jax.tree.leaves(self)), default=1)
-        return most_at_once(self._member(x[0])) or max(1, _TABLE_ELEMENTS // table)
+        leaves = batch_leaves(self._member(x[0]))  # `vmap` hides the batch from the factorisations
+        size = max((len(leaf) for leaf in leaves if leaf.ndim == 2), default=0)
+        return most_at_once(size) or max(1, _TABLE_ELEMENTS // table)
 
     def _prepared(self, features: int | None, dtype: Any) -> Self:
         if self.family is None and self._like is None:
@@ -157,6 +159,15 @@ class Bhattacharyya(Kernel):
             inside = _from_natural(self.family, eta.reshape(len(eta), -1))[1]
             must = "hold natural parameters in the family's domain"
             require(name, inside, must, eta, self.family._member._domain_cure)
+
+
+def _in_turns(fn: Callable[[Array], Any], count: int, limit: int) -> Any:
+    """`fn(arange(count))`, for results along their first axis, at most `limit` indices a turn."""
+    turns = -(-count // limit)
+    size = -(-count // turns)
+    indices = jnp.minimum(jnp.arange(turns * size), count - 1).reshape(turns, size)
+    results = jax.lax.map(jax.checkpoint(fn), indices)
+    return jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[:count], results)
 
 
 def _require_of_family(name: str, members: Distribution, family: Family) -> None:

@@ -5,7 +5,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy.spatial.distance import pdist
 
 from expfam_jax._core.arrays import as_float, is_traced
 from expfam_jax._core.errors import nan_unless
@@ -33,6 +32,8 @@ def median_lengthscale(x: Any, *, max_points: int = 2000) -> Any:
         return nan_unless(jnp.isfinite(points).all(), _traced_median(points[rows]))
     chosen = np.asarray(points).reshape(n, -1)[rows].astype(np.float64)
     unit = np.ldexp(1.0, np.frexp(np.ptp(chosen, axis=0).max())[1] - 1)  # keeps squares in range
+    from scipy.spatial.distance import pdist  # late, since it is slow to import
+
     distances = pdist(chosen / unit)
     if not distances.any():
         cure = "Raise `max_points`." if n > limit else "Choose the lengthscale yourself."

@@ -3,7 +3,7 @@
 import functools
 import numbers
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -49,6 +49,15 @@ class Nystrom(FeatureMap):
         require_room("The features", (len(x), len(self.indices)), x.dtype, cure, copies=2)
         return _features(kernel, x, landmarks, self._lower, self.indices)
 
+    def _trimmed(self) -> Self:
+        """Without the unused slots, which are kept so that a new rank does not compile anew."""
+        used = slice(max(1, np.count_nonzero(np.asarray(self.indices) >= 0)))
+        return self._replace(
+            landmarks=self.landmarks[used],
+            indices=self.indices[used],
+            _lower=self._lower[used, used],
+        )
+
 
 def nystrom(k: Callable[[Array, Array], Any], x: Any, key: Array, *, rank: int = 256) -> Nystrom:
     """Return a map φ of at most `rank` features with φ(a)ᵀφ(b) ≈ k(a, b) near the points `x`.
@@ -71,12 +80,7 @@ def nystrom(k: Callable[[Array, Array], Any], x: Any, key: Array, *, rank: int =
         return result
     cure = "The kernel is indefinite or not finite on these points; see `check_psd`."
     require("residual", sound, "not be negative on the Gram matrix's diagonal", left, cure)
-    used = slice(max(1, np.count_nonzero(np.asarray(result.indices) >= 0)))
-    return result._replace(
-        landmarks=result.landmarks[used],
-        indices=result.indices[used],
-        _lower=result._lower[used, used],
-    )
+    return result._trimmed()
 
 
 class Partial(NamedTuple):

@@ -267,13 +267,9 @@ def _diagnose(fit: KernelFamilyFit, found: _Findings) -> Exception:
 
 
 def _trimmed(fit: KernelFamilyFit) -> KernelFamilyFit:
-    """Drop the zero features, which were kept so that a new lengthscale does not compile anew."""
-    phi = fit.features
-    used = slice(max(1, np.count_nonzero(np.asarray(phi.indices) >= 0)))
-    phi = phi._replace(
-        landmarks=phi.landmarks[used], indices=phi.indices[used], _lower=phi._lower[used, used]
-    )
-    return fit._replace(natural=fit.natural[used], _space=fit._space._replace(features=phi))
+    phi = fit.features._trimmed()
+    natural = fit.natural[: len(phi.indices)]
+    return fit._replace(natural=natural, _space=fit._space._replace(features=phi))
 
 
 @jax.jit

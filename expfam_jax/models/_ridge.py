@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.linalg
 from jax import Array
 
 from expfam_jax._core.arrays import as_float, as_numbers, require, require_finite, require_weights
@@ -216,6 +215,8 @@ def _lost(residual: Any, b: Any, xp: Any) -> Any:
 
 
 def _by_cholesky(system: System, b: np.ndarray) -> tuple[np.ndarray, str]:
+    import scipy.linalg  # late, since it is slow to import
+
     gram, alpha = host_gram(system.kernel, system.x), np.asarray(system.alpha)
     scale, z, trouble = np.asarray(system.scale)[:, None], np.zeros_like(b), ""
 

@@ -143,3 +143,14 @@ def test_nearly_singular_draws_stay_in_the_support():
 def test_bad_input_is_refused_by_name(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_kl_of_many_large_covariances_does_not_deadlock():
+    """jaxlib's batched factorisations, several at once, wait for each other's threads."""
+    roots = np.random.default_rng(0).normal(size=(2, 30_000, 6, 12)).astype(np.float32)
+    ours, theirs = roots @ roots.mT
+    p, q = (families.MultivariateNormal(np.zeros(6, np.float32), a) for a in (ours, theirs))
+    ratio = np.linalg.solve(theirs.astype(float), ours)
+    expected = (np.trace(ratio, axis1=1, axis2=2) - 6 - np.linalg.slogdet(ratio)[1]) / 2
+    for _ in range(4):
+        np.testing.assert_allclose(families.kl(p, q), expected, rtol=1e-3)

@@ -15,8 +15,8 @@ from expfam_jax.families._batching import Shape, batch_of, broadcast_batches, sp
 from expfam_jax.families._conjugacy.data import as_rows, cast, require_held, require_summary
 from expfam_jax.families._conjugacy.pairs import PAIRS, Pair, family_under
 from expfam_jax.families._distribution import Distribution, require_member
-from expfam_jax.families._family import Family, _require_supported
-from expfam_jax.families._fitting import Summary, shares
+from expfam_jax.families._family import Family
+from expfam_jax.families._fitting import Summary, require_supported, shares
 from expfam_jax.families._parameters import as_parameters
 
 Step = Callable[[Pair, Distribution, Array, Any, Array], tuple[Any, Array]]
@@ -174,7 +174,7 @@ class Conjugate(Pytree):
             self._require_shapes(points, points[1:], "the points of `x`")
             self._check_cast(x, dtype)
             result, held, supported = _from_rows(step, self, rows, weights)
-            _require_supported(rows, supported)
+            require_supported(rows, supported)
         require_held(held, dtype)
         return result
 

@@ -17,8 +17,8 @@ from expfam_jax.families._bregman import bregman
 from expfam_jax.families._conjugacy.data import as_rows, cast, require_held, require_summary
 from expfam_jax.families._conjugacy.ratios import log_growth
 from expfam_jax.families._distribution import Distribution
-from expfam_jax.families._family import Family, _natural_parameters, _require_supported
-from expfam_jax.families._fitting import Summary
+from expfam_jax.families._family import Family, _natural_parameters, as_family
+from expfam_jax.families._fitting import Summary, require_supported
 from expfam_jax.families._inverse import require_solved
 from expfam_jax.families._kl import same_arrays
 from expfam_jax.families._parameters import POSITIVE, REAL, as_parameters
@@ -52,7 +52,7 @@ class ConjugatePrior(Pytree):
     count: Array
 
     def __init__(self, family: Family | type[Distribution], *, mean: Any, count: Any) -> None:
-        family = _as_family(family)
+        family = as_family("family", family)
         if family._size == 1 and as_numbers("mean", mean).ndim == 0:
             mean = [mean]
         family._as_vectors("mean", mean)
@@ -128,26 +128,10 @@ class ConjugatePrior(Pytree):
             dtype = self._dtype(x, weights)
             rows, weights = as_rows(self.family, x, weights, dtype)
             summary, supported = _fitting.summarize(self.family, rows, weights, dtype)
-            _require_supported(rows, supported)
+            require_supported(rows, supported)
             summary = summary._replace(family=self.family)
         self._require_batches(x=summary._usable.shape)
         return summary, dtype
-
-
-def _as_family(family: Any) -> Family:
-    if isinstance(family, Family):
-        return family
-    if not (isinstance(family, type) and issubclass(family, Distribution)):
-        raise TypeError(f"`family` must be a Family or a class of the catalogue, not {family!r}.")
-    if not family._known and not family._event_ndim:
-        try:
-            return family._sized_family()
-        except TypeError:
-            pass
-    raise TypeError(
-        f"`family` is {family.__name__}, which has a size or a known parameter. Pass the family of "
-        f"any such member: {family.__name__}(...).family."
-    )
 
 
 def _require_same(same: Array) -> None:
