@@ -1,0 +1,127 @@
+"""A fitted mixture, as a density and as a clustering."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from expfam_jax._core.arrays import require
+from expfam_jax._core.errors import Status
+from expfam_jax._core.pytree import Pytree, static
+from expfam_jax._special.logistic import log_or_minus_inf
+from expfam_jax.families import Categorical, Distribution
+from expfam_jax.families._batching import Shape, trailing
+from expfam_jax.families._parameters import as_count, require_key
+from expfam_jax.models._mixture_passes import in_blocks
+
+
+class MixtureFit(Pytree):
+    """The density Σₖ weights[k] · components[k](x). Its methods take any batch axes before a row.
+
+    Attributes:
+        components: A member whose first batch axis runs over the components: the heaviest first,
+            or in the order of `init`.
+        weights: Their shares, which sum to one.
+        log_likelihood: The sum over the training rows of their weight times log p.
+        history: That at the start and after each step, with `max_steps` + 1 entries. Those after
+            `steps` repeat the last.
+        bic: −2 `log_likelihood` + the number of parameters times the log of the total weight.
+        steps: The EM steps taken.
+        collapsed: Which components have collapsed or hold no row.
+        status: `Status.OK`; `MAX_STEPS`; `INFEASIBLE` if a component has collapsed; `STALLED` if
+            rounding spoiled a step; or, under a transform, `INVALID_INPUT`.
+    """
+
+    components: Distribution
+    weights: Array
+    log_likelihood: Array
+    history: Array
+    bic: Array
+    steps: Array
+    collapsed: Array
+    status: Array
+    _row_shape: Shape = static()
+
+    @property
+    def ok(self) -> Array:
+        """Whether EM converged, with no component collapsed."""
+        return self.status == Status.OK
+
+    def log_prob(self, x: Any) -> Array:
+        """The log density or mass: −inf outside the support."""
+        return jax.nn.logsumexp(self._joint(x), axis=-1)
+
+    def responsibilities(self, x: Any) -> Array:
+        """Each component's chance of having drawn x, of shape (..., components).
+
+        Where x has no density: ValueError, or NaN under a transform.
+        """
+        return jax.nn.softmax(self._possible(x), axis=-1)
+
+    def predict(self, x: Any) -> Array:
+        """The likeliest component. Where x has no density: ValueError, or −1 under a transform."""
+        joint = self._possible(x)
+        return jnp.where(joint.max(axis=-1) > -jnp.inf, joint.argmax(axis=-1), -1)
+
+    def sample(self, key: Array, shape: int | Shape = ()) -> Array:
+        """Draws, shaped `shape` + the shape of a row."""
+        self._require_one()
+        require_key(key)
+        sizes = shape if isinstance(shape, tuple | list) else (shape,)
+        counts = tuple(as_count("shape", size, 0) for size in sizes)
+        return _sample(self.components, self.weights, key, counts)
+
+    def _joint(self, x: Any) -> Array:
+        self._require_one()
+        dtype, row = self.components._dtype(x), self._row_shape
+        points = self.components._own_family()._as_points(x, dtype)
+        batch = points.shape[: max(points.ndim - len(row), 0)]
+        if points.shape != batch + row:
+            raise ValueError(
+                f"`x` must end in axes {row}, as the training rows do, but has shape {points.shape}."
+            )
+        return _joint(self.components, self.weights, points.reshape(-1, *row)).reshape(*batch, -1)
+
+    def _possible(self, x: Any) -> Array:
+        joint = self._joint(x)
+        possible = joint.max(axis=-1) != -np.inf
+        require("x", possible, "be possible under some component", cure="Drop such rows.")
+        return joint
+
+    def _require_one(self) -> None:
+        if self.weights.ndim != 1:
+            raise ValueError("This is a batch of fits. Call its methods inside `jax.vmap`.")
+
+
+def _component(components: Distribution, index: Array) -> Distribution:
+    return components._map(lambda leaf: leaf[index])
+
+
+@jax.jit
+def _joint(components: Distribution, weights: Array, x: Array) -> Array:
+    def block(x: Array) -> Array:
+        scores = jax.vmap(lambda k: _component(components, k).log_prob(x))(jnp.arange(len(weights)))
+        return scores.reshape(len(weights), len(x), -1).sum(axis=-1).T
+
+    blocks = in_blocks(x, len(weights), math.prod(x.shape[1:]), x[0])
+    scores = jax.lax.map(block, blocks).reshape(-1, len(weights))[: len(x)]
+    return scores + log_or_minus_inf(weights)
+
+
+@jax.jit(static_argnums=3)
+def _sample(components: Distribution, weights: Array, key: Array, shape: Shape) -> Array:
+    """A component at a time, since a member for each draw could be far larger than the draws."""
+    label_key, key = jax.random.split(key)
+    labels = Categorical(probs=jnp.append(weights, 0)).sample(label_key, shape)
+
+    def draw(k: Array) -> Array:
+        return _component(components, k).sample(jax.random.fold_in(key, k), shape)
+
+    def add(k: Array, x: Array) -> Array:
+        # The first fills every place, so that a failed fit gives its NaN.
+        return jnp.where(trailing((labels == k) | (k == 0), x.ndim), draw(k), x)
+
+    return jax.lax.fori_loop(0, len(weights), add, jnp.zeros_like(jax.eval_shape(draw, 0)))

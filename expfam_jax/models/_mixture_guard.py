@@ -1,0 +1,76 @@
+"""A mixture's M step, and what it does where a component's likelihood has no maximum.
+
+That happens when its mean statistic μ is on the boundary, and there are two cases. The likelihood
+may be bounded, as for a Poisson component of zeros: then the nearest member that exists is as good
+as a maximum. Or it may grow without limit, as for a normal on one point: that is a collapse, and
+the component stays as it was. Neither lowers the likelihood.
+
+A tells them apart. Move μ a share s of the way to the mean of all the data. As s goes to zero,
+KL(μₛ ‖ μ₂ₛ) vanishes like s in the first case, and tends to a constant in the second.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from expfam_jax._core.errors import Status
+from expfam_jax.families import Distribution, Family, Product
+from expfam_jax.families._batching import trailing
+from expfam_jax.families._fitting import Summary, _solve
+from expfam_jax.families._product import _parts_of
+from expfam_jax.models._mixture_passes import attached, merged
+
+# Between the ratios of successive divergences: ½ if the likelihood is bounded, and 1 if not.
+_BOUNDED = 0.75
+# EM is slow to leave a boundary, so a start keeps this far from it.
+_START_SHARE = 1 / 16
+
+
+def maximize(
+    family: Family, summary: Summary, pooled: Summary, old: Distribution, starting: Array
+) -> tuple[Distribution, Array]:
+    """One component's next member, and whether it has collapsed or is empty."""
+    if isinstance(old, Product):
+        steps = [
+            maximize(part, _part(summary, i), _part(pooled, i), old.members[i], starting)
+            for i, part in enumerate(_parts_of(family))
+        ]
+        members, collapsed = zip(*steps, strict=True)
+        return old._replace(members=members), jnp.any(jnp.stack(collapsed))
+
+    def towards_pooled(share: Array) -> tuple[Distribution, Array]:
+        blend = merged(family, _counted(summary, 1 - share), _counted(pooled, share))
+        member, status = _solve(blend._replace(family=family))
+        return member, status == Status.OK
+
+    dtype = summary.count.dtype
+    eps = float(jnp.finfo(dtype).eps)
+    s = eps ** (1 / 3)
+    shares = np.array([0, eps**2, eps**0.75, eps**0.5, s, 2 * s, 4 * s, _START_SHARE], dtype)
+    trials, solved = jax.vmap(towards_pooled)(shares)
+
+    def trial(index: int | slice) -> Distribution:
+        return attached(jax.tree.map(lambda leaf: leaf[index], trials), family)
+
+    near, far = trial(slice(4, 6))._kl(trial(slice(5, 7)))
+    held = (~solved[0] & ~(near <= _BOUNDED * far)) | (summary.count == 0)
+    # A categorical member exists on the boundary too.
+    inside = solved[0] & jnp.all(jnp.isfinite(trial(0)._natural()), axis=-1) & (summary.count > 0)
+    choice = jnp.where(starting, jnp.where(inside, 0, len(shares) - 1), jnp.argmax(solved, axis=0))
+    held = jnp.where(starting, ~inside & ~solved[-1], held)
+
+    def pick(tried: Array, before: Array) -> Array:
+        after = jnp.take_along_axis(tried, trailing(choice[None], tried.ndim), axis=0)[0]
+        return jnp.where(trailing(held, before.ndim), before, after)
+
+    return jax.tree.map(pick, trials, old), jnp.any(held)
+
+
+def _counted(summary: Summary, count: Array) -> Summary:
+    return summary._replace(_count=(count, jnp.zeros_like(count)))
+
+
+def _part(summary: Summary, index: int) -> Summary:
+    blocks, variety = summary._blocks[index]
+    return summary._replace(_blocks=blocks, _variety=variety)

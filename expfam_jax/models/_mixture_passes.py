@@ -1,0 +1,205 @@
+"""A mixture's passes over the data, a block of rows at a time: the E step and its statistics.
+
+Members here have the components along their first axis, and are `detached` from their family.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from expfam_jax._core.arrays import HIGHEST
+from expfam_jax._core.fusion import stored
+from expfam_jax._core.namespace import dot
+from expfam_jax._core.sums import weighted_sum
+from expfam_jax._special.differences import exact_difference
+from expfam_jax._special.elementary import log
+from expfam_jax._special.gamma import HALF_LOG_TWO_PI
+from expfam_jax._special.matrices import diagonal, invert_lower, outer, symmetric
+from expfam_jax.families import Bernoulli, Distribution, Family, MultivariateNormal, Product
+from expfam_jax.families._batching import batch_of, trailing
+from expfam_jax.families._catalogue.scatter import Scatter
+from expfam_jax.families._fitting import Summary, _merge, summarize
+from expfam_jax.families._moments import Mean, Variety
+from expfam_jax.families._product import _parts_of
+
+# A block's entries over all components: in cache on a CPU, and enough to fill an accelerator.
+_ENTRIES = {"cpu": 2**16}
+_ACCELERATOR_ENTRIES = 2**24
+_MIN_ROWS, _MAX_ROWS = 128, 2**16
+
+
+class Rows(NamedTuple):
+    """Points and weights, with axes (blocks, rows of a block, ...). Padding has no weight."""
+
+    x: Array
+    weights: Array
+
+
+def in_blocks(array: Array, components: int, width: int, filler: Array) -> Array:
+    """Split the first axis into equal blocks, for rows that take `width` numbers a component."""
+    entries = _ENTRIES.get(jax.default_backend(), _ACCELERATOR_ENTRIES)
+    most = min(max(entries // (components * width), _MIN_ROWS), _MAX_ROWS)
+    blocks = -(-len(array) // most)
+    size = 64 * -(-len(array) // (64 * blocks))
+    padding = jnp.broadcast_to(filler, (blocks * size - len(array), *array.shape[1:]))
+    return jnp.concatenate([array, padding]).reshape(blocks, size, *array.shape[1:])
+
+
+def as_rows(x: Array, weights: Array, components: int) -> Rows:
+    # A row without weight may be so far out that its score is not finite.
+    filler, width = x[jnp.argmax(weights)], math.prod(x.shape[1:])
+    x = jnp.where(trailing(weights > 0, x.ndim), x, filler)
+    nothing = jnp.zeros((), weights.dtype)
+    return Rows(
+        in_blocks(x, components, width, filler), in_blocks(weights, components, width, nothing)
+    )
+
+
+def detached(member: Distribution) -> Distribution:
+    """Without any user's family, so that every leaf has the batch axes."""
+    if isinstance(member, Product):
+        return member._replace(members=tuple(map(detached, member.members)))
+    return member._attach(None)
+
+
+def attached(member: Distribution, family: Family) -> Distribution:
+    if isinstance(member, Product):
+        return member._replace(members=tuple(map(attached, member.members, _parts_of(family))))
+    return member._attach(family)
+
+
+def merged(family: Family, a: Summary, b: Summary) -> Summary:
+    return _merge(a._replace(family=family), b._replace(family=family))[0]
+
+
+def pool(family: Family, rows: Rows) -> Summary:
+    """The summary of all rows."""
+    summary, _ = gather(family, rows, lambda x, weights: (weights[None], None))
+    return jax.tree.map(lambda leaf: leaf[0], summary)
+
+
+def expect(
+    family: Family, rows: Rows, member: Distribution, shares: Array
+) -> tuple[Summary, Array]:
+    """Each component's summary, and the weighted means of the rows' log p and of its size."""
+    score, log_shares = _scorer(family, member), jnp.log(shares)[:, None]
+
+    def weigh(x: Array, weights: Array) -> tuple[Array, Array]:
+        scores = stored(score(x) + log_shares)
+        top = stored(jnp.max(scores, axis=0))
+        odds = jnp.exp(scores - top)
+        # What cannot change a row's sum is zero, so that a collapse is exact before it overflows.
+        odds = stored(jnp.where(odds < jnp.finfo(odds.dtype).eps / 2, 0, odds))
+        total = stored(jnp.sum(odds, axis=0))
+        terms = stored(weights * (top + log(total)))
+        return stored(odds * (weights / total)), jnp.stack([terms.sum(), abs(terms).sum()])
+
+    summary, sums = gather(family, rows, weigh)
+    return summary, sums.sum(axis=0) / rows.weights.sum()
+
+
+def gather(
+    family: Family, blocks: Any, weigh: Callable[..., tuple[Array, Any]]
+) -> tuple[Summary, Any]:
+    """Merge the summaries of blocks (x, ...), whose weights for each component `weigh` gives."""
+
+    @jax.jit  # traced once, for its shape and for the loop
+    def one(block: Any) -> tuple[Summary, Any]:
+        block = stored(block)
+        weights, extra = weigh(*block)
+        return _summaries(family, block[0], weights), extra
+
+    def add(a: Summary, b: Summary) -> Summary:
+        return jax.tree.map(lambda u, v: jnp.where(a.count == 0, u, v), b, merged(family, a, b))
+
+    def step(total: Summary, block: Any) -> tuple[Summary, Any]:
+        summary, extra = one(block)
+        return jax.vmap(add)(total, summary), extra
+
+    first = jax.tree.map(lambda leaf: leaf[0], blocks)
+    if len(blocks[0]) == 1:
+        summary, extra = one(first)
+        return summary, jax.tree.map(lambda leaf: leaf[None], extra)
+    return jax.lax.scan(step, jax.tree.map(jnp.zeros_like, jax.eval_shape(one, first)[0]), blocks)
+
+
+def _scorer(family: Family, member: Distribution) -> Callable[[Array], Array]:
+    """A function from a block to log p of shape (components, rows)."""
+    if isinstance(member, MultivariateNormal) and member.loc.ndim == 2:
+        return _normal_scorer(member)
+    if isinstance(member, Bernoulli):
+        ones, zeros = (chance.reshape(len(chance), -1) for chance in member._log_chances())
+        return lambda x: (
+            dot(ones, x.reshape(len(x), -1).T) + dot(zeros, 1 - x.reshape(len(x), -1).T)
+        )
+
+    def one(member: Distribution, x: Array) -> Array:
+        supported = jnp.ones(batch_of(x, family._event_ndim(x.shape[1:])), bool)
+        return attached(member, family)._log_prob(x, supported).reshape(len(x), -1).sum(axis=1)
+
+    return lambda x: jax.vmap(one, (0, None))(member, x)
+
+
+def _normal_scorer(member: MultivariateNormal) -> Callable[[Array], Array]:
+    """About each component's own mean, since ηᵀφ cancels wherever one is narrow or far out."""
+    scale = member._scale()
+    whitener = invert_lower(scale.lower())
+    constant = 0.5 * scale.log_det() + scale.size * HALF_LOG_TWO_PI
+
+    def score(x: Array) -> Array:
+        z = dot(whitener, stored(x.T) - member.loc[..., None])
+        # Written out, a short sum vectorises along the rows.
+        squares = sum(jnp.unstack(z * z, axis=1)) if scale.size <= 32 else jnp.sum(z * z, axis=1)
+        return -0.5 * squares - constant[:, None]
+
+    return score
+
+
+def _summaries(family: Family, x: Array, weights: Array) -> Summary:
+    """One summary for each row of `weights`; by matrix products where the family allows."""
+    dtype, count = weights.dtype, weights.sum(axis=1)
+    batch = batch_of(x[0], family._event_ndim(x.shape[1:]))
+
+    def of_row(point: Array) -> Any:
+        return family._member._summarize(
+            family._spread(batch, dtype), point[None], jnp.ones(1, dtype)
+        )
+
+    shares = weights / jnp.where(count > 0, count, 1)[:, None]
+    blocks: tuple[Any, ...]
+    if family._member is MultivariateNormal and not batch:
+        blocks = (_scatter(stored(x.T), shares),)
+    elif all(type(block) is Mean for block in jax.eval_shape(of_row, x[0])):
+        sums = jax.vmap(weighted_sum, (0, None))
+        means = (sums(shares, block.value) for block in jax.vmap(of_row)(x))
+        blocks = tuple(Mean(mean, jnp.zeros_like(mean)) for mean in means)
+    else:
+        return jax.vmap(lambda w: summarize(family, x, w, dtype)[0])(weights)
+    # These blocks tell by themselves whether they lie on the boundary.
+    yes = jnp.ones((len(weights), *batch), bool)
+    return Summary._unchecked(
+        family=None,
+        _blocks=blocks,
+        _count=(count, jnp.zeros_like(count)),
+        _variety=Variety(jnp.zeros((len(weights), *x.shape[1:]), dtype), yes),
+        _usable=yes,
+    )
+
+
+def _scatter(columns: Array, shares: Array) -> Scatter:
+    """`Scatter.of` for each row of `shares`, with the points along the last axis."""
+    rough = dot(shares, columns.T)
+    centred = columns - rough[..., None]
+    weighted = centred * shares[:, None]
+    shift = weighted.sum(axis=-1)
+    second = symmetric(jnp.einsum("kib,kjb->kij", weighted, centred, precision=HIGHEST))
+    value = second - outer(shift, shift)
+    # Equal values must have a spread of exactly zero.
+    differs = diagonal(value) > 256 * jnp.finfo(value.dtype).eps * diagonal(second)
+    high, low = exact_difference(rough, -shift)
+    mean = Mean(high, jnp.where(differs, low, 0))
+    return Scatter(mean, jnp.where(differs[..., None] & differs[:, None], value, 0))

@@ -1,0 +1,88 @@
+"""A mixture's start: k-means on standardised statistics of a sample of the rows."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from expfam_jax import families
+from expfam_jax._core.namespace import dot
+from expfam_jax.families import Family, Summary
+from expfam_jax.families._moments import Deviation
+from expfam_jax.models._mixture_passes import Rows, gather
+
+_SAMPLE, _SAMPLE_PER_COMPONENT = 4096, 64
+_CANDIDATES = 4
+_LLOYD_STEPS = 10
+# Their squares would make the start depend on the origin.
+_BY_POINT = (
+    families.Normal,
+    families.MultivariateNormal,
+    families.MultivariateNormalDiag,
+    families.MultivariateNormalIsotropic,
+)
+
+
+def start(family: Family, rows: Rows, components: int, key: Array, by_rank: Array) -> Summary:
+    """The summaries of clusters. Ranks suit skewed statistics, whose small values run together."""
+    x, weights = rows.x.reshape(-1, *rows.x.shape[2:]), rows.weights.reshape(-1)
+    size, dtype = rows.x.shape[1], weights.dtype
+    wanted = size * -(-max(_SAMPLE, _SAMPLE_PER_COMPONENT * components) // size)
+    sample_key, key = jax.random.split(key)
+    if wanted < len(x):
+        x, weights = x[_draw(sample_key, weights, wanted)], jnp.ones(wanted, dtype)
+    features = x
+    if family._member not in _BY_POINT:
+        features = family._over(lambda f, x: f._phi(x, dtype), (x, family._event_ndim(x.shape[1:])))
+    features = features.reshape(len(x), -1)
+    features = jnp.where(by_rank, jax.vmap(_ranks, (1, None), 1)(features, weights), features)
+    spread = Deviation.of(weights / weights.sum(), features)
+    features = spread.mean.offset(features) / jnp.where(spread.scale > 0, spread.scale, 1)
+    labels = _k_means(features, weights, components, key)
+
+    def weigh(x: Array, weights: Array, labels: Array) -> tuple[Array, None]:
+        return _memberships(labels, weights, components), None
+
+    blocks = tuple(a.reshape(-1, size, *a.shape[1:]) for a in (x, weights, labels))
+    return gather(family, blocks, weigh)[0]
+
+
+def _draw(key: Array, weights: Array, count: int) -> Array:
+    return jax.random.choice(key, len(weights), (count,), p=weights)
+
+
+def _ranks(column: Array, weights: Array) -> Array:
+    """The weight of the rows with smaller values."""
+    ordered, weights = jax.lax.sort((column, weights), num_keys=1)
+    return (jnp.cumsum(weights) - weights)[jnp.searchsorted(ordered, column)]
+
+
+def _memberships(labels: Array, weights: Array, components: int) -> Array:
+    return jnp.where(labels == jnp.arange(components)[:, None], weights, 0)
+
+
+def _k_means(points: Array, weights: Array, components: int, key: Array) -> Array:
+    """Greedy k-means++, then a few of Lloyd's steps."""
+
+    def distances(centres: Array) -> Array:
+        return jax.lax.map(lambda centre: jnp.sum((points - centre) ** 2, axis=1), centres)
+
+    def seed(nearest: Array, key: Array) -> tuple[Array, Array]:
+        first = jnp.isinf(nearest[0])
+        candidates = points[_draw(key, weights * jnp.where(first, 1, nearest), _CANDIDATES)]
+        after = jnp.minimum(nearest, distances(candidates))
+        best = jnp.where(first, 0, jnp.argmin(dot(after, weights)))
+        return after[best], candidates[best]
+
+    def lloyd(_: int, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        labels = jnp.argmin(distances(state[0]), axis=0).astype(jnp.int32)
+        members = _memberships(labels, weights, components)
+        mass = members.sum(axis=1, keepdims=True)
+        means = dot(members, points) / jnp.where(mass > 0, mass, 1)
+        return jnp.where(mass > 0, means, state[0]), labels
+
+    _, centres = jax.lax.scan(
+        seed, jnp.full_like(weights, jnp.inf), jax.random.split(key, components)
+    )
+    return jax.lax.fori_loop(0, _LLOYD_STEPS, lloyd, (centres, jnp.zeros(len(points), jnp.int32)))[
+        1
+    ]
