@@ -199,8 +199,8 @@ def _report(fit: MixtureFit) -> None:
         Status.INFEASIBLE: (
             f"Components {np.flatnonzero(fit.collapsed).tolist()} of the mixture collapsed, onto "
             "too few distinct rows or none, and were held at their last values. The likelihood "
-            "and BIC mean little. Fit fewer components, raise `restarts`, or look for outliers "
-            "and repeated rows."
+            "and BIC mean little. Fit fewer components, raise `restarts`, or look for outliers, "
+            "repeated rows and collinear columns."
         ),
         Status.STALLED: (
             f"The mixture stopped after {steps:,} steps, short of convergence, as rounding made "

@@ -8,7 +8,9 @@ from jax import Array
 
 from expfam_jax._core.errors import Status
 from expfam_jax._core.lanes import in_groups
+from expfam_jax._special.matrices import identity
 from expfam_jax.families import Distribution, Family, Summary
+from expfam_jax.families._catalogue.scatter import Scatter
 from expfam_jax.families._fitting import _solve
 from expfam_jax.models._mixture_guard import maximize
 from expfam_jax.models._mixture_passes import Rows, as_rows, detached, expect, pool
@@ -19,7 +21,7 @@ _ROUNDINGS = 128
 
 
 class Problem(NamedTuple):
-    """The data, and the one member that fits them all."""
+    """The data, and one member that covers them all, as the guard's point of reference."""
 
     rows: Rows
     pooled: Summary
@@ -45,7 +47,7 @@ def prepare(family: Family, x: Array, weights: Array, components: int) -> tuple[
     ndim = family._event_ndim(x.shape[1:])
     supported = family._over(lambda f, x: f._in_support(x, weights.dtype), (x, ndim))
     rows = as_rows(x, weights / weights.max(), components)
-    pooled = pool(family, rows)
+    pooled = jax.tree.map(_widened, pool(family, rows), is_leaf=lambda b: isinstance(b, Scatter))
     member, status = _solve(pooled._replace(family=family))
     usable = supported.all() & jnp.all((weights >= 0) & (weights < jnp.inf)) & (weights.max() > 0)
     status = jnp.where(usable, status, Status.INVALID_INPUT)
@@ -143,6 +145,13 @@ def _iterate(
         history=jnp.where(jnp.arange(max_steps + 1) <= run.steps, run.history, run.value),
         status=jnp.where(run.collapsed.any(), Status.INFEASIBLE, run.status).astype(jnp.int32),
     )
+
+
+def _widened(block: Any) -> Any:
+    """Distant clusters lie on a line within rounding, though each has a covariance of its own."""
+    if not isinstance(block, Scatter):
+        return block
+    return block._replace(value=block.value * (1 + identity(block.value) / 8))
 
 
 def _either(condition: Array, if_true: Any, if_false: Any) -> Any:

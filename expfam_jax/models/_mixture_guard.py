@@ -3,7 +3,7 @@
 That happens when its mean statistic μ is on the boundary, and there are two cases. The likelihood
 may be bounded, as for a Poisson component of zeros: then the nearest member that exists is as good
 as a maximum. Or it may grow without limit, as for a normal on one point: that is a collapse, and
-the component stays as it was. Neither lowers the likelihood.
+the component stays as it was. Neither lowers the likelihood by more than the family can resolve.
 
 A tells them apart. Move μ a share s of the way to the mean of all the data. As s goes to zero,
 KL(μₛ ‖ μ₂ₛ) vanishes like s in the first case, and tends to a constant in the second.

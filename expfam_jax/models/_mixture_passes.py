@@ -27,7 +27,7 @@ from expfam_jax.families._moments import Mean, Variety
 from expfam_jax.families._product import _parts_of
 
 # A block's entries over all components: in cache on a CPU, and enough to fill an accelerator.
-_ENTRIES = {"cpu": 2**16}
+_ENTRIES = {"cpu": 2**17}
 _ACCELERATOR_ENTRIES = 2**24
 _MIN_ROWS, _MAX_ROWS = 128, 2**16
 

@@ -6,6 +6,7 @@ from jax import Array
 
 from expfam_jax import families
 from expfam_jax._core.namespace import dot
+from expfam_jax._special import samplers
 from expfam_jax.families import Family, Summary
 from expfam_jax.families._moments import Deviation
 from expfam_jax.models._mixture_passes import Rows, gather
@@ -13,6 +14,8 @@ from expfam_jax.models._mixture_passes import Rows, gather
 _SAMPLE, _SAMPLE_PER_COMPONENT = 4096, 64
 _CANDIDATES = 4
 _LLOYD_STEPS = 10
+# A sample with no more entries over all components is one block, which compiles faster.
+_ONE_BLOCK = 2**21
 # Their squares would make the start depend on the origin.
 _BY_POINT = (
     families.Normal,
@@ -29,7 +32,8 @@ def start(family: Family, rows: Rows, components: int, key: Array, by_rank: Arra
     wanted = size * -(-max(_SAMPLE, _SAMPLE_PER_COMPONENT * components) // size)
     sample_key, key = jax.random.split(key)
     if wanted < len(x):
-        x, weights = x[_draw(sample_key, weights, wanted)], jnp.ones(wanted, dtype)
+        drawn = jax.random.choice(sample_key, len(x), (wanted,), p=weights)
+        x, weights = x[drawn], jnp.ones(wanted, dtype)
     features = x
     if family._member not in _BY_POINT:
         features = family._over(lambda f, x: f._phi(x, dtype), (x, family._event_ndim(x.shape[1:])))
@@ -42,18 +46,15 @@ def start(family: Family, rows: Rows, components: int, key: Array, by_rank: Arra
     def weigh(x: Array, weights: Array, labels: Array) -> tuple[Array, None]:
         return _memberships(labels, weights, components), None
 
+    size = len(x) if x.size * components <= _ONE_BLOCK else size
     blocks = tuple(a.reshape(-1, size, *a.shape[1:]) for a in (x, weights, labels))
     return gather(family, blocks, weigh)[0]
 
 
-def _draw(key: Array, weights: Array, count: int) -> Array:
-    return jax.random.choice(key, len(weights), (count,), p=weights)
-
-
 def _ranks(column: Array, weights: Array) -> Array:
-    """The weight of the rows with smaller values."""
-    ordered, weights = jax.lax.sort((column, weights), num_keys=1)
-    return (jnp.cumsum(weights) - weights)[jnp.searchsorted(ordered, column)]
+    """The number of rows with weight that have smaller values."""
+    ordered = jnp.sort(jnp.where(weights > 0, column, jnp.inf), stable=False)
+    return jnp.searchsorted(ordered, column).astype(weights.dtype)
 
 
 def _memberships(labels: Array, weights: Array, components: int) -> Array:
@@ -68,7 +69,8 @@ def _k_means(points: Array, weights: Array, components: int, key: Array) -> Arra
 
     def seed(nearest: Array, key: Array) -> tuple[Array, Array]:
         first = jnp.isinf(nearest[0])
-        candidates = points[_draw(key, weights * jnp.where(first, 1, nearest), _CANDIDATES)]
+        waits = samplers.exponential(key, (_CANDIDATES, len(points)), weights.dtype)
+        candidates = points[jnp.argmax(weights * jnp.where(first, 1, nearest) / waits, axis=1)]
         after = jnp.minimum(nearest, distances(candidates))
         best = jnp.where(first, 0, jnp.argmin(dot(after, weights)))
         return after[best], candidates[best]
