@@ -103,7 +103,7 @@ def _iterate(
     tolerance: Array,
     max_steps: int,
 ) -> Run:
-    """Step 0 is the start: `member` with `shares` if there are any, or else the fit to `summary`."""
+    """Step 0 is the start: `member` if it comes with `shares`, or else the fit to `summary`."""
     dtype, components = tolerance.dtype, len(summary.count)
 
     def step(state: tuple[Run, Summary]) -> tuple[Run, Summary]:

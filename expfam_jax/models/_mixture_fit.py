@@ -81,7 +81,7 @@ class MixtureFit(Pytree):
         batch = points.shape[: max(points.ndim - len(row), 0)]
         if points.shape != batch + row:
             raise ValueError(
-                f"`x` must end in axes {row}, as the training rows do, but has shape {points.shape}."
+                f"`x` must end in axes {row}, as in training, but has shape {points.shape}."
             )
         return _joint(self.components, self.weights, points.reshape(-1, *row)).reshape(*batch, -1)
 
