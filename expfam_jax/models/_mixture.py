@@ -153,7 +153,8 @@ def _as_start(
         )
     same = same_arrays(theirs, family) & jnp.all(theirs._knows_as(family))
     require("init", same, "be from a family with the same known parameters and arrays")
-    if jax.tree.structure(detached(member)) != jax.tree.structure(problem.member):
+    form: Any = jax.tree.structure(problem.member)
+    if form != jax.tree.structure(detached(member)):
         member = family._member._from_natural(family._spread(batch, dtype), member.natural)
     inside = member._valid()
     require("init", inside, "have finite natural parameters", cure="Move it off the boundary.")

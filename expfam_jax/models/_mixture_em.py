@@ -71,7 +71,8 @@ def best_run(
         return jax.tree.map(lambda a: jnp.broadcast_to(a, (components, *a.shape)), tree)
 
     def given(family: Family, problem: Problem, tolerance: Array, origin: Any) -> Run:
-        return _iterate(family, problem, copies(problem.pooled), *origin, tolerance, max_steps)
+        unused, (member, shares) = copies(problem.pooled), origin
+        return _iterate(family, problem, unused, member, shares, tolerance, max_steps)
 
     def seeded(family: Family, problem: Problem, tolerance: Array, key: Array, lane: Array) -> Run:
         clusters = start(family, problem.rows, components, key, lane % 2 == 1)

@@ -48,7 +48,7 @@ def maximize(
     eps = float(jnp.finfo(dtype).eps)
     s = eps ** (1 / 3)
     shares = np.array([0, eps**2, eps**0.75, eps**0.5, s, 2 * s, 4 * s, _START_SHARE], dtype)
-    trials, solved = jax.vmap(towards_pooled)(shares)
+    trials, solved = jax.vmap(towards_pooled)(jnp.asarray(shares))
 
     def trial(index: int | slice) -> Distribution:
         return attached(jax.tree.map(lambda leaf: leaf[index], trials), family)
