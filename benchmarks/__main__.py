@@ -18,6 +18,7 @@ SUITES = [
     "kernel_matrices",
     "kernel_models",
     "glm",
+    "mixtures",
 ]
 
 

@@ -2,7 +2,8 @@
 
 from expfam_jax.models._glm.fit import DesignWarning, glm
 from expfam_jax.models._glm.result import GLMFit
-from expfam_jax.models._kernel_family import KernelFamilyFit, kernel_family
+from expfam_jax.models._kernel_family.fit import KernelFamilyFit, kernel_family
+from expfam_jax.models._mixture.fit import MixtureFit, mixture
 from expfam_jax.models._pca import PCAFit, kernel_pca
 from expfam_jax.models._perceptron import PerceptronFit, perceptron
 from expfam_jax.models._permutation import PermutationTest, hsic, mmd
@@ -13,6 +14,7 @@ __all__: list[str] = [
     "DesignWarning",
     "GLMFit",
     "KernelFamilyFit",
+    "MixtureFit",
     "PCAFit",
     "PerceptronFit",
     "PermutationTest",
@@ -23,6 +25,7 @@ __all__: list[str] = [
     "kernel_family",
     "kernel_pca",
     "kernel_ridge",
+    "mixture",
     "mmd",
     "perceptron",
     "svm",

@@ -21,8 +21,8 @@ from expfam_jax.families._parameters import as_count, require_key
 from expfam_jax.kernels._gram import prepare
 from expfam_jax.kernels._kernel import Domain, Kernel
 from expfam_jax.kernels._nystrom import Nystrom, nystrom
-from expfam_jax.models._kernel_member import family_of
-from expfam_jax.models._kernel_nodes import SETS, Space, sobol
+from expfam_jax.models._kernel_family.member import family_of
+from expfam_jax.models._kernel_family.nodes import SETS, Space, sobol
 
 # `log_prob` maps this many points at a time, so that its memory does not grow with them.
 _BLOCK = 8192

@@ -13,7 +13,7 @@ from expfam_jax._core.namespace import dot
 from expfam_jax.families import Family
 from expfam_jax.families._batching import Shape
 from expfam_jax.families._natural_member import NaturalMember
-from expfam_jax.models._kernel_nodes import Rule, Space
+from expfam_jax.models._kernel_family.nodes import Rule, Space
 
 
 def family_of(space: Space, cube: Array, key: Array, tolerance: Array) -> Family:

@@ -1,0 +1,1 @@
+"""The exponential family whose statistic is a kernel's feature map."""

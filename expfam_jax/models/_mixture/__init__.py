@@ -1,0 +1,1 @@
+"""Mixtures of any family, by EM on sufficient statistics."""
