@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
@@ -23,6 +23,7 @@ _SINGLE_BLOCK_ENTRIES = 1_000_000
 _MAX_THREADS = 8
 
 _lock, _limit, _holders = threading.Lock(), ExitStack(), 0
+_own = threading.local()
 
 
 def reduce_blocks(fn: Callable[[slice], T], merge: Callable[[T, T], T], rows: int, width: int) -> T:
@@ -82,6 +83,25 @@ def own_threads(rows: int, width: int) -> Iterator[None]:
             _holders -= 1
             if not _holders:
                 _limit.close()
+
+
+def aligned(shape: tuple[int, ...]) -> np.ndarray:
+    """An empty float64 array that JAX reads without a copy."""
+    spare = np.empty(math.prod(shape) + 8)
+    return spare[-spare.ctypes.data % 64 // 8 :][: math.prod(shape)].reshape(shape)
+
+
+def scratch(like: np.ndarray) -> np.ndarray:
+    """A matrix of this shape and order, valid until this thread asks for the next.
+
+    Fresh memory for each block would cost more in page faults than the work on it.
+    """
+    if like.size > 2 * _SINGLE_BLOCK_ENTRIES:
+        return np.empty_like(like, np.float64)
+    if len(getattr(_own, "buffer", ())) < max(like.size, 1):
+        _own.buffer = np.empty(max(like.size, 1))
+    order: Any = "F" if like.strides[0] < like.strides[1] else "C"
+    return _own.buffer[: like.size].reshape(like.shape, order=order)
 
 
 def _blocks(rows: int, width: int) -> list[slice]:

@@ -6,6 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
+from expfam_jax._core.blocks import scratch
 from expfam_jax._core.namespace import Array, dot, namespace
 from expfam_jax._core.sums import weighted_sum
 
@@ -14,7 +15,10 @@ Index = slice | np.ndarray
 
 def sum_rows(weights: Array, values: Array) -> Array:
     """Σᵢ weights[i]·values[i]."""
-    return weights @ values if namespace(weights) is np else weighted_sum(weights, values)
+    if namespace(weights) is not np:
+        return weighted_sum(weights, values)
+    # For a short result `@` keeps the interpreter's lock, but `dot` copies what is not contiguous.
+    return np.dot(weights, values) if values.flags.forc else weights @ values
 
 
 class Features(Protocol):
@@ -78,7 +82,11 @@ class Dense:
     def gram(self, weights: Array) -> Array:
         if namespace(weights) is np and np.all(weights == weights[0]):
             return weights[0] * (self.values.T @ self.values)
-        root = self.values * namespace(weights).sqrt(weights)[:, None]
+        roots = namespace(weights).sqrt(weights)[:, None]
+        if namespace(weights) is np:
+            root = np.multiply(self.values, roots, out=scratch(self.values))
+        else:
+            root = self.values * roots
         return dot(root.T, root)  # NumPy sees the symmetry, and does half the work
 
     def project(self, centre: Array, basis: Array) -> Array:

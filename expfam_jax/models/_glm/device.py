@@ -1,6 +1,6 @@
 """Fitting on a device: traceable, differentiable, and with sharded rows left where they are."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from expfam_jax.models._glm import terms
 from expfam_jax.models._glm.objective import (
     Design,
     Objective,
+    bordered,
     conclude,
     culprits,
     judge,
@@ -32,18 +33,33 @@ stop = jax.lax.stop_gradient
 
 
 class Whole(NamedTuple):
-    response: Response
     x: Array
     cases: terms.Cases
 
-    def total(self, fn: Any, coefficients: Array | None) -> Any:
-        return fn(self.response, self.cases, self.x, coefficients)
+    def predictor(self, coefficients: Array) -> Array:
+        return dot(self.x, coefficients[1:]) + coefficients[0]
+
+    def products(self, slopes: Array) -> Array:
+        return jax.vmap(weighted_sum, (1, None), 1)(slopes, self.x)
+
+    def moments(self, weights: Array) -> Array:
+        def one(w: Array) -> Array:
+            return bordered(w.sum(), weighted_sum(w, self.x), dot(self.x.T * w, self.x))
+
+        return jax.lax.map(one, weights)
 
 
 @jax.jit(static_argnames="intercept")
-def fit(rows: Whole, alpha: Array, intercept: bool, tolerance: Array, max_steps: Array) -> Any:
+def fit(
+    response: Response,
+    rows: Whole,
+    alpha: Array,
+    intercept: bool,
+    tolerance: Array,
+    max_steps: Array,
+) -> dict[str, Array]:
     """`rows.cases.shares` holds the weights as given, or None."""
-    response, x, cases = rows
+    x, cases = rows
     weights = jnp.ones_like(x, shape=len(x)) if cases.shares is None else cases.shares
     count = weights.sum()
     cases = cases._replace(shares=weights / count)
@@ -54,10 +70,10 @@ def fit(rows: Whole, alpha: Array, intercept: bool, tolerance: Array, max_steps:
 
     scale = scale_of(stop(response), survey)
     block, design = _whitened(x, cases.shares, intercept, jnp.sqrt(stop(alpha)) * scale.softness)
-    objective = Objective.of(Whole(response, block, cases), design, scale, response, alpha)
+    objective = Objective.of(Whole(block, cases), design, scale, response, alpha)
     fixed = stop(objective)
     start = _start(fixed, survey.offset, stop(cases.offset))
-    stopping = fixed.stopping(response, tolerance, jnp.where(valid, max_steps, 1))
+    stopping = fixed.stopping(tolerance, jnp.where(valid, max_steps, 1))
     optimizer = newton(reuse=reuse_for(len(x), start.size))
     result = minimize(
         with_gradient(fixed.value_and_grad), start, stopping, optimizer, fixed.hessian
@@ -66,7 +82,7 @@ def fit(rows: Whole, alpha: Array, intercept: bool, tolerance: Array, max_steps:
     best = implicit_root(lambda x: objective.value_and_grad(x)[1], result.x)
     hessian = objective.hessian(best)
     verdict = judge(fixed, start, result.x, stop(hessian), result.status)
-    return conclude(objective, response, best, hessian, verdict.flat, count) | {
+    return conclude(objective, best, hessian, verdict.flat, count) | {
         "status": jnp.where(valid, verdict.status, Status.INVALID_INPUT).astype(jnp.int32),
         "steps": result.steps,
         "separating": culprits(fixed, verdict.runaway),

@@ -141,16 +141,17 @@ def _on_host(
     cases, rows = jax.tree.map(np.asarray, cases), x.values.shape[0]
     count = np.float64(rows if cases.shares is None else cases.shares.sum(dtype=np.float64))
     shares = np.full(rows, 1 / rows) if cases.shares is None else cases.shares / count
-    blocks = host.Blocks(response, x.features, cases._replace(shares=shares))
-    try:
-        return host.fit(blocks, count, float(alpha), *options)
-    except host.Unsupported:
-        _require_support(response, host.take(blocks.cases, slice(None)))
-        raise
-    except _passes.NotFinite:
-        if x.table is None:
-            require_finite("x", x.values)
-        raise _no_start() from None
+    cases = cases._replace(shares=shares)
+    with host_float64():
+        try:
+            return host.fit(response, x.features, cases, count, float(alpha), *options)
+        except host.Unsupported:
+            _require_support(response, jax.tree.map(lambda leaf: leaf.astype(float), cases))
+            raise
+        except _passes.NotFinite:
+            if x.table is None:
+                require_finite("x", x.values)
+            raise _no_start() from None
 
 
 def _on_device(
@@ -162,8 +163,9 @@ def _on_device(
     rest = cases._replace(y=None)
     cases = jax.tree.map(lambda a: as_float("offset", a, dtype, advice=None), rest)._replace(y=y)
     alpha, tolerance = jnp.asarray(alpha, dtype), jnp.asarray(tolerance, dtype)
-    whole = device.Whole(response, values, cases)
-    figures = device.fit(whole, alpha, intercept, tolerance, np.int32(max_steps))
+    figures = device.fit(
+        response, device.Whole(values, cases), alpha, intercept, tolerance, np.int32(max_steps)
+    )
     if not is_traced(figures["status"]):
         if figures["status"] == Status.INVALID_INPUT:
             require_finite("x", values)

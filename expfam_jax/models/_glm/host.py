@@ -1,13 +1,14 @@
 """Fitting from data on the host: in float64, a block at a time, and with no copy of the columns."""
 
-from typing import Any, NamedTuple
+import operator
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
 
-from expfam_jax._core.blocks import own_threads, reduce_blocks
+from expfam_jax._core.blocks import aligned, own_threads, reduce_blocks
 from expfam_jax._core.errors import Status
-from expfam_jax._core.namespace import host_float64
 from expfam_jax.maxent import _passes
 from expfam_jax.maxent._features import Features, Projected
 from expfam_jax.maxent._host_whiten import whiten
@@ -16,6 +17,7 @@ from expfam_jax.models._glm.objective import (
     Design,
     Objective,
     Scale,
+    bordered,
     conclude,
     culprits,
     judge,
@@ -23,61 +25,126 @@ from expfam_jax.models._glm.objective import (
     scale_of,
 )
 from expfam_jax.models._glm.response import Response
-from expfam_jax.optimize._loop import Stopping, minimize_on_host
+from expfam_jax.optimize._loop import Minimum, Stopping, minimize_on_host
 
 # Sums of raw squares lose the square of this factor, which standard errors can still spare.
 _GAIN = 300.0
+# For many rows, a Hessian is kept while no row's curvature has moved by more than this share. It is
+# first taken at this whitened gradient, from where one Newton step ends the fit.
+_DRIFT, _NEAR = 1e-4, 4e-6
 
 
 class Unsupported(Exception):
     """Some response cannot occur. The first pass shows that, so none is spent on checking."""
 
 
-class Blocks(NamedTuple):
-    response: Response
-    features: Features
-    cases: terms.Cases
+class Blocks:
+    """The products with the columns run in NumPy's blocks, and the family's terms in JAX.
 
-    def total(self, fn: Any, coefficients: np.ndarray | None) -> Any:
-        def one(rows: slice) -> Any:
-            x = None if coefficients is None else self.features.take(rows).values  # type: ignore[attr-defined]
-            return fn(self.response, take(self.cases, rows), x, coefficients)
+    One compiled call for all rows costs a quarter of one for each block.
+    """
 
-        def add(a: Any, b: Any) -> Any:
-            return jax.tree.map(np.add, a, b)
+    def __init__(self, features: Features, cases: terms.Cases, *, exact: bool = True) -> None:
+        self.features, self.cases, self._exact = features, cases, exact
+        self._eta, self._at = np.empty(0), np.empty(0)
+        self._last = np.empty(0), np.empty(0)
 
-        return reduce_blocks(one, add, self.features.shape[0], self.features.width)
+    def predictor(self, coefficients: np.ndarray) -> np.ndarray:
+        def fill(rows: slice, block: Any) -> None:
+            np.add(block.matvec(coefficients[1:]), coefficients[0], out=self._eta[rows])
+
+        if not self._eta.size:
+            self._eta = aligned((_padded(self.features.shape[0]), coefficients.shape[1]))
+        if not np.array_equal(coefficients, self._at):
+            self._reduce(fill, lambda *_: None)
+            self._eta[self.features.shape[0] :], self._at = self._eta[0], coefficients
+        return self._eta
+
+    def products(self, slopes: np.ndarray) -> np.ndarray:
+        return self._reduce(lambda rows, block: block.rmatvec(slopes[rows].T), operator.add).T
+
+    def moments(self, weights: np.ndarray) -> np.ndarray:
+        def one(rows: slice, block: Any) -> np.ndarray:
+            def second(w: np.ndarray) -> np.ndarray:  # a single curvature is never negative
+                return block.gram(w) if len(weights) == 1 else (block.values.T * w) @ block.values
+
+            each = np.ascontiguousarray(weights[:, rows])
+            return np.stack([bordered(w.sum(), block.rmatvec(w), second(w)) for w in each])
+
+        before, answer = self._last
+        if self._exact or not before.size or not np.allclose(weights, before, _DRIFT, 0):
+            self._last = weights, (answer := self._reduce(one, operator.add))
+        return answer
+
+    def _reduce(self, fn: Callable[[slice, Any], Any], merge: Callable[[Any, Any], Any]) -> Any:
+        features = self.features
+        return reduce_blocks(
+            lambda rows: fn(rows, features.take(rows)), merge, features.shape[0], features.width
+        )
 
 
-def take(cases: terms.Cases, rows: Any) -> terms.Cases:
-    return jax.tree.map(lambda leaf: np.asarray(leaf[rows], np.float64), cases)
+def place(cases: terms.Cases) -> terms.Cases:
+    """In float64 and in JAX's memory, padded without weight so that few lengths compile."""
+
+    def pad(leaf: np.ndarray) -> np.ndarray:
+        out = aligned((_padded(len(leaf)), *leaf.shape[1:]))
+        out[: len(leaf)], out[len(leaf) :] = leaf, 0 if leaf is cases.shares else leaf[0]
+        return out
+
+    return jax.device_put(jax.tree.map(pad, cases))
+
+
+def _padded(rows: int) -> int:
+    """A power of two, or for many rows a multiple of an eighth of one."""
+    power = max(1024, 1 << (rows - 1).bit_length())
+    return power if rows <= 2**16 else rows + -rows % (power // 8)
 
 
 def fit(
-    rows: Blocks, count: float, alpha: float, intercept: bool, tolerance: float, max_steps: int
+    response: Response,
+    features: Features,
+    cases: terms.Cases,
+    count: float,
+    alpha: float,
+    intercept: bool,
+    tolerance: float,
+    max_steps: int,
 ) -> dict[str, Any]:
-    with np.errstate(all="ignore"), own_threads(rows.features.shape[0], rows.features.width):
-        response = rows.response
-        survey = rows.total(lambda response, cases, *_: terms.survey(response, cases), None)
+    """To be called under `host_float64`."""
+    with np.errstate(all="ignore"), own_threads(features.shape[0], features.width):
+        placed = place(cases)
+        survey = terms.survey(response, placed)
         if survey.unsupported:
             raise Unsupported
-        with host_float64():
-            scale = Scale(*map(np.asarray, scale_of(response, survey)))
-        rows, design = _whitened(rows, intercept, np.sqrt(alpha) * scale.softness)
+        scale = Scale(*map(np.asarray, scale_of(response, survey)))
+        softness = np.sqrt(alpha) * scale.softness
+        features, design = _whitened(features, cases.shares, intercept, softness)
+        drawn = _passes.sample(features, cases.shares, least=100, most=1000)
+        rows = Blocks(features, placed, exact=drawn is None)
         objective = Objective.of(rows, design, scale, response, alpha)
-        stopping = objective.stopping(response, tolerance, max_steps)
-        start, result = _minimize(objective, rows, survey.offset, stopping)
+
+        offsets = [survey.offset]
+        if cases.offset is not None:  # one of these keeps η in a domain with one end
+            offsets += [cases.offset.min(axis=0), cases.offset.max(axis=0)]
+        starts, sample = objective.starts(np.array(offsets)), None
+        if drawn is not None:
+            some = jax.tree.map(lambda leaf: leaf[drawn[0].index], cases)._replace(shares=drawn[1])
+            sample = objective._replace(rows=Blocks(drawn[0].take(slice(None)), place(some)))
+        result = _minimize(objective, sample, starts, objective.stopping(tolerance, max_steps))
+
         hessian = objective.hessian(result.x)
-        verdict = judge(objective, start, result.x, hessian, result.status)
+        verdict = judge(objective, starts[0], result.x, hessian, result.status)
         ending = {"status": verdict.status, "steps": np.asarray(result.steps)}
         if verdict.status not in (Status.OK, Status.INFEASIBLE):
             return ending
-        figures = conclude(objective, response, result.x, hessian, verdict.flat, count)
+        figures = conclude(objective, result.x, hessian, verdict.flat, count)
         return figures | ending | {"separating": culprits(objective, verdict.runaway)}
 
 
-def _whitened(rows: Blocks, intercept: bool, softness: float) -> tuple[Blocks, Design]:
-    features, shares, columns = rows.features, rows.cases.shares, rows.features.shape[1]
+def _whitened(
+    features: Features, shares: np.ndarray, intercept: bool, softness: float
+) -> tuple[Features, Design]:
+    columns = features.shape[1]
     frame = whiten(
         features, shares, np.ones(columns, bool),
         softness=np.full(columns, softness), quick=False, about_mean=intercept,
@@ -85,42 +152,38 @@ def _whitened(rows: Blocks, intercept: bool, softness: float) -> tuple[Blocks, D
     frame, centre = least_norm(frame), frame.mean * intercept
     inner, rank = (centre, frame.basis), frame.basis.shape[1]
     if frame.delicate or frame.gain > _GAIN:
-        rows = rows._replace(features=_passes.kept(Projected(features, *inner)))
+        features = _passes.kept(Projected(features, *inner))
         inner = np.zeros(rank), np.eye(rank)
-    return rows, Design.of(frame, centre, frame.mean, inner, intercept)
+    return features, Design.of(frame, centre, frame.mean, inner, intercept)
 
 
 def _minimize(
-    objective: Objective, rows: Blocks, offset: np.ndarray, stopping: Stopping
-) -> tuple[np.ndarray, Any]:
-    """Return the plain start and the minimum. A sample of many rows gives a better start, and the
-    Hessian for as long as BFGS keeps it good."""
-    offsets = [offset]
-    if rows.cases.offset is not None:  # one of these keeps η in a domain with one end
-        offsets += [rows.cases.offset.min(axis=0), rows.cases.offset.max(axis=0)]
-    starts = objective.starts(np.array(offsets))
-    evaluate, hessians = _Remembering(objective), []
-    candidates = list(starts)
-    drawn = _passes.sample(rows.features, rows.cases.shares, least=100, most=600)
-    if drawn is not None:
-        cases = take(rows.cases, drawn[0].index)._replace(shares=drawn[1])
-        small = objective._replace(rows=Blocks(rows.response, _passes.kept(drawn[0]), cases))
-        rough = Stopping(tolerance=3e-3, max_steps=12)
-        guess = minimize_on_host(small.value_and_grad, starts[0], rough, small.hessian, reuse=0.5)
+    objective: Objective, sample: Objective | None, starts: np.ndarray, stopping: Stopping
+) -> Minimum:
+    """A sample of many rows gives a better start, and a Hessian for all but the last step."""
+    evaluate, candidates, hessians = _Remembering(objective), list(starts), []
+    if sample is not None:
+        plain, rough = sample.value_and_grad(starts[0]), Stopping(tolerance=3e-3, max_steps=12)
+        guess = minimize_on_host(sample.value_and_grad, starts[0], rough, sample.hessian, reuse=0.5)
         # Rows that the sample missed can make its answer worse than none.
-        if guess.status == Status.OK and _is_near(
-            evaluate(guess.x), small.value_and_grad(starts[0])
-        ):
-            candidates, hessians = [guess.x], [small.hessian(guess.x)]
-    first = next((x for x in candidates if np.isfinite(evaluate(x)[0])), None)
-    if first is None or not np.isfinite(evaluate(first)[1]).all():
+        if guess.status == Status.OK and _is_near(evaluate(guess.x), plain):
+            candidates, hessians = [guess.x], [sample.hessian(guess.x)]
+    x = next((x for x in candidates if np.isfinite(evaluate(x)[0])), None)
+    if x is None or not np.isfinite(evaluate(x)[1]).all():
         raise _passes.NotFinite
+    if sample is None:
+        return minimize_on_host(evaluate, x, stopping, objective.hessian)
 
     def hessian(x: np.ndarray) -> np.ndarray:
         return hessians.pop() if hessians else objective.hessian(x)
 
-    reuse = 0.0 if drawn is None else 0.3
-    return starts[0], minimize_on_host(evaluate, first, stopping, hessian, reuse=reuse)
+    near = stopping._replace(tolerance=max(_NEAR, stopping.tolerance))
+    first = minimize_on_host(evaluate, x, near, hessian, reuse=0.3)
+    if first.status == Status.MAX_STEPS:
+        return first
+    rest = stopping._replace(max_steps=stopping.max_steps - first.steps)
+    last = minimize_on_host(evaluate, first.x, rest, objective.hessian, reuse=0.3)
+    return last._replace(steps=first.steps + last.steps)
 
 
 def _is_near(whole: tuple[float, np.ndarray], plain: tuple[float, np.ndarray]) -> bool:

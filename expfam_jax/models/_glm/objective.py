@@ -4,6 +4,7 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from expfam_jax._core.errors import Status
 from expfam_jax._core.namespace import Array, branch, dot, namespace
@@ -19,8 +20,21 @@ _PROBE = 4.0
 class Rows(Protocol):
     """The data, wherever they lie."""
 
-    def total(self, fn: Any, coefficients: Array) -> Any:
-        """The sum over all blocks of `fn(response, cases, x, coefficients)`."""
+    @property
+    def cases(self) -> terms.Cases: ...
+
+    def predictor(self, coefficients: Array) -> Array:
+        """[1, x]·coefficients."""
+
+    def products(self, slopes: Array) -> Array:
+        """xᵀ·slopes."""
+
+    def moments(self, weights: Array) -> Array:
+        """[1, x]ᵀ diag(w) [1, x] for each row w of `weights`."""
+
+
+def bordered(mass: Array, first: Array, second: Array) -> Array:
+    return namespace(second).block([[mass.reshape(1, 1), first[None]], [first[:, None], second]])
 
 
 class Scale(NamedTuple):
@@ -102,6 +116,7 @@ class Objective(NamedTuple):
     """The unknown is Θ, flattened, with η = zΘSᵀ + offset."""
 
     rows: Rows
+    response: Response
     design: Design
     scale: Scale
     penalty: Array
@@ -115,24 +130,30 @@ class Objective(NamedTuple):
         metric = dot(s.T, dot(response.ridge_metric().astype(s.dtype), s)) / scale.spread
         ridge = xp.kron(dot(alpha * slopes.T, slopes), metric)
         idle = xp.repeat(xp.all(design.given == 0, axis=0), len(s))
-        return cls(rows, design, scale, ridge + xp.diag(idle.astype(s.dtype)))
+        return cls(rows, response, design, scale, ridge + xp.diag(idle.astype(s.dtype)))
 
     def coefficients(self, x: Array, transform: Array) -> Array:
         s = self.scale.whitener
         return dot(transform, dot(x.reshape(-1, len(s)), s.T))
 
-    def total(self, fn: Any, x: Array) -> Any:
-        return self.rows.total(fn, self.coefficients(x, self.design.summed))
+    def over_rows(self, kernel: Any, x: Array) -> Any:
+        eta = self.rows.predictor(self.coefficients(x, self.design.summed))
+        return jax.tree.map(namespace(x).asarray, kernel(self.response, self.rows.cases, eta))
 
     def value_and_grad(self, x: Array) -> tuple[Array, Array]:
-        loss, sums = self.total(terms.gradient, x)
+        loss, total, slopes = self.over_rows(terms.slopes, x)
+        sums = namespace(x).concatenate([total[None], self.rows.products(slopes)])
         grad = dot(self.design.summed.T, dot(sums, self.scale.whitener)).reshape(-1)
         pull, spread = dot(self.penalty, x), self.scale.spread
         return loss / spread + dot(x, pull) / 2, grad / spread + pull
 
     def hessian(self, x: Array) -> Array:
         t, s = self.design.summed, self.scale.whitener / self.scale.spread**0.5
-        blocks = dot(t.T, dot(self.total(terms.hessian, x), t)).transpose(2, 3, 0, 1)
+        (a, b), place = np.triu_indices(len(s)), np.zeros(s.shape, np.int32)
+        place[a, b] = place[b, a] = range(len(a))
+        curvatures = self.over_rows(terms.curvatures, x)
+        pairs = curvatures[:, a, b].T if len(s) > 1 else curvatures.reshape(1, -1)
+        blocks = dot(t.T, dot(self.rows.moments(pairs), t))[place].transpose(2, 3, 0, 1)
         blocks = dot(s.T, dot(blocks, s)).transpose(0, 2, 1, 3)
         return blocks.reshape(x.size, x.size) + self.penalty
 
@@ -142,11 +163,11 @@ class Objective(NamedTuple):
         theta = xp.linalg.solve(self.scale.whitener, (self.scale.eta - offsets).T).T
         return (self.design.constant[:, None] * theta[:, None, :]).reshape(len(offsets), -1)
 
-    def stopping(self, response: Response, tolerance: Array, max_steps: Array) -> Stopping:
+    def stopping(self, tolerance: Array, max_steps: Array) -> Stopping:
         xp = namespace(self.penalty)
         noise = xp.tile(self.scale.noise, len(self.design.constant))
         # Without a dispersion, the likelihood itself says what is small.
-        unit = 1 if response.dispersed else xp.sqrt(self.scale.spread)
+        unit = 1 if self.response.dispersed else xp.sqrt(self.scale.spread)
         return Stopping(tolerance=tolerance / unit, gradient_noise=noise, max_steps=max_steps)
 
 
@@ -189,19 +210,17 @@ def judge(objective: Objective, start: Array, x: Array, hessian: Array, status: 
 
 
 def conclude(
-    objective: Objective, response: Response, x: Array, hessian: Array, flat: Array, count: Array
+    objective: Objective, x: Array, hessian: Array, flat: Array, count: Array
 ) -> dict[str, Array]:
     """The fit's figures in the caller's units. `count` is the total weight."""
     xp, design, scale = namespace(x), objective.design, objective.scale
     inverse = xp.linalg.inv(hessian + flat)
     parameters = x.size - xp.sum(inverse * objective.penalty)
-    deviance, pearson, likelihood = objective.total(terms.misfit, x)
+    deviance, pearson, likelihood = objective.over_rows(terms.misfit, x)
     freedom, dispersion = count - parameters, xp.ones((), x.dtype)
-    if response.dispersed:
+    if objective.response.dispersed:
         dispersion = pearson * count / xp.where(freedom > 1e-6 * count, freedom, xp.nan)
-        peak = objective.rows.total(
-            lambda response, cases, *_: terms.dispersed_likelihood(response, cases, deviance), None
-        )
+        peak = xp.asarray(terms.peak(objective.response, objective.rows.cases, deviance))
         likelihood = xp.where(deviance > 0, peak - 0.5, xp.inf)
 
     # Relative to the columns' sizes, so that no square of a size is formed.

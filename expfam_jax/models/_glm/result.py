@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from expfam_jax._core.arrays import as_float, float_dtype, is_traced, require, require_finite
-from expfam_jax._core.blocks import reduce_blocks
 from expfam_jax._core.errors import Status
 from expfam_jax._core.namespace import Array, host_float64
 from expfam_jax._core.pytree import Pytree, static
@@ -15,7 +14,7 @@ from expfam_jax.families import Distribution
 from expfam_jax.families._batching import spoil_unless
 from expfam_jax.families._parameters import as_parameters
 from expfam_jax.maxent._report import BalanceTable
-from expfam_jax.models._glm import host, inputs, terms
+from expfam_jax.models._glm import device, host, inputs, terms
 from expfam_jax.models._glm.response import Response
 
 _OUTSIDE = "give an η in the family's domain"
@@ -82,15 +81,11 @@ class GLMFit(Pytree):
             mean, inside = terms.means(*self._on_device(predictors, response, cases))
             require("x", inside, _OUTSIDE, cure=_OUTSIDE_CURE)
             return spoil_unless(inside, mean)
-        features, stacked = predictors.features, np.asarray(self._stacked(np), np.float64)
-        cases = cases._replace(shares=np.zeros(features.shape[0]))
-
-        def block(rows: slice) -> list[Any]:
-            eta = terms.predictor(features.take(rows).values, stacked)  # type: ignore[attr-defined]
-            return [terms.means(response, host.take(cases, rows), eta)]
-
-        blocks = reduce_blocks(block, list.__add__, features.shape[0], features.width)
-        mean, inside = map(np.concatenate, zip(*blocks, strict=True))
+        rows = predictors.values.shape[0]
+        with host_float64():
+            blocks = host.Blocks(predictors.features, host.place(cases))
+            eta = blocks.predictor(np.asarray(self._stacked(np), np.float64))
+            mean, inside = (np.array(a)[:rows] for a in terms.means(response, blocks.cases, eta))
         require("x", inside, _OUTSIDE, cure=_OUTSIDE_CURE)
         return mean
 
@@ -180,9 +175,10 @@ class GLMFit(Pytree):
         dtype = float_dtype(predictors.array, self.coefficients)
         if isinstance(predictors.values, jax.Array) or is_traced(self):
             x = as_float("x", predictors.array, dtype)
-            eta = terms.predictor(x, self._stacked(jnp).astype(dtype))
+            eta = device.Whole(x, cases).predictor(self._stacked(jnp).astype(dtype))
         else:  # the product may cancel, so it is cast only afterwards
-            eta = jnp.asarray(terms.predictor(predictors.array, self._stacked(np)), dtype)
+            exact = host.Blocks(predictors.features, cases).predictor(self._stacked(np))
+            eta = jnp.asarray(exact[: predictors.values.shape[0]], dtype)
         shared, cases = jax.tree.map(
             lambda a: jnp.asarray(a, dtype), (response.family._known, cases)
         )

@@ -1,19 +1,14 @@
-"""Weighted sums over one block of rows, the same for NumPy's blocks and for a whole JAX array."""
+"""A response's terms for all rows at once, compiled."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+from jax import Array
 
-from expfam_jax._core.namespace import Array, dot, host_float64, namespace
-from expfam_jax._core.sums import weighted_sum
 from expfam_jax.families._batching import trailing
-from expfam_jax.maxent._features import Dense
 from expfam_jax.models._glm.response import Response
-
-_LEAST_ROWS = 1024
 
 
 class Cases(NamedTuple):
@@ -38,65 +33,6 @@ class Survey(NamedTuple):
     known: dict[str, Array]
 
 
-def survey(response: Response, cases: Cases) -> Survey:
-    return _run(_survey, response, cases)
-
-
-def gradient(
-    response: Response, cases: Cases, x: Array, coefficients: Array
-) -> tuple[Array, Array]:
-    """The loss and its gradient in `coefficients`, whose first row is the intercept."""
-    loss, total, slopes = _run(_slopes, response, cases, predictor(x, coefficients))
-    if namespace(x) is np:
-        products = slopes[: len(x)].T @ x
-    else:
-        products = jax.vmap(weighted_sum, (1, None))(slopes, x)
-    return loss, namespace(x).concatenate([total[None], products.T])
-
-
-def hessian(response: Response, cases: Cases, x: Array, coefficients: Array) -> Array:
-    """Of shape (k, k, 1 + columns, 1 + columns)."""
-    xp, k = namespace(x), coefficients.shape[1]
-    curvature = _run(_curvatures, response, cases, predictor(x, coefficients))[: len(x)]
-
-    def moments(weights: Array) -> Array:
-        halved = k == 1 and xp is np  # only then are the weights never negative
-        second = Dense(x).gram(weights) if halved else dot(x.T * weights, x)
-        first = Dense(x).rmatvec(weights)[None]
-        return xp.block([[weights.sum().reshape(1, 1), first], [first.T, second]])
-
-    rows, columns = np.triu_indices(k)
-    pairs = curvature[:, rows, columns].T
-    upper = np.stack(list(map(moments, pairs))) if xp is np else jax.lax.map(moments, pairs)
-    place = np.zeros((k, k), np.int32)
-    place[rows, columns] = place[columns, rows] = range(len(rows))
-    return upper[place]
-
-
-def misfit(response: Response, cases: Cases, x: Array, coefficients: Array) -> Array:
-    """The deviance, Pearson's statistic, and the log-likelihood less any part in the dispersion."""
-    return _run(_misfit, response, cases, predictor(x, coefficients))
-
-
-def dispersed_likelihood(response: Response, cases: Cases, dispersion: Array) -> Array:
-    """The log-likelihood if each row's mean were its y."""
-    return _run(_peak, response, cases, shared=(dispersion,))
-
-
-def unsupported(response: Response, cases: Cases) -> Array:
-    return _run(_unsupported, response, cases)[: len(cases.y)]
-
-
-def means(response: Response, cases: Cases, eta: Array) -> tuple[Array, Array]:
-    """Each row's prediction, and whether its η lies in the domain."""
-    mean, inside = _run(_means, response, cases, eta)
-    return mean[: len(eta)], inside[: len(eta)]
-
-
-def predictor(x: Array, coefficients: Array) -> Array:
-    return dot(x, coefficients[1:]) + coefficients[0]
-
-
 def over_rows(fn: Callable[..., Any], response: Response, cases: Cases, eta: Any = None) -> Any:
     """Map `fn(response, eta, y)`, with the offset added and the row's known parameters set."""
     if eta is not None and cases.offset is not None:
@@ -104,23 +40,6 @@ def over_rows(fn: Callable[..., Any], response: Response, cases: Cases, eta: Any
     return jax.vmap(lambda known, *row: fn(response.knowing(known), *row))(
         cases.known, eta, cases.y
     )
-
-
-def _run(
-    kernel: Callable[..., Any], response: Response, *rows: Any, shared: tuple[Any, ...] = ()
-) -> Any:
-    """Host blocks are padded to a power of two, so that a new row count seldom compiles."""
-    count = len(rows[0].shares)
-    if namespace(rows[0].shares) is not np:
-        return kernel(response, *rows, *shared)
-    size = max(_LEAST_ROWS, 1 << (count - 1).bit_length())
-    if size > count:
-        index = np.minimum(np.arange(size), count - 1)
-        cases, *rest = jax.tree.map(lambda leaf: leaf[index], rows)
-        cases.shares[count:] = 0
-        rows = cases, *rest
-    with host_float64():
-        return jax.tree.map(np.asarray, kernel(response, *rows, *shared))
 
 
 def _weighted(shares: Array, values: Array) -> Array:
@@ -134,40 +53,44 @@ def _total(shares: Array, values: Any) -> Any:
 
 
 @jax.jit
-def _unsupported(response: Response, cases: Cases) -> Array:
+def unsupported(response: Response, cases: Cases) -> Array:
     return ~over_rows(lambda r, _, y: r.family._in_support(y, cases.shares.dtype), response, cases)
 
 
 @jax.jit
-def _survey(response: Response, cases: Cases) -> Survey:
+def survey(response: Response, cases: Cases) -> Survey:
     phi = over_rows(lambda r, _, y: r.core._phi(y, cases.shares.dtype), response, cases)
     offset = jnp.zeros_like(phi) if cases.offset is None else cases.offset
     values = phi, phi[:, :, None] * phi[:, None, :], offset, cases.known
-    return Survey(jnp.any(_unsupported(response, cases)), *_total(cases.shares, values))
+    return Survey(jnp.any(unsupported(response, cases)), *_total(cases.shares, values))
 
 
 @jax.jit
-def _slopes(response: Response, cases: Cases, eta: Array) -> tuple[Array, Array, Array]:
+def slopes(response: Response, cases: Cases, eta: Array) -> tuple[Array, Array, Array]:
+    """The mean loss, its slope in the intercept, and each row's part in that slope."""
+
     def one(response: Response, eta: Array, y: Array) -> tuple[Array, Array]:
         loss = response.loss(eta, y)
         if "domain" in response.core._functions:  # otherwise the loss itself shows it
             loss = jnp.where(response.core._in_domain(eta), loss, jnp.inf)
         return loss, response.slope(eta, y)
 
-    loss, slopes = over_rows(one, response, cases, eta)
-    slopes = _weighted(cases.shares, slopes)
+    loss, each = over_rows(one, response, cases, eta)
+    each = _weighted(cases.shares, each)
     loss = _total(cases.shares, loss)
-    return jnp.where(jnp.isfinite(loss), loss, jnp.inf), slopes.sum(axis=0), slopes
+    return jnp.where(jnp.isfinite(loss), loss, jnp.inf), each.sum(axis=0), each
 
 
 @jax.jit
-def _curvatures(response: Response, cases: Cases, eta: Array) -> Array:
-    curvatures = over_rows(lambda r, eta, _: r.curvature(eta), response, cases, eta)
-    return _weighted(cases.shares, jnp.maximum(curvatures, 0) if eta.shape[1] == 1 else curvatures)
+def curvatures(response: Response, cases: Cases, eta: Array) -> Array:
+    each = over_rows(lambda r, eta, _: r.curvature(eta), response, cases, eta)
+    return _weighted(cases.shares, jnp.maximum(each, 0) if eta.shape[1] == 1 else each)
 
 
 @jax.jit
-def _misfit(response: Response, cases: Cases, eta: Array) -> Array:
+def misfit(response: Response, cases: Cases, eta: Array) -> Array:
+    """The means of the deviance, of Pearson's statistic if dispersed, and else of log p(y)."""
+
     def one(response: Response, eta: Array, y: Array) -> tuple[Array, Array, Array]:
         deviance, zero = 2 * response.half_deviance(eta, y), jnp.zeros((), eta.dtype)
         if response.dispersed:
@@ -178,7 +101,9 @@ def _misfit(response: Response, cases: Cases, eta: Array) -> Array:
 
 
 @jax.jit
-def _peak(response: Response, cases: Cases, dispersion: Array) -> Array:
+def peak(response: Response, cases: Cases, dispersion: Array) -> Array:
+    """The mean of log p(y) if each row's mean were its y."""
+
     def one(response: Response, _: None, y: Array) -> Array:
         eta = response.core._call("inverse", response.core._phi(y, y.dtype))
         return response.member(eta, dispersion)._log_prob(y, jnp.array(True))
@@ -187,5 +112,6 @@ def _peak(response: Response, cases: Cases, dispersion: Array) -> Array:
 
 
 @jax.jit
-def _means(response: Response, cases: Cases, eta: Array) -> tuple[Array, Array]:
+def means(response: Response, cases: Cases, eta: Array) -> tuple[Array, Array]:
+    """Each row's prediction, and whether its η lies in the domain."""
     return over_rows(lambda r, eta, _: (r.mean(eta), r.core._in_domain(eta)), response, cases, eta)
