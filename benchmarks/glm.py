@@ -1,6 +1,8 @@
 """Logistic and Poisson regression, with all coefficients within 1e-6 of the optimum."""
 
+import contextlib
 import functools
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,7 +15,8 @@ from benchmarks.race import Race, race
 from expfam_jax import estimators
 
 ACCURACY = 1e-6
-# Each peer runs at the loosest of these tolerances that gives that accuracy.
+# Each peer runs at the loosest of these tolerances that gives that accuracy. One that misses it
+# in twice the time of an exact Newton fit is out of the running, and is tried no further.
 TOLERANCES = [1e-4, 1e-5, 1e-6, 1e-7, 1e-8, 1e-10]
 
 
@@ -58,18 +61,21 @@ def _one(family: str, columns: str, x: np.ndarray, y: np.ndarray, target: float 
         model = sm.Poisson if family == "poisson" else sm.Logit
         return model(y, with_constant, check_rank=False).fit(disp=0, tol=ACCURACY).params
 
-    optimum, with_constant = scikit_learn("newton-cholesky", 1e-13), np.insert(x, 0, 1, axis=1)
+    start, optimum = time.perf_counter(), scikit_learn("newton-cholesky", 1e-13)
+    reference, with_constant = time.perf_counter() - start, np.insert(x, 0, 1, axis=1)
 
     def judge(answer: np.ndarray, _: Any) -> tuple[float, str]:
         error = float(np.max(np.abs(answer - optimum)))
         return error, "" if error <= ACCURACY else "missed the optimum"
 
     def loosest(fit: Callable[[float], np.ndarray]) -> Callable[[], np.ndarray]:
-        try:
-            enough = next((t for t in TOLERANCES if not judge(fit(t), None)[1]), TOLERANCES[-1])
-        except ImportError:  # the race says so
-            enough = TOLERANCES[-1]
-        return functools.partial(fit, enough)
+        for tol in TOLERANCES:
+            start = time.perf_counter()
+            with contextlib.suppress(ImportError):  # the race reports that
+                if judge(fit(tol), None)[1] and time.perf_counter() - start < 2 * reference:
+                    continue
+            break
+        return functools.partial(fit, tol)
 
     return race(
         f"GLM, {family}, {len(x):,} × {x.shape[1]} {columns} columns, float64",

@@ -187,7 +187,7 @@ def _summaries(family: Family, x: Array, weights: Array) -> Summary:
         _count=(count, jnp.zeros_like(count)),
         _variety=Variety(jnp.zeros((len(weights), *x.shape[1:]), dtype), yes),
         _usable=yes,
-        _evidence=None,
+        _evidence=(),
     )
 
 
