@@ -1,7 +1,12 @@
 """Exponential families, maximum entropy and kernels in JAX."""
 
-from expfam_jax import families, kernels, maxent, models, optimize
+import importlib as _importlib
+import typing as _typing
+
 from expfam_jax._core.errors import ConvergenceError, InfeasibleError, PrecisionWarning, Status
+
+if _typing.TYPE_CHECKING:
+    from expfam_jax import families, kernels, maxent, models, optimize
 
 __all__ = [
     "ConvergenceError",
@@ -14,3 +19,14 @@ __all__ = [
     "models",
     "optimize",
 ]
+
+
+def __getattr__(name: str) -> _typing.Any:
+    """Each part is loaded when it is first used."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _importlib.import_module(f"{__name__}.{name}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

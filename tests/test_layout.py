@@ -43,6 +43,9 @@ def test_import_needs_no_extra_and_leaves_jax_alone():
 import sys, chex, jax, optax
 before = dict(jax.config.values)
 import expfam_jax
+assert "expfam_jax.families" not in sys.modules
+from expfam_jax import *
+assert not {"scipy.linalg", "scipy.special", "jax.experimental.pallas"} & set(sys.modules)
 assert {k: v for k, v in jax.config.values.items() if k in before} == before
 assert not {"pandas", "polars", "pyarrow", "matplotlib", "sklearn"} & set(sys.modules)
 assert not jax.live_arrays()

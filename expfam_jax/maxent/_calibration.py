@@ -66,11 +66,7 @@ class Calibration:
     @property
     def kl(self) -> float:
         """Σ w log(w/q), the divergence from the prior."""
-        weights, prior = self.weights, self._weighting.shares
-        positive = weights > 0
-        log_ratio = np.log(weights[positive] / prior[positive])
-        rest = prior[~positive].sum()
-        return float(_dual.divergence(weights[positive], prior[positive], log_ratio) + rest)
+        return self._weighting.divergence()
 
     @property
     def effective_sample_size(self) -> float:

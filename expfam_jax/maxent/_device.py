@@ -10,7 +10,7 @@ import optax
 from expfam_jax._core.errors import Status
 from expfam_jax._core.namespace import dot
 from expfam_jax.maxent import _fused, _whiten
-from expfam_jax.maxent._dual import RENEWALS, ROUND_STEPS, Dual, Link, Tally, floor, reuse_for
+from expfam_jax.maxent._dual import ROUND_STEPS, Dual, Link, Tally, floor, next_round, reuse_for
 from expfam_jax.maxent._features import Dense, sum_rows
 from expfam_jax.maxent._penalty import Bounds, Penalty
 from expfam_jax.optimize import newton
@@ -164,10 +164,10 @@ def run(
             dual = dual._replace(
                 penalty=jax.tree.map(lambda a, b: jnp.where(moving, a, b), following, dual.penalty)
             )
-        troubled = _whiten.distorted(result.whitener) | (status != Status.OK)
-        renewed = ~moving & troubled & (state.renewals < RENEWALS)
-        again = (moving | renewed | (status == Status.MAX_STEPS)) & (steps < max_steps)
-        again &= (status != Status.INFEASIBLE) & jnp.isfinite(weights.sum()) & (result.steps > 0)
+        renewed, again = next_round(
+            status, moving, _whiten.distorted(result.whitener), state.renewals
+        )
+        again &= (steps < max_steps) & jnp.isfinite(weights.sum()) & (result.steps > 0)
         status = jnp.where(moving, Status.MAX_STEPS, status).astype(jnp.int32)
         renewals = state.renewals + renewed
         return Progress(dual, reached, weights, status, steps, renewals, renewed, again, first)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from expfam_jax._core.errors import Status
 from expfam_jax._core.namespace import Array, dot, namespace
 from expfam_jax._core.pytree import Pytree
 from expfam_jax.maxent._penalty import Penalty
@@ -18,7 +19,7 @@ OFFSET = -1.0
 ROUND_STEPS = 80
 """After this many steps the whitening is renewed, in case it is what holds the solve back."""
 
-RENEWALS = 2
+_RENEWALS = 2
 """How many times the whitening may be renewed under the weights reached."""
 
 
@@ -138,6 +139,21 @@ class Dual(Pytree):
     def padded_basis(self) -> Array:
         """The map from the whole unknown to the multipliers."""
         return namespace(self.basis).pad(self.basis, ((0, 0), (self.link.intercepts, 0)))
+
+
+def next_round(
+    status: Array, moving: Array, distorted: Array, renewals: Array
+) -> tuple[Array, Array]:
+    """Whether to whiten anew, and whether there is a reason for another round at all.
+
+    `moving` says that an interval's multiplier is still on its way.
+    """
+    xp = namespace(moving)
+    troubled = xp.logical_or(distorted, status != Status.OK)
+    renewed = ~moving & troubled & (renewals < _RENEWALS)
+    return renewed, (moving | renewed | (status == Status.MAX_STEPS)) & (
+        status != Status.INFEASIBLE
+    )
 
 
 def reuse_for(rows: int, columns: int) -> float:

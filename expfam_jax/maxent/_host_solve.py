@@ -8,7 +8,7 @@ import numpy as np
 
 from expfam_jax._core.errors import Status
 from expfam_jax.maxent import _passes, _whiten
-from expfam_jax.maxent._dual import OFFSET, RENEWALS, ROUND_STEPS, Dual, floor, reuse_for
+from expfam_jax.maxent._dual import OFFSET, ROUND_STEPS, Dual, floor, next_round, reuse_for
 from expfam_jax.maxent._host_dual import HostDual
 from expfam_jax.maxent._host_whiten import Frame, whiten
 from expfam_jax.maxent._penalty import Penalty
@@ -16,6 +16,7 @@ from expfam_jax.maxent._problem import Fit, Problem, Settings
 from expfam_jax.optimize._loop import Stopping, minimize_on_host
 
 _LARGE = 10_000_000
+_GUESS_ENTRIES = 5_000_000
 
 
 def attempt(
@@ -98,9 +99,8 @@ class _Rounds:
             if self.dual.penalty is not None and self.status == Status.OK:
                 following, force = self.dual.penalty.advance(self.dual.multipliers)
                 moving = force > self.settings.tolerance
-            troubled = distorted or self.status != Status.OK
-            renewed = not moving and troubled and renewals < RENEWALS
-            if not (moving or renewed or self.status == Status.MAX_STEPS):
+            renewed, again = next_round(self.status, np.bool_(moving), distorted, renewals)
+            if not again:
                 return
             if self.steps >= self.settings.max_steps:
                 self.status = Status.MAX_STEPS if moving else self.status
@@ -149,13 +149,16 @@ class _Rounds:
     def _guess(self) -> np.ndarray | None:
         """Solve roughly on a sample of the rows, which saves large data their first passes."""
         problem = self.problem
-        # With many columns the sample is itself large, and costs what it saves.
-        if problem.rows * problem.features.width < _LARGE or problem.features.width > 100:
+        if problem.rows * problem.features.width < _LARGE:
             return None
-        drawn = _passes.sample(problem.features, problem.shares, least=100, most=500)
+        # A sample's own Hessians cost the square of the columns, so with many it goes without.
+        wide = problem.features.width > 100
+        drawn = _passes.sample(
+            problem.features, problem.shares, least=100, most=120 if wide else 500
+        )
         if drawn is None:
             return None
-        rows, log_prior = _passes.kept(drawn[0]), np.log(drawn[1])
+        rows, log_prior = _passes.kept(drawn[0], most=_GUESS_ENTRIES), np.log(drawn[1])
         white = problem.prior is None
         small = HostDual(
             self.dual, rows, self.centre, log_prior, None, frame=self.frame, white=white
@@ -164,7 +167,11 @@ class _Rounds:
             tolerance=0.03, floor=floor(log_prior.min(), None, None, None), max_steps=12
         )
         result = minimize_on_host(
-            small.value_and_grad, np.zeros(self.dual.size), stopping, small.hessian, reuse=0.6
+            small.value_and_grad,
+            np.zeros(self.dual.size),
+            stopping,
+            small.hessian,
+            reuse=0.95 if wide else 0.6,
         )
         return result.x if result.status == Status.OK else None
 

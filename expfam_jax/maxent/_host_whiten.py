@@ -67,7 +67,7 @@ def whiten(
         about_mean,
     )
     with np.errstate(all="ignore"):
-        drawn = _passes.sample(features, weights, least=100, most=300)
+        drawn = _passes.sample(features, weights, least=60, most=300 if k <= 100 else 60)
         if drawn is not None:  # rows of full rank prove that all the rows have it
             frame = _from_gram(drawn[0], drawn[1], columns, *extra)
             if frame is not None and not frame.null.size:

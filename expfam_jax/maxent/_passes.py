@@ -108,9 +108,9 @@ def first_not_finite(features: Features) -> tuple[int, int, float] | None:
     )
 
 
-def kept(features: Features) -> Features:
+def kept(features: Features, most: int = _KEPT_ENTRIES) -> Features:
     """Materialise derived features if they are small, to save deriving them on every pass."""
-    small = features.shape[0] * features.width <= _KEPT_ENTRIES
+    small = features.shape[0] * features.width <= most
     if small or (isinstance(features, Subset) and isinstance(features.features, Coded)):
         return features.take(slice(None))
     return features

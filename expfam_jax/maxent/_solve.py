@@ -11,20 +11,24 @@ import optax
 from expfam_jax._core.arrays import (
     as_float,
     float_dtype,
+    is_staging,
     is_traced,
 )
-from expfam_jax._core.errors import InfeasibleError, Status
+from expfam_jax._core.devices import is_on_host
+from expfam_jax._core.errors import ConvergenceError, InfeasibleError, Status
 from expfam_jax._core.lanes import in_groups
 from expfam_jax._core.sums import pad_rows
 from expfam_jax.maxent import _device, _fused, _targets, _whiten
 from expfam_jax.maxent._arrays import FLOAT64_DOOR, read_rows, require_same_order, shares_of
-from expfam_jax.maxent._dual import BoundedLink, Link
+from expfam_jax.maxent._dual import BoundedLink, Link, entropy
 from expfam_jax.maxent._failure import Naming, not_converged, require_reachable
 from expfam_jax.maxent._features import Dense, sum_rows
 from expfam_jax.maxent._penalty import Bounds
 from expfam_jax.maxent._problem import Settings
 from expfam_jax.maxent._solution import Solution, assemble
 from expfam_jax.maxent._weighting import weigh_rows
+
+_HOST_ENTRIES = 2_000_000
 
 
 def solve(
@@ -78,6 +82,11 @@ def solve(
 
     bounds = _targets.array_bounds(targets, features.shape[1], convert)
     limits = None if ratio_bounds is None else _targets.ratio_limits(ratio_bounds, convert)
+    eager = not is_traced(bounds, prior, limits, tolerance, max_steps) and is_on_host(features)
+    if eager and optimizer is None and features.size >= _HOST_ENTRIES and not is_staging():
+        solution = _by_blocks(features, bounds, prior, limits, settings)
+        if solution is not None:
+            return solution
     solution = _solve(
         features, bounds, prior, limits, tolerance, settings.max_steps,
         plain=_targets.is_plain(targets), optimizer=optimizer,
@@ -89,6 +98,30 @@ def solve(
         raise _unexplained(Status(solution.status.item()), solution.steps.item())
     on_host = jax.tree.map(lambda a: np.asarray(a, np.float64), (features, bounds, prior, limits))
     raise _diagnose(solution, *on_host)
+
+
+def _by_blocks(features: jax.Array, *rest: Any) -> Solution | None:
+    """Large data on a CPU are read several times faster by `calibrate`'s loop, and need no copies.
+
+    Whatever is not plain sailing is left to the compiled solver, so that both fail alike.
+    """
+    *arrays, settings = rest
+    bounds, prior, limits = jax.tree.map(lambda a: np.asarray(a, np.float64), arrays)
+    rows, naming = Dense(np.asarray(features)), Naming.by_index(features.shape[1])
+    try:
+        if limits is not None:
+            require_reachable(*limits)
+        found = weigh_rows(rows, bounds, prior, limits, settings, naming)
+    except (ValueError, ConvergenceError):
+        return None
+    fit, weights = found.fit, found.weights
+    multipliers = fit.multipliers * fit.binding
+    # In float64, the rounding of float32 columns can pass for something to fit.
+    if found.faces or np.finfo(features.dtype).eps * (abs(multipliers) @ fit.size) > 1e-4:
+        return None
+    fields = weights, multipliers, fit.centre @ multipliers - fit.intercept, entropy(weights)
+    host = [np.asarray(field, features.dtype) for field in (*fields, found.divergence())]
+    return Solution(*jax.device_put((*host, np.int32(Status.OK), np.int32(fit.steps))))
 
 
 def _unexplained(status: Status, steps: int) -> Exception:

@@ -8,7 +8,7 @@ import numpy as np
 
 from expfam_jax._core.blocks import own_threads
 from expfam_jax._core.errors import Status
-from expfam_jax.maxent import _passes
+from expfam_jax.maxent import _dual, _passes
 from expfam_jax.maxent._boundary import Face, solve_to_boundary
 from expfam_jax.maxent._failure import Naming, explain
 from expfam_jax.maxent._features import Features
@@ -38,6 +38,13 @@ class Weighting:
         for face in self.faces:
             out |= face.side(self.features) < 0
         return np.flatnonzero(out & (self.shares > 0))
+
+    def divergence(self) -> float:
+        weights, prior = self.weights, self.shares
+        positive = weights > 0
+        log_ratio = np.log(weights[positive] / prior[positive])
+        rest = prior[~positive].sum()
+        return float(_dual.divergence(weights[positive], prior[positive], log_ratio) + rest)
 
     def ratios(self, features: Features, numbers: np.ndarray | None = None) -> np.ndarray:
         """The ratio of weight to prior share that the fitted rule gives to any rows.

@@ -247,3 +247,17 @@ def test_the_solution_is_a_member_of_an_exponential_family(x64):
     np.testing.assert_allclose(member.entropy(), s.entropy, atol=1e-10)
     np.testing.assert_allclose(families.kl(member, family.from_natural(jnp.zeros(3))), s.kl)
     assert families.check_moments(member, jax.random.key(0)).ok
+
+
+def test_large_eager_solves_on_a_cpu_agree_with_compiled_ones(dtype):
+    rng = np.random.default_rng(0)
+    x, prior = rng.normal(size=(100_001, 20)).astype(dtype), rng.random(100_001).astype(dtype)
+    targets, compiled = np.full(20, 0.1, dtype), jax.jit(maxent.solve)
+    rtol = 1e-4 if dtype == np.float32 else 1e-7
+    for _ in range(2):
+        ours, theirs = maxent.solve(x, targets, prior=prior), compiled(x, targets, prior=prior)
+        for name in ("weights", "log_partition", "entropy", "kl"):
+            assert getattr(ours, name).dtype == dtype
+            np.testing.assert_allclose(getattr(ours, name), getattr(theirs, name), rtol=rtol)
+        # A column that only rounding tells from a mix of others must not be fitted.
+        x[:, 0], targets[0] = x[:, 1] / 3 + x[:, 2], targets[1] / 3 + targets[2]
