@@ -19,6 +19,8 @@ SUITES = [
     "kernel_models",
     "glm",
     "mixtures",
+    "mapped",
+    "startup",
 ]
 
 

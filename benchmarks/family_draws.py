@@ -9,6 +9,7 @@ import numpy as np
 from scipy import special
 
 from benchmarks.family_members import arguments, in_each_precision
+from benchmarks.limits import one_pass
 from benchmarks.race import Race, race
 from expfam_jax import families
 
@@ -70,4 +71,5 @@ def _race(name: str, size: int, dtype: str) -> Race:
         rounds=3,
         beside={"NumPy": functools.partial(_NUMPY[name], np.random.default_rng(0), **host)},
         pause=0,
+        work=one_pass(host, mean),
     )

@@ -10,6 +10,7 @@ import numpy as np
 
 from benchmarks import family_peers
 from benchmarks.family_members import arguments, in_each_precision
+from benchmarks.limits import one_pass
 from benchmarks.race import Race, race
 from expfam_jax import families
 
@@ -53,4 +54,5 @@ def _race(name: str, size: int, dtype: str) -> Race:
         target=20,
         rounds=2,
         pause=0,
+        work=one_pass(eta, eta),
     )

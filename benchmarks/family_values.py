@@ -11,6 +11,7 @@ import numpy as np
 from benchmarks import family_peers
 from benchmarks.family_members import ELEMENTARY, SPECIAL, arguments, in_each_precision
 from benchmarks.family_peers import Library
+from benchmarks.limits import one_pass
 from benchmarks.race import Race, race
 
 OPS = "log_prob", "entropy", "kl"
@@ -46,6 +47,7 @@ def _races(size: int, names: tuple[str, ...], dtype: str) -> Iterator[Race]:
                 rounds=6,
                 beside=beside,
                 pause=0,
+                work=one_pass(given, x.reshape(len(x), -1)[:, 0]),
             )
             ratio = result.ratio(result.entries[0])
             ratios += [ratio] if name in SPECIAL and ratio == ratio else []

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from scipy.special import expit
 
+from benchmarks.limits import Work
 from benchmarks.maxent_dense import problem
 from benchmarks.race import Race, race
 from expfam_jax import estimators
@@ -77,6 +78,7 @@ def _one(family: str, columns: str, x: np.ndarray, y: np.ndarray, target: float 
             break
         return functools.partial(fit, tol)
 
+    passes = int(estimators.GLM(family).fit(x, y).result_.steps) + 1
     return race(
         f"GLM, {family}, {len(x):,} × {x.shape[1]} {columns} columns, float64",
         {"estimators.GLM, with its errors": lambda: coefficients(estimators.GLM(family))},
@@ -90,5 +92,6 @@ def _one(family: str, columns: str, x: np.ndarray, y: np.ndarray, target: float 
         },
         judge,
         target=target,
-        rounds=2,
+        rounds=3,
+        work=Work(passes * x.nbytes, x.size * (4 * passes + x.shape[1])),
     )

@@ -1,7 +1,6 @@
 """Jobs that fill a GPU, against the peers that run there, with the share of its limits reached."""
 
 import functools
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,11 +11,14 @@ from scipy import stats
 from scipy.spatial.distance import cdist
 
 from benchmarks import gpu_peers as peers
+from benchmarks.limits import Work
 from benchmarks.race import Race, race
 from expfam_jax import families, kernels, maxent, models
 from expfam_jax.maxent import _fused
 
 _HEAD = 32
+# One read for each of the four steps that Newton's method needs here, and one to end on.
+_NEWTON_PASSES = 5
 
 
 def races(scale: float) -> Iterator[Race]:
@@ -31,24 +33,6 @@ def run(double: bool, job: Callable[[int, Any], Race], rows: int, option: Any) -
     for library in peers.libraries():
         library.release()
     return result
-
-
-@functools.cache
-def _limits() -> tuple[float, float]:
-    """The bytes per second of a copy, read plus written, and the flops of a float32 product."""
-
-    def seconds(fn: Callable[[jax.Array], jax.Array], x: jax.Array) -> float:
-        fn(x).block_until_ready()
-        start = time.perf_counter()
-        for _ in range(10):
-            out = fn(x)
-        out.block_until_ready()
-        return (time.perf_counter() - start) / 10
-
-    x = jax.random.normal(jax.random.key(0), (2**15, 2**14), np.float32)
-    product = jax.jit(lambda a: jnp.matmul(a, a, precision="highest"))
-    copy = seconds(jax.jit(lambda a: a + 1), x)
-    return 2 * x.nbytes / copy, 2 * 8192**3 / seconds(product, x[:8192, :8192])
 
 
 def _race(
@@ -72,15 +56,8 @@ def _race(
         found = float(error(fetch(answer), fetch(first)))
         return found, "" if found <= bound else "is inexact"
 
-    result = race(title, {"expfam_jax": ours}, theirs, judge, rounds=4, pause=0)
-    (bandwidth, rate), best = _limits(), result.entries[0].best
-    if moved:
-        share = moved / best / bandwidth
-        result.notes.append(f"{share:.0%} of the copy bandwidth, {bandwidth / 1e12:.2f} TB/s")
-    if flops:
-        share = flops / best / rate
-        result.notes.append(f"{share:.0%} of the float32 product rate, {rate / 1e12:.0f} Tflop/s")
-    return result
+    work = Work(moved, flops, jnp.result_type(float))
+    return race(title, {"expfam_jax": ours}, theirs, judge, rounds=4, pause=0, work=work)
 
 
 def _each(fn: Callable[..., Any], *arrays: jax.Array, whole: bool = True) -> dict[str, Any]:
@@ -186,6 +163,7 @@ def _solve(n: int, k: int) -> Race:
         _each(peers.maxent_newton, x, targets, whole=False),
         _relative,
         1e-6,
+        moved=_NEWTON_PASSES * x.nbytes,
     )
 
 
@@ -198,6 +176,7 @@ def _glm(n: int, k: int) -> Race:
         _each(peers.logistic_newton, x, y, whole=False),
         _relative,
         1e-6,
+        moved=_NEWTON_PASSES * x.nbytes,
     )
 
 

@@ -10,6 +10,7 @@ from scipy.spatial.distance import cdist
 from sklearn.metrics.pairwise import rbf_kernel
 
 from benchmarks.family_members import in_each_precision
+from benchmarks.limits import Work
 from benchmarks.race import Race, in_fresh_process, peak_memory, race
 from expfam_jax import kernels
 
@@ -54,6 +55,7 @@ def _gram(n: int, d: int, dtype: str) -> Race:
         functools.partial(_judge, exact, dtype),
         target=_GRAM_TARGETS[dtype][d],
         rounds=7,
+        work=Work(n * n * x.itemsize, n * n * d, dtype),  # half of the pairs
         # Its differences may be stored whole: 53 GB at d = 784.
         beside={"tinygp": lambda: theirs(x)} if d <= 64 else {},
     )
@@ -85,6 +87,7 @@ def _matvec(n: int, d: int, target: float) -> Race:
         functools.partial(_judge, exact @ v, "float32"),
         target=target,
         rounds=3,
+        work=Work(x.nbytes, n * n * (d + 2), x.dtype),
     )
 
 

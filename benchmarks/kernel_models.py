@@ -11,6 +11,7 @@ import numpy as np
 import sklearn.kernel_ridge
 import sklearn.svm
 
+from benchmarks.limits import Work
 from benchmarks.race import Race, race
 from expfam_jax import estimators
 
@@ -48,6 +49,12 @@ def _title(job: str, data: Split) -> str:
     return f"{job}: fit {len(data[0]):,} × {data[0].shape[1]}, predict {len(data[2]):,}"
 
 
+def _kernel_rows(x: np.ndarray, centres: int, new: int) -> Work:
+    """Each centre meets every other point once, and is stored for the fit."""
+    pairs = centres * (len(x) - centres / 2)
+    return Work(8 * pairs, 2 * x.shape[1] * (pairs + centres * new))
+
+
 def _svm(name: str, data: Split, target: float) -> Race:
     x, y, new = data
 
@@ -64,6 +71,7 @@ def _svm(name: str, data: Split, target: float) -> Race:
         judge,
         target=target,
         rounds=2,
+        work=_kernel_rows(x, len(estimators.SVC().fit(x, y).support_), len(new)),
     )
 
 
@@ -86,4 +94,5 @@ def _ridge(data: Split) -> Race:
         judge,
         target=3,
         rounds=1,
+        work=_kernel_rows(x, len(x), len(new)),
     )

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import maxent_peers as peers
+from benchmarks.limits import Work
 from benchmarks.race import Race, in_fresh_process, peak_memory, race
 from expfam_jax import maxent
 
-SIZES = {(1_000_000, 50): 3.0, (200_000, 200): 2.0}
+SIZES = {(1_000_000, 50): 5.0, (200_000, 200): 4.0}
 
 
 def problem(n: int, k: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
@@ -47,6 +48,11 @@ def moment_judge(x: np.ndarray, targets: np.ndarray) -> Callable[[Any, Any], tup
     return judge
 
 
+def passes(x: np.ndarray, steps: int) -> Work:
+    """One read for each step and one before them, each with a product in both directions."""
+    return Work((steps + 1) * x.nbytes, (steps + 1) * 4 * x.size)
+
+
 def races(scale: float) -> Iterator[Race]:
     for (rows, k), target in SIZES.items():
         yield _one(int(rows * scale), k, target if scale == 1 else None)
@@ -71,6 +77,7 @@ def _one(n: int, k: int, target: float | None) -> Race:
         target=target,
         rounds=3,
     )
+    result.floor = passes(x, maxent.calibrate(x, targets).steps).floor()
     result.entries[0].peak_bytes = peak
     result.notes.append(
         f"peak memory of a first call, beyond the input: {peak / 1e6:,.0f} MB, "

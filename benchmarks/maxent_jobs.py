@@ -14,7 +14,8 @@ import pandas as pd
 from ebal import ebal_bin
 
 from benchmarks import maxent_peers as peers
-from benchmarks.maxent_dense import moment_judge
+from benchmarks.limits import Work
+from benchmarks.maxent_dense import moment_judge, passes
 from benchmarks.race import Race, in_fresh_process, peak_memory, race
 from examples import lalonde
 from expfam_jax import maxent
@@ -34,6 +35,11 @@ def races(scale: float) -> Iterator[Race]:
 
 def _matrix(columns: dict[str, np.ndarray]) -> np.ndarray:
     return np.column_stack(list(columns.values()))
+
+
+def _newton(x: np.ndarray, steps: int) -> Work:
+    """Data that stay in cache are read once, and each step takes a symmetric product."""
+    return Work(x.nbytes, passes(x, steps).flops + steps * x.size * x.shape[-1])
 
 
 def _quietly(run: Callable[[], Any]) -> Any:
@@ -69,6 +75,7 @@ def _cps(target: float | None) -> Race:
         moment_judge(x, targets),
         target=target,
         rounds=30,
+        work=_newton(x, maxent.calibrate(x, targets).steps),
     )
 
 
@@ -93,6 +100,7 @@ def _bootstrap(replicates: int, target: float | None) -> Race:
         judge,
         target=target,
         rounds=10,
+        work=_newton(features, maxent.calibrate(features[0], targets[0]).steps),
     )
 
 
@@ -133,6 +141,8 @@ def _raking(rows: int, correlation: float, target: float | None) -> Race:
         {"np.bincount proportional fitting": lambda: peers.proportional_fitting(codes, shares)},
         judge,
         target=target,
+        # A step reads two bytes for each code, and writes each weight.
+        work=Work((maxent.calibrate(frame, margins).steps + 1) * rows * (2 * len(LEVELS) + 8)),
     )
     result.entries[0].peak_bytes = peak
     result.notes.append(

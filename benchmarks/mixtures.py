@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 from sklearn.mixture import GaussianMixture
 
+from benchmarks.limits import Work
 from benchmarks.race import Race, race
 from expfam_jax import families, models
 
@@ -68,4 +69,6 @@ def _race(x: np.ndarray, means: np.ndarray, allowed: float) -> Race:
             judge,
             target=2,
             rounds=1,
+            # For each row and component, a triangular and a symmetric product.
+            work=Work(STEPS * x.nbytes, STEPS * 2 * x.size * COLUMNS * COMPONENTS, x.dtype),
         )

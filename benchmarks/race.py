@@ -10,6 +10,8 @@ from typing import Any
 
 import jax
 
+from benchmarks.limits import Work
+
 
 @dataclass
 class Entry:
@@ -39,6 +41,8 @@ class Race:
     target: float | None
     """For the first entry's speed, as a multiple of the fastest peer's."""
     notes: list[str] = field(default_factory=list)
+    floor: tuple[float, str] | None = None
+    """The least time that the hardware allows the first entry, and why."""
 
     def ratio(self, entry: Entry) -> float:
         peers = [e.best for e in self.entries if e.rival and not e.failure]
@@ -49,11 +53,16 @@ class Race:
         for e in self.entries:
             verdict = f"  {e.failure}" if e.failure else f"{self.ratio(e):7.2f}×"
             times = f"{e.best * 1e3:8,.2f} ms{e.first * 1e3:10,.0f} ms"
-            lines.append(f"  {e.name:34}{times}{e.error:10.1e}{verdict}")
+            error = f"{e.error:10.1e}".replace("nan", "   ")
+            lines.append(f"  {e.name:34}{times}{error}{verdict.replace('nan×', '')}".rstrip())
+        if self.floor is not None:
+            seconds, cause = self.floor
+            share = seconds / self.entries[0].best
+            lines.append(f"  floor {seconds * 1e3:,.2f} ms, {share:.0%} of our time: {cause}")
         if self.target is not None:
             ratio = self.ratio(self.entries[0])
             outcome = "met" if ratio >= self.target else "MISSED"
-            lines.append(f"  {ratio:.2f}× the fastest peer; target {self.target:g}×: {outcome}")
+            lines.append(f"  {ratio:.2f}× the fastest peer; target {self.target:.2g}×: {outcome}")
         return "\n".join(lines + [f"  {note}" for note in self.notes])
 
 
@@ -67,6 +76,7 @@ def race(
     rounds: int = 5,
     beside: Mapping[str, Callable[[], Any]] | None = None,
     pause: float = 0.15,
+    work: Work | None = None,
 ) -> Race:
     """Run every contender once, then in turn for some rounds, so that all meet the same noise.
 
@@ -102,10 +112,11 @@ def race(
             start = time.perf_counter()
             jax.block_until_ready(contenders[entry.name]())
             entry.times.append(time.perf_counter() - start)
+    result.floor = work and work.floor()
     return result
 
 
-def in_fresh_process(fn: Callable[..., int], *arguments: Any) -> int:
+def in_fresh_process(fn: Callable[..., Any], *arguments: Any) -> Any:
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         return pool.apply(fn, arguments)
 

@@ -18,17 +18,20 @@ _FLOATS = [np.float64, np.float32]
 
 
 class Estimator(BaseEstimator):
-    def _fit_input(self, x: Any, y: Any = "no_validation", **options: Any) -> Any:
+    def _fit_input(
+        self, x: Any, y: Any = "no_validation", scan: bool = True, **options: Any
+    ) -> Any:
         """Return `x`, or `x` and `y` if that is given. float32 stays; the rest becomes float64."""
         checked = validate_data(self, x, y, dtype=_FLOATS, ensure_all_finite=False, **options)
-        _require_finite(checked[0] if isinstance(checked, tuple) else checked)
+        if scan:
+            require_finite_input(checked[0] if isinstance(checked, tuple) else checked)
         return checked
 
     def _new_input(self, x: Any, dtype: Any = None) -> np.ndarray:
         """Check points to predict at. They are widened to `dtype` if that is wider."""
         check_is_fitted(self)
         x = validate_data(self, x, dtype=_FLOATS, ensure_all_finite=False, reset=False)
-        _require_finite(x)
+        require_finite_input(x)
         return x if dtype is None else x.astype(np.promote_types(x.dtype, dtype), copy=False)
 
 
@@ -88,7 +91,7 @@ def sample_weights(sample_weight: Any, x: np.ndarray) -> np.ndarray | None:
     return weights
 
 
-def _require_finite(x: np.ndarray) -> None:
+def require_finite_input(x: np.ndarray) -> None:
     try:
         require_finite("X", x)
     except ValueError as error:

@@ -9,7 +9,7 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 
 from expfam_jax import families
-from expfam_jax.estimators._base import Estimator, sample_weights
+from expfam_jax.estimators._base import Estimator, require_finite_input, sample_weights
 from expfam_jax.models._glm.fit import fit_glm
 from expfam_jax.models._glm.inputs import family_class
 
@@ -54,7 +54,7 @@ class GLM(Estimator):
         kind, classifies = family_class(self.family), self._classifies()
         event = self.family._event_shape if isinstance(self.family, families.Family) else ()
         several = bool(event != () or (kind and kind._event_ndim))
-        x, y = self._fit_input(X, y, y_numeric=not classifies, multi_output=several)
+        x, y = self._fit_input(X, y, scan=False, y_numeric=not classifies, multi_output=several)
         if classifies:
             check_classification_targets(y)
             self.classes_, y = np.unique(y, return_inverse=True)
@@ -65,7 +65,11 @@ class GLM(Estimator):
         weights = sample_weights(sample_weight, x[:, :0].astype(np.float64))
         options = self.alpha, self.fit_intercept, self.tol, self.max_iter
         names = getattr(self, "feature_names_in_", None)
-        self.result_ = fit = fit_glm(self.family, x, y, weights, offset, *options, known, names)
+        try:
+            self.result_ = fit = fit_glm(self.family, x, y, weights, offset, *options, known, names)
+        except ValueError:
+            require_finite_input(x)  # the fit's first pass finds NaN, so none is spent beforehand
+            raise
         shape = (len(self.classes_) - 1, -1) if classifies else fit.coefficients.T.shape
         self.coef_ = fit.coefficients.T.reshape(shape)
         self.standard_errors_ = fit.standard_errors.T.reshape(shape)

@@ -39,8 +39,9 @@ class Whole(NamedTuple):
     def predictor(self, coefficients: Array) -> Array:
         return dot(self.x, coefficients[1:]) + coefficients[0]
 
-    def products(self, slopes: Array) -> Array:
-        return jax.vmap(weighted_sum, (1, None), 1)(slopes, self.x)
+    def loss_and_sums(self, response: Response, coefficients: Array) -> tuple[Array, Array]:
+        loss, total, slopes = terms.slopes(response, self.cases, self.predictor(coefficients))
+        return loss, jnp.vstack([total, jax.vmap(weighted_sum, (1, None), 1)(slopes, self.x)])
 
     def moments(self, weights: Array) -> Array:
         def one(w: Array) -> Array:

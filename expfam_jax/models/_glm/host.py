@@ -1,23 +1,21 @@
 """Fitting from data on the host: in float64, a block at a time, and with no copy of the columns."""
 
-import operator
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
-from expfam_jax._core.blocks import aligned, own_threads, reduce_blocks
+from expfam_jax._core.blocks import own_threads
 from expfam_jax._core.errors import Status
 from expfam_jax.maxent import _passes
 from expfam_jax.maxent._features import Features, Projected
 from expfam_jax.maxent._host_whiten import whiten
 from expfam_jax.models._glm import terms
+from expfam_jax.models._glm.blocks import Blocks, place
 from expfam_jax.models._glm.objective import (
     Design,
     Objective,
     Scale,
-    bordered,
     conclude,
     culprits,
     judge,
@@ -29,75 +27,12 @@ from expfam_jax.optimize._loop import Minimum, Stopping, minimize_on_host
 
 # Sums of raw squares lose the square of this factor, which standard errors can still spare.
 _GAIN = 300.0
-# For many rows, a Hessian is kept while no row's curvature has moved by more than this share. It is
-# first taken at this whitened gradient, from where one Newton step ends the fit.
-_DRIFT, _NEAR = 1e-4, 4e-6
+# Many rows get their own Hessian at this whitened gradient, one Newton step from the end.
+_NEAR = 4e-6
 
 
 class Unsupported(Exception):
     """Some response cannot occur. The first pass shows that, so none is spent on checking."""
-
-
-class Blocks:
-    """The products with the columns run in NumPy's blocks, and the family's terms in JAX.
-
-    One compiled call for all rows costs a quarter of one for each block.
-    """
-
-    def __init__(self, features: Features, cases: terms.Cases, *, exact: bool = True) -> None:
-        self.features, self.cases, self._exact = features, cases, exact
-        self._eta, self._at = np.empty(0), np.empty(0)
-        self._last = np.empty(0), np.empty(0)
-
-    def predictor(self, coefficients: np.ndarray) -> np.ndarray:
-        def fill(rows: slice, block: Any) -> None:
-            np.add(block.matvec(coefficients[1:]), coefficients[0], out=self._eta[rows])
-
-        if not self._eta.size:
-            self._eta = aligned((_padded(self.features.shape[0]), coefficients.shape[1]))
-        if not np.array_equal(coefficients, self._at):
-            self._reduce(fill, lambda *_: None)
-            self._eta[self.features.shape[0] :], self._at = self._eta[0], coefficients
-        return self._eta
-
-    def products(self, slopes: np.ndarray) -> np.ndarray:
-        return self._reduce(lambda rows, block: block.rmatvec(slopes[rows].T), operator.add).T
-
-    def moments(self, weights: np.ndarray) -> np.ndarray:
-        def one(rows: slice, block: Any) -> np.ndarray:
-            def second(w: np.ndarray) -> np.ndarray:  # a single curvature is never negative
-                return block.gram(w) if len(weights) == 1 else (block.values.T * w) @ block.values
-
-            each = np.ascontiguousarray(weights[:, rows])
-            return np.stack([bordered(w.sum(), block.rmatvec(w), second(w)) for w in each])
-
-        before, answer = self._last
-        if self._exact or not before.size or not np.allclose(weights, before, _DRIFT, 0):
-            self._last = weights, (answer := self._reduce(one, operator.add))
-        return answer
-
-    def _reduce(self, fn: Callable[[slice, Any], Any], merge: Callable[[Any, Any], Any]) -> Any:
-        features = self.features
-        return reduce_blocks(
-            lambda rows: fn(rows, features.take(rows)), merge, features.shape[0], features.width
-        )
-
-
-def place(cases: terms.Cases) -> terms.Cases:
-    """In float64 and in JAX's memory, padded without weight so that few lengths compile."""
-
-    def pad(leaf: np.ndarray) -> np.ndarray:
-        out = aligned((_padded(len(leaf)), *leaf.shape[1:]))
-        out[: len(leaf)], out[len(leaf) :] = leaf, 0 if leaf is cases.shares else leaf[0]
-        return out
-
-    return jax.device_put(jax.tree.map(pad, cases))
-
-
-def _padded(rows: int) -> int:
-    """A power of two, or for many rows a multiple of an eighth of one."""
-    power = max(1024, 1 << (rows - 1).bit_length())
-    return power if rows <= 2**16 else rows + -rows % (power // 8)
 
 
 def fit(

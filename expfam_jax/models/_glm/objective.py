@@ -26,8 +26,8 @@ class Rows(Protocol):
     def predictor(self, coefficients: Array) -> Array:
         """[1, x]·coefficients."""
 
-    def products(self, slopes: Array) -> Array:
-        """xᵀ·slopes."""
+    def loss_and_sums(self, response: Response, coefficients: Array) -> tuple[Array, Array]:
+        """The mean loss, and [1, x]ᵀ times the rows' weighted slopes."""
 
     def moments(self, weights: Array) -> Array:
         """[1, x]ᵀ diag(w) [1, x] for each row w of `weights`."""
@@ -141,8 +141,8 @@ class Objective(NamedTuple):
         return jax.tree.map(namespace(x).asarray, kernel(self.response, self.rows.cases, eta))
 
     def value_and_grad(self, x: Array) -> tuple[Array, Array]:
-        loss, total, slopes = self.over_rows(terms.slopes, x)
-        sums = namespace(x).concatenate([total[None], self.rows.products(slopes)])
+        coefficients = self.coefficients(x, self.design.summed)
+        loss, sums = self.rows.loss_and_sums(self.response, coefficients)
         grad = dot(self.design.summed.T, dot(sums, self.scale.whitener)).reshape(-1)
         pull, spread = dot(self.penalty, x), self.scale.spread
         return loss / spread + dot(x, pull) / 2, grad / spread + pull
