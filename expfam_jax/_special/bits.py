@@ -12,9 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from expfam_jax._core.counts import Shape
 from expfam_jax._special.elementary import log, log_sum, polynomial
-
-Shape = tuple[int, ...]
 
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 

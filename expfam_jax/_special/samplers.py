@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from expfam_jax._special.bits import Shape, exponential, normal, uniform, uniform_pair
+from expfam_jax._core.counts import Shape
+from expfam_jax._special.bits import exponential, normal, uniform, uniform_pair
 from expfam_jax._special.differences import itakura_saito
 from expfam_jax._special.elementary import is_double, log, log1p
 from expfam_jax._special.poisson import poisson_log_mass

@@ -9,9 +9,8 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import is_traced
+from expfam_jax._core.counts import Shape
 from expfam_jax._core.errors import nan_unless
-
-Shape = tuple[int, ...]
 
 
 def batch_of(array: Any, core_ndim: int) -> Shape:

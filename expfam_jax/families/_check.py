@@ -10,10 +10,11 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import is_traced, require
+from expfam_jax._core.counts import as_count
 from expfam_jax._core.errors import warn
 from expfam_jax.families._batching import spoil_unless
 from expfam_jax.families._distribution import Distribution, require_member
-from expfam_jax.families._parameters import as_count, require_key
+from expfam_jax.families._parameters import require_key
 from expfam_jax.families._report import MomentReport
 from expfam_jax.families._streaming import plan_blocks, stream_mean
 

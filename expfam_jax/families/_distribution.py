@@ -11,11 +11,11 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import as_numbers, float_dtype, is_traced
+from expfam_jax._core.counts import Shape, as_count, as_shape
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._core.namespace import dot
 from expfam_jax._core.pytree import Pytree, brief
 from expfam_jax.families._batching import (
-    Shape,
     as_index,
     batch_of,
     broadcast_batches,
@@ -25,7 +25,7 @@ from expfam_jax.families._batching import (
 from expfam_jax.families._bregman import bregman, mix
 from expfam_jax.families._introspection import ignores_argument
 from expfam_jax.families._moments import Mean
-from expfam_jax.families._parameters import Constraint, as_count, as_parameters, require_key
+from expfam_jax.families._parameters import Constraint, as_parameters, require_key
 from expfam_jax.families._streaming import plan_blocks, stream_mean
 from expfam_jax.optimize._factor import inverse_factor
 
@@ -135,8 +135,7 @@ class Distribution(Pytree):
     def sample(self, key: Array, shape: int | Shape = ()) -> Array:
         """Draws, shaped `shape` + batch + event. An invalid member gives NaN, or −1 as an int."""
         require_key(key)
-        sizes = shape if isinstance(shape, tuple | list) else (shape,)
-        return _sample(self, key, tuple(as_count("shape", size, 0) for size in sizes))
+        return _sample(self, key, as_shape(shape))
 
     def __getitem__(self, index: Any) -> Self:
         """The members at an index into the batch axes, as NumPy would take it."""

@@ -20,17 +20,12 @@ from expfam_jax._core.arrays import (
     require,
     require_finite,
 )
+from expfam_jax._core.counts import Shape
 from expfam_jax._core.devices import automatic
 from expfam_jax._core.errors import Status, nan_unless
 from expfam_jax._core.pytree import Pytree, brief, static
 from expfam_jax.families import _blockwise, _fitting
-from expfam_jax.families._batching import (
-    Shape,
-    batch_of,
-    broadcast_batches,
-    over_batch,
-    spoil_unless,
-)
+from expfam_jax.families._batching import batch_of, broadcast_batches, over_batch, spoil_unless
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._fitting import FitResult, Summary
 from expfam_jax.families._introspection import accepts, output_shape

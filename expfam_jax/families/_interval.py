@@ -15,12 +15,11 @@ from jax import Array
 from jax.tree_util import Partial
 
 from expfam_jax._core.arrays import as_float, is_traced
+from expfam_jax._core.counts import Shape, as_count
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._special.bits import uniform
 from expfam_jax._special.rejection import first_accepted
-from expfam_jax.families._batching import Shape
 from expfam_jax.families._family import Family
-from expfam_jax.families._parameters import as_count
 from expfam_jax.families._table import (
     Table,
     TableMember,

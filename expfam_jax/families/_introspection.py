@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from expfam_jax.families._batching import Shape
+from expfam_jax._core.counts import Shape
 
 
 def accepts(statistic: Callable[..., Any], size: int, shape: Shape, dtype: Any) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import jax.numpy as jnp
 from jax import Array
 
-from expfam_jax.families._batching import Shape
+from expfam_jax._core.counts import Shape
 from expfam_jax.families._distribution import Distribution
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from jax import Array
 
-from expfam_jax.families._batching import Shape
+from expfam_jax._core.counts import Shape
 from expfam_jax.families._distribution import Distribution
 
 if TYPE_CHECKING:

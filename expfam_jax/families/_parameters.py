@@ -1,6 +1,5 @@
 """What a member's arguments may be, stated once for eager errors and for traced NaN."""
 
-import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,7 +17,8 @@ from expfam_jax._core.arrays import (
     readable,
     require,
 )
-from expfam_jax.families._batching import Shape, batch_of, broadcast_batches
+from expfam_jax._core.counts import Shape
+from expfam_jax.families._batching import batch_of, broadcast_batches
 
 
 class Constraint(NamedTuple):
@@ -65,19 +65,6 @@ def stored(array: Array, shape: Shape, *, weak: bool) -> Array:
     """Broadcast, so that every leaf can be mapped over, and weakly typed if asked."""
     weak = weak and array.dtype == np.float64  # without x64 there is only one precision
     return array if array.shape == shape and not weak else _stored(array, shape, weak)
-
-
-def as_count(name: str, value: Any, least: int) -> int:
-    """Accept a whole number, also as a float such as 1e6."""
-    if is_traced(value):
-        raise TypeError(f"`{name}` sets a size, so it cannot be traced. Make it static.")
-    try:
-        count = int(value) if isinstance(value, float) and value % 1 == 0 else operator.index(value)
-    except TypeError:
-        raise TypeError(f"`{name}` must be a whole number, but it is {value!r}.") from None
-    if count < least:
-        raise ValueError(f"`{name}` must be at least {least}, but it is {count}.")
-    return count
 
 
 def require_key(key: Any) -> None:

@@ -10,7 +10,8 @@ from jax import Array
 from jax.tree_util import Partial
 
 from expfam_jax._core.arrays import as_numbers
-from expfam_jax.families._batching import Shape, broadcast_batches
+from expfam_jax._core.counts import Shape
+from expfam_jax.families._batching import broadcast_batches
 from expfam_jax.families._distribution import Distribution, require_member
 from expfam_jax.families._family import Family, as_family
 from expfam_jax.families._leaves import broadcast_member

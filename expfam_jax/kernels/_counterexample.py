@@ -7,10 +7,11 @@ import jax
 import numpy as np
 
 from expfam_jax._core.arrays import as_numbers, is_traced
+from expfam_jax._core.counts import whole_number
 from expfam_jax._core.errors import warn
 from expfam_jax._core.pytree import Pytree, static
 from expfam_jax.kernels._function import as_kernel
-from expfam_jax.kernels._kernel import Kernel, checked_block, whole_number
+from expfam_jax.kernels._kernel import Kernel, checked_block
 
 # A fault must pass this share of the largest entry: far above float64's rounding, since a user's
 # formula may cancel digits.

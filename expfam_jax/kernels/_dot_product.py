@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from expfam_jax._core.arrays import HIGHEST
+from expfam_jax._core.counts import whole_number
 from expfam_jax._core.pytree import static
-from expfam_jax.kernels._kernel import Domain, Kernel, whole_number
+from expfam_jax.kernels._kernel import Domain, Kernel
 
 
 class DotProduct(Kernel):

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import HIGHEST, as_float, as_numbers, is_traced, require
+from expfam_jax._core.counts import whole_number
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._core.memory import require_room
 from expfam_jax._core.pytree import Pytree
@@ -19,7 +20,7 @@ from expfam_jax.kernels._algebra import Constant, Product
 from expfam_jax.kernels._dot_product import Polynomial
 from expfam_jax.kernels._featurewise import Laplacian
 from expfam_jax.kernels._gram import _gram, gram, prepare
-from expfam_jax.kernels._kernel import Kernel, whole_number
+from expfam_jax.kernels._kernel import Kernel
 from expfam_jax.kernels._points import as_point_sets
 from expfam_jax.kernels._stationary import RBF, Matern12, Matern32, Matern52, RationalQuadratic
 

@@ -175,16 +175,6 @@ def _algebra() -> Any:
     return module
 
 
-def whole_number(name: str, value: Any) -> int:
-    """Check a count that decides shapes or structure."""
-    if is_traced(value):
-        raise TypeError(f"`{name}` cannot be traced. Pass a Python integer, or mark it static.")
-    number = as_numbers(name, value)
-    if number.ndim or not (float(number).is_integer() and float(number) >= 1):
-        raise ValueError(f"`{name}` must be a whole number of at least 1, but it is {value}.")
-    return int(value)
-
-
 def checked_block(kernel: Kernel, x: jax.Array, y: jax.Array) -> jax.Array:
     """`kernel._block`, with NaN wherever a point or a hyperparameter is not allowed."""
     rows, columns = finite_rows(x), finite_rows(y)

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from expfam_jax._core.arrays import as_float, is_traced
+from expfam_jax._core.counts import whole_number
 from expfam_jax._core.errors import nan_unless
-from expfam_jax.kernels._kernel import whole_number
 from expfam_jax.kernels._points import _point_set
 
 

@@ -1,7 +1,6 @@
 """The Nyström feature map, with landmarks chosen by randomly pivoted Cholesky."""
 
 import functools
-import numbers
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -13,6 +12,7 @@ from jax.scipy.linalg import solve_triangular
 from jax.sharding import PartitionSpec
 
 from expfam_jax._core.arrays import is_traced, require
+from expfam_jax._core.counts import require_integer
 from expfam_jax._core.devices import mesh_of
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._core.memory import require_room
@@ -71,8 +71,7 @@ def nystrom(k: Callable[[Array, Array], Any], x: Any, key: Array, *, rank: int =
             indefinite. Traced, a bad value gives NaN features.
     """
     kernel, x, _ = prepare(k, x)
-    if not isinstance(rank, numbers.Integral) or rank < 1:
-        raise ValueError(f"`rank` must be a Python integer of at least 1, but it is {rank!r}.")
+    require_integer("rank", rank)
     rank = min(int(rank), len(x))
     require_room("The Nyström factor", (rank, len(x)), x.dtype, "Lower `rank`.", copies=2)
     result, left, sound = _nystrom(kernel, x, key, rank)

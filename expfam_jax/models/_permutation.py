@@ -8,10 +8,11 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import is_traced, require
+from expfam_jax._core.counts import as_count
 from expfam_jax._core.errors import PrecisionWarning, nan_unless, warn
 from expfam_jax._core.memory import require_room
 from expfam_jax._core.pytree import Pytree
-from expfam_jax.families._parameters import as_count, require_key
+from expfam_jax.families._parameters import require_key
 from expfam_jax.kernels._dot_product import Linear
 from expfam_jax.kernels._gram import _gram, prepare
 from expfam_jax.kernels._kernel import Kernel

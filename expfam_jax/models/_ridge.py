@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import as_float, as_numbers, require, require_finite, require_weights
+from expfam_jax._core.counts import require_integer
 from expfam_jax._core.devices import automatic, is_on_host, mesh_of
 from expfam_jax._core.errors import ConvergenceError, Status, nan_unless, warn
 from expfam_jax._core.memory import device_memory, require_room
@@ -188,9 +189,9 @@ def _check_options(solver: str, tol: float, max_steps: int, rank: int | None) ->
         raise ValueError(f"`solver` must be 'auto', 'cholesky' or 'cg', but it is {solver!r}.")
     if not (isinstance(tol, numbers.Real) and 0 < tol < math.inf):
         raise ValueError(f"`tol` must be a positive number, but it is {tol!r}.")
-    for name, value in ("max_steps", max_steps), ("rank", 1 if rank is None else rank):
-        if not isinstance(value, numbers.Integral) or value < 1:
-            raise ValueError(f"`{name}` must be an integer of at least 1, but it is {value!r}.")
+    require_integer("max_steps", max_steps)
+    if rank is not None:
+        require_integer("rank", rank)
 
 
 def _singular(dtype: Any) -> str:

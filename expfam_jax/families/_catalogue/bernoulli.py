@@ -6,6 +6,7 @@ from typing import Any, Self
 import jax.numpy as jnp
 from jax import Array
 
+from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
 from expfam_jax._special.differences import log_ratio
 from expfam_jax._special.logistic import (
@@ -14,7 +15,6 @@ from expfam_jax._special.logistic import (
     logistic_entropy,
     softplus,
 )
-from expfam_jax.families._batching import Shape
 from expfam_jax.families._catalogue.odds import Odds
 from expfam_jax.families._family import Family
 from expfam_jax.families._inverse import found

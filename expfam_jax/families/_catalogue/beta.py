@@ -6,13 +6,13 @@ from typing import Any, ClassVar, Self
 import jax.numpy as jnp
 from jax import Array
 
+from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
 from expfam_jax._special.beta import beta_log_density, dirichlet_entropy, dirichlet_kl, log_beta
 from expfam_jax._special.beta_inverse import from_jensen_gaps, from_mean_logs, unit_errors
 from expfam_jax._special.elementary import log, log1p, log_ratio
 from expfam_jax._special.gamma import gamma_entropy
 from expfam_jax._special.logistic import softplus
-from expfam_jax.families._batching import Shape
 from expfam_jax.families._catalogue.dirichlet import fit_status
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Self
 import jax.numpy as jnp
 from jax import Array
 
+from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
 from expfam_jax._special.binomial import (
     binomial_entropy,
@@ -15,7 +16,6 @@ from expfam_jax._special.binomial import (
 )
 from expfam_jax._special.differences import log_ratio
 from expfam_jax._special.logistic import softplus
-from expfam_jax.families._batching import Shape
 from expfam_jax.families._catalogue.odds import COUNT, Odds
 from expfam_jax.families._family import Family
 from expfam_jax.families._inverse import found

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import as_numbers, is_traced, readable, require_finite
+from expfam_jax._core.counts import Shape, as_count
 from expfam_jax._special import samplers
 from expfam_jax._special.logistic import (
     log_or_minus_inf,
@@ -16,12 +17,10 @@ from expfam_jax._special.logistic import (
     softmax_entropy,
     x_log_x,
 )
-from expfam_jax.families._batching import Shape
 from expfam_jax.families._catalogue.classes import ClassOdds, with_last
 from expfam_jax.families._catalogue.odds import COUNT
 from expfam_jax.families._family import Family
 from expfam_jax.families._moments import Mean
-from expfam_jax.families._parameters import as_count
 
 
 class Categorical(ClassOdds):

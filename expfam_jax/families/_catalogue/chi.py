@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 import jax.numpy as jnp
 from jax import Array
 
+from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
 from expfam_jax._special.differences import (
     product_difference,
@@ -23,7 +24,6 @@ from expfam_jax._special.gamma_ratios import (
     log_gamma_density,
     log_half_step,
 )
-from expfam_jax.families._batching import Shape
 from expfam_jax.families._catalogue.chi_square import ChiSquare
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family

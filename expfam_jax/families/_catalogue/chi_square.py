@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Self
 import jax.numpy as jnp
 from jax import Array
 
+from expfam_jax._core.counts import Shape
 from expfam_jax._special.differences import (
     itakura_saito,
 )
@@ -17,7 +18,6 @@ from expfam_jax._special.gamma import (
 from expfam_jax._special.gamma_ratios import (
     inverse_digamma,
 )
-from expfam_jax.families._batching import Shape
 from expfam_jax.families._catalogue.gamma import Gamma
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family

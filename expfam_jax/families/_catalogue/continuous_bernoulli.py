@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
 from expfam_jax._special.bessel import (
     bessel_divergence,
@@ -22,7 +23,6 @@ from expfam_jax._special.bessel import (
     log_scaled_bessel,
 )
 from expfam_jax._special.elementary import is_double, log, log1p, polynomial
-from expfam_jax.families._batching import Shape
 from expfam_jax.families._catalogue.odds import Odds
 from expfam_jax.families._family import Family
 from expfam_jax.families._inverse import found

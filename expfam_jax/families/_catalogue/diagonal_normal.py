@@ -10,12 +10,12 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import as_numbers, warn_if_blurred
+from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
 from expfam_jax._special.differences import itakura_saito
 from expfam_jax._special.elementary import log
 from expfam_jax._special.gamma import HALF_LOG_TWO_PI
 from expfam_jax._special.matrices import identity, total
-from expfam_jax.families._batching import Shape
 from expfam_jax.families._bregman import mix, mix_scales
 from expfam_jax.families._catalogue.matrix import VECTOR, require_length
 from expfam_jax.families._catalogue.scatter import deviations

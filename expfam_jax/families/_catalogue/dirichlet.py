@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import as_numbers
+from expfam_jax._core.counts import Shape
 from expfam_jax._core.errors import Status
 from expfam_jax._special import samplers
 from expfam_jax._special.beta import (
@@ -22,7 +23,6 @@ from expfam_jax._special.beta_inverse import from_jensen_gaps, from_mean_logs, u
 from expfam_jax._special.elementary import log, log_ratio, sum_rows
 from expfam_jax._special.gamma import gamma_entropy
 from expfam_jax._special.logistic import largest, log_softmax, pick, total
-from expfam_jax.families._batching import Shape
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family
 from expfam_jax.families._inverse import found

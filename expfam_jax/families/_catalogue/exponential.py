@@ -6,10 +6,10 @@ from typing import Any, ClassVar, Self
 import jax.numpy as jnp
 from jax import Array
 
+from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
 from expfam_jax._special.differences import itakura_saito
 from expfam_jax._special.elementary import log
-from expfam_jax.families._batching import Shape
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family
 from expfam_jax.families._parameters import POSITIVE

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Self
 import jax.numpy as jnp
 from jax import Array
 
+from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
 from expfam_jax._special.differences import product_gap
 from expfam_jax._special.elementary import log, log_ratio
@@ -17,7 +18,6 @@ from expfam_jax._special.gamma import (
     stirling_divergence,
     stirling_remainder,
 )
-from expfam_jax.families._batching import Shape
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family
 from expfam_jax.families._inverse import found

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from expfam_jax._core.counts import Shape
 from expfam_jax._special.matrices import diagonal, identity, invert_lower, outer, product
-from expfam_jax.families._batching import Shape
 from expfam_jax.families._catalogue.scatter import Harmonic
 from expfam_jax.families._catalogue.wishart import WishartKind, definite_gram
 from expfam_jax.families._family import Family

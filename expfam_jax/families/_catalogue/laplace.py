@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from expfam_jax._core.arrays import warn_if_blurred
+from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
 from expfam_jax._special.differences import (
     expm1_gap,
@@ -15,7 +16,6 @@ from expfam_jax._special.differences import (
 )
 from expfam_jax._special.elementary import log
 from expfam_jax._special.exponents import LOG_TWO
-from expfam_jax.families._batching import Shape
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family
 from expfam_jax.families._parameters import POSITIVE, REAL

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from expfam_jax._core.counts import Shape
 from expfam_jax._special.elementary import log
 from expfam_jax._special.log_series import LogSeries, logits_for_excess
 from expfam_jax._special.logistic import softplus
-from expfam_jax.families._batching import Shape
 from expfam_jax.families._catalogue.odds import Odds
 from expfam_jax.families._family import Family
 from expfam_jax.families._inverse import found

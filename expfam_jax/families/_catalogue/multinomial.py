@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
 from expfam_jax._special.binomial import (
     log_multinomial_coefficient,
@@ -17,7 +18,6 @@ from expfam_jax._special.binomial import (
 )
 from expfam_jax._special.differences import log_ratio
 from expfam_jax._special.logistic import logsumexp
-from expfam_jax.families._batching import Shape
 from expfam_jax.families._catalogue.classes import ClassOdds, with_last
 from expfam_jax.families._catalogue.odds import COUNT
 from expfam_jax.families._family import Family

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import is_traced, warn_if_blurred
+from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
 from expfam_jax._special.gamma import HALF_LOG_TWO_PI
 from expfam_jax._special.matrices import (
@@ -25,7 +26,6 @@ from expfam_jax._special.matrices import (
     outer,
     triangle,
 )
-from expfam_jax.families._batching import Shape
 from expfam_jax.families._catalogue.matrix import (
     DEFINITE,
     TRIANGULAR,

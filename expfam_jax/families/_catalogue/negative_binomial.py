@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from expfam_jax._core.counts import Shape
 from expfam_jax._special import negative_binomial, samplers
 from expfam_jax._special.beta import log_beta
 from expfam_jax._special.elementary import log, log1p, log_ratio
-from expfam_jax.families._batching import Shape
 from expfam_jax.families._catalogue.geometric import Geometric, log_geometric_sum
 from expfam_jax.families._catalogue.odds import COUNT, Odds
 from expfam_jax.families._family import Family

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from expfam_jax._core.arrays import warn_if_blurred
+from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
 from expfam_jax._special.differences import itakura_saito, product_difference
 from expfam_jax._special.elementary import log
 from expfam_jax._special.gamma import HALF_LOG_TWO_PI
-from expfam_jax.families._batching import Shape
 from expfam_jax.families._bregman import mix, mix_scales
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family

@@ -10,11 +10,12 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import as_float, as_numbers, float_dtype
+from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
 from expfam_jax._special.differences import itakura_saito
 from expfam_jax._special.elementary import log
 from expfam_jax._special.gamma import HALF_LOG_TWO_PI, lgamma, log_minus_digamma
-from expfam_jax.families._batching import Shape, broadcast_batches
+from expfam_jax.families._batching import broadcast_batches
 from expfam_jax.families._catalogue import normal_wishart
 from expfam_jax.families._catalogue.gamma import Gamma
 from expfam_jax.families._catalogue.normal_wishart import NormalWishart

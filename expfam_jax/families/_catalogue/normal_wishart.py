@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import as_float, as_numbers, float_dtype
+from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
 from expfam_jax._special.differences import itakura_saito
 from expfam_jax._special.elementary import log
@@ -28,7 +29,7 @@ from expfam_jax._special.matrices import (
     total,
     triangle,
 )
-from expfam_jax.families._batching import Shape, batch_of, broadcast_batches
+from expfam_jax.families._batching import batch_of, broadcast_batches
 from expfam_jax.families._catalogue import wishart
 from expfam_jax.families._catalogue.matrix import DEFINITE, VECTOR, require_length, require_square
 from expfam_jax.families._catalogue.scatter import Location, log_det_information

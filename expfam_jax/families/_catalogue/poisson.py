@@ -6,12 +6,12 @@ from typing import Any, ClassVar, Self
 import jax.numpy as jnp
 from jax import Array
 
+from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
 from expfam_jax._special.differences import deviance
 from expfam_jax._special.elementary import log_ratio
 from expfam_jax._special.gamma import lgamma
 from expfam_jax._special.poisson import poisson_entropy, poisson_log_mass
-from expfam_jax.families._batching import Shape
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family
 from expfam_jax.families._inverse import found

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from expfam_jax._core.counts import Shape
 from expfam_jax._special.bessel import bessel_ratio_complement
 from expfam_jax._special.sphere import angle_difference, polar, polar_angle, versine
-from expfam_jax.families._batching import Shape
 from expfam_jax.families._catalogue.spherical import (
     CONCENTRATION,
     Spherical,

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import as_numbers
+from expfam_jax._core.counts import Shape
 from expfam_jax._special.bessel import bessel_ratio, bessel_ratio_per_kappa, bessel_ratio_slope
 from expfam_jax._special.sphere import (
     direction_at_angle,
@@ -18,7 +19,6 @@ from expfam_jax._special.sphere import (
     polar_angle,
     versine_between,
 )
-from expfam_jax.families._batching import Shape
 from expfam_jax.families._catalogue.spherical import (
     CONCENTRATION,
     Spherical,

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Self
 import jax.numpy as jnp
 from jax import Array
 
+from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
 from expfam_jax._special.differences import (
     itakura_saito,
@@ -19,7 +20,6 @@ from expfam_jax._special.gamma_ratios import (
     EULER,
     lgamma_gap,
 )
-from expfam_jax.families._batching import Shape
 from expfam_jax.families._bregman import mix_scales
 from expfam_jax.families._catalogue.power_mean import PowerMean
 from expfam_jax.families._distribution import Distribution

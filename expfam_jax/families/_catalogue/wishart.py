@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import is_traced, require
+from expfam_jax._core.counts import Shape
 from expfam_jax._core.errors import Status
 from expfam_jax._special import samplers
 from expfam_jax._special.elementary import log
@@ -38,7 +39,6 @@ from expfam_jax._special.multigamma import (
     multigamma_remainder,
     scaled_curvature,
 )
-from expfam_jax.families._batching import Shape
 from expfam_jax.families._catalogue.matrix import DEFINITE, TRIANGULAR, MatrixMember, entry_errors
 from expfam_jax.families._catalogue.scatter import log_det_information
 from expfam_jax.families._family import Family

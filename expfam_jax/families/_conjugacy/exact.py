@@ -9,9 +9,10 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import require, warn_if_blurred
+from expfam_jax._core.counts import Shape
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._core.pytree import Pytree, brief, static
-from expfam_jax.families._batching import Shape, batch_of, broadcast_batches, spoil_unless, trailing
+from expfam_jax.families._batching import batch_of, broadcast_batches, spoil_unless, trailing
 from expfam_jax.families._conjugacy.data import as_rows, cast, require_held, require_summary
 from expfam_jax.families._conjugacy.pairs import PAIRS, Pair, family_under
 from expfam_jax.families._distribution import Distribution, require_member

@@ -10,14 +10,15 @@ from jax import Array, lax
 
 from expfam_jax import maxent
 from expfam_jax._core.arrays import as_float, as_numbers, float_dtype, is_traced, require
+from expfam_jax._core.counts import Shape, as_count, as_shape
 from expfam_jax._core.errors import ConvergenceError, Status, nan_unless
 from expfam_jax._core.memory import require_room
 from expfam_jax._core.namespace import dot
 from expfam_jax._core.pytree import Pytree, static
 from expfam_jax.families import Distribution, MultivariateNormal, Normal
-from expfam_jax.families._batching import Shape, batch_of
+from expfam_jax.families._batching import batch_of
 from expfam_jax.families._distribution import require_member
-from expfam_jax.families._parameters import as_count, require_key
+from expfam_jax.families._parameters import require_key
 from expfam_jax.kernels._gram import prepare
 from expfam_jax.kernels._kernel import Domain, Kernel
 from expfam_jax.kernels._nystrom import Nystrom, nystrom
@@ -93,8 +94,7 @@ class KernelFamilyFit(Pytree):
         """Independent draws by rejection, shaped `shape` + that of a point. No gradient flows."""
         self._require_one()
         require_key(key)
-        sizes = shape if isinstance(shape, tuple | list) else (shape,)
-        shape = tuple(as_count("shape", size, 0) for size in sizes)
+        shape = as_shape(shape)
         return _sample(self, key, math.prod(shape)).reshape(shape + self._space.event_shape)
 
     def _require_one(self) -> None:

@@ -10,10 +10,11 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
+from expfam_jax._core.counts import Shape
 from expfam_jax._core.namespace import dot
 from expfam_jax._core.pytree import Pytree
 from expfam_jax.families import Distribution
-from expfam_jax.families._batching import Shape, trailing
+from expfam_jax.families._batching import trailing
 from expfam_jax.families._table import sum_over_rows
 from expfam_jax.kernels._gram import _gram
 from expfam_jax.kernels._kernel import checked_diagonal

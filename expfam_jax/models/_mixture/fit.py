@@ -15,12 +15,12 @@ from expfam_jax._core.arrays import (
     require,
     require_weights,
 )
+from expfam_jax._core.counts import Shape, as_count
 from expfam_jax._core.errors import ConvergenceError, Status, nan_unless, warn
 from expfam_jax.families import Distribution, Family
-from expfam_jax.families._batching import Shape
 from expfam_jax.families._fitting import finish, require_supported
 from expfam_jax.families._kl import same_arrays, same_definition
-from expfam_jax.families._parameters import as_count, require_key
+from expfam_jax.families._parameters import require_key
 from expfam_jax.models._mixture.em import Problem, Run, best_run, prepare
 from expfam_jax.models._mixture.passes import attached, detached
 from expfam_jax.models._mixture.result import MixtureFit

@@ -9,12 +9,13 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import require
+from expfam_jax._core.counts import Shape, as_shape
 from expfam_jax._core.errors import Status
 from expfam_jax._core.pytree import Pytree, static
 from expfam_jax._special.logistic import log_or_minus_inf
 from expfam_jax.families import Categorical, Distribution
-from expfam_jax.families._batching import Shape, trailing
-from expfam_jax.families._parameters import as_count, require_key
+from expfam_jax.families._batching import trailing
+from expfam_jax.families._parameters import require_key
 from expfam_jax.models._mixture.passes import in_blocks
 
 
@@ -70,9 +71,7 @@ class MixtureFit(Pytree):
         """Draws, shaped `shape` + the shape of a row."""
         self._require_one()
         require_key(key)
-        sizes = shape if isinstance(shape, tuple | list) else (shape,)
-        counts = tuple(as_count("shape", size, 0) for size in sizes)
-        return _sample(self.components, self.weights, key, counts)
+        return _sample(self.components, self.weights, key, as_shape(shape))
 
     def _joint(self, x: Any) -> Array:
         self._require_one()
