@@ -20,7 +20,7 @@ from numpy.polynomial import Chebyshev, chebyshev
 from numpy.polynomial import polynomial as monomial
 
 from expfam_jax._special.differences import itakura_saito
-from expfam_jax._special.elementary import is_double, log, log1p, polynomial
+from expfam_jax._special.elementary import divided_differences, is_double, log, log1p, polynomial
 
 _OFFSET = 5  # gives about the shortest polynomials in the worst dimension, which is 2
 
@@ -76,12 +76,7 @@ def bessel_divergence(d: int, kappa: Array, other: Array, step: Array) -> tuple[
     """
     m, c, s, x = _variables(d, kappa)
     _, _, t, y = _variables(d, other)
-    # P, its slope at x and its divided difference at (x, x, y), by Horner's rule three times.
-    *lower, top = _fits(d, is_double(s)).remainder
-    u, v = 2 * x - 1, 2 * y - 1
-    value, slope, bend = jnp.full_like(u, top), jnp.zeros_like(u), jnp.zeros_like(u * v)
-    for coefficient in reversed(lower):
-        value, slope, bend = value * u + coefficient, slope * u + value, bend * v + slope
+    slope, bend = divided_differences(_fits(d, is_double(s)).remainder, 2 * x - 1, 2 * y - 1)
 
     i, j, inverse = x / (c + _OFFSET), y / (c + _OFFSET), 1 / (m + s)
     rise = step * ((kappa + other) / (s + t))  # t − s

@@ -13,17 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._special.differences import exact_difference, product_difference
+from expfam_jax._special.differences import exact_difference, expm1_gap, product_difference
 from expfam_jax._special.elementary import is_double, log, log1p, polynomial, reinterpret, sum_rows
 from expfam_jax._special.gamma import HALF_LOG_TWO_PI, stirling_remainder
-from expfam_jax._special.logistic import (
-    count_deviance,
-    exp_gap,
-    largest,
-    quotient,
-    total,
-    x_log_x,
-)
+from expfam_jax._special.logistic import count_deviance, largest, quotient, total, x_log_x
 from expfam_jax._special.stirling import BERNOULLI
 
 _Sums = tuple[Array, Array, Array]
@@ -122,7 +115,7 @@ def exp_rounding(x: Array, rounded: Array) -> Array:
     power = reinterpret(bits, x.dtype)
     short = 355 / 512  # so few bits of log 2 that its product with k is exact
     high, low = x - k * short, k * (short - math.log(2))
-    lost = ((power - rounded) + power * high) + power * (low + exp_gap(high + low))
+    lost = ((power - rounded) + power * high) + power * (low + expm1_gap(high + low, half=True))
     return jnp.where(x > -40, lost, 0)
 
 

@@ -27,9 +27,10 @@ def log1p_gap(u: Array) -> Array:
     return s * (u - s * s * polynomial(odd, s * s))
 
 
-def expm1_gap(d: Array) -> Array:
-    """exp(d) − 1 − d for |d| ≤ 1."""
-    taylor = [1 / math.factorial(n + 2) for n in range(18 if is_double(d) else 10)]
+def expm1_gap(d: Array, *, half: bool = False) -> Array:
+    """exp(d) − 1 − d for |d| ≤ 1. `half` promises that |d| ≤ 1/2, and saves terms."""
+    double, single = (13, 7) if half else (18, 10)
+    taylor = [1 / math.factorial(n + 2) for n in range(double if is_double(d) else single)]
     return d * d * polynomial(taylor, d)
 
 

@@ -25,6 +25,15 @@ def polynomial(coefficients: Sequence[float], x: Array) -> Array:
     return total
 
 
+def divided_differences(coefficients: Sequence[float], x: Array, y: Array) -> tuple[Array, Array]:
+    """A polynomial's slope at x and its divided difference at (x, x, y), by Horner's rule."""
+    *lower, top = coefficients
+    value, slope, bend = jnp.full_like(x, top), jnp.zeros_like(x), jnp.zeros_like(x * y)
+    for coefficient in reversed(lower):
+        value, slope, bend = value * x + coefficient, slope * x + value, bend * y + slope
+    return slope, bend
+
+
 def sum_rows(x: Array) -> Array:
     """Over the first axis. Fused into a short reduction, what feeds it would not vectorise."""
     if len(x) == 1 or len(x) > 64:

@@ -47,6 +47,6 @@ def scaled_exp(scale: Array, power: Array) -> Array:
 
 
 def exp_gap(d: Array) -> Array:
-    """exp(d) − 1 − d."""
+    """`expm1_gap` for any d."""
     near = abs(d) < 1
     return jnp.where(near, expm1_gap(jnp.where(near, d, 0)), jnp.exp(d) - 1 - d)

@@ -13,7 +13,9 @@ from expfam_jax._special.stirling import BERNOULLI
 EULER = float(np.euler_gamma)
 
 
-def log_gamma_density(a: Array, log_a: Array, y: Array, gap: Array, log_ratio: Array) -> Array:
+def log_density_of_log_gamma(
+    a: Array, log_a: Array, y: Array, gap: Array, log_ratio: Array
+) -> Array:
     """log(yᵃ exp(−y) / Γ(a)), the density of the logarithm of a standard gamma variable.
 
     `log_ratio` is log(y/a), and `gap` is y/a − 1, which is read only where `is_central`.

@@ -1,12 +1,10 @@
 """Logistic and softmax functions whose values and derivatives survive a dominant logit."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from expfam_jax._special.differences import exact_difference
+from expfam_jax._special.differences import exact_difference, expm1_gap
 from expfam_jax._special.elementary import is_double, log, log1p, polynomial
 
 Pair = tuple[Array, Array]
@@ -67,7 +65,7 @@ def logistic_kl(a: Array, b: Array, scale: Array | float = 1.0) -> Array:
 
     near = abs(step) < 0.5
     step = jnp.where(near, step, 0)
-    gap = exp_gap(step)
+    gap = expm1_gap(step, half=True)
     close = gap - (step + gap) * _log_gap_share(p * (step + gap))
     return jnp.where(near, (scale * p) * close, scale * far)
 
@@ -85,12 +83,6 @@ def count_deviance(x: Array, step: Array, log_ratio: Array, scale: Array | float
     near = abs(step) < 0.3 * x
     share = _log_gap_share(quotient(jnp.where(near, step, 0), jnp.where(near, x, 1)))
     return jnp.where(near, (scale * step) * share, scale * (step + x * log_ratio))
-
-
-def exp_gap(d: Array) -> Array:
-    """exp(d) − 1 − d for |d| ≤ 1/2."""
-    taylor = [1 / math.factorial(n + 2) for n in range(13 if is_double(d) else 7)]
-    return d * d * polynomial(taylor, d)
 
 
 def _log_gap_share(u: Array) -> Array:
@@ -154,7 +146,7 @@ def softmax_kl(x: Array, y: Array) -> Array:
     # p exp(u) = exp(y) exp(−mean) / Σ exp(x). Where that could overflow, nothing cancels.
     near = mean > -20
     tilted = jnp.exp(y) * jnp.where(near, jnp.exp(-mean) * inverse, inverse)
-    terms = jnp.where(in_p & (abs(u) < 0.5), p * exp_gap(u), tilted - p * (1 + u))
+    terms = jnp.where(in_p & (abs(u) < 0.5), p * expm1_gap(u, half=True), tilted - p * (1 + u))
     terms = total(jnp.where(in_p & ~in_q, jnp.inf, jnp.where(near, terms, tilted)))
     return jnp.where(near, log1p(terms), log(terms) - mean)[..., 0]
 

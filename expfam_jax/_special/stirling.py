@@ -8,10 +8,9 @@ import functools
 import math
 from decimal import Decimal, localcontext
 
-import jax.numpy as jnp
 from jax import Array
 
-from expfam_jax._special.elementary import is_double, polynomial
+from expfam_jax._special.elementary import divided_differences, is_double, polynomial
 
 BERNOULLI = (1, 6), (-1, 30), (1, 42), (-1, 30), (5, 66), (-691, 2730), (7, 6), (-3617, 510)
 
@@ -25,11 +24,8 @@ def remainder_from_one(x: Array, order: int = 0) -> Array:
 def remainder_divergence(x: Array, y: Array, step: Array) -> Array:
     """R(x) − R(y) − R′(y)·step for step = x − y, by divided differences, which do not cancel."""
     u, v = 1 / (x + 0.5), 1 / (y + 0.5)
-    at_x, at_y = 3 * u - 1, 3 * v - 1
-    *coefficients, leading = _interpolate(0, 0, 23 if is_double(x) else 10)
-    value, slope, bend = jnp.full_like(v, leading), jnp.zeros_like(v), jnp.zeros_like(u)
-    for coefficient in reversed(coefficients):
-        value, slope, bend = value * at_y + coefficient, slope * at_y + value, bend * at_x + slope
+    coefficients = _interpolate(0, 0, 23 if is_double(x) else 10)
+    slope, bend = divided_differences(coefficients, 3 * v - 1, 3 * u - 1)
     return (step * v) * (step * u) * v * (9 * bend * u + 3 * slope)
 
 

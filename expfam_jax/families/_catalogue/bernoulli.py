@@ -8,7 +8,7 @@ from jax import Array
 
 from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
-from expfam_jax._special.differences import log_ratio
+from expfam_jax._special.elementary import log_ratio
 from expfam_jax._special.logistic import (
     finite_part,
     log_or_minus_inf,

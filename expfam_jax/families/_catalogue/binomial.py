@@ -14,7 +14,7 @@ from expfam_jax._special.binomial import (
     binomial_log_mass_of_probs,
     log_multinomial_coefficient,
 )
-from expfam_jax._special.differences import log_ratio
+from expfam_jax._special.elementary import log_ratio
 from expfam_jax._special.logistic import softplus
 from expfam_jax.families._catalogue.odds import COUNT, Odds
 from expfam_jax.families._family import Family

@@ -21,7 +21,7 @@ from expfam_jax._special.gamma import (
 from expfam_jax._special.gamma_ratios import (
     inverse_digamma,
     is_central,
-    log_gamma_density,
+    log_density_of_log_gamma,
     log_half_step,
 )
 from expfam_jax.families._catalogue.chi_square import ChiSquare
@@ -84,7 +84,7 @@ class Chi(Distribution):
         near_x, near_df = (jnp.where(is_central(log_ratio), v, 1) for v in (x, self.df))
         gap = product_difference(near_x, near_x, near_df, jnp.ones_like(near_df)) / near_df
         log_a = df_high + df_low - LOG_TWO
-        density = log_gamma_density(0.5 * self.df, log_a, 0.5 * x * x, gap, log_ratio)
+        density = log_density_of_log_gamma(0.5 * self.df, log_a, 0.5 * x * x, gap, log_ratio)
         return density + (LOG_TWO - x_high - x_low)
 
     def _entropy(self) -> Array:

@@ -20,7 +20,7 @@ from expfam_jax._special.gamma import (
 )
 from expfam_jax._special.gamma_ratios import (
     is_central,
-    log_gamma_density,
+    log_density_of_log_gamma,
 )
 from expfam_jax.families._catalogue.gamma import Gamma
 from expfam_jax.families._distribution import Distribution
@@ -90,7 +90,7 @@ class InverseGamma(Distribution):
         log_ratio = (b_high - a_high - x_high) + (b_low - a_low - x_low)
         near_a, near_b, near_x = (jnp.where(is_central(log_ratio), v, 1) for v in (a, b, x))
         gap = product_difference(near_b, jnp.ones_like(near_b), near_a, near_x) / (near_a * near_x)
-        return log_gamma_density(a, a_high + a_low, b / x, gap, log_ratio) - (x_high + x_low)
+        return log_density_of_log_gamma(a, a_high + a_low, b / x, gap, log_ratio) - (x_high + x_low)
 
     def _entropy(self) -> Array:
         a = self.concentration

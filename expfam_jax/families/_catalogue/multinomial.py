@@ -16,7 +16,7 @@ from expfam_jax._special.binomial import (
     multinomial_log_mass_of_logits,
     multinomial_log_mass_of_probs,
 )
-from expfam_jax._special.differences import log_ratio
+from expfam_jax._special.elementary import log_ratio
 from expfam_jax._special.logistic import logsumexp
 from expfam_jax.families._catalogue.classes import ClassOdds, with_last
 from expfam_jax.families._catalogue.odds import COUNT
