@@ -21,11 +21,11 @@ from expfam_jax._special.stirling import BERNOULLI
 
 def log_beta(top: Array, rest: Array) -> Array:
     """log B, whose derivatives of every order keep their relative accuracy."""
-    return sum_rows(lgamma(rest)) - lgamma_rise(top, sum_rows(rest))
+    return sum_rows(lgamma(rest)) - _lgamma_rise(top, sum_rows(rest))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def lgamma_rise(a: Array, b: Array, order: int = 0) -> Array:
+def _lgamma_rise(a: Array, b: Array, order: int = 0) -> Array:
     """lgamma(a + b, order) − lgamma(a, order), for positive b however small."""
     n = shift(a)
     low, high = a + n, a + b + n
@@ -39,13 +39,13 @@ def lgamma_rise(a: Array, b: Array, order: int = 0) -> Array:
     return leading + tail_rise(a, b, order)
 
 
-@lgamma_rise.defjvp
+@_lgamma_rise.defjvp
 def _rise_jvp(
     order: int, primals: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[Array, Array]:
     a, b = primals
-    slope = tangents[0] * lgamma_rise(a, b, order + 1) + tangents[1] * lgamma(a + b, order + 1)
-    return lgamma_rise(a, b, order), slope
+    slope = tangents[0] * _lgamma_rise(a, b, order + 1) + tangents[1] * lgamma(a + b, order + 1)
+    return _lgamma_rise(a, b, order), slope
 
 
 def beta_log_density(a: Array, b: Array, x: Array) -> Array:

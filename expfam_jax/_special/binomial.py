@@ -50,13 +50,13 @@ def multinomial_log_mass_of_logits(x: Array, n: Array, logits: Array) -> Array:
     weights = jnp.exp(shifted)
     scale = n / sum_rows(weights)
     offset = scale * weights * jnp.where(weights > 0, lost, 0)
-    return _multinomial_log_mass(x, n, _deviance_of_logit(x, scale, shifted, weights, offset))
+    return log_mass_of_deviances(x, n, _deviance_of_logit(x, scale, shifted, weights, offset))
 
 
 def multinomial_log_mass_of_probs(x: Array, n: Array, weights: Array) -> Array:
     x, weights = _classes_first(x, weights)
     scale = n / sum_rows(weights)
-    return _multinomial_log_mass(x, n, _deviance(x, scale * weights, _excess(scale, weights, x)))
+    return log_mass_of_deviances(x, n, _deviance(x, scale * weights, _excess(scale, weights, x)))
 
 
 def log_multinomial_coefficient(x: Array, n: Array) -> Array:
@@ -64,7 +64,7 @@ def log_multinomial_coefficient(x: Array, n: Array) -> Array:
     some, rest = x > 0, jnp.sum(jnp.where(largest(x), 0, x))
     share = jnp.where(some, x, 1) / jnp.where(some, n, 1)
     logs = jnp.where(share > 0.5, log1p(-jnp.minimum(rest / jnp.maximum(n, 1), 0.5)), log(share))
-    return _multinomial_log_mass(x, n, x * logs)
+    return log_mass_of_deviances(x, n, x * logs)
 
 
 def binomial_entropy(n: Array, p: Array, q: Array) -> Array:
@@ -78,7 +78,7 @@ def multinomial_entropy(n: Array, p: Array) -> Array:
     rest = total(jnp.where(top, 0, p))
     dominant = top & (rest < 0.5)
     rare, common = _cross_entropies(n, jnp.where(dominant, rest, p))
-    return jnp.sum(jnp.where(dominant, common, rare - jnp.where(top, _excess_log(n), 0)), axis=-1)
+    return jnp.sum(jnp.where(dominant, common, rare - jnp.where(top, excess_log(n), 0)), axis=-1)
 
 
 def _excess(scale: Array, weight: Array, x: Array) -> Array:
@@ -133,13 +133,13 @@ def _classes_first(*arrays: Array) -> list[Array]:
     return [jnp.moveaxis(jnp.array(array, ndmin=ndim), -1, 0) for array in arrays]
 
 
-def _multinomial_log_mass(x: Array, n: Array, deviances: Array) -> Array:
+def log_mass_of_deviances(x: Array, n: Array, deviances: Array) -> Array:
     """With the classes first. Where one holds all trials, s(x) and s(n) must cancel exactly."""
-    terms = sum_rows(jnp.where(x == n, 0, _excess_log(x)) + deviances)
-    return jnp.where(jnp.any(x == n, axis=0), 0, _excess_log(n)) - terms
+    terms = sum_rows(jnp.where(x == n, 0, excess_log(x)) + deviances)
+    return jnp.where(jnp.any(x == n, axis=0), 0, excess_log(n)) - terms
 
 
-def _excess_log(x: Array) -> Array:
+def excess_log(x: Array) -> Array:
     """s(x), for a whole number."""
     some = jnp.where(x > 0, x, 1)
     return jnp.where(x > 0, HALF_LOG_TWO_PI + 0.5 * log(some) + _remainder(some), 0)
@@ -157,7 +157,7 @@ def _cross_entropies(n: Array, p: Array) -> tuple[Array, Array]:
     summed = _by_sum(jnp.maximum(n, 1), jnp.where(few & (n > 0), p, 0), counts)
     n, p = jnp.where(few, 2 * switch, n), jnp.where(few, 0.5, p)
     rare, common = _by_series(n, jnp.stack([p, 1 - p]), terms)
-    return jnp.where(few, summed[0], rare), jnp.where(few, summed[1], common - _excess_log(n))
+    return jnp.where(few, summed[0], rare), jnp.where(few, summed[1], common - excess_log(n))
 
 
 def _by_sum(n: Array, p: Array, counts: int) -> tuple[Array, Array]:

@@ -18,7 +18,7 @@ from expfam_jax._special.elementary import log, log_sum, polynomial
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 
 
-def words(key: Array, shape: Shape, stream: int = 0) -> tuple[Array, Array]:
+def _words(key: Array, shape: Shape, stream: int = 0) -> tuple[Array, Array]:
     """Two arrays of 32 random bits."""
     size = math.prod(shape)
     if size >= 2**31:
@@ -42,12 +42,12 @@ def threefry(seed: Array, a: Any, b: Array) -> tuple[Array, Array]:
 
 def uniform(key: Array, shape: Shape, dtype: Any, stream: int = 0) -> Array:
     """On (0, 1], and fine near zero: JAX's float32 draw cannot give an event rarer than 1e-7."""
-    return _fraction(*words(key, shape, stream), dtype)
+    return _fraction(*_words(key, shape, stream), dtype)
 
 
 def uniform_pair(key: Array, shape: Shape, dtype: Any) -> tuple[Array, Array]:
     """One draw on [−½, ½] and one on (0, 1]. Float32 takes both from 64 bits."""
-    coarse, fine = words(key, shape)
+    coarse, fine = _words(key, shape)
     centred = jax.lax.bitcast_convert_type(coarse, jnp.int32).astype(dtype)
     rest = (fine.astype(dtype) + 0.5) * 2.0**-32
     if np.dtype(dtype).itemsize == 4:
@@ -57,14 +57,14 @@ def uniform_pair(key: Array, shape: Shape, dtype: Any) -> tuple[Array, Array]:
 
 def exponential(key: Array, shape: Shape, dtype: Any, stream: int = 0) -> Array:
     """Never zero, and fine in both tails."""
-    coarse, fine = words(key, shape, stream)
+    coarse, fine = _words(key, shape, stream)
     half, far = _fraction(coarse, fine | 1, dtype) / 2, (fine & 1) == 0
     return -log_sum(jnp.where(far, half, 1), jnp.where(far, 0, -half))
 
 
 def normal(key: Array, shape: Shape, dtype: Any) -> Array:
     """By Box and Muller, from streams 0 and 1. In float32 it reaches 7.5, and JAX's 5.4."""
-    coarse, fine = words(key, shape)
+    coarse, fine = _words(key, shape)
     if np.dtype(dtype).itemsize == 4:
         radial = _fraction(coarse, (fine << 24) | 2**23, dtype)
         turn, terms = ((fine >> 8).astype(jnp.int32).astype(dtype) - 2**23 + 0.5) * 2.0**-24, 7

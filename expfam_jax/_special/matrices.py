@@ -85,7 +85,7 @@ def cholesky(a: Array) -> Array:
 
 
 @jax.jit
-def solve_lower(lower: Array, b: Array) -> Array:
+def _solve_lower(lower: Array, b: Array) -> Array:
     """lower⁻¹ b. A matrix that serves many right-hand sides is inverted once."""
     size = lower.shape[-1]
     if size <= _SMALL:
@@ -123,7 +123,7 @@ def _in_turns(fn: Callable[..., Array], *matrices: Array) -> Array:
 
 
 def invert_lower(lower: Array) -> Array:
-    return solve_lower(lower, jnp.asarray(identity(lower)))
+    return _solve_lower(lower, jnp.asarray(identity(lower)))
 
 
 def invert(a: Array) -> Array:
@@ -219,7 +219,7 @@ class Definite:
             return total(apply(lower.mT, v) ** 2)
         if self.size > _SMALL and v.shape[:-1] != lower.shape[:-2]:
             return total(apply(invert_lower(lower), v) ** 2)
-        return total(solve_lower(lower, v[..., None])[..., 0] ** 2)
+        return total(_solve_lower(lower, v[..., None])[..., 0] ** 2)
 
 
 def burg(
@@ -235,7 +235,7 @@ def burg(
     a, b = (Definite(m.lower(), factored=True) if m.inverted else m for m in (a, b))
     eye, ratio = identity(a.given), diagonal(a.factor) / diagonal(b.factor)
     # M is similar to (I + e)(I + e)ᵀ, with e lower triangular.
-    e = solve_lower(b.factor, a.factor - b.factor)
+    e = _solve_lower(b.factor, a.factor - b.factor)
     if scales is not None:
         s, t = (scale[..., None, None] for scale in scales)
         root = jnp.sqrt(s / t)
@@ -258,7 +258,7 @@ def burg(
 def _refine(e: Array, lower: Array, step: Array) -> Array:
     """Rid a small e of the rounding of the two factors, by e + eᵀ + eeᵀ = lower⁻¹ step lower⁻ᵀ."""
     near = (total(total(e * e)) < 0.25)[..., None, None]
-    whitened = solve_lower(lower, solve_lower(lower, step).mT)
+    whitened = _solve_lower(lower, _solve_lower(lower, step).mT)
     better = (whitened - product(e, e.mT)) * (np.tri(e.shape[-1], dtype=e.dtype) - identity(e) / 2)
     better = jnp.where(total(total(abs(step)))[..., None, None] == 0, 0, better)
     # The derivatives of e itself do not cancel, and make the smaller graph.

@@ -52,7 +52,7 @@ class Product(Distribution):
         """Each member's share of the points x, in its own shape."""
         family, x = self._own_family(), jnp.asarray(as_numbers("x", x))
         family._event_ndim(x.shape)
-        return _points(_parts_of(family), x)
+        return _points(parts_of(family), x)
 
     def __repr__(self) -> str:
         return f"Product({', '.join(map(repr, self.members))})"
@@ -68,7 +68,7 @@ class Product(Distribution):
 
     @classmethod
     def _from_natural(cls, family: Family, eta: Array) -> Self:
-        parts = _parts_of(family)
+        parts = parts_of(family)
         pairs = zip(parts, _vectors(parts, eta), strict=True)
         return cls._unchecked(members=tuple(f._member._from_natural(f, part) for f, part in pairs))
 
@@ -120,7 +120,7 @@ class Product(Distribution):
 
     @classmethod
     def _summarize(cls, family: Family, x: Array, weights: Array) -> Any:
-        parts = _parts_of(family)
+        parts = parts_of(family)
         return tuple(
             (f._member._summarize(f, rows, weights), Variety.of(weights, rows, len(_event(f))))
             for f, rows in zip(parts, _points(parts, x), strict=True)
@@ -128,7 +128,7 @@ class Product(Distribution):
 
     @classmethod
     def _from_summary(cls, family: Family, blocks: Any, varies: Array) -> tuple[Self, Array]:
-        pairs = zip(_parts_of(family), blocks, strict=True)
+        pairs = zip(parts_of(family), blocks, strict=True)
         fits = [f._member._from_summary(f, own, variety.varies) for f, (own, variety) in pairs]
         members, statuses = zip(*fits, strict=True)
         return cls._unchecked(members=members), jnp.max(jnp.stack(statuses), axis=0)
@@ -143,10 +143,10 @@ class Product(Distribution):
 
 class _ProductFamily(Family):
     def _start(self, dtype: Any) -> Array:
-        return jnp.concatenate([part._start(dtype) for part in _parts_of(self)])
+        return jnp.concatenate([part._start(dtype) for part in parts_of(self)])
 
     def _invert(self, mu: Array, rounding: Array) -> tuple[Array, Array]:
-        parts = _parts_of(self)
+        parts = parts_of(self)
         solved = map(
             lambda f, *a: f._invert(*a), parts, *(_vectors(parts, v) for v in (mu, rounding))
         )
@@ -171,7 +171,7 @@ def _numbered(groups: list[dict[str, Array]]) -> dict[str, Array]:
     return {f"{i}.{name}": v for i, group in enumerate(groups) for name, v in group.items()}
 
 
-def _parts_of(family: Family) -> Parts:
+def parts_of(family: Family) -> Parts:
     return _informed(cast(Partial, family._functions["statistic"]).args[0], family._known)
 
 

@@ -31,8 +31,8 @@ def as_point_sets(x: Any, y: Any) -> tuple[jax.Array, jax.Array | None]:
             "`x` and `y` have the same columns in different orders, but columns are matched by "
             "position. Reorder them: `y[x.columns]`."
         )
-    a = _point_set("x", x)
-    b = None if y is None else _point_set("y", y)
+    a = checked_points("x", x)
+    b = None if y is None else checked_points("y", y)
     if b is not None and a.shape[1:] != b.shape[1:]:
         raise ValueError(
             f"`x` and `y` must have the same columns, but have shapes {a.shape} and {b.shape}. "
@@ -46,7 +46,7 @@ def finite_rows(points: jax.Array) -> jax.Array:
     return jnp.isfinite(points).reshape(len(points), -1).all(axis=1)
 
 
-def _point_set(name: str, value: Any) -> Any:
+def checked_points(name: str, value: Any) -> Any:
     array = as_numbers(name, automatic(name, value))
     if array.ndim not in (1, 2):
         raise ValueError(

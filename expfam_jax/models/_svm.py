@@ -123,7 +123,7 @@ def svm(
     require_concrete("svm", k, x, y, C, sample_weight, tol)
     kernel, points, _ = prepare(k, x)
     classes, codes = encode(y, len(points))
-    factors = class_factors(class_weight, classes, codes)
+    factors = _class_factors(class_weight, classes, codes)
     cost = costs(C, sample_weight, factors[codes], points.dtype)
     model = fit_svm(
         kernel, np.asarray(points), classes, codes, cost, tol, max_steps, cache_size, progress
@@ -133,7 +133,7 @@ def svm(
     return jax.device_put(model)
 
 
-def class_factors(class_weight: Any, classes: np.ndarray, codes: np.ndarray) -> np.ndarray:
+def _class_factors(class_weight: Any, classes: np.ndarray, codes: np.ndarray) -> np.ndarray:
     if class_weight is None:
         return np.ones(len(classes))
     if isinstance(class_weight, str) and class_weight == "balanced":

@@ -19,7 +19,7 @@ from expfam_jax._special.logistic import (
 from expfam_jax.families._distribution import Distribution, roundings
 from expfam_jax.families._parameters import REAL, Constraint, as_parameters
 
-PROBABILITY = Constraint("lie in [0, 1]", lambda v: (v >= 0) & (v <= 1))
+_PROBABILITY = Constraint("lie in [0, 1]", lambda v: (v >= 0) & (v <= 1))
 COUNT = Constraint(
     "be a whole number, at least 0", lambda v: (v >= 0) & (v < np.inf) & (v == v.round())
 )
@@ -59,7 +59,7 @@ class LogitsOrProbs(Distribution):
 class Odds(LogitsOrProbs):
     """A member set by one probability p, with q = 1 − p. A subclass may narrow `_constraints`."""
 
-    _constraints: ClassVar = {"logits": REAL, "probs": PROBABILITY}
+    _constraints: ClassVar = {"logits": REAL, "probs": _PROBABILITY}
 
     @property
     def logits(self) -> Array:

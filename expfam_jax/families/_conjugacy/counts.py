@@ -11,7 +11,7 @@ from typing import Self
 import jax.numpy as jnp
 from jax import Array
 
-from expfam_jax._special.binomial import _excess_log, _multinomial_log_mass
+from expfam_jax._special.binomial import excess_log, log_mass_of_deviances
 from expfam_jax._special.differences import product_difference
 from expfam_jax._special.elementary import log_ratio
 from expfam_jax._special.logistic import count_deviance, largest, quotient, total
@@ -87,23 +87,23 @@ def categorical(family: Family, x: Array, weights: Array) -> Tally:
 
 def binomial(family: Family, x: Array, weights: Array, total_count: Array) -> Tally:
     x, n = jnp.broadcast_arrays(x, total_count)
-    peak = jnp.where((x == 0) | (x == n), 0, _excess_log(n) - _excess_log(x) - _excess_log(n - x))
+    peak = jnp.where((x == 0) | (x == n), 0, excess_log(n) - excess_log(x) - excess_log(n - x))
     return Tally.of(weights, [x[..., None], (n - x)[..., None]], n, peak)
 
 
 def multinomial(family: Family, x: Array, weights: Array, total_count: Array) -> Tally:
     x, n = jnp.broadcast_arrays(x, total_count[..., None])
-    peak = _multinomial_log_mass(jnp.moveaxis(x, -1, 0), n[..., 0], jnp.zeros((), x.dtype))
+    peak = log_mass_of_deviances(jnp.moveaxis(x, -1, 0), n[..., 0], jnp.zeros((), x.dtype))
     return Tally.of(weights, [x], n[..., 0], peak)
 
 
 def negative_binomial(family: Family, x: Array, weights: Array, total_count: Array) -> Tally:
-    peak = small_rise(total_count, x) - _excess_log(x)
+    peak = small_rise(total_count, x) - excess_log(x)
     return Tally.of(weights, [x[..., None], total_count[..., None]], x + total_count, peak)
 
 
 def poisson(family: Family, x: Array, weights: Array) -> Tally:
-    return Tally.of(weights, [x[..., None]], jnp.ones_like(x), -_excess_log(x))
+    return Tally.of(weights, [x[..., None]], jnp.ones_like(x), -excess_log(x))
 
 
 def dirichlet_posterior(prior: Dirichlet, n: Array, data: Tally) -> dict[str, Array]:

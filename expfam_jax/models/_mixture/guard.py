@@ -18,7 +18,7 @@ from expfam_jax._core.errors import Status
 from expfam_jax.families import Distribution, Family, Product
 from expfam_jax.families._batching import trailing
 from expfam_jax.families._fitting import Summary, _solve
-from expfam_jax.families._product import _parts_of
+from expfam_jax.families._product import parts_of
 from expfam_jax.models._mixture.passes import attached, merged
 
 # Between the ratios of successive divergences: ½ if the likelihood is bounded, and 1 if not.
@@ -34,7 +34,7 @@ def maximize(
     if isinstance(old, Product):
         steps = [
             maximize(part, _part(summary, i), _part(pooled, i), old.members[i], starting)
-            for i, part in enumerate(_parts_of(family))
+            for i, part in enumerate(parts_of(family))
         ]
         members, collapsed = zip(*steps, strict=True)
         return old._replace(members=members), jnp.any(jnp.stack(collapsed))

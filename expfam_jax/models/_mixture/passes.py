@@ -24,7 +24,7 @@ from expfam_jax.families._batching import batch_of, trailing
 from expfam_jax.families._catalogue.scatter import Scatter
 from expfam_jax.families._fitting import Summary, _merge, summarize
 from expfam_jax.families._moments import Mean, Variety
-from expfam_jax.families._product import _parts_of
+from expfam_jax.families._product import parts_of
 
 # A block's entries over all components: in cache on a CPU, and enough to fill an accelerator.
 _ENTRIES = {"cpu": 2**17}
@@ -68,7 +68,7 @@ def detached(member: Distribution) -> Distribution:
 
 def attached(member: Distribution, family: Family) -> Distribution:
     if isinstance(member, Product):
-        return member._replace(members=tuple(map(attached, member.members, _parts_of(family))))
+        return member._replace(members=tuple(map(attached, member.members, parts_of(family))))
     return member._attach(family)
 
 
