@@ -99,8 +99,8 @@ class KernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimat
 
     def transform(self, X: Any) -> np.ndarray:
         """The coordinates of each row of `X`."""
-        x = self._new_input(X)
-        x = x.astype(np.promote_types(x.dtype, self.X_fit_.dtype), copy=False)
+        check_is_fitted(self)
+        x = self._new_input(X, self.X_fit_.dtype)
         with precision_of(x):
             return np.array(self._model.transform(x))[:, : self._n_features_out]
 

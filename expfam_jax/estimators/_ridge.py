@@ -5,6 +5,7 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils.validation import check_is_fitted
 
 from expfam_jax._core.errors import warn
 from expfam_jax.estimators._base import KernelEstimator, precision_of, sample_weights, to_numpy
@@ -65,7 +66,7 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, KernelEstimator):
 
     def predict(self, X: Any) -> np.ndarray:
         """The fitted function at each row of `X`."""
-        x = self._new_input(X)
-        x = x.astype(np.promote_types(x.dtype, self.X_fit_.dtype), copy=False)
+        check_is_fitted(self)
+        x = self._new_input(X, self.X_fit_.dtype)
         with precision_of(x):
             return np.array(self._model.predict(x))

@@ -11,6 +11,7 @@ from jax import Array
 from expfam_jax._core.arrays import is_traced
 from expfam_jax._core.counts import Shape
 from expfam_jax._core.errors import nan_unless
+from expfam_jax._core.sums import fused_sum
 
 
 def batch_of(array: Any, core_ndim: int) -> Shape:
@@ -26,6 +27,11 @@ def broadcast_batches(**shapes: Shape) -> Shape:
             f"Batch shapes must broadcast, but {listed}. Add axes of length 1 to pair each with "
             "each."
         ) from None
+
+
+def broadcasts_to(shape: Shape, target: Shape) -> bool:
+    sizes = zip(shape[::-1], target[::-1], strict=False)
+    return len(shape) <= len(target) and all(ours in (1, theirs) for ours, theirs in sizes)
 
 
 def over_batch(fn: Callable[..., Any], *arguments: tuple[Array, int]) -> Any:
@@ -59,4 +65,4 @@ def spoil_unless(ok: Array, value: Array) -> Array:
 
 def average(weights: Array, values: Array) -> Array:
     """Over the first axis, for weights that sum to one."""
-    return jnp.sum(trailing(weights, values.ndim) * values, axis=0)
+    return fused_sum(weights, values)

@@ -25,7 +25,13 @@ from expfam_jax._core.devices import automatic
 from expfam_jax._core.errors import Status, nan_unless
 from expfam_jax._core.pytree import Pytree, brief, static
 from expfam_jax.families import _blockwise, _fitting
-from expfam_jax.families._batching import batch_of, broadcast_batches, over_batch, spoil_unless
+from expfam_jax.families._batching import (
+    batch_of,
+    broadcast_batches,
+    broadcasts_to,
+    over_batch,
+    spoil_unless,
+)
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._fitting import FitResult, Summary
 from expfam_jax.families._introspection import accepts, output_shape
@@ -334,8 +340,7 @@ class Family(Pytree):
         require_finite("x", x)
         batch = batch_of(x, self._event_ndim(x.shape[1:]))[1:]
         for name, value in self._known.items():
-            sizes = zip(value.shape[::-1], batch[::-1], strict=False)
-            if value.ndim > len(batch) or any(ours not in (1, theirs) for ours, theirs in sizes):
+            if not broadcasts_to(value.shape, batch):
                 raise ValueError(
                     f"`{name}` must be one value for all rows of `x`, or one for each of its batch "
                     f"entries, shape {batch}, but has shape {value.shape}."

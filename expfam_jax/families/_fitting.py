@@ -15,7 +15,7 @@ from expfam_jax._special.differences import exact_difference
 from expfam_jax.families._batching import average, batch_of, spoil_unless
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._inverse import found, require_solved
-from expfam_jax.families._kl import same_arrays, same_definition
+from expfam_jax.families._kl import same_definition, same_values
 from expfam_jax.families._moments import Block, Mean, Variety
 
 if TYPE_CHECKING:
@@ -200,7 +200,7 @@ def fit(
 
 @jax.jit
 def _merge(a: Summary, b: Summary) -> tuple[Summary, Array]:
-    same = same_arrays(a.family, b.family) & jnp.all(a.family._knows_as(b.family))
+    same = jnp.all(same_values(a.family, b.family))
     a, b = a._replace(family=None), b._replace(family=None)
     # Starting from the heavier one, a mean moves at most half way, which cannot cancel.
     heavy = jax.tree.map(lambda u, v: jnp.where(a.count >= b.count, u, v), a, b)

@@ -13,8 +13,8 @@ from expfam_jax.kernels._gram import _gram, prepare
 from expfam_jax.kernels._kernel import Kernel
 from expfam_jax.kernels._matvec import _matvec
 from expfam_jax.kernels._members import reads_members
+from expfam_jax.models._gram_rows import TILE, repeated
 
-_PADDED = 256
 NOT_FINITE = "The kernel overflows or is undefined there. Rescale the points, or change the kernel."
 
 
@@ -32,7 +32,7 @@ def _probe(kernel: Kernel, point: Any) -> Array:
 
 def host_gram(kernel: Kernel, x: Array) -> np.ndarray:
     """The Gram matrix of concrete points, read-only, checked to be finite and symmetric."""
-    matrix = _small(kernel, x, x) if len(x) <= _PADDED else np.asarray(_gram(kernel, x, None))
+    matrix = _small(kernel, x, x) if len(x) <= TILE else np.asarray(_gram(kernel, x, None))
     require("K", np.isfinite(matrix), "be finite", matrix, NOT_FINITE)
     if not kernel._symmetric:
         slack = np.finfo(x.dtype).eps ** 0.5 * np.abs(matrix).max()
@@ -58,7 +58,7 @@ def expansion(k: Kernel, new: Any, points: Any, coefficients: Any, offset: Any =
         result = _matvec(kernel, new, coefficients, points) + jnp.asarray(offset, new.dtype)
         require("result", jnp.isfinite(result), "be finite", result, NOT_FINITE)
         return result
-    if max(len(new), len(points)) <= _PADDED:
+    if max(len(new), len(points)) <= TILE:
         with np.errstate(all="ignore"):
             values = _small(kernel, new, points) @ np.asarray(coefficients)
     else:
@@ -68,5 +68,5 @@ def expansion(k: Kernel, new: Any, points: Any, coefficients: Any, offset: Any =
 
 
 def _small(kernel: Kernel, x: Array, y: Array) -> np.ndarray:
-    rows, columns = (np.asarray(p)[np.arange(_PADDED) % len(p)] for p in (x, y))
+    rows, columns = (repeated(np.asarray(p), TILE) for p in (x, y))
     return np.asarray(_gram(kernel, rows, columns))[: len(x), : len(y)]

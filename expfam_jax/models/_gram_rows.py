@@ -12,7 +12,7 @@ from expfam_jax.kernels._matvec import _matvec
 from expfam_jax.kernels._members import reads_members
 
 # Every smaller set of points is padded to this, and shares one compiled tile.
-_SMALL = 256
+TILE = 256
 # A streamed product takes this many columns at a time.
 _COLUMNS = 128
 
@@ -40,7 +40,7 @@ class Streamed:
 
     def __init__(self, kernel: Kernel, x: np.ndarray, size: int, block_size: int) -> None:
         self._kernel, self._x, self._block_size = kernel, x, block_size
-        self._padded = jax.device_put(_repeated(x, size))
+        self._padded = jax.device_put(repeated(x, size))
 
     def block(self, rows: np.ndarray) -> np.ndarray:
         return whole_gram(self._kernel, self._x[rows], self._block_size)
@@ -49,7 +49,7 @@ class Streamed:
         total = np.zeros((len(self._x), *v.shape[1:]))
         for start in range(0, len(columns), _COLUMNS):
             part = slice(start, start + _COLUMNS)
-            points = _repeated(self._x[columns[part]], _COLUMNS)
+            points = repeated(self._x[columns[part]], _COLUMNS)
             vectors = zero_padded(v[part], _COLUMNS).astype(points.dtype)
             total += np.asarray(_matvec(self._kernel, self._padded, vectors, points))[: len(total)]
         return _finite(total)
@@ -64,23 +64,26 @@ def aligned_square(size: int, dtype: Any) -> np.ndarray:
 
 def fits(x: np.ndarray, megabytes: float) -> bool:
     """Whether to store the Gram matrix of x."""
-    return len(x) <= _SMALL or len(x) ** 2 * x.itemsize <= megabytes * 2**20
+    return len(x) <= TILE or len(x) ** 2 * x.itemsize <= megabytes * 2**20
 
 
 def whole_gram(kernel: Kernel, x: np.ndarray, size: int | None = None) -> np.ndarray:
     size = size or padded_size(len(x))
-    points = _repeated(x, size)
-    matrix = np.asarray(_gram(kernel, points, points if size == _SMALL else None))
+    points = repeated(x, size)
+    matrix = np.asarray(_gram(kernel, points, points if size == TILE else None))
     matrix = _finite(matrix[: len(x), : len(x)])
     if not kernel._symmetric:
-        corner = matrix[:_SMALL, :_SMALL]
+        corner = matrix[:TILE, :TILE]
         if np.abs(corner - corner.T).max() > 1e-3 * np.abs(corner).max():
             raise ValueError("`k` must be symmetric, but k(a, b) and k(b, a) differ on `x`.")
     return matrix
 
 
-def expansion(kernel: Kernel, points: Any, coefficients: Any, bias: Any, x: Any) -> Any:
-    """gram(kernel, x, points) @ coefficients + bias, for a user's x; in NumPy unless traced."""
+def padded_expansion(kernel: Kernel, points: Any, coefficients: Any, bias: Any, x: Any) -> Any:
+    """gram(kernel, x, points) @ coefficients + bias, for a user's x; in NumPy unless traced.
+
+    Unlike `_dense.expansion` it pads at every size, as each fit has its own number of points.
+    """
     if not reads_members(kernel, x) and (np.shape(x)[1:] != points.shape[1:] or not np.ndim(x)):
         raise ValueError(
             f"`x` must have one row per point and the columns of the training points, whose shape "
@@ -89,13 +92,13 @@ def expansion(kernel: Kernel, points: Any, coefficients: Any, bias: Any, x: Any)
     kernel, x, points = prepare(kernel, x, points)
     if is_traced(kernel, x, points, coefficients, bias):
         return _matvec(kernel, x, coefficients.astype(x.dtype), points) + bias.astype(x.dtype)
-    rows, columns = (_repeated(np.asarray(p), padded_size(len(p))) for p in (x, points))
+    rows, columns = (repeated(np.asarray(p), padded_size(len(p))) for p in (x, points))
     vectors = zero_padded(np.asarray(coefficients, x.dtype), len(columns))
     with jax.core.eval_context():  # concrete arguments may be constants of a traced function
-        if len(columns) == _SMALL and len(rows) <= 4 * _SMALL:
+        if len(columns) == TILE and len(rows) <= 4 * TILE:
             tiles = [
-                _gram(kernel, _repeated(rows[i : i + _SMALL], _SMALL), columns)
-                for i in range(0, len(x), _SMALL)
+                _gram(kernel, repeated(rows[i : i + TILE], TILE), columns)
+                for i in range(0, len(x), TILE)
             ]
             scores = np.einsum("ij,j...->i...", np.concatenate(tiles), vectors)
         else:
@@ -106,7 +109,7 @@ def expansion(kernel: Kernel, points: Any, coefficients: Any, bias: Any, x: Any)
 def padded_size(n: int) -> int:
     """n rounded up to two significant digits, or to one below 1,000."""
     unit = 10 ** max(2, len(str(n)) - 2)
-    return _SMALL if n <= _SMALL else -(-n // unit) * unit
+    return TILE if n <= TILE else -(-n // unit) * unit
 
 
 def zero_padded(v: np.ndarray, size: int) -> np.ndarray:
@@ -115,7 +118,7 @@ def zero_padded(v: np.ndarray, size: int) -> np.ndarray:
     return padded
 
 
-def _repeated(x: np.ndarray, size: int) -> np.ndarray:
+def repeated(x: np.ndarray, size: int) -> np.ndarray:
     """Padding with the points themselves stays inside any kernel's domain."""
     return x if len(x) == size else x[np.arange(size) % len(x)]
 

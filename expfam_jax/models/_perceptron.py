@@ -13,7 +13,14 @@ from expfam_jax._core.progress import Progress
 from expfam_jax._core.pytree import Pytree
 from expfam_jax.kernels._gram import prepare
 from expfam_jax.kernels._kernel import Kernel
-from expfam_jax.models._gram_rows import Stored, Streamed, expansion, fits, padded_size, whole_gram
+from expfam_jax.models._gram_rows import (
+    Stored,
+    Streamed,
+    fits,
+    padded_expansion,
+    padded_size,
+    whole_gram,
+)
 from expfam_jax.models._labels import encode, require_concrete, require_positive
 
 # The points between two updates of every score.
@@ -59,7 +66,9 @@ class PerceptronFit(Pytree):
         return jnp.asarray(self.classes)[self._winners(x)]
 
     def _scores(self, x: Any) -> Any:
-        scores = expansion(self.kernel, self.support_vectors, self.coefficients, self.intercept, x)
+        scores = padded_expansion(
+            self.kernel, self.support_vectors, self.coefficients, self.intercept, x
+        )
         return scores[:, 0] if len(self.classes) == 2 else scores
 
     def _winners(self, x: Any) -> Any:

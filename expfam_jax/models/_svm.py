@@ -21,8 +21,8 @@ from expfam_jax.models._gram_rows import (
     Stored,
     Streamed,
     aligned_square,
-    expansion,
     fits,
+    padded_expansion,
     padded_size,
     whole_gram,
 )
@@ -73,7 +73,9 @@ class SVMFit(Pytree):
         return jnp.asarray(self.classes)[self._votes(self._scores(x)).argmax(axis=1)]
 
     def _scores(self, x: Any) -> Any:
-        return expansion(self.kernel, self.support_vectors, self.coefficients, self.intercept, x)
+        return padded_expansion(
+            self.kernel, self.support_vectors, self.coefficients, self.intercept, x
+        )
 
     def _votes(self, scores: Any) -> Any:
         first_wins = scores < 0 if len(self.classes) == 2 else scores > 0

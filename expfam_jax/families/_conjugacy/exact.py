@@ -12,7 +12,13 @@ from expfam_jax._core.arrays import require, warn_if_blurred
 from expfam_jax._core.counts import Shape
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._core.pytree import Pytree, brief, static
-from expfam_jax.families._batching import batch_of, broadcast_batches, spoil_unless, trailing
+from expfam_jax.families._batching import (
+    batch_of,
+    broadcast_batches,
+    broadcasts_to,
+    spoil_unless,
+    trailing,
+)
 from expfam_jax.families._conjugacy.data import as_rows, cast, require_held, require_summary
 from expfam_jax.families._conjugacy.pairs import PAIRS, Pair, family_under
 from expfam_jax.families._distribution import Distribution, require_member
@@ -150,8 +156,7 @@ class Conjugate(Pytree):
     def _require_shapes(self, points: Shape, batch: Shape, what: str) -> None:
         self._require_known()
         for name, value in self._known.items():
-            sizes = zip(value.shape[::-1], points[::-1], strict=False)
-            if value.ndim > len(points) or any(ours not in (1, theirs) for ours, theirs in sizes):
+            if not broadcasts_to(value.shape, points):
                 raise ValueError(
                     f"`{name}` must broadcast to {what}, shape {points}, but has shape "
                     f"{value.shape}. Pass one that does as `{name}=` in this call."

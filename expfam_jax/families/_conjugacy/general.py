@@ -20,7 +20,7 @@ from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family, _natural_parameters, as_family
 from expfam_jax.families._fitting import Summary, require_supported
 from expfam_jax.families._inverse import require_solved
-from expfam_jax.families._kl import same_arrays
+from expfam_jax.families._kl import same_values
 from expfam_jax.families._parameters import POSITIVE, REAL, as_parameters
 
 _CONSTRAINTS = {"mean": REAL._replace(ndim=1), "count": POSITIVE}
@@ -153,7 +153,7 @@ def _mode(prior: ConjugatePrior) -> tuple[Array, Array]:
 def _update(
     prior: ConjugatePrior, summary: Summary, dtype: np.dtype
 ) -> tuple[tuple[Array, Array], Array, Array]:
-    same = same_arrays(prior.family, summary.family) & prior.family._knows_as(summary.family)
+    same = same_values(prior.family, summary.family)
     ok = prior._valid() & summary._usable & same
     mean, weight, phi, n = cast(
         (prior.mean, prior.count, summary._evidence[0].value, summary.count), dtype

@@ -19,7 +19,7 @@ from expfam_jax._core.counts import Shape, as_count
 from expfam_jax._core.errors import ConvergenceError, Status, nan_unless, warn
 from expfam_jax.families import Distribution, Family
 from expfam_jax.families._fitting import finish, require_supported
-from expfam_jax.families._kl import same_arrays, same_definition
+from expfam_jax.families._kl import same_definition, same_values
 from expfam_jax.families._parameters import require_key
 from expfam_jax.models._mixture.em import Problem, Run, best_run, prepare
 from expfam_jax.models._mixture.passes import attached, detached
@@ -150,7 +150,7 @@ def _as_start(
             f"`init` must have batch shape {batch}, an entry for each component, but has "
             f"{member.batch_shape}."
         )
-    same = same_arrays(theirs, family) & jnp.all(theirs._knows_as(family))
+    same = jnp.all(same_values(theirs, family))
     require("init", same, "be from a family with the same known parameters and arrays")
     form: Any = jax.tree.structure(problem.member)
     if form != jax.tree.structure(detached(member)):
