@@ -17,10 +17,12 @@ from expfam_jax._core.errors import ConvergenceError, Status, nan_unless, warn
 from expfam_jax._core.memory import device_memory, require_room
 from expfam_jax._core.progress import Progress
 from expfam_jax._core.pytree import Pytree, static
-from expfam_jax.kernels._gram import _gram, prepare
+from expfam_jax.kernels._gram import prepare
 from expfam_jax.kernels._kernel import Kernel
-from expfam_jax.models._dense import expansion, host_gram, is_staged
-from expfam_jax.models._ridge_cg import System, apply, solve_eagerly, solve_traced
+from expfam_jax.models._dense import expansion, is_staged
+from expfam_jax.models._ridge_cg import by_cg, solve_traced, unconverged
+from expfam_jax.models._ridge_cholesky import by_cholesky, by_traced_cholesky
+from expfam_jax.models._ridge_system import System, apply, is_lost, singular
 
 # "auto" factorises up to this many points.
 _DIRECT_POINTS = 4000
@@ -28,8 +30,6 @@ _DIRECT_POINTS = 4000
 _POINTS_PER_STEP = 200
 # The preconditioner's default rank is this times √n, up to a number of entries in all.
 _RANK_PER_ROOT, _FACTOR_ENTRIES = 7, 2**26
-# A solution that leaves this share of y as its true residual is mostly rounding.
-_LOST = 1e-2
 
 
 class RidgeFit(Pytree):
@@ -135,9 +135,9 @@ def fit_ridge(
         if fit.ok:
             return fit, ""
         if fit.status == Status.MAX_STEPS and (mesh is not None or solver == "cg"):
-            return fit, _unconverged(max_steps)
+            return fit, unconverged(max_steps)
         if mesh is not None:
-            raise ConvergenceError(f"K is not finite, or {_singular(x.dtype)}")
+            raise ConvergenceError(f"K is not finite, or {singular(x.dtype)}")
         # The host's path, below, has the remedies and the explanations.
 
     scale = np.sqrt(np.asarray(weights))[:, None]
@@ -147,11 +147,11 @@ def fit_ridge(
         if not direct:
             spare = solver == "auto" and 4 * n * n * x.dtype.itemsize < device_memory()
             limit = min(max_steps, n // _POINTS_PER_STEP) if spare else max_steps
-            z, status, steps, trouble = _by_cg(system, b, rank, tol, limit, line)
+            z, status, steps, trouble = by_cg(system, b, rank, tol, limit, line)
             direct = spare and status != Status.OK and (limit < max_steps or z is None)
         if direct:
             line.update(f"factorising {n:,} points")
-            z, trouble = _by_cholesky(system, b)
+            z, trouble = by_cholesky(system, b)
             status, steps = Status.STALLED if trouble else Status.OK, 0
     if z is None:
         raise ConvergenceError(trouble)
@@ -194,71 +194,6 @@ def _check_options(solver: str, tol: float, max_steps: int, rank: int | None) ->
         require_integer("rank", rank)
 
 
-def _singular(dtype: Any) -> str:
-    wider = ", use float64" if dtype == np.float32 else ""
-    return (
-        f"K + alpha·I is singular or indefinite in {dtype}. Raise `alpha`{wider}, or test the "
-        "kernel with `check_psd`."
-    )
-
-
-def _unconverged(steps: int) -> str:
-    return (
-        f"Conjugate gradients did not converge in {steps} steps. Raise `alpha`, `rank` or the "
-        'step limit, or pass solver="cholesky".'
-    )
-
-
-def _lost(residual: Any, b: Any, xp: Any) -> Any:
-    unit = xp.where(b.any(axis=0), abs(b).max(axis=0), 1)
-    left, whole = (xp.linalg.norm(part / unit, axis=0) for part in (residual, b))
-    return ~xp.all(left <= _LOST * whole)
-
-
-def _by_cholesky(system: System, b: np.ndarray) -> tuple[np.ndarray, str]:
-    import scipy.linalg  # late, since it is slow to import
-
-    gram, alpha = host_gram(system.kernel, system.x), np.asarray(system.alpha)
-    scale, z, trouble = np.asarray(system.scale)[:, None], np.zeros_like(b), ""
-
-    def matrix(penalty: float) -> np.ndarray:
-        result = gram * scale
-        result *= scale.T
-        # A point of weight zero is left out, even with no penalty.
-        result[np.diag_indices(len(b))] += np.where(scale[:, 0] > 0, penalty, result.max() or 1)
-        return result.T  # LAPACK's order, which saves a copy
-
-    for penalty in np.unique(alpha):
-        part = b[:, alpha == penalty]
-        try:
-            factor = scipy.linalg.cho_factor(matrix(penalty), True, True, check_finite=False)
-            solution = scipy.linalg.cho_solve(factor, part, check_finite=False)
-            with np.errstate(all="ignore"):
-                image = scale * (gram @ (scale * solution)) + penalty * solution
-                failed = _lost(part - image, part, np)
-        except np.linalg.LinAlgError:
-            failed = True
-        if failed:
-            cutoff = 8 * np.finfo(b.dtype).eps
-            solution = scipy.linalg.lstsq(matrix(penalty), part, cutoff, overwrite_a=True)[0]
-            trouble = f"{_singular(b.dtype)} This is the least-squares solution."
-        z[:, alpha == penalty] = solution
-    return z, trouble
-
-
-def _by_cg(
-    system: System, b: np.ndarray, rank: int, tol: float, max_steps: int, line: Progress
-) -> tuple[np.ndarray | None, int, int, str]:
-    z, status, steps = map(np.asarray, solve_eagerly(system, b, rank, tol, max_steps, line))
-    if status == Status.MAX_STEPS:
-        return z, Status.MAX_STEPS, int(steps), _unconverged(int(steps))
-    # The recurrence's residual falls on where the true one is held up by rounding.
-    if status == Status.STALLED or _lost(b - np.asarray(apply(system, z)), b, np):
-        trouble = f"Conjugate gradients broke down: K is not finite, or {_singular(b.dtype)}"
-        return None, Status.STALLED, int(steps), trouble
-    return z, Status.OK, int(steps), ""
-
-
 @jax.jit(static_argnames=("direct", "rank"))
 def _fit_traced(
     kernel: Kernel,
@@ -275,22 +210,14 @@ def _fit_traced(
     b = scale * y.reshape(len(x), -1)
     system = System(kernel, x, scale[:, 0], jnp.broadcast_to(alpha, b.shape[1:]))
     if direct:
-        matrix = _gram(kernel, x, None) * scale * scale.T
-
-        def solve(penalty: Array, part: Array) -> Array:
-            shifted = matrix + jnp.diag(jnp.where(weights > 0, penalty, 1))
-            return jax.scipy.linalg.cho_solve((jnp.linalg.cholesky(shifted), True), part)
-
-        each = alpha.size > 1
-        z = jax.lax.map(lambda pair: solve(*pair), (alpha, b.T)).T if each else solve(alpha, b)
-        image = jnp.matmul(matrix, z, precision="highest") + alpha * z
+        z, image = by_traced_cholesky(kernel, x, weights, scale, alpha, b)
         status, steps = jnp.int32(Status.OK), jnp.int32(0)
     else:
         z, status, steps = solve_traced(system, b, rank, tol, max_steps)
         image = apply(*jax.lax.stop_gradient((system, z)))
     valid = kernel._in_domain() & (alpha >= 0).all() & weights.any()
     valid &= jnp.isfinite(x).all() & jnp.isfinite(b).all() & jnp.isfinite(alpha).all()
-    status = jnp.where((status == Status.OK) & _lost(b - image, b, jnp), Status.STALLED, status)
+    status = jnp.where((status == Status.OK) & is_lost(b - image, b, jnp), Status.STALLED, status)
     status = jnp.where(valid, status, Status.INVALID_INPUT).astype(np.int32)
     usable = (status == Status.OK) | (status == Status.MAX_STEPS)
     coefficients = nan_unless(usable, scale * z).reshape(y.shape)

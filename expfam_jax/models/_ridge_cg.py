@@ -11,18 +11,9 @@ from jax import Array, lax
 from expfam_jax._core.errors import Status
 from expfam_jax._core.namespace import dot
 from expfam_jax._core.progress import Progress
-from expfam_jax.kernels._kernel import Kernel, checked_diagonal
-from expfam_jax.kernels._matvec import _matvec
+from expfam_jax.kernels._kernel import checked_diagonal
 from expfam_jax.kernels._nystrom import pivoted_cholesky
-
-
-class System(NamedTuple):
-    """S is the diagonal matrix of `scale`, the weights' roots. `alpha` has one entry per output."""
-
-    kernel: Kernel
-    x: Array
-    scale: Array
-    alpha: Array
+from expfam_jax.models._ridge_system import System, apply, is_lost, singular
 
 
 class _Preconditioner(NamedTuple):
@@ -47,16 +38,28 @@ class _State(NamedTuple):
     broken: Array
 
 
-@jax.jit
-def apply(system: System, v: Array) -> Array:
-    """(S K S + alpha) v."""
-    scale = system.scale[:, None]
-    scaled = scale * v
-    product = _matvec(system.kernel, system.x, scaled[:, 0] if v.shape[1] == 1 else scaled, None)
-    return scale * product.reshape(v.shape) + system.alpha * v
+def by_cg(
+    system: System, b: np.ndarray, rank: int, tol: float, max_steps: int, line: Progress
+) -> tuple[np.ndarray | None, int, int, str]:
+    """The solution, or None if it broke down; the status; the steps; and any warning."""
+    z, status, steps = map(np.asarray, _solve_eagerly(system, b, rank, tol, max_steps, line))
+    if status == Status.MAX_STEPS:
+        return z, Status.MAX_STEPS, int(steps), unconverged(int(steps))
+    # The recurrence's residual falls on where the true one is held up by rounding.
+    if status == Status.STALLED or is_lost(b - np.asarray(apply(system, z)), b, np):
+        trouble = f"Conjugate gradients broke down: K is not finite, or {singular(b.dtype)}"
+        return None, Status.STALLED, int(steps), trouble
+    return z, Status.OK, int(steps), ""
 
 
-def solve_eagerly(
+def unconverged(steps: int) -> str:
+    return (
+        f"Conjugate gradients did not converge in {steps} steps. Raise `alpha`, `rank` or the "
+        'step limit, or pass solver="cholesky".'
+    )
+
+
+def _solve_eagerly(
     system: System, b: Any, rank: int, tol: float, max_steps: int, progress: Progress
 ) -> tuple[Array, Array, Array]:
     """Return the solution, status and steps. The loop is on the host, so Ctrl-C stops it."""
@@ -75,7 +78,7 @@ def solve_eagerly(
 def solve_traced(
     system: System, b: Array, rank: int, tol: float, max_steps: int
 ) -> tuple[Array, Array, Array]:
-    """As `solve_eagerly`. A derivative costs one more solve, with the same preconditioner."""
+    """As `_solve_eagerly`. A derivative costs one more solve, with the same preconditioner."""
     fixed = lax.stop_gradient(system)
     step = functools.partial(_step, fixed, _precondition(fixed, rank))
 

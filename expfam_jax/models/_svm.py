@@ -1,8 +1,7 @@
 """The support vector classifier: one two-class machine for each pair of classes."""
 
 import functools
-import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -18,16 +17,11 @@ from expfam_jax._core.pytree import Pytree
 from expfam_jax.kernels._gram import prepare
 from expfam_jax.kernels._kernel import Kernel
 from expfam_jax.models._gram_rows import (
-    Stored,
-    Streamed,
-    aligned_square,
-    fits,
     padded_expansion,
-    padded_size,
-    whole_gram,
 )
 from expfam_jax.models._labels import encode, require_concrete, require_positive
-from expfam_jax.models._smo import WHOLE, WORKING_SET, Dual, solve_dual
+from expfam_jax.models._smo import Dual, solve_dual
+from expfam_jax.models._svm_pairs import pair_problems
 
 
 class SVMFit(Pytree):
@@ -198,7 +192,7 @@ def fit_svm(
         def report(pair: int, steps: int, violation: float) -> None:
             line.update(f"pair {pair} of {pairs}, step {steps:,}, violation {violation:.2g}")
 
-        problems = _problems(kernel, x, np.bincount(codes, minlength=len(classes)), cache_size)
+        problems = pair_problems(kernel, x, np.bincount(codes, minlength=len(classes)), cache_size)
         for pair, (rows, y, gram, diagonal) in enumerate(problems, 1):
             y = -y if pairs == 1 else y
             if gram is None:  # a class without weight loses outright
@@ -240,46 +234,3 @@ def svm_failure(model: SVMFit, limit_name: str) -> str:
         f"The SVM did not converge: rounding in {dtype} blurs its scores by more than `tol`. "
         f"Standardise the features, {wider}lower `C` or raise `tol`."
     )
-
-
-def _problems(
-    kernel: Kernel, x: np.ndarray, counts: np.ndarray, cache_size: float
-) -> Iterator[tuple[np.ndarray, np.ndarray, Stored | Streamed | None, np.ndarray]]:
-    """Each pair's rows, labels, Gram matrix and its diagonal, for points sorted by class."""
-    shared = whole_gram(kernel, x) if fits(x, cache_size) else None
-    diagonal = np.asarray(_diagonal(kernel, x)) if shared is None else shared.diagonal()
-    largest = padded_size(int(np.sort(counts)[-2:].sum()))
-    spans = [slice(end - n, end) for end, n in zip(np.cumsum(counts), counts, strict=True)]
-    # Pairs take turns in one square. What an earlier one leaves in its padding is never chosen.
-    scratch = aligned_square(largest, x.dtype) if shared is not None and largest <= WHOLE else None
-    for a, b in itertools.combinations(spans, 2):
-        rows = np.r_[a, b]
-        y = np.where(rows < a.stop, 1.0, -1.0)
-        # Pairs share one compiled size, or a half or a quarter of it if they are much smaller.
-        size = largest
-        while size // 2 >= max(len(rows), WORKING_SET):
-            size //= 2
-        gram: Stored | Streamed | None
-        if a.start == a.stop or b.start == b.stop:
-            gram = None
-        elif shared is not None and scratch is not None and len(rows) > WORKING_SET // 2:
-            places = slice(a.stop - a.start), slice(a.stop - a.start, len(rows))
-            for (i, down), (j, across) in itertools.product(
-                zip((a, b), places, strict=True), repeat=2
-            ):
-                scratch[down, across] = shared[i, j]
-            gram = Stored(scratch[: len(rows), : len(rows)], scratch)
-        elif shared is not None and a.stop == b.start:
-            gram = Stored(shared[a.start : b.stop, a.start : b.stop])
-        elif shared is not None:
-            gram = Stored(np.block([[shared[i, j] for j in (a, b)] for i in (a, b)]))
-        elif fits(points := x[rows], cache_size):
-            gram = Stored(whole_gram(kernel, points, size))
-        else:
-            gram = Streamed(kernel, points, size, WORKING_SET)
-        yield rows, y, gram, diagonal[rows]
-
-
-@jax.jit
-def _diagonal(kernel: Kernel, x: Array) -> Array:
-    return kernel._diagonal(x)

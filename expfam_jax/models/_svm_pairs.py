@@ -1,0 +1,62 @@
+"""The two-class problems of a support vector classifier, which share what they can of K."""
+
+import itertools
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+from jax import Array
+
+from expfam_jax.kernels._kernel import Kernel
+from expfam_jax.models._gram_rows import (
+    Stored,
+    Streamed,
+    aligned_square,
+    fits,
+    padded_size,
+    whole_gram,
+)
+from expfam_jax.models._smo import WHOLE, WORKING_SET
+
+
+def pair_problems(
+    kernel: Kernel, x: np.ndarray, counts: np.ndarray, cache_size: float
+) -> Iterator[tuple[np.ndarray, np.ndarray, Stored | Streamed | None, np.ndarray]]:
+    """Each pair's rows, labels, Gram matrix and its diagonal, for points sorted by class."""
+    shared = whole_gram(kernel, x) if fits(x, cache_size) else None
+    diagonal = np.asarray(_diagonal(kernel, x)) if shared is None else shared.diagonal()
+    largest = padded_size(int(np.sort(counts)[-2:].sum()))
+    spans = [slice(end - n, end) for end, n in zip(np.cumsum(counts), counts, strict=True)]
+    # Pairs take turns in one square. What an earlier one leaves in its padding is never chosen.
+    scratch = aligned_square(largest, x.dtype) if shared is not None and largest <= WHOLE else None
+    for a, b in itertools.combinations(spans, 2):
+        rows = np.r_[a, b]
+        y = np.where(rows < a.stop, 1.0, -1.0)
+        # Pairs share one compiled size, or a half or a quarter of it if they are much smaller.
+        size = largest
+        while size // 2 >= max(len(rows), WORKING_SET):
+            size //= 2
+        gram: Stored | Streamed | None
+        if a.start == a.stop or b.start == b.stop:
+            gram = None
+        elif shared is not None and scratch is not None and len(rows) > WORKING_SET // 2:
+            places = slice(a.stop - a.start), slice(a.stop - a.start, len(rows))
+            for (i, down), (j, across) in itertools.product(
+                zip((a, b), places, strict=True), repeat=2
+            ):
+                scratch[down, across] = shared[i, j]
+            gram = Stored(scratch[: len(rows), : len(rows)], scratch)
+        elif shared is not None and a.stop == b.start:
+            gram = Stored(shared[a.start : b.stop, a.start : b.stop])
+        elif shared is not None:
+            gram = Stored(np.block([[shared[i, j] for j in (a, b)] for i in (a, b)]))
+        elif fits(points := x[rows], cache_size):
+            gram = Stored(whole_gram(kernel, points, size))
+        else:
+            gram = Streamed(kernel, points, size, WORKING_SET)
+        yield rows, y, gram, diagonal[rows]
+
+
+@jax.jit
+def _diagonal(kernel: Kernel, x: Array) -> Array:
+    return kernel._diagonal(x)
