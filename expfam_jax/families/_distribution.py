@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -12,31 +12,25 @@ from jax import Array
 
 from expfam_jax._core.arrays import as_numbers, float_dtype, is_traced
 from expfam_jax._core.counts import Shape, as_count, as_shape
-from expfam_jax._core.errors import nan_unless
 from expfam_jax._core.namespace import dot
 from expfam_jax._core.pytree import Pytree, brief
+from expfam_jax.families import _evaluation
 from expfam_jax.families._batching import (
     as_index,
     batch_of,
-    broadcast_batches,
     spoil_unless,
-    trailing,
 )
 from expfam_jax.families._bregman import bregman, mix
+from expfam_jax.families._evaluation import Estimate, evaluate
 from expfam_jax.families._introspection import ignores_argument
 from expfam_jax.families._moments import Mean
 from expfam_jax.families._parameters import Constraint, as_parameters, require_key
-from expfam_jax.families._streaming import plan_blocks, stream_mean
+from expfam_jax.families._streaming import plan_blocks
 from expfam_jax.optimize._factor import inverse_factor
 
 if TYPE_CHECKING:
     from expfam_jax.families._family import Family
     from expfam_jax.families._fitting import FitResult, Summary
-
-
-class Estimate(NamedTuple):
-    estimate: Array
-    standard_error: Array
 
 
 class Distribution(Pytree):
@@ -67,7 +61,7 @@ class Distribution(Pytree):
     @property
     def natural(self) -> Array:
         """η, of shape batch + (k,)."""
-        return _evaluate(self, "_natural")
+        return evaluate(self, "_natural")
 
     @property
     def batch_shape(self) -> Shape:
@@ -102,17 +96,17 @@ class Distribution(Pytree):
     def log_prob(self, x: Any) -> Array:
         """The log density or mass: −inf outside the support, and ValueError if x is NaN."""
         dtype = self._dtype(x)
-        value = _log_prob(self, self._own_family()._as_points(x, dtype), dtype)
+        value = _evaluation.log_prob(self, self._own_family()._as_points(x, dtype), dtype)
         self._check_cast("x", x, dtype)
         return value
 
     def mean(self) -> Array:
         """The mean of x. That of φ(x) is `family.mean_parameters`."""
-        return _evaluate(self, "_mean")
+        return evaluate(self, "_mean")
 
     def variance(self) -> Array:
         """The variance of x. The covariance of φ(x) is `family.fisher`."""
-        return _evaluate(self, "_variance")
+        return evaluate(self, "_variance")
 
     def entropy(self) -> Array:
         """The exact entropy, in nats.
@@ -120,7 +114,7 @@ class Distribution(Pytree):
         Raises:
             NotImplementedError: h varies and the family has no `expected_log_base`.
         """
-        return _evaluate(self, "_entropy")
+        return evaluate(self, "_entropy")
 
     def estimate_entropy(self, key: Array, *, num_samples: int = 100_000) -> Estimate:
         """The Monte Carlo mean of −log p(x) and its standard error, for when `entropy` is unknown.
@@ -130,12 +124,12 @@ class Distribution(Pytree):
         require_key(key)
         num_samples = as_count("num_samples", num_samples, 2)
         counts, block = plan_blocks(num_samples, math.prod(self.batch_shape) * self.family._size)
-        return _estimate_entropy(self, key, counts, block)
+        return _evaluation.estimate_entropy(self, key, counts, block)
 
     def sample(self, key: Array, shape: int | Shape = ()) -> Array:
         """Draws, shaped `shape` + batch + event. An invalid member gives NaN, or −1 as an int."""
         require_key(key)
-        return _sample(self, key, as_shape(shape))
+        return _evaluation.sample(self, key, as_shape(shape))
 
     def __getitem__(self, index: Any) -> Self:
         """The members at an index into the batch axes, as NumPy would take it."""
@@ -382,54 +376,3 @@ def _expected_log_base(family: "Family", eta: Array) -> Array:
         "The entropy needs E[log h(x)], which does not follow from A when h varies. Build the "
         "family with `expected_log_base=`, or call `estimate_entropy(key)`."
     )
-
-
-@jax.jit(static_argnums=1)
-def _evaluate(member: Distribution, hook: str) -> Array:
-    member = member._cast(member._dtype())
-    return spoil_unless(member._valid(), getattr(member, hook)())
-
-
-@jax.jit(static_argnums=2)
-def _log_prob(member: Distribution, x: Array, dtype: np.dtype) -> Array:
-    member = member._cast(dtype)
-    family = member._own_family()
-    ndim = family._event_ndim(x.shape)
-    broadcast_batches(member=member.batch_shape, x=batch_of(x, ndim))
-    supported, known = family._over(
-        lambda f, x: (f._in_support(x, dtype), jnp.all(x == x)), (x, ndim)
-    )
-    x = jnp.where(trailing(supported, supported.ndim + ndim), x, member._safe_point(x))
-    value = jnp.where(supported, member._log_prob(x, supported), -jnp.inf)
-    return nan_unless(member._valid() & known, value)
-
-
-@jax.jit(static_argnums=2)
-def _sample(member: Distribution, key: Array, shape: Shape) -> Array:
-    member, shape = member._cast(member._dtype()), shape + member.batch_shape
-    x, valid = member._sample(key, shape), jnp.broadcast_to(member._valid(), shape)
-    if jnp.issubdtype(x.dtype, jnp.floating):
-        return spoil_unless(valid, x)
-    x = x if jnp.issubdtype(x.dtype, jnp.signedinteger) else x.astype(int)
-    return jnp.where(trailing(valid, x.ndim), x, -1)
-
-
-@jax.jit(static_argnums=3)
-def _estimate_entropy(member: Distribution, key: Array, counts: Array, block: int) -> Estimate:
-    member = member._cast(member._dtype())
-    dtype = member._dtype()
-
-    def surprise(key: Array) -> Array:
-        x = _sample(member, key, (block,))
-        return -_log_prob(member, x if member._own_family()._indexed else x.astype(dtype), dtype)
-
-    pilot_key, key = jax.random.split(key)
-    centre = jnp.mean(surprise(pilot_key), axis=0)
-
-    def powers(key: Array) -> Array:
-        centred = surprise(key) - centre
-        return jnp.stack([centred, centred**2], axis=-1)
-
-    first, second = jnp.unstack(stream_mean(powers, key, counts), axis=-1)
-    total = counts[0].astype(dtype) * block + counts[1].astype(dtype)
-    return Estimate(centre + first, jnp.sqrt(jnp.maximum(second - first**2, 0) / (total - 1)))

@@ -15,7 +15,8 @@ from expfam_jax._core.counts import Shape
 from expfam_jax._core.namespace import dot
 from expfam_jax._special import samplers
 from expfam_jax.families._batching import over_batch
-from expfam_jax.families._family import Family, as_function
+from expfam_jax.families._definition import as_function
+from expfam_jax.families._family import Family
 from expfam_jax.families._natural_member import NaturalMember
 
 

@@ -19,7 +19,8 @@ from expfam_jax._special.matrices import identity, total
 from expfam_jax.families._bregman import mix, mix_scales
 from expfam_jax.families._catalogue.matrix import VECTOR, require_length
 from expfam_jax.families._catalogue.scatter import deviations
-from expfam_jax.families._distribution import Distribution, _evaluate
+from expfam_jax.families._distribution import Distribution
+from expfam_jax.families._evaluation import evaluate
 from expfam_jax.families._family import Family
 from expfam_jax.families._inverse import found
 from expfam_jax.families._parameters import POSITIVE
@@ -38,7 +39,7 @@ class _Independent(Distribution):
 
     def covariance(self) -> Array:
         """The covariance of x, of shape batch + (d, d)."""
-        return _evaluate(self, "_covariance")
+        return evaluate(self, "_covariance")
 
     def _scales(self) -> Array:
         """One for each group, along the last axis."""

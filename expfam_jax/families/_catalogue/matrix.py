@@ -11,7 +11,8 @@ from expfam_jax._core.arrays import as_numbers, is_traced, require, require_fini
 from expfam_jax._core.counts import Shape
 from expfam_jax._core.pytree import static
 from expfam_jax._special.matrices import Definite, diagonal, is_definite, mirrors
-from expfam_jax.families._distribution import Distribution, _evaluate
+from expfam_jax.families._distribution import Distribution
+from expfam_jax.families._evaluation import evaluate
 from expfam_jax.families._parameters import POSITIVE, REAL, Constraint, as_parameters
 
 
@@ -95,7 +96,7 @@ class MatrixMember(Distribution):
         return Definite(self._matrix, *(self._form == form for form in self._forms[1:]))
 
     def _as_form(self, index: int, hook: str) -> Array:
-        return self._matrix if self._form == self._forms[index] else _evaluate(self, hook)
+        return self._matrix if self._form == self._forms[index] else evaluate(self, hook)
 
     def _dense(self) -> Array:
         return self._scale().dense()

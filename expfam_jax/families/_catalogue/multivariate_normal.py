@@ -34,7 +34,7 @@ from expfam_jax.families._catalogue.matrix import (
     entry_errors,
 )
 from expfam_jax.families._catalogue.scatter import Scatter
-from expfam_jax.families._distribution import _evaluate
+from expfam_jax.families._evaluation import evaluate
 from expfam_jax.families._family import Family
 from expfam_jax.families._inverse import found
 
@@ -83,7 +83,7 @@ class MultivariateNormal(MatrixMember):
 
     def covariance(self) -> Array:
         """The covariance of x, of shape batch + (d, d)."""
-        return _evaluate(self, "_dense")
+        return evaluate(self, "_dense")
 
     def _check_cast(self, name: str, points: Any, dtype: Any) -> None:
         if not isinstance(points, Array) and not is_traced(self._matrix):
