@@ -11,7 +11,6 @@ from jax import Array
 from expfam_jax._core.arrays import is_traced
 from expfam_jax._core.counts import Shape
 from expfam_jax._core.errors import nan_unless
-from expfam_jax._core.sums import fused_sum
 
 
 def batch_of(array: Any, core_ndim: int) -> Shape:
@@ -64,5 +63,5 @@ def spoil_unless(ok: Array, value: Array) -> Array:
 
 
 def average(weights: Array, values: Array) -> Array:
-    """Over the first axis, for weights that sum to one."""
-    return fused_sum(weights, values)
+    """Over the first axis, for weights that sum to one along it and may have batch axes too."""
+    return jnp.sum(trailing(weights, values.ndim) * values, axis=0)
