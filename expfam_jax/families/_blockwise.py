@@ -48,8 +48,8 @@ def summarize(
             own = (np.arange(size) >= start - first) * (1.0 if weights is None else weights[rows])
             try:
                 block = family._as_rows(x[rows], dtype)
-                own = as_float("weights", own / unit, dtype, advice=None)
-                part, supported = _fitting.summarize(family, block, own, dtype, evidence)
+                scaled = as_float("weights", own / unit, dtype, advice=None)
+                part, supported = _fitting.summarize(family, block, scaled, dtype, evidence)
                 _fitting.require_supported(block, supported)
             except ValueError as error:
                 where = f"With rows counted from row {first:,}: " * (first > 0)

@@ -9,15 +9,10 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from expfam_jax._core.arrays import (
-    float_dtype,
-    is_traced,
-)
+from expfam_jax._core.arrays import float_dtype, is_traced
 from expfam_jax._core.counts import Shape
 from expfam_jax._core.pytree import Pytree, static
-from expfam_jax.families._batching import (
-    over_batch,
-)
+from expfam_jax.families._batching import over_batch
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._introspection import accepts, output_shape
 from expfam_jax.families._natural_member import NaturalMember
@@ -26,7 +21,7 @@ Function = Callable[..., Any]
 
 
 class Definition(Pytree):
-    """The part of `Family` that the package computes with. It checks no values."""
+    """The part of `Family` that the package computes with, on arrays that are checked already."""
 
     _functions: dict[str, Function]
     _known: dict[str, Array]

@@ -15,11 +15,7 @@ from expfam_jax._core.counts import Shape, as_count, as_shape
 from expfam_jax._core.namespace import dot
 from expfam_jax._core.pytree import Pytree, brief
 from expfam_jax.families import _evaluation
-from expfam_jax.families._batching import (
-    as_index,
-    batch_of,
-    spoil_unless,
-)
+from expfam_jax.families._batching import as_index, batch_of, spoil_unless
 from expfam_jax.families._bregman import bregman, mix
 from expfam_jax.families._evaluation import Estimate, evaluate
 from expfam_jax.families._introspection import ignores_argument

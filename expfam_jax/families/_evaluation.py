@@ -9,12 +9,7 @@ from jax import Array
 
 from expfam_jax._core.counts import Shape
 from expfam_jax._core.errors import nan_unless
-from expfam_jax.families._batching import (
-    batch_of,
-    broadcast_batches,
-    spoil_unless,
-    trailing,
-)
+from expfam_jax.families._batching import batch_of, broadcast_batches, spoil_unless, trailing
 from expfam_jax.families._streaming import stream_mean
 
 if TYPE_CHECKING:

@@ -22,12 +22,7 @@ from expfam_jax._core.devices import automatic
 from expfam_jax._core.errors import Status, nan_unless
 from expfam_jax._core.pytree import brief
 from expfam_jax.families import _blockwise, _fitting
-from expfam_jax.families._batching import (
-    batch_of,
-    broadcast_batches,
-    broadcasts_to,
-    spoil_unless,
-)
+from expfam_jax.families._batching import batch_of, broadcast_batches, broadcasts_to, spoil_unless
 from expfam_jax.families._definition import Definition, Function
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._fitting import FitResult, Summary

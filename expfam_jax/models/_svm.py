@@ -16,9 +16,7 @@ from expfam_jax._core.progress import Progress
 from expfam_jax._core.pytree import Pytree
 from expfam_jax.kernels._gram import prepare
 from expfam_jax.kernels._kernel import Kernel
-from expfam_jax.models._gram_rows import (
-    padded_expansion,
-)
+from expfam_jax.models._gram_rows import padded_expansion
 from expfam_jax.models._labels import encode, require_concrete, require_positive
 from expfam_jax.models._smo import Dual, solve_dual
 from expfam_jax.models._svm_pairs import pair_problems

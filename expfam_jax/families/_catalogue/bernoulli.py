@@ -9,12 +9,7 @@ from jax import Array
 from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
 from expfam_jax._special.elementary import log_ratio
-from expfam_jax._special.logistic import (
-    finite_part,
-    log_or_minus_inf,
-    logistic_entropy,
-    softplus,
-)
+from expfam_jax._special.logistic import finite_part, log_or_minus_inf, logistic_entropy, softplus
 from expfam_jax.families._catalogue.odds import Odds
 from expfam_jax.families._family import Family
 from expfam_jax.families._inverse import found

@@ -9,15 +9,9 @@ from jax import Array
 
 from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
-from expfam_jax._special.differences import (
-    product_difference,
-)
+from expfam_jax._special.differences import product_difference
 from expfam_jax._special.exponents import LOG_TWO, scaled_exp, split_log
-from expfam_jax._special.gamma import (
-    lgamma,
-    log_minus_digamma,
-    stirling_remainder,
-)
+from expfam_jax._special.gamma import lgamma, log_minus_digamma, stirling_remainder
 from expfam_jax._special.gamma_ratios import (
     inverse_digamma,
     is_central,

@@ -7,17 +7,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from expfam_jax._core.counts import Shape
-from expfam_jax._special.differences import (
-    itakura_saito,
-)
+from expfam_jax._special.differences import itakura_saito
 from expfam_jax._special.exponents import LOG_TWO
-from expfam_jax._special.gamma import (
-    lgamma,
-    stirling_divergence,
-)
-from expfam_jax._special.gamma_ratios import (
-    inverse_digamma,
-)
+from expfam_jax._special.gamma import lgamma, stirling_divergence
+from expfam_jax._special.gamma_ratios import inverse_digamma
 from expfam_jax.families._catalogue.gamma import Gamma
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family

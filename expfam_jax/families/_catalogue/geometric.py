@@ -10,12 +10,7 @@ from jax import Array
 from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
 from expfam_jax._special.elementary import log, log1p
-from expfam_jax._special.logistic import (
-    finite_part,
-    logistic_entropy,
-    logistic_kl,
-    quotient,
-)
+from expfam_jax._special.logistic import finite_part, logistic_entropy, logistic_kl, quotient
 from expfam_jax.families._catalogue.odds import COUNT, Odds, finite_logits
 from expfam_jax.families._family import Family
 from expfam_jax.families._inverse import found

@@ -8,20 +8,11 @@ from jax import Array
 
 from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
-from expfam_jax._special.differences import (
-    product_difference,
-)
+from expfam_jax._special.differences import product_difference
 from expfam_jax._special.elementary import log
 from expfam_jax._special.exponents import scaled_exp, split_log
-from expfam_jax._special.gamma import (
-    HALF_LOG_TWO_PI,
-    log_minus_digamma,
-    stirling_remainder,
-)
-from expfam_jax._special.gamma_ratios import (
-    is_central,
-    log_density_of_log_gamma,
-)
+from expfam_jax._special.gamma import HALF_LOG_TWO_PI, log_minus_digamma, stirling_remainder
+from expfam_jax._special.gamma_ratios import is_central, log_density_of_log_gamma
 from expfam_jax.families._catalogue.gamma import Gamma
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family

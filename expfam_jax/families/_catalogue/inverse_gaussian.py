@@ -9,14 +9,9 @@ from jax import Array
 
 from expfam_jax._core.counts import Shape
 from expfam_jax._special import inverse_gaussian
-from expfam_jax._special.differences import (
-    itakura_saito,
-    product_difference,
-)
+from expfam_jax._special.differences import itakura_saito, product_difference
 from expfam_jax._special.elementary import log
-from expfam_jax._special.gamma import (
-    HALF_LOG_TWO_PI,
-)
+from expfam_jax._special.gamma import HALF_LOG_TWO_PI
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family
 from expfam_jax.families._inverse import found

@@ -10,10 +10,7 @@ from jax import Array
 from expfam_jax._core.arrays import warn_if_blurred
 from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
-from expfam_jax._special.differences import (
-    expm1_gap,
-    itakura_saito,
-)
+from expfam_jax._special.differences import expm1_gap, itakura_saito
 from expfam_jax._special.elementary import log
 from expfam_jax._special.exponents import LOG_TWO
 from expfam_jax.families._distribution import Distribution

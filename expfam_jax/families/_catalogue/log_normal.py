@@ -11,9 +11,7 @@ from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
 from expfam_jax._special.elementary import log
 from expfam_jax._special.exponents import scaled_exp, split_log
-from expfam_jax._special.gamma import (
-    HALF_LOG_TWO_PI,
-)
+from expfam_jax._special.gamma import HALF_LOG_TWO_PI
 from expfam_jax.families._catalogue.normal import Normal
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family

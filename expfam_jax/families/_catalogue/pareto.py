@@ -8,9 +8,7 @@ from jax import Array
 
 from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
-from expfam_jax._special.differences import (
-    itakura_saito,
-)
+from expfam_jax._special.differences import itakura_saito
 from expfam_jax._special.elementary import log_ratio
 from expfam_jax._special.exponents import scaled_exp
 from expfam_jax.families._distribution import Distribution

@@ -9,14 +9,10 @@ from jax import Array
 
 from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
-from expfam_jax._special.differences import (
-    itakura_saito,
-)
+from expfam_jax._special.differences import itakura_saito
 from expfam_jax._special.elementary import log
 from expfam_jax._special.exponents import LOG_TWO
-from expfam_jax._special.gamma_ratios import (
-    EULER,
-)
+from expfam_jax._special.gamma_ratios import EULER
 from expfam_jax.families._bregman import mix_scales
 from expfam_jax.families._catalogue.power_mean import PowerMean
 from expfam_jax.families._distribution import Distribution

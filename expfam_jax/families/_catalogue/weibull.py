@@ -8,18 +8,11 @@ from jax import Array
 
 from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
-from expfam_jax._special.differences import (
-    itakura_saito,
-)
+from expfam_jax._special.differences import itakura_saito
 from expfam_jax._special.elementary import log, log1p, log_ratio
 from expfam_jax._special.exponents import exp_gap, scaled_exp
-from expfam_jax._special.gamma import (
-    lgamma,
-)
-from expfam_jax._special.gamma_ratios import (
-    EULER,
-    lgamma_gap,
-)
+from expfam_jax._special.gamma import lgamma
+from expfam_jax._special.gamma_ratios import EULER, lgamma_gap
 from expfam_jax.families._bregman import mix_scales
 from expfam_jax.families._catalogue.power_mean import PowerMean
 from expfam_jax.families._distribution import Distribution

@@ -8,13 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.arrays import (
-    as_counts,
-    as_float,
-    is_traced,
-    require,
-    require_weights,
-)
+from expfam_jax._core.arrays import as_counts, as_float, is_traced, require, require_weights
 from expfam_jax._core.counts import Shape, as_count
 from expfam_jax._core.errors import ConvergenceError, Status, nan_unless, warn
 from expfam_jax.families import Distribution, Family
