@@ -132,7 +132,11 @@ def test_bad_input_is_named():
         (ValueError, "`count` must be pos", lambda: F.ConjugatePrior(F.Poisson, mean=2, count=0)),
         (ValueError, r"\(\.\.\., 2\)", lambda: F.ConjugatePrior(F.Gamma, mean=2, count=1)),
         (TypeError, r"\)\.family", lambda: F.ConjugatePrior(F.Binomial, mean=2, count=1)),
-        (TypeError, "must be a Family", lambda: F.ConjugatePrior(F.Poisson(1), mean=2, count=1)),
+        (
+            TypeError,
+            "`family` must be a class of the catalogue or a Family",
+            lambda: F.ConjugatePrior(F.Poisson(1), mean=2, count=1),
+        ),
         (ValueError, "support", lambda: prior.update(X)),
         (TypeError, "by another", lambda: prior.update(F.Exponential.summarize(X))),
     ]:
