@@ -7,23 +7,17 @@ from typing import Any, ClassVar, Self
 import jax.numpy as jnp
 from jax import Array
 
+from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
-from expfam_jax._special.differences import (
-    product_difference,
-)
+from expfam_jax._special.differences import product_difference
 from expfam_jax._special.exponents import LOG_TWO, scaled_exp, split_log
-from expfam_jax._special.gamma import (
-    lgamma,
-    log_minus_digamma,
-    stirling_remainder,
-)
+from expfam_jax._special.gamma import lgamma, log_minus_digamma, stirling_remainder
 from expfam_jax._special.gamma_ratios import (
     inverse_digamma,
     is_central,
-    log_gamma_density,
+    log_density_of_log_gamma,
     log_half_step,
 )
-from expfam_jax.families._batching import Shape
 from expfam_jax.families._catalogue.chi_square import ChiSquare
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family
@@ -84,7 +78,7 @@ class Chi(Distribution):
         near_x, near_df = (jnp.where(is_central(log_ratio), v, 1) for v in (x, self.df))
         gap = product_difference(near_x, near_x, near_df, jnp.ones_like(near_df)) / near_df
         log_a = df_high + df_low - LOG_TWO
-        density = log_gamma_density(0.5 * self.df, log_a, 0.5 * x * x, gap, log_ratio)
+        density = log_density_of_log_gamma(0.5 * self.df, log_a, 0.5 * x * x, gap, log_ratio)
         return density + (LOG_TWO - x_high - x_low)
 
     def _entropy(self) -> Array:

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import is_traced, warn_if_blurred
+from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
 from expfam_jax._special.gamma import HALF_LOG_TWO_PI
 from expfam_jax._special.matrices import (
@@ -25,7 +26,6 @@ from expfam_jax._special.matrices import (
     outer,
     triangle,
 )
-from expfam_jax.families._batching import Shape
 from expfam_jax.families._catalogue.matrix import (
     DEFINITE,
     TRIANGULAR,
@@ -34,7 +34,7 @@ from expfam_jax.families._catalogue.matrix import (
     entry_errors,
 )
 from expfam_jax.families._catalogue.scatter import Scatter
-from expfam_jax.families._distribution import _evaluate
+from expfam_jax.families._evaluation import evaluate
 from expfam_jax.families._family import Family
 from expfam_jax.families._inverse import found
 
@@ -83,7 +83,7 @@ class MultivariateNormal(MatrixMember):
 
     def covariance(self) -> Array:
         """The covariance of x, of shape batch + (d, d)."""
-        return _evaluate(self, "_dense")
+        return evaluate(self, "_dense")
 
     def _check_cast(self, name: str, points: Any, dtype: Any) -> None:
         if not isinstance(points, Array) and not is_traced(self._matrix):
