@@ -23,7 +23,8 @@ def is_on_host(value: Any) -> bool:
         return True
     if isinstance(value, jax.core.Tracer):
         return False
-    return [device.platform for device in value.sharding.device_set] == ["cpu"]
+    devices: set[Any] = value.sharding.device_set
+    return [device.platform for device in devices] == ["cpu"]
 
 
 def mesh_of(*arrays: Any) -> AbstractMesh | None:

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from expfam_jax._core.arrays import is_traced, require
+from expfam_jax._core.counts import as_shape
 from expfam_jax.maxent._density_input import Request
 from expfam_jax.maxent._density_tilt import Fitted
 from expfam_jax.maxent._quadrature import Cells
@@ -76,8 +77,7 @@ class Density:
         """Independent draws, of shape `shape`, or `shape` + (dimensions,) in a box."""
         if is_traced(key):
             raise TypeError("`key` is traced, but a Density runs eagerly. Sample outside jit.")
-        shape = (int(shape),) if isinstance(shape, int | np.integer) else tuple(shape)
-        require("shape", np.array(shape) >= 0, "not be negative", shape)
+        shape = as_shape(list(shape) if np.iterable(shape) else shape)
         rng = np.random.default_rng(np.asarray(jax.random.bits(key, (4,), np.uint32)))
         (low, high), count = self._cells, math.prod(shape)
         ceiling, kept = self._tops + 0.25, [low[:0]]

@@ -14,7 +14,8 @@ from expfam_jax.families import Distribution
 from expfam_jax.families._batching import spoil_unless
 from expfam_jax.families._parameters import as_parameters
 from expfam_jax.maxent._report import BalanceTable
-from expfam_jax.models._glm import device, host, inputs, terms
+from expfam_jax.models._glm import device, inputs, terms
+from expfam_jax.models._glm.blocks import Blocks, place
 from expfam_jax.models._glm.response import Response
 
 _OUTSIDE = "give an η in the family's domain"
@@ -83,7 +84,7 @@ class GLMFit(Pytree):
             return spoil_unless(inside, mean)
         rows = predictors.values.shape[0]
         with host_float64():
-            blocks = host.Blocks(predictors.features, host.place(cases))
+            blocks = Blocks(predictors.features, place(cases))
             eta = blocks.predictor(np.asarray(self._stacked(np), np.float64))
             mean, inside = (np.array(a)[:rows] for a in terms.means(response, blocks.cases, eta))
         require("x", inside, _OUTSIDE, cure=_OUTSIDE_CURE)
@@ -177,7 +178,7 @@ class GLMFit(Pytree):
             x = as_float("x", predictors.array, dtype)
             eta = device.Whole(x, cases).predictor(self._stacked(jnp).astype(dtype))
         else:  # the product may cancel, so it is cast only afterwards
-            exact = host.Blocks(predictors.features, cases).predictor(self._stacked(np))
+            exact = Blocks(predictors.features, cases).predictor(self._stacked(np))
             eta = jnp.asarray(exact[: predictors.values.shape[0]], dtype)
         shared, cases = jax.tree.map(
             lambda a: jnp.asarray(a, dtype), (response.family._known, cases)

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 
+from expfam_jax._core.namespace import Array
 from expfam_jax.families._batching import trailing
 from expfam_jax.models._glm.response import Response
 
