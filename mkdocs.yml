@@ -1,0 +1,91 @@
+site_name: expfam_jax
+site_description: Exponential families, maximum entropy and kernels in JAX
+use_directory_urls: false  # so that site/index.html works without a server
+
+theme:
+  name: material
+  font: false  # the default fonts come from another site
+  features: [content.code.copy, navigation.footer, navigation.sections]
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: {permalink: true, toc_depth: 3}
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            filters: ["!^_", "^__(call|getitem|iter)__$"]
+            heading_level: 3
+            # Only what private bases add. The rest is shown once, under the public base.
+            inherited_members: [covariance, get_params, logits, probs, rate_matrix, scale_matrix,
+                                scale_tril, set_params]
+            line_length: 88
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false  # many are private
+            show_if_no_docstring: true
+            show_attribute_values: false
+            show_root_full_path: false
+            show_root_heading: true
+            show_source: false
+            docstring_section_style: list
+
+nav:
+  - Start:
+      - Overview: index.md
+      - The mathematics: mathematics.md
+      - Precision and failure: precision.md
+      - Compilation and its cache: compilation.md
+  - Families:
+      - Exponential families: families.md
+      - The catalogue: catalogue.md
+      - Your own family: own-family.md
+      - Divergences: divergences.md
+      - Conjugate priors: conjugacy.md
+      - Generalised linear models: glm.md
+      - Mixtures: mixtures.md
+      - Natural gradients: natural-gradient.md
+  - Maximum entropy:
+      - Solving: maxent.md
+      - Raking: raking.md
+      - Balancing: balancing.md
+      - Soft and inequality constraints: constraints.md
+      - When it is infeasible: infeasible.md
+      - Densities: densities.md
+      - Coming from ebal or survey: switching.md
+      - Plots: plots.md
+  - Kernels:
+      - Kernels: kernels.md
+      - Feature maps and centring: features.md
+      - Classifiers: classifiers.md
+      - Ridge and PCA: ridge-pca.md
+      - The kernel exponential family: kernel-family.md
+      - Two-sample and independence tests: kernel-tests.md
+  - Performance:
+      - Speed: speed.md
+      - Accuracy: accuracy.md
+      - Many devices and large data: scale.md
+      - GPU: gpu.md
+  - Reference:
+      - API reference: api/index.md
+      - families: api/families.md
+      - "families: the catalogue": api/catalogue.md
+      - maxent: api/maxent.md
+      - kernels: api/kernels.md
+      - models: api/models.md
+      - estimators: api/estimators.md
+      - optimize: api/optimize.md
+      - plot: api/plot.md
+      - Contributing: contributing.md
