@@ -56,7 +56,9 @@ def balance(
         within: Let each term miss its target by this many of its standard deviations.
         prior: Design weights, one per row, or the name of their column.
         ratio_bounds: (lower, upper) for each weight's ratio to its share of its arm's prior.
-        tolerance, max_steps, progress: As in `calibrate`.
+        tolerance: As in `calibrate`.
+        max_steps: As in `calibrate`.
+        progress: As in `calibrate`.
 
     Raises:
         InfeasibleError: An arm cannot reach the moments. The message names it.

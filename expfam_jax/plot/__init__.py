@@ -3,9 +3,9 @@
 Each function draws on `ax`, or on a new figure, and returns the axes.
 """
 
-import importlib.util
+import importlib.util as _util
 
-if importlib.util.find_spec("matplotlib") is None:
+if _util.find_spec("matplotlib") is None:
     raise ModuleNotFoundError(
         "expfam_jax.plot needs matplotlib. Run `pip install matplotlib`.", name="matplotlib"
     )

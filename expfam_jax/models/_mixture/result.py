@@ -20,7 +20,7 @@ from expfam_jax.models._mixture.passes import in_blocks
 
 
 class MixtureFit(Pytree):
-    """The density Σₖ weights[k] · components[k](x). Its methods take any batch axes before a row.
+    """The weighted sum of its components. Its methods take any batch axes before a row.
 
     Attributes:
         components: A member whose first batch axis runs over the components: the heaviest first,
