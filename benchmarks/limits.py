@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from expfam_jax._core.blocks import reduce_blocks
+
 
 class Work(NamedTuple):
     """What a job cannot do without."""
@@ -49,7 +51,8 @@ def _bandwidth(power: int) -> float:
     best = 2 * x.nbytes / _seconds(lambda: copy(x))
     if jax.default_backend() == "cpu":
         host, v = np.tile(x, (2, 1)), np.ones(256, np.float32)
-        best = max(best, host.nbytes / _seconds(lambda: host @ v))
+        read = functools.partial(reduce_blocks, lambda rows: np.dot(host[rows], v)[0], max)
+        best = max(best, host.nbytes / _seconds(lambda: read(*host.shape)))
     return best
 
 

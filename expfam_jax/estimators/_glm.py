@@ -24,10 +24,11 @@ class GLM(Estimator):
 
     Attributes:
         coef_: Of shape (features,), or (k, features) where η has k > 1 entries. A classifier has
-            one row of log odds against the last class for each other class.
+            one row of log odds against the first class for each other class.
         intercept_: A number, or k of them.
         standard_errors_: Of `coef_`.
-        result_: The `models.GLMFit`, which has the other figures and prints as a summary.
+        result_: The `models.GLMFit`, which has the other figures and prints as a summary. A
+            classifier's first class comes last in it.
         classes_: The classifier's labels.
         n_iter_: The solver's steps.
     """
@@ -62,6 +63,7 @@ class GLM(Estimator):
                 raise ValueError(
                     f"`y` must hold two classes or more, but has one class: {self.classes_}."
                 )
+            y = (y - 1) % len(self.classes_)  # the family's odds are against its last class
         weights = sample_weights(sample_weight, x[:, :0].astype(np.float64))
         options = self.alpha, self.fit_intercept, self.tol, self.max_iter
         names = getattr(self, "feature_names_in_", None)
@@ -79,8 +81,7 @@ class GLM(Estimator):
 
     def predict(self, X: Any, *, offset: Any = None, **known: Any) -> np.ndarray:
         """The mean response, or a classifier's likeliest label."""
-        x = self._new_input(X)
-        mean = self.result_.predict(x, offset=offset, **known)
+        mean = self._mean(X, offset, known)
         return self.classes_[mean.argmax(axis=1)] if self._classifies() else mean
 
     @available_if(
@@ -88,14 +89,18 @@ class GLM(Estimator):
     )
     def predict_proba(self, X: Any, *, offset: Any = None) -> np.ndarray:
         """The chance of each class, or for "bernoulli" those of 0 and 1."""
-        x = self._new_input(X)
-        mean = self.result_.predict(x, offset=offset)
+        mean = self._mean(X, offset, {})
         return mean if self._classifies() else np.column_stack([1 - mean, mean])
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """R², or a classifier's accuracy."""
+        """R² (where `PoissonRegressor` gives D²), or a classifier's accuracy."""
         metric = accuracy_score if self._classifies() else r2_score
         return float(metric(y, self.predict(X), sample_weight=sample_weight))
+
+    def _mean(self, X: Any, offset: Any, known: dict[str, Any]) -> np.ndarray:
+        x = self._new_input(X)
+        mean = self.result_.predict(x, offset=offset, **known)
+        return np.roll(mean, 1, axis=1) if self._classifies() else mean
 
     def _classifies(self) -> bool:
         return family_class(self.family) is families.Categorical

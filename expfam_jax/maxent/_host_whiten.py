@@ -52,13 +52,15 @@ def whiten(
     softness: np.ndarray | None = None,
     quick: bool = True,
     about_mean: bool = True,
+    single: np.ndarray | None = None,
 ) -> Frame:
     """Whiten the marked `columns` under `weights`, which sum to one.
 
     Columns that are `loose` (intervals) or have a `softness` (standard errors) need not agree
     with the others, so no direction that involves them is null. Unless `quick`, the null
     directions are accurate to rounding, and not only their number. Unless `about_mean`, moments
-    are taken about zero, which needs `quick` to be off.
+    are taken about zero, which needs `quick` to be off. So does `single`, which marks the columns
+    whose rounding is to count as that of float32.
     """
     k = features.shape[1]
     extra = (
@@ -82,7 +84,7 @@ def whiten(
             not frame.null.size or (quick and _flat(features, weights, frame))
         ):
             return frame
-        return _in_rounds(features, weights, columns, *extra)
+        return _in_rounds(features, weights, columns, *extra, single)
 
 
 def _added(
@@ -143,6 +145,7 @@ def _in_rounds(
     loose: np.ndarray,
     softness: np.ndarray,
     about_mean: bool,
+    single: np.ndarray | None,
 ) -> Frame:
     def covariance(basis: np.ndarray) -> np.ndarray:
         mean, gram = _passes.moments(Projected(features, centre, basis), weights)
@@ -159,6 +162,9 @@ def _in_rounds(
     size = np.hypot(centre, spread)
     size = np.where(size > 0, size, unit)
     rounding = _whiten.noise(size, spread)
+    if single is not None:
+        coarse = _whiten.noise(size.astype(np.float32), spread.astype(np.float32))
+        rounding = np.where(single, np.maximum(coarse, rounding), rounding)
     extra = np.hypot(rounding, _added(loose, softness, size, spread))
 
     # Start from unit variances, so that no column hides below another's rounding.

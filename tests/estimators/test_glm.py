@@ -39,10 +39,27 @@ def test_the_classifier_matches_logistic_regression():
     y = np.array(["setosa", "versicolor", "virginica"])[y]
     ours = estimators.GLM("categorical", alpha=1 / 150).fit(x, y)
     theirs = LogisticRegression(solver="newton-cholesky", tol=1e-12).fit(x, y)
-    assert_allclose(ours.coef_, theirs.coef_[:-1] - theirs.coef_[-1], rtol=1e-6)
+    assert_allclose(ours.coef_, theirs.coef_[1:] - theirs.coef_[0], rtol=1e-6)
     assert np.array_equal(ours.predict(x), theirs.predict(x))
     with pytest.warns(models.DesignWarning, match="separation.*petal"):
         estimators.GLM("categorical").fit(x, y)
+
+
+def test_two_classes_have_the_sign_of_logistic_regression():
+    x, y = load_iris(return_X_y=True)
+    ours = estimators.GLM("categorical", alpha=1 / 200).fit(x[50:], y[50:])
+    theirs = LogisticRegression(solver="newton-cholesky", tol=1e-12, C=4).fit(x[50:], y[50:])
+    assert_allclose(ours.coef_, theirs.coef_, rtol=1e-6)
+    assert_allclose(ours.predict_proba(x), theirs.predict_proba(x), atol=1e-7)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_bad_entry_is_found_in_a_row_without_weight(value):
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(70_001, 16)), rng.integers(2, size=70_001)
+    x[-1, 3] = value
+    with pytest.raises(ValueError, match=r"NaN or infinity.*row 70.?000, column 3"):
+        estimators.GLM("bernoulli").fit(x, y, sample_weight=np.arange(70_001) < 70_000)
 
 
 def test_a_family_of_ones_own():

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 from scipy import optimize, special, stats
 from sklearn.linear_model import LogisticRegression, PoissonRegressor
 
-from expfam_jax import ConvergenceError, Status, families, models
+from expfam_jax import ConvergenceError, PrecisionWarning, Status, families, models
 from tests.families import user
 
 ROWS = 300
@@ -239,6 +239,44 @@ def test_separation_is_named(seed):
         assert models.glm(name, table.assign(rare=rare), y, alpha=1e-6).ok
 
 
+@pytest.mark.parametrize("form", [np.asarray, jnp.asarray, pd.DataFrame])
+def test_float32_shares_are_collinear_with_the_intercept(form):
+    rng = np.random.default_rng(0)
+    shares, y = rng.dirichlet([2, 2, 2], 200), rng.poisson(2, 200)
+    with pytest.warns(models.DesignWarning, match="Collinear.*and the intercept"):
+        fit = models.glm("poisson", x := form(shares.astype("f")), y)
+    assert_allclose(fit.predict(x), reference(sm.families.Poisson, shares[:, 1:], y).mu, rtol=1e-5)
+
+
+def test_float32_predictions_that_cancel_are_flagged():
+    years = np.arange(1990.0, 2020)
+    x, y = years[:, None] ** [1, 2, 3], ((years - 2005) / 10) ** 3
+    fit = models.glm("normal", x, y)
+    assert_allclose(fit.predict(x), y, atol=1e-6)
+    with pytest.warns(PrecisionWarning, match="cancel"):
+        fit.predict(jnp.asarray(x))
+
+
+def test_a_response_left_among_the_predictors_is_flagged():
+    table = pd.DataFrame({"age": [1, 2, 4, 3, 7], "claims": [1, 0, 3, 9, 2]})
+    with pytest.warns(models.DesignWarning, match="'claims', which is a predictor too"):
+        models.glm("poisson", table, table.claims)
+
+
+@pytest.mark.slow
+def test_families_tabulated_in_float32():
+    rng, x, eta = simulated()
+    y = rng.random(ROWS) < special.expit(eta)
+    fit = models.glm(families.on_points(lambda y: y, [0.1, 0.3]), x, np.where(y, 0.3, 0.1))
+    expected = reference(sm.families.Binomial, x, 1.0 * y).params[1:]
+    assert_allclose(fit.coefficients * 0.2, expected, atol=1e-4)
+    y = rng.random(ROWS)
+    fit = models.glm(families.on_interval(lambda y: y, (0, 1)), x, y)
+    assert_allclose(
+        fit.coefficients, models.glm("continuous_bernoulli", x, y).coefficients, 0, 1e-4
+    )
+
+
 def test_one_overlapping_pair_is_no_separation():
     x = np.linspace(-1, 1, ROWS)
     y = x > 0
@@ -268,6 +306,10 @@ def test_one_overlapping_pair_is_no_separation():
         ({"family": "poison"}, ValueError, "Did you mean 'poisson'"),
         ({"family": families.Poisson(1.0)}, TypeError, "`family` must be"),
         ({"max_steps": 1}, ConvergenceError, "MAX_STEPS"),
+        ({"link": "log"}, TypeError, "only the family's canonical link"),
+        ({"wieghts": "w"}, TypeError, "`wieghts` is no option"),
+        ({"family": "categorical", "y": [1, 2, 2, 1]}, ValueError, "class 0 never occurs"),
+        ({"family": "categorical", "y": list("abba")}, TypeError, "takes any labels"),
     ],
 )
 def test_bad_input_is_named(change, error, text):

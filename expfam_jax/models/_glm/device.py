@@ -94,7 +94,7 @@ def _whitened(x: Array, shares: Array, intercept: bool, softness: Array) -> tupl
     columns, shares = x.shape[1], stop(shares)
     if not columns:  # a column of zeros stands in, and is cut off again
         block, design = _whitened(jnp.zeros_like(shares)[:, None], shares, intercept, softness)
-        cut = {name: getattr(design, name)[:1] for name in ("given", "size")}
+        cut = {name: getattr(design, name)[:1] for name in ("given", "size", "magnitude")}
         return block, design._replace(collinear=jnp.zeros(1, bool), **cut)
     used = (shares > 0)[:, None]
     unit = power_of_two(jnp.max(abs(stop(x)), axis=0, where=used, initial=0))

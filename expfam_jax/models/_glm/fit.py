@@ -87,6 +87,7 @@ def fit_glm(
     settings = Settings.checked(tolerance, max_steps)
     if not isinstance(intercept, bool | np.bool_):
         raise TypeError(f"`intercept` must be True or False, but it is {intercept!r}.")
+    inputs.require_known_names(family, known)
     predictors = inputs.read_predictors(x, [y, weights, offset, *known.values()])
     if names is not None:
         predictors = predictors._replace(names=tuple(names))
@@ -95,7 +96,13 @@ def fit_glm(
         raise ValueError(
             "`x` has no columns and `intercept` is False, which leaves nothing to fit."
         )
-    y = predictors.vector("y", y)
+    if isinstance(label := getattr(y, "name", None), str) and label in (predictors.names or ()):
+        warn(
+            f"`y` is column {label!r}, which is a predictor too. Pass y={label!r}, or drop that "
+            "column from `x`.",
+            DesignWarning,
+        )
+    y = predictors.response(y)
     require_finite("y", y)
     if weights is not None:
         weights = predictors.vector("weights", weights)
@@ -105,10 +112,12 @@ def fit_glm(
         for name, value in known.items()
     }
     given = family, predictors.values, y, weights, offset, alpha, known
-    on_host = not is_traced(given) and is_on_host(predictors.values)
+    single = inputs.is_tabulated_in_float32(family)
+    on_host = not is_traced(given) and is_on_host(predictors.values) and not single
     with host_float64(on_host):
         family = inputs.read_family(family, y, known)
         inputs.require_one_point_per_row(family, y, rows)
+    inputs.require_every_class(family, y)
     shared, varying = inputs.split_known(family._known, rows)
     response = response_of(family._replace(_known=shared))
     offset = inputs.read_offset(offset, predictors, response.core._size)
@@ -116,6 +125,7 @@ def fit_glm(
 
     options = alpha, bool(intercept), settings.tolerance, settings.max_steps
     dtype = float_dtype(None if predictors.table else predictors.values, y)
+    dtype = np.dtype(np.float32) if single else dtype
     if on_host:
         response = jax.tree.map(np.asarray, response)
         figures = _on_host(response, predictors, cases, *options)
@@ -132,7 +142,9 @@ def fit_glm(
         figures = {
             n: jnp.asarray(v, dtype if v.dtype == float else None) for n, v in figures.items()
         }
-    return _assemble(figures, response, predictors.names, bool(intercept), offset is not None)
+    fit = _assemble(figures, response, predictors.names, bool(intercept), offset is not None)
+    fit._warn_if_cancelling(fit.coefficients.dtype)
+    return fit
 
 
 def _on_host(
@@ -180,7 +192,7 @@ def _require_support(response: Response, cases: terms.Cases) -> None:
     if response.family._member is Poisson:
         cure += " For rates, pass the counts, with the logarithm of the exposure as `offset`."
     if response.family._known or cases.known:
-        cure += f" Check `{next(iter(response.family._known | cases.known))}` too."
+        cure = f"Check `{next(iter(response.family._known | cases.known))}`. If it is right: {cure}"
     require("y", ~terms.unsupported(response, cases), "lie in the family's support", cases.y, cure)
 
 
@@ -197,7 +209,8 @@ def _report(figures: dict[str, Any], names: tuple[Any, ...], intercept: bool) ->
         raise ConvergenceError(
             f"The GLM stopped short of a maximum after {int(figures['steps'])} steps "
             f"({status.name}). The best η may lie on the edge of the family's domain, or span more "
-            "than the precision resolves. Try a small `alpha`, more `max_steps`, or float64."
+            "than the precision resolves. Try a small `alpha`, more `max_steps`, or float64. An "
+            "`offset` is on the scale of η, so an exposure needs its logarithm."
         )
 
     def listed(marks: Any) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 from expfam_jax._core.blocks import own_threads
 from expfam_jax._core.errors import Status
 from expfam_jax.maxent import _passes
-from expfam_jax.maxent._features import Features, Projected
+from expfam_jax.maxent._features import Columns, Dense, Features, Projected
 from expfam_jax.maxent._host_whiten import whiten
 from expfam_jax.models._glm import terms
 from expfam_jax.models._glm.blocks import Blocks, place
@@ -83,6 +83,7 @@ def _whitened(
     frame = whiten(
         features, shares, np.ones(columns, bool),
         softness=np.full(columns, softness), quick=False, about_mean=intercept,
+        single=_in_float32(features),
     )  # fmt: skip
     frame, centre = least_norm(frame), frame.mean * intercept
     inner, rank = (centre, frame.basis), frame.basis.shape[1]
@@ -90,6 +91,13 @@ def _whitened(
         features = _passes.kept(Projected(features, *inner))
         inner = np.zeros(rank), np.eye(rank)
     return features, Design.of(frame, centre, frame.mean, inner, intercept)
+
+
+def _in_float32(features: Features) -> np.ndarray:
+    """Such columns are collinear within their own rounding, which float64 would take for signal."""
+    assert isinstance(features, Columns | Dense)
+    columns = features.columns if isinstance(features, Columns) else features.values.T
+    return np.array([column.dtype == np.float32 for column in columns], bool)
 
 
 def _minimize(

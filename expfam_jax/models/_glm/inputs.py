@@ -7,8 +7,9 @@ import numpy as np
 
 from expfam_jax import families
 from expfam_jax._core.arrays import as_numbers, is_traced, require, require_finite
-from expfam_jax._core.devices import automatic
+from expfam_jax._core.devices import automatic, is_on_host
 from expfam_jax.families import Distribution, Family
+from expfam_jax.families._table import TableMember
 from expfam_jax.maxent._features import Columns, Dense, Features
 from expfam_jax.maxent._tables import Table, is_table, near_match
 
@@ -41,6 +42,17 @@ class Predictors(NamedTuple):
             raise TypeError(f"`{name}` is {value!r}, but `x` is no table that could hold it.")
         return as_numbers(name, automatic(name, value))
 
+    def response(self, y: Any) -> Any:
+        try:
+            return self.vector("y", y)
+        except TypeError as error:
+            if isinstance(y, str) and self.table is None:
+                raise
+            raise TypeError(
+                "`y` must hold numbers. Code classes as 0, 1, 2 and so on, or use "
+                "estimators.GLM('categorical'), which takes any labels."
+            ) from error
+
 
 def read_predictors(x: Any, others: list[Any], names: tuple[Any, ...] | None = None) -> Predictors:
     """All columns of a table but those that `others` name, or else the given `names`."""
@@ -69,6 +81,33 @@ def family_class(family: Any) -> type[Distribution] | None:
         return _CLASSES.get("".join(filter(str.isalpha, family)).lower())
     kind = family._member if isinstance(family, Family) else family
     return kind if any(kind is known for known in _CLASSES.values()) else None
+
+
+def require_known_names(family: Any, known: dict[str, Any]) -> None:
+    kind = family_class(family)
+    if "link" in known:
+        raise TypeError("`link` is no option: `glm` fits only the family's canonical link.")
+    for name in known:
+        if kind is not None and name not in (*kind._known, "num_classes"):
+            raise TypeError(f"`{name}` is no option, and no known parameter of {kind.__name__}.")
+
+
+def is_tabulated_in_float32(family: Any) -> bool:
+    """The points or nodes of such a family would not match float64 data."""
+    tabulated = isinstance(family, Family) and issubclass(family._member, TableMember)
+    return tabulated and all(array.dtype == np.float32 for array in family._arrays())
+
+
+def require_every_class(family: Family, y: Any) -> None:
+    """A class without rows would pass for separation, which no penalty cures."""
+    if family._member is not families.Categorical or is_traced(y) or not is_on_host(y):
+        return
+    classes = np.arange(family._size + 1)
+    if (absent := np.setdiff1d(classes, y)).size and np.isin(y, classes).all():
+        raise ValueError(
+            f"`y` must hold the classes 0 to {classes[-1]}, but class {absent[0]} never occurs. "
+            "Code the classes from 0 without gaps, or use estimators.GLM, which takes any labels."
+        )
 
 
 def read_family(family: Any, y: Any, known: dict[str, Any]) -> Family:
@@ -106,7 +145,8 @@ def require_one_point_per_row(family: Family, y: Any, rows: int) -> None:
     if y.shape[1:] != event and (event is not None or family._event_ndim(y.shape[1:]) < y.ndim - 1):
         raise ValueError(
             f"`y` must have shape {(rows, *(event or ()))}, one response per row, but has shape "
-            f"{y.shape}. Flatten it, or fit several responses one by one."
+            f"{y.shape}. Flatten it, or fit several responses one by one. For a binomial, pass the "
+            "successes, with `total_count`."
         )
 
 

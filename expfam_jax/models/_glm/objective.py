@@ -88,6 +88,8 @@ class Design(NamedTuple):
     """For the intercept and each column, whether others can stand in for it."""
     size: Array
     """The spread of the caller's columns, after a 1 for the intercept."""
+    magnitude: Array
+    """Their root mean square, likewise."""
 
     @classmethod
     def of(
@@ -109,7 +111,8 @@ class Design(NamedTuple):
         faint = xp.finfo(centre.dtype).eps ** (1 / 3) * xp.max(abs(null), axis=0)
         size = xp.concatenate([one, xp.where(frame.spread > 0, frame.spread, frame.size)])
         collinear = xp.any(abs(null) > faint, axis=1)
-        return cls(affine(*inner), affine(centre, frame.basis), constant, collinear, size)
+        given, magnitude = affine(centre, frame.basis), xp.concatenate([one, frame.size])
+        return cls(affine(*inner), given, constant, collinear, size, magnitude)
 
 
 class Objective(NamedTuple):
@@ -232,8 +235,11 @@ def conclude(
     doubt, size = doubt.astype(x.dtype), xp.repeat(design.size, k)
     variance = xp.diagonal(covariance)
     errors = xp.sqrt(xp.where(variance == 0, 1, variance)) * (variance != 0) / size + doubt
+    coefficients = objective.coefficients(x, design.given)
+    summands = dot(design.magnitude, abs(coefficients))
     return {
-        "coefficients": objective.coefficients(x, design.given),
+        "coefficients": coefficients,
+        "_cancellation": xp.max(summands / xp.linalg.norm(scale.whitener, axis=1)),
         "errors": errors.reshape(-1, k),
         "covariance": covariance / size / size[:, None] + (doubt + doubt[:, None]),
         "dispersion": dispersion,

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from expfam_jax._core.arrays import as_float, float_dtype, is_traced, require, require_finite
-from expfam_jax._core.errors import Status
+from expfam_jax._core.errors import PrecisionWarning, Status, warn
 from expfam_jax._core.namespace import Array, host_float64
 from expfam_jax._core.pytree import Pytree, static
 from expfam_jax.families import Distribution
@@ -55,6 +55,8 @@ class GLMFit(Pytree):
     degrees_of_freedom: Array
     status: Array
     steps: Array
+    _cancellation: Array
+    """The size of the terms of η, in changes of η that move y by its spread."""
     _response: Response
     _names: tuple[Any, ...] | None = static()
     _has_intercept: bool = static()
@@ -136,6 +138,18 @@ class GLMFit(Pytree):
             f"{dispersion}\nlog-likelihood {self.log_likelihood:.6g}, AIC {self.aic:.6g}"
         )
 
+    def _warn_if_cancelling(self, dtype: np.dtype) -> None:
+        if is_traced(self) or np.ndim(self.status) or self.status.item() != Status.OK:
+            return
+        blur = float(np.finfo(dtype).eps) * self._cancellation.item()
+        if blur > 3e-3:
+            warn(
+                f"The terms of η cancel, so in {dtype} a prediction may be off by "
+                f"{blur:.2g} times the spread of `y`. Centre the columns, or pass NumPy arrays, "
+                "which are computed in float64.",
+                PrecisionWarning,
+            )
+
     def _positions(self) -> list[str]:
         return [f"x{j}" for j in range(len(self.coefficients))]
 
@@ -175,6 +189,7 @@ class GLMFit(Pytree):
     ) -> tuple[Response, terms.Cases, Array]:
         dtype = float_dtype(predictors.array, self.coefficients)
         if isinstance(predictors.values, jax.Array) or is_traced(self):
+            self._warn_if_cancelling(dtype)
             x = as_float("x", predictors.array, dtype)
             eta = device.Whole(x, cases).predictor(self._stacked(jnp).astype(dtype))
         else:  # the product may cancel, so it is cast only afterwards
