@@ -39,6 +39,8 @@ def fused_sum(weights: jax.Array, values: jax.Array) -> jax.Array:
 
 
 def heaviest_row(weights: jax.Array, values: jax.Array) -> jax.Array:
-    """`values[argmax(weights)]`, as a sum: an index would gather sharded rows."""
-    chosen = jnp.arange(len(weights)) == jnp.argmax(weights)
+    """`values[argmax(weights)]`. Sharded rows are summed, since an index would gather them."""
+    if mesh_of(weights, values) is None:
+        return values[jnp.argmax(weights)]
+    chosen = jnp.arange(len(values)) == jnp.argmax(weights)
     return jnp.sum(jnp.where(jnp.expand_dims(chosen, range(1, values.ndim)), values, 0), axis=0)
