@@ -40,10 +40,11 @@ def search(
     decreased = unit.value - value <= _DECREASE * slope + noise
     passed = decreased & (xp.abs(dot(unit.grad, direction)) <= _SLOPE * xp.abs(slope) + noise)
 
-    def further(_: tuple[Array, Found]) -> tuple[Array, Found]:
+    def further(carry: tuple[Array, Found]) -> tuple[Array, Found]:
         if xp is np:
             return True, _replayed_zoom(fn, x, direction, Found(0.0, value, grad), unit, noise)
-        return jnp.ones((), bool), _zoom(fn, x, direction, value, grad, noise)
+        # The length is 1. Without it XLA hoists the search out of the loop, and always runs it.
+        return jnp.ones((), bool), _zoom(fn, x, carry[1].length * direction, value, grad, noise)
 
     # The unit step nearly always passes. Unlike a branch, a loop is skipped under vmap too.
     return loop(xp, lambda carry: xp.logical_not(carry[0]), further, (passed, unit))[1]
