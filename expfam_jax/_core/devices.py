@@ -3,7 +3,7 @@
 from typing import Any
 
 import jax
-from jax.sharding import AbstractMesh, AxisType, NamedSharding
+from jax.sharding import AbstractMesh, AxisType
 
 
 def is_accelerated() -> bool:
@@ -28,32 +28,13 @@ def is_on_host(value: Any) -> bool:
 
 
 def mesh_of(*arrays: Any) -> AbstractMesh | None:
-    """The mesh of several devices that these arrays, traced or not, are spread over."""
+    """The automatic mesh of several devices that these arrays, traced or not, lie on."""
     for array in arrays:
         if isinstance(array, jax.Array):
             mesh = jax.typeof(array).sharding.mesh
-            if not mesh.empty and mesh.size > 1 and AxisType.Manual not in mesh.axis_types:
+            if not mesh.empty and mesh.size > 1 and set(mesh.axis_types) == {AxisType.Auto}:
                 return mesh
     return None
-
-
-def automatic(name: str, value: Any) -> Any:
-    """Leave the sharding of what follows to the compiler. No data move."""
-    if not isinstance(value, jax.Array):
-        return value
-    if AxisType.Explicit not in jax.typeof(value).sharding.mesh.axis_types:
-        return value
-    if isinstance(value, jax.core.Tracer) or not jax.sharding.get_abstract_mesh().empty:
-        raise TypeError(
-            f"`{name}` lies on a mesh with explicit axes. Under a transform or `jax.set_mesh`, "
-            "make the mesh with `axis_types=(jax.sharding.AxisType.Auto,)`."
-        )
-    sharding: Any = value.sharding
-    mesh = sharding.mesh.update(axis_types=(AxisType.Auto,) * len(sharding.mesh.axis_names))
-    parts = [shard.data for shard in value.addressable_shards]
-    return jax.make_array_from_single_device_arrays(
-        value.shape, NamedSharding(mesh, sharding.spec), parts
-    )
 
 
 def _default_device() -> Any:

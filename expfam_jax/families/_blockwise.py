@@ -1,5 +1,6 @@
 """Summarising host data that are large or mapped from a file, a block of rows at a time."""
 
+import re
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,6 +19,8 @@ _WHOLE_ENTRIES = 2**23
 
 
 def applies(family: "Family", x: Any, weights: Any, progress: bool) -> bool:
+    if callable(progress):
+        raise TypeError("`progress` must be True or False here, but it is a function.")
     large = isinstance(x, np.ndarray) and x.ndim > 0 and x.size > _WHOLE_ENTRIES
     wanted = large or (progress and not is_traced(x) and np.ndim(x) > 0 and np.size(x) > 0)
     return wanted and not is_traced(family, weights) and not is_staging()
@@ -52,10 +55,15 @@ def summarize(
                 part, supported = _fitting.summarize(family, block, scaled, dtype, evidence)
                 _fitting.require_supported(block, supported)
             except ValueError as error:
-                where = f"With rows counted from row {first:,}: " * (first > 0)
-                raise ValueError(f"{where}{error}") from None
+                raise ValueError(_counted_from(first, str(error))) from None
             part = part._replace(family=family)
             total = part if total is None else total.merge(part)
             line.update(f"{rows.stop:,} of {len(x):,} rows")
     assert total is not None
     return total
+
+
+def _counted_from(first: int, message: str) -> str:
+    """A block's error, with the row that it has in the whole array."""
+    message = re.sub(r"(x\[|\(row )(\d+)", lambda m: f"{m[1]}{int(m[2]) + first}", message)
+    return re.sub(r"\((?=[\d,]+ entries)", "(at least ", message)

@@ -18,8 +18,8 @@ from expfam_jax._core.arrays import (
     require_finite,
 )
 from expfam_jax._core.counts import Shape
-from expfam_jax._core.devices import automatic
 from expfam_jax._core.errors import Status, nan_unless
+from expfam_jax._core.meshes import on_any_mesh
 from expfam_jax._core.pytree import brief
 from expfam_jax.families import _blockwise, _fitting
 from expfam_jax.families._batching import batch_of, broadcast_batches, broadcasts_to, spoil_unless
@@ -142,6 +142,7 @@ class Family(Definition):
         )
         return eta
 
+    @on_any_mesh
     def fit(self, x: Any, weights: Any = None, *, progress: bool = False) -> Distribution:
         """The maximum-likelihood member; differentiable. Failure is NaN under a transform.
 
@@ -160,11 +161,12 @@ class Family(Definition):
         dtype = self._dtype(x, weights)
         x = self._as_rows(x, dtype)
         if weights is not None:
-            weights = as_weights("weights", automatic("weights", weights), dtype, len(x))
+            weights = as_weights("weights", weights, dtype, len(x))
         member, status, supported = _fitting.fit(self, x, weights, dtype)
         _fitting.require_supported(x, supported)
         return _fitting.finish(self, member, status)
 
+    @on_any_mesh
     def fit_with_errors(self, x: Any, weights: Any = None) -> FitResult:
         """As `fit`, with standard errors, and with a status in place of an exception.
 
@@ -173,6 +175,7 @@ class Family(Definition):
         """
         return self._summary(x, weights, False, evidence=False).fit_with_errors()
 
+    @on_any_mesh
     def summarize(self, x: Any, weights: Any = None, *, progress: bool = False) -> Summary:
         """The sufficient statistics of one chunk of rows, to `merge` with others and then `fit`.
 
@@ -186,7 +189,7 @@ class Family(Definition):
         dtype = self._dtype(x, weights)
         x = self._as_rows(x, dtype)
         if weights is not None:
-            weights = as_counts("weights", automatic("weights", weights), dtype, len(x))
+            weights = as_counts("weights", weights, dtype, len(x))
         summary, supported = _fitting.summarize(self, x, weights, dtype, evidence)
         _fitting.require_supported(x, supported)
         return summary._replace(family=self)
@@ -243,7 +246,7 @@ class Family(Definition):
         return as_float("x", array, dtype)
 
     def _as_rows(self, x: Any, dtype: np.dtype) -> Array:
-        x = self._as_points(automatic("x", x), dtype, rows=True)
+        x = self._as_points(x, dtype, rows=True)
         require_finite("x", x)
         batch = batch_of(x, self._event_ndim(x.shape[1:]))[1:]
         for name, value in self._known.items():

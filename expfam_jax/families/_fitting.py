@@ -120,6 +120,8 @@ class Summary(Pytree):
 
 def require_supported(x: Array, supported: Array) -> None:
     cure = "Drop such points, or choose another family."
+    if x.dtype == np.float32:
+        cure += " If it is the cast to float32 that rounds them there, turn on jax_enable_x64."
     shown = x if x.shape[: supported.ndim] == supported.shape else None
     require("x", supported, "lie in the family's support", shown, cure)
 

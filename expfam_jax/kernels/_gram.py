@@ -13,6 +13,7 @@ from expfam_jax._core.devices import is_accelerated
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._core.fusion import stored
 from expfam_jax._core.memory import require_room
+from expfam_jax._core.meshes import on_any_mesh
 from expfam_jax.kernels._distances import UNROLLED_FEATURES
 from expfam_jax.kernels._function import as_kernel
 from expfam_jax.kernels._kernel import Kernel, checked_block, checked_diagonal
@@ -27,6 +28,7 @@ _TILE_ELEMENTS = 2**22
 _ACCELERATOR_PAIRS, _ACCELERATOR_ELEMENTS = 2**26, 2**28
 
 
+@on_any_mesh
 def gram(k: Callable[[jax.Array, jax.Array], Any], x: Any, y: Any = None) -> jax.Array:
     """Return the matrix of k(x[i], y[j]), in the dtype of the points.
 

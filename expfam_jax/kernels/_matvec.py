@@ -10,8 +10,9 @@ from jax import Array, lax
 from jax.sharding import AbstractMesh, PartitionSpec
 
 from expfam_jax._core.arrays import as_float, as_numbers, require_finite
-from expfam_jax._core.devices import automatic, is_hopper, mesh_of
+from expfam_jax._core.devices import is_hopper, mesh_of
 from expfam_jax._core.errors import nan_unless
+from expfam_jax._core.meshes import on_any_mesh
 from expfam_jax._core.namespace import dot
 from expfam_jax.kernels._distances import UNROLLED_FEATURES
 from expfam_jax.kernels._fused import fused_matvec
@@ -23,6 +24,7 @@ from expfam_jax.kernels._stationary import RBF, Matern
 _FUSED_PAIRS = 2**26
 
 
+@on_any_mesh
 def matvec(k: Callable[[Array, Array], Any], x: Any, v: Any, y: Any = None) -> Array:
     """Return `gram(k, x, y) @ v`, in memory linear in the points, under `grad` and `vmap` too.
 
@@ -37,7 +39,7 @@ def matvec(k: Callable[[Array, Array], Any], x: Any, v: Any, y: Any = None) -> A
     """
     kernel, x, y = prepare(k, x, y)
     name, count = ("x", len(x)) if y is None else ("y", len(y))
-    vectors = as_numbers("v", automatic("v", v))
+    vectors = as_numbers("v", v)
     if vectors.ndim not in (1, 2) or len(vectors) != count or vectors.size == 0:
         raise ValueError(
             f"`v` must have one row for each point of `{name}`, shape ({count},) or ({count}, r), "

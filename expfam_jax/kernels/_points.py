@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 
 from expfam_jax._core.arrays import as_float, as_numbers, float_dtype, require_finite
-from expfam_jax._core.devices import automatic
 
 
 def as_point_pair(x: Any, y: Any) -> tuple[jax.Array, jax.Array]:
@@ -47,7 +46,7 @@ def finite_rows(points: jax.Array) -> jax.Array:
 
 
 def checked_points(name: str, value: Any) -> Any:
-    array = as_numbers(name, automatic(name, value))
+    array = as_numbers(name, value)
     if array.ndim not in (1, 2):
         raise ValueError(
             f"`{name}` must have shape (points, features) or (points,), but has shape "

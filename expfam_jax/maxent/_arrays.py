@@ -14,7 +14,6 @@ from expfam_jax._core.arrays import (
     readable,
     require_finite,
 )
-from expfam_jax._core.devices import automatic
 from expfam_jax._core.errors import PrecisionWarning, warn
 from expfam_jax.maxent import _targets, _whiten
 from expfam_jax.maxent._features import Dense
@@ -25,7 +24,7 @@ FLOAT64_DOOR = "Use maxent.calibrate, which always works in float64, or turn on 
 
 def read_rows(features: Any, prior: Any, dtype: np.dtype) -> tuple[jax.Array, jax.Array | None]:
     """Check and convert the features and the prior."""
-    given = as_numbers("features", automatic("features", features))
+    given = as_numbers("features", features)
     features = as_float("features", given, dtype, advice=FLOAT64_DOOR)
     require_finite("features", features)
     features = _targets.as_matrix("features", features)
@@ -34,7 +33,7 @@ def read_rows(features: Any, prior: Any, dtype: np.dtype) -> tuple[jax.Array, ja
     elif dtype == np.float32 and not is_traced(features):
         _warn_if_narrow(_some_rows(features))
     if prior is not None:
-        prior = as_weights("prior", automatic("prior", prior), dtype, len(features))
+        prior = as_weights("prior", prior, dtype, len(features))
     return features, prior
 
 

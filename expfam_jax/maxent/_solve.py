@@ -17,6 +17,7 @@ from expfam_jax._core.arrays import (
 from expfam_jax._core.devices import is_on_host
 from expfam_jax._core.errors import ConvergenceError, InfeasibleError, Status
 from expfam_jax._core.lanes import in_groups
+from expfam_jax._core.meshes import on_any_mesh
 from expfam_jax._core.sums import pad_rows
 from expfam_jax.maxent import _device, _fused, _targets, _whiten
 from expfam_jax.maxent._arrays import FLOAT64_DOOR, read_rows, require_same_order, shares_of
@@ -31,6 +32,7 @@ from expfam_jax.maxent._weighting import weigh_rows
 _HOST_ENTRIES = 2_000_000
 
 
+@on_any_mesh
 def solve(
     features: Any,
     targets: Any,

@@ -9,6 +9,7 @@ from jax import Array
 
 from expfam_jax._core.arrays import as_float, as_numbers, is_traced, require
 from expfam_jax._core.devices import is_on_host
+from expfam_jax._core.meshes import on_any_mesh
 from expfam_jax.kernels._gram import _gram, prepare
 from expfam_jax.kernels._kernel import Kernel
 from expfam_jax.kernels._matvec import _matvec
@@ -41,6 +42,7 @@ def host_gram(kernel: Kernel, x: Array) -> np.ndarray:
     return matrix
 
 
+@on_any_mesh
 def expansion(k: Kernel, new: Any, points: Any, coefficients: Any, offset: Any = 0) -> Array:
     """Σⱼ k(new[i], points[j]) · coefficients[j] + offset, for a user's new points."""
     if not reads_members(k, new) and (shape := as_numbers("x", new).shape)[1:] != points.shape[1:]:

@@ -14,6 +14,7 @@ from expfam_jax._core.arrays import require
 from expfam_jax._core.counts import require_integer
 from expfam_jax._core.errors import Status, warn
 from expfam_jax._core.memory import require_room
+from expfam_jax._core.meshes import on_any_mesh
 from expfam_jax._core.progress import Progress
 from expfam_jax._core.pytree import Pytree, static
 from expfam_jax.kernels._gram import _gram, prepare
@@ -61,11 +62,13 @@ class PCAFit(Pytree):
         """Whether the solver converged and the kernel did not prove indefinite."""
         return (self.status == Status.OK) & ~self.indefinite
 
+    @on_any_mesh
     def transform(self, x: Any) -> Array:
         """The coordinates of each row of `x`, in memory linear in the points."""
         return expansion(self.kernel, x, self.x, self._coefficients, self._offset)
 
 
+@on_any_mesh
 def kernel_pca(
     k: Callable[[Array, Array], Any],
     x: Any,

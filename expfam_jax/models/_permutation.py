@@ -11,6 +11,7 @@ from expfam_jax._core.arrays import is_traced, require
 from expfam_jax._core.counts import as_count
 from expfam_jax._core.errors import PrecisionWarning, nan_unless, warn
 from expfam_jax._core.memory import require_room
+from expfam_jax._core.meshes import on_any_mesh
 from expfam_jax._core.pytree import Pytree
 from expfam_jax.families._parameters import require_key
 from expfam_jax.kernels._dot_product import Linear
@@ -34,6 +35,7 @@ class PermutationTest(Pytree):
     null: Array
 
 
+@on_any_mesh
 def mmd(k: Any, x: Any, y: Any, *, key: Any = None, permutations: int = 999) -> PermutationTest:
     """Whether x and y come from one distribution, by the squared maximum mean discrepancy.
 
@@ -57,6 +59,7 @@ def mmd(k: Any, x: Any, y: Any, *, key: Any = None, permutations: int = 999) -> 
     return _verdict(*_mmd(kernel, x, y, keys))
 
 
+@on_any_mesh
 def hsic(
     k: Any, x: Any, y: Any, *, k_y: Any = None, key: Any = None, permutations: int = 999
 ) -> PermutationTest:

@@ -12,9 +12,10 @@ from jax import Array
 
 from expfam_jax._core.arrays import as_float, as_numbers, require, require_finite, require_weights
 from expfam_jax._core.counts import require_integer
-from expfam_jax._core.devices import automatic, is_on_host, mesh_of
+from expfam_jax._core.devices import is_on_host, mesh_of
 from expfam_jax._core.errors import ConvergenceError, Status, nan_unless, warn
 from expfam_jax._core.memory import device_memory, require_room
+from expfam_jax._core.meshes import on_any_mesh
 from expfam_jax._core.progress import Progress
 from expfam_jax._core.pytree import Pytree, static
 from expfam_jax.kernels._gram import prepare
@@ -61,6 +62,7 @@ class RidgeFit(Pytree):
         return expansion(self.kernel, x, self.x, self.coefficients)
 
 
+@on_any_mesh
 def kernel_ridge(
     k: Callable[[Array, Array], Any],
     x: Any,
@@ -161,7 +163,6 @@ def fit_ridge(
 
 
 def _checked_data(y: Any, alpha: Any, weights: Any, n: int, dtype: Any) -> tuple[Array, ...]:
-    y, weights = automatic("y", y), automatic("weights", weights)
     y, alpha = as_numbers("y", y), as_numbers("alpha", alpha)
     if y.ndim not in (1, 2) or len(y) != n or y.size == 0:
         raise ValueError(

@@ -4,6 +4,7 @@ spread.py OUTPUT                  four CPU devices
 spread.py OUTPUT ADDRESS RANK     one of two processes, with two devices each
 """
 
+import itertools
 import pickle
 import re
 import sys
@@ -54,6 +55,10 @@ def message(kind, call):
         return str(error)
 
 
+def by_rows(kind):
+    return NamedSharding(jax.make_mesh((4,), ("rows",), axis_types=(kind,)), PartitionSpec("rows"))
+
+
 def main(output, address=None, rank=0):
     rank, processes = int(rank), 2 if address else 1
     jax.config.update("jax_enable_x64", True)
@@ -66,11 +71,7 @@ def main(output, address=None, rank=0):
             coordinator_bind_address=address,
             cluster_detection_method="deactivate",
         )
-    # Eager calls take a mesh of either kind.
-    kinds = (AxisType.Explicit if address else AxisType.Auto,)
-    sharding = NamedSharding(
-        jax.make_mesh((4,), ("rows",), axis_types=kinds), PartitionSpec("rows")
-    )
+    sharding = by_rows(AxisType.Auto if address else AxisType.Explicit)
 
     def spread(array):
         return jax.make_array_from_process_local_data(sharding, np.split(array, processes)[rank])
@@ -81,6 +82,7 @@ def main(output, address=None, rank=0):
     found = {}
     for name, job in JOBS.items():
         result = job(*map(spread, (x, y, w)))
+        assert result.sharding.mesh == sharding.mesh
         found[name] = [(shard.index, np.asarray(shard.data)) for shard in result.addressable_shards]
     y[ROWS - 9] = np.nan
     found["refusal"] = message(ValueError, lambda: models.glm("poisson", spread(x), spread(y)))
@@ -89,8 +91,9 @@ def main(output, address=None, rank=0):
         InfeasibleError, lambda: maxent.solve(spread(x), far, prior=spread(w))
     )
     if not address:
+        kinds = itertools.cycle([AxisType.Explicit, AxisType.Auto])
         found["collectives"] = {
-            name: collectives(job, sharding, 40_028) for name, job in JOBS.items()
+            name: collectives(job, by_rows(next(kinds)), 40_028) for name, job in JOBS.items()
         }
     with open(output, "wb") as file:
         pickle.dump(found, file)

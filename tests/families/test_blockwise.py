@@ -46,5 +46,5 @@ def test_calibrate_reads_a_memory_map_in_blocks(mapped):
 def test_a_bad_row_in_a_later_block_is_located():
     x = np.ones(9_000_000, np.float32)
     x[2**20 + 5] = -1
-    with pytest.raises(ValueError, match=r"counted from row 1,048,576: .* x\[5\] is -1"):
+    with pytest.raises(ValueError, match=r"x\[1048581\] is -1"):
         families.Exponential.fit(x)

@@ -16,6 +16,7 @@ from expfam_jax._core.arrays import (
 )
 from expfam_jax._core.devices import is_on_host
 from expfam_jax._core.errors import ConvergenceError, Status, nan_unless, warn
+from expfam_jax._core.meshes import on_any_mesh
 from expfam_jax._core.namespace import host_float64
 from expfam_jax.families import Poisson
 from expfam_jax.maxent import _passes
@@ -30,6 +31,7 @@ class DesignWarning(UserWarning):
     """The columns leave some coefficients of a GLM undetermined."""
 
 
+@on_any_mesh
 def glm(
     family: Any,
     x: Any,

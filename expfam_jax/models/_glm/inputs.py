@@ -7,7 +7,7 @@ import numpy as np
 
 from expfam_jax import families
 from expfam_jax._core.arrays import as_numbers, is_traced, require, require_finite
-from expfam_jax._core.devices import automatic, is_on_host
+from expfam_jax._core.devices import is_on_host
 from expfam_jax.families import Distribution, Family
 from expfam_jax.families._table import TableMember
 from expfam_jax.maxent._features import Columns, Dense, Features
@@ -40,7 +40,7 @@ class Predictors(NamedTuple):
             return value if is_traced(value) else self.table.numbers(value, name)
         if isinstance(value, str):
             raise TypeError(f"`{name}` is {value!r}, but `x` is no table that could hold it.")
-        return as_numbers(name, automatic(name, value))
+        return as_numbers(name, value)
 
     def response(self, y: Any) -> Any:
         try:
@@ -67,7 +67,7 @@ def read_predictors(x: Any, others: list[Any], names: tuple[Any, ...] | None = N
                     "into indicators, as pandas.get_dummies(..., drop_first=True) does."
                 )
         return Predictors(Columns([table.numbers(n) for n in names], table.rows), table, names)
-    array = as_numbers("x", automatic("x", x))
+    array = as_numbers("x", x)
     if array.ndim not in (1, 2) or not len(array):
         raise ValueError(
             f"`x` must have shape (rows, columns) with at least one row, but has {array.shape}."

@@ -8,6 +8,7 @@ import numpy as np
 
 from expfam_jax._core.arrays import as_float, float_dtype, is_traced, require, require_finite
 from expfam_jax._core.errors import PrecisionWarning, Status, warn
+from expfam_jax._core.meshes import on_any_mesh
 from expfam_jax._core.namespace import Array, host_float64
 from expfam_jax._core.pytree import Pytree, static
 from expfam_jax.families import Distribution
@@ -72,6 +73,7 @@ class GLMFit(Pytree):
         parameters = self.count - self.degrees_of_freedom + self._response.dispersed
         return 2 * (parameters - self.log_likelihood)
 
+    @on_any_mesh
     def predict(self, x: Any, *, offset: Any = None, **known: Any) -> Array:
         """The mean response at each row: for Categorical the chance of each class, and for a
         family of your own the mean of φ(y).
@@ -92,6 +94,7 @@ class GLMFit(Pytree):
         require("x", inside, _OUTSIDE, cure=_OUTSIDE_CURE)
         return mean
 
+    @on_any_mesh
     def distribution(self, x: Any, *, offset: Any = None, **known: Any) -> Distribution:
         """The fitted distribution of y at each row, as a batch of members. See `predict`."""
         response, cases, eta = self._on_device(*self._read(x, offset, known))

@@ -11,6 +11,7 @@ from jax import Array
 from expfam_jax._core.arrays import as_counts, as_float, is_traced, require, require_weights
 from expfam_jax._core.counts import Shape, as_count
 from expfam_jax._core.errors import ConvergenceError, Status, nan_unless, warn
+from expfam_jax._core.meshes import on_any_mesh
 from expfam_jax.families import Distribution, Family
 from expfam_jax.families._fitting import finish, require_supported
 from expfam_jax.families._kl import same_definition, same_values
@@ -25,6 +26,7 @@ _RESTARTS = 4
 _TOLERANCE = {"float32": 1e-7, "float64": 1e-10}
 
 
+@on_any_mesh
 def mixture(
     family: Family | type[Distribution],
     x: Any,
