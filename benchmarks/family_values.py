@@ -29,6 +29,10 @@ def _races(size: int, names: tuple[str, ...], dtype: str) -> Iterator[Race]:
         x = np.asarray(ours.builders[name](**p).sample(jax.random.key(0)))
         for op in OPS:
             given = jax.device_put((p, {"log_prob": x, "kl": q}.get(op)))
+            # The one peer that has this takes over a minute on a million.
+            count = size // 50 if (name, op) == ("Multinomial", "entropy") else size
+            if count < size:
+                given = jax.device_put((arguments(name, count, dtype, 1), None))
             rivals = {label: _compiled(peer, name, op, *given) for label, peer in peers.items()}
             if not any(rivals.values()):
                 continue
@@ -39,7 +43,7 @@ def _races(size: int, names: tuple[str, ...], dtype: str) -> Iterator[Race]:
             if result:
                 yield result  # one behind, so that the last can carry the mean
             result = race(
-                f"{name} {op}, {size:,} values, {dtype}",
+                f"{name} {op}, {count:,} values, {dtype}",
                 {"expfam_jax": _compiled(ours, name, op, *given)},
                 {label: run for label, run in rivals.items() if run},
                 _judge,
@@ -47,7 +51,7 @@ def _races(size: int, names: tuple[str, ...], dtype: str) -> Iterator[Race]:
                 rounds=6,
                 beside=beside,
                 pause=0,
-                work=one_pass(given, x.reshape(len(x), -1)[:, 0]),
+                work=one_pass(given, x.reshape(len(x), -1)[: len(x) * count // size, 0]),
             )
             ratio = result.ratio(result.entries[0])
             ratios += [ratio] if name in SPECIAL and ratio == ratio else []
