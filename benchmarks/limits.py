@@ -75,4 +75,6 @@ def _seconds(run: Callable[[], Any]) -> float:
         jax.block_until_ready(run())
         return time.perf_counter() - start
 
-    return min(once() for _ in range(8))
+    # The best of a second's worth, since a shared machine has slow spells.
+    first = min(once(), once())
+    return min(once() for _ in range(min(max(5, int(1 / first)), 500)))

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from expfam_jax._special.differences import exact_difference, expm1_gap
-from expfam_jax._special.elementary import is_double, log, log1p, polynomial
+from expfam_jax._special.elementary import across, is_double, log, log1p, polynomial
 
 Pair = tuple[Array, Array]
 
@@ -134,8 +134,8 @@ def _softmax_entropy_jvp(primals: tuple[Array], tangents: tuple[Array]) -> Pair:
 @jax.custom_jvp
 def softmax_kl(x: Array, y: Array) -> Array:
     """KL(softmax x ‖ softmax y) = log(1 + Σ p (exp u − 1 − u)), u the centred change in logits."""
-    x, x_lost = exact_difference(x, jnp.max(x, axis=-1, keepdims=True))
-    y, y_lost = exact_difference(y, jnp.max(y, axis=-1, keepdims=True))
+    x, x_lost = exact_difference(x, across(jnp.maximum, x))
+    y, y_lost = exact_difference(y, across(jnp.maximum, y))
     in_p, in_q = x > -jnp.inf, y > -jnp.inf
     weights = jnp.exp(x)
     change = jnp.where(in_p & in_q, (y - x) + (y_lost - x_lost), 0)
@@ -176,12 +176,12 @@ def pick(mask: Array, x: Array) -> Array:
 
 
 def total(x: Array) -> Array:
-    return jnp.sum(x, axis=-1, keepdims=True)
+    return across(jnp.add, x)
 
 
 def _exponentials(x: Array) -> tuple[Array, Array, Array]:
     """x less its maximum, the exponentials of that, and their sum less 1."""
-    peak = jnp.max(x, axis=-1, keepdims=True)
+    peak = across(jnp.maximum, x)
     top = x >= peak
     shifted = jnp.where(top, 0, x - peak)
     weights = jnp.exp(shifted)

@@ -14,6 +14,7 @@ from expfam_jax._core.arrays import as_numbers, float_dtype, is_traced
 from expfam_jax._core.counts import Shape, as_count, as_shape
 from expfam_jax._core.namespace import dot
 from expfam_jax._core.pytree import Pytree, brief
+from expfam_jax._special.elementary import across
 from expfam_jax.families import _evaluation
 from expfam_jax.families._batching import as_index, batch_of, spoil_unless
 from expfam_jax.families._bregman import bregman, mix
@@ -307,6 +308,8 @@ class Distribution(Pytree):
         valid = jnp.ones(self.batch_shape, bool)
         for name, value in self._arguments().items():
             holds = self._constraints[name].holds(value)
+            if holds.ndim > valid.ndim:
+                holds = across(jnp.logical_and, holds)
             valid &= jnp.all(holds, axis=range(valid.ndim, holds.ndim))
         return valid
 

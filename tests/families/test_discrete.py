@@ -181,3 +181,20 @@ def test_equal_counts_have_a_maximum_unless_at_an_end():
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("classes", [3, 17])
+def test_batches_of_few_and_of_many_classes(classes):
+    """Newer versions of JAX write a short sum out, and reduce a long one."""
+    logits = np.random.default_rng(0).normal(size=(2, 5, classes)).astype("f")
+    p, q = special.softmax(logits.astype(float), axis=-1)
+
+    @jax.jit
+    def values(a, b):
+        ours = Categorical(a)
+        return ours.log_prob(1), ours.entropy(), kl(ours, Categorical(b))
+
+    expected = np.array([np.log(p[:, 1]), stats.entropy(p, axis=1), stats.entropy(p, q, axis=1)])
+    logits[0, 3], logits[0, 4, -1], expected[:, 3:] = -np.inf, np.nan, np.nan
+    assert_allclose(values(*logits), expected, rtol=1e-5)

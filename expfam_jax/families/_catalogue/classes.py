@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._special.elementary import log1p
+from expfam_jax._core.arrays import is_traced
+from expfam_jax._special.elementary import across, log1p
 from expfam_jax._special.logistic import (
     largest,
     log_or_minus_inf,
@@ -22,9 +23,14 @@ from expfam_jax.families._family import Family
 from expfam_jax.families._inverse import found
 from expfam_jax.families._parameters import Constraint
 
+
+def _any(marks: Any) -> Any:
+    return across(jnp.logical_or, marks) if is_traced(marks) else marks.any(-1, keepdims=True)
+
+
 _LOGITS = Constraint(
     "be finite or −inf, with a finite entry for each member",
-    lambda v: (v < np.inf) & (v > -np.inf).any(axis=-1, keepdims=True),
+    lambda v: (v < np.inf) & _any(v > -np.inf),
     ndim=1,
 )
 _PROBS = Constraint(
