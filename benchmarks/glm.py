@@ -78,7 +78,10 @@ def _one(family: str, columns: str, x: np.ndarray, y: np.ndarray, target: float 
             break
         return functools.partial(fit, tol)
 
-    passes = int(estimators.GLM(family).fit(x, y).result_.steps) + 1
+    def work() -> Work:
+        passes = estimators.GLM(family).fit(x, y).n_iter_ + 1
+        return Work(passes * x.nbytes, x.size * (4 * passes + x.shape[1]))
+
     return race(
         f"GLM, {family}, {len(x):,} × {x.shape[1]} {columns} columns, float64",
         {"estimators.GLM, with its errors": lambda: coefficients(estimators.GLM(family))},
@@ -93,5 +96,5 @@ def _one(family: str, columns: str, x: np.ndarray, y: np.ndarray, target: float 
         judge,
         target=target,
         rounds=3,
-        work=Work(passes * x.nbytes, x.size * (4 * passes + x.shape[1])),
+        work=work,
     )

@@ -71,7 +71,7 @@ def _svm(name: str, data: Split, target: float) -> Race:
         judge,
         target=target,
         rounds=2,
-        work=_kernel_rows(x, len(estimators.SVC().fit(x, y).support_), len(new)),
+        work=lambda: _kernel_rows(x, len(estimators.SVC().fit(x, y).support_), len(new)),
     )
 
 
@@ -94,5 +94,5 @@ def _ridge(data: Split) -> Race:
         judge,
         target=3,
         rounds=1,
-        work=_kernel_rows(x, len(x), len(new)),
+        work=lambda: _kernel_rows(x, len(x), len(new)),
     )

@@ -50,7 +50,7 @@ def _bandwidth(power: int) -> float:
     copy = jax.jit(lambda a: a + 1)
     best = 2 * x.nbytes / _seconds(lambda: copy(x))
     if jax.default_backend() == "cpu":
-        host, v = np.tile(x, (2, 1)), np.ones(256, np.float32)
+        host, v = np.random.default_rng(0).random((2**power // 400, 50)), np.ones(50)
         read = functools.partial(reduce_blocks, lambda rows: np.dot(host[rows], v)[0], max)
         best = max(best, host.nbytes / _seconds(lambda: read(*host.shape)))
     return best

@@ -75,7 +75,7 @@ def _cps(target: float | None) -> Race:
         moment_judge(x, targets),
         target=target,
         rounds=30,
-        work=_newton(x, maxent.calibrate(x, targets).steps),
+        work=lambda: _newton(x, maxent.calibrate(x, targets).steps),
     )
 
 
@@ -100,7 +100,7 @@ def _bootstrap(replicates: int, target: float | None) -> Race:
         judge,
         target=target,
         rounds=10,
-        work=_newton(features, maxent.calibrate(features[0], targets[0]).steps),
+        work=lambda: _newton(features, maxent.calibrate(features[0], targets[0]).steps),
     )
 
 
@@ -142,7 +142,9 @@ def _raking(rows: int, correlation: float, target: float | None) -> Race:
         judge,
         target=target,
         # A step reads two bytes for each code, and writes each weight.
-        work=Work((maxent.calibrate(frame, margins).steps + 1) * rows * (2 * len(LEVELS) + 8)),
+        work=lambda: Work(
+            (maxent.calibrate(frame, margins).steps + 1) * rows * (2 * len(LEVELS) + 8)
+        ),
     )
     result.entries[0].peak_bytes = peak
     result.notes.append(

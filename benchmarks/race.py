@@ -76,14 +76,15 @@ def race(
     rounds: int = 5,
     beside: Mapping[str, Callable[[], Any]] | None = None,
     pause: float = 0.15,
-    work: Work | None = None,
+    work: Work | Callable[[], Work] | None = None,
 ) -> Race:
     """Run every contender once, then in turn for some rounds, so that all meet the same noise.
 
     `judge(answer, our_answer)` gives an error, and a reason if the answer does not count. A wrong
     answer of ours stops the run. A peer ten times slower than the best peer is repeated only once,
     and not at all if its call takes ten seconds.
-    Those `beside` are shown, but are no part of the ratio.
+    Those `beside` are shown, but are no part of the ratio. If finding the `work` takes a call of
+    ours, pass a function, so that the first call is not warmed.
     """
     contenders, entries, reference = {**ours, **peers, **(beside or {})}, [], None
     for name, run in contenders.items():
@@ -112,7 +113,8 @@ def race(
             start = time.perf_counter()
             jax.block_until_ready(contenders[entry.name]())
             entry.times.append(time.perf_counter() - start)
-    result.floor = work and work.floor()
+    if work is not None:
+        result.floor = (work() if callable(work) else work).floor()
     return result
 
 
