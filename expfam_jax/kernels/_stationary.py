@@ -28,10 +28,6 @@ class Stationary(Kernel):
     def _profile(self, squared: jax.Array) -> jax.Array:
         raise NotImplementedError
 
-    def _bare_profile(self, squared: jax.Array) -> jax.Array:
-        """Without derivative rules, which a Pallas kernel cannot hold."""
-        return self._profile(squared)
-
     def _check_cast(self, name: str, points: Any, dtype: Any) -> None:
         warn_if_blurred(name, points, dtype, "lengthscale", self.lengthscale)
 
@@ -74,9 +70,6 @@ class Matern(Stationary):
 
     def _profile(self, squared: jax.Array) -> jax.Array:
         return _matern(self._order * squared, self._order)
-
-    def _bare_profile(self, squared: jax.Array) -> jax.Array:
-        return _matern.fun(self._order * squared, self._order)
 
 
 class Matern12(Matern):
