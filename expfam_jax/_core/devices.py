@@ -11,6 +11,12 @@ def is_accelerated() -> bool:
     return _default_device().platform != "cpu"
 
 
+def is_hopper() -> bool:
+    """Whether the fused kernels apply: they were measured on this generation, with JAX 0.11."""
+    capability = getattr(_default_device(), "compute_capability", None)
+    return capability == "9.0" and jax.__version_info__[:2] == (0, 11)
+
+
 def is_on_host(value: Any) -> bool:
     """Whether NumPy can read `value` where it lies."""
     if not isinstance(value, jax.Array):

@@ -10,12 +10,12 @@ _RUN = 64
 _SHORT = 512
 
 
-def pad_rows(*arrays: jax.Array) -> tuple[jax.Array, ...]:
+def pad_rows(*arrays: jax.Array, run: int = _RUN) -> tuple[jax.Array, ...]:
     """Add rows of zeros up to a whole number of runs, once, to save `weighted_sum` its copies."""
     rows = len(arrays[0])
     if rows <= _SHORT or mesh_of(*arrays) is not None:  # that would shift rows between devices
         return arrays
-    return tuple(jnp.pad(a, [(0, -rows % _RUN)] + [(0, 0)] * (a.ndim - 1)) for a in arrays)
+    return tuple(jnp.pad(a, [(0, -rows % run)] + [(0, 0)] * (a.ndim - 1)) for a in arrays)
 
 
 def weighted_sum(weights: jax.Array, values: jax.Array) -> jax.Array:

@@ -10,13 +10,17 @@ from jax import Array, lax
 from jax.sharding import AbstractMesh, PartitionSpec
 
 from expfam_jax._core.arrays import as_float, as_numbers, require_finite
-from expfam_jax._core.devices import mesh_of
+from expfam_jax._core.devices import is_hopper, mesh_of
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._core.meshes import on_any_mesh
 from expfam_jax._core.namespace import dot
+from expfam_jax.kernels._fused import fused_matvec
 from expfam_jax.kernels._gram import prepare, tile_shape
 from expfam_jax.kernels._kernel import Kernel
 from expfam_jax.kernels._points import finite_rows
+from expfam_jax.kernels._stationary import RBF
+
+_FUSED_PAIRS, _FUSED_FEATURES = 2**26, 4
 
 
 @on_any_mesh
@@ -48,7 +52,7 @@ def matvec(k: Callable[[Array, Array], Any], x: Any, v: Any, y: Any = None) -> A
 def _matvec(kernel: Kernel, x: Array, v: Array, y: Array | None) -> Array:
     mesh = mesh_of(x, v, y)
     with jax.default_matmul_precision("highest"):  # for a user's products
-        result = _in_tiles(kernel, x, v, y) if mesh is None else _sharded(mesh, kernel, x, v, y)
+        result = _local(kernel, x, v, y) if mesh is None else _sharded(mesh, kernel, x, v, y)
     columns = jnp.isfinite(x if y is None else y).all() & kernel._in_domain()
     rows = finite_rows(x) & columns
     return nan_unless(rows if v.ndim == 1 else rows[:, None], result)
@@ -58,15 +62,37 @@ def _sharded(mesh: AbstractMesh, kernel: Kernel, x: Array, v: Array, y: Array | 
     """Each device gets all of the columns, and computes its own rows."""
     rows, whole = PartitionSpec(mesh.axis_names), PartitionSpec()
     specs: Any = {"in_specs": (whole, rows, whole, whole), "out_specs": rows}
-    run = jax.shard_map(_in_tiles, mesh=mesh, check_vma=False, **specs)
+    run = jax.shard_map(_local, mesh=mesh, check_vma=False, **specs)
     even = _blocks(x, mesh.size, "edge").reshape(-1, *x.shape[1:]) if len(x) % mesh.size else x
     return run(kernel, even, v, x if y is None else y)[: len(x)]
+
+
+def _local(kernel: Kernel, x: Array, v: Array, y: Array | None) -> Array:
+    few = x.size // len(x) <= _FUSED_FEATURES and v.ndim == 1 and x.dtype == np.float32
+    large = len(x) * len(v) >= _FUSED_PAIRS
+    if few and large and type(kernel) is RBF and is_hopper():
+        return _at_once(kernel, x, v, y)
+    return _in_tiles(kernel, x, v, y)
 
 
 def _in_tiles(kernel: Kernel, x: Array, v: Array, y: Array | None) -> Array:
     if y is None and kernel._symmetric:
         return _joined(_by_halves(kernel, x, v), len(x))
     return _joined(_by_rows(kernel, x, v, x if y is None else y), len(x))
+
+
+@jax.custom_jvp
+def _at_once(kernel: Any, x: Array, v: Array, y: Array | None) -> Array:
+    @jax.custom_batching.sequential_vmap
+    def fused(kernel: Any, x: Array, v: Array, y: Array | None) -> Array:
+        rows, columns = (p.reshape(len(p), -1) for p in (x, x if y is None else y))
+        scale = jnp.broadcast_to(kernel.lengthscale, rows.shape[1:])
+        return fused_matvec(kernel._profile, rows, v, columns, scale)
+
+    return lax.platform_dependent(kernel, x, v, y, cuda=fused, default=_in_tiles)
+
+
+_at_once.defjvp(lambda primals, tangents: jax.jvp(_in_tiles, primals, tangents))
 
 
 # Both loops run over stacks of blocks and are checkpointed, so that grad keeps no tile.

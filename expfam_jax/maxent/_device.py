@@ -1,5 +1,6 @@
 """The solver on a device: rounds of whitening and of the `while_loop` driver, all traceable."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -8,7 +9,7 @@ import optax
 
 from expfam_jax._core.errors import Status
 from expfam_jax._core.namespace import dot
-from expfam_jax.maxent import _whiten
+from expfam_jax.maxent import _fused, _whiten
 from expfam_jax.maxent._dual import ROUND_STEPS, Dual, Link, Tally, floor, next_round, reuse_for
 from expfam_jax.maxent._features import Dense, sum_rows
 from expfam_jax.maxent._penalty import Bounds, Penalty
@@ -109,16 +110,28 @@ def run(
             dual = dual._replace(
                 penalty=jax.tree.map(lambda a, b: jnp.where(opening, a, b), fresh, dual.penalty)
             )
-        block = Dense(dot(centred, frame.basis))
+        fused = not link.intercepts and _fused.applies(centred)
+        # The fused pass reads whole columns.
+        columns = dot(frame.basis.T, centred.T) if fused else None
+        block = Dense(dot(centred, frame.basis) if columns is None else columns.T)
 
         def scores(x: jax.Array) -> jax.Array:
             shift, theta = dual.split(x)
             return state.scores + block.matvec(theta) + shift
 
-        def evaluate(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        def tally(x: jax.Array) -> Tally:
             weights, peak, potential = link.weigh(scores(x), log_prior)
-            sums = weights.sum(), jnp.asarray(potential, x.dtype), block.rmatvec(weights)
-            return dual.value_and_grad(x, Tally(peak, *sums))
+            return Tally(
+                peak, weights.sum(), jnp.asarray(potential, x.dtype), block.rmatvec(weights)
+            )
+
+        def evaluate(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+            if not fused:
+                return dual.value_and_grad(x, tally(x))
+            at_once = functools.partial(_fused.tally, columns, state.scores + log_prior)
+            return dual.value_and_grad(
+                x, jax.lax.platform_dependent(x, cuda=at_once, default=tally)
+            )
 
         def hessian(x: jax.Array) -> jax.Array:
             weights = link.free(scores(x), link.weigh(scores(x), log_prior)[0])

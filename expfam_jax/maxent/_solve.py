@@ -19,7 +19,7 @@ from expfam_jax._core.errors import ConvergenceError, InfeasibleError, Status
 from expfam_jax._core.lanes import in_groups
 from expfam_jax._core.meshes import on_any_mesh
 from expfam_jax._core.sums import pad_rows
-from expfam_jax.maxent import _device, _targets, _whiten
+from expfam_jax.maxent import _device, _fused, _targets, _whiten
 from expfam_jax.maxent._arrays import FLOAT64_DOOR, read_rows, require_same_order, shares_of
 from expfam_jax.maxent._dual import BoundedLink, Link, entropy
 from expfam_jax.maxent._failure import Naming, not_converged, require_reachable
@@ -183,7 +183,8 @@ def _solve_one(
     tolerance = jnp.asarray(tolerance, dtype)
     shares = shares_of(prior, features)
     valid = _is_valid(features, bounds, prior, limits)
-    features, shares = pad_rows(features, shares)
+    padding = {"run": _fused.LANES} if _fused.applies(features) else {}
+    features, shares = pad_rows(features, shares, **padding)
     allowed = (shares > 0)[:, None]
 
     low = jnp.min(stop(features), axis=0, where=allowed, initial=jnp.inf)
