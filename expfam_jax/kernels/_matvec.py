@@ -1,5 +1,6 @@
 """The product of a Gram matrix with vectors, without the matrix."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -106,7 +107,7 @@ def _by_rows(kernel: Kernel, x: Array, v: Array, y: Array) -> Array:
     def strip(rows: Array) -> Array:
         @jax.checkpoint
         def add(total: Array, block: tuple[Array, Array]) -> tuple[Array, None]:
-            return total + dot(kernel._block(rows, block[0]), block[1]), None
+            return total + _product(kernel._block(rows, block[0]), block[1]), None
 
         return lax.scan(add, jnp.zeros((height, *v.shape[1:]), v.dtype), columns)[0]
 
@@ -124,7 +125,7 @@ def _by_halves(kernel: Kernel, x: Array, v: Array) -> Array:
     def both(pair: Any) -> tuple[Array, Array]:
         (rows, row_vectors), (columns, column_vectors) = pair
         tile = kernel._block(rows, columns)
-        return dot(tile, column_vectors), dot(row_vectors.T, tile).T
+        return _product(tile, column_vectors), _product(row_vectors.T, tile).T
 
     @jax.checkpoint
     def add(total: Array, offset: Array) -> tuple[Array, None]:
@@ -133,6 +134,13 @@ def _by_halves(kernel: Kernel, x: Array, v: Array) -> Array:
         return total + ours + jnp.where(offset > 0, jnp.roll(theirs, offset, axis=0), 0), None
 
     return lax.scan(add, jnp.zeros_like(blocks[1]), np.arange(count // 2 + 1, dtype=np.int32))[0]
+
+
+def _product(a: Array, b: Array) -> Array:
+    """A CPU keeps every digit at DEFAULT. At HIGHEST, JAX 0.12 also keeps the order of the terms,
+    which makes a product with a vector four times as slow."""
+    reordered = functools.partial(jnp.matmul, precision=lax.Precision.DEFAULT)
+    return lax.platform_dependent(a, b, cpu=reordered, default=dot)
 
 
 def _blocks(rows: Array, size: int, mode: str, count: int | None = None) -> Array:
