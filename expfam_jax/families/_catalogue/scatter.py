@@ -11,6 +11,7 @@ from jax import Array
 
 from expfam_jax._core.arrays import HIGHEST
 from expfam_jax._core.devices import mesh_of
+from expfam_jax._core.fusion import stored
 from expfam_jax._core.sums import heaviest_row
 from expfam_jax._special.differences import exact_difference
 from expfam_jax._special.matrices import (
@@ -136,4 +137,6 @@ def _cross(u: Array, v: Array) -> Array:
         jnp.pad(a.reshape(parts, rows, *a.shape[1:]), padding).reshape(parts, -1, run, *a.shape[1:])
         for a in (u, v)
     )
-    return jnp.einsum("prn...i,prn...j->pr...ij", u, v, precision=HIGHEST).sum(axis=(0, 1))
+    # Fused with the sum, the products take twice as long on a CPU.
+    runs = stored(jnp.einsum("prn...i,prn...j->pr...ij", u, v, precision=HIGHEST))
+    return runs.sum(axis=(0, 1))
