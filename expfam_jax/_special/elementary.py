@@ -5,7 +5,7 @@ All rest on log(x/y) = e log 2 + 2 atanh s, with s = (x − y 2ᵉ) / (x + y 2�
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -42,15 +42,15 @@ def sum_rows(x: Array) -> Array:
     return jax.lax.scan(lambda total, row: (total + row, None), jnp.zeros_like(x[0]), x)[0]
 
 
-def across(op: Any, x: Array) -> Array:
-    """Reduce the last axis by a ufunc such as `jnp.add`, and keep it.
+def across(op: Any, x: Array, term: Callable[[Array], Array] = lambda x: x) -> Array:
+    """Reduce the last axis of the elementwise `term(x)` by a ufunc such as `jnp.add`, and keep it.
 
     Written out, a short reduction fuses with its neighbours, and vectorises over the members. Under
     JAX 0.10 that makes a KL divergence twice as slow.
     """
     if x.ndim == 1 or not 0 < x.shape[-1] <= 16 or jax.__version_info__ < (0, 11):
-        return op.reduce(x, axis=-1, keepdims=True)
-    return functools.reduce(op, jnp.split(x, x.shape[-1], axis=-1))
+        return op.reduce(term(x), axis=-1, keepdims=True)
+    return functools.reduce(op, map(term, jnp.split(x, x.shape[-1], axis=-1)))
 
 
 def reinterpret(x: Array, dtype: Any) -> Array:

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from expfam_jax._core.fusion import stored
 from expfam_jax._special.differences import exact_difference, expm1_gap
 from expfam_jax._special.elementary import across, is_double, log, log1p, polynomial
 
@@ -99,8 +100,8 @@ def _log_gap_share(u: Array) -> Array:
 
 @jax.custom_jvp
 def log_softmax(x: Array) -> Array:
-    shifted, _, rest = _exponentials(x)
-    return shifted - log1p(rest)
+    peak, rest = _peak_and_rest(x)
+    return _below(peak, x) - log1p(rest)
 
 
 @log_softmax.defjvp
@@ -110,8 +111,23 @@ def _log_softmax_jvp(primals: tuple[Array], tangents: tuple[Array]) -> Pair:
 
 
 @jax.custom_jvp
+def log_softmax_at(x: Array, labels: Array) -> Array:
+    """`entries(log_softmax(x), labels)`, without the other classes' logarithms."""
+    peak, rest = _peak_and_rest(x)
+    # A gather would keep the loop that it is fused with from vectorising.
+    return _below(peak, stored(entries(x, labels))) - log1p(rest)
+
+
+@log_softmax_at.defjvp
+def _log_softmax_at_jvp(primals: Pair, tangents: Pair) -> Pair:
+    value, slope = _log_softmax_jvp(primals[:1], tangents[:1])
+    return entries(value, primals[1]), entries(slope, primals[1])
+
+
+@jax.custom_jvp
 def logsumexp(x: Array) -> Array:
-    return jnp.max(x, axis=-1) + log1p(_exponentials(x)[2][..., 0])
+    peak, rest = _peak_and_rest(x)
+    return (peak + log1p(rest))[..., 0]
 
 
 logsumexp.defjvps(lambda t, _, x: jnp.sum(t * jnp.exp(log_softmax(x)), axis=-1))
@@ -119,8 +135,9 @@ logsumexp.defjvps(lambda t, _, x: jnp.sum(t * jnp.exp(log_softmax(x)), axis=-1))
 
 @jax.custom_jvp
 def softmax_entropy(x: Array) -> Array:
-    shifted, weights, rest = _exponentials(x)
-    return (log1p(rest) - total(weights * finite_part(shifted)) / (1 + rest))[..., 0]
+    peak, rest = _peak_and_rest(x)
+    tilt = across(jnp.add, x, lambda x: jnp.exp(_below(peak, x)) * finite_part(_below(peak, x)))
+    return (log1p(rest) - tilt / (1 + rest))[..., 0]
 
 
 @softmax_entropy.defjvp
@@ -175,17 +192,23 @@ def pick(mask: Array, x: Array) -> Array:
     return total(jnp.where(mask, x, 0))
 
 
+def entries(x: Array, labels: Array) -> Array:
+    return jnp.take_along_axis(x, labels, axis=-1, mode="clip")
+
+
 def total(x: Array) -> Array:
     return across(jnp.add, x)
 
 
-def _exponentials(x: Array) -> tuple[Array, Array, Array]:
-    """x less its maximum, the exponentials of that, and their sum less 1."""
+def _peak_and_rest(x: Array) -> Pair:
+    """The maximum, and Σ exp(x − maximum) − 1."""
     peak = across(jnp.maximum, x)
-    top = x >= peak
-    shifted = jnp.where(top, 0, x - peak)
-    weights = jnp.exp(shifted)
-    return shifted, weights, total(jnp.where(top, 0, weights)) + (total(top.astype(x.dtype)) - 1)
+    others = across(jnp.add, x, lambda x: jnp.where(x >= peak, 0, jnp.exp(x - peak)))
+    return peak, others + (across(jnp.add, x, lambda x: (x >= peak).astype(x.dtype)) - 1)
+
+
+def _below(peak: Array, x: Array) -> Array:
+    return jnp.where(x >= peak, 0, x - peak)
 
 
 def _centred(values: Array, p: Array, top: Array) -> Array:

@@ -11,8 +11,9 @@ from expfam_jax._core.arrays import as_numbers, is_traced, readable, require_fin
 from expfam_jax._core.counts import Shape, as_count
 from expfam_jax._special import samplers
 from expfam_jax._special.logistic import (
+    entries,
     log_or_minus_inf,
-    log_softmax,
+    log_softmax_at,
     logsumexp,
     softmax_entropy,
     x_log_x,
@@ -80,11 +81,11 @@ class Categorical(ClassOdds):
 
     def _log_prob(self, x: Array, supported: Array) -> Array:
         ndim = max(x.ndim, len(self.batch_shape)) + 1
-        table = log_softmax(self.logits) if self._probs is None else self._probs
         labels = jnp.array(x[..., None], int, ndmin=ndim)
-        value = jnp.take_along_axis(jnp.array(table, ndmin=ndim), labels, axis=-1, mode="clip")
-        value = value[..., 0]
-        return value if self._probs is None else log_or_minus_inf(value) - self._log_total()
+        if self._probs is None:
+            return log_softmax_at(jnp.array(self.logits, ndmin=ndim), labels)[..., 0]
+        chances = entries(jnp.array(self._probs, ndmin=ndim), labels)[..., 0]
+        return log_or_minus_inf(chances) - self._log_total()
 
     def _entropy(self) -> Array:
         if self._probs is None:
