@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -62,11 +63,13 @@ def _one(n: int, k: int, target: float | None) -> Race:
     peak = in_fresh_process(_extra_memory, n, k)
     x, targets = problem(n, k)
     on_device = jnp.asarray(x), jnp.asarray(targets)
+    compiled = jax.jit(lambda x, targets: maxent.solve(x, targets).weights)
     result = race(
         f"Maximum entropy, {n:,} × {k}, float64",
         {
             "maxent.calibrate": lambda: maxent.calibrate(x, targets).weights,
             "maxent.solve (data on device)": lambda: maxent.solve(*on_device).weights,
+            "maxent.solve under jit": lambda: compiled(*on_device),
         },
         {
             "NumPy Newton": lambda: peers.numpy_newton(x, targets),
