@@ -20,6 +20,10 @@ _SPREAD_LOST = 1e-3
 _FETCHED = 2**18
 
 
+def dot(a: Any, b: Any) -> jax.Array:
+    return jnp.matmul(a, b, precision=HIGHEST)
+
+
 def is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
@@ -68,7 +72,7 @@ def as_float(
 ) -> jax.Array:
     """Convert to a JAX array of `dtype`, by default `float_dtype(value)`.
 
-    Warns, ending with `advice`, if the cast blurs the spread of a column along the first axis.
+    Warns, ending with `advice`, if the cast loses the spread of a column along the first axis.
     Pass `advice=None` where the first axis does not run over data.
     """
     dtype = float_dtype(value) if dtype is None else np.dtype(dtype)
@@ -174,7 +178,7 @@ def as_counts(name: str, value: Any, dtype: np.dtype, rows: int) -> jax.Array:
     return as_float(name, weights, dtype, advice=None)
 
 
-def warn_if_blurred(name: str, value: Any, dtype: Any, unit_name: str, unit: Any) -> None:
+def warn_if_rounded(name: str, value: Any, dtype: Any, unit_name: str, unit: Any) -> None:
     """Warn if casting `value` moves it by a visible share of the `unit` that it is measured in."""
     exact = as_numbers(name, value)
     if isinstance(exact, np.ndarray) and exact.dtype != dtype and not is_traced(unit):
@@ -208,7 +212,7 @@ def _own_float(value: Any) -> np.dtype | None:
 
 
 def _lost_spread(name: str, exact: np.ndarray, cast: np.ndarray) -> str:
-    """A sentence on the first column whose spread the cast blurs, or nothing."""
+    """A sentence on the first column whose spread the cast rounds away, or nothing."""
     if exact.ndim == 0 or exact.shape[0] < 2 or exact.size == 0:
         return ""
     with np.errstate(invalid="ignore", over="ignore"):

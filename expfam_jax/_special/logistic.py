@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from expfam_jax._core.fusion import stored
+from expfam_jax._core.xla import stored
 from expfam_jax._special.differences import exact_difference, expm1_gap
 from expfam_jax._special.elementary import across, is_double, log, log1p, polynomial
 

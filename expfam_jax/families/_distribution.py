@@ -10,9 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.arrays import as_numbers, float_dtype, is_traced
+from expfam_jax._core.arrays import as_numbers, dot, float_dtype, is_traced
 from expfam_jax._core.counts import Shape, as_count, as_shape
-from expfam_jax._core.namespace import dot
 from expfam_jax._core.pytree import Pytree, brief
 from expfam_jax._special.elementary import across
 from expfam_jax.families import _evaluation

@@ -7,9 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.arrays import is_traced
+from expfam_jax._core.arrays import dot, is_traced
 from expfam_jax._core.errors import ConvergenceError, InfeasibleError, Status
-from expfam_jax._core.namespace import dot
 from expfam_jax.families._bregman import curvature
 from expfam_jax.optimize._factor import inverse_factor
 from expfam_jax.optimize._implicit import implicit_root

@@ -10,9 +10,8 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from expfam_jax._core.arrays import HIGHEST, as_float, is_traced, require, require_finite
+from expfam_jax._core.arrays import HIGHEST, as_float, dot, is_traced, require, require_finite
 from expfam_jax._core.counts import Shape
-from expfam_jax._core.namespace import dot
 from expfam_jax._special import samplers
 from expfam_jax.families._batching import over_batch
 from expfam_jax.families._definition import as_function

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import as_float, as_numbers, is_traced, require
-from expfam_jax._core.counts import whole_number
+from expfam_jax._core.counts import as_count
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._core.pytree import static
 from expfam_jax.kernels._dot_product import Linear
@@ -143,7 +143,7 @@ class Power(Unary):
     exponent: int = static()
 
     def __init__(self, kernel: Any, exponent: int) -> None:
-        self._set(kernel=as_kernel(kernel), exponent=whole_number("exponent", exponent))
+        self._set(kernel=as_kernel(kernel), exponent=as_count("exponent", exponent))
 
     def _after(self, values: Array) -> Array:
         return values**self.exponent

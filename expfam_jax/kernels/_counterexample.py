@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from expfam_jax._core.arrays import as_numbers, is_traced
-from expfam_jax._core.counts import whole_number
+from expfam_jax._core.counts import as_count
 from expfam_jax._core.errors import warn
 from expfam_jax._core.pytree import Pytree, static
 from expfam_jax.kernels._function import as_kernel
@@ -61,10 +61,10 @@ def find_counterexample(
     Raises:
         ValueError: An argument is outside its domain, or `k` is finite on no set.
     """
-    kernel, trials = as_kernel(k), whole_number("trials", trials)
+    kernel, trials = as_kernel(k), as_count("trials", trials)
     if is_traced(kernel):
         raise TypeError("`k` cannot be traced here. Search outside `jit`, `vmap` and `grad`.")
-    d = 1 if features is None else whole_number("features", features)
+    d = 1 if features is None else as_count("features", features)
     rng, (low, high) = np.random.default_rng(seed), _limits(bounds, d)
     sets = _folded(np.stack([_draw(rng, trial, d) for trial in range(trials)]), low, high)
     sets = sets[..., 0] if features is None else sets

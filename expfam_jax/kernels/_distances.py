@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from expfam_jax._core.arrays import HIGHEST
-from expfam_jax._core.fusion import stored
+from expfam_jax._core.xla import stored
 
 # Up to here a written-out sum of differences is as fast as the product.
 UNROLLED_FEATURES = 8

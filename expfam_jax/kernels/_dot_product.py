@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from expfam_jax._core.arrays import HIGHEST
-from expfam_jax._core.counts import whole_number
+from expfam_jax._core.counts import as_count
 from expfam_jax._core.pytree import static
 from expfam_jax.kernels._kernel import Domain, Kernel
 
@@ -49,7 +49,7 @@ class Polynomial(DotProduct):
     _domains: ClassVar = (Domain("scale"), Domain("offset", zero=True))
 
     def __init__(self, degree: int = 2, *, scale: Any = 1.0, offset: Any = 1.0) -> None:
-        self._set(degree=whole_number("degree", degree))
+        self._set(degree=as_count("degree", degree))
         self._store(scale=scale, offset=offset)
 
     def _profile(self, product: jax.Array) -> jax.Array:

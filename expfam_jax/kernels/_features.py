@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import HIGHEST, as_float, as_numbers, is_traced, require
-from expfam_jax._core.counts import whole_number
+from expfam_jax._core.counts import as_count
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._core.memory import require_room
 from expfam_jax._core.pytree import Pytree
@@ -158,7 +158,7 @@ def random_fourier_features(k: Kernel, x: Any, key: Array, *, size: int = 1024) 
     Raises:
         TypeError: `k` is some other kernel.
     """
-    if (size := whole_number("size", size)) % 2:
+    if (size := as_count("size", size)) % 2:
         raise ValueError(f"`size` must be even, for cosines and sines in pairs, but it is {size}.")
     kernel, x, _ = prepare(k, x)
     origin = jax.lax.stop_gradient(x.mean(axis=0))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from expfam_jax._core.arrays import as_numbers, is_traced, require, warn_if_blurred
+from expfam_jax._core.arrays import as_numbers, is_traced, require, warn_if_rounded
 from expfam_jax._core.errors import nan_unless
 from expfam_jax.kernels._distances import UNROLLED_FEATURES, divide
 from expfam_jax.kernels._kernel import Domain, Kernel
@@ -32,7 +32,7 @@ class Laplacian(Kernel):
         self._store(lengthscale=lengthscale)
 
     def _check_cast(self, name: str, points: Any, dtype: Any) -> None:
-        warn_if_blurred(name, points, dtype, "lengthscale", self.lengthscale)
+        warn_if_rounded(name, points, dtype, "lengthscale", self.lengthscale)
 
     def _pair(self, x: Array, y: Array) -> Array:
         def term(a: Array, b: Array, lengthscale: Array) -> Array:
@@ -63,7 +63,7 @@ class Periodic(Kernel):
     def _check_cast(self, name: str, points: Any, dtype: Any) -> None:
         if not is_traced(self):
             width = np.asarray(self.period) * np.minimum(self.lengthscale, 1) / (2 * math.pi)
-            warn_if_blurred(name, points, dtype, "width of the kernel's peaks", width)
+            warn_if_rounded(name, points, dtype, "width of the kernel's peaks", width)
 
     def _pair(self, x: Array, y: Array) -> Array:
         def term(a: Array, b: Array, lengthscale: Array, period: Array) -> Array:

@@ -8,10 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.arrays import as_float, as_numbers, is_traced, require
+from expfam_jax._core.arrays import as_float, as_numbers, dot, is_traced, require
 from expfam_jax._core.counts import Shape
 from expfam_jax._core.errors import PrecisionWarning, nan_unless, warn
-from expfam_jax._core.namespace import dot
 from expfam_jax._special.matrices import cholesky, invert_lower
 from expfam_jax.families._catalogue.diagonal_normal import _Independent
 from expfam_jax.families._catalogue.multivariate_normal import MultivariateNormal

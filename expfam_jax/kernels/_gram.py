@@ -11,9 +11,9 @@ from jax import lax
 
 from expfam_jax._core.devices import is_accelerated
 from expfam_jax._core.errors import nan_unless
-from expfam_jax._core.fusion import stored
 from expfam_jax._core.memory import require_room
 from expfam_jax._core.meshes import on_any_mesh
+from expfam_jax._core.xla import stored
 from expfam_jax.kernels._distances import UNROLLED_FEATURES
 from expfam_jax.kernels._function import as_kernel
 from expfam_jax.kernels._kernel import Kernel, checked_block, checked_diagonal

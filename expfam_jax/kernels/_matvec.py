@@ -10,11 +10,10 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import AbstractMesh, PartitionSpec
 
-from expfam_jax._core.arrays import as_float, as_numbers, require_finite
+from expfam_jax._core.arrays import as_float, as_numbers, dot, require_finite
 from expfam_jax._core.devices import is_hopper, mesh_of
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._core.meshes import on_any_mesh
-from expfam_jax._core.namespace import dot
 from expfam_jax.kernels._fused import fused_matvec
 from expfam_jax.kernels._gram import prepare, tile_shape
 from expfam_jax.kernels._kernel import Kernel

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from expfam_jax._core.arrays import as_float, is_traced
-from expfam_jax._core.counts import whole_number
+from expfam_jax._core.counts import as_count
 from expfam_jax._core.errors import nan_unless
 from expfam_jax.kernels._points import checked_points
 
@@ -24,7 +24,7 @@ def median_lengthscale(x: Any, *, max_points: int = 2000) -> Any:
     Raises:
         ValueError: The points are misshapen, not finite or all alike. Traced, bad values give NaN.
     """
-    points, limit = checked_points("x", x), whole_number("max_points", max_points)
+    points, limit = checked_points("x", x), as_count("max_points", max_points)
     n = len(points)
     rows = np.random.default_rng(0).choice(n, limit, replace=False) if n > limit else np.arange(n)
     if is_traced(points):

@@ -11,12 +11,11 @@ from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 from jax.sharding import PartitionSpec
 
-from expfam_jax._core.arrays import is_traced, require
-from expfam_jax._core.counts import require_integer
+from expfam_jax._core.arrays import dot, is_traced, require
+from expfam_jax._core.counts import as_count
 from expfam_jax._core.devices import mesh_of
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._core.memory import require_room
-from expfam_jax._core.namespace import dot
 from expfam_jax.kernels._features import FeatureMap
 from expfam_jax.kernels._gram import _gram, prepare
 from expfam_jax.kernels._kernel import Kernel, checked_diagonal
@@ -71,7 +70,7 @@ def nystrom(k: Callable[[Array, Array], Any], x: Any, key: Array, *, rank: int =
             indefinite. Traced, a bad value gives NaN features.
     """
     kernel, x, _ = prepare(k, x)
-    require_integer("rank", rank)
+    rank = as_count("rank", rank)
     rank = min(int(rank), len(x))
     require_room("The Nyström factor", (rank, len(x)), x.dtype, "Lower `rank`.", copies=2)
     result, left, sound = _nystrom(kernel, x, key, rank)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from expfam_jax._core.arrays import warn_if_blurred
+from expfam_jax._core.arrays import warn_if_rounded
 from expfam_jax._special.elementary import log1p
 from expfam_jax.kernels._distances import divide, squared_distance, squared_distances
 from expfam_jax.kernels._kernel import Domain, Kernel
@@ -29,7 +29,7 @@ class Stationary(Kernel):
         raise NotImplementedError
 
     def _check_cast(self, name: str, points: Any, dtype: Any) -> None:
-        warn_if_blurred(name, points, dtype, "lengthscale", self.lengthscale)
+        warn_if_rounded(name, points, dtype, "lengthscale", self.lengthscale)
 
     @property
     def _lean(self) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import require
-from expfam_jax._core.counts import require_integer
+from expfam_jax._core.counts import as_count
 from expfam_jax._core.errors import Status, warn
 from expfam_jax._core.memory import require_room
 from expfam_jax._core.meshes import on_any_mesh
@@ -171,7 +171,7 @@ def _check_options(n: int, components: Any, solver: str, tol: Any, max_steps: An
         raise ValueError(f"`solver` must be 'auto', 'dense' or 'lanczos', but it is {solver!r}.")
     if tol is not None and not (isinstance(tol, numbers.Real) and 0 < float(tol) < math.inf):
         raise ValueError(f"`tol` must be a positive number, but it is {tol!r}.")
-    require_integer("max_steps", max_steps)
+    max_steps = as_count("max_steps", max_steps)
 
 
 def _decompose(matrix: Any, xp: Any) -> tuple[Any, Any, Any]:

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import as_float, as_numbers, require, require_finite, require_weights
-from expfam_jax._core.counts import require_integer
+from expfam_jax._core.counts import as_count
 from expfam_jax._core.devices import is_on_host, mesh_of
 from expfam_jax._core.errors import ConvergenceError, Status, nan_unless, warn
 from expfam_jax._core.memory import device_memory, require_room
@@ -190,9 +190,9 @@ def _check_options(solver: str, tol: float, max_steps: int, rank: int | None) ->
         raise ValueError(f"`solver` must be 'auto', 'cholesky' or 'cg', but it is {solver!r}.")
     if not (isinstance(tol, numbers.Real) and 0 < tol < math.inf):
         raise ValueError(f"`tol` must be a positive number, but it is {tol!r}.")
-    require_integer("max_steps", max_steps)
+    max_steps = as_count("max_steps", max_steps)
     if rank is not None:
-        require_integer("rank", rank)
+        rank = as_count("rank", rank)
 
 
 @jax.jit(static_argnames=("direct", "rank"))

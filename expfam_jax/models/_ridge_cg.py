@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from expfam_jax._core.arrays import dot
 from expfam_jax._core.errors import Status
-from expfam_jax._core.namespace import dot
 from expfam_jax._core.progress import Progress
 from expfam_jax.kernels._kernel import checked_diagonal
 from expfam_jax.kernels._nystrom import pivoted_cholesky

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.arrays import as_numbers, warn_if_blurred
+from expfam_jax._core.arrays import as_numbers, warn_if_rounded
 from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
 from expfam_jax._special.differences import itakura_saito
@@ -133,7 +133,7 @@ class MultivariateNormalDiag(_Independent):
         self._check_cast("loc", loc, self.loc.dtype)
 
     def _check_cast(self, name: str, points: Any, dtype: Any) -> None:
-        warn_if_blurred(name, points, dtype, "scale", self.scale_diag)
+        warn_if_rounded(name, points, dtype, "scale", self.scale_diag)
 
     def _scales(self) -> Array:
         return self.scale_diag
@@ -174,7 +174,7 @@ class MultivariateNormalIsotropic(_Independent):
 
     def _check_cast(self, name: str, points: Any, dtype: Any) -> None:
         if not isinstance(points, Array):
-            warn_if_blurred(name, points, dtype, "scale", self._scales())
+            warn_if_rounded(name, points, dtype, "scale", self._scales())
 
     def _scales(self) -> Array:
         return self.scale[..., None]

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from expfam_jax._core.arrays import warn_if_blurred
+from expfam_jax._core.arrays import warn_if_rounded
 from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
 from expfam_jax._special.differences import expm1_gap, itakura_saito
@@ -35,7 +35,7 @@ class Laplace(Distribution):
         self._check_cast("loc", loc, self.loc.dtype)
 
     def _check_cast(self, name: str, points: Any, dtype: Any) -> None:
-        warn_if_blurred(name, points, dtype, "scale", self.scale)
+        warn_if_rounded(name, points, dtype, "scale", self.scale)
 
     @classmethod
     @functools.cache

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 import jax.numpy as jnp
 from jax import Array
 
-from expfam_jax._core.arrays import warn_if_blurred
+from expfam_jax._core.arrays import warn_if_rounded
 from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
 from expfam_jax._special.elementary import log
@@ -33,7 +33,7 @@ class LogNormal(Distribution):
 
     def __init__(self, loc: Any, scale: Any) -> None:
         self._assign(loc=loc, scale=scale)
-        warn_if_blurred("loc", loc, self.loc.dtype, "scale", self.scale)
+        warn_if_rounded("loc", loc, self.loc.dtype, "scale", self.scale)
 
     @classmethod
     @functools.cache

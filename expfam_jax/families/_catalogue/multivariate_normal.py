@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.arrays import is_traced, warn_if_blurred
+from expfam_jax._core.arrays import is_traced, warn_if_rounded
 from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
 from expfam_jax._special.gamma import HALF_LOG_TWO_PI
@@ -89,7 +89,7 @@ class MultivariateNormal(MatrixMember):
         if not isinstance(points, Array) and not is_traced(self._matrix):
             power = (0.5, -0.5, 1)[self._forms.index(self._form)]
             unit = np.asarray(self._matrix).diagonal(axis1=-2, axis2=-1) ** power
-            warn_if_blurred(name, points, dtype, "scale", unit)
+            warn_if_rounded(name, points, dtype, "scale", unit)
 
     @classmethod
     @functools.cache

@@ -11,8 +11,8 @@ from jax import Array
 
 from expfam_jax._core.arrays import HIGHEST
 from expfam_jax._core.devices import mesh_of
-from expfam_jax._core.fusion import stored
 from expfam_jax._core.sums import heaviest_row
+from expfam_jax._core.xla import stored
 from expfam_jax._special.differences import exact_difference
 from expfam_jax._special.matrices import (
     Definite,

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.arrays import require, warn_if_blurred
+from expfam_jax._core.arrays import require, warn_if_rounded
 from expfam_jax._core.counts import Shape
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._core.pytree import Pytree, brief, static
@@ -151,7 +151,7 @@ class Conjugate(Pytree):
 
     def _check_cast(self, x: Any, dtype: np.dtype) -> None:
         if "scale" in self._known:
-            warn_if_blurred("x", x, dtype, "scale", self._known["scale"])
+            warn_if_rounded("x", x, dtype, "scale", self._known["scale"])
 
     def _require_shapes(self, points: Shape, batch: Shape, what: str) -> None:
         self._require_known()

@@ -9,11 +9,10 @@ import numpy as np
 from jax import Array, lax
 
 from expfam_jax import maxent
-from expfam_jax._core.arrays import as_float, as_numbers, float_dtype, is_traced, require
+from expfam_jax._core.arrays import as_float, as_numbers, dot, float_dtype, is_traced, require
 from expfam_jax._core.counts import Shape, as_count, as_shape
 from expfam_jax._core.errors import ConvergenceError, Status, nan_unless
 from expfam_jax._core.memory import require_room
-from expfam_jax._core.namespace import dot
 from expfam_jax._core.pytree import Pytree, static
 from expfam_jax.families import Distribution, MultivariateNormal, Normal
 from expfam_jax.families._batching import batch_of

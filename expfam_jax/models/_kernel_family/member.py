@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array, lax
 from jax.tree_util import Partial
 
+from expfam_jax._core.arrays import dot
 from expfam_jax._core.counts import Shape
-from expfam_jax._core.namespace import dot
 from expfam_jax.families import Family
 from expfam_jax.families._natural_member import NaturalMember
 from expfam_jax.models._kernel_family.nodes import Rule, Space

@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
+from expfam_jax._core.arrays import dot
 from expfam_jax._core.counts import Shape
-from expfam_jax._core.namespace import dot
 from expfam_jax._core.pytree import Pytree
 from expfam_jax.families import Distribution
 from expfam_jax.families._batching import trailing

@@ -11,10 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from expfam_jax._core.arrays import HIGHEST
-from expfam_jax._core.fusion import stored
-from expfam_jax._core.namespace import dot
+from expfam_jax._core.arrays import HIGHEST, dot
 from expfam_jax._core.sums import weighted_sum
+from expfam_jax._core.xla import stored
 from expfam_jax._special.differences import exact_difference
 from expfam_jax._special.elementary import log
 from expfam_jax._special.gamma import HALF_LOG_TWO_PI

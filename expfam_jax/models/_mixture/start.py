@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from expfam_jax import families
-from expfam_jax._core.namespace import dot
+from expfam_jax._core.arrays import dot
 from expfam_jax._special import samplers
 from expfam_jax.families import Family, Summary
 from expfam_jax.families._moments import Deviation

@@ -1,4 +1,4 @@
-"""Keeping XLA from recomputing a value inside each of its users."""
+"""Workarounds for XLA. Each has a test that fails once it is no longer needed."""
 
 from typing import TypeVar
 
