@@ -4,6 +4,7 @@ import importlib as _importlib
 import typing as _typing
 
 from expfam_jax._core.errors import ConvergenceError, InfeasibleError, PrecisionWarning, Status
+from expfam_jax._core.public import publish as _publish
 
 if _typing.TYPE_CHECKING:
     from expfam_jax import families, kernels, maxent, models, optimize
@@ -19,6 +20,7 @@ __all__ = [
     "models",
     "optimize",
 ]
+_publish(globals())
 
 
 def __getattr__(name: str) -> _typing.Any:

@@ -1,40 +1,71 @@
-"""Imports run one way, and importing the package changes nothing."""
+"""Imports run one way, public names hide the private files, and importing changes nothing."""
 
 import ast
+import collections
+import graphlib
+import inspect
+import pickle
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from tests.test_surface import exported
+
 PACKAGE = Path(__file__).parents[1] / "expfam_jax"
 LAYERS = [
     "_core",
     "_special",
     "optimize",
+    "_rows",
     "families",
-    "maxent",
     "kernels",
+    "maxent",
     "models",
     "estimators",
     "plot",
 ]
+FILES = {path.relative_to(PACKAGE).with_suffix("").parts: path for path in PACKAGE.rglob("*.py")}
 
 
-def imported_layers(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+def imports(file):
+    """The package's files that one imports, also inside a function or for type checkers only."""
+    for node in ast.walk(ast.parse(FILES[file].read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import | ast.ImportFrom):
-            assert not getattr(node, "level", 0), f"{path} has a relative import"
+            assert not getattr(node, "level", 0), f"{FILES[file]} has a relative import"
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            names = [(prefix + alias.name).split(".") for alias in node.names]
-            yield from (name[1] for name in names if name[0] == "expfam_jax")
+            for top, *name in ((prefix + alias.name).split(".") for alias in node.names):
+                if top == PACKAGE.name:
+                    guesses = [name, [*name, "__init__"], name[:-1], [*name[:-1], "__init__"]]
+                    yield next(guess for guess in map(tuple, guesses) if guess in FILES)
 
 
-@pytest.mark.parametrize("folder", sorted({path.parent.name for path in PACKAGE.glob("*/*.py")}))
+def siblings(folder):
+    """For each file or subfolder of a folder, those beside it from which it imports."""
+    graph, depth = collections.defaultdict(set), len(folder)
+    for file in (file for file in FILES if file[:depth] == folder and len(file) > depth):
+        for other in imports(file):
+            if other[:depth] == folder and other[depth] != file[depth]:
+                graph[file[depth]].add(other[depth])
+    return graph
+
+
+@pytest.mark.parametrize("folder", sorted({file[0] for file in FILES if len(file) > 1}))
 def test_a_folder_imports_only_from_those_above_it(folder):
-    allowed = set(LAYERS[: LAYERS.index(folder) + 1])
-    for path in (PACKAGE / folder).rglob("*.py"):
-        assert set(imported_layers(path)) <= allowed, path
+    assert siblings(())[folder] <= set(LAYERS[: LAYERS.index(folder)])
+
+
+@pytest.mark.parametrize("folder", sorted({file[:-1] for file in FILES}), ids="/".join)
+def test_files_and_subfolders_form_no_cycle(folder):
+    graphlib.TopologicalSorter(siblings(folder)).prepare()
+
+
+def test_public_names_are_pickled_by_their_public_module():
+    for path, thing in exported().items():
+        if not inspect.ismodule(thing):
+            assert f"{thing.__module__}.{thing.__name__}" == f"expfam_jax.{path}"
+            assert pickle.loads(pickle.dumps(thing)) is thing
 
 
 @pytest.mark.quick

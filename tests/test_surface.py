@@ -128,7 +128,7 @@ def surface():
             b.__name__ for c in cls.__mro__ if is_ours(c) for b in c.__bases__ if not is_ours(b)
         }
         parents = [public[base]] if base else []
-        parents += sorted(foreign - {"object"})
+        parents += sorted(foreign - {"object", "Generic"})
         yield f"{path}{constructor}" + (f" < {', '.join(parents)}" if parents else "")
         shared = {line for line, _ in members(base).values()} if base else set()
         own = {name: member for name, member in members(cls).items() if member[0] not in shared}

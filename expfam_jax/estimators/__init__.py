@@ -1,5 +1,6 @@
 """The models as scikit-learn estimators. They need the `estimators` extra."""
 
+from expfam_jax._core.public import publish as _publish
 from expfam_jax.estimators._glm import GLM
 from expfam_jax.estimators._pca import KernelPCA
 from expfam_jax.estimators._perceptron import KernelPerceptron
@@ -13,3 +14,4 @@ __all__: list[str] = [
     "KernelPerceptron",
     "KernelRidge",
 ]
+_publish(globals())

@@ -1,5 +1,6 @@
 """Exponential families: p(x) = h(x) exp(ηᵀφ(x) − A(η)), with everything else derived from A."""
 
+from expfam_jax._core.public import publish as _publish
 from expfam_jax.families._catalogue.bernoulli import Bernoulli
 from expfam_jax.families._catalogue.beta import Beta
 from expfam_jax.families._catalogue.binomial import Binomial
@@ -34,17 +35,17 @@ from expfam_jax.families._catalogue.von_mises import VonMises
 from expfam_jax.families._catalogue.von_mises_fisher import VonMisesFisher
 from expfam_jax.families._catalogue.weibull import Weibull
 from expfam_jax.families._catalogue.wishart import Wishart
-from expfam_jax.families._check import check_moments
+from expfam_jax.families._check.moments import check_moments
+from expfam_jax.families._check.report import MomentReport
 from expfam_jax.families._conjugacy import Conjugate, ConjugatePrior
+from expfam_jax.families._custom.interval import on_interval
+from expfam_jax.families._custom.product import Product
+from expfam_jax.families._custom.table import on_points
 from expfam_jax.families._distribution import Distribution
-from expfam_jax.families._divergences import bhattacharyya, hellinger, jeffreys, renyi
+from expfam_jax.families._divergences.kl import kl
+from expfam_jax.families._divergences.renyi import bhattacharyya, hellinger, jeffreys, renyi
 from expfam_jax.families._family import Family
-from expfam_jax.families._fitting import FitResult, Summary
-from expfam_jax.families._interval import on_interval
-from expfam_jax.families._kl import kl
-from expfam_jax.families._product import Product
-from expfam_jax.families._report import MomentReport
-from expfam_jax.families._table import on_points
+from expfam_jax.families._fitting.summary import FitResult, Summary
 
 __all__ = [
     "Bernoulli",
@@ -96,7 +97,4 @@ __all__ = [
     "on_points",
     "renyi",
 ]
-
-# Pickles name a class by its module, and must outlive a move of the private files.
-for _name in __all__:
-    globals()[_name].__module__ = __name__
+_publish(globals())

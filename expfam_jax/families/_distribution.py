@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,20 +13,18 @@ from jax import Array
 from expfam_jax._core.arrays import as_numbers, dot, float_dtype, is_traced
 from expfam_jax._core.counts import Shape, as_count, as_shape
 from expfam_jax._core.pytree import Pytree, brief
-from expfam_jax._special.elementary import across
-from expfam_jax.families import _evaluation
-from expfam_jax.families._batching import as_index, batch_of, spoil_unless
-from expfam_jax.families._bregman import bregman, mix
-from expfam_jax.families._evaluation import Estimate, evaluate
-from expfam_jax.families._introspection import ignores_argument
-from expfam_jax.families._moments import Mean
-from expfam_jax.families._parameters import Constraint, as_parameters, require_key
-from expfam_jax.families._streaming import plan_blocks
+from expfam_jax._special.functions.elementary import across
+from expfam_jax.families._base import evaluation
+from expfam_jax.families._base.batching import as_index, batch_of, spoil_unless
+from expfam_jax.families._base.bregman import bregman, mix
+from expfam_jax.families._base.definition import Definition
+from expfam_jax.families._base.evaluation import Estimate, evaluate
+from expfam_jax.families._base.introspection import ignores_argument
+from expfam_jax.families._base.parameters import Constraint, as_parameters, require_key
+from expfam_jax.families._base.streaming import plan_blocks
+from expfam_jax.families._fitting.moments import Mean
+from expfam_jax.families._fitting.summary import FitResult, Summary
 from expfam_jax.optimize._factor import inverse_factor
-
-if TYPE_CHECKING:
-    from expfam_jax.families._family import Family
-    from expfam_jax.families._fitting import FitResult, Summary
 
 
 class Distribution(Pytree):
@@ -43,13 +41,14 @@ class Distribution(Pytree):
     _located: ClassVar[bool] = False
     """Whether adding one amount to the `loc` of two members leaves their divergences alone."""
     _event_ndim: ClassVar[int] = 0
+    _user_defined: ClassVar[bool] = False
     _domain_cure: ClassVar[str] = ""
     _never_redundant: ClassVar[bool] = False
     """Whether a flat direction of A can only be rounding, and not a repeated entry of φ."""
 
     @property
-    def family(self) -> "Family":
-        """The member's family. A known parameter that differs across the batch keeps its axes."""
+    def family(self) -> Any:
+        """The member's `Family`. A known parameter that varies over the batch keeps its axes."""
         family = self._own_family()
         known = {name: _collapsed(value) for name, value in family._known.items()}
         return family._replace(_known=known) if known else family
@@ -75,24 +74,24 @@ class Distribution(Pytree):
 
         Known parameters are keywords, as in `Binomial.fit(x, total_count=10)`.
         """
-        return cast(Self, cls._family_for(x, **known).fit(x, weights, progress=progress))
+        return cls._family_for(x, **known).fit(x, weights, progress=progress)
 
     @classmethod
-    def fit_with_errors(cls, x: Any, weights: Any = None, **known: Any) -> "FitResult":
+    def fit_with_errors(cls, x: Any, weights: Any = None, **known: Any) -> FitResult[Self]:
         """As `fit`, with a status and standard errors. See `Family.fit_with_errors`."""
         return cls._family_for(x, **known).fit_with_errors(x, weights)
 
     @classmethod
     def summarize(
         cls, x: Any, weights: Any = None, *, progress: bool = False, **known: Any
-    ) -> "Summary":
+    ) -> Summary[Self]:
         """The sufficient statistics of one chunk of rows. See `Family.summarize`."""
         return cls._family_for(x, **known).summarize(x, weights, progress=progress)
 
     def log_prob(self, x: Any) -> Array:
         """The log density or mass: −inf outside the support, and ValueError if x is NaN."""
         dtype = self._dtype(x)
-        value = _evaluation.log_prob(self, self._own_family()._as_points(x, dtype), dtype)
+        value = evaluation.log_prob(self, self._own_family()._as_points(x, dtype), dtype)
         self._check_cast("x", x, dtype)
         return value
 
@@ -120,12 +119,12 @@ class Distribution(Pytree):
         require_key(key)
         num_samples = as_count("num_samples", num_samples, 2)
         counts, block = plan_blocks(num_samples, math.prod(self.batch_shape) * self.family._size)
-        return _evaluation.estimate_entropy(self, key, counts, block)
+        return evaluation.estimate_entropy(self, key, counts, block)
 
     def sample(self, key: Array, shape: int | Shape = ()) -> Array:
         """Draws, shaped `shape` + batch + event. An invalid member gives NaN, or −1 as an int."""
         require_key(key)
-        return _evaluation.sample(self, key, as_shape(shape))
+        return evaluation.sample(self, key, as_shape(shape))
 
     def __getitem__(self, index: Any) -> Self:
         """The members at an index into the batch axes, as NumPy would take it."""
@@ -147,16 +146,16 @@ class Distribution(Pytree):
     # A where they would lose digits. Hooks see arguments of one dtype and one batch shape.
 
     @classmethod
-    def _shared_family(cls, *args: Any, **kwargs: Any) -> "Family":
+    def _shared_family(cls, *args: Any, **kwargs: Any) -> Any:
         """The family for points with these sizes, without its known parameters. Cache it."""
         raise NotImplementedError(f"{cls.__name__} stands for no one family. Use `Family.fit`.")
 
     @classmethod
-    def _sized_family(cls, *sizes: int) -> "Family":
+    def _sized_family(cls, *sizes: int) -> Any:
         return cls._shared_family(*sizes)._replace(_recipe=sizes)
 
     @classmethod
-    def _family_for(cls, x: Any, **known: Any) -> "Family":
+    def _family_for(cls, x: Any, **known: Any) -> Any:
         """The family in which to fit the rows of x."""
         if set(known) != set(cls._known):
             needed = ", ".join(f"`{name}=`" for name in cls._known) or "no other keyword"
@@ -171,7 +170,7 @@ class Distribution(Pytree):
         family = cls._sized_family(*shape[len(shape) - cls._event_ndim :])
         return family._replace(_known=as_parameters(cls._constraints, known)) if known else family
 
-    def _own_family(self) -> "Family":
+    def _own_family(self) -> Definition:
         family = self._sized_family(*self.event_shape)
         return family._replace(_known={name: getattr(self, name) for name in self._known})
 
@@ -180,7 +179,7 @@ class Distribution(Pytree):
         return {name: getattr(self, name) for name in self._constraints}
 
     @classmethod
-    def _from_natural(cls, family: "Family", eta: Array) -> Self:
+    def _from_natural(cls, family: Definition, eta: Array) -> Self:
         raise NotImplementedError
 
     def _natural(self) -> Array:
@@ -223,7 +222,7 @@ class Distribution(Pytree):
         return inner - family._over(lambda f, eta: f._a(eta), (eta, 1)) + log_h
 
     def _entropy(self) -> Array:
-        def one(family: "Family", eta: Array) -> Array:
+        def one(family: Definition, eta: Array) -> Array:
             value, mu = jax.value_and_grad(family._a)(eta)
             return value - jnp.sum(eta * mu) - _expected_log_base(family, eta)
 
@@ -264,14 +263,14 @@ class Distribution(Pytree):
         return (self,)
 
     @classmethod
-    def _summarize(cls, family: "Family", x: Array, weights: Array) -> Any:
+    def _summarize(cls, family: Definition, x: Array, weights: Array) -> Any:
         """A tuple of blocks from `_moments`, for weights that sum to one."""
         ndim = family._event_ndim(x.shape[1:])
         phi = family._over(lambda f, x: f._phi(x, weights.dtype), (x, ndim))
         return Mean.of(weights, phi), Mean.of(weights, abs(phi))
 
     @classmethod
-    def _from_summary(cls, family: "Family", blocks: Any, varies: Array) -> tuple[Self, Array]:
+    def _from_summary(cls, family: Definition, blocks: Any, varies: Array) -> tuple[Self, Array]:
         """The member and a status. `varies` says whether the rows hold more than one value."""
         mu, size = (block.value for block in blocks)
         rounding = jnp.finfo(mu.dtype).eps * size
@@ -281,7 +280,7 @@ class Distribution(Pytree):
     def _unit_errors(self) -> dict[str, Array]:
         """The fitted arguments' standard errors for one observation, by the delta method."""
 
-        def one(family: "Family", eta: Array) -> dict[str, Array]:
+        def one(family: Definition, eta: Array) -> dict[str, Array]:
             def arguments(eta: Array) -> dict[str, Array]:
                 given = self._from_natural(family, eta)._arguments()
                 return {name: value for name, value in given.items() if name not in self._known}
@@ -322,7 +321,7 @@ class Distribution(Pytree):
         """Apply `fn` to the leaves that have batch axes."""
         return jax.tree.map(fn, self)
 
-    def _attach(self, family: "Family | None") -> Self:
+    def _attach(self, family: Definition | None) -> Self:
         """Set a user's family, which is taken off in jitted cores: returning it would copy it."""
         return self
 
@@ -363,7 +362,7 @@ def _collapsed(value: Array) -> Array:
         return value[(0,) * value.ndim]
 
 
-def _expected_log_base(family: "Family", eta: Array) -> Array:
+def _expected_log_base(family: Definition, eta: Array) -> Array:
     if "expected_log_base" in family._functions:
         return family._call("expected_log_base", eta).reshape(()).astype(eta.dtype)
     point = jnp.zeros(family._event_shape or (), int if family._indexed else eta.dtype)

@@ -1,6 +1,7 @@
 """A family as users see it: methods that check their arguments, and take any batch axes."""
 
-from typing import Any, Self, SupportsIndex
+from collections.abc import Callable
+from typing import Any, ClassVar, Self, SupportsIndex
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +10,8 @@ from jax import Array
 
 from expfam_jax._core.arrays import (
     as_counts,
-    as_float,
     as_numbers,
     as_weights,
-    is_traced,
-    readable,
     require,
     require_finite,
 )
@@ -21,14 +19,22 @@ from expfam_jax._core.counts import Shape
 from expfam_jax._core.errors import Status, nan_unless
 from expfam_jax._core.meshes import on_any_mesh
 from expfam_jax._core.pytree import brief
-from expfam_jax.families import _blockwise, _fitting
-from expfam_jax.families._batching import batch_of, broadcast_batches, broadcasts_to, spoil_unless
-from expfam_jax.families._definition import Definition, Function
+from expfam_jax.families._base.batching import (
+    spoil_unless,
+)
+from expfam_jax.families._base.definition import Definition, Function
+from expfam_jax.families._base.parameters import has_no_precision, stored
 from expfam_jax.families._distribution import Distribution
-from expfam_jax.families._fitting import FitResult, Summary
-from expfam_jax.families._inverse import found, require_solved, solve_for_natural
-from expfam_jax.families._natural_member import NaturalMember
-from expfam_jax.families._parameters import has_no_precision, stored
+from expfam_jax.families._fitting import blockwise
+from expfam_jax.families._fitting.inverse import found, require_solved, solve_for_natural
+from expfam_jax.families._fitting.summary import (
+    FitResult,
+    Summary,
+    finish,
+    fit,
+    require_supported,
+    summarize,
+)
 
 
 class Family(Definition):
@@ -109,7 +115,7 @@ class Family(Definition):
         dtype = self._dtype(x)
         x = self._as_points(x, dtype)
         value, supported = _statistic(self, x, dtype)
-        _fitting.require_supported(x, supported)
+        require_supported(x, supported)
         return value
 
     def log_base(self, x: Any) -> Array:
@@ -156,18 +162,18 @@ class Family(Definition):
             InfeasibleError: The likelihood has no maximum, as when all values are equal.
             ConvergenceError: The solver stopped without finding one.
         """
-        if _blockwise.applies(self, x, weights, progress):
-            return _blockwise.summarize(self, x, weights, progress, relative=True).fit()
+        if blockwise.applies(self, x, weights, progress):
+            return blockwise.summarize(self, x, weights, progress, relative=True).fit()
         dtype = self._dtype(x, weights)
         x = self._as_rows(x, dtype)
         if weights is not None:
             weights = as_weights("weights", weights, dtype, len(x))
-        member, status, supported = _fitting.fit(self, x, weights, dtype)
-        _fitting.require_supported(x, supported)
-        return _fitting.finish(self, member, status)
+        member, status, supported = fit(self, x, weights, dtype)
+        require_supported(x, supported)
+        return finish(self, member, status)
 
     @on_any_mesh
-    def fit_with_errors(self, x: Any, weights: Any = None) -> FitResult:
+    def fit_with_errors(self, x: Any, weights: Any = None) -> FitResult[Distribution]:
         """As `fit`, with standard errors, and with a status in place of an exception.
 
         The errors come from the Fisher matrix, and take each weight as a number of observations.
@@ -176,7 +182,9 @@ class Family(Definition):
         return self._summary(x, weights, False, evidence=False).fit_with_errors()
 
     @on_any_mesh
-    def summarize(self, x: Any, weights: Any = None, *, progress: bool = False) -> Summary:
+    def summarize(
+        self, x: Any, weights: Any = None, *, progress: bool = False
+    ) -> Summary[Distribution]:
         """The sufficient statistics of one chunk of rows, to `merge` with others and then `fit`.
 
         The arguments are those of `fit`. The weights of all chunks must be on one scale.
@@ -184,14 +192,14 @@ class Family(Definition):
         return self._summary(x, weights, progress, evidence=True)
 
     def _summary(self, x: Any, weights: Any, progress: bool, *, evidence: bool) -> Summary:
-        if _blockwise.applies(self, x, weights, progress):
-            return _blockwise.summarize(self, x, weights, progress, evidence=evidence)
+        if blockwise.applies(self, x, weights, progress):
+            return blockwise.summarize(self, x, weights, progress, evidence=evidence)
         dtype = self._dtype(x, weights)
         x = self._as_rows(x, dtype)
         if weights is not None:
             weights = as_counts("weights", weights, dtype, len(x))
-        summary, supported = _fitting.summarize(self, x, weights, dtype, evidence)
-        _fitting.require_supported(x, supported)
+        summary, supported = summarize(self, x, weights, dtype, evidence)
+        require_supported(x, supported)
         return summary._replace(family=self)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
@@ -200,7 +208,7 @@ class Family(Definition):
         return _rebuild, (self._member, self._recipe, self._known)
 
     def __repr__(self) -> str:
-        name = "" if issubclass(self._member, NaturalMember) else f"{self._member.__name__}, "
+        name = "" if self._member._user_defined else f"{self._member.__name__}, "
         known = "".join(f", {key}={brief(value)}" for key, value in self._known.items())
         return f"Family({name}k={self._size}{known})"
 
@@ -218,45 +226,6 @@ class Family(Definition):
         family._store(member, np.asarray(init), event_shape, **functions)
         return family
 
-    def _as_vectors(self, name: str, value: Any) -> Array:
-        shape = as_numbers(name, value).shape
-        if shape[-1:] != (self._size,) or 0 in shape:
-            raise ValueError(
-                f"`{name}` must be non-empty with shape (..., {self._size}), but has shape {shape}."
-            )
-        array = as_float(name, value, self._dtype(value), advice=None)
-        require_finite(name, array)
-        broadcast_batches(**{name: shape[:-1]}, **{n: v.shape for n, v in self._known.items()})
-        return array
-
-    def _as_points(self, x: Any, dtype: np.dtype, *, rows: bool = False) -> Array:
-        array = as_numbers("x", x)
-        if array.size == 0 or (rows and array.ndim == 0):
-            along = " along its first axis" if rows else ""
-            raise ValueError(
-                f"`x` must hold at least one point{along}, but has shape {array.shape}."
-            )
-        if not is_traced(array):
-            host = readable(array)
-            require("x", host == host, "not be NaN", host, "Drop or fill such entries first.")
-        if self._indexed and jnp.issubdtype(array.dtype, jnp.integer):
-            if isinstance(array, np.ndarray):  # JAX would wrap a large one round to a valid index
-                require("x", abs(array.astype(float)) < 2**31, "be an index below 2³¹", array)
-            return jnp.array(array)
-        return as_float("x", array, dtype)
-
-    def _as_rows(self, x: Any, dtype: np.dtype) -> Array:
-        x = self._as_points(x, dtype, rows=True)
-        require_finite("x", x)
-        batch = batch_of(x, self._event_ndim(x.shape[1:]))[1:]
-        for name, value in self._known.items():
-            if not broadcasts_to(value.shape, batch):
-                raise ValueError(
-                    f"`{name}` must be one value for all rows of `x`, or one for each of its batch "
-                    f"entries, shape {batch}, but has shape {value.shape}."
-                )
-        return x
-
     def _derivative(self, eta: Any, order: int) -> Array:
         eta = self._as_vectors("eta", eta)
         value, inside = _derivative(self, eta, order)
@@ -268,6 +237,52 @@ class Family(Definition):
             return solve_for_natural(self, mu, rounding)
         eta = self._call("inverse", mu).reshape(self._size).astype(mu.dtype)
         return eta, found(self._in_domain(eta))
+
+
+class NaturalMember(Distribution):
+    """A member of a user's family, known by its natural parameters."""
+
+    _family: Family
+    _eta: Array
+    _user_defined: ClassVar = True
+
+    @property
+    def batch_shape(self) -> Shape:
+        return self._eta.shape[:-1]
+
+    @property
+    def event_shape(self) -> Shape:
+        if self._family._event_shape is None:
+            raise ValueError("The shape of a point is not known. Give the family `event_shape=`.")
+        return self._family._event_shape
+
+    def __repr__(self) -> str:
+        return f"Distribution({self._family!r}, natural={self._eta})"
+
+    @classmethod
+    def _from_natural(cls, family: Definition, eta: Array) -> Self:
+        return cls._unchecked(_family=family, _eta=eta)
+
+    def _own_family(self) -> Family:
+        return self._family
+
+    def _arguments(self) -> dict[str, Array]:
+        return {"natural": self._eta}
+
+    def _natural(self) -> Array:
+        return self._eta
+
+    def _valid(self) -> Array:
+        return self._family._over(lambda f, eta: f._in_domain(eta), (self._eta, 1))
+
+    def _dtype(self, *values: Any) -> np.dtype:
+        return self._family._dtype(self._eta, *values)
+
+    def _map(self, fn: Callable[[Array], Array]) -> Self:
+        return self._replace(_eta=fn(self._eta))
+
+    def _attach(self, family: Definition | None) -> Self:
+        return self._replace(_family=family)
 
 
 def as_family(name: str, part: Any) -> Family:

@@ -1,5 +1,6 @@
 """Kernels as functions of two points, their Gram matrices, and their feature maps."""
 
+from expfam_jax._core.public import publish as _publish
 from expfam_jax.kernels._algebra import Constant, from_features
 from expfam_jax.kernels._bhattacharyya import Bhattacharyya
 from expfam_jax.kernels._centring import gram_centred_on_feature_mean, kernel_centred_on_point
@@ -56,3 +57,4 @@ __all__ = [
     "random_fourier_features",
     "sample_features",
 ]
+_publish(globals())

@@ -12,19 +12,15 @@ from jax import Array
 
 from expfam_jax._core.arrays import as_float, as_numbers, is_traced, require
 from expfam_jax._core.errors import nan_unless
-from expfam_jax._special.matrices import most_at_once
-from expfam_jax.families._batching import spoil_unless
+from expfam_jax._special.functions.matrices import most_at_once
+from expfam_jax.families._base.batching import spoil_unless
+from expfam_jax.families._base.definition import same_definition, same_values
+from expfam_jax.families._base.leaves import batch_leaves, with_leaves
 from expfam_jax.families._catalogue.classes import ClassOdds
 from expfam_jax.families._distribution import Distribution
-from expfam_jax.families._divergences import log_overlap
+from expfam_jax.families._divergences.kl import require_one_family, require_same_values
+from expfam_jax.families._divergences.renyi import log_overlap
 from expfam_jax.families._family import Family, _from_natural
-from expfam_jax.families._kl import (
-    require_one_family,
-    require_same_values,
-    same_definition,
-    same_values,
-)
-from expfam_jax.families._leaves import batch_leaves, with_leaves
 from expfam_jax.kernels._kernel import Kernel
 
 # Points must be finite, so in a row this stands for the logit of a class that cannot occur.

@@ -11,12 +11,12 @@ from jax import Array
 from expfam_jax._core.arrays import as_float, as_numbers, dot, is_traced, require
 from expfam_jax._core.counts import Shape
 from expfam_jax._core.errors import PrecisionWarning, nan_unless, warn
-from expfam_jax._special.matrices import cholesky, invert_lower
+from expfam_jax._special.functions.matrices import cholesky, invert_lower
+from expfam_jax.families._base.introspection import accepts
 from expfam_jax.families._catalogue.diagonal_normal import _Independent
 from expfam_jax.families._catalogue.multivariate_normal import MultivariateNormal
 from expfam_jax.families._catalogue.normal import Normal
 from expfam_jax.families._distribution import Distribution, require_member
-from expfam_jax.families._introspection import accepts
 from expfam_jax.kernels._algebra import Unary
 from expfam_jax.kernels._dot_product import Linear
 

@@ -1,5 +1,6 @@
 """The distribution closest to a prior that has given moments."""
 
+from expfam_jax._core.public import publish as _publish
 from expfam_jax.maxent._balance import balance
 from expfam_jax.maxent._calibrate import calibrate
 from expfam_jax.maxent._calibration import Calibration
@@ -31,3 +32,4 @@ __all__ = [
     "family",
     "solve",
 ]
+_publish(globals())

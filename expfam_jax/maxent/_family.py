@@ -10,8 +10,8 @@ from jax.tree_util import Partial
 from expfam_jax._core.arrays import float_dtype
 from expfam_jax._core.namespace import dot
 from expfam_jax.families import Family
-from expfam_jax.families._natural_member import NaturalMember
-from expfam_jax.families._table import row_logits, sum_over_rows
+from expfam_jax.families._custom.table import row_logits, sum_over_rows
+from expfam_jax.families._family import NaturalMember
 from expfam_jax.maxent._arrays import read_rows, shares_of
 
 

@@ -1,5 +1,6 @@
 """Learners on families and kernels, as pure functions that return pytrees."""
 
+from expfam_jax._core.public import publish as _publish
 from expfam_jax.models._glm.fit import DesignWarning, glm
 from expfam_jax.models._glm.result import GLMFit
 from expfam_jax.models._kernel_family.fit import KernelFamilyFit, kernel_family
@@ -30,3 +31,4 @@ __all__: list[str] = [
     "perceptron",
     "svm",
 ]
+_publish(globals())

@@ -10,7 +10,9 @@ if _util.find_spec("matplotlib") is None:
         "expfam_jax.plot needs matplotlib. Run `pip install matplotlib`.", name="matplotlib"
     )
 
+from expfam_jax._core.public import publish as _publish
 from expfam_jax.plot._distributions import density, moment_check
 from expfam_jax.plot._weights import love, weights
 
 __all__ = ["density", "love", "moment_check", "weights"]
+_publish(globals())

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from scipy import special
 
 from expfam_jax import families
-from expfam_jax._special.differences import product_difference
+from expfam_jax._special.functions.differences import product_difference
 
 
 @pytest.fixture(autouse=True)

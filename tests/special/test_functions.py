@@ -5,8 +5,12 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from expfam_jax._special.differences import exact_difference, log_ratio, product_difference
-from expfam_jax._special.gamma import lgamma, stirling_remainder
+from expfam_jax._special.functions.differences import (
+    exact_difference,
+    log_ratio,
+    product_difference,
+)
+from expfam_jax._special.functions.gamma import lgamma, stirling_remainder
 
 
 def derivatives(fn, x, count):

@@ -6,8 +6,9 @@ from jax.extend.random import threefry_2x32
 from numpy.testing import assert_allclose
 from scipy import special, stats
 
-from expfam_jax._special import bits, samplers
-from expfam_jax._special.rejection import first_accepted
+from expfam_jax._special import samplers
+from expfam_jax._special.samplers import bits
+from expfam_jax._special.samplers.rejection import first_accepted
 
 N = 200_000
 KEY = jax.random.key(0)

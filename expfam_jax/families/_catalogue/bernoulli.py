@@ -8,12 +8,18 @@ from jax import Array
 
 from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
-from expfam_jax._special.elementary import log_ratio
-from expfam_jax._special.logistic import finite_part, log_or_minus_inf, logistic_entropy, softplus
+from expfam_jax._special.functions.elementary import log_ratio
+from expfam_jax._special.functions.logistic import (
+    finite_part,
+    log_or_minus_inf,
+    logistic_entropy,
+    softplus,
+)
+from expfam_jax.families._base.definition import Definition
 from expfam_jax.families._catalogue.odds import Odds
 from expfam_jax.families._family import Family
-from expfam_jax.families._inverse import found
-from expfam_jax.families._moments import Mean
+from expfam_jax.families._fitting.inverse import found
+from expfam_jax.families._fitting.moments import Mean
 
 
 class Bernoulli(Odds):
@@ -39,7 +45,7 @@ class Bernoulli(Odds):
         )
 
     @classmethod
-    def _from_natural(cls, family: Family, eta: Array) -> Self:
+    def _from_natural(cls, family: Definition, eta: Array) -> Self:
         return cls._from_logits(eta[..., 0])
 
     def _natural(self) -> Array:
@@ -73,10 +79,10 @@ class Bernoulli(Odds):
         return self._trial_kl(other)
 
     @classmethod
-    def _summarize(cls, family: Family, x: Array, weights: Array) -> tuple[Mean, Mean]:
+    def _summarize(cls, family: Definition, x: Array, weights: Array) -> tuple[Mean, Mean]:
         return Mean.of(weights, x), Mean.of(weights, 1 - x)
 
     @classmethod
-    def _from_summary(cls, family: Family, blocks: Any, varies: Array) -> tuple[Self, Array]:
+    def _from_summary(cls, family: Definition, blocks: Any, varies: Array) -> tuple[Self, Array]:
         ones, zeros = (block.value for block in blocks)
         return cls._from_logits(log_ratio(ones, zeros)), found(varies)

@@ -8,16 +8,22 @@ from jax import Array
 
 from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
-from expfam_jax._special.beta import beta_log_density, dirichlet_entropy, dirichlet_kl, log_beta
-from expfam_jax._special.beta_inverse import from_jensen_gaps, from_mean_logs, unit_errors
-from expfam_jax._special.elementary import log, log1p, log_ratio
-from expfam_jax._special.gamma import gamma_entropy
-from expfam_jax._special.logistic import softplus
+from expfam_jax._special.functions.beta import (
+    beta_log_density,
+    dirichlet_entropy,
+    dirichlet_kl,
+    log_beta,
+)
+from expfam_jax._special.functions.beta_inverse import from_jensen_gaps, from_mean_logs, unit_errors
+from expfam_jax._special.functions.elementary import log, log1p, log_ratio
+from expfam_jax._special.functions.gamma import gamma_entropy
+from expfam_jax._special.functions.logistic import softplus
+from expfam_jax.families._base.definition import Definition
+from expfam_jax.families._base.parameters import POSITIVE
 from expfam_jax.families._catalogue.dirichlet import fit_status
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family
-from expfam_jax.families._moments import Information, log_divergence
-from expfam_jax.families._parameters import POSITIVE
+from expfam_jax.families._fitting.moments import Information, log_divergence
 
 
 class Beta(Distribution):
@@ -52,7 +58,7 @@ class Beta(Distribution):
         )
 
     @classmethod
-    def _from_natural(cls, family: Family, eta: Array) -> Self:
+    def _from_natural(cls, family: Definition, eta: Array) -> Self:
         return cls._unchecked(alpha=eta[..., 0], beta=eta[..., 1])
 
     def _natural(self) -> Array:
@@ -103,12 +109,12 @@ class Beta(Distribution):
         return dirichlet_kl(*_split(a >= b, a, b), *_split(a >= b, c, d))
 
     @classmethod
-    def _summarize(cls, family: Family, x: Array, weights: Array) -> Any:
+    def _summarize(cls, family: Definition, x: Array, weights: Array) -> Any:
         x = x.astype(weights.dtype)
         return tuple(Information.of(weights, side, log_divergence) for side in (x, 1 - x))
 
     @classmethod
-    def _from_summary(cls, family: Family, blocks: Any, varies: Array) -> tuple[Self, Array]:
+    def _from_summary(cls, family: Definition, blocks: Any, varies: Array) -> tuple[Self, Array]:
         means, gaps = [block.mean.value for block in blocks], [block.value for block in blocks]
         first = means[0] >= means[1]
         solution = from_jensen_gaps(_split(first, *means)[1], *_split(first, *gaps))

@@ -8,18 +8,19 @@ from jax import Array
 
 from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
-from expfam_jax._special.binomial import (
+from expfam_jax._special.functions.binomial import (
     binomial_entropy,
     binomial_log_mass_of_logits,
     binomial_log_mass_of_probs,
     log_multinomial_coefficient,
 )
-from expfam_jax._special.elementary import log_ratio
-from expfam_jax._special.logistic import softplus
+from expfam_jax._special.functions.elementary import log_ratio
+from expfam_jax._special.functions.logistic import softplus
+from expfam_jax.families._base.definition import Definition
 from expfam_jax.families._catalogue.odds import COUNT, Odds
 from expfam_jax.families._family import Family
-from expfam_jax.families._inverse import found
-from expfam_jax.families._moments import Mean
+from expfam_jax.families._fitting.inverse import found
+from expfam_jax.families._fitting.moments import Mean
 
 
 class Binomial(Odds):
@@ -52,7 +53,7 @@ class Binomial(Odds):
         )
 
     @classmethod
-    def _from_natural(cls, family: Family, eta: Array) -> Self:
+    def _from_natural(cls, family: Definition, eta: Array) -> Self:
         return cls._from_logits(eta[..., 0], **family._known)
 
     def _natural(self) -> Array:
@@ -83,12 +84,12 @@ class Binomial(Odds):
         return self._trial_kl(other, self.total_count)
 
     @classmethod
-    def _summarize(cls, family: Family, x: Array, weights: Array) -> tuple[Mean, Mean]:
+    def _summarize(cls, family: Definition, x: Array, weights: Array) -> tuple[Mean, Mean]:
         x, failures = jnp.broadcast_arrays(x, family._known["total_count"] - x)
         return Mean.of(weights, x), Mean.of(weights, failures)
 
     @classmethod
-    def _from_summary(cls, family: Family, blocks: Any, varies: Array) -> tuple[Self, Array]:
+    def _from_summary(cls, family: Definition, blocks: Any, varies: Array) -> tuple[Self, Array]:
         successes, failures = (block.value for block in blocks)
         member = cls._from_logits(log_ratio(successes, failures), **family._known)
         return member, found((successes > 0) & (failures > 0))

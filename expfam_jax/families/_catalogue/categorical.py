@@ -10,7 +10,7 @@ from jax import Array
 from expfam_jax._core.arrays import as_numbers, is_traced, readable, require_finite
 from expfam_jax._core.counts import Shape, as_count
 from expfam_jax._special import samplers
-from expfam_jax._special.logistic import (
+from expfam_jax._special.functions.logistic import (
     entries,
     log_or_minus_inf,
     log_softmax_at,
@@ -18,10 +18,11 @@ from expfam_jax._special.logistic import (
     softmax_entropy,
     x_log_x,
 )
+from expfam_jax.families._base.definition import Definition
 from expfam_jax.families._catalogue.classes import ClassOdds, with_last
 from expfam_jax.families._catalogue.odds import COUNT
 from expfam_jax.families._family import Family
-from expfam_jax.families._moments import Mean
+from expfam_jax.families._fitting.moments import Mean
 
 
 class Categorical(ClassOdds):
@@ -97,7 +98,7 @@ class Categorical(ClassOdds):
         return self._trial_kl(other)
 
     @classmethod
-    def _summarize(cls, family: Family, x: Array, weights: Array) -> tuple[Mean]:
+    def _summarize(cls, family: Definition, x: Array, weights: Array) -> tuple[Mean]:
         # Not a scatter, whose running sum drifts in float32.
         indicators = x[..., None] == jnp.arange(family._size + 1)
         return (Mean.of(weights, indicators.astype(weights.dtype)),)

@@ -9,19 +9,20 @@ from jax import Array
 
 from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
-from expfam_jax._special.differences import product_difference
-from expfam_jax._special.exponents import LOG_TWO, scaled_exp, split_log
-from expfam_jax._special.gamma import lgamma, log_minus_digamma, stirling_remainder
-from expfam_jax._special.gamma_ratios import (
+from expfam_jax._special.functions.differences import product_difference
+from expfam_jax._special.functions.exponents import LOG_TWO, scaled_exp, split_log
+from expfam_jax._special.functions.gamma import lgamma, log_minus_digamma, stirling_remainder
+from expfam_jax._special.functions.gamma_ratios import (
     inverse_digamma,
     is_central,
     log_density_of_log_gamma,
     log_half_step,
 )
+from expfam_jax.families._base.definition import Definition
+from expfam_jax.families._base.parameters import POSITIVE
 from expfam_jax.families._catalogue.chi_square import ChiSquare
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family
-from expfam_jax.families._parameters import POSITIVE
 
 
 class Chi(Distribution):
@@ -53,7 +54,7 @@ class Chi(Distribution):
         )
 
     @classmethod
-    def _from_natural(cls, family: Family, eta: Array) -> Self:
+    def _from_natural(cls, family: Definition, eta: Array) -> Self:
         return cls._unchecked(df=eta[..., 0])
 
     def _natural(self) -> Array:

@@ -7,14 +7,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from expfam_jax._core.counts import Shape
-from expfam_jax._special.differences import itakura_saito
-from expfam_jax._special.exponents import LOG_TWO
-from expfam_jax._special.gamma import lgamma, stirling_divergence
-from expfam_jax._special.gamma_ratios import inverse_digamma
+from expfam_jax._special.functions.differences import itakura_saito
+from expfam_jax._special.functions.exponents import LOG_TWO
+from expfam_jax._special.functions.gamma import lgamma, stirling_divergence
+from expfam_jax._special.functions.gamma_ratios import inverse_digamma
+from expfam_jax.families._base.definition import Definition
+from expfam_jax.families._base.parameters import POSITIVE
 from expfam_jax.families._catalogue.gamma import Gamma
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family
-from expfam_jax.families._parameters import POSITIVE
 
 
 class ChiSquare(Distribution):
@@ -46,7 +47,7 @@ class ChiSquare(Distribution):
         )
 
     @classmethod
-    def _from_natural(cls, family: Family, eta: Array) -> Self:
+    def _from_natural(cls, family: Definition, eta: Array) -> Self:
         return cls._unchecked(df=2 * eta[..., 0])
 
     def _natural(self) -> Array:

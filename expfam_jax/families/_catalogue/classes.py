@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import is_traced
-from expfam_jax._special.elementary import across, log1p
-from expfam_jax._special.logistic import (
+from expfam_jax._special.functions.elementary import across, log1p
+from expfam_jax._special.functions.logistic import (
     largest,
     log_or_minus_inf,
     log_softmax,
@@ -17,11 +17,11 @@ from expfam_jax._special.logistic import (
     softmax_kl,
     total,
 )
-from expfam_jax.families._bregman import mix
+from expfam_jax.families._base.bregman import mix
+from expfam_jax.families._base.definition import Definition
+from expfam_jax.families._base.parameters import Constraint
 from expfam_jax.families._catalogue.odds import LogitsOrProbs
-from expfam_jax.families._family import Family
-from expfam_jax.families._inverse import found
-from expfam_jax.families._parameters import Constraint
+from expfam_jax.families._fitting.inverse import found
 
 
 def _any(marks: Any) -> Any:
@@ -66,7 +66,7 @@ class ClassOdds(LogitsOrProbs):
             )
 
     @classmethod
-    def _from_natural(cls, family: Family, eta: Array) -> Self:
+    def _from_natural(cls, family: Definition, eta: Array) -> Self:
         return cls._from_logits(with_last(eta), **family._known)
 
     def _natural(self) -> Array:
@@ -111,7 +111,7 @@ class ClassOdds(LogitsOrProbs):
         return self._replace(_logits=logits, _probs=None), jnp.zeros(self.batch_shape, bool)
 
     @classmethod
-    def _from_summary(cls, family: Family, blocks: Any, varies: Array) -> tuple[Self, Array]:
+    def _from_summary(cls, family: Definition, blocks: Any, varies: Array) -> tuple[Self, Array]:
         counts = blocks[0].value
         member = cls._from_logits(log_or_minus_inf(counts / total(counts)), **family._known)
         return member, found(jnp.sum(counts > 0, axis=-1) > 1)

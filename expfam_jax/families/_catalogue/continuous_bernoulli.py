@@ -13,7 +13,7 @@ from jax import Array
 
 from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
-from expfam_jax._special.bessel import (
+from expfam_jax._special.functions.bessel import (
     bessel_divergence,
     bessel_entropy,
     bessel_ratio_complement,
@@ -22,12 +22,13 @@ from expfam_jax._special.bessel import (
     log_bessel_of_norm,
     log_scaled_bessel,
 )
-from expfam_jax._special.elementary import is_double, log, log1p, polynomial
+from expfam_jax._special.functions.elementary import is_double, log, log1p, polynomial
+from expfam_jax.families._base.definition import Definition
+from expfam_jax.families._base.parameters import REAL, Constraint
 from expfam_jax.families._catalogue.odds import Odds
 from expfam_jax.families._family import Family
-from expfam_jax.families._inverse import found
-from expfam_jax.families._moments import Mean
-from expfam_jax.families._parameters import REAL, Constraint
+from expfam_jax.families._fitting.inverse import found
+from expfam_jax.families._fitting.moments import Mean
 
 
 class ContinuousBernoulli(Odds):
@@ -61,7 +62,7 @@ class ContinuousBernoulli(Odds):
         )
 
     @classmethod
-    def _from_natural(cls, family: Family, eta: Array) -> Self:
+    def _from_natural(cls, family: Definition, eta: Array) -> Self:
         return cls._from_logits(eta[..., 0])
 
     def _natural(self) -> Array:
@@ -95,11 +96,11 @@ class ContinuousBernoulli(Odds):
         return radial + jnp.where(alike, 0, 2 * theirs * ratio)
 
     @classmethod
-    def _summarize(cls, family: Family, x: Array, weights: Array) -> Any:
+    def _summarize(cls, family: Definition, x: Array, weights: Array) -> Any:
         return Mean.of(weights, x), Mean.of(weights, 1 - x)
 
     @classmethod
-    def _from_summary(cls, family: Family, blocks: Any, varies: Array) -> tuple[Self, Array]:
+    def _from_summary(cls, family: Definition, blocks: Any, varies: Array) -> tuple[Self, Array]:
         mean, rest = (block.value for block in blocks)
         return cls._from_logits(_logits(mean, rest)), found((mean > 0) & (rest > 0))
 

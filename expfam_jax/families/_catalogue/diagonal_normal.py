@@ -12,18 +12,19 @@ from jax import Array
 from expfam_jax._core.arrays import as_numbers, warn_if_rounded
 from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
-from expfam_jax._special.differences import itakura_saito
-from expfam_jax._special.elementary import log
-from expfam_jax._special.gamma import HALF_LOG_TWO_PI
-from expfam_jax._special.matrices import identity, total
-from expfam_jax.families._bregman import mix, mix_scales
+from expfam_jax._special.functions.differences import itakura_saito
+from expfam_jax._special.functions.elementary import log
+from expfam_jax._special.functions.gamma import HALF_LOG_TWO_PI
+from expfam_jax._special.functions.matrices import identity, total
+from expfam_jax.families._base.bregman import mix, mix_scales
+from expfam_jax.families._base.definition import Definition
+from expfam_jax.families._base.evaluation import evaluate
+from expfam_jax.families._base.parameters import POSITIVE
 from expfam_jax.families._catalogue.matrix import VECTOR, require_length
 from expfam_jax.families._catalogue.scatter import deviations
 from expfam_jax.families._distribution import Distribution
-from expfam_jax.families._evaluation import evaluate
 from expfam_jax.families._family import Family
-from expfam_jax.families._inverse import found
-from expfam_jax.families._parameters import POSITIVE
+from expfam_jax.families._fitting.inverse import found
 
 
 class _Independent(Distribution):
@@ -111,7 +112,7 @@ class _Independent(Distribution):
         return member, jnp.any(outside, axis=-1)
 
     @classmethod
-    def _summarize(cls, family: Family, x: Array, weights: Array) -> Any:
+    def _summarize(cls, family: Definition, x: Array, weights: Array) -> Any:
         return (deviations(weights, x),)
 
 
@@ -144,12 +145,12 @@ class MultivariateNormalDiag(_Independent):
         return cls._grouped_family(d, d)
 
     @classmethod
-    def _from_natural(cls, family: Family, eta: Array) -> Self:
+    def _from_natural(cls, family: Definition, eta: Array) -> Self:
         linear, square = jnp.split(eta, 2, axis=-1)
         return cls._unchecked(loc=linear * (-0.5 / square), scale_diag=jnp.sqrt(-0.5 / square))
 
     @classmethod
-    def _from_summary(cls, family: Family, blocks: Any, varies: Array) -> tuple[Self, Array]:
+    def _from_summary(cls, family: Definition, blocks: Any, varies: Array) -> tuple[Self, Array]:
         member = cls._unchecked(loc=blocks[0].mean.value, scale_diag=blocks[0].scale)
         return member, found(jnp.all(member.scale_diag > 0, axis=-1))
 
@@ -185,12 +186,12 @@ class MultivariateNormalIsotropic(_Independent):
         return cls._grouped_family(d, 1)
 
     @classmethod
-    def _from_natural(cls, family: Family, eta: Array) -> Self:
+    def _from_natural(cls, family: Definition, eta: Array) -> Self:
         variance = -0.5 / eta[..., -1]
         return cls._unchecked(loc=eta[..., :-1] * variance[..., None], scale=jnp.sqrt(variance))
 
     @classmethod
-    def _from_summary(cls, family: Family, blocks: Any, varies: Array) -> tuple[Self, Array]:
+    def _from_summary(cls, family: Definition, blocks: Any, varies: Array) -> tuple[Self, Array]:
         scales = blocks[0].scale
         unit = jax.lax.stop_gradient(jnp.max(scales, axis=-1))  # keeps the squares in range
         scale = unit * jnp.sqrt(jnp.mean((scales / unit[..., None]) ** 2, axis=-1))

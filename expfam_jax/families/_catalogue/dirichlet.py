@@ -12,22 +12,23 @@ from expfam_jax._core.arrays import as_numbers
 from expfam_jax._core.counts import Shape
 from expfam_jax._core.errors import Status
 from expfam_jax._special import samplers
-from expfam_jax._special.beta import (
+from expfam_jax._special.functions.beta import (
     dirichlet_entropy,
     dirichlet_kl,
     dirichlet_log_density,
     log_beta,
     shift,
 )
-from expfam_jax._special.beta_inverse import from_jensen_gaps, from_mean_logs, unit_errors
-from expfam_jax._special.elementary import log, log_ratio, sum_rows
-from expfam_jax._special.gamma import gamma_entropy
-from expfam_jax._special.logistic import largest, log_softmax, pick, total
+from expfam_jax._special.functions.beta_inverse import from_jensen_gaps, from_mean_logs, unit_errors
+from expfam_jax._special.functions.elementary import log, log_ratio, sum_rows
+from expfam_jax._special.functions.gamma import gamma_entropy
+from expfam_jax._special.functions.logistic import largest, log_softmax, pick, total
+from expfam_jax.families._base.definition import Definition
+from expfam_jax.families._base.parameters import POSITIVE
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family
-from expfam_jax.families._inverse import found
-from expfam_jax.families._moments import Information, log_divergence
-from expfam_jax.families._parameters import POSITIVE
+from expfam_jax.families._fitting.inverse import found
+from expfam_jax.families._fitting.moments import Information, log_divergence
 
 
 class Dirichlet(Distribution):
@@ -72,7 +73,7 @@ class Dirichlet(Distribution):
         )
 
     @classmethod
-    def _from_natural(cls, family: Family, eta: Array) -> Self:
+    def _from_natural(cls, family: Definition, eta: Array) -> Self:
         return cls._unchecked(concentration=eta)
 
     def _natural(self) -> Array:
@@ -115,11 +116,11 @@ class Dirichlet(Distribution):
         return dirichlet_kl(*_split(_top(a), a), *_split(_top(a), c))
 
     @classmethod
-    def _summarize(cls, family: Family, x: Array, weights: Array) -> Any:
+    def _summarize(cls, family: Definition, x: Array, weights: Array) -> Any:
         return (Information.of(weights, x / total(x), log_divergence),)
 
     @classmethod
-    def _from_summary(cls, family: Family, blocks: Any, varies: Array) -> tuple[Self, Array]:
+    def _from_summary(cls, family: Definition, blocks: Any, varies: Array) -> tuple[Self, Array]:
         means, gaps = blocks[0].mean.value, blocks[0].value
         top = _top(means)
         solution = from_jensen_gaps(_split(top, means)[1], *_split(top, gaps))

@@ -8,11 +8,12 @@ from jax import Array
 
 from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
-from expfam_jax._special.differences import itakura_saito
-from expfam_jax._special.elementary import log
+from expfam_jax._special.functions.differences import itakura_saito
+from expfam_jax._special.functions.elementary import log
+from expfam_jax.families._base.definition import Definition
+from expfam_jax.families._base.parameters import POSITIVE
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family
-from expfam_jax.families._parameters import POSITIVE
 
 
 class Exponential(Distribution):
@@ -40,7 +41,7 @@ class Exponential(Distribution):
         )
 
     @classmethod
-    def _from_natural(cls, family: Family, eta: Array) -> Self:
+    def _from_natural(cls, family: Definition, eta: Array) -> Self:
         return cls._unchecked(rate=-eta[..., 0])
 
     def _natural(self) -> Array:

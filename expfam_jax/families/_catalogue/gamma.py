@@ -8,9 +8,9 @@ from jax import Array
 
 from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
-from expfam_jax._special.differences import product_gap
-from expfam_jax._special.elementary import log, log_ratio
-from expfam_jax._special.gamma import (
+from expfam_jax._special.functions.differences import product_gap
+from expfam_jax._special.functions.elementary import log, log_ratio
+from expfam_jax._special.functions.gamma import (
     gamma_entropy,
     gamma_log_density,
     inverse_log_minus_digamma,
@@ -18,11 +18,12 @@ from expfam_jax._special.gamma import (
     stirling_divergence,
     stirling_remainder,
 )
+from expfam_jax.families._base.definition import Definition
+from expfam_jax.families._base.parameters import POSITIVE
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family
-from expfam_jax.families._inverse import found
-from expfam_jax.families._moments import Information, log_divergence
-from expfam_jax.families._parameters import POSITIVE
+from expfam_jax.families._fitting.inverse import found
+from expfam_jax.families._fitting.moments import Information, log_divergence
 
 
 class Gamma(Distribution):
@@ -56,7 +57,7 @@ class Gamma(Distribution):
         )
 
     @classmethod
-    def _from_natural(cls, family: Family, eta: Array) -> Self:
+    def _from_natural(cls, family: Definition, eta: Array) -> Self:
         return cls._unchecked(concentration=eta[..., 0], rate=-eta[..., 1])
 
     def _natural(self) -> Array:
@@ -92,11 +93,11 @@ class Gamma(Distribution):
         return stirling_divergence(c, a) + c * product_gap(a, other.rate, c, self.rate)
 
     @classmethod
-    def _summarize(cls, family: Family, x: Array, weights: Array) -> Any:
+    def _summarize(cls, family: Definition, x: Array, weights: Array) -> Any:
         return (Information.of(weights, x, log_divergence),)
 
     @classmethod
-    def _from_summary(cls, family: Family, blocks: Any, varies: Array) -> tuple[Self, Array]:
+    def _from_summary(cls, family: Definition, blocks: Any, varies: Array) -> tuple[Self, Array]:
         a = inverse_log_minus_digamma(blocks[0].value)
         return cls._unchecked(concentration=a, rate=a / blocks[0].mean.value), found(varies)
 

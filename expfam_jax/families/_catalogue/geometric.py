@@ -9,13 +9,19 @@ from jax import Array
 
 from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
-from expfam_jax._special.elementary import log, log1p
-from expfam_jax._special.logistic import finite_part, logistic_entropy, logistic_kl, quotient
+from expfam_jax._special.functions.elementary import log, log1p
+from expfam_jax._special.functions.logistic import (
+    finite_part,
+    logistic_entropy,
+    logistic_kl,
+    quotient,
+)
+from expfam_jax.families._base.definition import Definition
+from expfam_jax.families._base.parameters import POSITIVE, REAL, Constraint
 from expfam_jax.families._catalogue.odds import COUNT, Odds, finite_logits
 from expfam_jax.families._family import Family
-from expfam_jax.families._inverse import found
-from expfam_jax.families._moments import Mean
-from expfam_jax.families._parameters import POSITIVE, REAL, Constraint
+from expfam_jax.families._fitting.inverse import found
+from expfam_jax.families._fitting.moments import Mean
 
 _PROBS = Constraint("lie in (0, 1]", lambda v: POSITIVE.holds(v) & (v <= 1))
 
@@ -46,7 +52,7 @@ class Geometric(Odds):
         )
 
     @classmethod
-    def _from_natural(cls, family: Family, eta: Array) -> Self:
+    def _from_natural(cls, family: Definition, eta: Array) -> Self:
         return cls._from_logits(-log_geometric_sum(eta[..., 0]) - eta[..., 0])
 
     def _natural(self) -> Array:
@@ -96,11 +102,11 @@ class Geometric(Odds):
         return self._with_logits(member.logits + shift), outside
 
     @classmethod
-    def _summarize(cls, family: Family, x: Array, weights: Array) -> tuple[Mean]:
+    def _summarize(cls, family: Definition, x: Array, weights: Array) -> tuple[Mean]:
         return (Mean.of(weights, x),)
 
     @classmethod
-    def _from_summary(cls, family: Family, blocks: Any, varies: Array) -> tuple[Self, Array]:
+    def _from_summary(cls, family: Definition, blocks: Any, varies: Array) -> tuple[Self, Array]:
         mean = blocks[0].value
         return cls._from_logits(-log(mean)), found(mean > 0)
 

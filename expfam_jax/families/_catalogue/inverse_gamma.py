@@ -8,15 +8,20 @@ from jax import Array
 
 from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
-from expfam_jax._special.differences import product_difference
-from expfam_jax._special.elementary import log
-from expfam_jax._special.exponents import scaled_exp, split_log
-from expfam_jax._special.gamma import HALF_LOG_TWO_PI, log_minus_digamma, stirling_remainder
-from expfam_jax._special.gamma_ratios import is_central, log_density_of_log_gamma
+from expfam_jax._special.functions.differences import product_difference
+from expfam_jax._special.functions.elementary import log
+from expfam_jax._special.functions.exponents import scaled_exp, split_log
+from expfam_jax._special.functions.gamma import (
+    HALF_LOG_TWO_PI,
+    log_minus_digamma,
+    stirling_remainder,
+)
+from expfam_jax._special.functions.gamma_ratios import is_central, log_density_of_log_gamma
+from expfam_jax.families._base.definition import Definition
+from expfam_jax.families._base.parameters import POSITIVE
 from expfam_jax.families._catalogue.gamma import Gamma
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family
-from expfam_jax.families._parameters import POSITIVE
 
 
 class InverseGamma(Distribution):
@@ -51,7 +56,7 @@ class InverseGamma(Distribution):
         )
 
     @classmethod
-    def _from_natural(cls, family: Family, eta: Array) -> Self:
+    def _from_natural(cls, family: Definition, eta: Array) -> Self:
         return cls._unchecked(concentration=eta[..., 0], scale=-eta[..., 1])
 
     def _natural(self) -> Array:
@@ -92,11 +97,11 @@ class InverseGamma(Distribution):
         return self._reciprocal()._kl(other._reciprocal())
 
     @classmethod
-    def _summarize(cls, family: Family, x: Array, weights: Array) -> Any:
+    def _summarize(cls, family: Definition, x: Array, weights: Array) -> Any:
         return Gamma._summarize(Gamma._shared_family(), 1 / x, weights)
 
     @classmethod
-    def _from_summary(cls, family: Family, blocks: Any, varies: Array) -> tuple[Self, Array]:
+    def _from_summary(cls, family: Definition, blocks: Any, varies: Array) -> tuple[Self, Array]:
         gamma, status = Gamma._from_summary(Gamma._shared_family(), blocks, varies)
         return cls._unchecked(concentration=gamma.concentration, scale=gamma.rate), status
 

@@ -8,15 +8,17 @@ import jax.numpy as jnp
 from jax import Array
 
 from expfam_jax._core.counts import Shape
-from expfam_jax._special import inverse_gaussian
-from expfam_jax._special.differences import itakura_saito, product_difference
-from expfam_jax._special.elementary import log
-from expfam_jax._special.gamma import HALF_LOG_TWO_PI
+from expfam_jax._special.functions.differences import itakura_saito, product_difference
+from expfam_jax._special.functions.elementary import log
+from expfam_jax._special.functions.gamma import HALF_LOG_TWO_PI
+from expfam_jax._special.functions.inverse_gaussian import mean_log
+from expfam_jax._special.samplers import inverse_gaussian
+from expfam_jax.families._base.definition import Definition
+from expfam_jax.families._base.parameters import POSITIVE
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family
-from expfam_jax.families._inverse import found
-from expfam_jax.families._moments import Information
-from expfam_jax.families._parameters import POSITIVE
+from expfam_jax.families._fitting.inverse import found
+from expfam_jax.families._fitting.moments import Information
 
 
 class InverseGaussian(Distribution):
@@ -47,7 +49,7 @@ class InverseGaussian(Distribution):
         )
 
     @classmethod
-    def _from_natural(cls, family: Family, eta: Array) -> Self:
+    def _from_natural(cls, family: Definition, eta: Array) -> Self:
         loc = jnp.sqrt(-eta[..., 1]) / jnp.sqrt(-eta[..., 0])
         return cls._unchecked(loc=loc, concentration=-2 * eta[..., 1])
 
@@ -72,8 +74,8 @@ class InverseGaussian(Distribution):
 
     def _entropy(self) -> Array:
         log_shape = log(self.concentration)
-        mean_log = inverse_gaussian.mean_log(self.loc, self.concentration, log(self.loc), log_shape)
-        return (HALF_LOG_TWO_PI + 0.5) - 0.5 * log_shape + 1.5 * mean_log
+        log_x = mean_log(self.loc, self.concentration, log(self.loc), log_shape)
+        return (HALF_LOG_TWO_PI + 0.5) - 0.5 * log_shape + 1.5 * log_x
 
     def _kl(self, other: Self) -> Array:
         shift = (self.loc - other.loc) / other.loc
@@ -81,11 +83,11 @@ class InverseGaussian(Distribution):
         return 0.5 * (square + itakura_saito(other.concentration, self.concentration))
 
     @classmethod
-    def _summarize(cls, family: Family, x: Array, weights: Array) -> Any:
+    def _summarize(cls, family: Definition, x: Array, weights: Array) -> Any:
         return (Information.of(weights, x, _reciprocal_divergence),)
 
     @classmethod
-    def _from_summary(cls, family: Family, blocks: Any, varies: Array) -> tuple[Self, Array]:
+    def _from_summary(cls, family: Definition, blocks: Any, varies: Array) -> tuple[Self, Array]:
         (spread,) = blocks
         return cls._unchecked(loc=spread.mean.value, concentration=1 / spread.value), found(varies)
 

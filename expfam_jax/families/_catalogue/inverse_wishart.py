@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from expfam_jax._core.counts import Shape
-from expfam_jax._special.matrices import diagonal, identity, invert_lower, outer, product
+from expfam_jax._special.functions.matrices import diagonal, identity, invert_lower, outer, product
+from expfam_jax.families._base.definition import Definition
 from expfam_jax.families._catalogue.scatter import Harmonic
 from expfam_jax.families._catalogue.wishart import WishartKind, definite_gram
-from expfam_jax.families._family import Family
 
 
 class InverseWishart(WishartKind):
@@ -61,5 +61,5 @@ class InverseWishart(WishartKind):
         return definite_gram(root * jnp.minimum(1, limit / size))
 
     @classmethod
-    def _summarize(cls, family: Family, x: Array, weights: Array) -> Any:
+    def _summarize(cls, family: Definition, x: Array, weights: Array) -> Any:
         return (Harmonic.of(weights, x),)

@@ -10,12 +10,13 @@ from jax import Array
 from expfam_jax._core.arrays import warn_if_rounded
 from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
-from expfam_jax._special.differences import expm1_gap, itakura_saito
-from expfam_jax._special.elementary import log
-from expfam_jax._special.exponents import LOG_TWO
+from expfam_jax._special.functions.differences import expm1_gap, itakura_saito
+from expfam_jax._special.functions.elementary import log
+from expfam_jax._special.functions.exponents import LOG_TWO
+from expfam_jax.families._base.definition import Definition
+from expfam_jax.families._base.parameters import POSITIVE, REAL
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family
-from expfam_jax.families._parameters import POSITIVE, REAL
 
 
 class Laplace(Distribution):
@@ -49,7 +50,7 @@ class Laplace(Distribution):
         )
 
     @classmethod
-    def _from_natural(cls, family: Family, eta: Array) -> Self:
+    def _from_natural(cls, family: Definition, eta: Array) -> Self:
         return cls._unchecked(loc=family._known["loc"], scale=-1 / eta[..., 0])
 
     def _natural(self) -> Array:

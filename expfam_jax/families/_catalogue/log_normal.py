@@ -9,13 +9,14 @@ from jax import Array
 from expfam_jax._core.arrays import warn_if_rounded
 from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
-from expfam_jax._special.elementary import log
-from expfam_jax._special.exponents import scaled_exp, split_log
-from expfam_jax._special.gamma import HALF_LOG_TWO_PI
+from expfam_jax._special.functions.elementary import log
+from expfam_jax._special.functions.exponents import scaled_exp, split_log
+from expfam_jax._special.functions.gamma import HALF_LOG_TWO_PI
+from expfam_jax.families._base.definition import Definition
+from expfam_jax.families._base.parameters import POSITIVE, REAL
 from expfam_jax.families._catalogue.normal import Normal
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family
-from expfam_jax.families._parameters import POSITIVE, REAL
 
 
 class LogNormal(Distribution):
@@ -51,7 +52,7 @@ class LogNormal(Distribution):
         )
 
     @classmethod
-    def _from_natural(cls, family: Family, eta: Array) -> Self:
+    def _from_natural(cls, family: Definition, eta: Array) -> Self:
         normal = Normal._from_natural(family, eta)
         return cls._unchecked(loc=normal.loc, scale=normal.scale)
 
@@ -90,11 +91,11 @@ class LogNormal(Distribution):
         return self._replace(loc=normal.loc, scale=normal.scale), outside
 
     @classmethod
-    def _summarize(cls, family: Family, x: Array, weights: Array) -> Any:
+    def _summarize(cls, family: Definition, x: Array, weights: Array) -> Any:
         return Normal._summarize(Normal._shared_family(), log(x), weights)
 
     @classmethod
-    def _from_summary(cls, family: Family, blocks: Any, varies: Array) -> tuple[Self, Array]:
+    def _from_summary(cls, family: Definition, blocks: Any, varies: Array) -> tuple[Self, Array]:
         normal, status = Normal._from_summary(Normal._shared_family(), blocks, varies)
         return cls._unchecked(loc=normal.loc, scale=normal.scale), status
 

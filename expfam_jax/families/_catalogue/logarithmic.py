@@ -3,19 +3,22 @@
 import functools
 from typing import Any, ClassVar, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from expfam_jax._core.counts import Shape
-from expfam_jax._special.elementary import log
-from expfam_jax._special.log_series import LogSeries, logits_for_excess
-from expfam_jax._special.logistic import softplus
+from expfam_jax._special import samplers
+from expfam_jax._special.functions.elementary import log
+from expfam_jax._special.functions.log_series import LogSeries, logits_for_excess
+from expfam_jax._special.functions.logistic import softplus
+from expfam_jax.families._base.definition import Definition
+from expfam_jax.families._base.parameters import POSITIVE, Constraint
 from expfam_jax.families._catalogue.odds import Odds
 from expfam_jax.families._family import Family
-from expfam_jax.families._inverse import found
-from expfam_jax.families._moments import Mean
-from expfam_jax.families._parameters import POSITIVE, Constraint
+from expfam_jax.families._fitting.inverse import found
+from expfam_jax.families._fitting.moments import Mean
 
 
 class Logarithmic(Odds):
@@ -50,7 +53,7 @@ class Logarithmic(Odds):
         )
 
     @classmethod
-    def _from_natural(cls, family: Family, eta: Array) -> Self:
+    def _from_natural(cls, family: Definition, eta: Array) -> Self:
         return cls._from_logits(eta[..., 0] + LogSeries.from_log(eta[..., 0]).total)
 
     def _natural(self) -> Array:
@@ -63,7 +66,11 @@ class Logarithmic(Odds):
         return self._series().variance()
 
     def _sample(self, key: Array, shape: Shape) -> Array:
-        return self._series().draw(key, shape)
+        """Kemp's mixture: k − 1 is geometric with the ratio 1 − qᵘ, for a uniform u."""
+        total = jax.lax.stop_gradient(self._series().total)
+        mixing_key, key = jax.random.split(key)
+        rate = LogSeries.from_log(-samplers.uniform(mixing_key, shape, total.dtype) * total).total
+        return 1 + jnp.floor(samplers.exponential(key, shape, total.dtype) / rate)
 
     def _log_prob(self, x: Array, supported: Array) -> Array:
         series = self._series()
@@ -76,11 +83,11 @@ class Logarithmic(Odds):
         return self._series().kl(other._series(), self._logit_step(other))
 
     @classmethod
-    def _summarize(cls, family: Family, x: Array, weights: Array) -> Any:
+    def _summarize(cls, family: Definition, x: Array, weights: Array) -> Any:
         return (Mean.of(weights, x - 1),)
 
     @classmethod
-    def _from_summary(cls, family: Family, blocks: Any, varies: Array) -> tuple[Self, Array]:
+    def _from_summary(cls, family: Definition, blocks: Any, varies: Array) -> tuple[Self, Array]:
         excess = blocks[0].value
         return cls._from_logits(logits_for_excess(excess)), found(excess > 0)
 

@@ -10,10 +10,10 @@ from jax import Array
 from expfam_jax._core.arrays import as_numbers, is_traced, require, require_finite
 from expfam_jax._core.counts import Shape
 from expfam_jax._core.pytree import static
-from expfam_jax._special.matrices import Definite, diagonal, is_definite, mirrors
+from expfam_jax._special.functions.matrices import Definite, diagonal, is_definite, mirrors
+from expfam_jax.families._base.evaluation import evaluate
+from expfam_jax.families._base.parameters import POSITIVE, REAL, Constraint, as_parameters
 from expfam_jax.families._distribution import Distribution
-from expfam_jax.families._evaluation import evaluate
-from expfam_jax.families._parameters import POSITIVE, REAL, Constraint, as_parameters
 
 
 def _definite(a: Any) -> Any:

@@ -10,18 +10,19 @@ from jax import Array
 
 from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
-from expfam_jax._special.binomial import (
+from expfam_jax._special.functions.binomial import (
     log_multinomial_coefficient,
     multinomial_entropy,
     multinomial_log_mass_of_logits,
     multinomial_log_mass_of_probs,
 )
-from expfam_jax._special.elementary import log_ratio
-from expfam_jax._special.logistic import logsumexp
+from expfam_jax._special.functions.elementary import log_ratio
+from expfam_jax._special.functions.logistic import logsumexp
+from expfam_jax.families._base.definition import Definition
 from expfam_jax.families._catalogue.classes import ClassOdds, with_last
 from expfam_jax.families._catalogue.odds import COUNT
 from expfam_jax.families._family import Family
-from expfam_jax.families._moments import Mean
+from expfam_jax.families._fitting.moments import Mean
 
 
 class Multinomial(ClassOdds):
@@ -98,7 +99,7 @@ class Multinomial(ClassOdds):
         return self.total_count * jnp.where(self.total_count > 0, self._trial_kl(other), 0)
 
     @classmethod
-    def _summarize(cls, family: Family, x: Array, weights: Array) -> tuple[Mean]:
+    def _summarize(cls, family: Definition, x: Array, weights: Array) -> tuple[Mean]:
         return (Mean.of(weights, x),)
 
     def _unit_errors(self) -> dict[str, Array]:

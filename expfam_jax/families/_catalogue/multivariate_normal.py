@@ -11,8 +11,8 @@ from jax import Array
 from expfam_jax._core.arrays import is_traced, warn_if_rounded
 from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
-from expfam_jax._special.gamma import HALF_LOG_TWO_PI
-from expfam_jax._special.matrices import (
+from expfam_jax._special.functions.gamma import HALF_LOG_TWO_PI
+from expfam_jax._special.functions.matrices import (
     Definite,
     apply,
     burg,
@@ -26,6 +26,8 @@ from expfam_jax._special.matrices import (
     outer,
     triangle,
 )
+from expfam_jax.families._base.definition import Definition
+from expfam_jax.families._base.evaluation import evaluate
 from expfam_jax.families._catalogue.matrix import (
     DEFINITE,
     TRIANGULAR,
@@ -34,9 +36,8 @@ from expfam_jax.families._catalogue.matrix import (
     entry_errors,
 )
 from expfam_jax.families._catalogue.scatter import Scatter
-from expfam_jax.families._evaluation import evaluate
 from expfam_jax.families._family import Family
-from expfam_jax.families._inverse import found
+from expfam_jax.families._fitting.inverse import found
 
 
 class MultivariateNormal(MatrixMember):
@@ -109,7 +110,7 @@ class MultivariateNormal(MatrixMember):
         return cls._unchecked(loc=loc, _matrix=covariance, _form="covariance_matrix")
 
     @classmethod
-    def _from_natural(cls, family: Family, eta: Array) -> Self:
+    def _from_natural(cls, family: Definition, eta: Array) -> Self:
         d = math.isqrt(2 * eta.shape[-1] + 2) - 1  # η has d(d + 3)/2 entries
         covariance = invert(from_coefficients(eta[..., d:]))
         return cls._of(apply(covariance, eta[..., :d]), covariance)
@@ -143,11 +144,11 @@ class MultivariateNormal(MatrixMember):
         return 0.5 * (burg(self._scale(), theirs) + theirs.distance(self.loc - other.loc))
 
     @classmethod
-    def _summarize(cls, family: Family, x: Array, weights: Array) -> Any:
+    def _summarize(cls, family: Definition, x: Array, weights: Array) -> Any:
         return (Scatter.of(weights, x),)
 
     @classmethod
-    def _from_summary(cls, family: Family, blocks: Any, varies: Array) -> tuple[Self, Array]:
+    def _from_summary(cls, family: Definition, blocks: Any, varies: Array) -> tuple[Self, Array]:
         loc, covariance = blocks[0].mean.value, blocks[0].value
         return cls._of(loc, covariance), found(is_resolved(covariance, diagonal(covariance)))
 

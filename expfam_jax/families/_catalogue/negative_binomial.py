@@ -8,15 +8,17 @@ import jax.numpy as jnp
 from jax import Array
 
 from expfam_jax._core.counts import Shape
-from expfam_jax._special import negative_binomial, samplers
-from expfam_jax._special.beta import log_beta
-from expfam_jax._special.elementary import log, log1p, log_ratio
+from expfam_jax._special import samplers
+from expfam_jax._special.functions import negative_binomial
+from expfam_jax._special.functions.beta import log_beta
+from expfam_jax._special.functions.elementary import log, log1p, log_ratio
+from expfam_jax.families._base.definition import Definition
+from expfam_jax.families._base.parameters import POSITIVE, REAL, Constraint
 from expfam_jax.families._catalogue.geometric import Geometric, log_geometric_sum
 from expfam_jax.families._catalogue.odds import COUNT, Odds
 from expfam_jax.families._family import Family
-from expfam_jax.families._inverse import found
-from expfam_jax.families._moments import Mean
-from expfam_jax.families._parameters import POSITIVE, REAL, Constraint
+from expfam_jax.families._fitting.inverse import found
+from expfam_jax.families._fitting.moments import Mean
 
 _PROBS = Constraint("lie in [0, 1)", lambda v: (v >= 0) & (v < 1))
 
@@ -51,7 +53,7 @@ class NegativeBinomial(Odds):
         )
 
     @classmethod
-    def _from_natural(cls, family: Family, eta: Array) -> Self:
+    def _from_natural(cls, family: Definition, eta: Array) -> Self:
         return cls._from_logits(eta[..., 0] + log_geometric_sum(eta[..., 0]), **family._known)
 
     def _natural(self) -> Array:
@@ -96,11 +98,11 @@ class NegativeBinomial(Odds):
         return self._with_logits(-member.logits), outside
 
     @classmethod
-    def _summarize(cls, family: Family, x: Array, weights: Array) -> tuple[Mean]:
+    def _summarize(cls, family: Definition, x: Array, weights: Array) -> tuple[Mean]:
         return (Mean.of(weights, x),)
 
     @classmethod
-    def _from_summary(cls, family: Family, blocks: Any, varies: Array) -> tuple[Self, Array]:
+    def _from_summary(cls, family: Definition, blocks: Any, varies: Array) -> tuple[Self, Array]:
         mean = blocks[0].value
         logits = log_ratio(mean, family._known["total_count"])
         return cls._from_logits(logits, **family._known), found(mean > 0)

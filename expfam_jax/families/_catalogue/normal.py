@@ -10,15 +10,16 @@ from jax import Array
 from expfam_jax._core.arrays import warn_if_rounded
 from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
-from expfam_jax._special.differences import itakura_saito, product_difference
-from expfam_jax._special.elementary import log
-from expfam_jax._special.gamma import HALF_LOG_TWO_PI
-from expfam_jax.families._bregman import mix, mix_scales
+from expfam_jax._special.functions.differences import itakura_saito, product_difference
+from expfam_jax._special.functions.elementary import log
+from expfam_jax._special.functions.gamma import HALF_LOG_TWO_PI
+from expfam_jax.families._base.bregman import mix, mix_scales
+from expfam_jax.families._base.definition import Definition
+from expfam_jax.families._base.parameters import POSITIVE, REAL
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family
-from expfam_jax.families._inverse import found
-from expfam_jax.families._moments import Deviation
-from expfam_jax.families._parameters import POSITIVE, REAL
+from expfam_jax.families._fitting.inverse import found
+from expfam_jax.families._fitting.moments import Deviation
 
 
 class Normal(Distribution):
@@ -52,7 +53,7 @@ class Normal(Distribution):
         )
 
     @classmethod
-    def _from_natural(cls, family: Family, eta: Array) -> Self:
+    def _from_natural(cls, family: Definition, eta: Array) -> Self:
         variance = -0.5 / eta[..., 1]
         return cls._unchecked(loc=eta[..., 0] * variance, scale=jnp.sqrt(variance))
 
@@ -84,11 +85,11 @@ class Normal(Distribution):
         return self._replace(loc=mix(1 - share, self.loc, other.loc), scale=scale), outside
 
     @classmethod
-    def _summarize(cls, family: Family, x: Array, weights: Array) -> Any:
+    def _summarize(cls, family: Definition, x: Array, weights: Array) -> Any:
         return (Deviation.of(weights, x),)
 
     @classmethod
-    def _from_summary(cls, family: Family, blocks: Any, varies: Array) -> tuple[Self, Array]:
+    def _from_summary(cls, family: Definition, blocks: Any, varies: Array) -> tuple[Self, Array]:
         return cls._unchecked(loc=blocks[0].mean.value, scale=blocks[0].scale), found(varies)
 
     def _unit_errors(self) -> dict[str, Array]:

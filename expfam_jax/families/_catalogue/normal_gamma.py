@@ -12,16 +12,17 @@ from jax import Array
 from expfam_jax._core.arrays import as_float, as_numbers, float_dtype
 from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
-from expfam_jax._special.differences import itakura_saito
-from expfam_jax._special.elementary import log
-from expfam_jax._special.gamma import HALF_LOG_TWO_PI, lgamma, log_minus_digamma
-from expfam_jax.families._batching import broadcast_batches
+from expfam_jax._special.functions.differences import itakura_saito
+from expfam_jax._special.functions.elementary import log
+from expfam_jax._special.functions.gamma import HALF_LOG_TWO_PI, lgamma, log_minus_digamma
+from expfam_jax.families._base.batching import broadcast_batches
+from expfam_jax.families._base.definition import Definition
+from expfam_jax.families._base.parameters import POSITIVE, REAL
 from expfam_jax.families._catalogue import normal_wishart
 from expfam_jax.families._catalogue.gamma import Gamma
 from expfam_jax.families._catalogue.normal_wishart import NormalWishart
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family
-from expfam_jax.families._parameters import POSITIVE, REAL
 
 
 class NormalGamma(Distribution):
@@ -96,7 +97,7 @@ class NormalGamma(Distribution):
         return Gamma._unchecked(concentration=self.concentration, rate=self.rate)
 
     @classmethod
-    def _from_natural(cls, family: Family, eta: Array) -> Self:
+    def _from_natural(cls, family: Definition, eta: Array) -> Self:
         weight = -2 * eta[..., 3]
         return cls._unchecked(
             loc=eta[..., 2] / weight,
@@ -158,11 +159,11 @@ class NormalGamma(Distribution):
     # With d = 1, n = 2α and V = 1/(2β), the normal-Wishart is this family.
 
     @classmethod
-    def _summarize(cls, family: Family, x: Array, weights: Array) -> Any:
+    def _summarize(cls, family: Definition, x: Array, weights: Array) -> Any:
         return NormalWishart._summarize(family, x[..., None], weights)
 
     @classmethod
-    def _from_summary(cls, family: Family, blocks: Any, varies: Array) -> tuple[Self, Array]:
+    def _from_summary(cls, family: Definition, blocks: Any, varies: Array) -> tuple[Self, Array]:
         fitted, status = NormalWishart._from_summary(family, blocks, varies)
         member = cls._unchecked(
             loc=fitted.loc[..., 0],

@@ -12,10 +12,10 @@ from jax import Array
 from expfam_jax._core.arrays import as_float, as_numbers, float_dtype
 from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
-from expfam_jax._special.differences import itakura_saito
-from expfam_jax._special.elementary import log
-from expfam_jax._special.gamma import HALF_LOG_TWO_PI
-from expfam_jax._special.matrices import (
+from expfam_jax._special.functions.differences import itakura_saito
+from expfam_jax._special.functions.elementary import log
+from expfam_jax._special.functions.gamma import HALF_LOG_TWO_PI
+from expfam_jax._special.functions.matrices import (
     Definite,
     apply,
     coefficients,
@@ -29,14 +29,15 @@ from expfam_jax._special.matrices import (
     total,
     triangle,
 )
-from expfam_jax.families._batching import batch_of, broadcast_batches
+from expfam_jax.families._base.batching import batch_of, broadcast_batches
+from expfam_jax.families._base.definition import Definition
+from expfam_jax.families._base.parameters import POSITIVE
 from expfam_jax.families._catalogue import wishart
 from expfam_jax.families._catalogue.matrix import DEFINITE, VECTOR, require_length, require_square
 from expfam_jax.families._catalogue.scatter import Location, log_det_information
 from expfam_jax.families._catalogue.wishart import Wishart
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family
-from expfam_jax.families._parameters import POSITIVE
 
 
 class NormalWishart(Distribution):
@@ -140,7 +141,7 @@ class NormalWishart(Distribution):
         return cls._unchecked(loc=loc, precision_scale=precision_scale, **precision._arguments())
 
     @classmethod
-    def _from_natural(cls, family: Family, eta: Array) -> Self:
+    def _from_natural(cls, family: Definition, eta: Array) -> Self:
         d = math.isqrt(2 * eta.shape[-1] - 2) - 1  # η has d(d + 3)/2 + 2 entries
         weight = -2 * eta[..., -1]
         precision = Wishart._from_natural(family, _marginal(eta, d))
@@ -199,13 +200,13 @@ class NormalWishart(Distribution):
         return self._precision()._kl(other._precision()) + 0.5 * (shift + stretch)
 
     @classmethod
-    def _summarize(cls, family: Family, x: Array, weights: Array) -> Any:
+    def _summarize(cls, family: Definition, x: Array, weights: Array) -> Any:
         mean, precision = cls.split(x)
         precision = symmetric(precision)
         return log_det_information(weights, precision), Location.of(weights, mean, precision)
 
     @classmethod
-    def _from_summary(cls, family: Family, blocks: Any, varies: Array) -> tuple[Self, Array]:
+    def _from_summary(cls, family: Definition, blocks: Any, varies: Array) -> tuple[Self, Array]:
         precision, status = Wishart._from_summary(family, blocks, varies)
         loc = blocks[1].mean.value
         # Equal means give an infinite precision scale, which is reported as no maximum.

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._special.elementary import log1p
-from expfam_jax._special.logistic import (
+from expfam_jax._special.functions.elementary import log1p
+from expfam_jax._special.functions.logistic import (
     log_or_minus_inf,
     logistic_kl,
     quotient,
@@ -16,8 +16,8 @@ from expfam_jax._special.logistic import (
     softmax_kl,
     softplus,
 )
+from expfam_jax.families._base.parameters import REAL, Constraint, as_parameters
 from expfam_jax.families._distribution import Distribution, roundings
-from expfam_jax.families._parameters import REAL, Constraint, as_parameters
 
 _PROBABILITY = Constraint("lie in [0, 1]", lambda v: (v >= 0) & (v <= 1))
 COUNT = Constraint(

@@ -8,12 +8,13 @@ from jax import Array
 
 from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
-from expfam_jax._special.differences import itakura_saito
-from expfam_jax._special.elementary import log_ratio
-from expfam_jax._special.exponents import scaled_exp
+from expfam_jax._special.functions.differences import itakura_saito
+from expfam_jax._special.functions.elementary import log_ratio
+from expfam_jax._special.functions.exponents import scaled_exp
+from expfam_jax.families._base.definition import Definition
+from expfam_jax.families._base.parameters import POSITIVE
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family
-from expfam_jax.families._parameters import POSITIVE
 
 
 class Pareto(Distribution):
@@ -49,7 +50,7 @@ class Pareto(Distribution):
         )
 
     @classmethod
-    def _from_natural(cls, family: Family, eta: Array) -> Self:
+    def _from_natural(cls, family: Definition, eta: Array) -> Self:
         return cls._unchecked(scale=family._known["scale"], alpha=-eta[..., 0])
 
     def _natural(self) -> Array:

@@ -8,15 +8,16 @@ from jax import Array
 
 from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
-from expfam_jax._special.differences import deviance
-from expfam_jax._special.elementary import log_ratio
-from expfam_jax._special.gamma import lgamma
-from expfam_jax._special.poisson import poisson_entropy, poisson_log_mass
+from expfam_jax._special.functions.differences import deviance
+from expfam_jax._special.functions.elementary import log_ratio
+from expfam_jax._special.functions.gamma import lgamma
+from expfam_jax._special.functions.poisson import poisson_entropy, poisson_log_mass
+from expfam_jax.families._base.definition import Definition
+from expfam_jax.families._base.parameters import POSITIVE
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family
-from expfam_jax.families._inverse import found
-from expfam_jax.families._moments import Mean
-from expfam_jax.families._parameters import POSITIVE
+from expfam_jax.families._fitting.inverse import found
+from expfam_jax.families._fitting.moments import Mean
 
 
 class Poisson(Distribution):
@@ -45,7 +46,7 @@ class Poisson(Distribution):
         )
 
     @classmethod
-    def _from_natural(cls, family: Family, eta: Array) -> Self:
+    def _from_natural(cls, family: Definition, eta: Array) -> Self:
         return cls._unchecked(rate=jnp.exp(eta[..., 0]))
 
     def _natural(self) -> Array:
@@ -78,9 +79,9 @@ class Poisson(Distribution):
         return self._replace(rate=jnp.where(outside, 1, jnp.maximum(rate, least))), outside
 
     @classmethod
-    def _summarize(cls, family: Family, x: Array, weights: Array) -> Any:
+    def _summarize(cls, family: Definition, x: Array, weights: Array) -> Any:
         return (Mean.of(weights, x),)
 
     @classmethod
-    def _from_summary(cls, family: Family, blocks: Any, varies: Array) -> tuple[Self, Array]:
+    def _from_summary(cls, family: Definition, blocks: Any, varies: Array) -> tuple[Self, Array]:
         return cls._unchecked(rate=blocks[0].value), found(blocks[0].value > 0)

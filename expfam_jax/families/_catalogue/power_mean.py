@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from expfam_jax._special.elementary import log, log1p, log_ratio
-from expfam_jax._special.exponents import scaled_exp
-from expfam_jax.families._batching import average, trailing
-from expfam_jax.families._moments import Block
+from expfam_jax._special.functions.elementary import log, log1p, log_ratio
+from expfam_jax._special.functions.exponents import scaled_exp
+from expfam_jax.families._base.batching import average, trailing
+from expfam_jax.families._fitting.moments import Block
 
 
 class PowerMean(Block):

@@ -9,16 +9,17 @@ from jax import Array
 
 from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
-from expfam_jax._special.differences import itakura_saito
-from expfam_jax._special.elementary import log
-from expfam_jax._special.exponents import LOG_TWO
-from expfam_jax._special.gamma_ratios import EULER
-from expfam_jax.families._bregman import mix_scales
+from expfam_jax._special.functions.differences import itakura_saito
+from expfam_jax._special.functions.elementary import log
+from expfam_jax._special.functions.exponents import LOG_TWO
+from expfam_jax._special.functions.gamma_ratios import EULER
+from expfam_jax.families._base.bregman import mix_scales
+from expfam_jax.families._base.definition import Definition
+from expfam_jax.families._base.parameters import POSITIVE
 from expfam_jax.families._catalogue.power_mean import PowerMean
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family
-from expfam_jax.families._inverse import found
-from expfam_jax.families._parameters import POSITIVE
+from expfam_jax.families._fitting.inverse import found
 
 
 class Rayleigh(Distribution):
@@ -47,7 +48,7 @@ class Rayleigh(Distribution):
         )
 
     @classmethod
-    def _from_natural(cls, family: Family, eta: Array) -> Self:
+    def _from_natural(cls, family: Definition, eta: Array) -> Self:
         return cls._unchecked(scale=jnp.sqrt(-0.5 / eta[..., 0]))
 
     def _natural(self) -> Array:
@@ -78,11 +79,11 @@ class Rayleigh(Distribution):
         return self._replace(scale=scale), outside
 
     @classmethod
-    def _summarize(cls, family: Family, x: Array, weights: Array) -> Any:
+    def _summarize(cls, family: Definition, x: Array, weights: Array) -> Any:
         return (PowerMean.of(weights, x, jnp.full(x.shape[1:], 2, x.dtype)),)
 
     @classmethod
-    def _from_summary(cls, family: Family, blocks: Any, varies: Array) -> tuple[Self, Array]:
+    def _from_summary(cls, family: Definition, blocks: Any, varies: Array) -> tuple[Self, Array]:
         scale = math.sqrt(0.5) * blocks[0].value
         return cls._unchecked(scale=scale), found(scale > 0)
 

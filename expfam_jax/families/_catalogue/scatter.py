@@ -13,8 +13,8 @@ from expfam_jax._core.arrays import HIGHEST
 from expfam_jax._core.devices import mesh_of
 from expfam_jax._core.sums import heaviest_row
 from expfam_jax._core.xla import stored
-from expfam_jax._special.differences import exact_difference
-from expfam_jax._special.matrices import (
+from expfam_jax._special.functions.differences import exact_difference
+from expfam_jax._special.functions.matrices import (
     Definite,
     apply,
     burg,
@@ -24,8 +24,8 @@ from expfam_jax._special.matrices import (
     symmetric,
     total,
 )
-from expfam_jax.families._batching import average, trailing
-from expfam_jax.families._moments import Block, Deviation, Information, Mean, Variety
+from expfam_jax.families._base.batching import average, trailing
+from expfam_jax.families._fitting.moments import Block, Deviation, Information, Mean, Variety
 
 _RUN = 256
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._special.bessel import (
+from expfam_jax._special.functions.bessel import (
     bessel_divergence,
     bessel_entropy,
     bessel_ratio,
@@ -16,12 +16,12 @@ from expfam_jax._special.bessel import (
     log_scaled_bessel,
     log_sphere_area,
 )
-from expfam_jax._special.sphere import inner
+from expfam_jax._special.functions.sphere import inner
+from expfam_jax.families._base.definition import Definition
+from expfam_jax.families._base.parameters import Constraint
 from expfam_jax.families._distribution import Distribution
-from expfam_jax.families._family import Family
-from expfam_jax.families._inverse import found
-from expfam_jax.families._moments import Information
-from expfam_jax.families._parameters import Constraint
+from expfam_jax.families._fitting.inverse import found
+from expfam_jax.families._fitting.moments import Information
 
 CONCENTRATION = Constraint("be finite and at least 0", lambda v: (v >= 0) & (v < np.inf))
 
@@ -58,12 +58,12 @@ class Spherical(Distribution):
         return radial + theirs * ratio * self._versine(other._mode)
 
     @classmethod
-    def _summarize(cls, family: Family, x: Array, weights: Array) -> Any:
+    def _summarize(cls, family: Definition, x: Array, weights: Array) -> Any:
         phi = family._over(lambda f, x: f._phi(x, weights.dtype), (x, cls._event_ndim))
         return (Information.of(weights, phi, _square),)
 
     @classmethod
-    def _from_summary(cls, family: Family, blocks: Any, varies: Array) -> tuple[Self, Array]:
+    def _from_summary(cls, family: Definition, blocks: Any, varies: Array) -> tuple[Self, Array]:
         mu = blocks[0].mean.value
         # The variances of a unit vector sum to 1 − ‖μ‖², without the cancellation.
         spread = jnp.sum(blocks[0].value, axis=-1)

@@ -8,8 +8,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from expfam_jax._core.counts import Shape
-from expfam_jax._special.bessel import bessel_ratio_complement
-from expfam_jax._special.sphere import angle_difference, polar, polar_angle, versine
+from expfam_jax._special.functions.bessel import bessel_ratio_complement
+from expfam_jax._special.functions.sphere import angle_difference, polar, versine
+from expfam_jax._special.samplers.sphere import polar_angle
+from expfam_jax.families._base.definition import Definition
+from expfam_jax.families._base.parameters import REAL
 from expfam_jax.families._catalogue.spherical import (
     CONCENTRATION,
     Spherical,
@@ -17,7 +20,6 @@ from expfam_jax.families._catalogue.spherical import (
     log_partition,
 )
 from expfam_jax.families._family import Family
-from expfam_jax.families._parameters import REAL
 
 
 class VonMises(Spherical):
@@ -50,7 +52,7 @@ class VonMises(Spherical):
         )
 
     @classmethod
-    def _from_natural(cls, family: Family, eta: Array) -> Self:
+    def _from_natural(cls, family: Definition, eta: Array) -> Self:
         unit, length = polar(eta)
         return cls._unchecked(loc=jnp.arctan2(unit[..., 1], unit[..., 0]), concentration=length)
 

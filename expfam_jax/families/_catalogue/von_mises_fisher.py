@@ -10,15 +10,15 @@ from jax import Array
 
 from expfam_jax._core.arrays import as_numbers
 from expfam_jax._core.counts import Shape
-from expfam_jax._special.bessel import bessel_ratio, bessel_ratio_per_kappa, bessel_ratio_slope
-from expfam_jax._special.sphere import (
-    direction_at_angle,
-    inner,
-    normalized,
-    polar,
-    polar_angle,
-    versine_between,
+from expfam_jax._special.functions.bessel import (
+    bessel_ratio,
+    bessel_ratio_per_kappa,
+    bessel_ratio_slope,
 )
+from expfam_jax._special.functions.sphere import inner, normalized, polar, versine_between
+from expfam_jax._special.samplers.sphere import direction_at_angle, polar_angle
+from expfam_jax.families._base.definition import Definition
+from expfam_jax.families._base.parameters import Constraint
 from expfam_jax.families._catalogue.spherical import (
     CONCENTRATION,
     Spherical,
@@ -26,7 +26,6 @@ from expfam_jax.families._catalogue.spherical import (
     log_partition,
 )
 from expfam_jax.families._family import Family
-from expfam_jax.families._parameters import Constraint
 
 
 def _is_unit(v: Any) -> Any:
@@ -81,7 +80,7 @@ class VonMisesFisher(Spherical):
         )
 
     @classmethod
-    def _from_natural(cls, family: Family, eta: Array) -> Self:
+    def _from_natural(cls, family: Definition, eta: Array) -> Self:
         direction, concentration = polar(eta)
         return cls._unchecked(direction=direction, concentration=concentration)
 

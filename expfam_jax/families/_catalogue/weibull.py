@@ -8,17 +8,18 @@ from jax import Array
 
 from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
-from expfam_jax._special.differences import itakura_saito
-from expfam_jax._special.elementary import log, log1p, log_ratio
-from expfam_jax._special.exponents import exp_gap, scaled_exp
-from expfam_jax._special.gamma import lgamma
-from expfam_jax._special.gamma_ratios import EULER, lgamma_gap
-from expfam_jax.families._bregman import mix_scales
+from expfam_jax._special.functions.differences import itakura_saito
+from expfam_jax._special.functions.elementary import log, log1p, log_ratio
+from expfam_jax._special.functions.exponents import exp_gap, scaled_exp
+from expfam_jax._special.functions.gamma import lgamma
+from expfam_jax._special.functions.gamma_ratios import EULER, lgamma_gap
+from expfam_jax.families._base.bregman import mix_scales
+from expfam_jax.families._base.definition import Definition
+from expfam_jax.families._base.parameters import POSITIVE
 from expfam_jax.families._catalogue.power_mean import PowerMean
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family
-from expfam_jax.families._inverse import found
-from expfam_jax.families._parameters import POSITIVE
+from expfam_jax.families._fitting.inverse import found
 
 
 class Weibull(Distribution):
@@ -52,7 +53,7 @@ class Weibull(Distribution):
         )
 
     @classmethod
-    def _from_natural(cls, family: Family, eta: Array) -> Self:
+    def _from_natural(cls, family: Definition, eta: Array) -> Self:
         k = family._known["concentration"]
         return cls._unchecked(scale=(-eta[..., 0]) ** (-1 / k), concentration=k)
 
@@ -99,11 +100,11 @@ class Weibull(Distribution):
         return self._replace(scale=scale), outside
 
     @classmethod
-    def _summarize(cls, family: Family, x: Array, weights: Array) -> Any:
+    def _summarize(cls, family: Definition, x: Array, weights: Array) -> Any:
         return (PowerMean.of(weights, x, family._known["concentration"]),)
 
     @classmethod
-    def _from_summary(cls, family: Family, blocks: Any, varies: Array) -> tuple[Self, Array]:
+    def _from_summary(cls, family: Definition, blocks: Any, varies: Array) -> tuple[Self, Array]:
         scale, k = blocks[0].value, family._known["concentration"]
         return cls._unchecked(scale=scale, concentration=k), found(scale > 0)
 

@@ -13,8 +13,8 @@ from expfam_jax._core.arrays import is_traced, require
 from expfam_jax._core.counts import Shape
 from expfam_jax._core.errors import Status
 from expfam_jax._special import samplers
-from expfam_jax._special.elementary import log
-from expfam_jax._special.matrices import (
+from expfam_jax._special.functions.elementary import log
+from expfam_jax._special.functions.matrices import (
     Definite,
     burg,
     coefficients,
@@ -30,7 +30,7 @@ from expfam_jax._special.matrices import (
     total,
     triangle,
 )
-from expfam_jax._special.multigamma import (
+from expfam_jax._special.functions.multigamma import (
     halves,
     inverse_log_det_gap,
     log_det_gap,
@@ -39,11 +39,12 @@ from expfam_jax._special.multigamma import (
     multigamma_remainder,
     scaled_curvature,
 )
+from expfam_jax.families._base.definition import Definition
+from expfam_jax.families._base.parameters import POSITIVE
 from expfam_jax.families._catalogue.matrix import DEFINITE, TRIANGULAR, MatrixMember, entry_errors
 from expfam_jax.families._catalogue.scatter import log_det_information
 from expfam_jax.families._family import Family
-from expfam_jax.families._inverse import found
-from expfam_jax.families._parameters import POSITIVE
+from expfam_jax.families._fitting.inverse import found
 
 
 class WishartKind(MatrixMember):
@@ -106,7 +107,7 @@ class WishartKind(MatrixMember):
         return self._scale().inverse() if self._inverted else self._scale()
 
     @classmethod
-    def _from_natural(cls, family: Family, eta: Array) -> Self:
+    def _from_natural(cls, family: Definition, eta: Array) -> Self:
         rate = from_coefficients(eta[..., 1:])
         return cls._of(2 * eta[..., 0], rate if cls._inverted else invert(rate))
 
@@ -160,7 +161,7 @@ class WishartKind(MatrixMember):
         return multigamma_divergence(c, a, d) + c * means
 
     @classmethod
-    def _from_summary(cls, family: Family, blocks: Any, varies: Array) -> tuple[Self, Array]:
+    def _from_summary(cls, family: Definition, blocks: Any, varies: Array) -> tuple[Self, Array]:
         mean, gap = blocks[0].mean.value, blocks[0].value
         n = 2 * inverse_log_det_gap(gap, mean.shape[-1])
         scale = mean * n[..., None, None] if cls._inverted else mean / n[..., None, None]
@@ -215,7 +216,7 @@ class Wishart(WishartKind):
         return definite_gram(self._sample_root(key, shape)[0])
 
     @classmethod
-    def _summarize(cls, family: Family, x: Array, weights: Array) -> Any:
+    def _summarize(cls, family: Definition, x: Array, weights: Array) -> Any:
         return (log_det_information(weights, x),)
 
 

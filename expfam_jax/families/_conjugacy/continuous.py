@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from expfam_jax._core.errors import nan_unless
-from expfam_jax._special.elementary import log, log1p, log_ratio
-from expfam_jax._special.gamma import HALF_LOG_TWO_PI
-from expfam_jax._special.matrices import (
+from expfam_jax._special.functions.elementary import log, log1p, log_ratio
+from expfam_jax._special.functions.gamma import HALF_LOG_TWO_PI
+from expfam_jax._special.functions.matrices import (
     Definite,
     apply,
     cholesky,
@@ -22,8 +22,8 @@ from expfam_jax._special.matrices import (
     product,
     total,
 )
-from expfam_jax._special.multigamma import halves
-from expfam_jax.families._batching import average, spoil_unless, trailing
+from expfam_jax._special.functions.multigamma import halves
+from expfam_jax.families._base.batching import average, spoil_unless, trailing
 from expfam_jax.families._catalogue.gamma import Gamma
 from expfam_jax.families._catalogue.normal import Normal
 from expfam_jax.families._catalogue.normal_gamma import NormalGamma
@@ -31,8 +31,8 @@ from expfam_jax.families._catalogue.normal_wishart import NormalWishart
 from expfam_jax.families._catalogue.scatter import Scatter
 from expfam_jax.families._conjugacy.ratios import log_gamma_moment, log_growth, scaled_rise
 from expfam_jax.families._family import Family
-from expfam_jax.families._fitting import Summary, plain_mean
-from expfam_jax.families._moments import Deviation, Mean
+from expfam_jax.families._fitting.moments import Deviation, Mean
+from expfam_jax.families._fitting.summary import Summary, plain_mean
 
 
 def waiting_posterior(prior: Gamma, n: Array, data: Mean) -> dict[str, Array]:

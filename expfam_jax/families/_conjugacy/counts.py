@@ -11,19 +11,19 @@ from typing import Self
 import jax.numpy as jnp
 from jax import Array
 
-from expfam_jax._special.binomial import excess_log, log_mass_of_deviances
-from expfam_jax._special.differences import product_difference
-from expfam_jax._special.elementary import log_ratio
-from expfam_jax._special.logistic import count_deviance, largest, quotient, total
-from expfam_jax.families._batching import average
+from expfam_jax._special.functions.binomial import excess_log, log_mass_of_deviances
+from expfam_jax._special.functions.differences import product_difference
+from expfam_jax._special.functions.elementary import log_ratio
+from expfam_jax._special.functions.logistic import count_deviance, largest, quotient, total
+from expfam_jax.families._base.batching import average
 from expfam_jax.families._catalogue.beta import Beta
 from expfam_jax.families._catalogue.categorical import Categorical
 from expfam_jax.families._catalogue.dirichlet import Dirichlet
 from expfam_jax.families._catalogue.gamma import Gamma
 from expfam_jax.families._conjugacy.ratios import log_growth, small_rise
 from expfam_jax.families._family import Family
-from expfam_jax.families._fitting import plain_mean
-from expfam_jax.families._moments import Block, Mean
+from expfam_jax.families._fitting.moments import Block, Mean
+from expfam_jax.families._fitting.summary import plain_mean
 
 
 class Tally(Block):

@@ -10,18 +10,17 @@ from jax import Array
 from expfam_jax._core.arrays import X64_ADVICE, as_numbers, is_traced, require
 from expfam_jax._core.errors import PrecisionWarning, Status, nan_unless, warn
 from expfam_jax._core.pytree import Pytree
-from expfam_jax._special.matrices import Definite, diagonal, is_resolved
-from expfam_jax.families import _fitting
-from expfam_jax.families._batching import broadcast_batches, spoil_unless
-from expfam_jax.families._bregman import bregman
+from expfam_jax._special.functions.matrices import Definite, diagonal, is_resolved
+from expfam_jax.families._base.batching import broadcast_batches, spoil_unless
+from expfam_jax.families._base.bregman import bregman
+from expfam_jax.families._base.definition import same_values
+from expfam_jax.families._base.parameters import POSITIVE, REAL, as_parameters
 from expfam_jax.families._conjugacy.data import as_rows, cast, require_held, require_summary
 from expfam_jax.families._conjugacy.ratios import log_growth
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family, _natural_parameters, as_family
-from expfam_jax.families._fitting import Summary, require_supported
-from expfam_jax.families._inverse import require_solved
-from expfam_jax.families._kl import same_values
-from expfam_jax.families._parameters import POSITIVE, REAL, as_parameters
+from expfam_jax.families._fitting.inverse import require_solved
+from expfam_jax.families._fitting.summary import Summary, require_supported, summarize
 
 _CONSTRAINTS = {"mean": REAL._replace(ndim=1), "count": POSITIVE}
 # Rounding is worth a warning when it may pass both these nats and this share of the evidence.
@@ -127,7 +126,7 @@ class ConjugatePrior(Pytree):
         else:
             dtype = self._dtype(x, weights)
             rows, weights = as_rows(self.family, x, weights, dtype)
-            summary, supported = _fitting.summarize(self.family, rows, weights, dtype)
+            summary, supported = summarize(self.family, rows, weights, dtype)
             require_supported(rows, supported)
             summary = summary._replace(family=self.family)
         self._require_batches(x=summary._usable.shape)

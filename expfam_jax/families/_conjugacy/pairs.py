@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from expfam_jax._special.matrices import outer, triangle
+from expfam_jax._special.functions.matrices import outer, triangle
 from expfam_jax.families._catalogue.bernoulli import Bernoulli
 from expfam_jax.families._catalogue.beta import Beta
 from expfam_jax.families._catalogue.binomial import Binomial
@@ -26,7 +26,7 @@ from expfam_jax.families._catalogue.poisson import Poisson
 from expfam_jax.families._conjugacy import continuous, counts
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family
-from expfam_jax.families._fitting import EVIDENCE_BLOCKS, Summary, mean_terms, plain_mean
+from expfam_jax.families._fitting.summary import EVIDENCE_BLOCKS, Summary, mean_terms, plain_mean
 
 
 def _fitting_block(family: Family, x: Array, weights: Array) -> Any:

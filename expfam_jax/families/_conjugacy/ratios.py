@@ -6,9 +6,9 @@ All rest on log Γ(x) = x log x − x + G(x), where G grows only like log x.
 import jax.numpy as jnp
 from jax import Array
 
-from expfam_jax._special.elementary import log1p, log_ratio
-from expfam_jax._special.gamma import stirling_remainder
-from expfam_jax._special.logistic import quotient
+from expfam_jax._special.functions.elementary import log1p, log_ratio
+from expfam_jax._special.functions.gamma import stirling_remainder
+from expfam_jax._special.functions.logistic import quotient
 
 
 def log_growth(a: Array, b: Array) -> Array:

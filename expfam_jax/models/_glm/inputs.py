@@ -9,7 +9,7 @@ from expfam_jax import families
 from expfam_jax._core.arrays import as_numbers, is_traced, require, require_finite
 from expfam_jax._core.devices import is_on_host
 from expfam_jax.families import Distribution, Family
-from expfam_jax.families._table import TableMember
+from expfam_jax.families._custom.table import TableMember
 from expfam_jax.maxent._features import Columns, Dense, Features
 from expfam_jax.maxent._tables import Table, is_table, near_match
 

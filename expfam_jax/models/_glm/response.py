@@ -11,9 +11,9 @@ from jax import Array
 from expfam_jax import families
 from expfam_jax._core.namespace import dot
 from expfam_jax._core.pytree import Pytree
-from expfam_jax._special.differences import itakura_saito
-from expfam_jax._special.elementary import log
-from expfam_jax._special.logistic import count_deviance, log_softmax, softplus
+from expfam_jax._special.functions.differences import itakura_saito
+from expfam_jax._special.functions.elementary import log
+from expfam_jax._special.functions.logistic import count_deviance, log_softmax, softplus
 from expfam_jax.families import Distribution, Family
 from expfam_jax.families._catalogue.classes import with_last
 from expfam_jax.optimize._factor import inverse_factor

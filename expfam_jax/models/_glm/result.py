@@ -12,8 +12,8 @@ from expfam_jax._core.meshes import on_any_mesh
 from expfam_jax._core.namespace import Array, host_float64
 from expfam_jax._core.pytree import Pytree, static
 from expfam_jax.families import Distribution
-from expfam_jax.families._batching import spoil_unless
-from expfam_jax.families._parameters import as_parameters
+from expfam_jax.families._base.batching import spoil_unless
+from expfam_jax.families._base.parameters import as_parameters
 from expfam_jax.maxent._report import BalanceTable
 from expfam_jax.models._glm import device, inputs, terms
 from expfam_jax.models._glm.blocks import Blocks, place

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from expfam_jax._core.namespace import Array
-from expfam_jax.families._batching import trailing
+from expfam_jax.families._base.batching import trailing
 from expfam_jax.models._glm.response import Response
 
 

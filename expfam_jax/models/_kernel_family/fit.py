@@ -15,9 +15,9 @@ from expfam_jax._core.errors import ConvergenceError, Status, nan_unless
 from expfam_jax._core.memory import require_room
 from expfam_jax._core.pytree import Pytree, static
 from expfam_jax.families import Distribution, MultivariateNormal, Normal
-from expfam_jax.families._batching import batch_of
+from expfam_jax.families._base.batching import batch_of
+from expfam_jax.families._base.parameters import require_key
 from expfam_jax.families._distribution import require_member
-from expfam_jax.families._parameters import require_key
 from expfam_jax.kernels._gram import prepare
 from expfam_jax.kernels._kernel import Domain, Kernel
 from expfam_jax.kernels._nystrom import Nystrom, nystrom

@@ -12,7 +12,7 @@ from jax.tree_util import Partial
 from expfam_jax._core.arrays import dot
 from expfam_jax._core.counts import Shape
 from expfam_jax.families import Family
-from expfam_jax.families._natural_member import NaturalMember
+from expfam_jax.families._family import NaturalMember
 from expfam_jax.models._kernel_family.nodes import Rule, Space
 
 

@@ -8,10 +8,10 @@ from jax import Array
 
 from expfam_jax._core.errors import Status
 from expfam_jax._core.lanes import in_groups
-from expfam_jax._special.matrices import identity
+from expfam_jax._special.functions.matrices import identity
 from expfam_jax.families import Distribution, Family, Summary
 from expfam_jax.families._catalogue.scatter import Scatter
-from expfam_jax.families._fitting import _solve
+from expfam_jax.families._fitting.summary import _solve
 from expfam_jax.models._mixture.guard import maximize
 from expfam_jax.models._mixture.passes import Rows, as_rows, detached, expect, pool
 from expfam_jax.models._mixture.start import start

@@ -14,16 +14,16 @@ from jax import Array
 from expfam_jax._core.arrays import HIGHEST, dot
 from expfam_jax._core.sums import weighted_sum
 from expfam_jax._core.xla import stored
-from expfam_jax._special.differences import exact_difference
-from expfam_jax._special.elementary import log
-from expfam_jax._special.gamma import HALF_LOG_TWO_PI
-from expfam_jax._special.matrices import diagonal, invert_lower, outer, symmetric
+from expfam_jax._special.functions.differences import exact_difference
+from expfam_jax._special.functions.elementary import log
+from expfam_jax._special.functions.gamma import HALF_LOG_TWO_PI
+from expfam_jax._special.functions.matrices import diagonal, invert_lower, outer, symmetric
 from expfam_jax.families import Bernoulli, Distribution, Family, MultivariateNormal, Product
-from expfam_jax.families._batching import batch_of, trailing
+from expfam_jax.families._base.batching import batch_of, trailing
 from expfam_jax.families._catalogue.scatter import Scatter
-from expfam_jax.families._fitting import Summary, _merge, summarize
-from expfam_jax.families._moments import Mean, Variety
-from expfam_jax.families._product import parts_of
+from expfam_jax.families._custom.product import parts_of
+from expfam_jax.families._fitting.moments import Mean, Variety
+from expfam_jax.families._fitting.summary import Summary, _merge, summarize
 
 # A block's entries over all components: in cache on a CPU, and enough to fill an accelerator.
 _ENTRIES = {"cpu": 2**17}

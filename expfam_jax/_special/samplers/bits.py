@@ -1,0 +1,87 @@
+"""Uniform, exponential and normal draws that fuse with the arithmetic that uses them.
+
+The generator is JAX's Threefry, unrolled: on a CPU JAX runs its rounds as a loop over whole arrays,
+which costs more than all the rest of a gamma draw. Each `stream` of one key is independent.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from expfam_jax._core.counts import Shape
+from expfam_jax._special.functions.elementary import log, log_sum, polynomial
+
+_ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
+
+
+def _words(key: Array, shape: Shape, stream: int = 0) -> tuple[Array, Array]:
+    """Two arrays of 32 random bits."""
+    size = math.prod(shape)
+    if size >= 2**31:
+        raise ValueError(f"`shape` asks for {size:,} numbers at once. Draw under 2³¹ at a time.")
+    # JAX's own counters for this key, in `split` and `fold_in`, have a high word of zero.
+    return threefry(_seed(key), np.uint32(stream + 1), jax.lax.iota(np.uint32, size).reshape(shape))
+
+
+@jax.jit
+def threefry(seed: Array, a: Any, b: Array) -> tuple[Array, Array]:
+    """Threefry-2x32 with 20 rounds (Salmon, Moraes, Dror and Shaw, 2011)."""
+    keys = seed[0], seed[1], seed[0] ^ seed[1] ^ np.uint32(0x1BD11BDA)
+    a, b = a + keys[0], b + keys[1]
+    for group in range(1, 6):
+        for shift in _ROTATIONS[(group - 1) % 2]:
+            a += b
+            b = a ^ ((b << shift) | (b >> (32 - shift)))
+        a, b = a + keys[group % 3], b + (keys[(group + 1) % 3] + group)
+    return a, b
+
+
+def uniform(key: Array, shape: Shape, dtype: Any, stream: int = 0) -> Array:
+    """On (0, 1], and fine near zero: JAX's float32 draw cannot give an event rarer than 1e-7."""
+    return _fraction(*_words(key, shape, stream), dtype)
+
+
+def uniform_pair(key: Array, shape: Shape, dtype: Any) -> tuple[Array, Array]:
+    """One draw on [−½, ½] and one on (0, 1]. Float32 takes both from 64 bits."""
+    coarse, fine = _words(key, shape)
+    centred = jax.lax.bitcast_convert_type(coarse, jnp.int32).astype(dtype)
+    rest = (fine.astype(dtype) + 0.5) * 2.0**-32
+    if np.dtype(dtype).itemsize == 4:
+        return (centred + 0.5) * 2.0**-32, rest
+    return (centred + rest) * 2.0**-32, uniform(key, shape, dtype, 1)
+
+
+def exponential(key: Array, shape: Shape, dtype: Any, stream: int = 0) -> Array:
+    """Never zero, and fine in both tails."""
+    coarse, fine = _words(key, shape, stream)
+    half, far = _fraction(coarse, fine | 1, dtype) / 2, (fine & 1) == 0
+    return -log_sum(jnp.where(far, half, 1), jnp.where(far, 0, -half))
+
+
+def normal(key: Array, shape: Shape, dtype: Any) -> Array:
+    """By Box and Muller, from streams 0 and 1. In float32 it reaches 7.5, and JAX's 5.4."""
+    coarse, fine = _words(key, shape)
+    if np.dtype(dtype).itemsize == 4:
+        radial = _fraction(coarse, (fine << 24) | 2**23, dtype)
+        turn, terms = ((fine >> 8).astype(jnp.int32).astype(dtype) - 2**23 + 0.5) * 2.0**-24, 7
+    else:
+        radial, turn, terms = (
+            _fraction(coarse, fine, dtype),
+            uniform(key, shape, dtype, 1) - 0.5,
+            11,
+        )
+    taylor = [(-1) ** n * math.pi ** (2 * n + 1) / math.factorial(2 * n + 1) for n in range(terms)]
+    return jnp.sqrt(-2 * log(radial)) * turn * polynomial(taylor, turn * turn)
+
+
+def _seed(key: Array) -> Array:
+    data = jax.random.key_data(key)
+    return data if data.shape == (2,) else jax.random.bits(key, (2,), jnp.uint32)
+
+
+def _fraction(coarse: Array, fine: Array, dtype: Any) -> Array:
+    return (coarse.astype(dtype) + (fine.astype(dtype) + 0.5) * 2.0**-32) * 2.0**-32

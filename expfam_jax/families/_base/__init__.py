@@ -1,0 +1,1 @@
+"""What families and members are built from: a definition, batch axes and checked arguments."""

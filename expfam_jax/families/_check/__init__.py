@@ -1,0 +1,1 @@
+"""The Monte Carlo check of a family's A against its sampler."""

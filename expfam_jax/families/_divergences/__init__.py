@@ -1,0 +1,1 @@
+"""Divergences between members of one family, all of which follow from A."""

@@ -1,0 +1,59 @@
+"""The KL divergence, and what it takes for two members to be of one family."""
+
+import jax
+from jax import Array
+
+from expfam_jax._core.arrays import require
+from expfam_jax._core.errors import nan_unless
+from expfam_jax.families._base.batching import broadcast_batches
+from expfam_jax.families._base.definition import same_arrays, same_definition
+from expfam_jax.families._distribution import Distribution, require_member
+
+
+def kl(p: Distribution, q: Distribution) -> Array:
+    """KL(p ‖ q) for members of one family, whose batches broadcast.
+
+    It is never negative, and keeps its relative accuracy when p and q are close.
+
+    Raises:
+        TypeError: They are not members of the same family.
+        ValueError: Their families differ in an array or in a known parameter, such as a count.
+            Under a transform the result is NaN.
+    """
+    require_one_family(p=p, q=q)
+    broadcast_batches(p=p.batch_shape, q=q.batch_shape)
+    value, same = _kl(p, q)
+    require_same_values(same, p)
+    return value
+
+
+def require_one_family(**pair: Distribution) -> None:
+    """Refuse two members, given by name, unless their families have one definition."""
+    for name, member in pair.items():
+        require_member(name, member)
+    (first, p), (second, q) = pair.items()
+    if type(p) is not type(q) or not same_definition(p._own_family(), q._own_family()):
+        raise TypeError(
+            f"`{first}` and `{second}` must be members of one family, but {first} is from "
+            f"{p.family} and {second} from another, {q.family}."
+        )
+
+
+def require_same_values(
+    same: Array | None, p: Distribution, name: str = "q", other: str = "p"
+) -> None:
+    """Refuse members whose family's arrays or known parameters are not the `same` as p's."""
+    if same is not None:
+        what = " and ".join(f"`{known}`" for known in p._own_family()._known) or "arrays"
+        require(name, same, f"be from a family that holds the same {what} as that of `{other}`")
+
+
+@jax.jit
+def _kl(p: Distribution, q: Distribution) -> tuple[Array, Array | None]:
+    """The divergence, and where the families agree, or None if they cannot differ."""
+    dtype = p._dtype(*jax.tree.leaves(q))
+    p, q = p._cast(dtype), q._cast(dtype)
+    ours, theirs = p._own_family(), q._own_family()
+    same = same_arrays(ours, theirs) & (p._kl_across_known or ours._knows_as(theirs))
+    checked = ours._arrays() and not p._kl_across_known
+    return nan_unless(p._valid() & q._valid() & same, p._kl(q)), same if checked else None

@@ -1,0 +1,1 @@
+"""Maximum likelihood: summaries of data, and the map from mean to natural parameters."""

@@ -1,0 +1,112 @@
+"""The default map from mean to natural parameters: minimise A(η) − ηᵀμ."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from expfam_jax._core.arrays import dot, is_traced
+from expfam_jax._core.errors import ConvergenceError, InfeasibleError, Status
+from expfam_jax.families._base.bregman import curvature
+from expfam_jax.families._base.definition import Definition
+from expfam_jax.optimize._factor import inverse_factor
+from expfam_jax.optimize._implicit import implicit_root
+from expfam_jax.optimize._loop import Stopping, minimize
+
+# A mean counts as on the boundary if its rounding moves the Fisher matrix by more than this share.
+_RESOLVED = 0.4
+
+
+def found(exists: Array) -> Array:
+    """The status of a closed-form solution."""
+    return jnp.where(exists, Status.OK, Status.INFEASIBLE).astype(jnp.int32)
+
+
+def require_solved(
+    family: Definition, dtype: Any, status: Array, claim: str, reason: str, *, rows: bool = False
+) -> None:
+    """Raise for the first failure. `claim` has a slot for its position."""
+    if is_traced(status) or not np.any(host := np.asarray(status)):
+        return
+    index = np.unravel_index(np.argmax(host != Status.OK), host.shape)
+    position = f"[{':, ' * rows}{', '.join(map(str, index))}]" if index else ""
+    claim = claim.format(position)
+    if dtype == np.float32:
+        reason += " If float32's rounding is the cause, subtract any offset or use float64."
+    if host[index] == Status.INFEASIBLE:
+        raise InfeasibleError(f"{claim}. {reason} {family._member._domain_cure}".rstrip())
+    cure = family._member._domain_cure or (
+        "Give the family a `domain`, as A may be finite outside it, or an `init` nearer the answer."
+    )
+    raise ConvergenceError(
+        f"{claim}, as far as the solver could tell ({Status(host[index]).name}). If that is so: "
+        f"{reason} If not: {cure}"
+    )
+
+
+def solve_for_natural(family: Definition, mu: Array, rounding: Array) -> tuple[Array, Array]:
+    """Return η and a status for one vector μ, whose entries are uncertain by `rounding`."""
+    fixed, target, rounding = jax.lax.stop_gradient((family, mu, rounding))
+
+    start = fixed._start(mu.dtype)
+    side = 0 if "domain" in fixed._functions else _sides_of_poles(fixed, start)
+
+    def dual(eta: Array) -> Array:
+        value = fixed._a(eta) - jnp.sum(eta * target)
+        return jnp.where(fixed._in_domain(eta) & jnp.all(side * eta >= 0), value, jnp.inf)
+
+    noise = 32 * rounding  # the gradient of a user's A is itself several roundings off
+    stopping = Stopping(tolerance=0.0, gradient_noise=noise, max_steps=500, checked_elsewhere=True)
+    result = minimize(dual, start, stopping)
+
+    # The loop stops on the whitened gradient, which is small too soon where a mean is tiny.
+    def polish(_: int, eta: Array) -> Array:
+        gradient = jax.grad(dual)(eta)
+        gradient = jnp.where(abs(gradient) > noise, gradient, 0)
+        factor = inverse_factor(jax.hessian(fixed._a)(eta))
+        better = eta - dot(factor, dot(gradient, factor))
+        before, after = (jnp.linalg.norm(dot(jax.grad(dual)(x), factor)) for x in (eta, better))
+        return jnp.where(jnp.isfinite(dual(better)) & (after < before / 2), better, eta)
+
+    eta = jax.lax.fori_loop(0, 4, polish, result.x)
+    residual = jax.grad(dual)(eta)
+    interior = _is_interior(fixed, eta, noise + abs(residual))
+    # Where A cancels within, its gradient is noisier than the loop can know.
+    near = jnp.linalg.norm(dot(residual, result.whitener)) <= jnp.finfo(mu.dtype).eps ** 0.5
+    near &= jnp.isfinite(dual(eta)) & (result.status != Status.INFEASIBLE)
+    status = jnp.where((result.status == Status.OK) | near, found(interior), result.status)
+    return implicit_root(lambda eta: jax.grad(family._a)(eta) - mu, eta), status
+
+
+def _sides_of_poles(family: Definition, start: Array) -> Array:
+    """The sign that each entry of η must keep, or zero.
+
+    A domain is convex, so it lies to one side of a point where A is infinite. Formulas such as
+    log Γ are finite again beyond their pole at zero, where a long step could land.
+    """
+    at_zero = jax.vmap(family._a)(start * (1 - jnp.eye(start.size, dtype=start.dtype)))
+    return jnp.where(jnp.isfinite(at_zero), 0, jnp.sign(start))
+
+
+def _is_interior(family: Definition, eta: Array, doubt: Array) -> Array:
+    """Whether moving each mean by `doubt` leaves the curvature at η about as it is.
+
+    At the boundary the gradient vanishes too, but only because η is on its way to infinity.
+    """
+    start = family._start(eta.dtype)
+    hessians = jax.lax.map(jax.hessian(family._a), jnp.stack([eta, start]))
+    factor = inverse_factor(hessians[0])
+    shifts = dot(doubt[:, None] * factor, factor.T)
+    directions = shifts / jnp.max(abs(shifts), axis=1, keepdims=True)
+    here, at_start = jnp.sum(dot(directions, hessians) * directions, axis=-1)
+    there = jax.vmap(lambda s, v: curvature(family._a, eta + s, v))(shifts, directions)
+
+    # A redundant statistic gives a direction that is flat everywhere, which is no boundary.
+    second_moments = jnp.diagonal(hessians[1]) + jax.grad(family._a)(start) ** 2
+    flat = at_start <= 16 * jnp.finfo(eta.dtype).eps * dot(directions**2, second_moments)
+    flat &= not family._member._never_redundant
+    steady = (here > 0) & (abs(there - here) <= _RESOLVED * here)
+    exact = (doubt == 0) & ((jnp.diagonal(hessians[0]) > 0) | (jnp.diagonal(hessians[1]) == 0))
+    return jnp.all(steady | flat | exact)

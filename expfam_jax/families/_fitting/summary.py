@@ -1,0 +1,248 @@
+"""Maximum likelihood: data become a summary, summaries merge, and a summary gives a member."""
+
+from collections.abc import Callable
+from typing import Any, Generic, Protocol, Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from expfam_jax._core.arrays import is_traced, require
+from expfam_jax._core.errors import Status
+from expfam_jax._core.pytree import Pytree
+from expfam_jax._special.functions.differences import exact_difference
+from expfam_jax.families._base.batching import average, batch_of, spoil_unless
+from expfam_jax.families._base.definition import Definition, same_definition, same_values
+from expfam_jax.families._fitting.inverse import found, require_solved
+from expfam_jax.families._fitting.moments import Block, Mean, Variety
+
+
+class Fitted(Protocol):
+    def _arguments(self) -> dict[str, Array]: ...
+
+
+Member = TypeVar("Member", bound=Fitted)
+EVIDENCE_BLOCKS: dict[type, Callable[..., Any]] = {}
+"""In place of `mean_terms`, for classes whose evidence needs more or can be had for less."""
+
+
+class FitResult(Pytree, Generic[Member]):
+    """A maximum-likelihood member, with how the fit ended and how certain it is.
+
+    Attributes:
+        member: The fitted member; NaN where the fit failed.
+        status: A `Status` for each member. INFEASIBLE means that the likelihood has no maximum.
+        standard_errors: For each fitted argument of the member, by name, an array of its shape.
+            A family of your own has the one entry "natural", which is inf if its Fisher matrix
+            is singular within rounding.
+        count: The total weight, which the standard errors take as the number of observations.
+    """
+
+    member: Member
+    status: Array
+    standard_errors: dict[str, Array]
+    count: Array
+
+    @property
+    def ok(self) -> Array:
+        return self.status == Status.OK
+
+    def __repr__(self) -> str:
+        if not isinstance(self.status, jax.Array) or is_traced(self):
+            return super().__repr__()
+        values, (codes, counts) = (
+            self.member._arguments(),
+            np.unique(self.status, return_counts=True),
+        )
+        tally = zip(counts, map(Status, codes), strict=True)
+        status = ", ".join(f"{f'{n:,} ' * bool(self.status.ndim)}{code.name}" for n, code in tally)
+        lines = [f"{type(self.member).__name__} fitted to {self.count:,g} observations: {status}"]
+        for name, error in self.standard_errors.items():
+            value, error_text = (np.array2string(np.asarray(a)) for a in (values[name], error))
+            lines.append(f"  {name} = {value} ± {error_text}")
+        return "\n".join(lines)
+
+
+class Summary(Pytree, Generic[Member]):
+    """The sufficient statistics of some rows, made by `summarize`. Its size does not grow.
+
+    They are kept as means and spreads about those means, so `a.merge(b)` loses no digits.
+    """
+
+    family: Any
+    """The `Family` that summarised the rows."""
+    _blocks: Any
+    _evidence: Any
+    """Blocks that only a marginal likelihood needs. The first two are those of `mean_terms`."""
+    _count: tuple[Array, Array]
+    """The total weight and its rounding error."""
+    _variety: Variety
+    _usable: Array
+
+    @property
+    def count(self) -> Array:
+        """The total weight: without weights, the number of rows."""
+        return self._count[0]
+
+    def merge(self, other: Self) -> Self:
+        """The summary of both sets of rows, in any order and grouping."""
+        if not isinstance(other, Summary):
+            raise TypeError(f"`other` must be a Summary, but it is {type(other).__name__}.")
+        if not same_definition(self.family, other.family):
+            raise TypeError(
+                f"Cannot merge summaries of {self.family} and another, {other.family}. Summarise "
+                "all chunks by one family, with one `num_classes=` if it takes that."
+            )
+        ours, theirs = self._variety.example.shape, other._variety.example.shape
+        if ours != theirs:
+            raise ValueError(
+                f"`other` must summarise rows of shape {ours}, but its rows have shape {theirs}."
+            )
+        merged, same = _merge(self, other)
+        require("other", same, "be from a family with the same known parameters and arrays")
+        return merged._replace(family=self.family)
+
+    def fit(self) -> Member:
+        """The maximum-likelihood member. It fails as `Family.fit` does."""
+        self._require_weight()
+        return finish(self.family, *_solve(self))
+
+    def fit_with_errors(self) -> FitResult[Member]:
+        """As `Family.fit_with_errors`."""
+        self._require_weight()
+        member, status, errors = _solve_with_errors(self)
+        return FitResult(member._attach(self.family), status, errors, self.count)
+
+    def __repr__(self) -> str:
+        return f"Summary({self.family!r}, count={self.count})"
+
+    def _require_weight(self) -> None:
+        require("weights", self.count != 0, "be positive in at least one summarised row")
+
+
+def require_supported(x: Array, supported: Array) -> None:
+    cure = "Drop such points, or choose another family."
+    if x.dtype == np.float32:
+        cure += " If it is the cast to float32 that rounds them there, turn on jax_enable_x64."
+    shown = x if x.shape[: supported.ndim] == supported.shape else None
+    require("x", supported, "lie in the family's support", shown, cure)
+
+
+def finish(family: Definition, member: Any, status: Array) -> Any:
+    member = member._attach(family)
+    require_solved(
+        family,
+        member._dtype(),
+        status,
+        "The likelihood of `x{}` has no maximum",
+        "The data lie, within rounding, on the boundary of what the family can fit, as when "
+        "all values are equal or all zero, or vectors are collinear or too few. Add data that "
+        "differ.",
+        rows=True,
+    )
+    return member
+
+
+def shares(weights: Array | None, rows: int, dtype: np.dtype) -> tuple[Array, Array, Array]:
+    """Weights that sum to one, the sum that they had, and whether they are allowed."""
+    if weights is None:
+        # As a constant, the compiler would spend half a minute on the argmax of a million.
+        count = jax.lax.optimization_barrier(jnp.asarray(float(rows), dtype))
+        return jnp.full(rows, 1 / count), count, jnp.array(True)
+    largest = jax.lax.stop_gradient(jnp.max(weights))
+    usable = jnp.all(weights >= 0) & (largest < jnp.inf)
+    count = jnp.sum(weights)
+    # Scaled first, so that the sum cannot overflow. Rows without any weight count for nothing in
+    # a merge, but must give finite statistics.
+    weights = jnp.where(largest > 0, weights / jnp.where(largest > 0, largest, 1), 1)
+    return weights / jnp.sum(weights), count, usable
+
+
+def plain_mean(value: Array) -> Mean:
+    """A value with no further digits, as a block."""
+    return Mean(value, jnp.zeros_like(value))
+
+
+def mean_terms(family: Definition, x: Array, weights: Array) -> tuple[Mean, ...]:
+    """The means of φ and of log h. One pass will do, as η·φ − A + log h rounds as much again."""
+    terms = family._over(
+        lambda f, x: (f._phi(x, weights.dtype), f._log_h(x, weights.dtype)),
+        (x, family._event_ndim(x.shape[1:])),
+    )
+    return tuple(plain_mean(average(weights, term)) for term in terms)
+
+
+@jax.jit(static_argnums=(3, 4))
+def summarize(
+    family: Definition, x: Array, weights: Array | None, dtype: np.dtype, evidence: bool = True
+) -> tuple[Summary, Array]:
+    """The summary without its family, whose arrays jit would copy, and which points can occur."""
+    equal = weights is None
+    weights, count, usable = shares(weights, len(x), dtype)
+    ndim = family._event_ndim(x.shape[1:])
+    family = family._spread(batch_of(x[0], ndim), dtype)
+    supported = family._over(lambda f, x: f._in_support(x, dtype), (x, ndim))
+    gather = EVIDENCE_BLOCKS.get(family._member, mean_terms)
+    summary: Summary = Summary._unchecked(
+        family=None,
+        _blocks=family._member._summarize(family, x, weights),
+        _evidence=gather(family, x, weights) if evidence else (),
+        _count=(count, jnp.zeros_like(count)),
+        _variety=Variety.of(weights[:1] if equal else weights, x, ndim),
+        _usable=usable & jnp.all(supported, axis=0),
+    )
+    return summary, supported
+
+
+@jax.jit(static_argnums=3)
+def fit(
+    family: Definition, x: Array, weights: Array | None, dtype: np.dtype
+) -> tuple[Any, Array, Array]:
+    summary, supported = summarize(family, x, weights, dtype, False)
+    return *_solve(summary._replace(family=family)), supported
+
+
+@jax.jit
+def _merge(a: Summary, b: Summary) -> tuple[Summary, Array]:
+    same = jnp.all(same_values(a.family, b.family))
+    a, b = a._replace(family=None), b._replace(family=None)
+    # Starting from the heavier one, a mean moves at most half way, which cannot cancel.
+    heavy = jax.tree.map(lambda u, v: jnp.where(a.count >= b.count, u, v), a, b)
+    light = jax.tree.map(lambda u, v: jnp.where(a.count >= b.count, v, u), a, b)
+    count = exact_difference(heavy.count, -(light.count + (heavy._count[1] + light._count[1])))
+    share = light.count / jnp.where(count[0] > 0, count[0], 1)
+    blocks, evidence = jax.tree.map(
+        lambda u, v: u.merge(v, share),
+        (heavy._blocks, heavy._evidence),
+        (light._blocks, light._evidence),
+        is_leaf=lambda node: isinstance(node, Block),
+    )
+    merged = heavy._replace(
+        _blocks=blocks,
+        _evidence=evidence,
+        _count=count,
+        _variety=heavy._variety.merge(light._variety, share),
+        _usable=a._usable & b._usable & same,
+    )
+    return merged, same
+
+
+@jax.jit
+def _solve(summary: Summary) -> tuple[Any, Array]:
+    varies = summary._variety.varies
+    family = summary.family._spread(varies.shape, summary.count.dtype)
+    member, status = family._member._from_summary(family, summary._blocks, varies)
+    status = jnp.where(status == Status.OK, found(member._valid()), status)
+    status = jnp.where(summary._usable & (summary.count > 0), status, Status.INVALID_INPUT)
+    return member._map(lambda leaf: spoil_unless(status == Status.OK, leaf))._attach(None), status
+
+
+@jax.jit
+def _solve_with_errors(summary: Summary) -> tuple[Any, Array, dict[str, Array]]:
+    member, status = _solve(summary)
+    errors = {
+        name: spoil_unless(status == Status.OK, error / jnp.sqrt(summary.count))
+        for name, error in member._attach(summary.family)._unit_errors().items()
+    }
+    return member, status, errors
