@@ -11,7 +11,7 @@ from sklearn.utils.validation import check_is_fitted
 from expfam_jax._core.errors import warn
 from expfam_jax.estimators._base import KernelEstimator, precision_of, to_numpy
 from expfam_jax.estimators._ridge import KernelRidge
-from expfam_jax.models._pca import fit_pca
+from expfam_jax.models._pca.fit import fit_pca
 
 _SOLVERS = {"auto": "auto", "dense": "dense"} | dict.fromkeys(
     ("lanczos", "arpack", "randomized"), "lanczos"

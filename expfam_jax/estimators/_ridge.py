@@ -9,7 +9,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from expfam_jax._core.errors import warn
 from expfam_jax.estimators._base import KernelEstimator, precision_of, sample_weights, to_numpy
-from expfam_jax.models._ridge import fit_ridge
+from expfam_jax.models._ridge.fit import fit_ridge
 
 
 class KernelRidge(MultiOutputMixin, RegressorMixin, KernelEstimator):

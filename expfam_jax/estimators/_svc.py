@@ -9,10 +9,10 @@ from sklearn.utils.class_weight import compute_class_weight
 from expfam_jax._core.errors import warn
 from expfam_jax.estimators._base import precision_of, sample_weights
 from expfam_jax.estimators._classifier import KernelClassifier
-from expfam_jax.kernels._dot_product import Linear
-from expfam_jax.kernels._gram import prepare
-from expfam_jax.models._labels import require_positive
-from expfam_jax.models._svm import SVMFit, costs, fit_svm, svm_failure
+from expfam_jax.kernels._catalogue.dot_product import Linear
+from expfam_jax.kernels._matrices.gram import prepare
+from expfam_jax.models._shared.labels import require_positive
+from expfam_jax.models._svm.fit import SVMFit, costs, fit_svm, svm_failure
 
 
 class SVC(KernelClassifier):

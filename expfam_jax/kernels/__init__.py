@@ -2,26 +2,35 @@
 
 from expfam_jax._core.public import publish as _publish
 from expfam_jax.kernels._algebra import Constant, from_features
-from expfam_jax.kernels._bhattacharyya import Bhattacharyya
-from expfam_jax.kernels._centring import gram_centred_on_feature_mean, kernel_centred_on_point
-from expfam_jax.kernels._counterexample import Counterexample, find_counterexample
-from expfam_jax.kernels._dot_product import Cosine, Linear, Polynomial, Sigmoid
-from expfam_jax.kernels._features import (
+from expfam_jax.kernels._catalogue.bhattacharyya import Bhattacharyya
+from expfam_jax.kernels._catalogue.dot_product import Cosine, Linear, Polynomial, Sigmoid
+from expfam_jax.kernels._catalogue.featurewise import ChiSquared, Laplacian, Periodic
+from expfam_jax.kernels._catalogue.fisher import Fisher
+from expfam_jax.kernels._catalogue.median import median_lengthscale
+from expfam_jax.kernels._catalogue.stationary import (
+    RBF,
+    Matern12,
+    Matern32,
+    Matern52,
+    RationalQuadratic,
+)
+from expfam_jax.kernels._checks.counterexample import Counterexample, find_counterexample
+from expfam_jax.kernels._checks.psd import PSDReport, check_psd
+from expfam_jax.kernels._features.maps import (
     FeatureMap,
     polynomial_features,
     random_fourier_features,
     sample_features,
 )
-from expfam_jax.kernels._featurewise import ChiSquared, Laplacian, Periodic
-from expfam_jax.kernels._fisher import Fisher
+from expfam_jax.kernels._features.nystrom import nystrom
 from expfam_jax.kernels._function import from_function
-from expfam_jax.kernels._gram import gram
 from expfam_jax.kernels._kernel import Kernel
-from expfam_jax.kernels._matvec import matvec
-from expfam_jax.kernels._median import median_lengthscale
-from expfam_jax.kernels._nystrom import nystrom
-from expfam_jax.kernels._psd import PSDReport, check_psd
-from expfam_jax.kernels._stationary import RBF, Matern12, Matern32, Matern52, RationalQuadratic
+from expfam_jax.kernels._matrices.centring import (
+    gram_centred_on_feature_mean,
+    kernel_centred_on_point,
+)
+from expfam_jax.kernels._matrices.gram import gram
+from expfam_jax.kernels._matrices.matvec import matvec
 
 __all__ = [
     "RBF",

@@ -12,7 +12,7 @@ from expfam_jax._core.arrays import as_float, as_numbers, is_traced, require
 from expfam_jax._core.counts import as_count
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._core.pytree import static
-from expfam_jax.kernels._dot_product import Linear
+from expfam_jax.kernels._catalogue.dot_product import Linear
 from expfam_jax.kernels._function import Holder, as_kernel, name_of
 from expfam_jax.kernels._kernel import Domain, Kernel
 

@@ -7,7 +7,7 @@ from jax import Array
 
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.kernels._algebra import Binary, Constant, Power
-from expfam_jax.kernels._bhattacharyya import Bhattacharyya
+from expfam_jax.kernels._catalogue.bhattacharyya import Bhattacharyya
 from expfam_jax.kernels._kernel import Kernel
 
 

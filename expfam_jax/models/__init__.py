@@ -5,11 +5,11 @@ from expfam_jax.models._glm.fit import DesignWarning, glm
 from expfam_jax.models._glm.result import GLMFit
 from expfam_jax.models._kernel_family.fit import KernelFamilyFit, kernel_family
 from expfam_jax.models._mixture.fit import MixtureFit, mixture
-from expfam_jax.models._pca import PCAFit, kernel_pca
-from expfam_jax.models._perceptron import PerceptronFit, perceptron
-from expfam_jax.models._permutation import PermutationTest, hsic, mmd
-from expfam_jax.models._ridge import RidgeFit, kernel_ridge
-from expfam_jax.models._svm import SVMFit, svm
+from expfam_jax.models._pca.fit import PCAFit, kernel_pca
+from expfam_jax.models._perceptron.fit import PerceptronFit, perceptron
+from expfam_jax.models._permutation.statistics import PermutationTest, hsic, mmd
+from expfam_jax.models._ridge.fit import RidgeFit, kernel_ridge
+from expfam_jax.models._svm.fit import SVMFit, svm
 
 __all__: list[str] = [
     "DesignWarning",

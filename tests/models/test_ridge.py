@@ -6,7 +6,7 @@ from sklearn.kernel_ridge import KernelRidge
 
 from expfam_jax import ConvergenceError, kernels, models
 from expfam_jax._core.errors import Status
-from expfam_jax.models import _ridge
+from expfam_jax.models._ridge import fit as _ridge
 
 RNG = np.random.default_rng(0)
 X, NEW = RNG.standard_normal((200, 3)), RNG.standard_normal((30, 3))

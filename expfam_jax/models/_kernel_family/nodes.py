@@ -16,9 +16,9 @@ from expfam_jax._core.pytree import Pytree
 from expfam_jax.families import Distribution
 from expfam_jax.families._base.batching import trailing
 from expfam_jax.families._custom.table import sum_over_rows
-from expfam_jax.kernels._gram import _gram
+from expfam_jax.kernels._features.nystrom import Nystrom
 from expfam_jax.kernels._kernel import checked_diagonal
-from expfam_jax.kernels._nystrom import Nystrom
+from expfam_jax.kernels._matrices.gram import _gram
 
 SETS = 3
 """One set of nodes to fit on, and two to check on."""

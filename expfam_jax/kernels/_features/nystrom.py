@@ -16,9 +16,9 @@ from expfam_jax._core.counts import as_count
 from expfam_jax._core.devices import mesh_of
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._core.memory import require_room
-from expfam_jax.kernels._features import FeatureMap
-from expfam_jax.kernels._gram import _gram, prepare
+from expfam_jax.kernels._features.maps import FeatureMap
 from expfam_jax.kernels._kernel import Kernel, checked_diagonal
+from expfam_jax.kernels._matrices.gram import _gram, prepare
 
 # A round draws this many proposals, and accepts at most a block of them.
 _PROPOSALS, _BLOCK = 128, 64

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax.kernels._kernel import Kernel
-from expfam_jax.kernels._matvec import _matvec
+from expfam_jax.kernels._matrices.matvec import _matvec
 
 # A solution that leaves this share of y as its true residual is mostly rounding.
 _LOST = 1e-2

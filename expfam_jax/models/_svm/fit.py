@@ -14,12 +14,12 @@ from expfam_jax._core.errors import Status, warn
 from expfam_jax._core.memory import require_room
 from expfam_jax._core.progress import Progress
 from expfam_jax._core.pytree import Pytree
-from expfam_jax.kernels._gram import prepare
 from expfam_jax.kernels._kernel import Kernel
-from expfam_jax.models._gram_rows import padded_expansion
-from expfam_jax.models._labels import encode, require_concrete, require_positive
-from expfam_jax.models._smo import Dual, solve_dual
-from expfam_jax.models._svm_pairs import pair_problems
+from expfam_jax.kernels._matrices.gram import prepare
+from expfam_jax.models._shared.gram_rows import padded_expansion
+from expfam_jax.models._shared.labels import encode, require_concrete, require_positive
+from expfam_jax.models._svm.pairs import pair_problems
+from expfam_jax.models._svm.smo import Dual, solve_dual
 
 
 class SVMFit(Pytree):

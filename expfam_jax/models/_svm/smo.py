@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from expfam_jax._core.errors import Status
-from expfam_jax.models._gram_rows import Stored, Streamed, aligned_square, zero_padded
+from expfam_jax.models._shared.gram_rows import Stored, Streamed, aligned_square, zero_padded
 
 WORKING_SET = 512
 # A problem of up to this size is its own working set.

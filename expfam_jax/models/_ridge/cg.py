@@ -11,9 +11,9 @@ from jax import Array, lax
 from expfam_jax._core.arrays import dot
 from expfam_jax._core.errors import Status
 from expfam_jax._core.progress import Progress
+from expfam_jax.kernels._features.nystrom import pivoted_cholesky
 from expfam_jax.kernels._kernel import checked_diagonal
-from expfam_jax.kernels._nystrom import pivoted_cholesky
-from expfam_jax.models._ridge_system import System, apply, is_lost, singular
+from expfam_jax.models._ridge.system import System, apply, is_lost, singular
 
 
 class _Preconditioner(NamedTuple):

@@ -14,11 +14,11 @@ from expfam_jax._core.arrays import as_float, as_numbers, dot, require_finite
 from expfam_jax._core.devices import is_hopper, mesh_of
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._core.meshes import on_any_mesh
+from expfam_jax.kernels._catalogue.stationary import RBF
 from expfam_jax.kernels._fused import fused_matvec
-from expfam_jax.kernels._gram import prepare, tile_shape
 from expfam_jax.kernels._kernel import Kernel
+from expfam_jax.kernels._matrices.gram import prepare, tile_shape
 from expfam_jax.kernels._points import finite_rows
-from expfam_jax.kernels._stationary import RBF
 
 _FUSED_PAIRS, _FUSED_FEATURES = 2**26, 4
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax.kernels._kernel import Kernel
-from expfam_jax.models._gram_rows import (
+from expfam_jax.models._shared.gram_rows import (
     Stored,
     Streamed,
     aligned_square,
@@ -16,7 +16,7 @@ from expfam_jax.models._gram_rows import (
     padded_size,
     whole_gram,
 )
-from expfam_jax.models._smo import WHOLE, WORKING_SET
+from expfam_jax.models._svm.smo import WHOLE, WORKING_SET
 
 
 def pair_problems(

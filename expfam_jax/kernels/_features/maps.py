@@ -17,12 +17,18 @@ from expfam_jax._core.errors import nan_unless
 from expfam_jax._core.memory import require_room
 from expfam_jax._core.pytree import Pytree
 from expfam_jax.kernels._algebra import Constant, Product
-from expfam_jax.kernels._dot_product import Polynomial
-from expfam_jax.kernels._featurewise import Laplacian
-from expfam_jax.kernels._gram import _gram, gram, prepare
+from expfam_jax.kernels._catalogue.dot_product import Polynomial
+from expfam_jax.kernels._catalogue.featurewise import Laplacian
+from expfam_jax.kernels._catalogue.stationary import (
+    RBF,
+    Matern12,
+    Matern32,
+    Matern52,
+    RationalQuadratic,
+)
 from expfam_jax.kernels._kernel import Kernel
+from expfam_jax.kernels._matrices.gram import _gram, gram, prepare
 from expfam_jax.kernels._points import as_point_sets
-from expfam_jax.kernels._stationary import RBF, Matern12, Matern32, Matern52, RationalQuadratic
 
 _SMOOTHNESS: dict[type, float] = {Matern12: 0.5, Matern32: 1.5, Matern52: 2.5}
 _TOO_LARGE = "Map fewer rows at a time, or use the kernel itself with `matvec`."

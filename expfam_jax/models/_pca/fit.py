@@ -17,11 +17,11 @@ from expfam_jax._core.memory import require_room
 from expfam_jax._core.meshes import on_any_mesh
 from expfam_jax._core.progress import Progress
 from expfam_jax._core.pytree import Pytree, static
-from expfam_jax.kernels._gram import _gram, prepare
 from expfam_jax.kernels._kernel import Kernel
-from expfam_jax.kernels._matvec import _matvec
-from expfam_jax.models._dense import NOT_FINITE, expansion, host_gram, is_staged
-from expfam_jax.models._lanczos import basis_size, largest_eigenpairs
+from expfam_jax.kernels._matrices.gram import _gram, prepare
+from expfam_jax.kernels._matrices.matvec import _matvec
+from expfam_jax.models._pca.lanczos import basis_size, largest_eigenpairs
+from expfam_jax.models._shared.expansion import NOT_FINITE, expansion, host_gram, is_staged
 
 # "auto" is dense up to this many points, or if Lanczos would hold over a third as many vectors.
 _DENSE_POINTS = 1000

@@ -18,12 +18,12 @@ from expfam_jax._core.memory import device_memory, require_room
 from expfam_jax._core.meshes import on_any_mesh
 from expfam_jax._core.progress import Progress
 from expfam_jax._core.pytree import Pytree, static
-from expfam_jax.kernels._gram import prepare
 from expfam_jax.kernels._kernel import Kernel
-from expfam_jax.models._dense import expansion, is_staged
-from expfam_jax.models._ridge_cg import by_cg, solve_traced, unconverged
-from expfam_jax.models._ridge_cholesky import by_cholesky, by_traced_cholesky
-from expfam_jax.models._ridge_system import System, apply, is_lost, singular
+from expfam_jax.kernels._matrices.gram import prepare
+from expfam_jax.models._ridge.cg import by_cg, solve_traced, unconverged
+from expfam_jax.models._ridge.cholesky import by_cholesky, by_traced_cholesky
+from expfam_jax.models._ridge.system import System, apply, is_lost, singular
+from expfam_jax.models._shared.expansion import expansion, is_staged
 
 # "auto" factorises up to this many points.
 _DIRECT_POINTS = 4000

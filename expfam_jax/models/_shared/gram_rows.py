@@ -6,9 +6,9 @@ import jax
 import numpy as np
 
 from expfam_jax._core.arrays import is_traced
-from expfam_jax.kernels._gram import _gram, prepare
 from expfam_jax.kernels._kernel import Kernel
-from expfam_jax.kernels._matvec import _matvec
+from expfam_jax.kernels._matrices.gram import _gram, prepare
+from expfam_jax.kernels._matrices.matvec import _matvec
 from expfam_jax.kernels._members import reads_members
 
 # Every smaller set of points is padded to this, and shares one compiled tile.

@@ -11,11 +11,11 @@ from jax import Array
 from expfam_jax._core.arrays import as_float, as_numbers, require_finite
 from expfam_jax._core.memory import require_room
 from expfam_jax.kernels._algebra import Unary
-from expfam_jax.kernels._dot_product import Linear
+from expfam_jax.kernels._catalogue.dot_product import Linear
 from expfam_jax.kernels._function import as_kernel
-from expfam_jax.kernels._gram import _gram, prepare
 from expfam_jax.kernels._kernel import Kernel
-from expfam_jax.kernels._matvec import _matvec
+from expfam_jax.kernels._matrices.gram import _gram, prepare
+from expfam_jax.kernels._matrices.matvec import _matvec
 from expfam_jax.kernels._points import as_point_sets
 
 

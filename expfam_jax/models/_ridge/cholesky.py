@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax.kernels._gram import _gram
 from expfam_jax.kernels._kernel import Kernel
-from expfam_jax.models._dense import host_gram
-from expfam_jax.models._ridge_system import System, is_lost, singular
+from expfam_jax.kernels._matrices.gram import _gram
+from expfam_jax.models._ridge.system import System, is_lost, singular
+from expfam_jax.models._shared.expansion import host_gram
 
 
 def by_cholesky(system: System, b: np.ndarray) -> tuple[np.ndarray, str]:

@@ -11,9 +11,9 @@ from jax import Array
 from expfam_jax._core.errors import Status, warn
 from expfam_jax._core.progress import Progress
 from expfam_jax._core.pytree import Pytree
-from expfam_jax.kernels._gram import prepare
 from expfam_jax.kernels._kernel import Kernel
-from expfam_jax.models._gram_rows import (
+from expfam_jax.kernels._matrices.gram import prepare
+from expfam_jax.models._shared.gram_rows import (
     Stored,
     Streamed,
     fits,
@@ -21,7 +21,7 @@ from expfam_jax.models._gram_rows import (
     padded_size,
     whole_gram,
 )
-from expfam_jax.models._labels import encode, require_concrete, require_positive
+from expfam_jax.models._shared.labels import encode, require_concrete, require_positive
 
 # The points between two updates of every score.
 _BLOCK = 256

@@ -18,7 +18,7 @@ from expfam_jax.families._catalogue.multivariate_normal import MultivariateNorma
 from expfam_jax.families._catalogue.normal import Normal
 from expfam_jax.families._distribution import Distribution, require_member
 from expfam_jax.kernels._algebra import Unary
-from expfam_jax.kernels._dot_product import Linear
+from expfam_jax.kernels._catalogue.dot_product import Linear
 
 # For these, x − loc gives the same kernel, without the cancellation in x² − E[x²].
 _NORMALS = Normal, MultivariateNormal, _Independent

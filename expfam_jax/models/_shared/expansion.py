@@ -10,11 +10,11 @@ from jax import Array
 from expfam_jax._core.arrays import as_float, as_numbers, is_traced, require
 from expfam_jax._core.devices import is_on_host
 from expfam_jax._core.meshes import on_any_mesh
-from expfam_jax.kernels._gram import _gram, prepare
 from expfam_jax.kernels._kernel import Kernel
-from expfam_jax.kernels._matvec import _matvec
+from expfam_jax.kernels._matrices.gram import _gram, prepare
+from expfam_jax.kernels._matrices.matvec import _matvec
 from expfam_jax.kernels._members import reads_members
-from expfam_jax.models._gram_rows import TILE, repeated
+from expfam_jax.models._shared.gram_rows import TILE, repeated
 
 NOT_FINITE = "The kernel overflows or is undefined there. Rescale the points, or change the kernel."
 

@@ -1,0 +1,1 @@
+"""Whether a matrix or a function is positive semidefinite."""

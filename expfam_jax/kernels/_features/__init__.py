@@ -1,0 +1,1 @@
+"""Explicit feature maps, exact and approximate."""

@@ -1,0 +1,1 @@
+"""Kernel tests by permutation."""

@@ -1,0 +1,1 @@
+"""What the kernel models share: Gram matrices on the host, prediction and labels."""
