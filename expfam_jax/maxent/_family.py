@@ -1,6 +1,6 @@
 """The exponential family over the rows in which a maximum-entropy solution lies."""
 
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -25,12 +25,12 @@ def family(features: Any, *, prior: Any = None) -> Family:
     features, prior = read_rows(features, prior, float_dtype(features, prior))
     if features.shape[1] == 0:
         raise ValueError("`features` must have at least one column to make a family.")
-    rows = _family(features, jnp.log(shares_of(prior, features)))
-    return rows._replace(_member=_RowMember)
+    return _family(features, jnp.log(shares_of(prior, features)))
 
 
 def _family(features: Array, log_prior: Array) -> Family:
-    return Family(
+    rows = Family._of(
+        _RowMember,
         log_partition=Partial(sum_over_rows, features, log_prior),
         statistic=Partial(_entry, features),
         init=[0.0] * features.shape[1],
@@ -39,13 +39,14 @@ def _family(features: Array, log_prior: Array) -> Family:
         sampler=Partial(_draw, features, log_prior),
         expected_log_base=Partial(_expected_log_prior, features, log_prior),
     )
+    return rows._replace(_indexed=True, _data=(features, log_prior))
 
 
 class _RowMember(NaturalMember):
     """Works on centred features: an offset changes no probability, but cancels in ηᵀφ − A."""
 
     def _centred(self) -> NaturalMember:
-        features, log_prior = cast(Partial, self._family._functions["log_partition"]).args
+        features, log_prior = self._family._data
         centred = _family(features - features[jnp.argmax(log_prior)], log_prior)
         return NaturalMember._from_natural(centred, self._eta)
 

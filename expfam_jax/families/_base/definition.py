@@ -48,6 +48,8 @@ class Definition(Pytree):
     """The subclass of `Distribution` that its members have."""
     _recipe: Shape | None = static()
     """What the member's `_shared_family` was given, by which a family of lambdas is pickled."""
+    _data: Any = None
+    """What its members compute with beside the functions, such as a table of points."""
 
     def _store(self, member: type, init: Any, event_shape: Shape | None, **given: Any) -> None:
         functions = {name: as_function(name, fn) for name, fn in given.items() if fn is not None}

@@ -6,7 +6,7 @@ quickly, also towards an infinite end or one where the density is infinite.
 
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -77,7 +77,7 @@ def on_interval(
     support = Partial(_is_between, jnp.asarray(edges))
     start = starts[good.index(True)]
     family = table_family(table, statistic, log_base, start, support=support, domain=resolved)
-    return family._replace(_member=_IntervalMember)
+    return family._replace(_member=_IntervalMember, _data=(table, jnp.asarray(edges)))
 
 
 class _IntervalMember(TableMember):
@@ -85,7 +85,7 @@ class _IntervalMember(TableMember):
 
     @property
     def _edges(self) -> Array:
-        return cast(Partial, self._family._functions["support"]).args[0]
+        return self._family._data[1]
 
     def _expect(self, weights: Array, values: Array, power: int) -> Array:
         """NaN where the tails are too heavy for this moment."""

@@ -165,7 +165,7 @@ def _join(parts: Parts) -> Family:
         event_shape=(sum(math.prod(_event(part)) for part in parts),),
         **{fn.__name__[1:]: Partial(fn, bare) for fn in functions},
     )
-    return family._replace(_known=_numbered([part._known for part in parts]))
+    return family._replace(_data=bare, _known=_numbered([part._known for part in parts]))
 
 
 def _numbered(groups: list[dict[str, Array]]) -> dict[str, Array]:
@@ -173,7 +173,7 @@ def _numbered(groups: list[dict[str, Array]]) -> dict[str, Array]:
 
 
 def parts_of(family: Definition) -> Parts:
-    return _informed(cast(Partial, family._functions["statistic"]).args[0], family._known)
+    return _informed(family._data, family._known)
 
 
 def _informed(parts: Parts, known: dict[str, Array]) -> Parts:

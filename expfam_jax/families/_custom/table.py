@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, cast
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -59,7 +59,7 @@ def on_points(
     family = table_family(
         table, statistic, log_base, np.zeros(features.shape[1]), support=Partial(_is_listed, points)
     )
-    return family._replace(_member=TableMember)
+    return family._replace(_member=TableMember, _data=(table,))
 
 
 def tabulate(statistic: Any, log_base: Any, points: Array) -> tuple[Array, Array]:
@@ -109,7 +109,7 @@ class TableMember(NaturalMember):
 
     @property
     def _table(self) -> Table:
-        return cast(Partial, self._family._functions["log_partition"]).args[0]
+        return self._family._data[0]
 
     def _safe_point(self, x: Array) -> Array:
         return self._table.points[jnp.argmax(self._table.log_mass)]
