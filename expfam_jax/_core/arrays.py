@@ -68,7 +68,12 @@ def float_dtype(*values: Any) -> np.dtype:
 
 
 def as_float(
-    name: str, value: Any, dtype: Any = None, *, advice: str | None = X64_ADVICE
+    name: str,
+    value: Any,
+    dtype: Any = None,
+    *,
+    advice: str | None = X64_ADVICE,
+    first_row: int | None = None,
 ) -> jax.Array:
     """Convert to a JAX array of `dtype`, by default `float_dtype(value)`.
 
@@ -83,7 +88,7 @@ def as_float(
         cast = array.astype(dtype)  # a copy: JAX may alias it, and the caller may write to theirs
     if dtype == np.float32 and array.dtype.itemsize >= 4 and array.dtype != dtype:
         fits = np.isfinite(cast) | ~np.isfinite(array)
-        require(name, fits, "fit in float32", array, advice or X64_ADVICE)
+        require(name, fits, "fit in float32", array, advice or X64_ADVICE, first_row)
         if advice is not None and (lost := _lost_spread(name, array, cast)):
             warn(f"{lost} {advice}", PrecisionWarning)
     with jax.ensure_compile_time_eval():  # a constant stays concrete, and so checkable, under jit
@@ -98,10 +103,13 @@ def readable(value: Any) -> Any:
     return np.asarray(value) if value.is_fully_addressable and is_staging() else value
 
 
-def require(name: str, good: Any, must: str, value: Any = None, cure: str = "") -> None:
+def require(
+    name: str, good: Any, must: str, value: Any = None, cure: str = "", first_row: int | None = None
+) -> None:
     """Raise ValueError at the first False in `good`; do nothing if it is traced.
 
-    The message reads "`name` must <must>, but name[i, j] is <value>. <cure>".
+    The message reads "`name` must <must>, but name[i, j] is <value>. <cure>". Give
+    `first_row` if `good` covers only a block of the rows of `name`.
     """
     if is_traced(good):
         return
@@ -111,22 +119,24 @@ def require(name: str, good: Any, must: str, value: Any = None, cure: str = "") 
     if isinstance(good, jax.Array) and good.is_fully_addressable:
         good = np.asarray(good)
     index = tuple(int(i) for i in np.unravel_index(int(good.argmin()), good.shape))
-    where = f"{name}[{', '.join(map(str, index))}]" if index else "it"
+    place = (index[0] + first_row, *index[1:]) if first_row else index
+    where = f"{name}[{', '.join(map(str, place))}]" if index else "it"
     if len(index) == 2:
-        where += f" (row {index[0]}, column {index[1]})"
+        where += f" (row {place[0]}, column {place[1]})"
     found = "is not" if value is None or is_traced(value) else f"is {readable(value)[index]}"
     count = int((~good.astype(bool)).sum())
-    more = f" ({count:,} entries are at fault)" if count > 1 else ""
+    least = "" if first_row is None else "at least "
+    more = f" ({least}{count:,} entries are at fault)" if count > 1 else ""
     raise ValueError(f"`{name}` must {must}, but {where} {found}{more}. {cure}".rstrip())
 
 
-def require_finite(name: str, value: Any) -> None:
+def require_finite(name: str, value: Any, first_row: int | None = None) -> None:
     """Refuse NaN and infinities, unless `value` is traced."""
     if not is_traced(value):
         data = readable(value)
         if isinstance(data, np.ndarray) or not _all_finite(data):
             finite = np.isfinite(data) if isinstance(data, np.ndarray) else jnp.isfinite(data)
-            require(name, finite, "be finite", data, "Drop or fill such entries first.")
+            require(name, finite, "be finite", data, "Drop or fill such entries first.", first_row)
 
 
 @jax.jit

@@ -122,7 +122,9 @@ class Definition(Pytree):
         broadcast_batches(**{name: shape[:-1]}, **{n: v.shape for n, v in self._known.items()})
         return array
 
-    def _as_points(self, x: Any, dtype: np.dtype, *, rows: bool = False) -> Array:
+    def _as_points(
+        self, x: Any, dtype: np.dtype, *, rows: bool = False, first_row: int | None = None
+    ) -> Array:
         array = as_numbers("x", x)
         if array.size == 0 or (rows and array.ndim == 0):
             along = " along its first axis" if rows else ""
@@ -131,16 +133,19 @@ class Definition(Pytree):
             )
         if not is_traced(array):
             host = readable(array)
-            require("x", host == host, "not be NaN", host, "Drop or fill such entries first.")
+            require(
+                "x", host == host, "not be NaN", host, "Drop or fill such entries first.", first_row
+            )
         if self._indexed and jnp.issubdtype(array.dtype, jnp.integer):
             if isinstance(array, np.ndarray):  # JAX would wrap a large one round to a valid index
-                require("x", abs(array.astype(float)) < 2**31, "be an index below 2³¹", array)
+                small = abs(array.astype(float)) < 2**31
+                require("x", small, "be an index below 2³¹", array, first_row=first_row)
             return jnp.array(array)
-        return as_float("x", array, dtype)
+        return as_float("x", array, dtype, first_row=first_row)
 
-    def _as_rows(self, x: Any, dtype: np.dtype) -> Array:
-        x = self._as_points(x, dtype, rows=True)
-        require_finite("x", x)
+    def _as_rows(self, x: Any, dtype: np.dtype, first_row: int | None = None) -> Array:
+        x = self._as_points(x, dtype, rows=True, first_row=first_row)
+        require_finite("x", x, first_row)
         batch = batch_of(x, self._event_ndim(x.shape[1:]))[1:]
         for name, value in self._known.items():
             if not broadcasts_to(value.shape, batch):

@@ -1,6 +1,5 @@
 """Summarising host data that are large or mapped from a file, a block of rows at a time."""
 
-import re
 from typing import Any
 
 import numpy as np
@@ -47,21 +46,12 @@ def summarize(
         for start in range(0, len(x), size):
             rows = slice(first := min(start, len(x) - size), first + size)
             own = (np.arange(size) >= start - first) * (1.0 if weights is None else weights[rows])
-            try:
-                block = family._as_rows(x[rows], dtype)
-                scaled = as_float("weights", own / unit, dtype, advice=None)
-                part, supported = summary.summarize(family, block, scaled, dtype, evidence)
-                summary.require_supported(block, supported)
-            except ValueError as error:
-                raise ValueError(_counted_from(first, str(error))) from None
+            block = family._as_rows(x[rows], dtype, first)
+            scaled = as_float("weights", own / unit, dtype, advice=None, first_row=first)
+            part, supported = summary.summarize(family, block, scaled, dtype, evidence)
+            summary.require_supported(block, supported, first)
             part = part._replace(family=family)
             total = part if total is None else total.merge(part)
             line.update(f"{rows.stop:,} of {len(x):,} rows")
     assert total is not None
     return total
-
-
-def _counted_from(first: int, message: str) -> str:
-    """A block's error, with the row that it has in the whole array."""
-    message = re.sub(r"(x\[|\(row )(\d+)", lambda m: f"{m[1]}{int(m[2]) + first}", message)
-    return re.sub(r"\((?=[\d,]+ entries)", "(at least ", message)

@@ -121,12 +121,12 @@ class Summary(Pytree, Generic[Member]):
         require("weights", self.count != 0, "be positive in at least one summarised row")
 
 
-def require_supported(x: Array, supported: Array) -> None:
+def require_supported(x: Array, supported: Array, first_row: int | None = None) -> None:
     cure = "Drop such points, or choose another family."
     if x.dtype == np.float32:
         cure += " If it is the cast to float32 that rounds them there, turn on jax_enable_x64."
     shown = x if x.shape[: supported.ndim] == supported.shape else None
-    require("x", supported, "lie in the family's support", shown, cure)
+    require("x", supported, "lie in the family's support", shown, cure, first_row)
 
 
 def finish(family: Definition, member: Any, status: Array) -> Any:

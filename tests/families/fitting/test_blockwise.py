@@ -43,8 +43,9 @@ def test_calibrate_reads_a_memory_map_in_blocks(mapped):
     assert_allclose(result.weights @ (mapped - 1e6), 0.1, atol=1e-7)
 
 
-def test_a_bad_row_in_a_later_block_is_located():
-    x = np.ones(9_000_000, np.float32)
-    x[2**20 + 5] = -1
-    with pytest.raises(ValueError, match=r"x\[1048581\] is -1"):
+@pytest.mark.parametrize("bad", [-1.0, np.nan, np.inf, 1e300])
+def test_a_bad_row_in_a_later_block_is_located(bad):
+    x = np.ones(9_000_000)
+    x[2**20 + 5 :] = bad
+    with pytest.raises(ValueError, match=r"x\[1048581\] is \S+ \(at least 1,048,571 entries"):
         families.Exponential.fit(x)
