@@ -37,7 +37,8 @@ from expfam_jax.families._catalogue.weibull import Weibull
 from expfam_jax.families._catalogue.wishart import Wishart
 from expfam_jax.families._check.moments import check_moments
 from expfam_jax.families._check.report import MomentReport
-from expfam_jax.families._conjugacy import Conjugate, ConjugatePrior
+from expfam_jax.families._conjugacy.exact import Conjugate
+from expfam_jax.families._conjugacy.general import ConjugatePrior
 from expfam_jax.families._custom.interval import on_interval
 from expfam_jax.families._custom.product import Product
 from expfam_jax.families._custom.table import on_points

@@ -15,7 +15,7 @@ from expfam_jax._core.counts import Shape, as_count, as_shape
 from expfam_jax._core.pytree import Pytree, brief
 from expfam_jax._special.functions.elementary import across
 from expfam_jax.families._base import evaluation
-from expfam_jax.families._base.batching import as_index, batch_of, spoil_unless
+from expfam_jax.families._base.batching import as_index, average, batch_of, spoil_unless
 from expfam_jax.families._base.bregman import bregman, mix
 from expfam_jax.families._base.definition import Definition
 from expfam_jax.families._base.evaluation import Estimate, evaluate
@@ -24,6 +24,7 @@ from expfam_jax.families._base.parameters import Constraint, as_parameters, requ
 from expfam_jax.families._base.streaming import plan_blocks
 from expfam_jax.families._fitting.moments import Mean
 from expfam_jax.families._fitting.summary import FitResult, Summary
+from expfam_jax.families._fitting.tally import Tally
 from expfam_jax.optimize._factor import inverse_factor
 
 
@@ -268,6 +269,25 @@ class Distribution(Pytree):
         ndim = family._event_ndim(x.shape[1:])
         phi = family._over(lambda f, x: f._phi(x, weights.dtype), (x, ndim))
         return Mean.of(weights, phi), Mean.of(weights, abs(phi))
+
+    @classmethod
+    def _tally(cls, family: Definition, x: Array, weights: Array) -> Tally | None:
+        """The rows as counts, for a class whose conjugate prior is on chances or a rate."""
+        return None
+
+    @classmethod
+    def _evidence_blocks(cls, family: Definition, x: Array, weights: Array) -> Any:
+        """The means of φ and log h, and any tally. One pass will do: η·φ − A rounds as much."""
+        terms = family._over(
+            lambda f, x: (f._phi(x, weights.dtype), f._log_h(x, weights.dtype)),
+            (x, family._event_ndim(x.shape[1:])),
+        )
+        phi, log_h = (Mean.plain(average(weights, term)) for term in terms)
+        if (tally := cls._tally(family, x, weights)) is None:
+            return phi, log_h
+        if family._known:  # h counts the orders of the trials, which the tally has already paid for
+            log_h = Mean.plain(tally.best - Tally.of_sequence(tally.counts).best)
+        return phi, log_h, tally
 
     @classmethod
     def _from_summary(cls, family: Definition, blocks: Any, varies: Array) -> tuple[Self, Array]:

@@ -20,6 +20,7 @@ from expfam_jax.families._catalogue.odds import Odds
 from expfam_jax.families._family import Family
 from expfam_jax.families._fitting.inverse import found
 from expfam_jax.families._fitting.moments import Mean
+from expfam_jax.families._fitting.tally import Tally
 
 
 class Bernoulli(Odds):
@@ -86,3 +87,7 @@ class Bernoulli(Odds):
     def _from_summary(cls, family: Definition, blocks: Any, varies: Array) -> tuple[Self, Array]:
         ones, zeros = (block.value for block in blocks)
         return cls._from_logits(log_ratio(ones, zeros)), found(varies)
+
+    @classmethod
+    def _tally(cls, family: Definition, x: Array, weights: Array) -> Tally:
+        return Tally.of_sequence(*(Mean.of(weights, v[..., None]) for v in (x, 1 - x)))

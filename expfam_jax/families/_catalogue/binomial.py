@@ -12,6 +12,7 @@ from expfam_jax._special.functions.binomial import (
     binomial_entropy,
     binomial_log_mass_of_logits,
     binomial_log_mass_of_probs,
+    excess_log,
     log_multinomial_coefficient,
 )
 from expfam_jax._special.functions.elementary import log_ratio
@@ -21,6 +22,7 @@ from expfam_jax.families._catalogue.odds import COUNT, Odds
 from expfam_jax.families._family import Family
 from expfam_jax.families._fitting.inverse import found
 from expfam_jax.families._fitting.moments import Mean
+from expfam_jax.families._fitting.tally import Tally
 
 
 class Binomial(Odds):
@@ -93,3 +95,9 @@ class Binomial(Odds):
         successes, failures = (block.value for block in blocks)
         member = cls._from_logits(log_ratio(successes, failures), **family._known)
         return member, found((successes > 0) & (failures > 0))
+
+    @classmethod
+    def _tally(cls, family: Definition, x: Array, weights: Array) -> Tally:
+        x, n = jnp.broadcast_arrays(x, family._known["total_count"])
+        peak = jnp.where((x == 0) | (x == n), 0, excess_log(n) - excess_log(x) - excess_log(n - x))
+        return Tally.of(weights, [x[..., None], (n - x)[..., None]], n, peak)

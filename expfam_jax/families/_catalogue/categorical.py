@@ -23,6 +23,7 @@ from expfam_jax.families._catalogue.classes import ClassOdds, with_last
 from expfam_jax.families._catalogue.odds import COUNT
 from expfam_jax.families._family import Family
 from expfam_jax.families._fitting.moments import Mean
+from expfam_jax.families._fitting.tally import Tally
 
 
 class Categorical(ClassOdds):
@@ -102,6 +103,10 @@ class Categorical(ClassOdds):
         # Not a scatter, whose running sum drifts in float32.
         indicators = x[..., None] == jnp.arange(family._size + 1)
         return (Mean.of(weights, indicators.astype(weights.dtype)),)
+
+    @classmethod
+    def _tally(cls, family: Definition, x: Array, weights: Array) -> Tally:
+        return Tally.of_sequence(*cls._summarize(family, x, weights))
 
     def _unit_errors(self) -> dict[str, Array]:
         return {"logits": self._trial_errors()}

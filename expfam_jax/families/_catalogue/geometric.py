@@ -22,6 +22,7 @@ from expfam_jax.families._catalogue.odds import COUNT, Odds, finite_logits
 from expfam_jax.families._family import Family
 from expfam_jax.families._fitting.inverse import found
 from expfam_jax.families._fitting.moments import Mean
+from expfam_jax.families._fitting.tally import Tally
 
 _PROBS = Constraint("lie in (0, 1]", lambda v: POSITIVE.holds(v) & (v <= 1))
 
@@ -109,6 +110,11 @@ class Geometric(Odds):
     def _from_summary(cls, family: Definition, blocks: Any, varies: Array) -> tuple[Self, Array]:
         mean = blocks[0].value
         return cls._from_logits(-log(mean)), found(mean > 0)
+
+    @classmethod
+    def _tally(cls, family: Definition, x: Array, weights: Array) -> Tally:
+        failures = Mean.of(weights, x[..., None])
+        return Tally.of_sequence(Mean.plain(jnp.ones_like(failures.value)), failures)
 
     def _unit_errors(self) -> dict[str, Array]:
         return {"logits": jnp.sqrt(1 + jnp.exp(self.logits))}

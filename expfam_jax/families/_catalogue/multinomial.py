@@ -11,6 +11,7 @@ from jax import Array
 from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
 from expfam_jax._special.functions.binomial import (
+    log_mass_of_deviances,
     log_multinomial_coefficient,
     multinomial_entropy,
     multinomial_log_mass_of_logits,
@@ -23,6 +24,7 @@ from expfam_jax.families._catalogue.classes import ClassOdds, with_last
 from expfam_jax.families._catalogue.odds import COUNT
 from expfam_jax.families._family import Family
 from expfam_jax.families._fitting.moments import Mean
+from expfam_jax.families._fitting.tally import Tally
 
 
 class Multinomial(ClassOdds):
@@ -101,6 +103,12 @@ class Multinomial(ClassOdds):
     @classmethod
     def _summarize(cls, family: Definition, x: Array, weights: Array) -> tuple[Mean]:
         return (Mean.of(weights, x),)
+
+    @classmethod
+    def _tally(cls, family: Definition, x: Array, weights: Array) -> Tally:
+        x, n = jnp.broadcast_arrays(x, family._known["total_count"][..., None])
+        peak = log_mass_of_deviances(jnp.moveaxis(x, -1, 0), n[..., 0], jnp.zeros((), x.dtype))
+        return Tally.of(weights, [x], n[..., 0], peak)
 
     def _unit_errors(self) -> dict[str, Array]:
         return {"logits": self._trial_errors() / jnp.sqrt(self.total_count)[..., None]}

@@ -38,6 +38,7 @@ from expfam_jax.families._catalogue.matrix import (
 from expfam_jax.families._catalogue.scatter import Scatter
 from expfam_jax.families._family import Family
 from expfam_jax.families._fitting.inverse import found
+from expfam_jax.families._fitting.moments import Mean
 
 
 class MultivariateNormal(MatrixMember):
@@ -146,6 +147,14 @@ class MultivariateNormal(MatrixMember):
     @classmethod
     def _summarize(cls, family: Definition, x: Array, weights: Array) -> Any:
         return (Scatter.of(weights, x),)
+
+    @classmethod
+    def _evidence_blocks(cls, family: Definition, x: Array, weights: Array) -> Any:
+        """The fit's matrix product holds the mean of xxᵀ, so it need not be formed for each row."""
+        scatter = Scatter.of(weights, x)
+        loc = scatter.mean.value
+        phi = jnp.concatenate([loc, triangle(scatter.value + outer(loc, loc))], axis=-1)
+        return Mean.plain(phi), Mean.plain(jnp.zeros_like(loc[..., 0]))
 
     @classmethod
     def _from_summary(cls, family: Definition, blocks: Any, varies: Array) -> tuple[Self, Array]:

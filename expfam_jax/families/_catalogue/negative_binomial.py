@@ -11,7 +11,9 @@ from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
 from expfam_jax._special.functions import negative_binomial
 from expfam_jax._special.functions.beta import log_beta
+from expfam_jax._special.functions.binomial import excess_log
 from expfam_jax._special.functions.elementary import log, log1p, log_ratio
+from expfam_jax._special.functions.rises import small_rise
 from expfam_jax.families._base.definition import Definition
 from expfam_jax.families._base.parameters import POSITIVE, REAL, Constraint
 from expfam_jax.families._catalogue.geometric import Geometric, log_geometric_sum
@@ -19,6 +21,7 @@ from expfam_jax.families._catalogue.odds import COUNT, Odds
 from expfam_jax.families._family import Family
 from expfam_jax.families._fitting.inverse import found
 from expfam_jax.families._fitting.moments import Mean
+from expfam_jax.families._fitting.tally import Tally
 
 _PROBS = Constraint("lie in [0, 1)", lambda v: (v >= 0) & (v < 1))
 
@@ -106,6 +109,12 @@ class NegativeBinomial(Odds):
         mean = blocks[0].value
         logits = log_ratio(mean, family._known["total_count"])
         return cls._from_logits(logits, **family._known), found(mean > 0)
+
+    @classmethod
+    def _tally(cls, family: Definition, x: Array, weights: Array) -> Tally:
+        total_count = family._known["total_count"]
+        peak = small_rise(total_count, x) - excess_log(x)
+        return Tally.of(weights, [x[..., None], total_count[..., None]], x + total_count, peak)
 
     def _unit_errors(self) -> dict[str, Array]:
         return {"logits": jnp.sqrt((1 + jnp.exp(-self.logits)) / self.total_count)}

@@ -8,6 +8,7 @@ from jax import Array
 
 from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
+from expfam_jax._special.functions.binomial import excess_log
 from expfam_jax._special.functions.differences import deviance
 from expfam_jax._special.functions.elementary import log_ratio
 from expfam_jax._special.functions.gamma import lgamma
@@ -18,6 +19,7 @@ from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family
 from expfam_jax.families._fitting.inverse import found
 from expfam_jax.families._fitting.moments import Mean
+from expfam_jax.families._fitting.tally import Tally
 
 
 class Poisson(Distribution):
@@ -85,3 +87,7 @@ class Poisson(Distribution):
     @classmethod
     def _from_summary(cls, family: Definition, blocks: Any, varies: Array) -> tuple[Self, Array]:
         return cls._unchecked(rate=blocks[0].value), found(blocks[0].value > 0)
+
+    @classmethod
+    def _tally(cls, family: Definition, x: Array, weights: Array) -> Tally:
+        return Tally.of(weights, [x[..., None]], jnp.ones_like(x), -excess_log(x))

@@ -23,16 +23,16 @@ from expfam_jax._special.functions.matrices import (
     total,
 )
 from expfam_jax._special.functions.multigamma import halves
+from expfam_jax._special.functions.rises import log_gamma_moment, log_growth, scaled_rise
 from expfam_jax.families._base.batching import average, spoil_unless, trailing
 from expfam_jax.families._catalogue.gamma import Gamma
 from expfam_jax.families._catalogue.normal import Normal
 from expfam_jax.families._catalogue.normal_gamma import NormalGamma
 from expfam_jax.families._catalogue.normal_wishart import NormalWishart
 from expfam_jax.families._catalogue.scatter import Scatter
-from expfam_jax.families._conjugacy.ratios import log_gamma_moment, log_growth, scaled_rise
 from expfam_jax.families._family import Family
 from expfam_jax.families._fitting.moments import Deviation, Mean
-from expfam_jax.families._fitting.summary import Summary, plain_mean
+from expfam_jax.families._fitting.summary import Summary
 
 
 def waiting_posterior(prior: Gamma, n: Array, data: Mean) -> dict[str, Array]:
@@ -54,8 +54,8 @@ class Measurements(NamedTuple):
     """The mean of log σ."""
 
 
-def measurements(family: Family, x: Array, weights: Array, scale: Array) -> Measurements:
-    scale, weights = jnp.broadcast_to(scale, x.shape), trailing(weights, x.ndim)
+def measurements(family: Family, x: Array, weights: Array) -> Measurements:
+    scale, weights = jnp.broadcast_to(family._known["scale"], x.shape), trailing(weights, x.ndim)
     least = jax.lax.stop_gradient(jnp.min(jnp.where(weights > 0, scale, jnp.inf), axis=0))
     far = jnp.finfo(x.dtype).max ** 0.5 / 2  # only a row with no weight can be so much more precise
     precisions = weights * jnp.minimum(least / scale, far) ** 2
@@ -132,7 +132,7 @@ def normal_wishart_evidence(prior: NormalWishart, n: Array, data: Scatter) -> Ar
 
 def normal_wishart_predictive(prior: NormalWishart, x: Array) -> Array:
     """All points share a scatter of zero, and so one factorisation."""
-    point = Scatter(plain_mean(x), jnp.zeros(2 * x.shape[-1:], x.dtype))
+    point = Scatter(Mean.plain(x), jnp.zeros(2 * x.shape[-1:], x.dtype))
     return normal_wishart_evidence(prior, jnp.ones((), x.dtype), point)
 
 

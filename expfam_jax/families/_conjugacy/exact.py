@@ -130,6 +130,10 @@ class Conjugate(Pytree):
         return family_under(self._likelihood, self.prior)
 
     @property
+    def _informed(self) -> Family:
+        return self._family._replace(_known=self._known)
+
+    @property
     def _name(self) -> str:
         return f"{self._likelihood.__name__} with a {type(self.prior).__name__} prior"
 
@@ -226,7 +230,7 @@ def _from_rows(
     weights, n, usable = shares(weights, len(x), x.dtype)
     supported = model._supports(x)
     usable &= jnp.all(supported & model._known_valid(supported.shape), axis=0)
-    data = model._pair.gather(model._family, x, weights, **model._known)
+    data = model._pair.gather(model._informed, x, weights)
     return *step(model._pair, model.prior, n, data, usable & model.prior._valid()), supported
 
 
@@ -235,7 +239,7 @@ def _from_summary(
     step: Step, model: Conjugate, summary: Summary, dtype: np.dtype
 ) -> tuple[Any, Array, Array]:
     model = cast(model, dtype)
-    same = summary.family._knows_as(model._family._replace(_known=model._known))
+    same = summary.family._knows_as(model._informed)
     n, data = cast((summary.count, model._pair.read(summary, **model._known)), dtype)
     ok = summary._usable & same & model._known_valid(()) & model.prior._valid()
     return *step(model._pair, model.prior, n, data, ok), same
@@ -250,7 +254,7 @@ def _predictive(model: Conjugate, x: Array) -> tuple[Array, Array]:
     x = jnp.where(trailing(supported & valid, valid.ndim + ndim), x, 0)
     if pair.predictive is None:
         one = jnp.ones(1, x.dtype)
-        data = pair.gather(model._family, x[None], one, **model._known)
+        data = pair.gather(model._informed, x[None], one)
         value = pair.evidence(model.prior, one[0], data)
     else:
         value = pair.predictive(model.prior, x)

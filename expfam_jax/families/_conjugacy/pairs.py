@@ -1,13 +1,10 @@
 """The table of likelihoods and their conjugate priors."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 from jax import Array
 
-from expfam_jax._special.functions.matrices import outer, triangle
 from expfam_jax.families._catalogue.bernoulli import Bernoulli
 from expfam_jax.families._catalogue.beta import Beta
 from expfam_jax.families._catalogue.binomial import Binomial
@@ -26,7 +23,7 @@ from expfam_jax.families._catalogue.poisson import Poisson
 from expfam_jax.families._conjugacy import continuous, counts
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family
-from expfam_jax.families._fitting.summary import EVIDENCE_BLOCKS, Summary, mean_terms, plain_mean
+from expfam_jax.families._fitting.summary import Summary
 
 
 def _fitting_block(family: Family, x: Array, weights: Array) -> Any:
@@ -37,7 +34,11 @@ def _stored_block(summary: Summary) -> Any:
     return summary._blocks[0]
 
 
-def _stored_tally(summary: Summary, **known: Array) -> counts.Tally:
+def _tally(family: Family, x: Array, weights: Array) -> Any:
+    return family._member._tally(family, x, weights)
+
+
+def _stored_tally(summary: Summary, **known: Array) -> Any:
     return summary._evidence[2]
 
 
@@ -47,7 +48,7 @@ class Pair(NamedTuple):
     evidence: Callable[..., Array]
     """`(prior, n, data)`."""
     gather: Callable[..., Any] = _fitting_block
-    """`(family, x, weights, **known)` gives `data`, for weights that sum to one."""
+    """`(family, x, weights)` gives `data`, for weights that sum to one."""
     read: Callable[..., Any] = _stored_block
     """`(summary, **known)` gives `data`."""
     known: tuple[str, ...] = ()
@@ -55,25 +56,17 @@ class Pair(NamedTuple):
     """`(prior, x)`, where that is cheaper than the evidence of one row."""
 
 
-_beta = functools.partial(
-    Pair, counts.beta_posterior, counts.dirichlet_evidence, read=_stored_tally
-)
-_dirichlet = functools.partial(
-    Pair, counts.dirichlet_posterior, counts.dirichlet_evidence, read=_stored_tally
-)
+_BETA = Pair(counts.beta_posterior, counts.dirichlet_evidence, _tally, _stored_tally)
+_DIRICHLET = _BETA._replace(posterior=counts.dirichlet_posterior)
 
 PAIRS: dict[tuple[type[Distribution], type[Distribution]], Pair] = {
-    (Bernoulli, Beta): _beta(counts.bernoulli),
-    (Binomial, Beta): _beta(counts.binomial, known=("total_count",)),
-    (Geometric, Beta): _beta(counts.geometric),
-    (NegativeBinomial, Beta): _beta(counts.negative_binomial, known=("total_count",)),
-    (Categorical, Dirichlet): _dirichlet(
-        counts.categorical, predictive=counts.categorical_predictive
-    ),
-    (Multinomial, Dirichlet): _dirichlet(counts.multinomial, known=("total_count",)),
-    (Poisson, Gamma): Pair(
-        counts.gamma_posterior, counts.gamma_evidence, counts.poisson, _stored_tally
-    ),
+    (Bernoulli, Beta): _BETA,
+    (Binomial, Beta): _BETA._replace(known=("total_count",)),
+    (Geometric, Beta): _BETA,
+    (NegativeBinomial, Beta): _BETA._replace(known=("total_count",)),
+    (Categorical, Dirichlet): _DIRICHLET._replace(predictive=counts.categorical_predictive),
+    (Multinomial, Dirichlet): _DIRICHLET._replace(known=("total_count",)),
+    (Poisson, Gamma): Pair(counts.gamma_posterior, counts.gamma_evidence, _tally, _stored_tally),
     (Exponential, Gamma): Pair(continuous.waiting_posterior, continuous.waiting_evidence),
     (Normal, Normal): Pair(
         continuous.location_posterior,
@@ -97,29 +90,3 @@ def family_under(likelihood: type[Distribution], prior: Distribution) -> Family:
     """The family of the data, of the size that the prior implies."""
     sized = isinstance(prior, Dirichlet | NormalWishart)
     return likelihood._sized_family(*prior.event_shape[-1:] * sized)
-
-
-def _with_tally(gather: Callable[..., Any], family: Family, x: Array, weights: Array) -> Any:
-    (phi, log_h), tally = (
-        mean_terms(family, x, weights),
-        gather(family, x, weights, **family._known),
-    )
-    if family._known:  # h counts the orders of the trials, which the tally has already paid for
-        log_h = plain_mean(tally.best - counts.Tally.of_sequence(tally.counts).best)
-    return phi, log_h, tally
-
-
-def _terms_from_scatter(family: Family, x: Array, weights: Array) -> Any:
-    """The fit's matrix product holds the mean of xxᵀ, so it need not be formed for each row."""
-    scatter = _fitting_block(family, x, weights)
-    loc = scatter.mean.value
-    phi = jnp.concatenate([loc, triangle(scatter.value + outer(loc, loc))], axis=-1)
-    return plain_mean(phi), plain_mean(jnp.zeros_like(loc[..., 0]))
-
-
-EVIDENCE_BLOCKS[MultivariateNormal] = _terms_from_scatter
-EVIDENCE_BLOCKS.update(
-    (likelihood, functools.partial(_with_tally, pair.gather))
-    for (likelihood, _), pair in PAIRS.items()
-    if pair.read is _stored_tally
-)

@@ -32,6 +32,11 @@ class Mean(Block):
         rough = jax.lax.stop_gradient(average(weights, values))
         return cls(*exact_difference(rough, average(weights, rough - values)))
 
+    @classmethod
+    def plain(cls, value: Array) -> Self:
+        """A value with no further digits."""
+        return cls(value, jnp.zeros_like(value))
+
     @property
     def value(self) -> Array:
         return self.high

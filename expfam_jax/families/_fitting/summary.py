@@ -1,6 +1,5 @@
 """Maximum likelihood: data become a summary, summaries merge, and a summary gives a member."""
 
-from collections.abc import Callable
 from typing import Any, Generic, Protocol, Self, TypeVar
 
 import jax
@@ -12,10 +11,10 @@ from expfam_jax._core.arrays import is_traced, require
 from expfam_jax._core.errors import Status
 from expfam_jax._core.pytree import Pytree
 from expfam_jax._special.functions.differences import exact_difference
-from expfam_jax.families._base.batching import average, batch_of, spoil_unless
+from expfam_jax.families._base.batching import batch_of, spoil_unless
 from expfam_jax.families._base.definition import Definition, same_definition, same_values
 from expfam_jax.families._fitting.inverse import found, require_solved
-from expfam_jax.families._fitting.moments import Block, Mean, Variety
+from expfam_jax.families._fitting.moments import Block, Variety
 
 
 class Fitted(Protocol):
@@ -23,8 +22,6 @@ class Fitted(Protocol):
 
 
 Member = TypeVar("Member", bound=Fitted)
-EVIDENCE_BLOCKS: dict[type, Callable[..., Any]] = {}
-"""In place of `mean_terms`, for classes whose evidence needs more or can be had for less."""
 
 
 class FitResult(Pytree, Generic[Member]):
@@ -74,7 +71,7 @@ class Summary(Pytree, Generic[Member]):
     """The `Family` that summarised the rows."""
     _blocks: Any
     _evidence: Any
-    """Blocks that only a marginal likelihood needs. The first two are those of `mean_terms`."""
+    """Blocks that only a marginal likelihood needs. The first two are the means of φ and log h."""
     _count: tuple[Array, Array]
     """The total weight and its rounding error."""
     _variety: Variety
@@ -159,20 +156,6 @@ def shares(weights: Array | None, rows: int, dtype: np.dtype) -> tuple[Array, Ar
     return weights / jnp.sum(weights), count, usable
 
 
-def plain_mean(value: Array) -> Mean:
-    """A value with no further digits, as a block."""
-    return Mean(value, jnp.zeros_like(value))
-
-
-def mean_terms(family: Definition, x: Array, weights: Array) -> tuple[Mean, ...]:
-    """The means of φ and of log h. One pass will do, as η·φ − A + log h rounds as much again."""
-    terms = family._over(
-        lambda f, x: (f._phi(x, weights.dtype), f._log_h(x, weights.dtype)),
-        (x, family._event_ndim(x.shape[1:])),
-    )
-    return tuple(plain_mean(average(weights, term)) for term in terms)
-
-
 @jax.jit(static_argnums=(3, 4))
 def summarize(
     family: Definition, x: Array, weights: Array | None, dtype: np.dtype, evidence: bool = True
@@ -183,11 +166,10 @@ def summarize(
     ndim = family._event_ndim(x.shape[1:])
     family = family._spread(batch_of(x[0], ndim), dtype)
     supported = family._over(lambda f, x: f._in_support(x, dtype), (x, ndim))
-    gather = EVIDENCE_BLOCKS.get(family._member, mean_terms)
     summary: Summary = Summary._unchecked(
         family=None,
         _blocks=family._member._summarize(family, x, weights),
-        _evidence=gather(family, x, weights) if evidence else (),
+        _evidence=family._member._evidence_blocks(family, x, weights) if evidence else (),
         _count=(count, jnp.zeros_like(count)),
         _variety=Variety.of(weights[:1] if equal else weights, x, ndim),
         _usable=usable & jnp.all(supported, axis=0),

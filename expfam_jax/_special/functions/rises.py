@@ -1,4 +1,4 @@
-"""Ratios of a posterior's normaliser to its prior's, with their large terms cancelled on paper.
+"""Rises of log Γ, as from a prior to its posterior, with their large terms cancelled on paper.
 
 All rest on log Γ(x) = x log x − x + G(x), where G grows only like log x.
 """
