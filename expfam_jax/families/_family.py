@@ -22,7 +22,8 @@ from expfam_jax._core.pytree import brief
 from expfam_jax.families._base.batching import (
     spoil_unless,
 )
-from expfam_jax.families._base.definition import Definition, Function
+from expfam_jax.families._base.definition import Definition
+from expfam_jax.families._base.introspection import Function
 from expfam_jax.families._base.parameters import has_no_precision, stored
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._fitting import blockwise
@@ -42,7 +43,8 @@ class Family(Definition):
 
     The functions that define it take one point and must be traceable. The methods take any batch
     axes before the last. Arrays bound with `jax.tree_util.Partial` are leaves of the family: they
-    can be traced, and are not compiled in.
+    can be traced, and are not compiled in. If anything else that a function reads changes, build
+    the family again.
 
     An η outside the domain raises ValueError, or gives NaN under a transform.
 
@@ -95,7 +97,7 @@ class Family(Definition):
             statistic_sampler=statistic_sampler,
             inverse=inverse,
         )
-        self._learn_points()
+        self._trace_functions()
         require("init", _start_is_inside(self), "lie in the domain, where A is finite")
 
     def log_partition(self, eta: Any) -> Array:

@@ -1,5 +1,7 @@
 """Families that users write: from A alone, on vectors, and over the rows of a table."""
 
+import pickle
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -189,3 +191,50 @@ def test_the_statistic_can_be_drawn_directly():
     report = families.check_moments(f.from_natural([1e-4]), KEY)
     assert report.ok
     assert report.conclusive
+
+
+SETTINGS = {"unit": 1.0, "table": np.ones(2)}
+
+
+def scaled_log_partition(eta):
+    return -jnp.log(-eta[0] * SETTINGS["unit"])
+
+
+def scaled_statistic(x):
+    return x * jnp.sum(SETTINGS["table"])
+
+
+def scaled_family():
+    return families.Family(log_partition=scaled_log_partition, statistic=scaled_statistic, init=-1)
+
+
+@pytest.mark.parametrize("loaded", [False, True], ids=["built", "unpickled"])
+def test_a_new_family_sees_what_its_functions_read_now(loaded, monkeypatch):
+    monkeypatch.setitem(SETTINGS, "table", np.ones(2))
+    stored = pickle.dumps(scaled_family())
+    for value in (1.0, 3.0, 1.0):
+        monkeypatch.setitem(SETTINGS, "unit", value)
+        SETTINGS["table"][:] = value
+        f = pickle.loads(stored) if loaded else scaled_family()
+        assert_allclose(f.log_partition([-2.0]), -np.log(2 * value), rtol=1e-6)
+        assert_allclose(f.statistic(1.0), [2 * value])
+
+
+def test_a_family_that_traces_alike_is_not_compiled_again():
+    chex.clear_trace_counter()
+    entropy = jax.jit(chex.assert_max_traces(lambda d: d.entropy(), n=1))
+    for seed in (0, 1):
+        features, log_prior, eta = table(seed)
+        entropy(table_family(features, log_prior).from_natural(eta))
+    assert jax.tree.structure(scaled_family()) == jax.tree.structure(scaled_family())
+
+
+def test_a_function_may_name_the_family_that_it_defines():
+    f = families.Family(
+        log_partition=lambda eta: -jnp.log(-eta[0]),
+        statistic=lambda x: x,
+        init=[-1.0],
+        log_base=lambda x: -x,
+        expected_log_base=lambda eta: -f.mean_parameters(eta)[0],
+    )
+    assert_allclose(f.from_natural([-2.0]).entropy(), 1.5 - np.log(2), rtol=1e-6)

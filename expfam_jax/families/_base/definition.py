@@ -1,5 +1,6 @@
 """What defines a family: its functions A, φ and h of one point, and its known parameters."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -26,9 +27,17 @@ from expfam_jax.families._base.batching import (
     broadcasts_to,
     over_batch,
 )
-from expfam_jax.families._base.introspection import accepts, output_shape
+from expfam_jax.families._base.introspection import (
+    Function,
+    Probes,
+    UserFunction,
+    accepts,
+    draw_one,
+    output_shape,
+    without_traces,
+)
 
-Function = Callable[..., Any]
+_OF_POINTS = {"statistic", "log_base", "support"}
 
 
 class Definition(Pytree):
@@ -67,9 +76,13 @@ class Definition(Pytree):
             _member=member,
         )
 
-    def _learn_points(self) -> None:
-        """Settle the shape of a point if it can be known yet, and whether it is an index."""
-        dtype, size, phi = self._dtype(), self._size, self._functions["statistic"]
+    def _trace_functions(self) -> None:
+        """Trace a user's functions, which settles the shape of a point and whether it is an index.
+
+        The shape stays None if `statistic` and `sampler` leave it open.
+        """
+        dtype, size = self._dtype(), self._size
+        self._trace(self._functions.keys() - _OF_POINTS, (((size,), dtype),))
         shape = output_shape(self._functions["log_partition"], (size,), dtype)
         if shape not in ((), (1,)):
             raise ValueError(
@@ -77,8 +90,11 @@ class Definition(Pytree):
             )
         event = self._event_shape
         if event is None and "sampler" in self._functions:
-            event = output_shape(Partial(_draw_one, self._functions["sampler"]), (size,), dtype)
-        probe = event or ()
+            event = output_shape(Partial(draw_one, self._functions["sampler"]), (size,), dtype)
+        shapes: list[Shape] = [(), (size,), (size // 2,)] if event is None else [event]
+        points = tuple(itertools.product(shapes, (dtype, np.dtype(np.int32))))
+        self._trace(self._functions.keys() & _OF_POINTS, points)
+        probe, phi = shapes[0], self._functions["statistic"]
         indexed = not accepts(phi, size, probe, dtype) and accepts(phi, size, probe, np.int32)
         if event is not None and not indexed and not accepts(phi, size, event, dtype):
             raise ValueError(
@@ -86,6 +102,11 @@ class Definition(Pytree):
                 f"{output_shape(phi, event, dtype)} for a point of shape {event}."
             )
         self._set(_event_shape=probe if indexed else event, _indexed=indexed)
+
+    def _trace(self, names: set[str], probes: Probes) -> None:
+        for name in names:
+            draws = name.endswith("sampler")
+            self._functions[name] = UserFunction.of(self._functions[name], probes, draws)
 
     def _event_ndim(self, shape: Shape) -> int:
         """How many of the last axes of data with this shape make up one point."""
@@ -236,7 +257,7 @@ def _measure(family: Definition) -> list[Any]:
 
 def same_definition(a: Definition, b: Definition) -> bool:
     def signature(family: Definition) -> Any:
-        leaves, structure = jax.tree.flatten(_measure(family))
+        leaves, structure = jax.tree.flatten(without_traces(_measure(family)))
         return family._size, structure, [np.shape(leaf) for leaf in leaves]
 
     return bool(signature(a) == signature(b))
@@ -258,7 +279,3 @@ def as_function(name: str, fn: Any) -> Function:
 
 def _ranks(functions: dict[str, Function]) -> tuple[int, ...]:
     return tuple(map(np.ndim, jax.tree.leaves(functions)))
-
-
-def _draw_one(sampler: Function, eta: Array) -> Array:
-    return sampler(jax.random.key(0), eta)
