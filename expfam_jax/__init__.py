@@ -5,6 +5,7 @@ import typing as _typing
 
 from expfam_jax._core.errors import ConvergenceError, InfeasibleError, PrecisionWarning, Status
 from expfam_jax._core.public import publish as _publish
+from expfam_jax._load import load
 
 if _typing.TYPE_CHECKING:
     from expfam_jax import families, kernels, maxent, models, optimize
@@ -16,6 +17,7 @@ __all__ = [
     "Status",
     "families",
     "kernels",
+    "load",
     "maxent",
     "models",
     "optimize",

@@ -1,0 +1,99 @@
+"""Opening the pickles of version 0.1.0, which name private files and fields that have changed."""
+
+import importlib
+import os
+import pickle
+from collections.abc import Callable
+from typing import IO, Any
+
+MOVED: dict[str, str] = {
+    "families._evaluation": "families._base.evaluation",
+    "families._moments": "families._fitting.moments",
+    "families._natural_member": "families._family",
+    "families._product": "families._custom.product",
+    "families._table": "families._custom.table",
+    "kernels._centring": "kernels._matrices.centring",
+    "kernels._features": "kernels._features.maps",
+    "kernels._nystrom": "kernels._features.nystrom",
+}
+"""Where a private module, or one name in it, is now. Public names are found without an entry."""
+
+CHANGED: dict[str, Callable[..., Any]] = {}
+"""By its old path, what builds today's object from a class whose fields changed, or that is gone.
+
+It gets the stored fields, already converted: by position from a named tuple, and else by keyword.
+From keywords it must return an instance of a plain class; `restored` makes one.
+"""
+
+
+def load(file: str | os.PathLike[str] | IO[bytes]) -> Any:
+    """Read a pickle, even one written by an earlier version of this library.
+
+    As with `pickle.load`, a file can run any code, so open only those that you trust.
+
+    Args:
+        file: A path, or a file that is open for reading bytes.
+    """
+    if isinstance(file, str | os.PathLike):
+        with open(file, "rb") as opened:
+            return load(opened)
+    unpickler = _Unpickler(file)
+    result = unpickler.load()
+    for thing in unpickler.memo.copy().values():  # type: ignore[attr-defined]
+        if type(thing).__module__.startswith("expfam_jax.families"):
+            _complete_family(thing)
+    return result
+
+
+def restored(path: str, /, **fields: Any) -> Any:
+    """An instance with these fields of the class at a path below the package."""
+    thing = object.__new__(_find(path))
+    vars(thing).update(fields)
+    return thing
+
+
+def _complete_family(thing: Any) -> None:
+    """A family's table or parts were held only in the arguments of its functions.
+
+    `CHANGED` cannot serve, since old and new pickles give `Family` the same path.
+    """
+    fields = getattr(thing, "__dict__", {})
+    if "_functions" in fields and "_data" not in fields:
+        given = fields["_functions"]["log_partition"].args
+        part = {"TableMember": slice(1), "_RowMember": slice(2), "Product": 0}
+        name = fields["_member"].__name__
+        fields["_data"] = given[part[name]] if name in part else None
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        top, _, below = module.partition(".")
+        if top != "expfam_jax" or "._" not in module:
+            return super().find_class(module, name)
+        path, package = f"{below}.{name}", below.partition(".")[0]
+        if path in CHANGED:
+            return _stand_in(CHANGED[path])
+        if path in MOVED:
+            return _find(MOVED[path])
+        public = importlib.import_module(top if package == "_core" else f"{top}.{package}")
+        if name in getattr(public, "__all__", ()):
+            return getattr(public, name)
+        return super().find_class(f"{top}.{MOVED.get(below, below)}", name)
+
+
+def _find(path: str) -> Any:
+    module, _, name = f"expfam_jax.{path}".rpartition(".")
+    return getattr(importlib.import_module(module), name)
+
+
+def _stand_in(convert: Callable[..., Any]) -> type:
+    class StandIn:
+        def __new__(cls, *fields: Any) -> Any:
+            return convert(*fields) if fields else super().__new__(cls)
+
+        def __setstate__(self, fields: dict[str, Any]) -> None:
+            # Others may refer to this object already, so it becomes the new one in place.
+            new = convert(**fields)
+            self.__dict__, self.__class__ = vars(new), type(new)
+
+    return StandIn
