@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy.spatial.distance import cdist
 from scipy.special import softmax
 
 from expfam_jax import families, kernels, maxent, models
@@ -73,18 +72,3 @@ def test_a_solve_through_the_fused_dual(dtype):
     assert _fused.applies(jnp.asarray(x))
     weights = jax.vmap(lambda x, t: maxent.solve(x, t).weights, (None, 0))(x, targets)
     assert_allclose(np.asarray(weights, float) @ x, targets, atol=1e-5 if dtype == "f" else 1e-9)
-
-
-@on_hopper
-@pytest.mark.parametrize("d", [1, 3, 4])
-def test_the_fused_matvec_matches_differences(d):
-    rng = np.random.default_rng(0)
-    x, v = (rng.normal(size=(9001, d)) + 1000).astype("f"), rng.normal(size=(2, 9001)).astype("f")
-    scale = np.linspace(1, 2, d, dtype="f")
-    kernel = kernels.RBF(scale)
-    exact = v @ np.exp(-(cdist(x, x[-50:], "seuclidean", V=scale.astype(float) ** 2) ** 2) / 2)
-    product = jax.jit(jax.vmap(lambda v: kernels.matvec(kernel, x, v)))
-    assert "mosaic" in product.lower(v).as_text()
-    assert_allclose(product(v)[:, -50:], exact, atol=2e-6 * abs(exact).max())
-    slope = jax.grad(lambda v: kernels.matvec(kernel, x, v) @ v / 2)(v[0])
-    assert_allclose(slope[-50:], exact[0], atol=1e-5 * abs(exact).max())

@@ -11,16 +11,12 @@ from jax import Array, lax
 from jax.sharding import AbstractMesh, PartitionSpec
 
 from expfam_jax._core.arrays import as_float, as_numbers, dot, require_finite
-from expfam_jax._core.devices import is_hopper, mesh_of
+from expfam_jax._core.devices import mesh_of
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._core.meshes import on_any_mesh
-from expfam_jax.kernels._catalogue.stationary import RBF
-from expfam_jax.kernels._fused import fused_matvec
 from expfam_jax.kernels._kernel import Kernel
 from expfam_jax.kernels._matrices.gram import prepare, tile_shape
 from expfam_jax.kernels._points import finite_rows
-
-_FUSED_PAIRS, _FUSED_FEATURES = 2**26, 4
 
 
 @on_any_mesh
@@ -68,31 +64,9 @@ def _sharded(mesh: AbstractMesh, kernel: Kernel, x: Array, v: Array, y: Array | 
 
 
 def _local(kernel: Kernel, x: Array, v: Array, y: Array | None) -> Array:
-    few = x.size // len(x) <= _FUSED_FEATURES and v.ndim == 1 and x.dtype == np.float32
-    large = len(x) * len(v) >= _FUSED_PAIRS
-    if few and large and type(kernel) is RBF and is_hopper():
-        return _at_once(kernel, x, v, y)
-    return _in_tiles(kernel, x, v, y)
-
-
-def _in_tiles(kernel: Kernel, x: Array, v: Array, y: Array | None) -> Array:
     if y is None and kernel._symmetric:
         return _joined(_by_halves(kernel, x, v), len(x))
     return _joined(_by_rows(kernel, x, v, x if y is None else y), len(x))
-
-
-@jax.custom_jvp
-def _at_once(kernel: Any, x: Array, v: Array, y: Array | None) -> Array:
-    @jax.custom_batching.sequential_vmap
-    def fused(kernel: Any, x: Array, v: Array, y: Array | None) -> Array:
-        rows, columns = (p.reshape(len(p), -1) for p in (x, x if y is None else y))
-        scale = jnp.broadcast_to(kernel.lengthscale, rows.shape[1:])
-        return fused_matvec(kernel._profile, rows, v, columns, scale)
-
-    return lax.platform_dependent(kernel, x, v, y, cuda=fused, default=_in_tiles)
-
-
-_at_once.defjvp(lambda primals, tangents: jax.jvp(_in_tiles, primals, tangents))
 
 
 # Both loops run over stacks of blocks and are checkpointed, so that grad keeps no tile.
