@@ -23,7 +23,6 @@ from expfam_jax._special.functions.differences import itakura_saito
 from expfam_jax._special.functions.elementary import (
     divided_differences,
     is_double,
-    log,
     log1p,
     polynomial,
 )
@@ -41,7 +40,7 @@ def log_scaled_bessel(d: int, kappa: Array) -> Array:
     """F(κ) − κ."""
     m, c, s, x = _variables(d, kappa)
     rest = (s - c) / (c + _OFFSET) * x * _series(_fits(d, is_double(s)).quotient, x)
-    return rest - 2 * c * (kappa / (s + kappa + c)) - m * log(1 + (s - c) / d)
+    return rest - 2 * c * (kappa / (s + kappa + c)) - m * jnp.log(1 + (s - c) / d)
 
 
 def bessel_entropy(d: int, kappa: Array) -> Array:

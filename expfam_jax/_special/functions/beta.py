@@ -16,7 +16,6 @@ from jax import Array
 from expfam_jax._special.functions.differences import log1p_gap, product_difference
 from expfam_jax._special.functions.elementary import (
     is_double,
-    log,
     log1p,
     log_ratio,
     polynomial,
@@ -43,8 +42,10 @@ def _lgamma_rise(a: Array, b: Array, order: int = 0) -> Array:
     low, high = a + n, a + b + n
     if order == 0:
         growth = log1p(b / low)
-        products = log(_scaled_rising(a + b)) - log(_scaled_rising(a))
-        return b * (log(high) - 1) + (a - 0.5) * growth + (_series(high) - _series(low)) - products
+        products = jnp.log(_scaled_rising(a + b)) - jnp.log(_scaled_rising(a))
+        return (
+            b * (jnp.log(high) - 1) + (a - 0.5) * growth + (_series(high) - _series(low)) - products
+        )
     if order == 1:
         return log1p(b / low) + tail_rise(a, b, 1)
     leading = (-1) ** order * math.factorial(order - 2) * _power_rise(low, b, order - 1)
@@ -113,8 +114,8 @@ def dirichlet_kl(a: Array, rest: Array, c: Array, other_rest: Array) -> Array:
     ws = [(cross + j * e) * inverse for j, inverse in enumerate(inverses)]
     ratios = [(t + j) * (a + j) * inverse for j, inverse in enumerate(inverses)]
     u, w, ratio = us.pop(), ws.pop(), ratios.pop()
-    log_last, back = log(ratio), 1 / ratio
-    log_product = log(functools.reduce(jnp.multiply, [r * back for r in ratios])) + n * log_last
+    log_last, back = jnp.log(ratio), 1 / ratio
+    log_product = jnp.log(functools.reduce(jnp.multiply, [r * back for r in ratios])) + n * log_last
     near = abs(log_product) < 0.4
     far = sum(((e - b * uj) / (s + j) for j, uj in enumerate(us)), -log_product)
     growth = close = jnp.zeros_like(far)
@@ -132,7 +133,7 @@ def dirichlet_kl(a: Array, rest: Array, c: Array, other_rest: Array) -> Array:
     relative = -(crosses + n * (other_rest - rest)) / (other_rest * (a + n))
     matched = slight & (abs(shares - 1) < 0.49)
     excess = jnp.where(matched, relative, 0) * (1 + small_w) + small_w
-    gaps = jnp.where(matched, log1p_gap(excess), shares - 1 - log(shares))
+    gaps = jnp.where(matched, log1p_gap(excess), shares - 1 - jnp.log(shares))
     others = sum_rows(other_rest * gaps + stirling_divergence(other_rest, rest))
     small = _series_divergence(c + n, a + n, d) - _series_divergence(t + n, s + n, d + e)
     return jnp.maximum(others + (c + n) * gap - (steps + half_step) + small, 0)
@@ -188,9 +189,9 @@ def _log_factors(concentrations: Sequence[Array], total: Array) -> Array:
     factors = [_scaled_rising(a) * jnp.sqrt((total + n) * (1 / (a + n))) for a in concentrations]
     if size == 2:  # one logarithm in place of four
         first, second = (row for factor in factors for row in factor)
-        return log(first * (second * (jnp.sqrt(total + n) / _scaled_rising(total))))
-    logs = _sum([log(factor) for factor in factors])
-    return logs + (size - 1) / 2 * log(total + n) - log(_scaled_rising(total))
+        return jnp.log(first * (second * (jnp.sqrt(total + n) / _scaled_rising(total))))
+    logs = _sum([jnp.log(factor) for factor in factors])
+    return logs + (size - 1) / 2 * jnp.log(total + n) - jnp.log(_scaled_rising(total))
 
 
 def _coefficients(like: Array, order: int) -> list[float]:

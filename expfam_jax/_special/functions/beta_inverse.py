@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from expfam_jax._special.functions.beta import shift, tail, tail_rise
-from expfam_jax._special.functions.elementary import is_double, log, log1p
+from expfam_jax._special.functions.elementary import is_double, log1p
 
 Pair = tuple[Array, Array]
 
@@ -36,7 +36,7 @@ def from_jensen_gaps(means: Array, top_gap: Array, gaps: Array, count: int = 24)
         a, rest = state[:2]
         n, b = shift(a), _total(rest)
         ratios = means * (a + b + n) / (rest + n)
-        misses = log(ratios) - gaps + (tail(a + b, 1) - tail(rest, 1))
+        misses = jnp.log(ratios) - gaps + (tail(a + b, 1) - tail(rest, 1))
         # Taking the top's ratio from the others as they rounded keeps that noise from the scale.
         surplus = jnp.where(rest < n, (rest + n) * ratios - rest, (rest + n) * (ratios - 1) + n)
         top_miss = log1p(-_total(surplus) / (a + n)) - top_gap + tail_rise(a, b, 1)
@@ -81,7 +81,7 @@ def _inverse_hessian(a: Array, rest: Array) -> tuple[Array, Array, Array]:
 def _start(means: Array, top_gap: Array, gaps: Array) -> Pair:
     """Iterate on a rough model of the equations, which is right for large and for small a."""
     top_mean = 1 - _total(means)
-    below = jnp.maximum(log(top_mean / means) + (gaps - top_gap), 0)
+    below = jnp.maximum(jnp.log(top_mean / means) + (gaps - top_gap), 0)
     odds = jnp.exp(-below)
     gap = top_gap - log1p(_total(means * jnp.expm1(top_gap - gaps)))  # −log Σ exp E[log x]
 
@@ -92,7 +92,7 @@ def _start(means: Array, top_gap: Array, gaps: Array) -> Pair:
 
     def others(a: Array) -> Array:
         """Roughly where digamma is `below` its value at a."""
-        depth = jnp.maximum(below - log(1 + a), 0)
+        depth = jnp.maximum(below - jnp.log(1 + a), 0)
         return odds * a + (1 - odds) * a / (1 + a * jnp.sqrt(4 * (a / (1 + a)) ** 2 + depth**2))
 
     a = scale(1 / (2 + below), 1 + _total(odds))

@@ -20,7 +20,6 @@ from expfam_jax._special.functions.differences import (
 )
 from expfam_jax._special.functions.elementary import (
     is_double,
-    log,
     log1p,
     polynomial,
     reinterpret,
@@ -74,7 +73,9 @@ def log_multinomial_coefficient(x: Array, n: Array) -> Array:
     """log(n! / Π xᵢ!), for one vector x."""
     some, rest = x > 0, jnp.sum(jnp.where(largest(x), 0, x))
     share = jnp.where(some, x, 1) / jnp.where(some, n, 1)
-    logs = jnp.where(share > 0.5, log1p(-jnp.minimum(rest / jnp.maximum(n, 1), 0.5)), log(share))
+    logs = jnp.where(
+        share > 0.5, log1p(-jnp.minimum(rest / jnp.maximum(n, 1), 0.5)), jnp.log(share)
+    )
     return log_mass_of_deviances(x, n, x * logs)
 
 
@@ -99,7 +100,9 @@ def _excess(scale: Array, weight: Array, x: Array) -> Array:
 
 def _deviance(x: Array, mean: Array, step: Array) -> Array:
     both = (x > 0) & (mean > 0)
-    value = count_deviance(x, step, log(quotient(jnp.where(both, x, 1), jnp.where(both, mean, 1))))
+    value = count_deviance(
+        x, step, jnp.log(quotient(jnp.where(both, x, 1), jnp.where(both, mean, 1)))
+    )
     return jnp.where((x > 0) & ~both, jnp.inf, value)
 
 
@@ -108,7 +111,7 @@ def _deviance_of_logit(x: Array, scale: Array, logit: Array, weight: Array, offs
     some, tiny = x > 0, logit < -40
     step = _excess(scale, weight, x) + (offset + scale * exp_rounding(logit, weight))
     mean = jnp.where(some, scale * jnp.where(tiny, 1, weight), 1)
-    log_ratio = log(quotient(jnp.where(some, x, 1), mean)) - jnp.where(tiny & some, logit, 0)
+    log_ratio = jnp.log(quotient(jnp.where(some, x, 1), mean)) - jnp.where(tiny & some, logit, 0)
     possible = log_ratio < jnp.inf
     value = count_deviance(x, step, jnp.where(possible, log_ratio, 0))
     return jnp.where(possible, value, jnp.inf)
@@ -135,7 +138,7 @@ def _binomial_peak(x: Array, n: Array) -> Array:
     inside = (x > 0) & (x < n)
     x, y = jnp.where(inside, x, 1), jnp.where(inside, n - x, 1)
     remainders = _remainder(jnp.maximum(n, 1)) - _remainder(x) - _remainder(y)
-    return jnp.where(inside, remainders - 0.5 * log(x * (y / (x + y))) - HALF_LOG_TWO_PI, 0)
+    return jnp.where(inside, remainders - 0.5 * jnp.log(x * (y / (x + y))) - HALF_LOG_TWO_PI, 0)
 
 
 def _classes_first(*arrays: Array) -> list[Array]:
@@ -153,7 +156,7 @@ def log_mass_of_deviances(x: Array, n: Array, deviances: Array) -> Array:
 def excess_log(x: Array) -> Array:
     """s(x), for a whole number."""
     some = jnp.where(x > 0, x, 1)
-    return jnp.where(x > 0, HALF_LOG_TWO_PI + 0.5 * log(some) + _remainder(some), 0)
+    return jnp.where(x > 0, HALF_LOG_TWO_PI + 0.5 * jnp.log(some) + _remainder(some), 0)
 
 
 def _remainder(x: Array) -> Array:
@@ -178,7 +181,7 @@ def _by_sum(n: Array, p: Array, counts: int) -> tuple[Array, Array]:
     def add(sums: _Sums, j: Array) -> tuple[_Sums, None]:
         mass, factorial, falling = sums
         ratio = jnp.maximum(n - j, 0) * odds / (j + 1)  # of the masses at j + 1 and j
-        factorial = ratio * (factorial + mass * log(j + 1))
+        factorial = ratio * (factorial + mass * jnp.log(j + 1))
         falling = ratio * (falling + mass * log1p(-jnp.where(j < n, j, 0) / n))
         return (1 + ratio * mass, factorial, falling), None
 
@@ -195,7 +198,7 @@ def _by_series(n: Array, p: Array, terms: int) -> Array:
         return value * inverse + polynomial(list(row), p), None
 
     table = jnp.asarray(_series_table(terms)[::-1], p.dtype)
-    return HALF_LOG_TWO_PI + 0.5 * log(n * p) + jax.lax.scan(add, jnp.zeros_like(p), table)[0]
+    return HALF_LOG_TWO_PI + 0.5 * jnp.log(n * p) + jax.lax.scan(add, jnp.zeros_like(p), table)[0]
 
 
 @functools.cache

@@ -1,6 +1,6 @@
-"""Logarithms made of multiply-adds, which vectorise: JAX 0.10's float64 `log` does not.
+"""Logarithms of a ratio and near one, and polynomials and short sums that fuse.
 
-All rest on log(x/y) = e log 2 + 2 atanh s, with s = (x − y 2ᵉ) / (x + y 2ᵉ) at most 0.2 in size.
+The logarithms are e log 2 + 2 atanh s, with s = (x − y 2ᵉ) / (x + y 2ᵉ) at most 0.2 in size.
 """
 
 import functools
@@ -112,17 +112,7 @@ def log_ratio(x: Array, y: Array | float) -> Array:
 
 
 def log(x: Array) -> Array:
-    (x,) = alike(x)
-    return _log(x) if is_double(x) else jnp.log(x)
-
-
-@jax.custom_jvp
-@jax.jit
-def _log(x: Array) -> Array:
-    return split_ratio(x, jnp.ones_like(x)).value
-
-
-_log.defjvps(lambda t, _, x: t / x)
+    return jnp.log(x)
 
 
 def log_sum(x: Array, small: Array) -> Array:
@@ -140,6 +130,7 @@ _log1p.defjvps(lambda t, _, x: t / (1 + x))
 
 
 def log1p(x: Array) -> Array:
+    """In float64, that of JAX 0.10 is a hundred roundings off near −0.41."""
     return _log1p(*alike(x))
 
 

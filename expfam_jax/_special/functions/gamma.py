@@ -14,7 +14,6 @@ from expfam_jax._special.functions.differences import deviance, itakura_saito, p
 from expfam_jax._special.functions.elementary import (
     Ratio,
     is_double,
-    log,
     log1p,
     log_ratio,
     polynomial,
@@ -118,7 +117,7 @@ def _density_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tup
     (a, b, x), (da, db, dx) = primals, tangents
     rise = product_difference(b, x, a, 1)
     near = abs(rise) < 0.5 * a
-    in_a = jnp.where(near, log1p(jnp.where(near, rise, 0) / a), log_ratio(b, a) + log(x))
+    in_a = jnp.where(near, log1p(jnp.where(near, rise, 0) / a), log_ratio(b, a) + jnp.log(x))
     in_x = jnp.where(a < 2, (a - 1) / x - b, -(rise + 1) / x)
     slope = (in_a + log_minus_digamma(a)) * da - rise / b * db + in_x * dx
     return gamma_log_density(a, b, x), slope
@@ -156,11 +155,11 @@ def _drop(x: Array, order: int) -> Array:
 
 def _log_derivative(x: Array, order: int) -> Array:
     if order == 0:
-        return log(x)
+        return jnp.log(x)
     return (-1) ** (order - 1) * math.factorial(order - 1) * (1 / x) ** order
 
 
 def _stirling(x: Array, order: int) -> Array:
     if order == 0:
-        return (x - 0.5) * log(x) - x + HALF_LOG_TWO_PI
+        return (x - 0.5) * jnp.log(x) - x + HALF_LOG_TWO_PI
     return _log_derivative(x, order - 1) - 0.5 * _log_derivative(x, order)

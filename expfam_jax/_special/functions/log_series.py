@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from expfam_jax._special.functions.differences import expm1_gap, log1p_gap
-from expfam_jax._special.functions.elementary import is_double, log, log1p, polynomial
+from expfam_jax._special.functions.elementary import is_double, log1p, polynomial
 from expfam_jax._special.functions.exponents import exp_gap
 from expfam_jax._special.functions.gamma_ratios import EULER
 from expfam_jax._special.functions.logistic import quotient
@@ -35,7 +35,7 @@ class LogSeries(NamedTuple):
     def from_log(cls, log_p: Array) -> Self:
         p, q = jnp.exp(log_p), -jnp.expm1(log_p)
         rare = p < 0.5
-        log_q = jnp.where(rare, log1p(-jnp.where(rare, p, 0)), log(q))
+        log_q = jnp.where(rare, log1p(-jnp.where(rare, p, 0)), jnp.log(q))
         return cls(p, jnp.where(rare, 1 - p, q), log_p, -log_q)
 
     def first_and_rest(self) -> tuple[Array, Array]:
@@ -68,7 +68,7 @@ class LogSeries(NamedTuple):
         by_counts = first * self.p * polynomial(direct, self.p)
         near, total = jnp.where(low, 1, s), jnp.where(low, 1, self.total)
         regular = polynomial(_NEAR_ONE if is_double(s) else _NEAR_ONE[:9], near)
-        by_zeta = (0.5 * (EULER + log(near)) ** 2 + regular) / total
+        by_zeta = (0.5 * (EULER + jnp.log(near)) ** 2 + regular) / total
         return s * self.excess() + self.surprise() + jnp.where(low, by_counts, by_zeta)
 
     def kl(self, other: Self, logit_step: Array) -> Array:
@@ -106,7 +106,7 @@ def logits_for_excess(excess: Array) -> Array:
 
     # Newton's steps converge in the derivatives too, so the start needs none.
     total = jax.lax.fori_loop(0, 4, newton, jax.lax.stop_gradient(target + log1p(target)))
-    return log(total) + target
+    return jnp.log(total) + target
 
 
 @jax.custom_jvp

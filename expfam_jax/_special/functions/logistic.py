@@ -6,7 +6,7 @@ from jax import Array
 
 from expfam_jax._core.xla import stored
 from expfam_jax._special.functions.differences import exact_difference, expm1_gap
-from expfam_jax._special.functions.elementary import across, is_double, log, log1p, polynomial
+from expfam_jax._special.functions.elementary import across, is_double, log1p, polynomial
 
 Pair = tuple[Array, Array]
 
@@ -38,11 +38,11 @@ quotient.defjvps(lambda t, _, x, y: quotient(t, y), lambda t, r, x, y: -r * quot
 
 def log_or_minus_inf(x: Array) -> Array:
     """log x for x ≥ 0, with a zero gradient at 0."""
-    return jnp.where(x > 0, log(jnp.where(x > 0, x, 1)), -jnp.inf)
+    return jnp.where(x > 0, jnp.log(jnp.where(x > 0, x, 1)), -jnp.inf)
 
 
 def x_log_x(x: Array) -> Array:
-    return x * log(jnp.where(x > 0, x, 1))
+    return x * jnp.log(jnp.where(x > 0, x, 1))
 
 
 @jax.custom_jvp
@@ -74,7 +74,7 @@ def logistic_kl(a: Array, b: Array, scale: Array | float = 1.0) -> Array:
 def relative_entropy(p: Array, q: Array, step: Array, scale: Array | float = 1.0) -> Array:
     """`scale` times p log(p/q) − p + q, given step = q − p. Any of p, q and scale may be zero."""
     both = (p > 0) & (q > 0)
-    log_ratio = log(quotient(jnp.where(both, p, 1), jnp.where(both, q, 1)))
+    log_ratio = jnp.log(quotient(jnp.where(both, p, 1), jnp.where(both, q, 1)))
     value = count_deviance(p, step, log_ratio, scale)
     return jnp.where((p > 0) & (q == 0) & (scale > 0), jnp.inf, value)
 
@@ -165,7 +165,7 @@ def softmax_kl(x: Array, y: Array) -> Array:
     tilted = jnp.exp(y) * jnp.where(near, jnp.exp(-mean) * inverse, inverse)
     terms = jnp.where(in_p & (abs(u) < 0.5), p * expm1_gap(u, half=True), tilted - p * (1 + u))
     terms = total(jnp.where(in_p & ~in_q, jnp.inf, jnp.where(near, terms, tilted)))
-    return jnp.where(near, log1p(terms), log(terms) - mean)[..., 0]
+    return jnp.where(near, log1p(terms), jnp.log(terms) - mean)[..., 0]
 
 
 @softmax_kl.defjvp

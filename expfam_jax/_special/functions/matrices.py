@@ -18,7 +18,6 @@ from jax import Array
 from expfam_jax._core.arrays import HIGHEST
 from expfam_jax._core.devices import is_accelerated, mesh_of
 from expfam_jax._special.functions.differences import product_difference, ratio_gap
-from expfam_jax._special.functions.elementary import log
 
 _SMALL = 4
 # Matrices times the cube of their size, well below where jaxlib shares a batch among threads.
@@ -210,7 +209,7 @@ class Definite:
         return invert_lower(backwards[..., ::-1, ::-1].mT)
 
     def log_det(self) -> Array:
-        return (-2 if self.inverted else 2) * total(log(diagonal(self.factor)))
+        return (-2 if self.inverted else 2) * total(jnp.log(diagonal(self.factor)))
 
     def distance(self, v: Array) -> Array:
         """vᵀS⁻¹v."""
@@ -250,7 +249,7 @@ def burg(
             step = product_difference(*jnp.broadcast_arrays(s, a.given, t, b.given)) / t
         e = _refine(e, b.factor, symmetric(step))
     shift = diagonal(e)
-    stretch = ratio_gap(shift * (2 + shift), 2 * log(ratio))
+    stretch = ratio_gap(shift * (2 + shift), 2 * jnp.log(ratio))
     return total(stretch + total(jnp.tril(e, -1) ** 2))
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._special.functions.differences import itakura_saito, ratio_gap
-from expfam_jax._special.functions.elementary import log, log1p
+from expfam_jax._special.functions.elementary import log1p
 from expfam_jax._special.functions.gamma import (
     HALF_LOG_TWO_PI,
     lgamma,
@@ -38,7 +38,7 @@ def multigamma_remainder(a: Array, d: int) -> Array:
     log_a_over_b = log1p(u)
     terms = b * ratio_gap(u, log_a_over_b) + 0.5 * log_a_over_b + stirling_remainder(b)
     constant = d * HALF_LOG_TWO_PI + d * (d - 1) / 4 * math.log(math.pi)
-    return total(terms) - d * (d + 1) / 4 * log(a) + constant
+    return total(terms) - d * (d + 1) / 4 * jnp.log(a) + constant
 
 
 def log_det_gap(a: Array, d: int) -> Array:
@@ -77,7 +77,7 @@ def multigamma_divergence(c: Array, a: Array, d: int) -> Array:
     stretch = d * (d - 1) / 4 * itakura_saito(c, a)
     c, a = c[..., None], a[..., None]
     # Beside each shifted gamma's divergence is c times that of two coins, h/c and h/a.
-    tails = ratio_gap(h / (c - h) * ((a - c) / a), log((a - h) / a * (c / (c - h))))
+    tails = ratio_gap(h / (c - h) * ((a - c) / a), jnp.log((a - h) / a * (c / (c - h))))
     return stretch + total(stirling_divergence(c - h, a - h) + (c - h) * tails)
 
 

@@ -7,7 +7,7 @@ from jax import Array
 from expfam_jax._special.functions.beta import beta_log_density, dirichlet_log_density
 from expfam_jax._special.functions.binomial import exp_rounding
 from expfam_jax._special.functions.differences import expm1_gap, log1p_gap, product_difference
-from expfam_jax._special.functions.elementary import is_double, log, log1p
+from expfam_jax._special.functions.elementary import is_double, log1p
 from expfam_jax._special.functions.gamma import (
     HALF_LOG_TWO_PI,
     log_minus_digamma,
@@ -19,7 +19,7 @@ from expfam_jax._special.functions.logistic import softplus
 def log_mass_of_probs(x: Array, r: Array, p: Array) -> Array:
     """For x > 0 the mass is pq/x times the beta density at p with concentrations x and r."""
     n, safe = jnp.where(x > 0, x, 1), jnp.where(p > 0, p, 0.5)
-    some = beta_log_density(n, r, safe) + log(safe) + log((1 - safe) / n)
+    some = beta_log_density(n, r, safe) + jnp.log(safe) + jnp.log((1 - safe) / n)
     return jnp.where(x > 0, jnp.where(p > 0, some, -jnp.inf), r * log1p(-p))
 
 
@@ -38,7 +38,7 @@ def log_mass_of_logits(x: Array, r: Array, logits: Array) -> Array:
     density = dirichlet_log_density(
         [rare[None], common[None]], [small[None], large[None]], [lost[None], 0.0]
     )
-    some = density + log(small * large / n) + rare * (depth - raised)
+    some = density + jnp.log(small * large / n) + rare * (depth - raised)
     return jnp.where(x > 0, some, -r * softplus(logits))
 
 
@@ -48,7 +48,9 @@ def entropy(r: Array, logits: Array) -> Array:
     beyond = jnp.where(logits > ceiling, logits - ceiling, 0)
     value = _entropy(r, jnp.where(logits > ceiling, ceiling, logits))
     # Past the ceiling, the excess over a gamma's entropy falls as the odds to the power −r.
-    gamma = HALF_LOG_TWO_PI + 0.5 * log(r) + stirling_remainder(r) + (r - 1) * log_minus_digamma(r)
+    gamma = (
+        HALF_LOG_TWO_PI + 0.5 * jnp.log(r) + stirling_remainder(r) + (r - 1) * log_minus_digamma(r)
+    )
     return value + beyond + (value - gamma - ceiling) * jnp.expm1(-r * beyond)
 
 
@@ -63,13 +65,13 @@ def _entropy(r: Array, logits: Array) -> Array:
     centred = (r > 1) & (mean > 1)
     m, n = jnp.where(centred, mean, 1), jnp.where(centred, r, 1)
     at_mean, at_count, at_sum = (stirling_remainder(v, 0, True) for v in (m, n, m + n))
-    peak = HALF_LOG_TWO_PI + 0.5 * (log(m) + softplus(logits)) + at_mean + at_count - at_sum
+    peak = HALF_LOG_TWO_PI + 0.5 * (jnp.log(m) + softplus(logits)) + at_mean + at_count - at_sum
     start = jnp.where(centred, peak, r * softplus(logits) + mean * softplus(-logits))
 
     # The trapezoid rule in u, for log t = first + u − exp(−u), which hurries through small t.
     nodes, lowest = (200, -3.6) if is_double(r) else (80, -2.9)
-    first = -jax.lax.stop_gradient(log(1 + r) + log(1 + odds))
-    width = (jax.lax.stop_gradient(log(45 + 45 / r)) - first - lowest) / nodes
+    first = -jax.lax.stop_gradient(jnp.log(1 + r) + jnp.log(1 + odds))
+    width = (jax.lax.stop_gradient(jnp.log(45 + 45 / r)) - first - lowest) / nodes
     slower, apart = jnp.where(r < 1, r, 1), jnp.where(r < 1, 1 - r, r - 1)
 
     @jax.checkpoint

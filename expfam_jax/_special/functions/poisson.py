@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from expfam_jax._special.functions.differences import deviance
-from expfam_jax._special.functions.elementary import is_double, log, polynomial
+from expfam_jax._special.functions.elementary import is_double, polynomial
 from expfam_jax._special.functions.gamma import HALF_LOG_TWO_PI, stirling_remainder
 
 
@@ -16,7 +16,7 @@ def poisson_log_mass(count: Array, rate: Array, rate_minus_count: Array) -> Arra
     """The difference is an argument because a caller may know it better than the count."""
     some = count > 0
     n = jnp.where(some, count, 1)
-    peak = -0.5 * log(n) - HALF_LOG_TWO_PI - stirling_remainder(n, 0, True)
+    peak = -0.5 * jnp.log(n) - HALF_LOG_TWO_PI - stirling_remainder(n, 0, True)
     return jnp.where(some, peak - deviance(n, rate, rate_minus_count), -rate)
 
 
@@ -24,7 +24,7 @@ def poisson_entropy(rate: Array) -> Array:
     """By the sum over counts at small rates, and by the asymptotic series at large ones."""
     switch, counts, terms = (32, 100, 16) if is_double(rate) else (10, 40, 7)
     low, high = jnp.where(rate < switch, rate, 1), jnp.where(rate < switch, switch, rate)
-    logarithm = log(rate)
+    logarithm = jnp.log(rate)
     moments = [math.lgamma(n + 1) * (switch**n / math.factorial(n)) for n in range(counts)]
     summed = low * (1 - logarithm) + jnp.exp(-low) * polynomial(moments, low / switch)
     series = 0.5 * logarithm - polynomial(_entropy_series(terms), 1 / high) / high

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.counts import Shape
-from expfam_jax._special.functions.elementary import log, log_sum, polynomial
+from expfam_jax._special.functions.elementary import log_sum, polynomial
 
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 
@@ -75,7 +75,7 @@ def normal(key: Array, shape: Shape, dtype: Any) -> Array:
             11,
         )
     taylor = [(-1) ** n * math.pi ** (2 * n + 1) / math.factorial(2 * n + 1) for n in range(terms)]
-    return jnp.sqrt(-2 * log(radial)) * turn * polynomial(taylor, turn * turn)
+    return jnp.sqrt(-2 * jnp.log(radial)) * turn * polynomial(taylor, turn * turn)
 
 
 def _seed(key: Array) -> Array:

@@ -11,7 +11,7 @@ from jax import Array
 
 from expfam_jax._core.counts import Shape
 from expfam_jax._special.functions.differences import itakura_saito
-from expfam_jax._special.functions.elementary import is_double, log, log1p
+from expfam_jax._special.functions.elementary import is_double, log1p
 from expfam_jax._special.functions.poisson import poisson_log_mass
 from expfam_jax._special.samplers.bits import exponential, normal, uniform, uniform_pair
 from expfam_jax._special.samplers.rejection import first_accepted
@@ -110,7 +110,7 @@ def _propose_poisson(key: Array, rate: Array) -> tuple[Array, Array]:
     offset, height = _from_hat(key, -0.059 + 0.02483 * b, b, rate - whole + 0.43)
     count = whole + offset
     log_mass = poisson_log_mass(count, rate, (rate - whole) - offset)
-    accepted = (count >= 0) & (log(height * (1.1239 + 1.1328 / (b - 3.4))) <= log_mass)
+    accepted = (count >= 0) & (jnp.log(height * (1.1239 + 1.1328 / (b - 3.4))) <= log_mass)
     return jnp.where(idle, 0, count), idle | (accepted & (count < jnp.inf))
 
 
@@ -129,7 +129,7 @@ def _propose_binomial(key: Array, n: Array, p: Array) -> tuple[Array, Array]:
     offset, height = _from_hat(key, -0.0873 + 0.0248 * b + 0.01 * p, b, fraction + 0.5)
     count = whole + offset
     bound = log_mass(offset) - log_mass(jnp.floor(fraction + p))
-    accepted = (count >= 0) & (count <= n) & (log(height * (2.83 + 5.1 / b) * spread) <= bound)
+    accepted = (count >= 0) & (count <= n) & (jnp.log(height * (2.83 + 5.1 / b) * spread) <= bound)
     return jnp.where(idle, 0, count), idle | accepted
 
 
@@ -145,7 +145,7 @@ def _propose_gamma(key: Array, a: Array) -> tuple[Array, Array]:
     d, z = a - 1 / 3, normal(key, a.shape, a.dtype)
     t = z / (3 * jnp.sqrt(d))
     gap = itakura_saito((1 + t) ** 3, jnp.ones_like(t), t * (3 + t * (3 + t)))
-    return z, (t > -1) & (log(uniform(key, a.shape, a.dtype, 2)) <= z * z / 2 - d * gap)
+    return z, (t > -1) & (jnp.log(uniform(key, a.shape, a.dtype, 2)) <= z * z / 2 - d * gap)
 
 
 @jax.custom_jvp

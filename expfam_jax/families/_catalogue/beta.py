@@ -15,7 +15,7 @@ from expfam_jax._special.functions.beta import (
     log_beta,
 )
 from expfam_jax._special.functions.beta_inverse import from_jensen_gaps, from_mean_logs, unit_errors
-from expfam_jax._special.functions.elementary import log, log1p, log_ratio
+from expfam_jax._special.functions.elementary import log1p, log_ratio
 from expfam_jax._special.functions.gamma import gamma_entropy
 from expfam_jax._special.functions.logistic import softplus
 from expfam_jax.families._base.definition import Definition
@@ -49,9 +49,9 @@ class Beta(Distribution):
         return Family._of(
             cls,
             log_partition=lambda eta: log_beta(*_split(eta[0] >= eta[1], eta[0], eta[1])),
-            statistic=lambda x: jnp.stack([log(x), log1p(-x)]),
+            statistic=lambda x: jnp.stack([jnp.log(x), log1p(-x)]),
             init=[1.0, 1.0],
-            log_base=lambda x: -log(x) - log1p(-x),
+            log_base=lambda x: -jnp.log(x) - log1p(-x),
             support=lambda x: (x > 0) & (x < 1),
             domain=lambda eta: (eta[0] > 0) & (eta[1] > 0),
             inverse=_inverse,

@@ -22,7 +22,7 @@ from expfam_jax._special.functions.bessel import (
     log_bessel_of_norm,
     log_scaled_bessel,
 )
-from expfam_jax._special.functions.elementary import is_double, log, log1p, polynomial
+from expfam_jax._special.functions.elementary import is_double, log1p, polynomial
 from expfam_jax.families._base.definition import Definition
 from expfam_jax.families._base.parameters import REAL, Constraint
 from expfam_jax.families._catalogue.odds import Odds
@@ -136,6 +136,6 @@ def _truncated(draw: Array, rate: Array) -> Array:
     large = jnp.where(flat, 1, rate)
     mass = -jnp.expm1(-large)
     head = quantile * mass < 0.5
-    tail = log(jnp.exp(-large) + jnp.exp(-draw) * mass)
+    tail = jnp.log(jnp.exp(-large) + jnp.exp(-draw) * mass)
     direct = -jnp.where(head, log1p(jnp.where(head, -quantile * mass, 0)), tail) / large
     return jnp.minimum(jnp.where(flat, series, direct), 1)

@@ -13,7 +13,6 @@ from expfam_jax._core.arrays import as_numbers, warn_if_rounded
 from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
 from expfam_jax._special.functions.differences import itakura_saito
-from expfam_jax._special.functions.elementary import log
 from expfam_jax._special.functions.gamma import HALF_LOG_TWO_PI
 from expfam_jax._special.functions.matrices import identity, total
 from expfam_jax.families._base.bregman import mix, mix_scales
@@ -55,7 +54,7 @@ class _Independent(Distribution):
             return entries.reshape(groups, -1).sum(axis=1)
 
         def log_partition(eta: Array) -> Array:
-            spread = d / groups * jnp.sum(math.log(math.pi) - log(-eta[d:]))
+            spread = d / groups * jnp.sum(math.log(math.pi) - jnp.log(-eta[d:]))
             return 0.5 * (jnp.sum(eta[:d] * (eta[:d] * (-0.5 / eta[d:]))) + spread)
 
         def inverse(mu: Array) -> Array:
@@ -94,10 +93,10 @@ class _Independent(Distribution):
     def _log_prob(self, x: Array, supported: Array) -> Array:
         scales = self._scales()
         distance = total(((x - self.loc) / scales) ** 2)
-        return -0.5 * distance - self._over_entries(log(scales) + HALF_LOG_TWO_PI)
+        return -0.5 * distance - self._over_entries(jnp.log(scales) + HALF_LOG_TWO_PI)
 
     def _entropy(self) -> Array:
-        return self._over_entries(log(self._scales()) + (HALF_LOG_TWO_PI + 0.5))
+        return self._over_entries(jnp.log(self._scales()) + (HALF_LOG_TWO_PI + 0.5))
 
     def _kl(self, other: Self) -> Array:
         ours, theirs = self._scales(), other._scales()

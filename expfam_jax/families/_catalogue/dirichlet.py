@@ -20,7 +20,7 @@ from expfam_jax._special.functions.beta import (
     shift,
 )
 from expfam_jax._special.functions.beta_inverse import from_jensen_gaps, from_mean_logs, unit_errors
-from expfam_jax._special.functions.elementary import log, log_ratio, sum_rows
+from expfam_jax._special.functions.elementary import log_ratio, sum_rows
 from expfam_jax._special.functions.gamma import gamma_entropy
 from expfam_jax._special.functions.logistic import largest, log_softmax, pick, total
 from expfam_jax.families._base.definition import Definition
@@ -63,9 +63,9 @@ class Dirichlet(Distribution):
         return Family._of(
             cls,
             log_partition=lambda eta: log_beta(*_split(_top(eta), eta)),
-            statistic=log,
+            statistic=jnp.log,
             init=np.ones(size),
-            log_base=lambda x: -jnp.sum(log(x)),
+            log_base=lambda x: -jnp.sum(jnp.log(x)),
             support=lambda x: jnp.all(x > 0) & (abs(jnp.sum(x) - 1) <= 1e-4),
             domain=lambda eta: jnp.all(eta > 0),
             inverse=lambda mu: _join(_top(mu), *from_mean_logs(*_split(_top(mu), mu))),

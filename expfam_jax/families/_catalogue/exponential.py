@@ -9,7 +9,6 @@ from jax import Array
 from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
 from expfam_jax._special.functions.differences import itakura_saito
-from expfam_jax._special.functions.elementary import log
 from expfam_jax.families._base.definition import Definition
 from expfam_jax.families._base.parameters import POSITIVE
 from expfam_jax.families._distribution import Distribution
@@ -57,10 +56,10 @@ class Exponential(Distribution):
         return samplers.exponential(key, shape, self.rate.dtype) / self.rate
 
     def _log_prob(self, x: Array, supported: Array) -> Array:
-        return log(self.rate) - self.rate * x
+        return jnp.log(self.rate) - self.rate * x
 
     def _entropy(self) -> Array:
-        return 1 - log(self.rate)
+        return 1 - jnp.log(self.rate)
 
     def _kl(self, other: Self) -> Array:
         return itakura_saito(other.rate, self.rate)

@@ -9,7 +9,7 @@ from jax import Array
 from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
 from expfam_jax._special.functions.differences import product_gap
-from expfam_jax._special.functions.elementary import log, log_ratio
+from expfam_jax._special.functions.elementary import log_ratio
 from expfam_jax._special.functions.gamma import (
     gamma_entropy,
     gamma_log_density,
@@ -111,7 +111,7 @@ class Gamma(Distribution):
 
 
 def _inverse(mu: Array) -> Array:
-    gap = log(mu[1]) - mu[0]
+    gap = jnp.log(mu[1]) - mu[0]
     resolved = gap > 4 * jnp.finfo(mu.dtype).eps * (1 + abs(mu[0]))
     a = inverse_log_minus_digamma(jnp.where(resolved, gap, jnp.nan))
     return jnp.stack([a, -a / mu[1]])

@@ -9,7 +9,7 @@ from jax import Array
 
 from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
-from expfam_jax._special.functions.elementary import log, log1p
+from expfam_jax._special.functions.elementary import log1p
 from expfam_jax._special.functions.logistic import (
     finite_part,
     logistic_entropy,
@@ -109,7 +109,7 @@ class Geometric(Odds):
     @classmethod
     def _from_summary(cls, family: Definition, blocks: Any, varies: Array) -> tuple[Self, Array]:
         mean = blocks[0].value
-        return cls._from_logits(-log(mean)), found(mean > 0)
+        return cls._from_logits(-jnp.log(mean)), found(mean > 0)
 
     @classmethod
     def _tally(cls, family: Definition, x: Array, weights: Array) -> Tally:

@@ -9,7 +9,6 @@ from jax import Array
 from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
 from expfam_jax._special.functions.differences import product_difference
-from expfam_jax._special.functions.elementary import log
 from expfam_jax._special.functions.exponents import scaled_exp, split_log
 from expfam_jax._special.functions.gamma import (
     HALF_LOG_TWO_PI,
@@ -91,7 +90,7 @@ class InverseGamma(Distribution):
     def _entropy(self) -> Array:
         a = self.concentration
         shape_part = stirling_remainder(a) + (a + 1) * log_minus_digamma(a)
-        return HALF_LOG_TWO_PI - 1.5 * log(a) + log(self.scale) + shape_part
+        return HALF_LOG_TWO_PI - 1.5 * jnp.log(a) + jnp.log(self.scale) + shape_part
 
     def _kl(self, other: Self) -> Array:
         return self._reciprocal()._kl(other._reciprocal())

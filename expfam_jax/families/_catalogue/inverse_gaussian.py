@@ -9,7 +9,6 @@ from jax import Array
 
 from expfam_jax._core.counts import Shape
 from expfam_jax._special.functions.differences import itakura_saito, product_difference
-from expfam_jax._special.functions.elementary import log
 from expfam_jax._special.functions.gamma import HALF_LOG_TWO_PI
 from expfam_jax._special.functions.inverse_gaussian import mean_log
 from expfam_jax._special.samplers import inverse_gaussian
@@ -70,11 +69,11 @@ class InverseGaussian(Distribution):
     def _log_prob(self, x: Array, supported: Array) -> Array:
         shift = (x - self.loc) / self.loc
         square = shift * (shift * (self.concentration / x))
-        return 0.5 * (log(self.concentration) - square) - 1.5 * log(x) - HALF_LOG_TWO_PI
+        return 0.5 * (jnp.log(self.concentration) - square) - 1.5 * jnp.log(x) - HALF_LOG_TWO_PI
 
     def _entropy(self) -> Array:
-        log_shape = log(self.concentration)
-        log_x = mean_log(self.loc, self.concentration, log(self.loc), log_shape)
+        log_shape = jnp.log(self.concentration)
+        log_x = mean_log(self.loc, self.concentration, jnp.log(self.loc), log_shape)
         return (HALF_LOG_TWO_PI + 0.5) - 0.5 * log_shape + 1.5 * log_x
 
     def _kl(self, other: Self) -> Array:

@@ -11,7 +11,6 @@ from expfam_jax._core.arrays import warn_if_rounded
 from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
 from expfam_jax._special.functions.differences import expm1_gap, itakura_saito
-from expfam_jax._special.functions.elementary import log
 from expfam_jax._special.functions.exponents import LOG_TWO
 from expfam_jax.families._base.definition import Definition
 from expfam_jax.families._base.parameters import POSITIVE, REAL
@@ -72,10 +71,10 @@ class Laplace(Distribution):
         return (self.scale * samplers.exponential(key, shape, self.scale.dtype))[..., None]
 
     def _log_prob(self, x: Array, supported: Array) -> Array:
-        return -abs(x - self.loc) / self.scale - log(self.scale) - LOG_TWO
+        return -abs(x - self.loc) / self.scale - jnp.log(self.scale) - LOG_TWO
 
     def _entropy(self) -> Array:
-        return log(self.scale) + (1 + LOG_TWO)
+        return jnp.log(self.scale) + (1 + LOG_TWO)
 
     def _kl(self, other: Self) -> Array:
         distance = abs(self.loc - other.loc)

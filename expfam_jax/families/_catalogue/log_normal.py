@@ -9,7 +9,6 @@ from jax import Array
 from expfam_jax._core.arrays import warn_if_rounded
 from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
-from expfam_jax._special.functions.elementary import log
 from expfam_jax._special.functions.exponents import scaled_exp, split_log
 from expfam_jax._special.functions.gamma import HALF_LOG_TWO_PI
 from expfam_jax.families._base.definition import Definition
@@ -78,7 +77,7 @@ class LogNormal(Distribution):
     def _log_prob(self, x: Array, supported: Array) -> Array:
         high, low = split_log(x)
         z = ((high - self.loc) + low) / self.scale
-        return -0.5 * z * z - log(self.scale) - (high + low) - HALF_LOG_TWO_PI
+        return -0.5 * z * z - jnp.log(self.scale) - (high + low) - HALF_LOG_TWO_PI
 
     def _entropy(self) -> Array:
         return self._normal()._entropy() + self.loc
@@ -92,7 +91,7 @@ class LogNormal(Distribution):
 
     @classmethod
     def _summarize(cls, family: Definition, x: Array, weights: Array) -> Any:
-        return Normal._summarize(Normal._shared_family(), log(x), weights)
+        return Normal._summarize(Normal._shared_family(), jnp.log(x), weights)
 
     @classmethod
     def _from_summary(cls, family: Definition, blocks: Any, varies: Array) -> tuple[Self, Array]:

@@ -10,7 +10,6 @@ from jax import Array
 
 from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
-from expfam_jax._special.functions.elementary import log
 from expfam_jax._special.functions.log_series import LogSeries, logits_for_excess
 from expfam_jax._special.functions.logistic import softplus
 from expfam_jax.families._base.definition import Definition
@@ -74,7 +73,7 @@ class Logarithmic(Odds):
 
     def _log_prob(self, x: Array, supported: Array) -> Array:
         series = self._series()
-        return (x - 1) * series.log_p - log(x) - series.surprise()
+        return (x - 1) * series.log_p - jnp.log(x) - series.surprise()
 
     def _entropy(self) -> Array:
         return self._series().entropy()

@@ -12,7 +12,7 @@ from expfam_jax._special import samplers
 from expfam_jax._special.functions import negative_binomial
 from expfam_jax._special.functions.beta import log_beta
 from expfam_jax._special.functions.binomial import excess_log
-from expfam_jax._special.functions.elementary import log, log1p, log_ratio
+from expfam_jax._special.functions.elementary import log1p, log_ratio
 from expfam_jax._special.functions.rises import small_rise
 from expfam_jax.families._base.definition import Definition
 from expfam_jax.families._base.parameters import POSITIVE, REAL, Constraint
@@ -122,5 +122,5 @@ class NegativeBinomial(Odds):
 
 def _log_base(x: Array, total_count: Array) -> Array:
     n, r = jnp.where(x > 0, x, 1), total_count
-    value = -log_beta(jnp.where(n > r, n, r), jnp.where(n > r, r, n)[None]) - log(n)
+    value = -log_beta(jnp.where(n > r, n, r), jnp.where(n > r, r, n)[None]) - jnp.log(n)
     return jnp.where(x > 0, value, 0)

@@ -11,7 +11,6 @@ from expfam_jax._core.arrays import warn_if_rounded
 from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
 from expfam_jax._special.functions.differences import itakura_saito, product_difference
-from expfam_jax._special.functions.elementary import log
 from expfam_jax._special.functions.gamma import HALF_LOG_TWO_PI
 from expfam_jax.families._base.bregman import mix, mix_scales
 from expfam_jax.families._base.definition import Definition
@@ -70,10 +69,10 @@ class Normal(Distribution):
         return self.loc + self.scale * samplers.normal(key, shape, self.loc.dtype)
 
     def _log_prob(self, x: Array, supported: Array) -> Array:
-        return -0.5 * ((x - self.loc) / self.scale) ** 2 - log(self.scale) - HALF_LOG_TWO_PI
+        return -0.5 * ((x - self.loc) / self.scale) ** 2 - jnp.log(self.scale) - HALF_LOG_TWO_PI
 
     def _entropy(self) -> Array:
-        return log(self.scale) + (HALF_LOG_TWO_PI + 0.5)
+        return jnp.log(self.scale) + (HALF_LOG_TWO_PI + 0.5)
 
     def _kl(self, other: Self) -> Array:
         shift = (self.loc - other.loc) / other.scale

@@ -13,7 +13,6 @@ from expfam_jax._core.arrays import as_float, as_numbers, float_dtype
 from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
 from expfam_jax._special.functions.differences import itakura_saito
-from expfam_jax._special.functions.elementary import log
 from expfam_jax._special.functions.gamma import HALF_LOG_TWO_PI, lgamma, log_minus_digamma
 from expfam_jax.families._base.batching import broadcast_batches
 from expfam_jax.families._base.definition import Definition
@@ -84,9 +83,9 @@ class NormalGamma(Distribution):
         return Family._of(
             cls,
             log_partition=_log_partition,
-            statistic=lambda x: jnp.stack([log(x[1]), x[1], x[1] * x[0], x[1] * x[0] * x[0]]),
+            statistic=lambda x: jnp.stack([jnp.log(x[1]), x[1], x[1] * x[0], x[1] * x[0] * x[0]]),
             init=[1.0, -1.0, 0.0, -0.5],
-            log_base=lambda x: -0.5 * log(x[1]),
+            log_base=lambda x: -0.5 * jnp.log(x[1]),
             support=lambda x: x[1] > 0,
             domain=lambda eta: (eta[0] > 0) & (eta[3] < 0) & (_rate(eta) > 0),
             inverse=functools.partial(normal_wishart.inverse, d=1),
@@ -141,13 +140,13 @@ class NormalGamma(Distribution):
     def _log_prob(self, x: Array, supported: Array) -> Array:
         (mean, precision), weight = self.split(x), self.precision_scale
         step = mean - self.loc
-        normal = log(weight) + log(precision) - weight * step * (precision * step)
+        normal = jnp.log(weight) + jnp.log(precision) - weight * step * (precision * step)
         return self._precision()._log_prob(precision, supported) + 0.5 * normal - HALF_LOG_TWO_PI
 
     def _entropy(self) -> Array:
         a = self.concentration
-        log_precision = log(a) - log(self.rate) - log_minus_digamma(a)
-        normal = HALF_LOG_TWO_PI + 0.5 * (1 - log(self.precision_scale) - log_precision)
+        log_precision = jnp.log(a) - jnp.log(self.rate) - log_minus_digamma(a)
+        normal = HALF_LOG_TWO_PI + 0.5 * (1 - jnp.log(self.precision_scale) - log_precision)
         return self._precision()._entropy() + normal
 
     def _kl(self, other: Self) -> Array:
@@ -194,4 +193,6 @@ def _rate(eta: Array) -> Array:
 
 
 def _log_partition(eta: Array) -> Array:
-    return lgamma(eta[0]) - eta[0] * log(_rate(eta)) + HALF_LOG_TWO_PI - 0.5 * log(-2 * eta[3])
+    return (
+        lgamma(eta[0]) - eta[0] * jnp.log(_rate(eta)) + HALF_LOG_TWO_PI - 0.5 * jnp.log(-2 * eta[3])
+    )

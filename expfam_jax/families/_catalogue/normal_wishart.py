@@ -13,7 +13,6 @@ from expfam_jax._core.arrays import as_float, as_numbers, float_dtype
 from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
 from expfam_jax._special.functions.differences import itakura_saito
-from expfam_jax._special.functions.elementary import log
 from expfam_jax._special.functions.gamma import HALF_LOG_TWO_PI
 from expfam_jax._special.functions.matrices import (
     Definite,
@@ -108,7 +107,7 @@ class NormalWishart(Distribution):
         _require_point((rows, d))
 
         def log_partition(eta: Array) -> Array:
-            normal = d * (HALF_LOG_TWO_PI - 0.5 * log(-2 * eta[-1]))
+            normal = d * (HALF_LOG_TWO_PI - 0.5 * jnp.log(-2 * eta[-1]))
             return wishart.log_partition(_marginal(eta, d)) + normal
 
         def statistic(x: Array) -> Array:
@@ -185,12 +184,12 @@ class NormalWishart(Distribution):
         (mean, precision), weight = self.split(x), self.precision_scale
         spread = Definite(precision, inverted=True)
         misfit = weight * spread.distance(mean - self.loc) + spread.log_det()
-        normal = spread.size * (0.5 * log(weight) - HALF_LOG_TWO_PI) - 0.5 * misfit
+        normal = spread.size * (0.5 * jnp.log(weight) - HALF_LOG_TWO_PI) - 0.5 * misfit
         return self._precision()._log_prob(precision, supported) + normal
 
     def _entropy(self) -> Array:
         precision = self._precision()
-        normal = self.loc.shape[-1] * (HALF_LOG_TWO_PI + 0.5 - 0.5 * log(self.precision_scale))
+        normal = self.loc.shape[-1] * (HALF_LOG_TWO_PI + 0.5 - 0.5 * jnp.log(self.precision_scale))
         return precision._entropy() + normal - 0.5 * precision._expected_log_det()
 
     def _kl(self, other: Self) -> Array:

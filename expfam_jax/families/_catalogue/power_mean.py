@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from expfam_jax._special.functions.elementary import log, log1p, log_ratio
+from expfam_jax._special.functions.elementary import log1p, log_ratio
 from expfam_jax._special.functions.exponents import scaled_exp
 from expfam_jax.families._base.batching import average, trailing
 from expfam_jax.families._fitting.moments import Block
@@ -25,7 +25,7 @@ class PowerMean(Block):
         # A row with no weight may hold anything, but its power must not turn 0 into NaN.
         logs = jnp.minimum(power * log_ratio(values, top), 40)
         mean, less_one = average(weights, jnp.exp(logs)), average(weights, jnp.expm1(logs))
-        log_mean = jnp.where(mean < 0.5, log(mean), log1p(jnp.maximum(less_one, -0.75)))
+        log_mean = jnp.where(mean < 0.5, jnp.log(mean), log1p(jnp.maximum(less_one, -0.75)))
         return cls(scaled_exp(top, log_mean / power), power)
 
     def merge(self, other: Self, share: Array) -> Self:

@@ -10,7 +10,6 @@ from jax import Array
 from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
 from expfam_jax._special.functions.differences import itakura_saito
-from expfam_jax._special.functions.elementary import log
 from expfam_jax._special.functions.exponents import LOG_TWO
 from expfam_jax._special.functions.gamma_ratios import EULER
 from expfam_jax.families._base.bregman import mix_scales
@@ -65,10 +64,10 @@ class Rayleigh(Distribution):
         return jnp.maximum(x, jnp.finfo(x.dtype).tiny)
 
     def _log_prob(self, x: Array, supported: Array) -> Array:
-        return log(x) - 2 * log(self.scale) - 0.5 * (x / self.scale) ** 2
+        return jnp.log(x) - 2 * jnp.log(self.scale) - 0.5 * (x / self.scale) ** 2
 
     def _entropy(self) -> Array:
-        return log(self.scale) + (1 + 0.5 * (EULER - LOG_TWO))
+        return jnp.log(self.scale) + (1 + 0.5 * (EULER - LOG_TWO))
 
     def _kl(self, other: Self) -> Array:
         stretch = (self.scale - other.scale) / other.scale

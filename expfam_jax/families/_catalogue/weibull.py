@@ -9,7 +9,7 @@ from jax import Array
 from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
 from expfam_jax._special.functions.differences import itakura_saito
-from expfam_jax._special.functions.elementary import log, log1p, log_ratio
+from expfam_jax._special.functions.elementary import log1p, log_ratio
 from expfam_jax._special.functions.exponents import exp_gap, scaled_exp
 from expfam_jax._special.functions.gamma import lgamma
 from expfam_jax._special.functions.gamma_ratios import EULER, lgamma_gap
@@ -47,7 +47,9 @@ class Weibull(Distribution):
             log_partition=lambda eta, concentration: -jnp.log(-eta[0]),
             statistic=lambda x, concentration: x**concentration,
             init=[-1.0],
-            log_base=lambda x, concentration: log(concentration) + (concentration - 1) * log(x),
+            log_base=lambda x, concentration: (
+                jnp.log(concentration) + (concentration - 1) * jnp.log(x)
+            ),
             support=lambda x, concentration: x > 0,
             inverse=lambda mu, concentration: -1 / mu,
         )
@@ -73,7 +75,7 @@ class Weibull(Distribution):
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         draw = samplers.exponential(key, shape, self.scale.dtype)
-        return scaled_exp(self.scale, log(draw) / self.concentration)
+        return scaled_exp(self.scale, jnp.log(draw) / self.concentration)
 
     def _sample_statistic(self, key: Array, shape: Shape) -> Array:
         draw = samplers.exponential(key, shape, self.scale.dtype)

@@ -13,7 +13,6 @@ from expfam_jax._core.arrays import is_traced, require
 from expfam_jax._core.counts import Shape
 from expfam_jax._core.errors import Status
 from expfam_jax._special import samplers
-from expfam_jax._special.functions.elementary import log
 from expfam_jax._special.functions.matrices import (
     Definite,
     burg,
@@ -124,7 +123,9 @@ class WishartKind(MatrixMember):
         least = math.sqrt(jnp.finfo(n.dtype).tiny)
         pivots = jnp.maximum(jnp.sqrt(2 * draw) * jnp.exp(boost / 2), least)
         below = jnp.tril(from_triangle(samplers.normal(key, (*shape, d * (d + 1) // 2), n.dtype)))
-        return jnp.where(identity(a) == 1, pivots[..., None], below), total(log(2 * draw) + boost)
+        return jnp.where(identity(a) == 1, pivots[..., None], below), total(
+            jnp.log(2 * draw) + boost
+        )
 
     def _sample_root(self, key: Array, shape: Shape) -> tuple[Array, Array]:
         """An F such that FFᵀ is a draw of W, and its log det, which survives underflow."""
@@ -147,7 +148,7 @@ class WishartKind(MatrixMember):
     def _expected_log_det(self) -> Array:
         """E[log det W]."""
         n, scale = self.concentration, self._wishart_scale()
-        return scale.log_det() + scale.size * log(n) - log_det_gap(n / 2, scale.size)
+        return scale.log_det() + scale.size * jnp.log(n) - log_det_gap(n / 2, scale.size)
 
     def _entropy(self) -> Array:
         a, d = self.concentration / 2, self._matrix.shape[-1]

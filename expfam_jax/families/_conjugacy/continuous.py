@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from expfam_jax._core.errors import nan_unless
-from expfam_jax._special.functions.elementary import log, log1p, log_ratio
+from expfam_jax._special.functions.elementary import log1p, log_ratio
 from expfam_jax._special.functions.gamma import HALF_LOG_TWO_PI
 from expfam_jax._special.functions.matrices import (
     Definite,
@@ -61,11 +61,11 @@ def measurements(family: Family, x: Array, weights: Array) -> Measurements:
     precisions = weights * jnp.minimum(least / scale, far) ** 2
     precision = jnp.sum(precisions, axis=0)
     spread = Deviation.of(precisions / precision, x)
-    return Measurements(spread, least / jnp.sqrt(precision), average(weights, log(scale)))
+    return Measurements(spread, least / jnp.sqrt(precision), average(weights, jnp.log(scale)))
 
 
 def summarised_measurements(summary: Summary, scale: Array) -> Measurements:
-    return Measurements(summary._blocks[0], scale, log(scale))
+    return Measurements(summary._blocks[0], scale, jnp.log(scale))
 
 
 def location_posterior(prior: Normal, n: Array, data: Measurements) -> dict[str, Array]:
