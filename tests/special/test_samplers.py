@@ -2,7 +2,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.extend.random import threefry_2x32
 from numpy.testing import assert_allclose
 from scipy import special, stats
 
@@ -56,12 +55,6 @@ def test_gamma_logs_and_their_slopes_in_float32_from_tiny_to_huge_shapes():
     slope = draw_slope / draw + boost_slope
     error = abs(slope.mean(axis=0) - special.polygamma(1, shapes.astype(float)))
     assert np.all(error < 4 * slope.std(axis=0) / np.sqrt(len(slope)) + 1e-6 * slope.mean(axis=0))
-
-
-def test_the_generator_is_threefry():
-    seed, counters = np.uint32([123, 2**32 - 5]), np.arange(10, dtype=np.uint32) * 400_000_001
-    got = bits.threefry(seed, counters[:5], counters[5:])
-    assert np.array_equal(np.concatenate(got), threefry_2x32(seed, counters))
 
 
 @pytest.mark.quick

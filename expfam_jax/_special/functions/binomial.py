@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from expfam_jax._core.xla import reinterpret
 from expfam_jax._special.functions.differences import (
     exact_difference,
     expm1_gap,
@@ -22,7 +23,6 @@ from expfam_jax._special.functions.elementary import (
     is_double,
     log1p,
     polynomial,
-    reinterpret,
     sum_rows,
 )
 from expfam_jax._special.functions.gamma import HALF_LOG_TWO_PI, stirling_remainder

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from expfam_jax._core.xla import opaque, reinterpret
 from expfam_jax._special.functions.elementary import (
     alike,
     is_double,
     log_ratio,
     polynomial,
-    reinterpret,
     split_ratio,
 )
 
@@ -86,8 +86,7 @@ def _deviance_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tu
 
 def exact_difference(x: Array, y: Array) -> tuple[Array, Array]:
     """x − y as it rounds, and what the rounding lost (Knuth's two-sum)."""
-    # Where an argument is a constant, the compiler would simplify the loss to zero.
-    a, b = jax.lax.optimization_barrier(jax.lax.stop_gradient((x, y)))
+    a, b = opaque(jax.lax.stop_gradient((x, y)))
     rounded = a - b
     b_part = a - rounded
     return x - y, (a - (rounded + b_part)) + (b_part - b)

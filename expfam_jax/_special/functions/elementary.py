@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from expfam_jax._core.xla import reinterpret
+
 
 def is_double(x: Array) -> bool:
     return x.dtype.itemsize == 8
@@ -51,16 +53,6 @@ def across(op: Any, x: Array, term: Callable[[Array], Array] = lambda x: x) -> A
     if x.ndim == 1 or not 0 < x.shape[-1] <= 16 or jax.__version_info__ < (0, 11):
         return op.reduce(term(x), axis=-1, keepdims=True)
     return functools.reduce(op, map(term, jnp.split(x, x.shape[-1], axis=-1)))
-
-
-def reinterpret(x: Array, dtype: Any) -> Array:
-    """The same bits as another type, with no derivative.
-
-    XLA folds this wrongly for a transposed constant, and scrambles its entries. It cannot see
-    through the factor of one, so it does not try.
-    """
-    one = jax.lax.optimization_barrier(jnp.ones((), x.dtype))
-    return jax.lax.bitcast_convert_type(jax.lax.stop_gradient(x) * one, dtype)
 
 
 class Ratio(NamedTuple):

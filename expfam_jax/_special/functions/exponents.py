@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from expfam_jax._core.xla import reinterpret
 from expfam_jax._special.functions.differences import expm1_gap
-from expfam_jax._special.functions.elementary import is_double, polynomial, reinterpret
+from expfam_jax._special.functions.elementary import is_double, polynomial
 
 LOG_TWO = math.log(2)
 _LOG_TWO_HIGH, _LOG_TWO_LOW = 0.693145751953125, 1.4286068203094173e-06  # 15 bits, and the rest

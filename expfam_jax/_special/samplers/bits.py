@@ -1,7 +1,6 @@
 """Uniform, exponential and normal draws that fuse with the arithmetic that uses them.
 
-The generator is JAX's Threefry, unrolled: on a CPU JAX runs its rounds as a loop over whole arrays,
-which costs more than all the rest of a gamma draw. Each `stream` of one key is independent.
+Each `stream` of one key is independent.
 """
 
 import math
@@ -13,9 +12,8 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.counts import Shape
+from expfam_jax._core.xla import threefry
 from expfam_jax._special.functions.elementary import log_sum, polynomial
-
-_ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 
 
 def _words(key: Array, shape: Shape, stream: int = 0) -> tuple[Array, Array]:
@@ -25,19 +23,6 @@ def _words(key: Array, shape: Shape, stream: int = 0) -> tuple[Array, Array]:
         raise ValueError(f"`shape` asks for {size:,} numbers at once. Draw under 2³¹ at a time.")
     # JAX's own counters for this key, in `split` and `fold_in`, have a high word of zero.
     return threefry(_seed(key), np.uint32(stream + 1), jax.lax.iota(np.uint32, size).reshape(shape))
-
-
-@jax.jit
-def threefry(seed: Array, a: Any, b: Array) -> tuple[Array, Array]:
-    """Threefry-2x32 with 20 rounds (Salmon, Moraes, Dror and Shaw, 2011)."""
-    keys = seed[0], seed[1], seed[0] ^ seed[1] ^ np.uint32(0x1BD11BDA)
-    a, b = a + keys[0], b + keys[1]
-    for group in range(1, 6):
-        for shift in _ROTATIONS[(group - 1) % 2]:
-            a += b
-            b = a ^ ((b << shift) | (b >> (32 - shift)))
-        a, b = a + keys[group % 3], b + (keys[(group + 1) % 3] + group)
-    return a, b
 
 
 def uniform(key: Array, shape: Shape, dtype: Any, stream: int = 0) -> Array:

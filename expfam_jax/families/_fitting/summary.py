@@ -10,6 +10,7 @@ from jax import Array
 from expfam_jax._core.arrays import is_traced, require
 from expfam_jax._core.errors import Status
 from expfam_jax._core.pytree import Pytree
+from expfam_jax._core.xla import opaque
 from expfam_jax._special.functions.differences import exact_difference
 from expfam_jax.families._base.batching import batch_of, spoil_unless
 from expfam_jax.families._base.definition import Definition, same_definition, same_values
@@ -145,7 +146,7 @@ def shares(weights: Array | None, rows: int, dtype: np.dtype) -> tuple[Array, Ar
     """Weights that sum to one, the sum that they had, and whether they are allowed."""
     if weights is None:
         # As a constant, the compiler would spend half a minute on the argmax of a million.
-        count = jax.lax.optimization_barrier(jnp.asarray(float(rows), dtype))
+        count = opaque(jnp.asarray(float(rows), dtype))
         return jnp.full(rows, 1 / count), count, jnp.array(True)
     largest = jax.lax.stop_gradient(jnp.max(weights))
     usable = jnp.all(weights >= 0) & (largest < jnp.inf)
