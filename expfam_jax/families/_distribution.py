@@ -1,5 +1,6 @@
 """A member of a family. Its public methods check and dispatch; its hooks hold the mathematics."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -148,11 +149,13 @@ class Distribution(Pytree):
 
     @classmethod
     def _shared_family(cls, *args: Any, **kwargs: Any) -> Any:
-        """The family for points with these sizes, without its known parameters. Cache it."""
+        """The family for points with these sizes, without its known parameters."""
         raise NotImplementedError(f"{cls.__name__} stands for no one family. Use `Family.fit`.")
 
     @classmethod
+    @functools.cache
     def _sized_family(cls, *sizes: int) -> Any:
+        """One object for each size, since `jit` knows its functions by their identity."""
         return cls._shared_family(*sizes)._replace(_recipe=sizes)
 
     @classmethod
@@ -248,10 +251,10 @@ class Distribution(Pytree):
         held = (ends[0] | ends[1]) & jnp.all(jnp.isfinite(eta), axis=-1)
         outside = ~inside & (weight > 1) & held & (not self._domain_cure)
         member = self._from_natural(family, jnp.where(outside[..., None], ours, eta))
-        sound = (inside | outside) & member._valid()
-        return member._map(lambda leaf: spoil_unless(sound, leaf)), outside
+        valid = (inside | outside) & member._valid()
+        return member._map(lambda leaf: spoil_unless(valid, leaf)), outside
 
-    def _blurred(self) -> Self:
+    def _perturbed(self) -> Self:
         """This member with each argument that is not known moved by a few roundings."""
         numbers = itertools.count()
         moved = self._map(

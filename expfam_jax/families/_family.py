@@ -8,20 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.arrays import (
-    as_counts,
-    as_numbers,
-    as_weights,
-    require,
-    require_finite,
-)
+from expfam_jax._core.arrays import as_counts, as_numbers, as_weights, require, require_finite
 from expfam_jax._core.counts import Shape
 from expfam_jax._core.errors import Status, nan_unless
 from expfam_jax._core.meshes import on_any_mesh
 from expfam_jax._core.pytree import brief
-from expfam_jax.families._base.batching import (
-    spoil_unless,
-)
+from expfam_jax.families._base.batching import spoil_unless
 from expfam_jax.families._base.definition import Definition
 from expfam_jax.families._base.introspection import Function
 from expfam_jax.families._base.parameters import has_no_precision, stored

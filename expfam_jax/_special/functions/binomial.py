@@ -19,12 +19,7 @@ from expfam_jax._special.functions.differences import (
     expm1_gap,
     product_difference,
 )
-from expfam_jax._special.functions.elementary import (
-    is_double,
-    log1p,
-    polynomial,
-    sum_rows,
-)
+from expfam_jax._special.functions.elementary import is_double, log1p, polynomial, sum_rows
 from expfam_jax._special.functions.gamma import HALF_LOG_TWO_PI, stirling_remainder
 from expfam_jax._special.functions.logistic import count_deviance, largest, quotient, total, x_log_x
 from expfam_jax._special.functions.stirling import BERNOULLI
@@ -73,9 +68,8 @@ def log_multinomial_coefficient(x: Array, n: Array) -> Array:
     """log(n! / Π xᵢ!), for one vector x."""
     some, rest = x > 0, jnp.sum(jnp.where(largest(x), 0, x))
     share = jnp.where(some, x, 1) / jnp.where(some, n, 1)
-    logs = jnp.where(
-        share > 0.5, log1p(-jnp.minimum(rest / jnp.maximum(n, 1), 0.5)), jnp.log(share)
-    )
+    others = jnp.minimum(rest / jnp.maximum(n, 1), 0.5)
+    logs = jnp.where(share > 0.5, log1p(-others), jnp.log(share))
     return log_mass_of_deviances(x, n, x * logs)
 
 
@@ -100,9 +94,8 @@ def _excess(scale: Array, weight: Array, x: Array) -> Array:
 
 def _deviance(x: Array, mean: Array, step: Array) -> Array:
     both = (x > 0) & (mean > 0)
-    value = count_deviance(
-        x, step, jnp.log(quotient(jnp.where(both, x, 1), jnp.where(both, mean, 1)))
-    )
+    ratio = quotient(jnp.where(both, x, 1), jnp.where(both, mean, 1))
+    value = count_deviance(x, step, jnp.log(ratio))
     return jnp.where((x > 0) & ~both, jnp.inf, value)
 
 

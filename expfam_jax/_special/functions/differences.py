@@ -13,6 +13,7 @@ from jax import Array
 from expfam_jax._core.xla import opaque, reinterpret
 from expfam_jax._special.functions.elementary import (
     alike,
+    atanh_series,
     is_double,
     log_ratio,
     polynomial,
@@ -23,8 +24,7 @@ from expfam_jax._special.functions.elementary import (
 def log1p_gap(u: Array) -> Array:
     """u − log(1 + u) for |u| ≤ 1/2, from the series of log(1 + u) = 2 atanh(u / (2 + u))."""
     s = u / (2 + u)
-    odd = [2 / (2 * n + 3) for n in range(17 if is_double(u) else 8)]
-    return s * (u - s * s * polynomial(odd, s * s))
+    return s * (u - s * s * atanh_series(s, 17 if is_double(u) else 8, 1))
 
 
 def expm1_gap(d: Array, *, half: bool = False) -> Array:

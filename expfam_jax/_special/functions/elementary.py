@@ -28,6 +28,11 @@ def polynomial(coefficients: Sequence[float], x: Array) -> Array:
     return total
 
 
+def atanh_series(s: Array, terms: int, skip: int = 0) -> Array:
+    """2 atanh s = Σ 2s²ⁿ⁺¹/(2n + 1) from n = `skip` on, divided by its lowest power of s."""
+    return polynomial([2 / (2 * n + 1) for n in range(skip, skip + terms)], s * s)
+
+
 def divided_differences(coefficients: Sequence[float], x: Array, y: Array) -> tuple[Array, Array]:
     """A polynomial's slope at x and its divided difference at (x, x, y), by Horner's rule."""
     *lower, top = coefficients
@@ -81,8 +86,7 @@ def split_ratio(x: Array, y: Array, step: Array | None = None) -> Ratio:
         s = (a - b) / (a + b)
     else:
         s = jnp.where(near, 0.5 * step, a - b) / jnp.where(near, 0.5 * x + 0.5 * y, a + b)
-    odd = [2 / (2 * n + 3) for n in range(11 if is_double(x) else 5)]
-    tail = s * (s * s) * polynomial(odd, s * s)
+    tail = s * (s * s) * atanh_series(s, 11 if is_double(x) else 5, 1)
     regular = (jnp.minimum(x, y) >= limits.tiny) & (jnp.maximum(x, y) < np.inf)
     extreme = jnp.where(jnp.minimum(x, y) < 0, np.nan, (x - y) * np.inf)
     value = jnp.where(regular, e * math.log(2) + (2 * s + tail), extreme)

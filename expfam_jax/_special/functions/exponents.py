@@ -9,7 +9,7 @@ from jax import Array
 
 from expfam_jax._core.xla import reinterpret
 from expfam_jax._special.functions.differences import expm1_gap
-from expfam_jax._special.functions.elementary import is_double, polynomial
+from expfam_jax._special.functions.elementary import atanh_series, is_double
 
 LOG_TWO = math.log(2)
 _LOG_TWO_HIGH, _LOG_TWO_LOW = 0.693145751953125, 1.4286068203094173e-06  # 15 bits, and the rest
@@ -24,8 +24,8 @@ def split_log(x: Array) -> tuple[Array, Array]:
     mantissa = jax.lax.bitcast_convert_type(bits - (exponent << width), x.dtype)
     power = exponent.astype(jnp.int32).astype(x.dtype)
     s = (mantissa - 1) / (mantissa + 1)
-    odd = [2 / (2 * n + 1) for n in range(10 if is_double(x) else 5)]
-    return power * _LOG_TWO_HIGH, power * _LOG_TWO_LOW + s * polynomial(odd, s * s)
+    low = power * _LOG_TWO_LOW + s * atanh_series(s, 10 if is_double(x) else 5)
+    return power * _LOG_TWO_HIGH, low
 
 
 split_log.defjvps(lambda t, parts, x: (jnp.zeros_like(parts[0]), t / x))

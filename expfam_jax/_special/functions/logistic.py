@@ -6,7 +6,7 @@ from jax import Array
 
 from expfam_jax._core.xla import stored
 from expfam_jax._special.functions.differences import exact_difference, expm1_gap
-from expfam_jax._special.functions.elementary import across, is_double, log1p, polynomial
+from expfam_jax._special.functions.elementary import across, atanh_series, is_double, log1p
 
 Pair = tuple[Array, Array]
 
@@ -90,8 +90,7 @@ def _log_gap_share(u: Array) -> Array:
     """1 − log(1 + u)/u for −0.3 ≤ u ≤ 0.4, from the series of 2 atanh(u / (2 + u))."""
     inverse = 1 / (2 + u)
     s = u * inverse
-    odd = [2 / (2 * n + 3) for n in range(10 if is_double(u) else 4)]
-    return s * (1 - s * inverse * polynomial(odd, s * s))
+    return s * (1 - s * inverse * atanh_series(s, 10 if is_double(u) else 4, 1))
 
 
 # The functions below work over the last axis, whose entries may be −inf. Their values need no

@@ -8,11 +8,7 @@ from expfam_jax._special.functions.beta import beta_log_density, dirichlet_log_d
 from expfam_jax._special.functions.binomial import exp_rounding
 from expfam_jax._special.functions.differences import expm1_gap, log1p_gap, product_difference
 from expfam_jax._special.functions.elementary import is_double, log1p
-from expfam_jax._special.functions.gamma import (
-    HALF_LOG_TWO_PI,
-    log_minus_digamma,
-    stirling_remainder,
-)
+from expfam_jax._special.functions.gamma import HALF_LOG_TWO_PI, gamma_entropy, stirling_remainder
 from expfam_jax._special.functions.logistic import softplus
 
 
@@ -48,10 +44,7 @@ def entropy(r: Array, logits: Array) -> Array:
     beyond = jnp.where(logits > ceiling, logits - ceiling, 0)
     value = _entropy(r, jnp.where(logits > ceiling, ceiling, logits))
     # Past the ceiling, the excess over a gamma's entropy falls as the odds to the power −r.
-    gamma = (
-        HALF_LOG_TWO_PI + 0.5 * jnp.log(r) + stirling_remainder(r) + (r - 1) * log_minus_digamma(r)
-    )
-    return value + beyond + (value - gamma - ceiling) * jnp.expm1(-r * beyond)
+    return value + beyond + (value - gamma_entropy(r) - ceiling) * jnp.expm1(-r * beyond)
 
 
 def _entropy(r: Array, logits: Array) -> Array:

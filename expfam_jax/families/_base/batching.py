@@ -17,6 +17,13 @@ def batch_of(array: Any, core_ndim: int) -> Shape:
     return tuple(array.shape[: array.ndim - core_ndim])
 
 
+def assert_shape(value: Array, shape: tuple[Any, ...]) -> None:
+    """For what a hook returns, while it is traced: a wrong shape would broadcast in silence."""
+    import chex  # late, since it is slow to import
+
+    chex.assert_shape(value, shape)
+
+
 def broadcast_batches(**shapes: Shape) -> Shape:
     try:
         return np.broadcast_shapes(*shapes.values())

@@ -1,6 +1,5 @@
 """The Bernoulli family."""
 
-import functools
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -34,7 +33,6 @@ class Bernoulli(Odds):
         self._assign(logits=logits, probs=probs)
 
     @classmethod
-    @functools.cache
     def _shared_family(cls) -> Family:
         return Family._of(
             cls,
@@ -44,13 +42,6 @@ class Bernoulli(Odds):
             support=lambda x: (x == 0) | (x == 1),
             inverse=lambda mu: jnp.log(mu) - jnp.log1p(-mu),
         )
-
-    @classmethod
-    def _from_natural(cls, family: Definition, eta: Array) -> Self:
-        return cls._from_logits(eta[..., 0])
-
-    def _natural(self) -> Array:
-        return self.logits[..., None]
 
     def _mean(self) -> Array:
         return self.probs
@@ -90,4 +81,4 @@ class Bernoulli(Odds):
 
     @classmethod
     def _tally(cls, family: Definition, x: Array, weights: Array) -> Tally:
-        return Tally.of_sequence(*(Mean.of(weights, v[..., None]) for v in (x, 1 - x)))
+        return Tally.of_sequence(*cls._summarize(family, x[..., None], weights))

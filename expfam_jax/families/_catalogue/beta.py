@@ -1,6 +1,5 @@
 """The beta family."""
 
-import functools
 from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
@@ -44,7 +43,6 @@ class Beta(Distribution):
         self._assign(alpha=alpha, beta=beta)
 
     @classmethod
-    @functools.cache
     def _shared_family(cls) -> Family:
         return Family._of(
             cls,

@@ -1,6 +1,5 @@
 """The binomial family."""
 
-import functools
 from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
@@ -40,7 +39,6 @@ class Binomial(Odds):
         self._assign(total_count=total_count, logits=logits, probs=probs)
 
     @classmethod
-    @functools.cache
     def _shared_family(cls) -> Family:
         return Family._of(
             cls,
@@ -53,13 +51,6 @@ class Binomial(Odds):
             support=lambda x, total_count: COUNT.holds(x) & (x <= total_count),
             inverse=lambda mu, total_count: log_ratio(mu, total_count - mu),
         )
-
-    @classmethod
-    def _from_natural(cls, family: Definition, eta: Array) -> Self:
-        return cls._from_logits(eta[..., 0], **family._known)
-
-    def _natural(self) -> Array:
-        return self.logits[..., None]
 
     def _mean(self) -> Array:
         return self.total_count * self.probs

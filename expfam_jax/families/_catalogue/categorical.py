@@ -1,6 +1,5 @@
 """The categorical family."""
 
-import functools
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -42,7 +41,6 @@ class Categorical(ClassOdds):
         self._assign(logits=logits, probs=probs)
 
     @classmethod
-    @functools.cache
     def _shared_family(cls, classes: int) -> Family:
         return Family._of(
             cls,

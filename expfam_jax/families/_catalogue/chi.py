@@ -1,6 +1,5 @@
 """The chi family."""
 
-import functools
 import math
 from typing import Any, ClassVar, Self
 
@@ -40,7 +39,6 @@ class Chi(Distribution):
         self._assign(df=df)
 
     @classmethod
-    @functools.cache
     def _shared_family(cls) -> Family:
         return Family._of(
             cls,

@@ -1,6 +1,5 @@
 """The chi-square family."""
 
-import functools
 from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
@@ -33,7 +32,6 @@ class ChiSquare(Distribution):
         self._assign(df=df)
 
     @classmethod
-    @functools.cache
     def _shared_family(cls) -> Family:
         return Family._of(
             cls,

@@ -4,7 +4,6 @@
 concentration |η|/2, so it shares that family's functions.
 """
 
-import functools
 from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
@@ -22,10 +21,10 @@ from expfam_jax._special.functions.bessel import (
     log_bessel_of_norm,
     log_scaled_bessel,
 )
-from expfam_jax._special.functions.elementary import is_double, log1p, polynomial
+from expfam_jax._special.functions.elementary import atanh_series, is_double, log1p, polynomial
 from expfam_jax.families._base.definition import Definition
-from expfam_jax.families._base.parameters import REAL, Constraint
-from expfam_jax.families._catalogue.odds import Odds
+from expfam_jax.families._base.parameters import REAL
+from expfam_jax.families._catalogue.odds import OPEN_PROBABILITY, Odds
 from expfam_jax.families._family import Family
 from expfam_jax.families._fitting.inverse import found
 from expfam_jax.families._fitting.moments import Mean
@@ -38,18 +37,12 @@ class ContinuousBernoulli(Odds):
     η = logits, φ = x, h = 1 and A = log((exp η − 1) / η). Logits of 0 are the uniform distribution.
     """
 
-    _constraints: ClassVar = {
-        "logits": REAL,
-        "probs": Constraint(
-            "lie strictly between 0 and 1", lambda v: (v >= np.finfo(v.dtype).tiny) & (v < 1)
-        ),
-    }
+    _constraints: ClassVar = {"logits": REAL, "probs": OPEN_PROBABILITY}
 
     def __init__(self, logits: Any = None, *, probs: Any = None) -> None:
         self._assign(logits=logits, probs=probs)
 
     @classmethod
-    @functools.cache
     def _shared_family(cls) -> Family:
         return Family._of(
             cls,
@@ -60,13 +53,6 @@ class ContinuousBernoulli(Odds):
             domain=jnp.isfinite,
             inverse=lambda mu: _logits(mu, 1 - mu),
         )
-
-    @classmethod
-    def _from_natural(cls, family: Definition, eta: Array) -> Self:
-        return cls._from_logits(eta[..., 0])
-
-    def _natural(self) -> Array:
-        return self.logits[..., None]
 
     def _mean(self) -> Array:
         low, kappa = _folded(self.logits)
@@ -130,8 +116,7 @@ def _truncated(draw: Array, rate: Array) -> Array:
     taylor = np.cumprod(-1 / np.arange(1, 14 if is_double(rate) else 8))
     share = -quantile * polynomial(taylor.tolist(), small)
     half = share / (2 - small * share)
-    odd = [2 / (2 * n + 1) for n in range(9 if is_double(rate) else 4)]
-    series = half * polynomial(odd, (small * half) ** 2)
+    series = half * atanh_series(small * half, 9 if is_double(rate) else 4)
 
     large = jnp.where(flat, 1, rate)
     mass = -jnp.expm1(-large)

@@ -1,6 +1,5 @@
 """The multivariate normal families whose entries are independent."""
 
-import functools
 import math
 from typing import Any, ClassVar, Self
 
@@ -139,7 +138,6 @@ class MultivariateNormalDiag(_Independent):
         return self.scale_diag
 
     @classmethod
-    @functools.cache
     def _shared_family(cls, d: int) -> Family:
         return cls._grouped_family(d, d)
 
@@ -180,7 +178,6 @@ class MultivariateNormalIsotropic(_Independent):
         return self.scale[..., None]
 
     @classmethod
-    @functools.cache
     def _shared_family(cls, d: int) -> Family:
         return cls._grouped_family(d, 1)
 

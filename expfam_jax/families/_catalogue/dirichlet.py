@@ -1,6 +1,5 @@
 """The Dirichlet family."""
 
-import functools
 from typing import Any, ClassVar, Self
 
 import jax
@@ -56,7 +55,6 @@ class Dirichlet(Distribution):
         return self.concentration.shape[-1:]
 
     @classmethod
-    @functools.cache
     def _shared_family(cls, size: int) -> Family:
         if size < 2:
             raise ValueError(_too_short("x"))

@@ -1,6 +1,5 @@
 """The family of exponential distributions."""
 
-import functools
 from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
@@ -28,7 +27,6 @@ class Exponential(Distribution):
         self._assign(rate=rate)
 
     @classmethod
-    @functools.cache
     def _shared_family(cls) -> Family:
         return Family._of(
             cls,

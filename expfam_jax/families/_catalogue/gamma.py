@@ -1,6 +1,5 @@
 """The gamma family."""
 
-import functools
 from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
@@ -43,7 +42,6 @@ class Gamma(Distribution):
         self._assign(concentration=concentration, rate=rate)
 
     @classmethod
-    @functools.cache
     def _shared_family(cls) -> Family:
         return Family._of(
             cls,

@@ -1,6 +1,5 @@
 """The geometric family."""
 
-import functools
 from typing import Any, ClassVar, Self
 
 import jax
@@ -40,7 +39,6 @@ class Geometric(Odds):
         self._assign(logits=logits, probs=probs)
 
     @classmethod
-    @functools.cache
     def _shared_family(cls) -> Family:
         return Family._of(
             cls,
@@ -88,23 +86,20 @@ class Geometric(Odds):
         """That of one trial, times the mean number of trials."""
         if self._probs is not None or other._probs is not None:
             return self._trial_kl(other, 1 + self._mean())
-        # Below the floor only the difference of the logits matters.
-        shift = jax.lax.stop_gradient(jnp.maximum(self.logits, other.logits))
-        shift = jnp.where(shift < _FLOOR, shift - _FLOOR, 0)
+        shift = self._below_floor(other)
         a, b = self.logits - shift, other.logits - shift
         return logistic_kl(finite_logits(a), b, 1 + jnp.exp(-a))
 
-    def _mixed(self, other: Self, weight: Array) -> tuple[Self, Array]:
-        """Below the floor η would underflow, and only the difference of the logits matters."""
+    def _below_floor(self, other: Self) -> Array:
+        """How far both logits are below it. There η underflows, and only their gap matters."""
         top = jax.lax.stop_gradient(jnp.maximum(self.logits, other.logits))
-        shift = jnp.where(top < _FLOOR, top - _FLOOR, 0)
+        return jnp.where(top < _FLOOR, top - _FLOOR, 0)
+
+    def _mixed(self, other: Self, weight: Array) -> tuple[Self, Array]:
+        shift = self._below_floor(other)
         p, q = (self._with_logits(d.logits - shift) for d in (self, other))
         member, outside = Odds._mixed(p, q, weight)
         return self._with_logits(member.logits + shift), outside
-
-    @classmethod
-    def _summarize(cls, family: Definition, x: Array, weights: Array) -> tuple[Mean]:
-        return (Mean.of(weights, x),)
 
     @classmethod
     def _from_summary(cls, family: Definition, blocks: Any, varies: Array) -> tuple[Self, Array]:

@@ -1,6 +1,5 @@
 """The inverse gamma family."""
 
-import functools
 from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
@@ -40,19 +39,11 @@ class InverseGamma(Distribution):
         self._assign(concentration=concentration, scale=scale)
 
     @classmethod
-    @functools.cache
     def _shared_family(cls) -> Family:
-        gamma = Gamma._shared_family()._functions
-        return Family._of(
-            cls,
-            log_partition=gamma["log_partition"],
-            statistic=lambda x: jnp.stack([-jnp.log(x), 1 / x]),
-            init=[3.0, -1.0],
-            log_base=gamma["log_base"],
-            support=gamma["support"],
-            domain=gamma["domain"],
-            inverse=gamma["inverse"],
-        )
+        functions = Gamma._sized_family()._functions | {
+            "statistic": lambda x: jnp.stack([-jnp.log(x), 1 / x])
+        }
+        return Family._of(cls, init=[3.0, -1.0], **functions)
 
     @classmethod
     def _from_natural(cls, family: Definition, eta: Array) -> Self:
@@ -97,11 +88,11 @@ class InverseGamma(Distribution):
 
     @classmethod
     def _summarize(cls, family: Definition, x: Array, weights: Array) -> Any:
-        return Gamma._summarize(Gamma._shared_family(), 1 / x, weights)
+        return Gamma._summarize(Gamma._sized_family(), 1 / x, weights)
 
     @classmethod
     def _from_summary(cls, family: Definition, blocks: Any, varies: Array) -> tuple[Self, Array]:
-        gamma, status = Gamma._from_summary(Gamma._shared_family(), blocks, varies)
+        gamma, status = Gamma._from_summary(Gamma._sized_family(), blocks, varies)
         return cls._unchecked(concentration=gamma.concentration, scale=gamma.rate), status
 
     def _unit_errors(self) -> dict[str, Array]:

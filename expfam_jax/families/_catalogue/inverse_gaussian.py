@@ -1,6 +1,5 @@
 """The inverse Gaussian family."""
 
-import functools
 import math
 from typing import Any, ClassVar, Self
 
@@ -34,7 +33,6 @@ class InverseGaussian(Distribution):
         self._assign(loc=loc, concentration=concentration)
 
     @classmethod
-    @functools.cache
     def _shared_family(cls) -> Family:
         return Family._of(
             cls,

@@ -39,20 +39,20 @@ class InverseWishart(WishartKind):
     ) -> None:
         self._assign_matrix((scale_matrix, rate_matrix, scale_tril), concentration=concentration)
 
-    def _spare(self) -> Array:
+    def _excess(self) -> Array:
         return self.concentration[..., None, None] - (self._matrix.shape[-1] + 1)
 
     def _mean(self) -> Array:
-        spare, scale = self._spare(), self._dense()
+        excess, scale = self._excess(), self._dense()
         missing = jnp.where(identity(scale) == 1, jnp.inf, jnp.nan)
-        return jnp.where(spare > 0, scale / jnp.where(spare > 0, spare, 1), missing)
+        return jnp.where(excess > 0, scale / jnp.where(excess > 0, excess, 1), missing)
 
     def _variance(self) -> Array:
-        finite = self._spare() > 2
-        spare = jnp.where(finite, self._spare(), 3)
-        mean = self._dense() / spare
-        spread = (spare + 2) * mean**2 + spare * outer(diagonal(mean), diagonal(mean))
-        return jnp.where(finite, spread / (spare + 1) / (spare - 2), jnp.inf)
+        finite = self._excess() > 2
+        excess = jnp.where(finite, self._excess(), 3)
+        mean = self._dense() / excess
+        spread = (excess + 2) * mean**2 + excess * outer(diagonal(mean), diagonal(mean))
+        return jnp.where(finite, spread / (excess + 1) / (excess - 2), jnp.inf)
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         root = product(self._scale().root(), invert_lower(self._bartlett(key, shape)[0]).mT)

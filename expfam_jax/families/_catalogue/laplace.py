@@ -1,6 +1,5 @@
 """The Laplace family, for a known location."""
 
-import functools
 from typing import Any, ClassVar, Self
 
 import jax
@@ -38,7 +37,6 @@ class Laplace(Distribution):
         warn_if_rounded(name, points, dtype, "scale", self.scale)
 
     @classmethod
-    @functools.cache
     def _shared_family(cls) -> Family:
         return Family._of(
             cls,

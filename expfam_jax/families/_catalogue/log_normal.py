@@ -1,6 +1,5 @@
 """The log-normal family."""
 
-import functools
 from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
@@ -36,9 +35,8 @@ class LogNormal(Distribution):
         warn_if_rounded("loc", loc, self.loc.dtype, "scale", self.scale)
 
     @classmethod
-    @functools.cache
     def _shared_family(cls) -> Family:
-        normal = Normal._shared_family()._functions
+        normal = Normal._sized_family()._functions
         return Family._of(
             cls,
             log_partition=normal["log_partition"],
@@ -91,11 +89,11 @@ class LogNormal(Distribution):
 
     @classmethod
     def _summarize(cls, family: Definition, x: Array, weights: Array) -> Any:
-        return Normal._summarize(Normal._shared_family(), jnp.log(x), weights)
+        return Normal._summarize(Normal._sized_family(), jnp.log(x), weights)
 
     @classmethod
     def _from_summary(cls, family: Definition, blocks: Any, varies: Array) -> tuple[Self, Array]:
-        normal, status = Normal._from_summary(Normal._shared_family(), blocks, varies)
+        normal, status = Normal._from_summary(Normal._sized_family(), blocks, varies)
         return cls._unchecked(loc=normal.loc, scale=normal.scale), status
 
     def _unit_errors(self) -> dict[str, Array]:

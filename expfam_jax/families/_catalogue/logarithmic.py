@@ -1,6 +1,5 @@
 """The logarithmic, or log-series, family."""
 
-import functools
 from typing import Any, ClassVar, Self
 
 import jax
@@ -13,8 +12,8 @@ from expfam_jax._special import samplers
 from expfam_jax._special.functions.log_series import LogSeries, logits_for_excess
 from expfam_jax._special.functions.logistic import softplus
 from expfam_jax.families._base.definition import Definition
-from expfam_jax.families._base.parameters import POSITIVE, Constraint
-from expfam_jax.families._catalogue.odds import Odds
+from expfam_jax.families._base.parameters import Constraint
+from expfam_jax.families._catalogue.odds import OPEN_PROBABILITY, Odds
 from expfam_jax.families._family import Family
 from expfam_jax.families._fitting.inverse import found
 from expfam_jax.families._fitting.moments import Mean
@@ -31,14 +30,13 @@ class Logarithmic(Odds):
 
     _constraints: ClassVar = {
         "logits": Constraint("be finite and at most 80", lambda v: (v > -np.inf) & (v <= 80)),
-        "probs": Constraint("lie strictly between 0 and 1", lambda v: POSITIVE.holds(v) & (v < 1)),
+        "probs": OPEN_PROBABILITY,
     }
 
     def __init__(self, logits: Any = None, *, probs: Any = None) -> None:
         self._assign(logits=logits, probs=probs)
 
     @classmethod
-    @functools.cache
     def _shared_family(cls) -> Family:
         return Family._of(
             cls,

@@ -1,6 +1,5 @@
 """The multinomial family."""
 
-import functools
 from typing import Any, ClassVar, Self
 
 import jax
@@ -23,7 +22,6 @@ from expfam_jax.families._base.definition import Definition
 from expfam_jax.families._catalogue.classes import ClassOdds, with_last
 from expfam_jax.families._catalogue.odds import COUNT
 from expfam_jax.families._family import Family
-from expfam_jax.families._fitting.moments import Mean
 from expfam_jax.families._fitting.tally import Tally
 
 
@@ -47,7 +45,6 @@ class Multinomial(ClassOdds):
         return (self._classes,)
 
     @classmethod
-    @functools.cache
     def _shared_family(cls, classes: int) -> Family:
         if classes < 2:
             raise ValueError(f"`x` must have at least two classes on its last axis, not {classes}.")
@@ -99,10 +96,6 @@ class Multinomial(ClassOdds):
 
     def _kl(self, other: Self) -> Array:
         return self.total_count * jnp.where(self.total_count > 0, self._trial_kl(other), 0)
-
-    @classmethod
-    def _summarize(cls, family: Definition, x: Array, weights: Array) -> tuple[Mean]:
-        return (Mean.of(weights, x),)
 
     @classmethod
     def _tally(cls, family: Definition, x: Array, weights: Array) -> Tally:

@@ -1,6 +1,5 @@
 """The multivariate normal family with a full covariance matrix."""
 
-import functools
 import math
 from typing import Any, ClassVar, Self
 
@@ -94,7 +93,6 @@ class MultivariateNormal(MatrixMember):
             warn_if_rounded(name, points, dtype, "scale", unit)
 
     @classmethod
-    @functools.cache
     def _shared_family(cls, d: int) -> Family:
         return Family._of(
             cls,

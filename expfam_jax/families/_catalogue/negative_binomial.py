@@ -1,6 +1,5 @@
 """The negative binomial family."""
 
-import functools
 from typing import Any, ClassVar, Self
 
 import jax
@@ -20,7 +19,6 @@ from expfam_jax.families._catalogue.geometric import Geometric, log_geometric_su
 from expfam_jax.families._catalogue.odds import COUNT, Odds
 from expfam_jax.families._family import Family
 from expfam_jax.families._fitting.inverse import found
-from expfam_jax.families._fitting.moments import Mean
 from expfam_jax.families._fitting.tally import Tally
 
 _PROBS = Constraint("lie in [0, 1)", lambda v: (v >= 0) & (v < 1))
@@ -42,7 +40,6 @@ class NegativeBinomial(Odds):
         self._assign(total_count=total_count, logits=logits, probs=probs)
 
     @classmethod
-    @functools.cache
     def _shared_family(cls) -> Family:
         return Family._of(
             cls,
@@ -99,10 +96,6 @@ class NegativeBinomial(Odds):
         ours, theirs = (Geometric._from_logits(-d.logits) for d in (self, other))
         member, outside = ours._mixed(theirs, weight)
         return self._with_logits(-member.logits), outside
-
-    @classmethod
-    def _summarize(cls, family: Definition, x: Array, weights: Array) -> tuple[Mean]:
-        return (Mean.of(weights, x),)
 
     @classmethod
     def _from_summary(cls, family: Definition, blocks: Any, varies: Array) -> tuple[Self, Array]:

@@ -1,6 +1,5 @@
 """The normal family."""
 
-import functools
 import math
 from typing import Any, ClassVar, Self
 
@@ -40,7 +39,6 @@ class Normal(Distribution):
         warn_if_rounded(name, points, dtype, "scale", self.scale)
 
     @classmethod
-    @functools.cache
     def _shared_family(cls) -> Family:
         return Family._of(
             cls,

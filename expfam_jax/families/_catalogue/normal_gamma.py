@@ -77,7 +77,6 @@ class NormalGamma(Distribution):
         return jnp.stack(jnp.broadcast_arrays(mean, precision), axis=-1)
 
     @classmethod
-    @functools.cache
     def _shared_family(cls, size: int) -> Family:
         _require_point((size,))
         return Family._of(
@@ -115,9 +114,9 @@ class NormalGamma(Distribution):
         return self.join(loc, self._precision()._mean())
 
     def _variance(self) -> Array:
-        spare = self.concentration - 1
-        spread = self.rate / self.precision_scale / jnp.where(spare > 0, spare, 1)
-        return self.join(jnp.where(spare > 0, spread, jnp.inf), self._precision()._variance())
+        excess = self.concentration - 1
+        spread = self.rate / self.precision_scale / jnp.where(excess > 0, excess, 1)
+        return self.join(jnp.where(excess > 0, spread, jnp.inf), self._precision()._variance())
 
     def _noise(self, key: Array, shape: Shape) -> Array:
         return samplers.normal(key, shape, self.loc.dtype) / jnp.sqrt(self.precision_scale)

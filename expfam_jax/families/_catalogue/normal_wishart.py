@@ -102,7 +102,6 @@ class NormalWishart(Distribution):
         return jnp.concatenate([jnp.broadcast_to(p, batch + p.shape[-2:]) for p in parts], axis=-2)
 
     @classmethod
-    @functools.cache
     def _shared_family(cls, rows: int, d: int) -> Family:
         _require_point((rows, d))
 
@@ -154,9 +153,9 @@ class NormalWishart(Distribution):
         return self.join(jnp.where(exists, self.loc, jnp.nan), self._precision()._mean())
 
     def _variance(self) -> Array:
-        spare = self.concentration[..., None] - (self.loc.shape[-1] + 1)
-        spread = self._spread() / jnp.where(spare > 0, spare, 1)
-        return self.join(jnp.where(spare > 0, spread, jnp.inf), self._precision()._variance())
+        excess = self.concentration[..., None] - (self.loc.shape[-1] + 1)
+        spread = self._spread() / jnp.where(excess > 0, excess, 1)
+        return self.join(jnp.where(excess > 0, spread, jnp.inf), self._precision()._variance())
 
     def _spread(self) -> Array:
         return diagonal(invert(self.scale_matrix)) / self.precision_scale[..., None]

@@ -16,9 +16,12 @@ from expfam_jax._special.functions.logistic import (
     softmax_kl,
     softplus,
 )
-from expfam_jax.families._base.parameters import REAL, Constraint, as_parameters
+from expfam_jax.families._base.definition import Definition
+from expfam_jax.families._base.parameters import POSITIVE, REAL, Constraint, as_parameters
 from expfam_jax.families._distribution import Distribution, roundings
+from expfam_jax.families._fitting.moments import Mean
 
+OPEN_PROBABILITY = Constraint("lie strictly between 0 and 1", lambda v: POSITIVE.holds(v) & (v < 1))
 _PROBABILITY = Constraint("lie in [0, 1]", lambda v: (v >= 0) & (v <= 1))
 COUNT = Constraint(
     "be a whole number, at least 0", lambda v: (v >= 0) & (v < np.inf) & (v == v.round())
@@ -49,7 +52,11 @@ class LogitsOrProbs(Distribution):
         absent = "probs" if self._probs is None else "logits"
         return {name: getattr(self, name) for name in self._constraints if name != absent}
 
-    def _blurred(self) -> Self:
+    @classmethod
+    def _summarize(cls, family: Definition, x: Array, weights: Array) -> Any:
+        return (Mean.of(weights, x),)
+
+    def _perturbed(self) -> Self:
         """For a member with logits, whose rounding near zero is that of a probability."""
         logits = cast(Array, self._logits)
         size = 1 + jnp.where(jnp.isfinite(logits), abs(logits), 0)
@@ -57,7 +64,7 @@ class LogitsOrProbs(Distribution):
 
 
 class Odds(LogitsOrProbs):
-    """A member set by one probability p, with q = 1 − p. A subclass may narrow `_constraints`."""
+    """A member set by one probability p, with q = 1 − p. By default η is its logit."""
 
     _constraints: ClassVar = {"logits": REAL, "probs": _PROBABILITY}
 
@@ -76,6 +83,13 @@ class Odds(LogitsOrProbs):
     def probs(self) -> Array:
         """p."""
         return sigmoid(self.logits) if self._probs is None else self._probs
+
+    @classmethod
+    def _from_natural(cls, family: Definition, eta: Array) -> Self:
+        return cls._from_logits(eta[..., 0], **family._known)
+
+    def _natural(self) -> Array:
+        return self.logits[..., None]
 
     def _chances(self) -> tuple[Array, Array]:
         """p and q, each to its own relative accuracy."""

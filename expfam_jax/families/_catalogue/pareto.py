@@ -1,6 +1,5 @@
 """The Pareto family, for a known minimum."""
 
-import functools
 from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
@@ -37,7 +36,6 @@ class Pareto(Distribution):
         self._assign(scale=scale, alpha=alpha)
 
     @classmethod
-    @functools.cache
     def _shared_family(cls) -> Family:
         return Family._of(
             cls,

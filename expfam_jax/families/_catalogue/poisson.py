@@ -1,6 +1,5 @@
 """The Poisson family."""
 
-import functools
 from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
@@ -35,7 +34,6 @@ class Poisson(Distribution):
         self._assign(rate=rate)
 
     @classmethod
-    @functools.cache
     def _shared_family(cls) -> Family:
         return Family._of(
             cls,

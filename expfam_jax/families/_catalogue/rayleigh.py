@@ -1,6 +1,5 @@
 """The Rayleigh family."""
 
-import functools
 import math
 from typing import Any, ClassVar, Self
 
@@ -34,7 +33,6 @@ class Rayleigh(Distribution):
         self._assign(scale=scale)
 
     @classmethod
-    @functools.cache
     def _shared_family(cls) -> Family:
         return Family._of(
             cls,

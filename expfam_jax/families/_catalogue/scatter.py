@@ -51,7 +51,7 @@ class Scatter(Block):
 class Harmonic(Block):
     """The harmonic mean H of matrices X, and log det mean(X⁻¹) − mean log det X⁻¹.
 
-    The inverses only weight differences of the X, so their rounding does not blur a small spread.
+    The inverses only weight differences of the X, so their rounding does not hide a small spread.
     """
 
     mean: Mean

@@ -1,6 +1,5 @@
 """The von Mises family."""
 
-import functools
 from typing import Any, ClassVar, Self
 
 import jax
@@ -40,7 +39,6 @@ class VonMises(Spherical):
         self._assign(loc=loc, concentration=concentration)
 
     @classmethod
-    @functools.cache
     def _shared_family(cls) -> Family:
         return Family._of(
             cls,

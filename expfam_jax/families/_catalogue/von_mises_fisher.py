@@ -1,6 +1,5 @@
 """The von Mises–Fisher family."""
 
-import functools
 from typing import Any, ClassVar, Self
 
 import jax
@@ -64,7 +63,6 @@ class VonMisesFisher(Spherical):
         return self.direction.shape[-1:]
 
     @classmethod
-    @functools.cache
     def _shared_family(cls, d: int) -> Family:
         if d < 2:
             raise ValueError(_too_short("x"))

@@ -1,6 +1,5 @@
 """The Weibull family, for a known shape."""
 
-import functools
 from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
@@ -40,7 +39,6 @@ class Weibull(Distribution):
         self._assign(scale=scale, concentration=concentration)
 
     @classmethod
-    @functools.cache
     def _shared_family(cls) -> Family:
         return Family._of(
             cls,

@@ -1,6 +1,5 @@
 """The Wishart family, and what its relatives share with it."""
 
-import functools
 import math
 from typing import Any, ClassVar, Self
 
@@ -80,7 +79,6 @@ class WishartKind(MatrixMember):
         return cls._unchecked(concentration=concentration, _matrix=scale, _form="scale_matrix")
 
     @classmethod
-    @functools.cache
     def _shared_family(cls, d: int, columns: int) -> Family:
         if d != columns:
             raise ValueError(f"`x` must hold square matrices, but they have shape {d, columns}.")
@@ -123,9 +121,8 @@ class WishartKind(MatrixMember):
         least = math.sqrt(jnp.finfo(n.dtype).tiny)
         pivots = jnp.maximum(jnp.sqrt(2 * draw) * jnp.exp(boost / 2), least)
         below = jnp.tril(from_triangle(samplers.normal(key, (*shape, d * (d + 1) // 2), n.dtype)))
-        return jnp.where(identity(a) == 1, pivots[..., None], below), total(
-            jnp.log(2 * draw) + boost
-        )
+        log_det = total(jnp.log(2 * draw) + boost)
+        return jnp.where(identity(a) == 1, pivots[..., None], below), log_det
 
     def _sample_root(self, key: Array, shape: Shape) -> tuple[Array, Array]:
         """An F such that FFᵀ is a draw of W, and its log det, which survives underflow."""

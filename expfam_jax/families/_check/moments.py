@@ -99,16 +99,16 @@ def _compare(
     kurtosis = (m4 - 4 * m1 * m3 + 6 * m1**2 * m2 - 3 * m1**4) / spread**2 / n
 
     # Rounding, of φ and through η, is an error that no number of draws averages away.
-    blur = eps * (abs(mu) + jnp.sum(abs(fisher * eta[..., None, :]), axis=-1)) / unit
-    rounding = 8 * eps + with_pairs(blur, blur[..., i] * blur[..., j])
+    mean_rounding = eps * (abs(mu) + jnp.sum(abs(fisher * eta[..., None, :]), axis=-1)) / unit
+    rounding = 8 * eps + with_pairs(mean_rounding, mean_rounding[..., i] * mean_rounding[..., j])
     # Centring at the sample mean moves a covariance by up to threshold² / n.
     slack = rounding + jnp.where(np.arange(gap.shape[-1]) < k, 0, threshold / n)
     error = jnp.sqrt(spread / (n - 1) + slack**2)
 
     normal = (abs(skew) <= _MOST_SKEW) & (kurtosis <= _MOST_KURTOSIS)
-    sound = normal[..., :k] & (blur < 0.1)
-    steady = spread[..., k:] / n <= slack[..., k:] ** 2  # as is (x − ½)² for a fair coin
-    judged = with_pairs(sound, sound[..., i] & sound[..., j] & (normal[..., k:] | steady))
+    usable = normal[..., :k] & (mean_rounding < 0.1)
+    constant = spread[..., k:] / n <= slack[..., k:] ** 2  # as is (x − ½)² for a fair coin
+    judged = with_pairs(usable, usable[..., i] & usable[..., j] & (normal[..., k:] | constant))
     z = _remove_skew(gap / error, jnp.where(normal, skew, 0))
 
     # Chebyshev's inequality for a mean and Markov's for a covariance.

@@ -28,7 +28,7 @@ from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._divergences.kl import kl, require_one_family, require_same_values
 
 # Rounding the mixed member is worth a warning when it may add this share to a gap above 0.1.
-_BLUR = 1e-2
+_NOISE_SHARE = 1e-2
 
 
 def renyi(p: Distribution, q: Distribution, order: Any) -> Array:
@@ -82,7 +82,7 @@ class _Outcome(NamedTuple):
     same: Array
     computed: Array
     """False where valid arguments gave NaN."""
-    sharp: Array
+    accurate: Array
 
 
 def _checked(p: Distribution, q: Distribution, order: Any) -> Array:
@@ -97,10 +97,10 @@ def _checked(p: Distribution, q: Distribution, order: Any) -> Array:
     wider = ", or use float64" if order.dtype == np.float32 else ""
     must = f"be computable in {order.dtype}, which has to hold the member at the mixed η"
     require("result", outcome.computed, must, cure=p._domain_cure or f"Rescale the members{wider}.")
-    if not is_traced(outcome.sharp) and not np.all(outcome.sharp):
+    if not is_traced(outcome.accurate) and not np.all(outcome.accurate):
         warn(
-            f"The members are so concentrated that rounding them to {order.dtype} blurs their "
-            f"divergence. Rescale or decorrelate them{wider}.",
+            f"The members are so concentrated that rounding them to {order.dtype} distorts "
+            f"their divergence. Rescale or decorrelate them{wider}.",
             PrecisionWarning,
         )
     return outcome.value
@@ -120,41 +120,41 @@ def _renyi(p: Distribution, q: Distribution, order: Array) -> _Outcome:
     p, q = broadcast_member(p, valid.shape), broadcast_member(q, valid.shape)
     order = jnp.broadcast_to(order, valid.shape)
     pairs = zip(p._independent_parts(), q._independent_parts(), strict=True)
-    values, sharps = zip(*(_of_part(a, b, order) for a, b in pairs), strict=True)
+    values, accuracies = zip(*(_of_part(a, b, order) for a, b in pairs), strict=True)
     value = functools.reduce(operator.add, values)
-    computed, sharp = ~jnp.isnan(value) | ~valid, jnp.all(jnp.stack(sharps), axis=0)
-    return _Outcome(nan_unless(valid, value), same, computed, sharp)
+    computed, accurate = ~jnp.isnan(value) | ~valid, jnp.all(jnp.stack(accuracies), axis=0)
+    return _Outcome(nan_unless(valid, value), same, computed, accurate)
 
 
 def _of_part(p: Distribution, q: Distribution, order: Array) -> tuple[Array, Array]:
-    """The Rényi divergence, and where rounding leaves it sharp."""
+    """The Rényi divergence, and where rounding leaves it accurate."""
     one = order == 1
     rest = jnp.where(one, 1, 1 - order)
     a, b, mixed, outside = _around_mix(p, q, order)
     fixed = stop_gradient(mixed)
-    to_p, to_q, noise = _kls((mixed, a), (mixed, b), (fixed, fixed._blurred()))
+    to_p, to_q, noise = _kls((mixed, a), (mixed, b), (fixed, fixed._perturbed()))
     far = jnp.where(outside | (to_q == jnp.inf), jnp.inf, to_q + order / rest * to_p)
 
     # How far rounding may have moved that.
     noise = jnp.where(jnp.isfinite(noise), noise, 0)  # at the edge of the dtype or the domain
     noise, size = stop_gradient((noise, abs(order / rest) * to_p + to_q))
-    doubt = noise * jnp.maximum(order, 1) ** 2 / abs(rest)
+    error = noise * jnp.maximum(order, 1) ** 2 / abs(rest)
     if len({jax.tree.structure(member) for member in (a, b, mixed)}) > 1:
         # Between logits and probs, say, a KL divergence rounds both its members to one form.
-        doubt += stop_gradient(jnp.sqrt(noise) * (jnp.sqrt(to_q) + order / abs(rest) * to_p**0.5))
-    doubtful = one | ((doubt > jnp.finfo(order.dtype).eps * size) & (far < jnp.inf))
+        error += stop_gradient(jnp.sqrt(noise) * (jnp.sqrt(to_q) + order / abs(rest) * to_p**0.5))
+    imprecise = one | ((error > jnp.finfo(order.dtype).eps * size) & (far < jnp.inf))
 
-    p, q = (_frozen_unless(doubtful, member) for member in (p, q))
+    p, q = (_frozen_unless(imprecise, member) for member in (p, q))
     forward, backward = _kls((p, q), (q, p))
-    usable = doubtful & jnp.isfinite(forward + backward)
+    usable = imprecise & jnp.isfinite(forward + backward)
     cubic = order * mix(order, jnp.where(usable, forward, 0), jnp.where(usable, backward, 0))
-    value = jnp.where(usable & (abs(cubic - far) <= 2 * doubt), cubic, far)
+    value = jnp.where(usable & (abs(cubic - far) <= 2 * error), cubic, far)
 
     # At order 1 the slope in the order is half that of KL(m ‖ q).
     drift = jnp.where(jnp.isfinite(to_q - forward), (to_q - forward) / 2, 0)
     value = jnp.where(one, forward + (drift - stop_gradient(drift)), value)
-    blurred = ~one & (noise > _BLUR * jnp.maximum(abs(rest) * far, 0.1))
-    return jnp.where(value < 0, 0, value), ~blurred
+    inaccurate = ~one & (noise > _NOISE_SHARE * jnp.maximum(abs(rest) * far, 0.1))
+    return jnp.where(value < 0, 0, value), ~inaccurate
 
 
 def _around_mix(

@@ -90,15 +90,15 @@ def _sides_of_poles(family: Definition, start: Array) -> Array:
     return jnp.where(jnp.isfinite(at_zero), 0, jnp.sign(start))
 
 
-def _is_interior(family: Definition, eta: Array, doubt: Array) -> Array:
-    """Whether moving each mean by `doubt` leaves the curvature at η about as it is.
+def _is_interior(family: Definition, eta: Array, uncertainty: Array) -> Array:
+    """Whether moving each mean by `uncertainty` leaves the curvature at η about as it is.
 
     At the boundary the gradient vanishes too, but only because η is on its way to infinity.
     """
     start = family._start(eta.dtype)
     hessians = jax.lax.map(jax.hessian(family._a), jnp.stack([eta, start]))
     factor = inverse_factor(hessians[0])
-    shifts = dot(doubt[:, None] * factor, factor.T)
+    shifts = dot(uncertainty[:, None] * factor, factor.T)
     directions = shifts / jnp.max(abs(shifts), axis=1, keepdims=True)
     here, at_start = jnp.sum(dot(directions, hessians) * directions, axis=-1)
     there = jax.vmap(lambda s, v: curvature(family._a, eta + s, v))(shifts, directions)
@@ -107,6 +107,8 @@ def _is_interior(family: Definition, eta: Array, doubt: Array) -> Array:
     second_moments = jnp.diagonal(hessians[1]) + jax.grad(family._a)(start) ** 2
     flat = at_start <= 16 * jnp.finfo(eta.dtype).eps * dot(directions**2, second_moments)
     flat &= not family._member._never_redundant
-    steady = (here > 0) & (abs(there - here) <= _RESOLVED * here)
-    exact = (doubt == 0) & ((jnp.diagonal(hessians[0]) > 0) | (jnp.diagonal(hessians[1]) == 0))
-    return jnp.all(steady | flat | exact)
+    stable = (here > 0) & (abs(there - here) <= _RESOLVED * here)
+    exact = (uncertainty == 0) & (
+        (jnp.diagonal(hessians[0]) > 0) | (jnp.diagonal(hessians[1]) == 0)
+    )
+    return jnp.all(stable | flat | exact)
