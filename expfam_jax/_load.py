@@ -12,8 +12,10 @@ MOVED: dict[str, str] = {
     "families._natural_member": "families._family",
     "families._product": "families._custom.product",
     "families._table": "families._custom.table",
+    "kernels._algebra": "kernels._kernel",
     "kernels._centring": "kernels._matrices.centring",
     "kernels._features": "kernels._features.maps",
+    "kernels._function.Function": "kernels._kernel.Function",
     "kernels._nystrom": "kernels._features.nystrom",
 }
 """Where a private module, or one name in it, is now. Public names are found without an entry."""

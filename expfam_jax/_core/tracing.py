@@ -23,7 +23,7 @@ class Program:
     def __init__(self, jaxpr: Jaxpr, inputs: Any, outputs: Any) -> None:
         variables, names = [*jaxpr.constvars, *jaxpr.invars], jaxpr.debug_info.with_unknown_names()
         self.jaxpr = Jaxpr([], variables, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, names)
-        self.outputs = outputs
+        self.outputs, self.shapes = outputs, [getattr(v.aval, "shape", ()) for v in jaxpr.outvars]
         rules: list[Any] = []
         structure = _frozen(self.jaxpr, rules)
         self._key = inputs, outputs, structure, _derivative(self.jaxpr) if rules else None
@@ -75,7 +75,9 @@ def trace(function: Callable[..., Any], *args: Any, **options: Any) -> Traced:
     return Traced(captured, parameters, Program(closed.jaxpr, *trees))
 
 
-def fingerprint(function: Callable[..., Any], *args: Any, **options: Any) -> Hashable:
+def fingerprint(
+    function: Callable[..., Any], *args: Any, **options: Any
+) -> tuple[Program, Hashable]:
     """Equal for two functions only if they trace alike and capture equal arrays.
 
     It is for a static field beside a function that `jit` has to call at any shape, which it must

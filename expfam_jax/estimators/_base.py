@@ -11,8 +11,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from expfam_jax._core.arrays import as_numbers, require_finite, require_weights
 from expfam_jax.estimators._kernel_params import kernel_params, named_kernel, with_params
-from expfam_jax.kernels._function import as_kernel
-from expfam_jax.kernels._kernel import Kernel
+from expfam_jax.kernels._kernel import Kernel, as_kernel
 
 _FLOATS = [np.float64, np.float32]
 

@@ -1,9 +1,14 @@
 """Kernels as functions of two points, their Gram matrices, and their feature maps."""
 
 from expfam_jax._core.public import publish as _publish
-from expfam_jax.kernels._algebra import Constant, from_features
 from expfam_jax.kernels._catalogue.bhattacharyya import Bhattacharyya
-from expfam_jax.kernels._catalogue.dot_product import Cosine, Linear, Polynomial, Sigmoid
+from expfam_jax.kernels._catalogue.dot_product import (
+    Cosine,
+    Linear,
+    Polynomial,
+    Sigmoid,
+    from_features,
+)
 from expfam_jax.kernels._catalogue.featurewise import ChiSquared, Laplacian, Periodic
 from expfam_jax.kernels._catalogue.fisher import Fisher
 from expfam_jax.kernels._catalogue.median import median_lengthscale
@@ -23,8 +28,7 @@ from expfam_jax.kernels._features.maps import (
     sample_features,
 )
 from expfam_jax.kernels._features.nystrom import nystrom
-from expfam_jax.kernels._function import from_function
-from expfam_jax.kernels._kernel import Kernel
+from expfam_jax.kernels._kernel import Constant, Kernel, from_function
 from expfam_jax.kernels._matrices.centring import (
     gram_centred_on_feature_mean,
     kernel_centred_on_point,

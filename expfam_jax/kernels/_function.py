@@ -1,128 +1,102 @@
-"""A user's function as a kernel, or as a part of one."""
+"""Holding a user's function in a pytree, so that `jit` never runs a stale version of it."""
 
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.tree_util import Partial
 
-from expfam_jax._core.pytree import static
-from expfam_jax.kernels._captured import Pinned, pin
-from expfam_jax.kernels._kernel import Kernel
+from expfam_jax._core.counts import Shape
+from expfam_jax._core.pytree import Pytree, static
+from expfam_jax._core.tracing import call_afresh, fingerprint, is_numeric
 
 
-class Holder(Kernel):
+class Holder(Pytree):
     """Holds a callable. If that is a pytree, its arrays and floats stay leaves."""
 
     parameters: list[Any]
     constants: tuple[Any, ...] = static()
     structure: Any = static()
+    _fingerprint: Any = static()
+    """Its trace at the points of the present call, on which `jit` is keyed."""
 
     @property
     def function(self) -> Callable[..., Any]:
         """The callable, with the present values of its leaves."""
-        return self._assembled(_unpinned(self.constants))
-
-    def _assembled(self, constants: tuple[Any, ...]) -> Callable[..., Any]:
-        pairs = zip(self.parameters, constants, strict=True)
+        pairs = zip(self.parameters, _unwrapped(self.constants), strict=True)
         return self.structure.unflatten([c if p is None else p for p, c in pairs])
+
+    @property
+    def _name(self) -> str:
+        return getattr(self.function, "__name__", None) or repr(self.function)
 
     def _hold(self, function: Callable[..., Any]) -> None:
         leaves, structure = jax.tree.flatten(function)
-        numeric = jax.Array | np.ndarray | np.floating | float
-        pinned = [pin(leaf) if leaf is function else leaf for leaf in leaves]
+        leaves = [_ByIdentity(leaf) if leaf is function else leaf for leaf in leaves]
         self._set(
-            parameters=[leaf if isinstance(leaf, numeric) else None for leaf in pinned],
-            constants=tuple(None if isinstance(leaf, numeric) else leaf for leaf in pinned),
+            parameters=[leaf if is_numeric(leaf) else None for leaf in leaves],
+            constants=tuple(None if is_numeric(leaf) else leaf for leaf in leaves),
             structure=structure,
+            _fingerprint=None,
         )
 
-    def _prepared(self, features: int | None, dtype: Any) -> Self:
-        # What the function reads may have changed since this kernel was built.
-        held = self._replace()
-        held._hold(self.function)
-        return held
+    def _traced(self, name: str, shapes: list[Shape], dtype: Any) -> tuple[Self, Shape]:
+        """A copy that is keyed on what the function does now, and the shape of its result."""
+        points = (jax.ShapeDtypeStruct(shape, dtype) for shape in shapes)
+        program, _ = key = fingerprint(Partial(_checked, name, self.function), *points)
+        return self._replace(_fingerprint=key), program.shapes[0]
 
-    def _evaluate(self, name: str, returns: str, *points: jax.Array) -> jax.Array:
-        try:
-            with jax.default_matmul_precision("highest"):
-                value = self._assembled(self.constants)(*points)
-        except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as error:
-            raise TypeError(
-                f"`{name}` must be a function that JAX can trace. Use `jax.numpy` in place of "
-                "`numpy` and `math`, and `jnp.where` in place of `if`."
-            ) from error
-        except IndexError as error:
-            error.add_note(
-                f"`{name}` is given single points, of shape {points[0].shape}, not rows."
-            )
-            raise
-        must = f"`{name}` must return a real {returns}, but returned"
-        if not isinstance(value, jax.Array | np.ndarray | np.generic | int | float):
-            raise TypeError(f"{must} {type(value).__name__}.")
-        if jnp.iscomplexobj(value):
-            raise TypeError(f"{must} a complex one.")
-        return jnp.asarray(value, points[0].dtype)
+    def _evaluate(self, name: str, *points: Array) -> Array:
+        return call_afresh(functools.partial(_checked, name, self.function), *points)
 
     def __getstate__(self) -> dict[str, Any]:
-        # A pin refers to all that the function reads, modules included, and cannot be pickled.
-        return vars(self) | {"constants": _unpinned(self.constants)}
+        return vars(self) | {"constants": _unwrapped(self.constants), "_fingerprint": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._set(**state)
         self._hold(self.function)
 
 
-class Function(Holder):
-    """Any callable of two points."""
+class _ByIdentity:
+    """A static field must compare and hash, which a callable object need not."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._hold(function)
+        self.function = function
+        # Each look-up of a bound method makes a new object, equal to the last.
+        self._key = function if inspect.ismethod(function) else id(function)
 
-    def __repr__(self) -> str:
-        return f"from_function({name_of(self.function)})"
+    def __hash__(self) -> int:
+        return hash(self._key)
 
-    @property
-    def _symmetric(self) -> bool:
-        return False
-
-    def _pair(self, x: jax.Array, y: jax.Array) -> jax.Array:
-        value = self._evaluate("k", "scalar", x, y)
-        if value.ndim:
-            raise ValueError(
-                f"`k` must return a scalar, but returned shape {value.shape} for two points "
-                f"of shape {x.shape}. Reduce over the features, for example with `jnp.sum`."
-            )
-        return value
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _ByIdentity) and self._key == other._key
 
 
-def from_function(k: Callable[[jax.Array, jax.Array], Any]) -> Kernel:
-    """Make a `Kernel` of a function of two points, so that it has the operators and methods.
-
-    Args:
-        k: Returns a real scalar, and can be traced by JAX. If it is a pytree, such as a
-            `jax.tree_util.Partial`, its arrays and floats are the kernel's leaves.
-    """
-    return as_kernel(k)
+def _unwrapped(constants: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(c.function if isinstance(c, _ByIdentity) else c for c in constants)
 
 
-def as_kernel(k: Any) -> Kernel:
-    if isinstance(k, Kernel):
-        return k
-    if isinstance(k, type):
-        raise TypeError(f"`k` is the class {k.__name__}. Pass an instance: `{k.__name__}()`.")
-    if not callable(k):
+def _checked(name: str, function: Callable[..., Any], *points: Array) -> Array:
+    try:
+        with jax.default_matmul_precision("highest"):
+            value = function(*points)
+    except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as error:
         raise TypeError(
-            f"`k` must be a kernel or a function of two points, but it is {type(k).__name__}. "
-            "Pass, for example, `RBF(1.0)`."
-        )
-    return Function(k)
-
-
-def name_of(function: Callable[..., Any]) -> str:
-    return getattr(function, "__name__", None) or repr(function)
-
-
-def _unpinned(constants: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(c.function if isinstance(c, Pinned) else c for c in constants)
+            f"`{name}` must be a function that JAX can trace. Use `jax.numpy` in place of "
+            "`numpy` and `math`, and `jnp.where` in place of `if`."
+        ) from error
+    except IndexError as error:
+        error.add_note(f"`{name}` is given single points, of shape {points[0].shape}, not rows.")
+        raise
+    returns = "scalar" if len(points) == 2 else "number or vector"
+    must = f"`{name}` must return a real {returns}, but returned"
+    if not isinstance(value, Array | np.ndarray | np.generic | int | float):
+        raise TypeError(f"{must} {type(value).__name__}.")
+    if jnp.iscomplexobj(value):
+        raise TypeError(f"{must} a complex one.")
+    return jnp.asarray(value, points[0].dtype)

@@ -1,22 +1,33 @@
 """Batches of members as points. They become rows here, so that all else sees only arrays."""
 
-from typing import Any
+from typing import Any, Self
 
 import jax
 from jax import Array
 
-from expfam_jax.families._distribution import Distribution
-from expfam_jax.kernels._algebra import Binary, Constant, Power
-from expfam_jax.kernels._catalogue.bhattacharyya import Bhattacharyya
-from expfam_jax.kernels._kernel import Kernel
+from expfam_jax._core.pytree import Pytree
+from expfam_jax.families import Distribution, Family
 
 
-def reads_members(kernel: Kernel, x: Any) -> bool:
+class OnMembers(Pytree):
+    """What a kernel needs to take members of a family as its points."""
+
+    family: Family | None
+    _like: Distribution | None
+    """Without a family, the first member seen. A point is then a member's arguments in a row,
+    which keep digits that η would lose."""
+
+    def _read(self, name: str, members: Distribution) -> tuple[Self, Array]:
+        """This kernel, now tied to the members' family, and one row for each member."""
+        raise NotImplementedError
+
+
+def reads_members(kernel: Any, x: Any) -> bool:
     """Whether x holds members, or has to because the kernel was fitted on some."""
     return isinstance(x, Distribution) or _is_tied(kernel)
 
 
-def read_members(kernel: Kernel, x: Any, y: Any) -> tuple[Kernel, Any, Any]:
+def read_members(kernel: Any, x: Any, y: Any) -> tuple[Any, Any, Any]:
     """Turn members into rows, and tie the kernel to their family. Other points pass through.
 
     With a kernel that is tied already, `y` may be the rows that a model has stored.
@@ -42,7 +53,7 @@ def read_members(kernel: Kernel, x: Any, y: Any) -> tuple[Kernel, Any, Any]:
     return kernel, points["x"], points["y"]
 
 
-def read_member_pair(kernel: Kernel, x: Any, y: Any) -> tuple[Kernel, Any, Any]:
+def read_member_pair(kernel: Any, x: Any, y: Any) -> tuple[Any, Any, Any]:
     """As `read_members`, for two single points."""
     if any(isinstance(point, Distribution) and point.batch_shape for point in (x, y)):
         raise ValueError("`x` and `y` must be single members. For batches, use `gram(k, x, y)`.")
@@ -51,36 +62,30 @@ def read_member_pair(kernel: Kernel, x: Any, y: Any) -> tuple[Kernel, Any, Any]:
     return kernel, a if a is x else a[0], b if b is y else b[0]
 
 
-def _parts(kernel: Kernel) -> list[Bhattacharyya]:
-    nodes = jax.tree.leaves(kernel, is_leaf=lambda node: isinstance(node, Bhattacharyya))
-    return [node for node in nodes if isinstance(node, Bhattacharyya)]
+def _parts(kernel: Any) -> list[OnMembers]:
+    nodes = jax.tree.leaves(kernel, is_leaf=lambda node: isinstance(node, OnMembers))
+    return [node for node in nodes if isinstance(node, OnMembers)]
 
 
-def _is_tied(kernel: Kernel) -> bool:
+def _is_tied(kernel: Any) -> bool:
     return any(part._like is not None for part in _parts(kernel))
 
 
-def _read(kernel: Kernel, name: str, members: Distribution) -> tuple[Kernel, Array]:
+def _read(kernel: Any, name: str, members: Distribution) -> tuple[Any, Array]:
     rows = []
     refusal = TypeError(
         f"`{name}` holds members of a family, which {kernel!r} cannot compare. Use "
         f"`Bhattacharyya()`, or its multiples, sums and powers; or pass `{name}.natural`."
     )
 
-    def tie(part: Kernel) -> Kernel:
-        if isinstance(part, Bhattacharyya):
-            part, own = part._read(name, members)
-            rows.append(own)
-            return part
-        if isinstance(part, Binary):
-            return part._replace(left=tie(part.left), right=tie(part.right))
-        if isinstance(part, Power):
-            return part._replace(kernel=tie(part.kernel))
-        if isinstance(part, Constant):
-            return part
-        raise refusal
+    def tie(part: Any) -> Any:
+        if not isinstance(part, OnMembers):
+            raise refusal
+        part, own = part._read(name, members)
+        rows.append(own)
+        return part
 
     # Parts with a family and parts without one would want different rows.
     if len({part.family is None for part in _parts(kernel)}) != 1:
         raise refusal
-    return tie(kernel), rows[0]
+    return kernel._map_terms(tie), rows[0]

@@ -47,7 +47,7 @@ def test_fast_paths_survive(monkeypatch):
     assert (k._lean, k._symmetric) == (True, True)
     assert ((k + dot)._lean, (dot * k)._symmetric) == (False, False)
     monkeypatch.setattr(RBF, "_pair", None)
-    jax.eval_shape(k._prepared(3, np.float32)._block, X, X)
+    jax.eval_shape(k._prepared((3,), np.float32)._block, X, X)
 
 
 def test_numbers_and_parameters_of_transforms_are_leaves(x64):

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import as_float, as_numbers, is_traced, require
+from expfam_jax._core.counts import Shape
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._special.functions.matrices import most_at_once
 from expfam_jax.families._base.batching import spoil_unless
@@ -22,6 +23,7 @@ from expfam_jax.families._divergences.kl import require_one_family, require_same
 from expfam_jax.families._divergences.renyi import log_overlap
 from expfam_jax.families._family import Family, _from_natural
 from expfam_jax.kernels._kernel import Kernel
+from expfam_jax.kernels._members import OnMembers
 
 # Points must be finite, so in a row this stands for the logit of a class that cannot occur.
 _NEVER = float(np.finfo(np.float32).min)
@@ -31,7 +33,7 @@ _TABLE_ELEMENTS = 2**22
 _PLAIN = {4: 32, 8: 1024}
 
 
-class Bhattacharyya(Kernel):
+class Bhattacharyya(Kernel, OnMembers):
     """k(p, q) = ∫ √(pq) = exp(A((η + η′)/2) − A(η)/2 − A(η′)/2), for members of one family.
 
     Wherever points go, give it a member with one batch axis.
@@ -40,11 +42,6 @@ class Bhattacharyya(Kernel):
         family: Makes the points rows of natural parameters, as scikit-learn needs. Members of this
             family are still accepted, and are turned into such rows.
     """
-
-    family: Family | None
-    _like: Distribution | None
-    """Without a family, the first member seen. A point is then a member's arguments in a row,
-    which keep digits that η would lose."""
 
     def __init__(self, family: Family | None = None) -> None:
         if family is not None and not isinstance(family, Family):
@@ -60,7 +57,6 @@ class Bhattacharyya(Kernel):
         self._set(family=family, _like=None)
 
     def _read(self, name: str, members: Distribution) -> tuple[Self, Array]:
-        """This kernel, now tied to the members' family, and one row for each member."""
         if self.family is not None:
             _require_of_family(name, members, self.family)
             rows, same = _natural_rows(self.family, members)
@@ -136,13 +132,13 @@ class Bhattacharyya(Kernel):
         size = max((len(leaf) for leaf in leaves if leaf.ndim == 2), default=0)
         return most_at_once(size) or max(1, _TABLE_ELEMENTS // table)
 
-    def _prepared(self, features: int | None, dtype: Any) -> Self:
+    def _prepared(self, shape: Shape, dtype: Any) -> Self:
         if self.family is None and self._like is None:
             raise TypeError(
                 "`Bhattacharyya()` takes a batch of members, such as Normal(locs, scales), not an "
                 "array. For rows of natural parameters, use `Bhattacharyya(family)`."
             )
-        if self.family is not None and features not in (None, self.family._size):
+        if self.family is not None and (features := math.prod(shape)) != self.family._size:
             raise ValueError(
                 f"A point must hold the {self.family._size} natural parameters of {self.family}, "
                 f"but the points have {features} features."

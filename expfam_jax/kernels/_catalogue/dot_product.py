@@ -1,5 +1,6 @@
 """Kernels that are functions of the dot product of the two points."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
@@ -8,18 +9,17 @@ import jax.numpy as jnp
 from expfam_jax._core.arrays import HIGHEST
 from expfam_jax._core.counts import as_count
 from expfam_jax._core.pytree import static
-from expfam_jax.kernels._kernel import Domain, Kernel
+from expfam_jax.kernels._domain import Domain
+from expfam_jax.kernels._kernel import Kernel, Transformed
 
 
 class DotProduct(Kernel):
     """A function, `_profile`, of xᵀy. `vmap` turns its pairs into one matrix product."""
 
+    _lean: ClassVar = True
+
     def _profile(self, product: jax.Array) -> jax.Array:
         return product
-
-    @property
-    def _lean(self) -> bool:
-        return True
 
     def _pair(self, x: jax.Array, y: jax.Array) -> jax.Array:
         return self._profile(jnp.dot(x, y, precision=HIGHEST))
@@ -27,6 +27,16 @@ class DotProduct(Kernel):
 
 class Linear(DotProduct):
     """k(x, y) = xᵀy."""
+
+
+def from_features(phi: Callable[[jax.Array], Any]) -> Kernel:
+    """The kernel φ(x)ᵀφ(y), which is `Linear().on_transformed(phi)`.
+
+    Args:
+        phi: Takes one point to a number or a vector, and can be traced by JAX. If it is a pytree,
+            its arrays and floats are the kernel's leaves.
+    """
+    return Transformed(Linear(), phi)
 
 
 class Polynomial(DotProduct):

@@ -17,13 +17,13 @@ from expfam_jax.families._catalogue.diagonal_normal import _Independent
 from expfam_jax.families._catalogue.multivariate_normal import MultivariateNormal
 from expfam_jax.families._catalogue.normal import Normal
 from expfam_jax.families._distribution import Distribution, require_member
-from expfam_jax.kernels._algebra import Unary
 from expfam_jax.kernels._catalogue.dot_product import Linear
+from expfam_jax.kernels._kernel import Unary
 
 # For these, x − loc gives the same kernel, without the cancellation in x² − E[x²].
 _NORMALS = Normal, MultivariateNormal, _Independent
 # The relative errors of the features at which to warn, and to refuse.
-_BLURRED, _LOST = 1e-3, 0.1
+_WARN_ERROR, _MAX_ERROR = 1e-3, 0.1
 
 
 class Fisher(Unary):
@@ -76,17 +76,16 @@ class Fisher(Unary):
             )
         return event
 
-    def _prepared(self, features: int | None, dtype: Any) -> Self:
+    def _prepared(self, shape: Shape, dtype: Any) -> Self:
         _require_one(self.member)
-        if features is not None:
-            self._event(features)
+        self._event(math.prod(shape))
         member, mean, whitener, error = _whiten(self.member, np.dtype(dtype))
         if not is_traced(error):
             cure = "Centre and rescale the data, drop redundant statistics, or use float64."
             must = f"have a Fisher matrix that can be inverted in {np.dtype(dtype)}"
-            if not float(error) < _LOST:
+            if not float(error) < _MAX_ERROR:
                 raise ValueError(f"`member` must {must}, but {self.member!r} does not. {cure}")
-            if float(error) > _BLURRED:
+            if float(error) > _WARN_ERROR:
                 lost = f"In {np.dtype(dtype)} the Fisher kernel may be off by {float(error):.1%}."
                 warn(f"{lost} {cure}", PrecisionWarning)
         return self._replace(member=member, _mean=mean, _whitener=whitener)
@@ -125,7 +124,7 @@ def _whiten(member: Distribution, dtype: np.dtype) -> tuple[Distribution, Array,
     offset = jnp.max(dot(abs(whitener), abs(mean)) + dot(abs(dot(whitener, fisher)), abs(eta)))
     error = nan_unless(member._valid(), jnp.finfo(dtype).eps * (spread + offset))
     error = jax.lax.stop_gradient(error)
-    return member, mean, nan_unless(error < _LOST, whitener), error
+    return member, mean, nan_unless(error < _MAX_ERROR, whitener), error
 
 
 @jax.jit

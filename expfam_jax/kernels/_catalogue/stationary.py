@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from expfam_jax._core.arrays import warn_if_rounded
 from expfam_jax._special.functions.elementary import log1p
 from expfam_jax.kernels._catalogue.distances import divide, squared_distance, squared_distances
-from expfam_jax.kernels._kernel import Domain, Kernel
+from expfam_jax.kernels._domain import Domain
+from expfam_jax.kernels._kernel import Kernel
 
 
 class Stationary(Kernel):
@@ -19,6 +20,7 @@ class Stationary(Kernel):
     lengthscale: Any
 
     _domains: ClassVar[tuple[Domain, ...]] = (Domain("lengthscale", per_feature=True),)
+    _lean: ClassVar = True
     _steepness: ClassVar[float] = 0.5
     """The largest size of the profile's slope."""
 
@@ -30,10 +32,6 @@ class Stationary(Kernel):
 
     def _check_cast(self, name: str, points: Any, dtype: Any) -> None:
         warn_if_rounded(name, points, dtype, "lengthscale", self.lengthscale)
-
-    @property
-    def _lean(self) -> bool:
-        return True
 
     def _pair(self, x: jax.Array, y: jax.Array) -> jax.Array:
         scale = jnp.broadcast_to(self.lengthscale, (x.size,))

@@ -10,8 +10,7 @@ from expfam_jax._core.arrays import as_numbers, is_traced
 from expfam_jax._core.counts import as_count
 from expfam_jax._core.errors import warn
 from expfam_jax._core.pytree import Pytree, static
-from expfam_jax.kernels._function import as_kernel
-from expfam_jax.kernels._kernel import Kernel, checked_block
+from expfam_jax.kernels._kernel import Kernel, as_kernel, checked_block
 
 # A fault must pass this share of the largest entry: far above float64's rounding, since a user's
 # formula may cancel digits.
@@ -69,7 +68,7 @@ def find_counterexample(
     sets = _folded(np.stack([_draw(rng, trial, d) for trial in range(trials)]), low, high)
     sets = sets[..., 0] if features is None else sets
     with jax.enable_x64(True):
-        matrices = np.asarray(_matrices(kernel._prepared(d, np.float64), sets))
+        matrices = np.asarray(_matrices(kernel._prepared(sets.shape[2:], np.float64), sets))
     finite = np.isfinite(matrices).all(axis=(1, 2))
     if not finite.all():
         message = (

@@ -16,7 +16,6 @@ from expfam_jax._core.counts import as_count
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._core.memory import require_room
 from expfam_jax._core.pytree import Pytree
-from expfam_jax.kernels._algebra import Constant, Product
 from expfam_jax.kernels._catalogue.dot_product import Polynomial
 from expfam_jax.kernels._catalogue.featurewise import Laplacian
 from expfam_jax.kernels._catalogue.stationary import (
@@ -26,7 +25,7 @@ from expfam_jax.kernels._catalogue.stationary import (
     Matern52,
     RationalQuadratic,
 )
-from expfam_jax.kernels._kernel import Kernel
+from expfam_jax.kernels._kernel import Constant, Kernel, Product
 from expfam_jax.kernels._matrices.gram import _gram, gram, prepare
 from expfam_jax.kernels._points import as_point_sets
 

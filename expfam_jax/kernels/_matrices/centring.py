@@ -1,6 +1,7 @@
 """Two ways to move the origin of feature space: to the mean of φ, or to the image of a point."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -9,11 +10,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from expfam_jax._core.arrays import as_float, as_numbers, require_finite
+from expfam_jax._core.counts import Shape
 from expfam_jax._core.memory import require_room
-from expfam_jax.kernels._algebra import Unary
 from expfam_jax.kernels._catalogue.dot_product import Linear
-from expfam_jax.kernels._function import as_kernel
-from expfam_jax.kernels._kernel import Kernel
+from expfam_jax.kernels._kernel import Kernel, Unary, as_kernel
 from expfam_jax.kernels._matrices.gram import _gram, prepare
 from expfam_jax.kernels._matrices.matvec import _matvec
 from expfam_jax.kernels._points import as_point_sets
@@ -76,15 +76,15 @@ class PointCentred(Unary):
     def _diagonal(self, x: Array) -> Array:
         return jax.vmap(self._pair)(x, x)
 
-    def _prepared(self, features: int | None, dtype: Any) -> Self:
+    def _prepared(self, shape: Shape, dtype: Any) -> Self:
         point = as_float("point", self.point, dtype, advice=None)
-        if features not in (None, point.size):
+        if (features := math.prod(shape)) != point.size:
             raise ValueError(
                 f"`point` has {point.size} features, but the points have {features}. "
                 "Centre on a point with the same columns."
             )
         require_finite("point", point)
-        prepared = super()._prepared(features, dtype)._replace(point=point)
+        prepared = super()._prepared(shape, dtype)._replace(point=point)
         prepared.kernel._check_cast("point", self.point[None], dtype)
         return prepared
 

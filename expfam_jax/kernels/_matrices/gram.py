@@ -16,8 +16,7 @@ from expfam_jax._core.meshes import on_any_mesh
 from expfam_jax._core.xla import stored
 from expfam_jax.kernels._catalogue.distances import UNROLLED_FEATURES
 from expfam_jax.kernels._catalogue.stationary import Stationary
-from expfam_jax.kernels._function import as_kernel
-from expfam_jax.kernels._kernel import Kernel, checked_block, checked_diagonal
+from expfam_jax.kernels._kernel import Kernel, as_kernel, checked_block, checked_diagonal
 from expfam_jax.kernels._members import read_members
 from expfam_jax.kernels._points import as_point_sets, finite_rows
 
@@ -57,7 +56,7 @@ def prepare(k: Any, x: Any, y: Any = None) -> tuple[Kernel, jax.Array, jax.Array
     """Check a user's kernel and points, and give them one dtype."""
     kernel, x, y = read_members(as_kernel(k), x, y)
     given, (x, y) = {"x": x, "y": y}, as_point_sets(x, y)
-    kernel = kernel._prepared(x.size // len(x), x.dtype)
+    kernel = kernel._prepared(x.shape[1:], x.dtype)
     for name, points in given.items():
         if points is not None:
             kernel._check_cast(name, points, x.dtype)

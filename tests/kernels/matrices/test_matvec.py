@@ -69,6 +69,6 @@ jax.block_until_ready(run(RBF(5.0), x, x[:, :2]))
 print(peak_memory() - before)
 """
     grown = int(
-        subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parents[2])
+        subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parents[3])
     )
     assert grown < 120e6  # one dense matrix takes 268e6
