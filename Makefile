@@ -3,13 +3,17 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-all lint docs bench clean
+.PHONY: demo test test-accuracy test-all lint docs bench clean
 
 demo: $(VENV)/.has-demo
 	@$(BIN)/python examples/demo.py
 
 test: $(VENV)/.has-test
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile -m "not slow" $(ARGS)
+
+# Nearly all are in one file, so they are shared out by test.
+test-accuracy: $(VENV)/.has-test
+	EXPFAM_TEST_OPTIMISED=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal -m accuracy $(ARGS)
 
 test-all: $(VENV)/.has-test
 	EXPFAM_TEST_OPTIMISED=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)

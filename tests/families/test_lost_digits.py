@@ -10,6 +10,8 @@ from scipy import special
 from expfam_jax import families
 from expfam_jax._special.functions.differences import product_difference
 
+pytestmark = pytest.mark.accuracy
+
 
 @pytest.fixture(autouse=True)
 def digits():

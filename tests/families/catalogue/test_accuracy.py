@@ -13,6 +13,8 @@ from scipy import stats
 from expfam_jax import families
 from tests.families.registry import each, row, to_mp
 
+pytestmark = pytest.mark.accuracy
+
 SEED = int(os.environ.get("EXPFAM_TEST_SEED", 0))
 ORDINARY, HARD, DRAWS = 4, 28, 4000
 NAMES = "log_prob", "entropy", "kl"

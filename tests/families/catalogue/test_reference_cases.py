@@ -10,6 +10,8 @@ import pytest
 from expfam_jax import families
 from tests import shared
 
+pytestmark = pytest.mark.accuracy
+
 
 def stacked(name, rows, dtype):
     arrays = {key: np.array([row[key] for row in rows], float) for key in rows[0]}
@@ -25,6 +27,7 @@ def everything(p, q, x):
 
 
 @pytest.mark.quick
+@pytest.mark.slow
 def test_reference_cases(dtype):
     groups = collections.defaultdict(list)
     for case in json.loads(shared.path("cases/families.json").read_text()):

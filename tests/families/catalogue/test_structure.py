@@ -92,7 +92,6 @@ def test_fits_match_the_mean_of_the_statistic(entry, x64):
     assert_allclose(slope, want, atol=1e-8 * abs(want).max())
 
 
-@pytest.mark.slow
 @each()
 def test_check_moments_passes(entry):
     report = families.check_moments(entry.build(**ordinary(entry, np.float32)), jax.random.key(0))

@@ -12,6 +12,8 @@ from expfam_jax._special.functions.differences import (
 )
 from expfam_jax._special.functions.gamma import lgamma, stirling_remainder
 
+pytestmark = pytest.mark.accuracy
+
 
 def derivatives(fn, x, count):
     """Of orders 0 to count - 1, by autodiff."""

@@ -9,6 +9,8 @@ from expfam_jax._special import samplers
 from expfam_jax._special.samplers import bits
 from expfam_jax._special.samplers.rejection import first_accepted
 
+pytestmark = pytest.mark.accuracy
+
 N = 200_000
 KEY = jax.random.key(0)
 
