@@ -39,4 +39,4 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):
         check_is_fitted(self)
         x = self._new_input(x, self._model.support_vectors.dtype)
         with precision_of(x):
-            return method(self._model, x)
+            return np.asarray(method(self._model, x))

@@ -11,7 +11,7 @@ from expfam_jax.estimators._base import precision_of
 from expfam_jax.estimators._classifier import KernelClassifier
 from expfam_jax.kernels._matrices.gram import prepare
 from expfam_jax.models._perceptron.fit import PerceptronFit, fit_perceptron, perceptron_failure
-from expfam_jax.models._shared.labels import require_positive
+from expfam_jax.models._shared.checks import require_positive
 
 
 class KernelPerceptron(KernelClassifier):

@@ -11,7 +11,7 @@ from expfam_jax.estimators._base import precision_of, sample_weights
 from expfam_jax.estimators._classifier import KernelClassifier
 from expfam_jax.kernels._catalogue.dot_product import Linear
 from expfam_jax.kernels._matrices.gram import prepare
-from expfam_jax.models._shared.labels import require_positive
+from expfam_jax.models._shared.checks import require_positive
 from expfam_jax.models._svm.fit import SVMFit, costs, fit_svm, svm_failure
 
 

@@ -7,6 +7,7 @@ from sklearn.kernel_ridge import KernelRidge
 from expfam_jax import ConvergenceError, kernels, models
 from expfam_jax._core.errors import Status
 from expfam_jax.models._ridge import fit as _ridge
+from expfam_jax.models._shared import gram_rows
 
 RNG = np.random.default_rng(0)
 X, NEW = RNG.standard_normal((200, 3)), RNG.standard_normal((30, 3))
@@ -28,6 +29,18 @@ def test_weighted_outputs_match_scikit_learn(dtype, solver):
     predictions = fit.predict(NEW.astype(dtype))
     assert fit.ok and fit.solver == solver and predictions.dtype == dtype
     assert np.all(abs(predictions - reference()) <= 1e-4 * Y.std(axis=0))
+
+
+@pytest.mark.parametrize("solver", ["cholesky", "cg"])
+@pytest.mark.parametrize("alpha", [ALPHA, ALPHA[[1, 0, 2]], 0.5])
+def test_a_traced_fit_is_the_eager_one(x64, solver, alpha):
+    def coefficients(x, alpha):
+        options = {"alpha": alpha, "weights": WEIGHTS, "solver": solver, "rank": 40, "tol": 1e-12}
+        return models.kernel_ridge(K, x, Y + 1, **options).coefficients
+
+    eager = coefficients(X, alpha)
+    for traced in (jax.jit(coefficients)(X, alpha), jax.jit(lambda x: coefficients(x, alpha))(X)):
+        assert np.all(abs(traced - eager) <= 1e-9 * abs(eager).max(axis=0))
 
 
 @pytest.mark.slow
@@ -54,7 +67,9 @@ def test_auto_turns_to_cholesky_when_steps_cost_more(x64, monkeypatch):
     assert fit.ok and fit.solver == "cholesky"
 
 
-def test_a_singular_system_is_reported(x64):
+@pytest.mark.parametrize("on_host", [True, False])
+def test_a_singular_system_is_reported(x64, on_host, monkeypatch):
+    monkeypatch.setattr(gram_rows, "is_on_host", lambda _: on_host)
     x, y = X[[0, 0, 1]], np.array([0.0, 2.0, 5.0])
     with pytest.warns(RuntimeWarning, match="singular"):
         fit = models.kernel_ridge(K, x, y, alpha=0)

@@ -9,7 +9,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 
 from expfam_jax import kernels, models
 from expfam_jax._core.errors import Status
-from expfam_jax.models import _gram_rows
+from expfam_jax.models._shared import gram_rows
 
 K = kernels.RBF(1.0)
 
@@ -39,8 +39,8 @@ def test_weighted_scores_are_scikit_learns(classes, dtype):
 
 @pytest.mark.parametrize(("classes", "cache_size"), [(2, 200), (2, 1), (3, 8)])
 def test_working_sets_reach_the_optimum_within_the_cache(classes, cache_size, x64, monkeypatch):
-    sizes, gram = [], _gram_rows._gram
-    monkeypatch.setattr(_gram_rows, "_gram", lambda k, x, y: sizes.append(len(x)) or gram(k, x, y))
+    sizes, gram = [], gram_rows._gram
+    monkeypatch.setattr(gram_rows, "_gram", lambda k, x, y: sizes.append(len(x)) or gram(k, x, y))
     x, y = blobs(1200, classes)
     model = models.svm(K, x, y, tol=1e-5, cache_size=cache_size)
     assert (max(sizes) < len(x)) == (cache_size < 200)

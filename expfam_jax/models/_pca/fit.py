@@ -1,8 +1,7 @@
 """Kernel principal component analysis."""
 
-import math
-import numbers
 from collections.abc import Callable
+from numbers import Integral
 from typing import Any
 
 import jax
@@ -21,7 +20,9 @@ from expfam_jax.kernels._kernel import Kernel
 from expfam_jax.kernels._matrices.gram import _gram, prepare
 from expfam_jax.kernels._matrices.matvec import _matvec
 from expfam_jax.models._pca.lanczos import basis_size, largest_eigenpairs
-from expfam_jax.models._shared.expansion import NOT_FINITE, expansion, host_gram, is_staged
+from expfam_jax.models._shared.checks import require_choice, require_positive
+from expfam_jax.models._shared.expansion import expansion, is_staged
+from expfam_jax.models._shared.gram_rows import NOT_FINITE, checked_gram
 
 # "auto" is dense up to this many points, or if Lanczos would hold over a third as many vectors.
 _DENSE_POINTS = 1000
@@ -65,7 +66,7 @@ class PCAFit(Pytree):
     @on_any_mesh
     def transform(self, x: Any) -> Array:
         """The coordinates of each row of `x`, in memory linear in the points."""
-        return expansion(self.kernel, x, self.x, self._coefficients, self._offset)
+        return jax.device_put(expansion(self.kernel, x, self.x, self._coefficients, self._offset))
 
 
 @on_any_mesh
@@ -118,7 +119,13 @@ def fit_pca(
     """`kernel_pca`, which returns its warning for the caller to issue."""
     kernel, x, _ = prepare(k, x)
     n, staged = len(x), is_staged(kernel, x)
-    _check_options(n, components, solver, tol, max_steps)
+    if components is not None and not (isinstance(components, Integral) and 1 <= components <= n):
+        raise ValueError(
+            f"`components` must be an integer from 1 to the {n} points, but it is {components!r}."
+        )
+    require_choice("solver", solver, ("auto", "dense", "lanczos"))
+    require_positive("tol", 1 if tol is None else tol)
+    max_steps = as_count("max_steps", max_steps)
     if solver == "lanczos" and (staged or components is None):
         raise ValueError('solver="lanczos" needs `components` and cannot be traced. Use "dense".')
     count = n if components is None else int(components)
@@ -139,7 +146,8 @@ def fit_pca(
     with Progress("kernel_pca", progress) as line:
         if dense:
             line.update(f"decomposing {n:,} points")
-            means, values, vectors = _decompose(host_gram(kernel, x).astype(np.float64), np)
+            matrix = np.asarray(checked_gram(kernel, x), np.float64)
+            means, values, vectors = _decompose(matrix, np)
             steps, converged = 0, True
         else:
             means, values, vectors, steps, converged = _iterate(
@@ -158,20 +166,6 @@ def fit_pca(
         "Centre and rescale the points, or change the kernel.": n > 1 and not positive,
     }
     return jax.device_put(fit), " ".join(text for text, found in troubles.items() if found)
-
-
-def _check_options(n: int, components: Any, solver: str, tol: Any, max_steps: Any) -> None:
-    if components is not None and not (
-        isinstance(components, numbers.Integral) and 1 <= int(components) <= n
-    ):
-        raise ValueError(
-            f"`components` must be an integer from 1 to the {n} points, but it is {components!r}."
-        )
-    if solver not in ("auto", "dense", "lanczos"):
-        raise ValueError(f"`solver` must be 'auto', 'dense' or 'lanczos', but it is {solver!r}.")
-    if tol is not None and not (isinstance(tol, numbers.Real) and 0 < float(tol) < math.inf):
-        raise ValueError(f"`tol` must be a positive number, but it is {tol!r}.")
-    max_steps = as_count("max_steps", max_steps)
 
 
 def _decompose(matrix: Any, xp: Any) -> tuple[Any, Any, Any]:

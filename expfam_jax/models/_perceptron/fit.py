@@ -13,15 +13,9 @@ from expfam_jax._core.progress import Progress
 from expfam_jax._core.pytree import Pytree
 from expfam_jax.kernels._kernel import Kernel
 from expfam_jax.kernels._matrices.gram import prepare
-from expfam_jax.models._shared.gram_rows import (
-    Stored,
-    Streamed,
-    fits,
-    padded_expansion,
-    padded_size,
-    whole_gram,
-)
-from expfam_jax.models._shared.labels import encode, require_concrete, require_positive
+from expfam_jax.models._shared.checks import encode, require_concrete, require_positive
+from expfam_jax.models._shared.expansion import expansion
+from expfam_jax.models._shared.gram_rows import Stored, Streamed, fits, padded_size, whole_gram
 
 # The points between two updates of every score.
 _BLOCK = 256
@@ -66,8 +60,8 @@ class PerceptronFit(Pytree):
         return jnp.asarray(self.classes)[self._winners(x)]
 
     def _scores(self, x: Any) -> Any:
-        scores = padded_expansion(
-            self.kernel, self.support_vectors, self.coefficients, self.intercept, x
+        scores = expansion(
+            self.kernel, x, self.support_vectors, self.coefficients, self.intercept, pad=True
         )
         return scores[:, 0] if len(self.classes) == 2 else scores
 

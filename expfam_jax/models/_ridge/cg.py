@@ -13,7 +13,8 @@ from expfam_jax._core.errors import Status
 from expfam_jax._core.progress import Progress
 from expfam_jax.kernels._features.nystrom import pivoted_cholesky
 from expfam_jax.kernels._kernel import checked_diagonal
-from expfam_jax.models._ridge.system import System, apply, is_lost, singular
+from expfam_jax.kernels._matrices.matvec import _matvec
+from expfam_jax.models._ridge.system import Solved, System
 
 
 class _Preconditioner(NamedTuple):
@@ -38,47 +39,19 @@ class _State(NamedTuple):
     broken: Array
 
 
-def by_cg(
-    system: System, b: np.ndarray, rank: int, tol: float, max_steps: int, line: Progress
-) -> tuple[np.ndarray | None, int, int, str]:
-    """The solution, or None if it broke down; the status; the steps; and any warning."""
-    z, status, steps = map(np.asarray, _solve_eagerly(system, b, rank, tol, max_steps, line))
-    if status == Status.MAX_STEPS:
-        return z, Status.MAX_STEPS, int(steps), unconverged(int(steps))
-    # The recurrence's residual falls on where the true one is held up by rounding.
-    if status == Status.STALLED or is_lost(b - np.asarray(apply(system, z)), b, np):
-        trouble = f"Conjugate gradients broke down: K is not finite, or {singular(b.dtype)}"
-        return None, Status.STALLED, int(steps), trouble
-    return z, Status.OK, int(steps), ""
-
-
-def unconverged(steps: int) -> str:
-    return (
-        f"Conjugate gradients did not converge in {steps} steps. Raise `alpha`, `rank` or the "
-        'step limit, or pass solver="cholesky".'
-    )
-
-
-def _solve_eagerly(
-    system: System, b: Any, rank: int, tol: float, max_steps: int, progress: Progress
-) -> tuple[Array, Array, Array]:
-    """Return the solution, status and steps. The loop is on the host, so Ctrl-C stops it."""
-    progress.update(f"building a preconditioner of rank {rank}")
-    preconditioner = _precondition(system, rank)
-    state = _start(system, b, tol)
+def by_cg(system: System, rank: int, tol: float, max_steps: int, line: Progress) -> Solved:
+    """The steps in a loop on the host, which reports and which Ctrl-C stops."""
+    line.update(f"building a preconditioner of rank {rank}")
+    preconditioner, state = _precondition(system, rank), _start(system, None, tol)
     while _unfinished(state, max_steps):
         state = _step(system, preconditioner, state)
-        excess = np.max(np.linalg.norm(state.residual, axis=0) / np.asarray(state.target))
-        progress.update(f"step {state.steps}, residual at {excess:.2g} times its target")
-    solution, (status, steps) = _finish(state)
-    return solution, status, steps
+        line.update(f"step {state.steps}, residual at {_excess(state):.2g} times its target")
+    return _judge(system, *_finish(state))
 
 
 @functools.partial(jax.jit, static_argnames="rank")
-def solve_traced(
-    system: System, b: Array, rank: int, tol: float, max_steps: int
-) -> tuple[Array, Array, Array]:
-    """As `_solve_eagerly`. A derivative costs one more solve, with the same preconditioner."""
+def by_traced_cg(system: System, rank: int, tol: float, max_steps: int) -> Solved:
+    """The same steps in a compiled loop. A derivative costs one more solve."""
     fixed = lax.stop_gradient(system)
     step = functools.partial(_step, fixed, _precondition(fixed, rank))
 
@@ -86,16 +59,28 @@ def solve_traced(
         start = _start(fixed, b, tol)
         return _finish(lax.while_loop(lambda state: _unfinished(state, max_steps), step, start))
 
-    solution, (status, steps) = lax.custom_linear_solve(
-        functools.partial(apply, system), b, solve, symmetric=True, has_aux=True
-    )
-    return solution, status, steps
+    apply = functools.partial(_apply, system)
+    solved = lax.custom_linear_solve(apply, system.b, solve, symmetric=True, has_aux=True)
+    return _judge(system, *solved)
+
+
+def _apply(system: System, v: Array) -> Array:
+    """(S K S + alpha) v."""
+    scaled = system.scale * v
+    product = _matvec(system.kernel, system.x, scaled[:, 0] if v.shape[1] == 1 else scaled, None)
+    return system.scale * product.reshape(v.shape) + system.alpha * v
+
+
+@jax.jit
+def _judge(system: System, z: Array, outcome: tuple[Array, Array]) -> Solved:
+    # The recurrence's residual falls on where the true one is held up by rounding.
+    return system.judge(z, _apply(*lax.stop_gradient((system, z))), *outcome)
 
 
 @functools.partial(jax.jit, static_argnames="rank")
 def _precondition(system: System, rank: int) -> _Preconditioner:
     # A fixed key: the pivots change the number of steps, and the answer only within the tolerance.
-    partial = pivoted_cholesky(system.kernel, system.x, system.scale, jax.random.key(0), rank)
+    partial = pivoted_cholesky(system.kernel, system.x, system.scale[:, 0], jax.random.key(0), rank)
     values, vectors = jnp.linalg.eigh(dot(partial.factor, partial.factor.T))
     shift = system.alpha + jnp.maximum(partial.residual, 0).mean()
     # With a smaller shift, rounding would make the inverse indefinite.
@@ -104,9 +89,10 @@ def _precondition(system: System, rank: int) -> _Preconditioner:
 
 
 @jax.jit
-def _start(system: System, b: Array, tol: float) -> _State:
+def _start(system: System, b: Array | None, tol: float) -> _State:
+    b = system.b if b is None else b
     unit = jnp.where(b.any(axis=0), jnp.abs(b).max(axis=0), 1)
-    b, scale, eps = b / unit, system.scale[:, None], jnp.finfo(b.dtype).eps
+    b, scale, eps = b / unit, system.scale, jnp.finfo(b.dtype).eps
     total, size = jnp.sum(scale**2), _norm(b)
     spread = _norm(b - scale * jnp.sum(scale * b, axis=0) / total)
     spread = jnp.where(spread > 16 * eps * size, spread, size) / jnp.sqrt(total)
@@ -126,7 +112,7 @@ def _step(system: System, preconditioner: _Preconditioner, state: _State) -> _St
     smoothed = residual - dot(dot(vectors, inner).T, factor).T
     product = jnp.sum(residual * smoothed, axis=0)
     direction = jnp.where(active, smoothed + product / state.product * state.direction, 0)
-    image = apply(system, direction)
+    image = _apply(system, direction)
     curvature = jnp.sum(direction * image, axis=0)
     sound = (curvature > 0) & (product > 0) & jnp.isfinite(curvature)
     length = jnp.where(sound, product / curvature, 0)
@@ -150,6 +136,11 @@ def _finish(state: _State) -> tuple[Array, tuple[Array, Array]]:
     met = jnp.all(_norm(state.residual) <= state.target)
     status = jnp.where(state.broken, Status.STALLED, jnp.where(met, Status.OK, Status.MAX_STEPS))
     return state.solution * state.unit, (status.astype(np.int32), state.steps)
+
+
+@jax.jit
+def _excess(state: _State) -> Array:
+    return jnp.max(_norm(state.residual) / state.target)
 
 
 def _norm(columns: Array) -> Array:

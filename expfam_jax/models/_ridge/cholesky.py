@@ -1,58 +1,88 @@
 """Solving kernel ridge regression by a factorisation of the whole Gram matrix."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from expfam_jax.kernels._kernel import Kernel
+from expfam_jax._core.arrays import is_traced
+from expfam_jax._core.errors import Status
 from expfam_jax.kernels._matrices.gram import _gram
-from expfam_jax.models._ridge.system import System, is_lost, singular
-from expfam_jax.models._shared.expansion import host_gram
+from expfam_jax.models._ridge.system import Solved, System
+from expfam_jax.models._shared.gram_rows import checked_gram
+
+Groups = tuple[tuple[int, ...], ...]
 
 
-def by_cholesky(system: System, b: np.ndarray) -> tuple[np.ndarray, str]:
-    """The solution, on the host, and a warning if it had to be by least squares."""
+def by_cholesky(system: System, eager: bool) -> Solved:
+    """If this fails when `eager`, the coefficients are those of least squares."""
+    groups = _groups(system.alpha, system.y.size // len(system.y))
+    if not eager:
+        return _compiled(system, _gram(system.kernel, system.x, None), groups)
+    gram = checked_gram(system.kernel, system.x)
+    factorise: Callable[..., Solved] = _compiled
+    if isinstance(gram, np.ndarray):  # XLA would hold a third matrix, and compile for each size
+        system, factorise = jax.tree.map(np.asarray, system), _factorise
+    with np.errstate(all="ignore"):
+        coefficients, status, steps = factorise(system, gram, groups)
+        if status != Status.OK:
+            coefficients = system.coefficients(_solve(system, gram, groups, _least_squares))
+    return jax.device_put((coefficients, status, steps))
+
+
+def _groups(alpha: Array, outputs: int) -> Groups:
+    """The outputs that share each penalty, repeated up to one length."""
+    penalties = np.broadcast_to(np.arange(alpha.size) if is_traced(alpha) else alpha, outputs)
+    _, labels, counts = np.unique(penalties, return_inverse=True, return_counts=True)
+    groups = (np.flatnonzero(labels == label) for label in range(len(counts)))
+    return tuple(tuple(np.resize(group, counts.max()).tolist()) for group in groups)
+
+
+def _factorise(system: System, gram: Array, groups: Groups) -> Solved:
+    z, scale = _solve(system, gram, groups, _cholesky), system.scale
+    return system.judge(z, scale * (gram @ (scale * z)) + system.alpha * z, Status.OK, 0)
+
+
+@jax.jit(static_argnums=2)
+def _compiled(system: System, gram: Array, groups: Groups) -> Solved:
+    with jax.default_matmul_precision("highest"):
+        return _factorise(system, gram, groups)
+
+
+def _solve(system: System, gram: Array, groups: Groups, method: Callable[..., Any]) -> Array:
+    xp, b, scale = system.xp, system.b, system.scale
+    penalties = xp.broadcast_to(system.alpha, b.shape[1:])
+
+    def one(group: Any) -> Any:
+        matrix = gram * scale
+        matrix *= scale.T
+        # A point of weight zero is left out, even with no penalty.
+        size = abs(matrix.diagonal()).max()
+        shift = xp.where(system.weights > 0, penalties[group[0]], xp.where(size > 0, size, 1))
+        if xp is np:
+            matrix[np.diag_indices(len(b))] += shift
+        else:
+            matrix += jnp.diag(shift)
+        return method(matrix.T, b[:, group], xp)  # LAPACK's order, which saves a copy
+
+    table = np.array(groups)
+    parts = [one(group) for group in table] if xp is np or len(table) == 1 else lax.map(one, table)
+    return xp.hstack(parts)[:, np.unique(table, return_index=True)[1]]
+
+
+def _cholesky(matrix: Any, b: Any, xp: Any) -> Any:
     import scipy.linalg  # late, since it is slow to import
 
-    gram, alpha = host_gram(system.kernel, system.x), np.asarray(system.alpha)
-    scale, z, trouble = np.asarray(system.scale)[:, None], np.zeros_like(b), ""
-
-    def matrix(penalty: float) -> np.ndarray:
-        result = gram * scale
-        result *= scale.T
-        # A point of weight zero is left out, even with no penalty.
-        result[np.diag_indices(len(b))] += np.where(scale[:, 0] > 0, penalty, result.max() or 1)
-        return result.T  # LAPACK's order, which saves a copy
-
-    for penalty in np.unique(alpha):
-        part = b[:, alpha == penalty]
-        try:
-            factor = scipy.linalg.cho_factor(matrix(penalty), True, True, check_finite=False)
-            solution = scipy.linalg.cho_solve(factor, part, check_finite=False)
-            with np.errstate(all="ignore"):
-                image = scale * (gram @ (scale * solution)) + penalty * solution
-                failed = is_lost(part - image, part, np)
-        except np.linalg.LinAlgError:
-            failed = True
-        if failed:
-            cutoff = 8 * np.finfo(b.dtype).eps
-            solution = scipy.linalg.lstsq(matrix(penalty), part, cutoff, overwrite_a=True)[0]
-            trouble = f"{singular(b.dtype)} This is the least-squares solution."
-        z[:, alpha == penalty] = solution
-    return z, trouble
+    linalg = scipy.linalg if xp is np else jax.scipy.linalg
+    try:
+        factor = linalg.cho_factor(matrix, True, overwrite_a=True, check_finite=False)
+    except np.linalg.LinAlgError:  # where JAX gives NaN
+        return b * np.nan
+    return linalg.cho_solve(factor, b, check_finite=False)
 
 
-def by_traced_cholesky(
-    kernel: Kernel, x: Array, weights: Array, scale: Array, alpha: Array, b: Array
-) -> tuple[Array, Array]:
-    """The solution and its image under the system. `scale` is the weights' roots, as a column."""
-    matrix = _gram(kernel, x, None) * scale * scale.T
-
-    def solve(penalty: Array, part: Array) -> Array:
-        shifted = matrix + jnp.diag(jnp.where(weights > 0, penalty, 1))
-        return jax.scipy.linalg.cho_solve((jnp.linalg.cholesky(shifted), True), part)
-
-    each = alpha.size > 1
-    z = jax.lax.map(lambda pair: solve(*pair), (alpha, b.T)).T if each else solve(alpha, b)
-    return z, jnp.matmul(matrix, z, precision="highest") + alpha * z
+def _least_squares(matrix: Any, b: Any, xp: Any) -> Any:
+    return xp.linalg.lstsq(matrix, b, 8 * np.finfo(b.dtype).eps)[0]

@@ -1,7 +1,6 @@
 """Kernel ridge regression."""
 
 import math
-import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +11,7 @@ from jax import Array
 
 from expfam_jax._core.arrays import as_float, as_numbers, require, require_finite, require_weights
 from expfam_jax._core.counts import as_count
-from expfam_jax._core.devices import is_on_host, mesh_of
+from expfam_jax._core.devices import mesh_of
 from expfam_jax._core.errors import ConvergenceError, Status, nan_unless, warn
 from expfam_jax._core.memory import device_memory, require_room
 from expfam_jax._core.meshes import on_any_mesh
@@ -20,9 +19,10 @@ from expfam_jax._core.progress import Progress
 from expfam_jax._core.pytree import Pytree, static
 from expfam_jax.kernels._kernel import Kernel
 from expfam_jax.kernels._matrices.gram import prepare
-from expfam_jax.models._ridge.cg import by_cg, solve_traced, unconverged
-from expfam_jax.models._ridge.cholesky import by_cholesky, by_traced_cholesky
-from expfam_jax.models._ridge.system import System, apply, is_lost, singular
+from expfam_jax.models._ridge.cg import by_cg, by_traced_cg
+from expfam_jax.models._ridge.cholesky import by_cholesky
+from expfam_jax.models._ridge.system import Solved, System
+from expfam_jax.models._shared.checks import require_choice, require_positive
 from expfam_jax.models._shared.expansion import expansion, is_staged
 
 # "auto" factorises up to this many points.
@@ -57,9 +57,10 @@ class RidgeFit(Pytree):
         """Whether the system was solved."""
         return self.status == Status.OK
 
+    @on_any_mesh
     def predict(self, x: Any) -> Array:
         """f at each row of `x`, in memory linear in the points."""
-        return expansion(self.kernel, x, self.x, self.coefficients)
+        return jax.device_put(expansion(self.kernel, x, self.x, self.coefficients))
 
 
 @on_any_mesh
@@ -119,10 +120,13 @@ def fit_ridge(
     """`kernel_ridge`, which returns its warning for the caller to issue."""
     kernel, x, _ = prepare(k, x)
     n = len(x)
-    y, alpha, weights = _checked_data(y, alpha, weights, n, x.dtype)
-    _check_options(solver, tol, max_steps, rank)
-    rank = min(n, int(rank or max(64, min(_RANK_PER_ROOT * math.isqrt(n), _FACTOR_ENTRIES // n))))
-    mesh = mesh_of(x, y)
+    system = System(kernel, x, *_checked_data(y, alpha, weights, n, x.dtype))
+    require_choice("solver", solver, ("auto", "cholesky", "cg"))
+    require_positive("tol", tol)
+    max_steps = as_count("max_steps", max_steps)
+    default = max(64, min(_RANK_PER_ROOT * math.isqrt(n), _FACTOR_ENTRIES // n))
+    rank = min(n, default if rank is None else as_count("rank", rank))
+    mesh = mesh_of(x, system.y)
     direct = solver == "cholesky" or (solver == "auto" and n <= _DIRECT_POINTS and mesh is None)
     if direct:
         cure = 'Pass solver="cg", which does not form it.'
@@ -130,36 +134,60 @@ def fit_ridge(
     else:
         own = n if mesh is None else n // mesh.size
         require_room("The preconditioner", (rank, own), x.dtype, "Lower `rank`.", copies=2)
-    if is_staged(kernel, x, y, alpha, weights):
-        return _fit_traced(kernel, x, y, alpha, weights, direct, rank, tol, max_steps), ""
-    if mesh is not None or not (is_on_host(x) or progress or (direct and not kernel._symmetric)):
-        fit = _fit_traced(kernel, x, y, alpha, weights, direct, rank, tol, max_steps)
-        if fit.ok:
-            return fit, ""
-        if fit.status == Status.MAX_STEPS and (mesh is not None or solver == "cg"):
-            return fit, unconverged(max_steps)
-        if mesh is not None:
-            raise ConvergenceError(f"K is not finite, or {singular(x.dtype)}")
-        # The host's path, below, has the remedies and the explanations.
+    if is_staged(*system):
+        solved = (
+            by_cholesky(system, False) if direct else by_traced_cg(system, rank, tol, max_steps)
+        )
+        return _masked(system, _fit(system, solved, direct)), ""
 
-    scale = np.sqrt(np.asarray(weights))[:, None]
-    b = scale * np.asarray(y).reshape(n, -1)
-    system = System(kernel, x, *jax.device_put((scale[:, 0], np.full(b.shape[1], alpha, b.dtype))))
     with Progress("kernel_ridge", progress) as line:
         if not direct:
-            spare = solver == "auto" and 4 * n * n * x.dtype.itemsize < device_memory()
+            room = mesh is None and 4 * n * n * x.dtype.itemsize < device_memory()
+            spare = solver == "auto" and room
             limit = min(max_steps, n // _POINTS_PER_STEP) if spare else max_steps
-            z, status, steps, trouble = by_cg(system, b, rank, tol, limit, line)
-            direct = spare and status != Status.OK and (limit < max_steps or z is None)
+            solved = by_cg(system, rank, tol, limit, line)
+            status = int(solved[1])
+            cut_short = status == Status.MAX_STEPS and limit < max_steps
+            direct = spare and (cut_short or status == Status.STALLED)
         if direct:
             line.update(f"factorising {n:,} points")
-            z, trouble = by_cholesky(system, b)
-            status, steps = Status.STALLED if trouble else Status.OK, 0
-    if z is None:
-        raise ConvergenceError(trouble)
-    results = (scale * z).reshape(y.shape), np.int32(status), np.int32(steps)
-    dual, code, count = jax.device_put(results)
-    return RidgeFit(kernel, x, dual, code, count, "cholesky" if direct else "cg"), trouble
+            solved = by_cholesky(system, True)
+    fit = _fit(system, solved, direct)
+    return fit, _trouble(fit)
+
+
+def _fit(system: System, solved: Solved, direct: bool) -> RidgeFit:
+    return RidgeFit(system.kernel, system.x, *solved, solver="cholesky" if direct else "cg")
+
+
+@jax.jit
+def _masked(system: System, fit: RidgeFit) -> RidgeFit:
+    """A status and NaN for what an eager call would have refused."""
+    kernel, x, _, weights, alpha = system
+    valid = kernel._in_domain() & (alpha >= 0).all() & weights.any()
+    valid &= jnp.isfinite(x).all() & jnp.isfinite(system.b).all() & jnp.isfinite(alpha).all()
+    status = jnp.where(valid, fit.status, Status.INVALID_INPUT).astype(np.int32)
+    usable = (status == Status.OK) | (status == Status.MAX_STEPS)
+    return fit._replace(coefficients=nan_unless(usable, fit.coefficients), status=status)
+
+
+def _trouble(fit: RidgeFit) -> str:
+    status, dtype = int(fit.status), fit.x.dtype
+    if status == Status.OK:
+        return ""
+    if status == Status.MAX_STEPS:
+        return (
+            f"Conjugate gradients did not converge in {fit.steps} steps. Raise `alpha`, `rank` or "
+            'the step limit, or pass solver="cholesky".'
+        )
+    wider = ", use float64" if dtype == np.float32 else ""
+    singular = (
+        f"K + alpha·I is singular or indefinite in {dtype}. Raise `alpha`{wider}, or test the "
+        "kernel with `check_psd`."
+    )
+    if fit.solver == "cg":
+        raise ConvergenceError(f"Conjugate gradients broke down: K is not finite, or {singular}")
+    return f"{singular} This is the least-squares solution."
 
 
 def _checked_data(y: Any, alpha: Any, weights: Any, n: int, dtype: Any) -> tuple[Array, ...]:
@@ -180,46 +208,6 @@ def _checked_data(y: Any, alpha: Any, weights: Any, n: int, dtype: Any) -> tuple
     require_weights("weights", weights, n)
     return (
         as_float("y", y, dtype),
-        as_float("alpha", alpha, dtype, advice=None),
         as_float("weights", weights, dtype, advice=None),
+        as_float("alpha", alpha, dtype, advice=None),
     )
-
-
-def _check_options(solver: str, tol: float, max_steps: int, rank: int | None) -> None:
-    if solver not in ("auto", "cholesky", "cg"):
-        raise ValueError(f"`solver` must be 'auto', 'cholesky' or 'cg', but it is {solver!r}.")
-    if not (isinstance(tol, numbers.Real) and 0 < tol < math.inf):
-        raise ValueError(f"`tol` must be a positive number, but it is {tol!r}.")
-    max_steps = as_count("max_steps", max_steps)
-    if rank is not None:
-        rank = as_count("rank", rank)
-
-
-@jax.jit(static_argnames=("direct", "rank"))
-def _fit_traced(
-    kernel: Kernel,
-    x: Array,
-    y: Array,
-    alpha: Array,
-    weights: Array,
-    direct: bool,
-    rank: int,
-    tol: float,
-    max_steps: int,
-) -> RidgeFit:
-    scale = jnp.sqrt(weights)[:, None]
-    b = scale * y.reshape(len(x), -1)
-    system = System(kernel, x, scale[:, 0], jnp.broadcast_to(alpha, b.shape[1:]))
-    if direct:
-        z, image = by_traced_cholesky(kernel, x, weights, scale, alpha, b)
-        status, steps = jnp.int32(Status.OK), jnp.int32(0)
-    else:
-        z, status, steps = solve_traced(system, b, rank, tol, max_steps)
-        image = apply(*jax.lax.stop_gradient((system, z)))
-    valid = kernel._in_domain() & (alpha >= 0).all() & weights.any()
-    valid &= jnp.isfinite(x).all() & jnp.isfinite(b).all() & jnp.isfinite(alpha).all()
-    status = jnp.where((status == Status.OK) & is_lost(b - image, b, jnp), Status.STALLED, status)
-    status = jnp.where(valid, status, Status.INVALID_INPUT).astype(np.int32)
-    usable = (status == Status.OK) | (status == Status.MAX_STEPS)
-    coefficients = nan_unless(usable, scale * z).reshape(y.shape)
-    return RidgeFit(kernel, x, coefficients, status, steps, "cholesky" if direct else "cg")

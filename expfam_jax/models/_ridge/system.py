@@ -2,44 +2,51 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jax import Array
 
+from expfam_jax._core.errors import Status
 from expfam_jax.kernels._kernel import Kernel
-from expfam_jax.kernels._matrices.matvec import _matvec
 
 # A solution that leaves this share of y as its true residual is mostly rounding.
-_LOST = 1e-2
+_MAX_RESIDUAL = 1e-2
+
+Solved = tuple[Array, Array, Array]
+"""The coefficients, the status and the steps."""
 
 
 class System(NamedTuple):
-    """S is the diagonal matrix of `scale`, the weights' roots. `alpha` has one entry per output."""
+    """S is the diagonal matrix of the weights' roots, b is S y, and the coefficients are S z.
+
+    Its arrays may be NumPy's, so that an eager factorisation on the host compiles nothing.
+    """
 
     kernel: Kernel
     x: Array
-    scale: Array
+    y: Array
+    weights: Array
     alpha: Array
 
+    @property
+    def xp(self) -> Any:
+        return self.y.__array_namespace__()
 
-@jax.jit
-def apply(system: System, v: Array) -> Array:
-    """(S K S + alpha) v."""
-    scale = system.scale[:, None]
-    scaled = scale * v
-    product = _matvec(system.kernel, system.x, scaled[:, 0] if v.shape[1] == 1 else scaled, None)
-    return scale * product.reshape(v.shape) + system.alpha * v
+    @property
+    def scale(self) -> Array:
+        return self.xp.sqrt(self.weights)[:, None]
 
+    @property
+    def b(self) -> Array:
+        return self.scale * self.y.reshape(len(self.y), -1)
 
-def is_lost(residual: Any, b: Any, xp: Any) -> Any:
-    unit = xp.where(b.any(axis=0), abs(b).max(axis=0), 1)
-    left, whole = (xp.linalg.norm(part / unit, axis=0) for part in (residual, b))
-    return ~xp.all(left <= _LOST * whole)
+    def coefficients(self, z: Array) -> Array:
+        return (self.scale * z).reshape(self.y.shape)
 
-
-def singular(dtype: Any) -> str:
-    wider = ", use float64" if dtype == np.float32 else ""
-    return (
-        f"K + alpha·I is singular or indefinite in {dtype}. Raise `alpha`{wider}, or test the "
-        "kernel with `check_psd`."
-    )
+    def judge(self, z: Array, image: Array, status: Any, steps: Any) -> Solved:
+        """Hold a solver's claim to the true residual, given the `image` of z under the system."""
+        b, xp = self.b, self.xp
+        unit = xp.where(b.any(axis=0), abs(b).max(axis=0), 1)
+        left, whole = (xp.linalg.norm(part / unit, axis=0) for part in (b - image, b))
+        failed = (status == Status.OK) & ~xp.all(left <= _MAX_RESIDUAL * whole)
+        status = xp.where(failed, Status.STALLED, status).astype(np.int32)
+        return self.coefficients(z), status, xp.int32(steps)

@@ -4,17 +4,20 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
 
-from expfam_jax._core.arrays import is_traced
+from expfam_jax._core.arrays import require
+from expfam_jax._core.devices import is_on_host
 from expfam_jax.kernels._kernel import Kernel
-from expfam_jax.kernels._matrices.gram import _gram, prepare
+from expfam_jax.kernels._matrices.gram import _gram
 from expfam_jax.kernels._matrices.matvec import _matvec
-from expfam_jax.kernels._members import reads_members
 
 # Every smaller set of points is padded to this, and shares one compiled tile.
 TILE = 256
 # A streamed product takes this many columns at a time.
 _COLUMNS = 128
+
+NOT_FINITE = "The kernel overflows or is undefined there. Rescale the points, or change the kernel."
 
 
 class Stored:
@@ -79,31 +82,22 @@ def whole_gram(kernel: Kernel, x: np.ndarray, size: int | None = None) -> np.nda
     return matrix
 
 
-def padded_expansion(kernel: Kernel, points: Any, coefficients: Any, bias: Any, x: Any) -> Any:
-    """gram(kernel, x, points) @ coefficients + bias, for a user's x; in NumPy unless traced.
+def tile(kernel: Kernel, x: Any, y: Any) -> Array:
+    """The Gram matrix of at most `TILE` points each, as the corner of one compiled shape."""
+    return _gram(kernel, repeated(x, TILE), repeated(y, TILE))
 
-    Unlike `_dense.expansion` it pads at every size, as each fit has its own number of points.
-    """
-    if not reads_members(kernel, x) and (np.shape(x)[1:] != points.shape[1:] or not np.ndim(x)):
-        raise ValueError(
-            f"`x` must have one row per point and the columns of the training points, whose shape "
-            f"ends in {points.shape[1:]}, but has shape {np.shape(x)}."
-        )
-    kernel, x, points = prepare(kernel, x, points)
-    if is_traced(kernel, x, points, coefficients, bias):
-        return _matvec(kernel, x, coefficients.astype(x.dtype), points) + bias.astype(x.dtype)
-    rows, columns = (repeated(np.asarray(p), padded_size(len(p))) for p in (x, points))
-    vectors = zero_padded(np.asarray(coefficients, x.dtype), len(columns))
-    with jax.core.eval_context():  # concrete arguments may be constants of a traced function
-        if len(columns) == TILE and len(rows) <= 4 * TILE:
-            tiles = [
-                _gram(kernel, repeated(rows[i : i + TILE], TILE), columns)
-                for i in range(0, len(x), TILE)
-            ]
-            scores = np.einsum("ij,j...->i...", np.concatenate(tiles), vectors)
-        else:
-            scores = np.asarray(_matvec(kernel, rows, vectors, columns))
-    return _finite(scores[: len(x)]) + np.asarray(bias, x.dtype)
+
+def checked_gram(kernel: Kernel, x: Array) -> Any:
+    """The Gram matrix, checked to be finite and symmetric; in NumPy for points on the host."""
+    n, small = len(x), len(x) <= TILE and is_on_host(x)
+    matrix: Any = tile(kernel, x, x) if small else _gram(kernel, x, None)
+    matrix = np.asarray(matrix)[:n, :n] if is_on_host(x) else matrix
+    require("K", matrix.__array_namespace__().isfinite(matrix), "be finite", matrix, NOT_FINITE)
+    if not kernel._symmetric:
+        slack = np.finfo(x.dtype).eps ** 0.5 * abs(matrix).max()
+        cure = "`k` must give k(a, b) = k(b, a)."
+        require("K", abs(matrix - matrix.T) <= slack, "equal its transpose", matrix, cure)
+    return matrix
 
 
 def padded_size(n: int) -> int:
@@ -112,15 +106,15 @@ def padded_size(n: int) -> int:
     return TILE if n <= TILE else -(-n // unit) * unit
 
 
-def zero_padded(v: np.ndarray, size: int) -> np.ndarray:
+def zero_padded(v: Any, size: int) -> Any:
     padded = np.zeros((size, *v.shape[1:]), v.dtype)
     padded[: len(v)] = v
     return padded
 
 
-def repeated(x: np.ndarray, size: int) -> np.ndarray:
+def repeated(x: Any, size: int) -> Any:
     """Padding with the points themselves stays inside any kernel's domain."""
-    return x if len(x) == size else x[np.arange(size) % len(x)]
+    return x if len(x) == size else np.asarray(x)[np.arange(size) % len(x)]
 
 
 def _finite(values: np.ndarray) -> np.ndarray:

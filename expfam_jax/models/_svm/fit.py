@@ -16,8 +16,8 @@ from expfam_jax._core.progress import Progress
 from expfam_jax._core.pytree import Pytree
 from expfam_jax.kernels._kernel import Kernel
 from expfam_jax.kernels._matrices.gram import prepare
-from expfam_jax.models._shared.gram_rows import padded_expansion
-from expfam_jax.models._shared.labels import encode, require_concrete, require_positive
+from expfam_jax.models._shared.checks import encode, require_concrete, require_positive
+from expfam_jax.models._shared.expansion import expansion
 from expfam_jax.models._svm.pairs import pair_problems
 from expfam_jax.models._svm.smo import Dual, solve_dual
 
@@ -65,8 +65,8 @@ class SVMFit(Pytree):
         return jnp.asarray(self.classes)[self._votes(self._scores(x)).argmax(axis=1)]
 
     def _scores(self, x: Any) -> Any:
-        return padded_expansion(
-            self.kernel, self.support_vectors, self.coefficients, self.intercept, x
+        return expansion(
+            self.kernel, x, self.support_vectors, self.coefficients, self.intercept, pad=True
         )
 
     def _votes(self, scores: Any) -> Any:
@@ -229,6 +229,6 @@ def svm_failure(model: SVMFit, limit_name: str) -> str:
     dtype = model.support_vectors.dtype
     wider = "use float64, " if dtype == np.float32 else ""
     return (
-        f"The SVM did not converge: rounding in {dtype} blurs its scores by more than `tol`. "
+        f"The SVM did not converge: rounding in {dtype} moves its scores by more than `tol`. "
         f"Standardise the features, {wider}lower `C` or raise `tol`."
     )

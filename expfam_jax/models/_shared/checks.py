@@ -1,6 +1,7 @@
-"""Checking a classifier's labels and options."""
+"""Checking a kernel model's labels and options."""
 
 import numbers
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -41,3 +42,8 @@ def require_positive(name: str, value: Any, *, whole: bool = False) -> None:
     ):
         kind = "whole" if whole else "finite"
         raise ValueError(f"`{name}` must be a positive, {kind} number, but it is {value!r}.")
+
+
+def require_choice(name: str, value: Any, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"`{name}` must be one of {list(choices)}, but it is {value!r}.")
