@@ -61,10 +61,13 @@ def _complete_family(thing: Any) -> None:
     """
     fields = getattr(thing, "__dict__", {})
     if "_functions" in fields and "_data" not in fields:
-        given = fields["_functions"]["log_partition"].args
-        part = {"TableMember": slice(1), "_RowMember": slice(2), "Product": 0}
-        name = fields["_member"].__name__
-        fields["_data"] = given[part[name]] if name in part else None
+        given, statistic = (fields["_functions"][n].args for n in ("log_partition", "statistic"))
+        fields["_data"] = {
+            "TableMember": given[:1],
+            "_RowMember": given,
+            "KernelMember": statistic + given,
+            "Product": next(iter(given), None),
+        }.get(fields["_member"].__name__)
 
 
 class _Unpickler(pickle.Unpickler):

@@ -1,7 +1,7 @@
 """What the estimators share: parameters that reach into a kernel, precision and input checks."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import jax
@@ -41,6 +41,7 @@ class KernelEstimator(Estimator):
     gamma: Any
     degree: Any
     coef0: Any
+    _model: Any
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """The parameters; if `deep`, the kernel's fields too, as in `kernel__lengthscale`."""
@@ -55,6 +56,17 @@ class KernelEstimator(Estimator):
         if nested:
             params["kernel"] = with_params(params.get("kernel", self.kernel), "kernel", nested)
         return super().set_params(**params)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "_model")
+
+    def _apply(self, method: Callable[[Any, np.ndarray], Any], x: Any) -> np.ndarray:
+        """A method of the fitted model on new points, in the wider of their dtype and the fit's."""
+        check_is_fitted(self)
+        model = self._model
+        x = self._new_input(x, (model.x if hasattr(model, "x") else model.support_vectors).dtype)
+        with precision_of(x):
+            return np.array(method(model, x))
 
     def _resolve_kernel(self, x: np.ndarray) -> Kernel:
         """The kernel that `kernel`, `gamma`, `degree` and `coef0` stand for on these points."""

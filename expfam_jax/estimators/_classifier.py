@@ -1,24 +1,17 @@
 """What the classifiers share: labels of any type, and a fitted model kept in NumPy."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from sklearn.base import ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_is_fitted
 
-from expfam_jax.estimators._base import KernelEstimator, precision_of, to_numpy
+from expfam_jax.estimators._base import KernelEstimator, to_numpy
 from expfam_jax.kernels._kernel import Kernel
 
 
 class KernelClassifier(ClassifierMixin, KernelEstimator):
     """The base of the classifiers, whose `fit` sets `_model`."""
-
-    _model: Any
-
-    def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "_model")
 
     def _labelled_input(self, x: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
         """The points and each one's position in `classes_`, which this sets."""
@@ -34,9 +27,3 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):
         """Store the model with its kernel as given: not cast, nor wrapped, so that it pickles."""
         given = self.kernel if callable(self.kernel) else kernel
         self._model = model._replace(kernel=to_numpy(given))
-
-    def _apply(self, method: Callable[[Any, np.ndarray], Any], x: Any) -> np.ndarray:
-        check_is_fitted(self)
-        x = self._new_input(x, self._model.support_vectors.dtype)
-        with precision_of(x):
-            return np.asarray(method(self._model, x))

@@ -58,7 +58,7 @@ def _gamma(gamma: Any, x: np.ndarray) -> float:
 
 
 def kernel_params(node: Any, path: str) -> Iterator[tuple[str, Any]]:
-    """Every field at or below `node`, by its path. A tuple of kernels is entered by position."""
+    """Every field at or below `node`, by its path."""
     for name, value in _children(node).items():
         yield f"{path}__{name}", value
         yield from kernel_params(value, f"{path}__{name}")
@@ -80,8 +80,6 @@ def with_params(node: Any, path: str, changes: dict[str, Any]) -> Any:
             children[name] = value
     for name, deeper in below.items():
         children[name] = with_params(children[name], f"{path}__{name}", deeper)
-    if not isinstance(node, Kernel):
-        return type(node)(children.values())
     if set(inspect.signature(type(node)).parameters) == set(children):
         return type(node)(**children)  # which checks the static fields too
     changed = node._replace(**children)
@@ -90,12 +88,8 @@ def with_params(node: Any, path: str, changes: dict[str, Any]) -> Any:
 
 
 def _children(node: Any) -> dict[str, Any]:
-    if isinstance(node, Kernel):
-        names = [field.name for field in dataclasses.fields(node)]  # type: ignore[arg-type]
-        hidden = Holder.__annotations__ if isinstance(node, Holder) else ()
-        return {
-            name: getattr(node, name) for name in names if name[0] != "_" and name not in hidden
-        }
-    if isinstance(node, tuple | list) and all(isinstance(part, Kernel) for part in node):
-        return {str(i): part for i, part in enumerate(node)}
-    return {}
+    if not isinstance(node, Kernel):
+        return {}
+    names = [field.name for field in dataclasses.fields(node)]  # type: ignore[arg-type]
+    hidden = Holder.__annotations__ if isinstance(node, Holder) else ()
+    return {name: getattr(node, name) for name in names if name[0] != "_" and name not in hidden}

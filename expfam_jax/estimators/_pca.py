@@ -1,6 +1,5 @@
 """Kernel principal component analysis for scikit-learn."""
 
-import numbers
 from typing import Any, Self
 
 import numpy as np
@@ -11,7 +10,8 @@ from sklearn.utils.validation import check_is_fitted
 from expfam_jax._core.errors import warn
 from expfam_jax.estimators._base import KernelEstimator, precision_of, to_numpy
 from expfam_jax.estimators._ridge import KernelRidge
-from expfam_jax.models._pca.fit import fit_pca
+from expfam_jax.models._pca.fit import PCAFit, fit_pca
+from expfam_jax.models._shared.checks import require_choice, require_positive
 
 _SOLVERS = {"auto": "auto", "dense": "dense"} | dict.fromkeys(
     ("lanczos", "arpack", "randomized"), "lanczos"
@@ -67,17 +67,13 @@ class KernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimat
     def fit(self, X: Any, y: Any = None) -> Self:
         """Find the components of `X`, in its dtype. `y` is ignored."""
         x, count = self._fit_input(X), self.n_components
-        if count is not None and not (isinstance(count, numbers.Integral) and count >= 1):
-            raise ValueError(f"`n_components` must be a positive integer or None, not {count!r}.")
-        if self.eigen_solver not in _SOLVERS:
-            raise ValueError(
-                f"`eigen_solver` must be one of {list(_SOLVERS)}, but it is {self.eigen_solver!r}."
-            )
+        require_positive("n_components", 1 if count is None else count, whole=True)
+        require_choice("eigen_solver", self.eigen_solver, _SOLVERS)
         solver = "dense" if count is None else _SOLVERS[self.eigen_solver]
         steps = 200 if self.max_iter is None else self.max_iter
         options = solver, self.tol or None, steps, bool(self.verbose)
         with precision_of(x):
-            fit, trouble = fit_pca(
+            fit, warning = fit_pca(
                 self._resolve_kernel(x), x, count and min(count, len(x)), *options
             )
             self._model = fit = to_numpy(fit)
@@ -85,8 +81,8 @@ class KernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimat
         self.eigenvalues_, self.eigenvectors_ = fit.eigenvalues[:width], fit.eigenvectors[:, :width]
         self.kernel_, self.X_fit_, self._n_features_out = fit.kernel, fit.x, width
         self.n_iter_ = max(1, int(fit.steps))
-        if trouble:
-            warn(trouble, ConvergenceWarning if fit.status else RuntimeWarning)
+        if warning:
+            warn(warning, ConvergenceWarning if fit.status else RuntimeWarning)
         self._inverse = None
         if self.fit_inverse_transform:
             inverse = KernelRidge(self.alpha, kernel=fit.kernel, verbose=self.verbose)
@@ -99,10 +95,7 @@ class KernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimat
 
     def transform(self, X: Any) -> np.ndarray:
         """The coordinates of each row of `X`."""
-        check_is_fitted(self)
-        x = self._new_input(X, self.X_fit_.dtype)
-        with precision_of(x):
-            return np.array(self._model.transform(x))[:, : self._n_features_out]
+        return self._apply(PCAFit.transform, X)[:, : self._n_features_out]
 
     def inverse_transform(self, X: Any) -> np.ndarray:
         """Approximate points with these coordinates, by kernel ridge with the penalty `alpha`."""

@@ -5,11 +5,10 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils.validation import check_is_fitted
 
 from expfam_jax._core.errors import warn
 from expfam_jax.estimators._base import KernelEstimator, precision_of, sample_weights, to_numpy
-from expfam_jax.models._ridge.fit import fit_ridge
+from expfam_jax.models._ridge.fit import RidgeFit, fit_ridge
 
 
 class KernelRidge(MultiOutputMixin, RegressorMixin, KernelEstimator):
@@ -56,17 +55,14 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, KernelEstimator):
         options = self.solver, self.tol, self.max_iter, self.rank, bool(self.verbose)
         with precision_of(x):
             kernel, weights = self._resolve_kernel(x), sample_weights(sample_weight, x)
-            fit, trouble = fit_ridge(kernel, x, y, self.alpha, weights, *options)
+            fit, warning = fit_ridge(kernel, x, y, self.alpha, weights, *options)
             self._model = fit = to_numpy(fit)
         self.kernel_, self.X_fit_, self.dual_coef_ = fit.kernel, fit.x, fit.coefficients
         self.n_iter_ = max(1, int(fit.steps))
-        if trouble:
-            warn(trouble, ConvergenceWarning)
+        if warning:
+            warn(warning, ConvergenceWarning)
         return self
 
     def predict(self, X: Any) -> np.ndarray:
         """The fitted function at each row of `X`."""
-        check_is_fitted(self)
-        x = self._new_input(X, self.X_fit_.dtype)
-        with precision_of(x):
-            return np.array(self._model.predict(x))
+        return self._apply(RidgeFit.predict, X)

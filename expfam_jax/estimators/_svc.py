@@ -11,7 +11,7 @@ from expfam_jax.estimators._base import precision_of, sample_weights
 from expfam_jax.estimators._classifier import KernelClassifier
 from expfam_jax.kernels._catalogue.dot_product import Linear
 from expfam_jax.kernels._matrices.gram import prepare
-from expfam_jax.models._shared.checks import require_positive
+from expfam_jax.models._shared.checks import require_choice, require_positive
 from expfam_jax.models._svm.fit import SVMFit, costs, fit_svm, svm_failure
 
 
@@ -125,7 +125,6 @@ class SVC(KernelClassifier):
 
     def _check_shape(self) -> None:
         shape = self.decision_function_shape
-        if shape not in ("ovr", "ovo"):
-            raise ValueError(f'`decision_function_shape` must be "ovr" or "ovo", not {shape!r}.')
+        require_choice("decision_function_shape", shape, ("ovr", "ovo"))
         if self.break_ties and shape == "ovo":
             raise ValueError('`break_ties` must be False when `decision_function_shape` is "ovo".')

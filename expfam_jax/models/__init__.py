@@ -4,7 +4,8 @@ from expfam_jax._core.public import publish as _publish
 from expfam_jax.models._glm.fit import DesignWarning, glm
 from expfam_jax.models._glm.result import GLMFit
 from expfam_jax.models._kernel_family.fit import KernelFamilyFit, kernel_family
-from expfam_jax.models._mixture.fit import MixtureFit, mixture
+from expfam_jax.models._mixture.fit import mixture
+from expfam_jax.models._mixture.result import MixtureFit
 from expfam_jax.models._pca.fit import PCAFit, kernel_pca
 from expfam_jax.models._perceptron.fit import PerceptronFit, perceptron
 from expfam_jax.models._permutation.statistics import PermutationTest, hsic, mmd

@@ -220,6 +220,11 @@ add(
 )
 add(
     "models",
+    lambda d: [d.log_prob(0.5), *draws(d)],
+    kernel_member=lambda: SAMPLES["models/kernel_family"][0]().member,
+)
+add(
+    "models",
     lambda m: [m.log_prob([1, 4]), m.responsibilities([1, 4]), m.predict([1, 4]), m.bic, *draws(m)],
     mixture=lambda: models.mixture(F.Poisson, COUNTS * (1 + 4 * TABLE["treat"]), 2, key=key()),
     normal_mixture=lambda: models.mixture(F.Normal, Y + 6 * TABLE["treat"], 2, key=key()),

@@ -42,34 +42,38 @@ def _written_out(x: Sequence[Array], y: Sequence[Array], scale: Array) -> Array:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
 def _guarded(x: Array, y: Array, scale: Array, steepness: float) -> Array:
-    squared, row_need, column_need = _by_product(x, y, scale, steepness)
+    squared, row_bound, column_bound = _by_product(x, y, scale, steepness)
 
     def repair(squared: Array) -> Array:
-        doubtful = ~(squared > row_need[:, None] + column_need)
-        few = jnp.max(jnp.sum(doubtful, axis=1, dtype=np.int32)) <= min(len(scale) // 4, 48)
+        inexact = ~(squared > row_bound[:, None] + column_bound)
+        few = jnp.max(jnp.sum(inexact, axis=1, dtype=np.int32)) <= min(len(scale) // 4, 48)
         return lax.cond(
-            few, lambda: _mend(x, y, scale, squared, doubtful), lambda: _by_differences(x, y, scale)
+            few,
+            lambda: _recompute(x, y, scale, squared, inexact),
+            lambda: _by_differences(x, y, scale),
         )
 
     # A first look at each row's nearest point spares most tiles the test of every entry.
-    clear = jnp.all(jnp.min(squared, axis=1) > row_need + jnp.max(column_need))
-    # As a loop of at most one turn, because `cond` would copy a clear tile.
-    state = lax.while_loop(lambda s: ~s[1], lambda s: (repair(s[0]), ~s[1]), (squared, clear))
+    accurate = jnp.all(jnp.min(squared, axis=1) > row_bound + jnp.max(column_bound))
+    # As a loop of at most one turn, because `cond` would copy an accurate tile.
+    state = lax.while_loop(lambda s: ~s[1], lambda s: (repair(s[0]), ~s[1]), (squared, accurate))
     return jnp.maximum(state[0], 0)
 
 
 @_guarded.defjvp
 def _guarded_jvp(steepness: float, primals: Any, tangents: Any) -> tuple[Array, Array]:
     x, y, scale = lax.stop_gradient(primals)
-    squared, row_need, column_need = _by_product(x, y, scale, steepness)
-    clear = jnp.all(squared > row_need[:, None] + column_need)
+    squared, row_bound, column_bound = _by_product(x, y, scale, steepness)
+    accurate = jnp.all(squared > row_bound[:, None] + column_bound)
 
     def smooth(*arguments: Array) -> Array:
         # Under vmap both branches run, so the product must not be handed what overflows it.
         def product(x: Array, y: Array, scale: Array) -> Array:
-            return _by_product(jnp.where(clear, x, 0), jnp.where(clear, y, 0), scale, steepness)[0]
+            return _by_product(
+                jnp.where(accurate, x, 0), jnp.where(accurate, y, 0), scale, steepness
+            )[0]
 
-        return lax.cond(clear, product, _by_differences, *arguments)
+        return lax.cond(accurate, product, _by_differences, *arguments)
 
     return _guarded(*primals, steepness), jax.jvp(smooth, primals, tangents)[1]
 
@@ -90,27 +94,27 @@ def _by_product(x: Array, y: Array, scale: Array, steepness: float) -> tuple[Arr
     limits = jnp.finfo(x.dtype)
     tolerance = 2e-13 if limits.bits == 64 else 4e-6
     rounding = (4 + math.sqrt(len(scale))) * float(limits.eps) / tolerance
-    needs = [(rounding * norm - 0.5 / steepness) * _SENSITIVITY for norm in norms]
-    row_need, column_need = (
-        jnp.where(norm < limits.max / 8, need, np.inf)
-        for norm, need in zip(norms, needs, strict=True)
+    bounds = [(rounding * norm - 0.5 / steepness) * _SENSITIVITY for norm in norms]
+    row_bound, column_bound = (
+        jnp.where(norm < limits.max / 8, bound, np.inf)
+        for norm, bound in zip(norms, bounds, strict=True)
     )
-    return squared, row_need, column_need
+    return squared, row_bound, column_bound
 
 
-def _mend(x: Array, y: Array, scale: Array, squared: Array, doubtful: Array) -> Array:
-    """Recompute the doubtful entries by differences, one in each row at a time."""
+def _recompute(x: Array, y: Array, scale: Array, squared: Array, inexact: Array) -> Array:
+    """Recompute the inexact entries by differences, one in each row at a time."""
     columns, rows = jnp.arange(len(y), dtype=np.int32), jnp.arange(len(x))
 
     def last_before(end: Array) -> Array:
-        return jnp.max(jnp.where(doubtful & (columns < end[:, None]), columns, -1), axis=1)
+        return jnp.max(jnp.where(inexact & (columns < end[:, None]), columns, -1), axis=1)
 
-    def mend(state: tuple[Array, Array]) -> tuple[Array, Array]:
+    def recompute(state: tuple[Array, Array]) -> tuple[Array, Array]:
         squared, j = state
         return squared.at[rows, j].set(squared_distance(x, y[j], scale)), last_before(j)
 
     start = squared, last_before(jnp.full(len(x), len(y), np.int32))
-    return lax.while_loop(lambda state: jnp.any(state[1] >= 0), mend, start)[0]
+    return lax.while_loop(lambda state: jnp.any(state[1] >= 0), recompute, start)[0]
 
 
 def _by_differences(x: Array, y: Array, scale: Array) -> Array:

@@ -70,14 +70,13 @@ def nystrom(k: Callable[[Array, Array], Any], x: Any, key: Array, *, rank: int =
             indefinite. Traced, a bad value gives NaN features.
     """
     kernel, x, _ = prepare(k, x)
-    rank = as_count("rank", rank)
-    rank = min(int(rank), len(x))
+    rank = min(as_count("rank", rank), len(x))
     require_room("The Nyström factor", (rank, len(x)), x.dtype, "Lower `rank`.", copies=2)
-    result, left, sound = _nystrom(kernel, x, key, rank)
+    result, left, valid = _nystrom(kernel, x, key, rank)
     if is_traced(result):
         return result
     cure = "The kernel is indefinite or not finite on these points; see `check_psd`."
-    require("residual", sound, "not be negative on the Gram matrix's diagonal", left, cure)
+    require("residual", valid, "not be negative on the Gram matrix's diagonal", left, cure)
     return result._trimmed()
 
 
@@ -112,9 +111,9 @@ def pivoted_cholesky(kernel: Kernel, x: Array, scale: Array, key: Array, rank: i
         proposed = jax.random.choice(draw, n, (_PROPOSALS,), p=odds).astype(np.int32)
         points, known, scales = x[proposed], factor[:, proposed], scale[proposed]
         core = _gram(kernel, points, points) * scales[:, None] * scales - dot(known.T, known)
-        bars = jax.random.uniform(thin, proposed.shape, x.dtype) * residual[proposed]
+        thresholds = jax.random.uniform(thin, proposed.shape, x.dtype) * residual[proposed]
         room = jnp.minimum(block, rank - count)
-        lower, accepted = _thin(core, jnp.maximum(bars, floor[proposed]), room)
+        lower, accepted = _thin(core, jnp.maximum(thresholds, floor[proposed]), room)
         residual = residual.at[proposed].min(jnp.diag(core))
 
         order = jnp.argsort(~accepted, stable=True)[:block]
@@ -150,12 +149,12 @@ def _on_own_points(fn: Callable[..., Array], shared: Any, points: Array, axis: i
     return jax.shard_map(fn, mesh=mesh, check_vma=False, **specs)(shared, points)
 
 
-def _thin(core: Array, bars: Array, room: Array) -> tuple[Array, Array]:
-    """Eliminate in turn each proposal whose residual still clears its bar."""
+def _thin(core: Array, thresholds: Array, room: Array) -> tuple[Array, Array]:
+    """Eliminate in turn each proposal whose residual still exceeds its threshold."""
 
     def consider(state: Any, j: Array) -> Any:
         core, room = state
-        accept = (core[j, j] > bars[j]) & (room > 0)
+        accept = (core[j, j] > thresholds[j]) & (room > 0)
         column = jnp.where(accept, core[j] * lax.rsqrt(core[j, j]), 0)
         return (core - column[:, None] * column, room - accept), (column, accept)
 
@@ -171,11 +170,11 @@ def _nystrom(kernel: Kernel, x: Array, key: Array, rank: int) -> tuple[Nystrom, 
     landmarks, live = x[pivots], (pivots >= 0)[:, None] & (pivots >= 0)
     lower = jnp.where(live, jnp.tril(factor[:, pivots].T), jnp.eye(rank, dtype=bool))
     lower = _as_cholesky(jnp.where(live, _gram(kernel, landmarks, None), 0), lower)
-    sound = residual >= -30 * jnp.finfo(x.dtype).eps ** 0.5 * jnp.max(jnp.abs(diagonal))
-    sound &= jnp.isfinite(residual)
+    valid = residual >= -30 * jnp.finfo(x.dtype).eps ** 0.5 * jnp.max(jnp.abs(diagonal))
+    valid &= jnp.isfinite(residual)
     error = jnp.maximum(residual, 0).sum() / jnp.where(diagonal.any(), diagonal.sum(), 1)
-    error, lower = (nan_unless(sound.all(), part) for part in (error, lower))
-    return Nystrom(kernel, landmarks, pivots, error, lower), residual, sound
+    error, lower = (nan_unless(valid.all(), part) for part in (error, lower))
+    return Nystrom(kernel, landmarks, pivots, error, lower), residual, valid
 
 
 @jax.custom_jvp

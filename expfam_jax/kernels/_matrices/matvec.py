@@ -59,14 +59,14 @@ def _sharded(mesh: AbstractMesh, kernel: Kernel, x: Array, v: Array, y: Array | 
     rows, whole = PartitionSpec(mesh.axis_names), PartitionSpec()
     specs: Any = {"in_specs": (whole, rows, whole, whole), "out_specs": rows}
     run = jax.shard_map(_local, mesh=mesh, check_vma=False, **specs)
-    even = _blocks(x, mesh.size, "edge").reshape(-1, *x.shape[1:]) if len(x) % mesh.size else x
+    even = in_blocks(x, mesh.size, "edge").reshape(-1, *x.shape[1:]) if len(x) % mesh.size else x
     return run(kernel, even, v, x if y is None else y)[: len(x)]
 
 
 def _local(kernel: Kernel, x: Array, v: Array, y: Array | None) -> Array:
     if y is None and kernel._symmetric:
-        return _joined(_by_halves(kernel, x, v), len(x))
-    return _joined(_by_rows(kernel, x, v, x if y is None else y), len(x))
+        return joined(_by_halves(kernel, x, v), len(x))
+    return joined(_by_rows(kernel, x, v, x if y is None else y), len(x))
 
 
 # Both loops run over stacks of blocks and are checkpointed, so that grad keeps no tile.
@@ -74,7 +74,7 @@ def _local(kernel: Kernel, x: Array, v: Array, y: Array | None) -> Array:
 
 def _by_rows(kernel: Kernel, x: Array, v: Array, y: Array) -> Array:
     height, width = tile_shape(kernel, len(x), len(y), x.size // len(x))
-    columns = _blocks(y, width, "edge"), _blocks(v, width, "constant")
+    columns = in_blocks(y, width, "edge"), in_blocks(v, width, "constant")
 
     @jax.checkpoint
     def strip(rows: Array) -> Array:
@@ -84,7 +84,7 @@ def _by_rows(kernel: Kernel, x: Array, v: Array, y: Array) -> Array:
 
         return lax.scan(add, jnp.zeros((height, *v.shape[1:]), v.dtype), columns)[0]
 
-    return lax.map(strip, _blocks(x, height, "edge"))
+    return lax.map(strip, in_blocks(x, height, "edge"))
 
 
 def _by_halves(kernel: Kernel, x: Array, v: Array) -> Array:
@@ -92,7 +92,7 @@ def _by_halves(kernel: Kernel, x: Array, v: Array) -> Array:
     next half of them in a ring meets every pair once."""
     count = -(-len(x) // tile_shape(kernel, len(x), len(x), x.size // len(x))[0]) | 1
     size = -(-len(x) // count)
-    blocks = _blocks(x, size, "edge", count), _blocks(v, size, "constant", count)
+    blocks = in_blocks(x, size, "edge", count), in_blocks(v, size, "constant", count)
 
     @jax.checkpoint
     def both(pair: Any) -> tuple[Array, Array]:
@@ -116,11 +116,11 @@ def _product(a: Array, b: Array) -> Array:
     return lax.platform_dependent(a, b, cpu=reordered, default=dot)
 
 
-def _blocks(rows: Array, size: int, mode: str, count: int | None = None) -> Array:
+def in_blocks(rows: Array, size: int, mode: str, count: int | None = None) -> Array:
     count = count or -(-len(rows) // size)
     padding = [(0, count * size - len(rows))] + [(0, 0)] * (rows.ndim - 1)
     return jnp.pad(rows, padding, mode).reshape(count, size, *rows.shape[1:])
 
 
-def _joined(blocks: Array, rows: int) -> Array:
+def joined(blocks: Array, rows: int) -> Array:
     return blocks.reshape(-1, *blocks.shape[2:])[:rows]

@@ -22,6 +22,7 @@ from expfam_jax.kernels._domain import Domain
 from expfam_jax.kernels._features.nystrom import Nystrom, nystrom
 from expfam_jax.kernels._kernel import Kernel
 from expfam_jax.kernels._matrices.gram import prepare
+from expfam_jax.kernels._matrices.matvec import in_blocks, joined
 from expfam_jax.models._kernel_family.member import family_of
 from expfam_jax.models._kernel_family.nodes import SETS, Space, sobol
 
@@ -102,14 +103,14 @@ class KernelFamilyFit(Pytree):
             raise ValueError("This is a batch of fits from `jax.vmap`. Use it inside `jax.vmap`.")
 
 
-class _Findings(NamedTuple):
+class _Diagnostics(NamedTuple):
     """What tells one failure from another."""
 
     spread: Array
     bounded: Array
     base_log_mass: Array
     solved: Array
-    revived: Array
+    underflowed: Array
 
 
 def kernel_family(
@@ -195,7 +196,7 @@ def _fit(
     cube: Array,
     tolerance: Array,
     rank: int,
-) -> tuple[KernelFamilyFit, _Findings]:
+) -> tuple[KernelFamilyFit, _Diagnostics]:
     landmark_key, node_key = jax.random.split(key)
     key_data = jax.random.bits(node_key, (2,), np.uint32)  # NumPy can hold this, and not a key
     normal = MultivariateNormal.fit(x.reshape(len(x), -1))
@@ -215,12 +216,12 @@ def _fit(
     fixed, found_eta, base_log_mass = lax.stop_gradient((rule, eta, base_log_mass))
     # The nodes follow the data, and may miss a part of q that lies elsewhere.
     error = jnp.maximum(fixed.error(found_eta), jnp.abs(base_log_mass))
-    # The solver does not see nodes at which q underflows, so the tilt must not have revived them.
-    revived = jnp.sum(fixed.weights(found_eta), where=solution.weights == 0) > 1e-6
+    # The solver does not see nodes at which q underflows, so the tilt must give them no mass.
+    underflowed = jnp.sum(fixed.weights(found_eta), where=solution.weights == 0) > 1e-6
     spread, bounded = jnp.isfinite(root).all(), space.is_bounded()
     valid = spread & bounded & jnp.isfinite(log_base).all() & (alpha > 0) & (tolerance > 0)
-    trusted = (error <= tolerance) & ~revived
-    status = jnp.where(solution.ok & ~trusted, Status.STALLED, solution.status)
+    accurate = (error <= tolerance) & ~underflowed
+    status = jnp.where(solution.ok & ~accurate, Status.STALLED, solution.status)
     status = jnp.where(valid, status, Status.INVALID_INPUT).astype(jnp.int32)
     eta, log_partition, log_ceiling = (
         nan_unless(status == Status.OK, value)
@@ -229,11 +230,11 @@ def _fit(
     fit = KernelFamilyFit(
         eta, log_partition, error, status, space, log_ceiling, tolerance, key_data, cube.shape[1]
     )
-    return fit, _Findings(spread, bounded, base_log_mass, solution.ok, revived)
+    return fit, _Diagnostics(spread, bounded, base_log_mass, solution.ok, underflowed)
 
 
-def _diagnose(fit: KernelFamilyFit, found: _Findings) -> Exception:
-    spread, bounded, base_log_mass, solved, revived = found
+def _diagnose(fit: KernelFamilyFit, found: _Diagnostics) -> Exception:
+    spread, bounded, base_log_mass, solved, underflowed = found
     if not spread:
         return ValueError(
             "`x` must vary in every direction to have a density, but its points lie in a plane or "
@@ -251,7 +252,7 @@ def _diagnose(fit: KernelFamilyFit, found: _Findings) -> Exception:
             f"{more}, or use fewer dimensions. A `base` of your own must have a density over the "
             "points, and about the data's location and spread."
         )
-    if revived:
+    if underflowed:
         return ConvergenceError(
             f"The fit moves mass to where the base density underflows in {fit.error.dtype}, as an "
             "outlier can make it. Use a wider `base` or a larger `alpha`, or transform the data."
@@ -280,8 +281,7 @@ def _log_prob(fit: KernelFamilyFit, x: Array) -> Array:
 
     if len(x) <= _BLOCK:
         return block(x)
-    padded = jnp.pad(x, [(0, -len(x) % _BLOCK)] + [(0, 0)] * (x.ndim - 1), mode="edge")
-    return lax.map(block, padded.reshape(-1, _BLOCK, *x.shape[1:])).reshape(-1)[: len(x)]
+    return joined(lax.map(block, in_blocks(x, _BLOCK, "edge")), len(x))
 
 
 @jax.jit(static_argnums=2)

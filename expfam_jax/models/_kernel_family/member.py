@@ -1,7 +1,7 @@
 """A fitted kernel density as a member of an ordinary `Family`."""
 
 import math
-from typing import ClassVar, cast
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from expfam_jax.models._kernel_family.nodes import Rule, Space
 def family_of(space: Space, cube: Array, key: Array, tolerance: Array) -> Family:
     """Its domain is the η that the nodes can normalise, so that no member is wrong in silence."""
     rule, log_base = _rule(space, cube, key)
-    return Family._of(
+    family = Family._of(
         KernelMember,
         log_partition=Partial(Rule.log_partition, rule),
         statistic=Partial(_statistic, space),
@@ -29,6 +29,7 @@ def family_of(space: Space, cube: Array, key: Array, tolerance: Array) -> Family
         expected_log_base=Partial(_expected_log_base, rule, log_base),
         event_shape=space.event_shape,
     )
+    return family._replace(_data=(space, rule))
 
 
 class KernelMember(NaturalMember):
@@ -39,8 +40,7 @@ class KernelMember(NaturalMember):
     )
 
     def _sample(self, key: Array, shape: Shape) -> Array:
-        functions = cast(dict[str, Partial], self._family._functions)
-        (space,), (rule,) = functions["statistic"].args, functions["log_partition"].args
+        space, rule = self._family._data
         count = math.prod(shape[: len(shape) - len(self.batch_shape)])
         eta = jnp.where(self._valid()[..., None], self._eta, jnp.nan)  # which ends the loop at once
         eta = lax.stop_gradient(eta.reshape(-1, eta.shape[-1])).astype(space.loc.dtype)

@@ -65,8 +65,8 @@ class Rule(Pytree):
         """
         logits, at_landmarks = self._logits(eta)
         own, *fresh = jax.nn.logsumexp(logits, axis=1)
-        hidden = jnp.max(at_landmarks, where=self.unseen, initial=-jnp.inf)
-        return jnp.maximum(jnp.abs(jnp.stack(fresh) - own).max(), jax.nn.softplus(hidden - own))
+        missed = jnp.max(at_landmarks, where=self.unseen, initial=-jnp.inf)
+        return jnp.maximum(jnp.abs(jnp.stack(fresh) - own).max(), jax.nn.softplus(missed - own))
 
     def log_ceiling(self, eta: Array) -> Array:
         """The largest ratio of q exp(ηᵀφ) to the proposal that the nodes know of."""
@@ -146,8 +146,8 @@ class Space(Pytree):
             features, log_ratio = self._weigh(x)
             log_ratio += dot(features, eta)
             holds = log_ratio.max() <= log_ceiling
-            bar = log_ceiling - jax.random.exponential(whether, log_ratio.shape, dtype)
-            accept = holds & (log_ratio > bar)
+            threshold = log_ceiling - jax.random.exponential(whether, log_ratio.shape, dtype)
+            accept = holds & (log_ratio > threshold)
             slots = jnp.where(accept, filled + jnp.cumsum(accept, dtype=np.int32) - 1, count)
             return (
                 draws.at[slots].set(x, mode="drop"),

@@ -122,11 +122,11 @@ def _iterate(
 
         gain, rounding = value - run.value, _ROUNDINGS * jnp.finfo(dtype).eps * (1 + size)
         status = jnp.where(gain <= tolerance, Status.OK, Status.MAX_STEPS)
-        sound = jnp.isfinite(value) & (gain >= -jnp.maximum(rounding, tolerance))
-        status = jnp.where(sound, status, Status.STALLED).astype(jnp.int32)
+        monotone = jnp.isfinite(value) & (gain >= -jnp.maximum(rounding, tolerance))
+        status = jnp.where(monotone, status, Status.STALLED).astype(jnp.int32)
         history = run.history.at[run.steps + 1].set(value)
         after = Run(*ahead, value, history, run.steps + 1, collapsed, status)
-        run = _either(starting | (sound & (gain >= 0)), after, run)
+        run = _either(starting | (monotone & (gain >= 0)), after, run)
         return run._replace(collapsed=collapsed & ~starting, status=status), summary
 
     def unfinished(state: tuple[Run, Summary]) -> Array:

@@ -20,8 +20,6 @@ from expfam_jax.models._mixture.em import Problem, Run, best_run, prepare
 from expfam_jax.models._mixture.passes import attached, detached
 from expfam_jax.models._mixture.result import MixtureFit
 
-__all__ = ["MixtureFit", "mixture"]
-
 _RESTARTS = 4
 _TOLERANCE = {"float32": 1e-7, "float64": 1e-10}
 
@@ -94,8 +92,8 @@ def mixture(
     origin: Any = key
     usable = limit >= 0
     if init is not None:
-        origin, sound = _as_start(init, family, problem, components, dtype)
-        restarts, usable = None, usable & sound
+        origin, valid = _as_start(init, family, problem, components, dtype)
+        restarts, usable = None, usable & valid
     run = best_run(
         family,
         problem,

@@ -101,9 +101,9 @@ def kernel_pca(
         ValueError: An argument is misshapen, not finite or out of range.
         MemoryError: "dense" needs more memory than there is.
     """
-    fit, trouble = fit_pca(k, x, components, solver, tol, max_steps, progress)
-    if trouble:
-        warn(trouble, RuntimeWarning)
+    fit, warning = fit_pca(k, x, components, solver, tol, max_steps, progress)
+    if warning:
+        warn(warning, RuntimeWarning)
     return fit
 
 
@@ -157,7 +157,7 @@ def fit_pca(
     vectors = vectors[:, : positive if components is None else count]
     status = Status.OK if converged else Status.MAX_STEPS
     fit = _assemble(kernel, x, means, values, vectors, status, steps, np)
-    troubles = {
+    warnings = {
         f"Lanczos did not converge in {steps} steps. Raise the step limit or `tol`.": not converged,
         f"The kernel is indefinite on these points: the centred Gram matrix has an eigenvalue of "
         f"{values[-1]:.3g}, against a largest of {values[0]:.3g}. Only the components with a "
@@ -165,7 +165,7 @@ def fit_pca(
         f"The points' images do not vary beyond rounding in {x.dtype}, so there is no component. "
         "Centre and rescale the points, or change the kernel.": n > 1 and not positive,
     }
-    return jax.device_put(fit), " ".join(text for text, found in troubles.items() if found)
+    return jax.device_put(fit), " ".join(text for text, found in warnings.items() if found)
 
 
 def _decompose(matrix: Any, xp: Any) -> tuple[Any, Any, Any]:
@@ -181,7 +181,7 @@ def _iterate(
     tol = tol or (1e-5 if x.dtype == np.float32 else 1e-9)
 
     def apply(block: np.ndarray) -> np.ndarray:
-        # A constant column rides along, which spares the means a pass and a compilation.
+        # An extra, constant column spares the means a pass and a compilation.
         columns = np.column_stack([block - block.mean(axis=0), np.full(n, 1 / n)])
         image = np.asarray(_matvec(kernel, x, columns.astype(x.dtype), None), np.float64)
         require("K @ v", np.isfinite(image).all(axis=1), "be finite", cure=NOT_FINITE)
@@ -214,14 +214,14 @@ def _assemble(
     tie, margin = (1e-3, 1e2) if x.dtype == np.float32 else (1e-6, 1e4)
     leaders = xp.argmax(size >= (1 - tie) * size.max(axis=0), axis=0)
     vectors = vectors * xp.sign(vectors[leaders, xp.arange(len(values))])
-    void = values <= rounding
-    roots = xp.sqrt(xp.where(void, 1, values))
+    null = values <= rounding
+    roots = xp.sqrt(xp.where(null, 1, values))
     # With columns that sum to zero, a new point's row of the Gram matrix needs no centring.
-    coefficients = xp.where(void, 0, (vectors - vectors.mean(axis=0)) / roots)
+    coefficients = xp.where(null, 0, (vectors - vectors.mean(axis=0)) / roots)
     floats = {
-        "eigenvalues": xp.where(void, 0, values),
+        "eigenvalues": xp.where(null, 0, values),
         "eigenvectors": vectors,
-        "scores": xp.where(void, 0, vectors * roots),
+        "scores": xp.where(null, 0, vectors * roots),
         "min_eigenvalue": least,
         "_coefficients": coefficients,
         "_offset": -(means[:, None] * coefficients).sum(axis=0),

@@ -56,7 +56,7 @@ def mmd(k: Any, x: Any, y: Any, *, key: Any = None, permutations: int = 999) -> 
     require_room("The table of permutations", shape, x.dtype, "Use fewer `permutations`.", 6)
     if isinstance(kernel, Linear):  # an offset changes nothing but the rounding
         x, y = x - x[0], y - x[0]
-    return _verdict(*_mmd(kernel, x, y, keys))
+    return _result(*_mmd(kernel, x, y, keys))
 
 
 @on_any_mesh
@@ -88,7 +88,7 @@ def hsic(
     cure = "Test a subsample, or use `mmd` on the pairs against shuffled pairs, which needs none."
     require_room("A Gram matrix", (len(x), len(x)), x.dtype, cure, 4)
     x, y = (p - p[0] if isinstance(k, Linear) else p for k, p in ((first, x), (second, y)))
-    return _verdict(*_hsic(first, x, second, y, _keys(key, permutations)))
+    return _result(*_hsic(first, x, second, y, _keys(key, permutations)))
 
 
 def _keys(key: Any, permutations: int) -> Array:
@@ -99,10 +99,10 @@ def _keys(key: Any, permutations: int) -> Array:
     return jax.random.split(key, count)
 
 
-def _verdict(statistic: Array, null: Array, rounding: Array, blurred: Array) -> PermutationTest:
+def _result(statistic: Array, null: Array, rounding: Array, imprecise: Array) -> PermutationTest:
     if not is_traced(statistic):
         require("k", np.isfinite(statistic), "give a finite statistic", statistic, "Rescale x.")
-        if blurred:
+        if imprecise:
             warn(
                 f"The kernel's values hardly vary beyond the rounding of {statistic.dtype}, so the "
                 "test may see nothing. Centre the points, shorten the lengthscale or use float64.",
@@ -133,8 +133,8 @@ def _mmd(kernel: Kernel, x: Array, y: Array, keys: Array) -> tuple[Array, ...]:
     statistics = jnp.sum(contrasts * products + pairs * excess, axis=0)
     diagonal = kernel._diagonal(points)
     size = jnp.mean(abs(diagonal)) / min(n, m) ** 0.5 + abs(statistics[0])
-    blurred = _is_blurred(diagonal, jnp.mean(diagonal - means[:, 0]))
-    return statistics[0], statistics[1:], 8 * jnp.finfo(x.dtype).eps * size, blurred
+    imprecise = _is_imprecise(diagonal, jnp.mean(diagonal - means[:, 0]))
+    return statistics[0], statistics[1:], 8 * jnp.finfo(x.dtype).eps * size, imprecise
 
 
 @jax.jit
@@ -150,12 +150,12 @@ def _hsic(k: Kernel, x: Array, k_y: Kernel, y: Array, keys: Array) -> tuple[Arra
         return jnp.mean(a * b[order][:, order])
 
     rounding = 16 * jnp.finfo(jnp.result_type(a, b)).eps * jnp.mean(abs(a * b))
-    blurred = _is_blurred(k._diagonal(x), jnp.trace(a) / len(x))
-    blurred |= _is_blurred(k_y._diagonal(y), jnp.trace(b) / len(x))
-    return jnp.mean(a * b), jax.lax.map(permuted, keys), rounding, blurred
+    imprecise = _is_imprecise(k._diagonal(x), jnp.trace(a) / len(x))
+    imprecise |= _is_imprecise(k_y._diagonal(y), jnp.trace(b) / len(x))
+    return jnp.mean(a * b), jax.lax.map(permuted, keys), rounding, imprecise
 
 
-def _is_blurred(diagonal: Array, variance: Array) -> Array:
+def _is_imprecise(diagonal: Array, variance: Array) -> Array:
     """Whether rounding is some percent of a permutation's statistic, given the images' variance."""
     eps = jnp.finfo(diagonal.dtype).eps
     return abs(variance) < 80 * eps * len(diagonal) ** 0.5 * jnp.mean(abs(diagonal))

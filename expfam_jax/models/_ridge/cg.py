@@ -36,7 +36,7 @@ class _State(NamedTuple):
     target: Array
     unit: Array
     steps: Array
-    broken: Array
+    breakdown: Array
 
 
 def by_cg(system: System, rank: int, tol: float, max_steps: int, line: Progress) -> Solved:
@@ -100,8 +100,8 @@ def _start(system: System, b: Array | None, tol: float) -> _State:
     peak = jnp.abs(checked_diagonal(system.kernel, system.x)).max()
     target = tol * spread * 2 * jnp.sqrt(system.alpha / jnp.where(peak == 0, 1, peak))
     target = jnp.maximum(target, eps * jnp.maximum(size, 1)).astype(b.dtype)
-    zero, broken = jnp.zeros_like(b), ~jnp.isfinite(target).all()
-    return _State(zero, b, zero, jnp.ones_like(unit), target, unit, jnp.int32(0), broken)
+    zero, breakdown = jnp.zeros_like(b), ~jnp.isfinite(target).all()
+    return _State(zero, b, zero, jnp.ones_like(unit), target, unit, jnp.int32(0), breakdown)
 
 
 @jax.jit
@@ -114,27 +114,29 @@ def _step(system: System, preconditioner: _Preconditioner, state: _State) -> _St
     direction = jnp.where(active, smoothed + product / state.product * state.direction, 0)
     image = _apply(system, direction)
     curvature = jnp.sum(direction * image, axis=0)
-    sound = (curvature > 0) & (product > 0) & jnp.isfinite(curvature)
-    length = jnp.where(sound, product / curvature, 0)
+    positive = (curvature > 0) & (product > 0) & jnp.isfinite(curvature)
+    length = jnp.where(positive, product / curvature, 0)
     return state._replace(
         solution=state.solution + length * direction,
         residual=residual - length * image,
         direction=direction,
         product=product,
         steps=state.steps + 1,
-        broken=jnp.any(active & ~sound),
+        breakdown=jnp.any(active & ~positive),
     )
 
 
 @jax.jit
 def _unfinished(state: _State, max_steps: int) -> Array:
-    return jnp.any(_norm(state.residual) > state.target) & ~state.broken & (state.steps < max_steps)
+    return (
+        jnp.any(_norm(state.residual) > state.target) & ~state.breakdown & (state.steps < max_steps)
+    )
 
 
 @jax.jit
 def _finish(state: _State) -> tuple[Array, tuple[Array, Array]]:
     met = jnp.all(_norm(state.residual) <= state.target)
-    status = jnp.where(state.broken, Status.STALLED, jnp.where(met, Status.OK, Status.MAX_STEPS))
+    status = jnp.where(state.breakdown, Status.STALLED, jnp.where(met, Status.OK, Status.MAX_STEPS))
     return state.solution * state.unit, (status.astype(np.int32), state.steps)
 
 

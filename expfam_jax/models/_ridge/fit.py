@@ -99,9 +99,9 @@ def kernel_ridge(
         ConvergenceError: "cg" broke down, as it does on an indefinite kernel.
         MemoryError: "cholesky" needs more memory than there is.
     """
-    fit, trouble = fit_ridge(k, x, y, alpha, weights, solver, tol, max_steps, rank, progress)
-    if trouble:
-        warn(trouble, RuntimeWarning)
+    fit, warning = fit_ridge(k, x, y, alpha, weights, solver, tol, max_steps, rank, progress)
+    if warning:
+        warn(warning, RuntimeWarning)
     return fit
 
 
@@ -153,7 +153,7 @@ def fit_ridge(
             line.update(f"factorising {n:,} points")
             solved = by_cholesky(system, True)
     fit = _fit(system, solved, direct)
-    return fit, _trouble(fit)
+    return fit, _warning(fit)
 
 
 def _fit(system: System, solved: Solved, direct: bool) -> RidgeFit:
@@ -171,7 +171,7 @@ def _masked(system: System, fit: RidgeFit) -> RidgeFit:
     return fit._replace(coefficients=nan_unless(usable, fit.coefficients), status=status)
 
 
-def _trouble(fit: RidgeFit) -> str:
+def _warning(fit: RidgeFit) -> str:
     status, dtype = int(fit.status), fit.x.dtype
     if status == Status.OK:
         return ""

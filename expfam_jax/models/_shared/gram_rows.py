@@ -72,9 +72,8 @@ def fits(x: np.ndarray, megabytes: float) -> bool:
 
 def whole_gram(kernel: Kernel, x: np.ndarray, size: int | None = None) -> np.ndarray:
     size = size or padded_size(len(x))
-    points = repeated(x, size)
-    matrix = np.asarray(_gram(kernel, points, points if size == TILE else None))
-    matrix = _finite(matrix[: len(x), : len(x)])
+    padded = tile(kernel, x, x) if size == TILE else _gram(kernel, repeated(x, size), None)
+    matrix = _finite(np.asarray(padded)[: len(x), : len(x)])
     if not kernel._symmetric:
         corner = matrix[:TILE, :TILE]
         if np.abs(corner - corner.T).max() > 1e-3 * np.abs(corner).max():

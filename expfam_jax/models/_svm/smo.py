@@ -102,8 +102,8 @@ def _working_set(
     taken = np.zeros(len(rising), bool)
     taken[kept] = True
     each = (size - len(kept)) // 2
-    for badness in (-rising, falling):
-        order = np.where(taken, np.inf, badness)
+    for priority in (-rising, falling):
+        order = np.where(taken, np.inf, priority)
         worst = np.argpartition(order, each - 1)[:each]
         taken[worst[order[worst] < np.inf]] = True
     rows = np.flatnonzero(taken)
@@ -130,7 +130,7 @@ def _smo(gram: Array, vectors: Array, target: Array, limit: Array) -> tuple[Arra
     def at(array: Array, i: Array) -> Array:
         return lax.dynamic_index_in_dim(array, i, keepdims=False, allow_negative_indices=False)
 
-    def survey(move: Array, residual: Array) -> tuple[Array, Array]:
+    def select(move: Array, residual: Array) -> tuple[Array, Array]:
         i = lax.argmax(jnp.where(move < up, residual, -np.inf), 0, np.int32)
         return i, jnp.where(move > down, at(residual, i) - residual, 0)
 
@@ -144,12 +144,12 @@ def _smo(gram: Array, vectors: Array, target: Array, limit: Array) -> tuple[Arra
         lowered = jnp.where(length < room_j, move - length, down)
         move = jnp.where(index == i, raised, jnp.where(index == j, lowered, move))
         residual = residual - length * (at(gram, i) - at(gram, j))
-        return move, residual, *survey(move, residual), count + 1
+        return move, residual, *select(move, residual), count + 1
 
     def unfinished(state: Any) -> Array:
         move, _, i, excess, count = state
         return (jnp.max(excess) >= target) & (at(move, i) < at(up, i)) & (count < limit)
 
-    still = jnp.zeros_like(start)
-    end = lax.while_loop(unfinished, step, (still, start, *survey(still, start), jnp.int32(0)))
+    zero = jnp.zeros_like(start)
+    end = lax.while_loop(unfinished, step, (zero, start, *select(zero, start), jnp.int32(0)))
     return end[0], end[-1]
