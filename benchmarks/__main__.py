@@ -11,6 +11,7 @@ from pathlib import Path
 
 SUITES = [
     "maxent_dense",
+    "raking",
     "maxent_jobs",
     "family_values",
     "family_inverses",
@@ -48,11 +49,15 @@ def main() -> None:
     } | {name: version(name) for name in ("jax", "optax", "numpy", "scipy")}
     print(", ".join(f"{key} {value}" for key, value in machine.items()))
 
-    results = []
+    from benchmarks.race import summary
+
+    races = []
     for suite in options.suites or SUITES + ["gpu"] * (jax.default_backend() == "gpu"):
         for race in importlib.import_module(f"benchmarks.{suite}").races(options.scale):
             print(f"\n{race}", flush=True)
-            results.append(dataclasses.asdict(race) | {"ratio": race.ratio(race.entries[0])})
+            races.append(race)
+    print(f"\n{summary(races)}")
+    results = [dataclasses.asdict(race) | {"ratio": race.ratio(race.entries[0])} for race in races]
     options.output.parent.mkdir(parents=True, exist_ok=True)
     # JSON has no NaN, which is the error of a peer that raised.
     plain = json.loads(json.dumps(results), parse_constant=lambda _: None)

@@ -14,7 +14,9 @@ from benchmarks import gpu_peers as peers
 from benchmarks.limits import Work
 from benchmarks.race import Race, race
 from expfam_jax import families, kernels, maxent, models
-from expfam_jax.maxent import _fused
+from expfam_jax._rows.losses import sums_of
+from expfam_jax._rows.resident import Resident
+from expfam_jax.maxent._dual.links import Link
 
 _HEAD = 32
 # One read for each of the four steps that Newton's method needs here, and one to end on.
@@ -78,20 +80,16 @@ def _relative(answer: np.ndarray, exact: np.ndarray) -> float:
 
 
 def _dual_pass(n: int, k: int) -> Race:
-    n -= n % _fused.LANES
     x, base = _normal(n, k), _normal(n) / 4
-    theta, columns = jnp.full(k, k**-0.5, x.dtype), x.T
+    theta = jnp.full(k, k**-0.5, x.dtype)
 
     @jax.jit
-    def ours(columns: jax.Array, base: jax.Array, theta: jax.Array) -> jax.Array:
-        if not _fused.applies(x):
-            return peers.dual_pass(jnp, columns.T, base, theta)
-        tally = _fused.tally(columns, base, theta)
-        return tally.moment / tally.mass
+    def ours(x: jax.Array, base: jax.Array, theta: jax.Array) -> jax.Array:
+        return sums_of(Resident(x), Link(), (base, 0 * base), (0 * theta[0], theta))[0].grad[1]
 
     return _race(
         f"One pass of the dual, {n:,} × {k}, {x.dtype}",
-        lambda: ours(columns, base, theta),
+        lambda: ours(x, base, theta),
         _each(peers.dual_pass, x, base, theta),
         _relative,
         1e-4 if x.dtype == np.float32 else 1e-11,

@@ -10,8 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from expfam_jax._core.blocks import reduce_blocks
-
 
 class Work(NamedTuple):
     """What a job cannot do without."""
@@ -51,8 +49,7 @@ def _bandwidth(power: int) -> float:
     best = 2 * x.nbytes / _seconds(lambda: copy(x))
     if jax.default_backend() == "cpu":
         host, v = np.random.default_rng(0).random((2**power // 400, 50)), np.ones(50)
-        read = functools.partial(reduce_blocks, lambda rows: np.dot(host[rows], v)[0], max)
-        best = max(best, host.nbytes / _seconds(lambda: read(*host.shape)))
+        best = max(best, host.nbytes / _seconds(lambda: host @ v))
     return best
 
 

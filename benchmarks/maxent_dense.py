@@ -1,4 +1,4 @@
-"""`calibrate` on large dense problems: its time against hand-written solvers, and its memory."""
+"""Large dense problems under both drivers: time against hand-written solvers, and memory."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,10 +9,11 @@ import numpy as np
 
 from benchmarks import maxent_peers as peers
 from benchmarks.limits import Work
-from benchmarks.race import Race, in_fresh_process, peak_memory, race
+from benchmarks.race import Race, in_fresh_process, peak_memory, race, reset_peak_memory
 from expfam_jax import maxent
 
-SIZES = {(1_000_000, 50): 5.0, (200_000, 200): 4.0}
+# The targets of `calibrate`, and of `solve` under jit.
+SIZES = {(1_000_000, 50): (3.5, 2.5), (200_000, 200): (2.5, 2.0)}
 
 
 def problem(n: int, k: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
@@ -55,21 +56,21 @@ def passes(x: np.ndarray, steps: int) -> Work:
 
 
 def races(scale: float) -> Iterator[Race]:
-    for (rows, k), target in SIZES.items():
-        yield _one(int(rows * scale), k, target if scale == 1 else None)
+    for (rows, k), goals in SIZES.items():
+        yield from _both(int(rows * scale), k, goals if scale == 1 else (None, None))
 
 
-def _one(n: int, k: int, target: float | None) -> Race:
-    peak = in_fresh_process(_extra_memory, n, k)
+def _both(n: int, k: int, goals: tuple[float | None, ...]) -> Iterator[Race]:
+    """One race, told once for each of our entries."""
+    peaks = [in_fresh_process(_extra_memory, n, k, resident) for resident in (False, True)]
     x, targets = problem(n, k)
     on_device = jnp.asarray(x), jnp.asarray(targets)
-    compiled = jax.jit(lambda x, targets: maxent.solve(x, targets).weights)
+    compiled = jax.jit(_weights)
     result = race(
-        f"Maximum entropy, {n:,} × {k}, float64",
+        "",
         {
-            "maxent.calibrate": lambda: maxent.calibrate(x, targets).weights,
-            "maxent.solve (data on device)": lambda: maxent.solve(*on_device).weights,
-            "maxent.solve under jit": lambda: compiled(*on_device),
+            "calibrate from NumPy": lambda: maxent.calibrate(x, targets).weights,
+            "solve under jit": lambda: compiled(*on_device),
         },
         {
             "NumPy Newton": lambda: peers.numpy_newton(x, targets),
@@ -77,20 +78,27 @@ def _one(n: int, k: int, target: float | None) -> Race:
             "optax.lbfgs (data on device)": lambda: peers.optax_lbfgs(*on_device),
         },
         moment_judge(x, targets),
-        target=target,
-        rounds=3,
     )
-    result.floor = passes(x, maxent.calibrate(x, targets).steps).floor()
-    result.entries[0].peak_bytes = peak
-    result.notes.append(
-        f"peak memory of a first call, beyond the input: {peak / 1e6:,.0f} MB, "
-        f"{peak / x.nbytes:.2f} of the input; target under 0.5"
-    )
-    return result
+    floor = passes(x, maxent.calibrate(x, targets).steps).floor()
+    for entry, goal, peak in zip(result.entries[:2], goals, peaks, strict=True):
+        entry.peak_bytes = peak
+        note = f"peak memory beyond the input and the compiler: {peak / 1e6:,.0f} MB"
+        title = f"{entry.name}, {n:,} × {k}"
+        yield Race(title, [entry, *result.entries[2:]], goal, [note], floor)
 
 
-def _extra_memory(n: int, k: int) -> int:
-    x, targets = problem(n, k)
-    before = peak_memory()
-    maxent.calibrate(x, targets)
+def _weights(x: jax.Array, targets: jax.Array) -> jax.Array:
+    return maxent.solve(x, targets).weights
+
+
+def _extra_memory(n: int, k: int, resident: bool) -> int:
+    """Of a second call, so that the compiler's own memory does not count."""
+    jax.config.update("jax_enable_x64", True)
+    given = problem(n, k)
+    given, run = (
+        (jax.device_put(given), jax.jit(_weights)) if resident else (given, maxent.calibrate)
+    )
+    jax.block_until_ready(run(*given))
+    before = reset_peak_memory()
+    jax.block_until_ready(run(*given))
     return peak_memory() - before

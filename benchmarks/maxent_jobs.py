@@ -1,4 +1,4 @@
-"""The jobs that users bring: LaLonde's data, its bootstrap, and raking a large table."""
+"""The jobs that users bring: LaLonde's data, its bootstrap, and tables of growing size."""
 
 import contextlib
 import io
@@ -10,27 +10,21 @@ from typing import Any
 import empirical_calibration
 import jax
 import numpy as np
-import pandas as pd
 from ebal import ebal_bin
 
 from benchmarks import maxent_peers as peers
 from benchmarks.limits import Work
 from benchmarks.maxent_dense import moment_judge, passes
-from benchmarks.race import Race, in_fresh_process, peak_memory, race
+from benchmarks.race import Race, race
 from examples import lalonde
 from expfam_jax import maxent
-
-LEVELS = [2, 8, 20, 51, 120, 300]
 
 
 def races(scale: float) -> Iterator[Race]:
     full = scale == 1
     yield _cps(1.0 if full else None)
     yield _bootstrap(max(2, int(1000 * scale)), 3.0 if full else None)
-    rows = int(1_000_000 * scale)
-    yield _raking(rows, 0.6, 1.5 if full else None)
-    yield _raking(rows, 0.0, 1.5 if full else None)
-    yield _growth(rows)
+    yield _growth(int(1_000_000 * scale))
 
 
 def _matrix(columns: dict[str, np.ndarray]) -> np.ndarray:
@@ -102,60 +96,6 @@ def _bootstrap(replicates: int, target: float | None) -> Race:
         rounds=10,
         work=lambda: _newton(features, maxent.calibrate(features[0], targets[0]).steps),
     )
-
-
-def _survey(rows: int, correlation: float) -> tuple[pd.DataFrame, dict[str, dict[int, float]]]:
-    """Six factors cut from normal scores with this correlation, and margins under a tilt."""
-    rng = np.random.default_rng(0)
-    common, scores, table = rng.standard_normal(rows), np.zeros(rows), {}
-    for name, levels in zip("abcdef", LEVELS, strict=True):
-        latent = np.sqrt(correlation) * common + np.sqrt(1 - correlation) * rng.standard_normal(
-            rows
-        )
-        cuts = np.quantile(latent, np.cumsum(rng.dirichlet(np.full(levels, 8.0)))[:-1])
-        codes = np.searchsorted(cuts, latent)
-        scores += rng.normal(0, 0.3, levels)[codes]
-        table[name] = pd.Categorical(codes)
-    frame, weights = pd.DataFrame(table), np.exp(scores) / np.exp(scores).sum()
-    return frame, {n: dict(enumerate(np.bincount(frame[n].cat.codes, weights))) for n in frame}
-
-
-def _raking(rows: int, correlation: float, target: float | None) -> Race:
-    peak = in_fresh_process(_raking_memory, rows, correlation)
-    frame, margins = _survey(rows, correlation)
-    codes = [frame[name].cat.codes.to_numpy().astype(np.intp) for name in frame]
-    shares = [np.array(list(margin.values())) for margin in margins.values()]
-
-    def judge(weights: np.ndarray, ours: np.ndarray) -> tuple[float, str]:
-        pairs = zip(codes, shares, strict=True)
-        error = max(
-            np.max(np.abs(np.bincount(c, weights) - s) / np.sqrt(s - s * s)) for c, s in pairs
-        )
-        if not error <= 1.01 * peers.TOLERANCE:
-            return error, "missed the margins"
-        return error, "" if np.abs(weights - ours).sum() < 1e-5 else "gave other weights"
-
-    result = race(
-        f"Raking {rows:,} rows on six factors, {sum(LEVELS)} levels, correlation {correlation}",
-        {"maxent.calibrate": lambda: maxent.calibrate(frame, margins).weights},
-        {"np.bincount proportional fitting": lambda: peers.proportional_fitting(codes, shares)},
-        judge,
-        target=target,
-        # A step reads two bytes for each code, and writes each weight.
-        work=lambda: Work(
-            (maxent.calibrate(frame, margins).steps + 1) * rows * (2 * len(LEVELS) + 8)
-        ),
-    )
-    result.entries[0].peak_bytes = peak
-    result.notes.append(
-        f"peak memory of the whole process: {peak / 1e6:,.0f} MB; target under 1 GB"
-    )
-    return result
-
-
-def _raking_memory(rows: int, correlation: float) -> int:
-    maxent.calibrate(*_survey(rows, correlation))
-    return peak_memory()
 
 
 def _growth(rows: int) -> Race:

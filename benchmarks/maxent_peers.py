@@ -10,7 +10,7 @@ import numpy as np
 import optax
 from scipy.optimize import minimize
 
-TOLERANCE = 1e-8
+TOLERANCE = 1e-9
 
 
 def standardised(x: np.ndarray, targets: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Timing contenders against each other, and reporting the result."""
 
+import ctypes
 import multiprocessing
 import resource
 import time
@@ -129,3 +130,22 @@ def peak_memory() -> int:
     if status.exists():  # on Linux, getrusage also counts the parent's peak
         return 1024 * int(status.read_text().split("VmHWM:")[1].split()[0])
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def reset_peak_memory() -> int:
+    """Hand freed memory back, and count the peak from what is left, which is returned. Linux only."""
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    return peak_memory()
+
+
+def summary(races: list[Race]) -> str:
+    """One line for each race that has a target."""
+    lines = [f"{'Job':76}{'ours':>11}{'peer':>11}{'speed':>8}{'target':>8}"]
+    for race in (race for race in races if race.target is not None):
+        ours, ratio = race.entries[0].best * 1e3, race.ratio(race.entries[0])
+        figures = f"{ours:8,.1f} ms{ours * ratio:8,.1f} ms{ratio:7.2f}×{race.target:7.2f}×"
+        lines.append(
+            f"{race.title[:75]:76}{figures}  {'met' if ratio >= race.target else 'MISSED'}"
+        )
+    return "\n".join(lines)

@@ -33,6 +33,20 @@ _CALLS = {
     "MultivariateNormal.fit": "jax.block_until_ready(ef.families.MultivariateNormal.fit(x))",
     "gram": "jax.block_until_ready(ef.kernels.gram(ef.kernels.RBF(), x))",
 }
+_CALIBRATE = """
+import time
+start = time.perf_counter()
+import jax
+imported = time.perf_counter() - start
+import numpy as np
+from expfam_jax import maxent
+x, times = np.random.default_rng(0).gamma(3.0, size=(2500, 5)), [imported]
+for rows in (2000, 2500):
+    start = time.perf_counter()
+    maxent.calibrate(x[:rows], np.full(5, 3.1))
+    times.append(time.perf_counter() - start)
+print(*times)
+"""
 _IMPORTS = ["import expfam_jax", "from expfam_jax import families, kernels, maxent"]
 
 
@@ -45,6 +59,17 @@ def races(scale: float) -> Iterator[Race]:
             first, *rest = (_seconds(bytecode, code) for _ in range(rounds))
             return Entry(name, ours, first, rest, rival=not ours)
 
+        runs = [_output(bytecode, _CALIBRATE).split() for _ in range(2 * rounds)]
+        jax, first, similar = ([float(run[i]) for run in runs] for i in range(3))
+        yield Race(
+            "The first calibrate of a process, on 2,000 rows",
+            [
+                Entry("calibrate", True, first[0], first[1:]),
+                Entry("import jax", False, jax[0], jax[1:], rival=True),
+            ],
+            1 / 1.5,
+            [f"the next, on 2,500 rows, takes {min(similar) * 1e3:.1f} ms"],
+        )
         imports = [entry(code[:33], code) for code in _IMPORTS]
         yield Race("Importing, after jax and optax", imports, None, ["target under 200 ms"])
         peer = entry("a bare jitted optax.lbfgs loop", _LBFGS, ours=False)
@@ -55,6 +80,10 @@ def races(scale: float) -> Iterator[Race]:
 
 def _seconds(bytecode: str, code: str) -> float:
     timed = f"{_SETUP}start = time.perf_counter()\n{code}\nprint(time.perf_counter() - start)"
+    return float(_output(bytecode, timed))
+
+
+def _output(bytecode: str, code: str) -> bytes:
     env = os.environ | {"PYTHONPYCACHEPREFIX": bytecode, "JAX_ENABLE_COMPILATION_CACHE": "false"}
     env.pop("PYTHONDONTWRITEBYTECODE", None)
-    return float(subprocess.check_output([sys.executable, "-c", timed], env=env))
+    return subprocess.check_output([sys.executable, "-c", code], env=env)

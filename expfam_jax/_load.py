@@ -17,10 +17,32 @@ MOVED: dict[str, str] = {
     "kernels._features": "kernels._features.maps",
     "kernels._function.Function": "kernels._kernel.Function",
     "kernels._nystrom": "kernels._features.nystrom",
+    "maxent._boundary": "maxent._feasibility.boundary",
+    "maxent._calibrate": "maxent._survey.calibrate",
+    "maxent._coded": "_rows.sources",
+    "maxent._coded.Mixed": "_rows.sources.Joined",
+    "maxent._density_input": "maxent._density.input",
+    "maxent._density_tilt": "maxent._density.tilt",
+    "maxent._effects": "maxent._balance.effects",
+    "maxent._features": "_rows.sources",
+    "maxent._penalty": "maxent._dual.penalty",
+    "maxent._problem.Fit": "maxent._dual.rounds.Fit",
+    "maxent._problem.Problem": "maxent._dual.problem.Problem",
+    "maxent._quadrature": "maxent._density.quadrature",
+    "maxent._tables": "_rows.tables",
+    "maxent._terms": "_rows.terms",
+    "maxent._terms._Product": "_rows.sources.Product",
 }
 """Where a private module, or one name in it, is now. Public names are found without an entry."""
 
-CHANGED: dict[str, Callable[..., Any]] = {}
+CHANGED: dict[str, Callable[..., Any]] = {
+    "maxent._coded._Joint": lambda *_: None,
+    "maxent._coded.Coded": lambda factors, joints: restored("_rows.sources.Coded", factors=factors),
+    "maxent._features.Subset": lambda features, index: _find("_rows.sources.subset")(
+        features, index
+    ),
+    "maxent._estimates.Regression": lambda **_: restored("_load._Outdated"),
+}
 """By its old path, what builds today's object from a class whose fields changed, or that is gone.
 
 It gets the stored fields, already converted: by position from a named tuple, and else by keyword.
@@ -44,6 +66,9 @@ def load(file: str | os.PathLike[str] | IO[bytes]) -> Any:
     for thing in unpickler.memo.copy().values():  # type: ignore[attr-defined]
         if type(thing).__module__.startswith("expfam_jax.families"):
             _complete_family(thing)
+        elif type(thing).__name__ in ("Calibration", "Balance"):
+            for cached in ("_regression", "_regressions"):
+                vars(thing).pop(cached, None)
     return result
 
 
@@ -52,6 +77,10 @@ def restored(path: str, /, **fields: Any) -> Any:
     thing = object.__new__(_find(path))
     vars(thing).update(fields)
     return thing
+
+
+class _Outdated:
+    """Stands in for a cache, which is dropped and made anew when it is needed."""
 
 
 def _complete_family(thing: Any) -> None:

@@ -19,9 +19,13 @@ _SPREAD_LOST = 1e-3
 # Up to here, fetching an array to check it is quicker than compiling the check.
 _FETCHED = 2**18
 
+Array = Any
+"""A JAX array, or a NumPy array between two compiled calls."""
 
-def dot(a: Any, b: Any) -> jax.Array:
-    return jnp.matmul(a, b, precision=HIGHEST)
+
+def dot(a: Array, b: Array) -> Array:
+    with jax.default_matmul_precision("highest"):
+        return a @ b
 
 
 def is_traced(*trees: Any) -> bool:

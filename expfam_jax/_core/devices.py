@@ -1,5 +1,8 @@
 """Where an array lies, and what kind of device will do the work."""
 
+import contextlib
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -11,10 +14,11 @@ def is_accelerated() -> bool:
     return _default_device().platform != "cpu"
 
 
-def is_hopper() -> bool:
-    """Whether the fused kernels apply: they were measured on this generation, with JAX 0.11."""
-    capability = getattr(_default_device(), "compute_capability", None)
-    return capability == "9.0" and jax.__version_info__[:2] == (0, 11)
+@contextlib.contextmanager
+def host_float64() -> Iterator[None]:
+    """Have JAX compute at once, in float64 and on the CPU, for this thread and block only."""
+    with jax.enable_x64(True), jax.core.eval_context(), jax.default_device(_processor()):
+        yield
 
 
 def is_on_host(value: Any) -> bool:
@@ -40,3 +44,11 @@ def mesh_of(*arrays: Any) -> AbstractMesh | None:
 def _default_device() -> Any:
     chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
     return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
+
+
+@functools.cache
+def _processor() -> Any:
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:  # JAX_PLATFORMS can rule the CPU out
+        return None

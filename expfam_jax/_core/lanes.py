@@ -30,7 +30,13 @@ def in_groups(fn: Callable[..., Any], twin: Callable[..., Any], entries: int) ->
             lambda *leaves: fn(*jax.tree.unflatten(tree, leaves)),
             [0 if flag else None for flag in flags],
         )
-        if lanes <= size:
+        if size == 1:  # with no vmap at all, a branch that is not taken costs nothing
+            pairs = list(zip(leaves, flags, strict=True))
+            out = jax.lax.map(
+                lambda i: fn(*jax.tree.unflatten(tree, [a[i] if f else a for a, f in pairs])),
+                jnp.arange(lanes),
+            )
+        elif lanes <= size:
             out = run(*leaves)
         else:
             groups = -(-lanes // size)

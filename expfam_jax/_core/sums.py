@@ -10,12 +10,12 @@ _RUN = 64
 _SHORT = 512
 
 
-def pad_rows(*arrays: jax.Array, run: int = _RUN) -> tuple[jax.Array, ...]:
+def pad_rows(*arrays: jax.Array) -> tuple[jax.Array, ...]:
     """Add rows of zeros up to a whole number of runs, once, to save `weighted_sum` its copies."""
     rows = len(arrays[0])
     if rows <= _SHORT or mesh_of(*arrays) is not None:  # that would shift rows between devices
         return arrays
-    return tuple(jnp.pad(a, [(0, -rows % run)] + [(0, 0)] * (a.ndim - 1)) for a in arrays)
+    return tuple(jnp.pad(a, [(0, -rows % _RUN)] + [(0, 0)] * (a.ndim - 1)) for a in arrays)
 
 
 def weighted_sum(weights: jax.Array, values: jax.Array) -> jax.Array:
@@ -44,3 +44,16 @@ def heaviest_row(weights: jax.Array, values: jax.Array) -> jax.Array:
         return values[jnp.argmax(weights)]
     chosen = jnp.arange(len(values)) == jnp.argmax(weights)
     return jnp.sum(jnp.where(jnp.expand_dims(chosen, range(1, values.ndim)), values, 0), axis=0)
+
+
+def row_products(values: jax.Array, vector: jax.Array) -> jax.Array:
+    """values·vector, written so that its transpose, and so a gradient, sums as `weighted_sum`."""
+    rows, columns = values.shape
+    if vector.ndim == 1 and (is_accelerated() or mesh_of(values) is not None):
+        return jnp.sum(values * vector, axis=1)
+    if rows <= _SHORT or values.dtype == jnp.float64 or mesh_of(values) is not None:
+        return jnp.matmul(values, vector, precision=HIGHEST)
+    runs = pad_rows(values)[0].reshape(-(-rows // _RUN), _RUN, columns)
+    copies = jnp.broadcast_to(vector, (len(runs), *vector.shape))
+    products = jnp.einsum("rik,rk...->ri...", runs, copies, precision=HIGHEST)
+    return products.reshape(-1, *vector.shape[1:])[:rows]

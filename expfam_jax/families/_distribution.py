@@ -45,6 +45,8 @@ class Distribution(Pytree):
     _event_ndim: ClassVar[int] = 0
     _user_defined: ClassVar[bool] = False
     _domain_cure: ClassVar[str] = ""
+    _exact_domain: ClassVar[bool] = True
+    """False where the domain is only what a quadrature resolves, so A may be finite outside it."""
     _never_redundant: ClassVar[bool] = False
     """Whether a flat direction of A can only be rounding, and not a repeated entry of φ."""
 
@@ -247,9 +249,9 @@ class Distribution(Pytree):
         *ends, inside = (
             family._over(lambda f, eta: f._in_domain(eta), (v, 1)) for v in (ours, theirs, eta)
         )
-        # The domain is convex. One that has a cure is only what a quadrature can resolve.
+        # The domain is convex, so only a weight above 1 can leave it.
         held = (ends[0] | ends[1]) & jnp.all(jnp.isfinite(eta), axis=-1)
-        outside = ~inside & (weight > 1) & held & (not self._domain_cure)
+        outside = ~inside & (weight > 1) & held & self._exact_domain
         member = self._from_natural(family, jnp.where(outside[..., None], ours, eta))
         valid = (inside | outside) & member._valid()
         return member._map(lambda leaf: spoil_unless(valid, leaf)), outside

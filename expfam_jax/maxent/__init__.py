@@ -1,17 +1,17 @@
 """The distribution closest to a prior that has given moments."""
 
 from expfam_jax._core.public import publish as _publish
-from expfam_jax.maxent._balance import balance
-from expfam_jax.maxent._calibrate import calibrate
-from expfam_jax.maxent._calibration import Calibration
-from expfam_jax.maxent._density import density
-from expfam_jax.maxent._density_result import Density
-from expfam_jax.maxent._effects import Balance
-from expfam_jax.maxent._estimates import Estimate
+from expfam_jax.maxent._balance.balance import balance
+from expfam_jax.maxent._balance.effects import Balance
+from expfam_jax.maxent._density.density import density
+from expfam_jax.maxent._density.result import Density
 from expfam_jax.maxent._family import family
 from expfam_jax.maxent._report import WeightWarning
 from expfam_jax.maxent._solution import Solution
 from expfam_jax.maxent._solve import solve
+from expfam_jax.maxent._survey.calibrate import calibrate
+from expfam_jax.maxent._survey.calibration import Calibration
+from expfam_jax.maxent._survey.estimates import Estimate
 from expfam_jax.maxent._targets import Interval, Sample, Soft, Total, Within
 
 __all__ = [

@@ -15,9 +15,10 @@ from expfam_jax._core.arrays import (
     require_finite,
 )
 from expfam_jax._core.errors import PrecisionWarning, warn
-from expfam_jax.maxent import _targets, _whiten
-from expfam_jax.maxent._features import Dense
-from expfam_jax.maxent._host_whiten import whiten
+from expfam_jax._rows import rounding
+from expfam_jax._rows.sources import Dense
+from expfam_jax._rows.whitening import whiten_source
+from expfam_jax.maxent import _targets
 
 FLOAT64_DOOR = "Use maxent.calibrate, which always works in float64, or turn on jax_enable_x64."
 
@@ -58,7 +59,7 @@ def _some_rows(features: jax.Array) -> np.ndarray:
 def _warn_if_narrow(rows: np.ndarray) -> None:
     """A column that varies only in its last bits is taken for a rounded constant."""
     size, spread = np.abs(rows).max(axis=0).astype(np.float32), rows.std(axis=0)
-    narrow = np.flatnonzero((spread > np.spacing(size) / 4) & ~_whiten.varies(size, spread))
+    narrow = np.flatnonzero((spread > np.spacing(size) / 4) & ~rounding.varies(size, spread))
     if narrow.size:
         warn(
             f"Column {narrow[0]} of `features` varies only in the last bits of float32, and "
@@ -70,18 +71,18 @@ def _warn_if_narrow(rows: np.ndarray) -> None:
 def _warn_if_nearly_collinear(exact: np.ndarray) -> None:
     """A cast can keep each column's spread, and still lose that of a mix of them."""
     n, k = exact.shape
-    frame = whiten(Dense(exact), np.full(n, 1 / n), np.ones(k, bool))
-    rounding = np.finfo(np.float32).eps * frame.size
-    lost = np.abs(rounding[:, None] * frame.basis)
+    frame = whiten_source(Dense(exact), np.full(n, 1 / n), np.ones(k, bool))
+    ulp = np.finfo(np.float32).eps * frame.size
+    lost = np.abs(ulp[:, None] * frame.basis)
     if (
         lost.size
         and lost.max() > 3e-3
-        and np.all((rounding < 3e-3 * frame.spread) | (frame.spread == 0))
+        and np.all((ulp < 3e-3 * frame.spread) | (frame.spread == 0))
     ):
         columns = np.flatnonzero(lost.max(axis=1) > lost.max() / 10).tolist()
         warn(
             f"Columns {columns} of `features` are so nearly collinear that casting them to "
-            f"float32 blurs what tells them apart. {FLOAT64_DOOR}",
+            f"float32 loses what tells them apart. {FLOAT64_DOOR}",
             PrecisionWarning,
         )
 

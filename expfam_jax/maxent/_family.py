@@ -7,8 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import Partial
 
-from expfam_jax._core.arrays import float_dtype
-from expfam_jax._core.namespace import dot
+from expfam_jax._core.arrays import dot, float_dtype
 from expfam_jax.families import Family
 from expfam_jax.families._custom.table import row_logits, sum_over_rows
 from expfam_jax.families._family import NaturalMember

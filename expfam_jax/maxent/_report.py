@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from expfam_jax._core.errors import warn
-from expfam_jax.maxent import _passes
+from expfam_jax._rows import passes
 from expfam_jax.maxent._weighting import Weighting
 
 _SHOWN_ROWS = 60
@@ -50,7 +50,7 @@ def moment_columns(
         target = ends[0] + (ends[1] - ends[0]) / 2
     columns = {
         "term": list(labels),
-        "before": _passes.total(weighting.problem.features, weighting.problem.shares),
+        "before": passes.total(weighting.problem.features, weighting.problem.shares),
         "after": weighting.fit.moments.copy(),
         "target": target,
         "scale": scale,

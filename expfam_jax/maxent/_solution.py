@@ -3,13 +3,14 @@
 import jax
 import jax.numpy as jnp
 
+from expfam_jax._core.arrays import dot
 from expfam_jax._core.errors import Status, nan_unless
-from expfam_jax._core.namespace import dot
 from expfam_jax._core.pytree import Pytree
-from expfam_jax.maxent._device import Progress, whiten
-from expfam_jax.maxent._dual import BoundedLink, Link, divergence, entropy
-from expfam_jax.maxent._features import sum_rows
-from expfam_jax.maxent._penalty import Bounds
+from expfam_jax._core.sums import row_products
+from expfam_jax._rows.whitening import Roles, whiten
+from expfam_jax.maxent._dual.links import BoundedLink, Link, divergence, entropy
+from expfam_jax.maxent._dual.penalty import Bounds
+from expfam_jax.maxent._dual.rounds import Fit, Solver, State
 from expfam_jax.optimize._implicit import implicit_root
 
 # Rows that the prior excludes matter only to derivatives in the prior. Keep those finite.
@@ -44,44 +45,29 @@ class Solution(Pytree):
 
 
 def assemble(
-    end: Progress,
-    centred: jax.Array,
-    centre: jax.Array,
-    unit: jax.Array,
+    solver: Solver,
+    end: State,
+    fit: Fit,
+    features: jax.Array,
     prior: jax.Array,
     bounds: Bounds,
-    link: Link,
-    *,
+    link: Link | BoundedLink,
     differentiable: bool,
 ) -> Solution:
     """Turn the solver's last state, found on stopped inputs, into a function of the inputs.
 
-    `centred`, `centre` and `bounds` are in multiples of `unit`. Unless it is to be
-    `differentiable`, the terms that are zero and only carry derivatives are left out.
+    Unless it is to be `differentiable`, the terms that are zero and only carry derivatives are
+    left out.
     """
-    stop, allowed = jax.lax.stop_gradient, prior > 0
-    dual, edge = end.dual, bounds.lower
-    base = jnp.where(allowed, end.scores, 0)
-    if dual.penalty is not None:  # nearby, the intervals that bind act as equalities
-        binding = ~dual.penalty.slack(dual.multipliers)
-        above = dual.penalty.aim(dual.multipliers) >= dual.penalty.bounds.upper
-        edge = jnp.where(binding, jnp.where(above, bounds.upper, bounds.lower), 0)
-        dual = dual._replace(multipliers=dual.multipliers * binding)
-        if differentiable:
-            shares = (allowed / allowed.sum()).astype(centre.dtype)
-            fixed = Bounds(centre, centre, stop(bounds.standard_error))
-            rows = stop(centred) * allowed[:, None] * binding
-            basis = whiten(rows, centre * binding, shares, fixed).basis
-            dual = dual._replace(basis=basis * binding[:, None])
-    if differentiable:
-        scores = dot(centred, dual.multipliers) + dual.intercept
-        base = jnp.where(allowed, base + (scores - stop(scores)), scores)
+    stop, allowed, centre = jax.lax.stop_gradient, prior > 0, fit.centre
+    multipliers, intercept, scores = end.multipliers * fit.binding, end.intercept, end.scores
+    weights, log_mass = end.weights, end.value if link.normalised else 0
+    log_ratio = jnp.where(allowed, link.log_ratios(scores) - log_mass, 0)
     log_prior = jnp.log(jnp.where(allowed, prior, 1))
 
     def weigh(scores: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The weights, their log ratios to the prior, and the log of the normaliser."""
-        if isinstance(link, BoundedLink):
-            scores = jnp.clip(scores, link.log_lower, link.log_upper)
+        scores = link.log_ratios(scores)
         peak = stop(jnp.max(jnp.where(allowed, scores + log_prior, -jnp.inf)))
         scores = scores - peak
         scores = jnp.where(allowed, scores, jnp.minimum(scores, _LARGEST_EXCLUDED_SCORE))
@@ -89,28 +75,43 @@ def assemble(
         mass = raw.sum()
         return raw / mass, scores - jnp.log(mass), peak + jnp.log(mass)
 
-    def gradient(x: jax.Array) -> jax.Array:
-        shift, theta = dual.split(x)
-        whitened = dot(centred, dual.basis)
-        weights, _, log_mass = weigh(base + dot(whitened, theta) + shift)
-        aim = edge - centre - bounds.standard_error**2 * dual.moved(x).multipliers
-        if not link.intercepts:
-            return sum_rows(weights, whitened) - dot(aim, dual.basis)
-        miss = jnp.exp(log_mass) * sum_rows(weights, whitened) - dot(aim, dual.basis)
-        return jnp.concatenate([jnp.expm1(log_mass)[None], miss])
-
-    final, scores = dual, base
     if differentiable:
-        x = implicit_root(gradient, jnp.zeros(dual.size, centre.dtype))
-        (shift, theta), final = dual.split(x), dual.moved(x)
-        scores = base + dot(centred, dot(dual.basis, theta)) + shift
-    weights, log_ratio, log_mass = weigh(scores)
+        basis, edge = end.frame.basis, bounds.lower
+        if end.proximal is not None:  # nearby, the intervals that bind act as equalities
+            above = end.proximal.aim(end.multipliers) >= end.proximal.bounds.upper
+            edge = jnp.where(fit.binding, jnp.where(above, bounds.upper, bounds.lower), 0)
+            roles = Roles.of(fit.binding, solver.bounds.standard_error)
+            basis = whiten(solver.rows, solver.start().weights, roles).basis
+        centred = features - centre
+        limit = 1e9 * jnp.maximum(fit.size, abs(centre))
+        centred = jnp.where(allowed[:, None], centred, jnp.clip(centred, -limit, limit))
+        whitened, moving = dot(centred, basis), dot(centred, multipliers) + intercept
+        base = jnp.where(allowed, scores + (moving - stop(moving)), moving)
+
+        def scores_at(x: jax.Array) -> jax.Array:
+            return base + row_products(whitened, x[1:]) + (0 if link.normalised else x[0])
+
+        def dual(x: jax.Array) -> jax.Array:
+            """As the solver's, but with the prior as a factor, so that a zero has a derivative."""
+            scores, change = scores_at(x), dot(basis, x[1:])
+            weights, _, value = weigh(scores)
+            if not link.normalised:
+                beyond = scores - link.log_ratios(scores)
+                value = jnp.exp(value) * (1 + jnp.sum(weights * beyond)) - x[0]
+            soft = bounds.standard_error * (multipliers + change)
+            return value + jnp.sum(soft**2) / 2 - dot(edge - centre, change)
+
+        x = implicit_root(jax.grad(dual), jnp.zeros(1 + len(centre), centre.dtype))
+        weights, log_ratio, log_mass = weigh(scores_at(x))
+        multipliers = multipliers + dot(basis, x[1:])
+        intercept = intercept + (0 if link.normalised else x[0])
+    log_partition = log_mass - intercept + dot(centre, multipliers)
     fields = (
         weights,
-        final.multipliers / unit,
-        log_mass - final.intercept + dot(centre, final.multipliers),
+        multipliers,
+        log_partition,
         entropy(weights),
         divergence(weights, prior, log_ratio),
     )
-    ok = end.status == Status.OK
-    return Solution(*(nan_unless(ok, f) for f in fields), status=end.status, steps=end.steps)  # type: ignore[misc]
+    ok = fit.status == Status.OK
+    return Solution(*(nan_unless(ok, f) for f in fields), status=fit.status, steps=fit.steps)  # type: ignore[misc]

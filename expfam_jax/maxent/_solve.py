@@ -8,28 +8,23 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from expfam_jax._core.arrays import (
-    as_float,
-    float_dtype,
-    is_staging,
-    is_traced,
-)
-from expfam_jax._core.devices import is_on_host
-from expfam_jax._core.errors import ConvergenceError, InfeasibleError, Status
+from expfam_jax._core.arrays import as_float, float_dtype, is_traced
+from expfam_jax._core.errors import InfeasibleError, Status
 from expfam_jax._core.lanes import in_groups
 from expfam_jax._core.meshes import on_any_mesh
 from expfam_jax._core.sums import pad_rows
-from expfam_jax.maxent import _device, _fused, _targets, _whiten
+from expfam_jax._rows import rounding
+from expfam_jax._rows.passes import extent_of, total_of
+from expfam_jax._rows.resident import Resident
+from expfam_jax._rows.sources import Dense
+from expfam_jax.maxent import _targets
 from expfam_jax.maxent._arrays import FLOAT64_DOOR, read_rows, require_same_order, shares_of
-from expfam_jax.maxent._dual import BoundedLink, Link, entropy
-from expfam_jax.maxent._failure import Naming, not_converged, require_reachable
-from expfam_jax.maxent._features import Dense, sum_rows
-from expfam_jax.maxent._penalty import Bounds
-from expfam_jax.maxent._problem import Settings
+from expfam_jax.maxent._dual.links import BoundedLink, Link
+from expfam_jax.maxent._dual.penalty import Bounds
+from expfam_jax.maxent._dual.rounds import Fit, Settings, Solver
+from expfam_jax.maxent._feasibility.failure import Naming, explain, not_converged, require_reachable
 from expfam_jax.maxent._solution import Solution, assemble
-from expfam_jax.maxent._weighting import weigh_rows
-
-_HOST_ENTRIES = 2_000_000
+from expfam_jax.maxent._weighting import pose
 
 
 @on_any_mesh
@@ -84,12 +79,7 @@ def solve(
 
     bounds = _targets.array_bounds(targets, features.shape[1], convert)
     limits = None if ratio_bounds is None else _targets.ratio_limits(ratio_bounds, convert)
-    eager = not is_traced(bounds, prior, limits, tolerance, max_steps) and is_on_host(features)
-    if eager and optimizer is None and features.size >= _HOST_ENTRIES and not is_staging():
-        solution = _by_blocks(features, bounds, prior, limits, settings)
-        if solution is not None:
-            return solution
-    solution = _solve(
+    solution, fit = _solve(
         features, bounds, prior, limits, tolerance, settings.max_steps,
         plain=_targets.is_plain(targets), optimizer=optimizer,
     )  # fmt: skip
@@ -98,32 +88,7 @@ def solve(
         return solution
     if not features.is_fully_addressable:
         raise _unexplained(Status(solution.status.item()), solution.steps.item())
-    on_host = jax.tree.map(lambda a: np.asarray(a, np.float64), (features, bounds, prior, limits))
-    raise _diagnose(solution, *on_host)
-
-
-def _by_blocks(features: jax.Array, *rest: Any) -> Solution | None:
-    """Large data on a CPU are read several times faster by `calibrate`'s loop, and need no copies.
-
-    Whatever is not plain sailing is left to the compiled solver, so that both fail alike.
-    """
-    *arrays, settings = rest
-    bounds, prior, limits = jax.tree.map(lambda a: np.asarray(a, np.float64), arrays)
-    rows, naming = Dense(np.asarray(features)), Naming.by_index(features.shape[1])
-    try:
-        if limits is not None:
-            require_reachable(*limits)
-        found = weigh_rows(rows, bounds, prior, limits, settings, naming)
-    except (ValueError, ConvergenceError):
-        return None
-    fit, weights = found.fit, found.weights
-    multipliers = fit.multipliers * fit.binding
-    # In float64, the rounding of float32 columns can pass for something to fit.
-    if found.faces or np.finfo(features.dtype).eps * (abs(multipliers) @ fit.size) > 1e-4:
-        return None
-    fields = weights, multipliers, fit.centre @ multipliers - fit.intercept, entropy(weights)
-    host = [np.asarray(field, features.dtype) for field in (*fields, found.divergence())]
-    return Solution(*jax.device_put((*host, np.int32(Status.OK), np.int32(fit.steps))))
+    raise _explained(solution, np.asarray(features), (fit, bounds, prior, limits))
 
 
 def _unexplained(status: Status, steps: int) -> Exception:
@@ -134,29 +99,31 @@ def _unexplained(status: Status, steps: int) -> Exception:
     return not_converged(status, steps, cure)
 
 
-def _diagnose(
-    solution: Solution, features: np.ndarray, bounds: Bounds, prior: np.ndarray | None, limits: Any
-) -> Exception:
-    """Solve again on the host, where a proof of infeasibility can be sought."""
-    status, naming = Status(solution.status.item()), Naming.by_index(features.shape[1])
+def _explained(solution: Solution, features: np.ndarray, rest: Any) -> Exception:
+    """Seek a proof of infeasibility on the host, starting from where the solver stopped."""
+    fit, bounds, prior, limits = jax.tree.map(lambda a: np.asarray(a, np.float64), rest)
+    status, steps = Status(solution.status.item()), solution.steps.item()
     if limits is not None:
         require_reachable(*limits)
-    try:
-        weigh_rows(Dense(features), bounds, prior, limits, Settings(), naming)
-    except InfeasibleError as error:
+    problem, naming = (
+        pose(Dense(features), bounds, prior, limits)[2],
+        Naming.by_index(len(fit.size)),
+    )
+    error = explain(problem, fit._replace(status=status, steps=steps), Settings(), naming)
+    if isinstance(error, InfeasibleError):
         # In float64, float32 shares that add up to one may conflict by their rounding alone.
         miss = np.abs(bounds.nearest(error.nearest) - error.nearest)[error.constraints]
-        size = np.abs(error.nearest[error.constraints]).astype(solution.weights.dtype)
-        if status == Status.INFEASIBLE or np.any(miss > 16 * _whiten.leeway(size)):
+        size = np.abs(error.nearest[error.constraints]).astype(features.dtype)
+        if status == Status.INFEASIBLE or np.any(miss > 16 * rounding.allowance(size)):
             return error
     cure = "maxent.calibrate, in float64 with the default optimiser, goes further."
-    return not_converged(status, solution.steps.item(), cure)
+    return not_converged(status, steps, cure)
 
 
 @jax.jit(static_argnames=("plain", "optimizer"))
 def _solve(
     features: jax.Array, *rest: Any, plain: bool, optimizer: optax.GradientTransformation | None
-) -> Solution:
+) -> tuple[Solution, Fit]:
     quick, full = (
         partial(_solve_one, plain=plain, optimizer=optimizer, differentiable=flag)
         for flag in (False, True)
@@ -176,69 +143,68 @@ def _solve_one(
     plain: bool,
     optimizer: optax.GradientTransformation | None,
     differentiable: bool,
-) -> Solution:
-    stop, dtype, (rows, columns) = jax.lax.stop_gradient, features.dtype, features.shape
+) -> tuple[Solution, Fit]:
+    """The solution, and the fit less its weights, from which a failure can be explained."""
+    stop, dtype, (count, columns) = jax.lax.stop_gradient, features.dtype, features.shape
     if columns == 0:  # a column of zeros constrains nothing either
-        features, bounds = jnp.zeros((rows, 1), dtype), Bounds(*jnp.zeros((3, 1), dtype))
-    tolerance = jnp.asarray(tolerance, dtype)
-    shares = shares_of(prior, features)
-    valid = _is_valid(features, bounds, prior, limits)
-    padding = {"run": _fused.LANES} if _fused.applies(features) else {}
-    features, shares = pad_rows(features, shares, **padding)
-    allowed = (shares > 0)[:, None]
+        features, bounds = jnp.zeros((count, 1), dtype), Bounds(*jnp.zeros((3, 1), dtype))
+    tolerance, shares = jnp.asarray(tolerance, dtype), shares_of(prior, features)
+    if Resident(features).whole:
+        features, shares = pad_rows(features, shares)
+    uniform = prior is None and len(shares) == count
+    rows = Resident(stop(features), None if uniform else shares > 0)
+    fixed, link = stop(bounds), Link() if limits is None else _bounded(*limits)
 
-    low = jnp.min(stop(features), axis=0, where=allowed, initial=jnp.inf)
-    high = jnp.max(stop(features), axis=0, where=allowed, initial=-jnp.inf)
-    largest = jnp.maximum(jnp.abs(low), jnp.abs(high))
-    unit = _device.power_of_two(largest)
-    features, low, high = features / unit, low / unit, high / unit
-    bounds = Bounds(*(part / unit for part in bounds))
-    centre = stop(bounds.lower if plain else bounds.nearest(sum_rows(shares, features * allowed)))
-    centred = jnp.where(allowed, features - centre, jnp.clip(features - centre, -1e9, 1e9))
+    def screen() -> jax.Array:
+        return _screen(rows, fixed, *stop((prior, limits, tolerance)))
 
+    # Many rows are screened only after a failure. Few are screened first, so that under vmap a
+    # lane which cannot succeed does not hold up the others.
+    flaw = screen() if rows.whole else np.int32(Status.OK)
+    solver = Solver(
+        rows,
+        jnp.log(stop(shares)),
+        fixed,
+        (fixed.lower > -jnp.inf) | (fixed.upper < jnp.inf),
+        fixed.lower if plain else fixed.nearest(total_of(rows, stop(shares))),
+        stop(link),
+        relaxed=not plain,
+        uniform=prior is None,
+        settings=Settings(stop(tolerance), jnp.where(flaw, 1, max_steps), optimizer=optimizer),
+    )
+    end = solver.run(solver.start())
+    fit = solver.fit(end)
+    if not rows.whole:
+        sound = (fit.status == Status.OK) & _is_valid(fixed, *stop((prior, limits)))
+        flaw = jax.lax.cond(sound, lambda: np.int32(Status.OK), screen)
+    fit = fit._replace(status=jnp.where(flaw, flaw, fit.status), weights=None)
+    solution = assemble(solver, end, fit, features, shares, bounds, link, differentiable)
+    weights, multipliers = solution.weights[:count], solution.multipliers[:columns]
+    return solution._replace(weights=weights, multipliers=multipliers), fit
+
+
+def _bounded(lower: jax.Array, upper: jax.Array) -> BoundedLink:
+    log_lower = jnp.where(lower > 0, jnp.log(jnp.where(lower > 0, lower, 1)), -jnp.inf)
+    return BoundedLink(log_lower, jnp.log(upper))
+
+
+def _screen(rows: Resident, bounds: Bounds, prior: Any, limits: Any, tolerance: Any) -> jax.Array:
+    """A status that is plain without solving, or else OK."""
+    low, high = extent_of(rows, rows.full(1))
     outside = jnp.maximum(bounds.lower - high, low - bounds.upper)
-    outside = outside > _whiten.slack(largest / unit, high - low, tolerance)
-    hopeless = jnp.any(outside & (bounds.standard_error == 0))
-    link = Link()
+    outside = outside > rounding.largest_miss(jnp.maximum(-low, high), high - low, tolerance)
+    impossible = jnp.any(outside & (bounds.standard_error == 0))
     if limits is not None:
-        hopeless |= (limits[0] > 1) | (limits[1] < 1)
-        lower, upper = limits
-        log_lower = jnp.where(lower > 0, jnp.log(jnp.where(lower > 0, lower, 1)), -jnp.inf)
-        link = BoundedLink(log_lower, jnp.log(upper))
-
-    end = _device.run(
-        *stop((centred * allowed, centre, jnp.log(shares), None if plain else bounds, link)),
-        optimizer,
-        tolerance,
-        jnp.where(valid & ~hopeless, max_steps, 1),  # a lost lane must not hold up the others
-    )
-    status = jnp.where(hopeless, Status.INFEASIBLE, end.status)
-    status = jnp.where(valid, status, Status.INVALID_INPUT).astype(jnp.int32)
-    solution = assemble(
-        end._replace(status=status),
-        centred,
-        centre,
-        unit,
-        shares,
-        bounds,
-        link,
-        differentiable=differentiable,
-    )
-    return solution._replace(
-        weights=solution.weights[:rows], multipliers=solution.multipliers[:columns]
-    )
+        impossible |= (limits[0] > 1) | (limits[1] < 1)
+    valid = _is_valid(bounds, prior, limits) & jnp.isfinite(total_of(rows, rows.full(0))).all()
+    status = jnp.where(impossible, Status.INFEASIBLE, Status.OK)
+    return jnp.where(valid, status, Status.INVALID_INPUT).astype(np.int32)
 
 
-def _is_valid(
-    features: jax.Array,
-    bounds: Bounds,
-    prior: jax.Array | None,
-    limits: tuple[jax.Array, jax.Array] | None,
-) -> jax.Array:
-    """The checks that an eager call makes before it starts."""
+def _is_valid(bounds: Bounds, prior: jax.Array | None, limits: Any) -> jax.Array:
+    """The checks that an eager call makes before it starts, but for those of the features."""
     lower, upper, error = bounds
-    valid = jnp.all(jnp.isfinite(features))
-    valid &= jnp.all((lower <= upper) & (lower < jnp.inf) & (upper > -jnp.inf))
+    valid = jnp.all((lower <= upper) & (lower < jnp.inf) & (upper > -jnp.inf))
     valid &= jnp.all((error >= 0) & (error < jnp.inf))
     if prior is not None:
         valid &= jnp.all((prior >= 0) & (prior < jnp.inf)) & jnp.any(prior > 0)

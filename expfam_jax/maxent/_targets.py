@@ -5,11 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from expfam_jax._core.arrays import as_numbers, is_traced, require, require_finite, require_weights
-from expfam_jax._core.namespace import Array, namespace
+from expfam_jax._core.arrays import (
+    Array,
+    as_numbers,
+    is_traced,
+    require,
+    require_finite,
+    require_weights,
+)
 from expfam_jax._core.pytree import Pytree, static
-from expfam_jax.maxent._features import sum_rows
-from expfam_jax.maxent._penalty import Bounds
+from expfam_jax._core.sums import weighted_sum
+from expfam_jax.maxent._dual.penalty import Bounds
 
 Convert = Callable[[str, Any], Array]
 
@@ -92,7 +98,9 @@ def array_bounds(targets: Any, k: int, convert: Convert, population: float | Non
         each = [
             bounds_of(f"targets[{j}]", t, (), convert, population) for j, t in enumerate(targets)
         ]
-        return Bounds(*(namespace(part[0]).stack(part) for part in zip(*each, strict=True)))
+        return Bounds(
+            *(part[0].__array_namespace__().stack(part) for part in zip(*each, strict=True))
+        )
     return bounds_of("targets", targets, (k,), convert, population)
 
 
@@ -111,7 +119,7 @@ def bounds_of(
             raise ValueError(f"`{name + field}` must {wanted}, but has shape {array.shape}.{hint}")
         if finite:
             require_finite(name + field, array)
-        return namespace(array).broadcast_to(array, shape)
+        return array.__array_namespace__().broadcast_to(array, shape)
 
     def width(field: str, value: Any) -> Array:
         array = read(field, value, shared=True)
@@ -131,16 +139,16 @@ def bounds_of(
         upper = read(".upper", _or(target.upper, np.inf), shared=True, finite=False)
         ordered = (lower <= upper) & (lower < np.inf) & (upper > -np.inf)
         require(name, ordered, "be an interval with lower ≤ upper and no NaN")
-        return Bounds(lower, upper, namespace(lower).zeros_like(lower))
+        return Bounds(lower, upper, _zeros(lower))
     if isinstance(target, Within):
         value = read(".target", target.target, shared=False)
         tolerance = width(".tolerance", target.tolerance)
-        return Bounds(value - tolerance, value + tolerance, namespace(value).zeros_like(value))
+        return Bounds(value - tolerance, value + tolerance, _zeros(value))
     if isinstance(target, Soft):
         value = read(".target", target.target, shared=False)
         return Bounds(value, value, width(".standard_error", target.standard_error))
     value = read("", target, shared=False)
-    return Bounds(value, value, namespace(value).zeros_like(value))
+    return Bounds(value, value, _zeros(value))
 
 
 def as_matrix(name: str, array: Array) -> Array:
@@ -177,9 +185,14 @@ def _sample_mean(sample: Sample, k: int, convert: Convert) -> Array:
     given = np.ones(len(rows)) if sample.weights is None else sample.weights
     weights = convert("targets.weights", given)
     require_weights("targets.weights", weights, len(rows))
-    weights = namespace(weights).where(weights >= 0, weights, np.nan) / weights.max()
+    weights = weights.__array_namespace__().where(weights >= 0, weights, np.nan) / weights.max()
     origin = rows[weights.argmax()]  # summing differences keeps a constant column's mean exact
-    return origin + sum_rows(weights, rows - origin) / weights.sum()
+    total = np.dot if isinstance(rows, np.ndarray) else weighted_sum
+    return origin + total(weights, rows - origin) / weights.sum()
+
+
+def _zeros(like: Array) -> Array:
+    return like.__array_namespace__().zeros_like(like)
 
 
 def _require_count(given: int, k: int) -> None:

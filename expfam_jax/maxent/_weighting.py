@@ -1,26 +1,26 @@
 """One checked solve over host data, which every eager function is built on."""
 
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from expfam_jax._core.blocks import own_threads
 from expfam_jax._core.errors import Status
-from expfam_jax.maxent import _dual, _passes
-from expfam_jax.maxent._boundary import Face, solve_to_boundary
-from expfam_jax.maxent._failure import Naming, explain
-from expfam_jax.maxent._features import Features
-from expfam_jax.maxent._penalty import Bounds
-from expfam_jax.maxent._problem import Fit, Problem, Settings
+from expfam_jax._rows import passes
+from expfam_jax._rows.sources import Source
+from expfam_jax.maxent._dual import links
+from expfam_jax.maxent._dual.penalty import Bounds
+from expfam_jax.maxent._dual.problem import Problem
+from expfam_jax.maxent._dual.rounds import Fit, Settings
+from expfam_jax.maxent._feasibility.boundary import Face, solve_to_boundary
+from expfam_jax.maxent._feasibility.failure import Naming, explain
 
 
 @dataclass(frozen=True, eq=False)
 class Weighting:
     """A solved problem. `problem` and `fit` cover only the rows that the prior allows."""
 
-    features: Features
+    features: Source
     prior: np.ndarray | None
     weights: np.ndarray
     problem: Problem
@@ -44,9 +44,9 @@ class Weighting:
         positive = weights > 0
         log_ratio = np.log(weights[positive] / prior[positive])
         rest = prior[~positive].sum()
-        return float(_dual.divergence(weights[positive], prior[positive], log_ratio) + rest)
+        return float(links.divergence(weights[positive], prior[positive], log_ratio) + rest)
 
-    def ratios(self, features: Features, numbers: np.ndarray | None = None) -> np.ndarray:
+    def ratios(self, features: Source, numbers: np.ndarray | None = None) -> np.ndarray:
         """The ratio of weight to prior share that the fitted rule gives to any rows.
 
         `numbers` are what an error should call the rows.
@@ -61,14 +61,14 @@ class Weighting:
                     "so its weight would be infinite. Calibrate again with it included."
                 )
             inside &= side == 0
-        scores = _passes.scores(features, fit.centre, fit.multipliers) + fit.intercept
+        scores = passes.scores(features, fit.centre, fit.multipliers) + fit.intercept
         with np.errstate(over="ignore"):
             ratios = np.clip(np.exp(scores), *(self.problem.ratio_bounds or (0, np.inf)))
         return np.where(inside, ratios, 0)
 
 
 def weigh_rows(
-    features: Features,
+    features: Source,
     bounds: Bounds,
     prior: np.ndarray | None,
     ratio_bounds: Any,
@@ -76,22 +76,12 @@ def weigh_rows(
     naming: Naming,
 ) -> Weighting:
     """Solve, or raise the error that says why not. The prior must have been checked."""
-    if prior is not None:
-        prior = prior / prior.max()  # first, so that the sum cannot overflow
-        prior /= prior.sum()
-    limits = None if ratio_bounds is None else (float(ratio_bounds[0]), float(ratio_bounds[1]))
-    problem = Problem(features, bounds, prior, limits)
-    allowed = None if prior is None or prior.all() else np.flatnonzero(prior)
+    prior, allowed, problem = pose(features, bounds, prior, ratio_bounds)
     if allowed is not None:  # the solver will never read the other rows
         require_finite_rows("data", features, naming)
-        problem = problem.on_rows(allowed)
     try:
-        # With many columns the time goes into factorisations, which do need BLAS's threads.
-        with (
-            own_threads(problem.rows, features.width) if features.shape[1] < 1000 else nullcontext()
-        ):
-            fit, faces = solve_to_boundary(problem, settings)
-    except _passes.NotFinite:
+        fit, faces = solve_to_boundary(problem, settings)
+    except passes.NotFinite:
         require_finite_rows("data", features, naming)
         raise ValueError(
             "`data` is too large for its sums to fit in float64. Rescale it."
@@ -105,8 +95,21 @@ def weigh_rows(
     return Weighting(features, prior, weights, problem, fit, faces)
 
 
-def require_finite_rows(name: str, features: Features, naming: Naming) -> None:
-    found = _passes.first_not_finite(features)
+def pose(
+    features: Source, bounds: Bounds, prior: np.ndarray | None, ratio_bounds: Any
+) -> tuple[np.ndarray | None, np.ndarray | None, Problem]:
+    """The prior's shares, the rows that it allows if not all, and the problem over those rows."""
+    if prior is not None:
+        prior = prior / prior.max()  # first, so that the sum cannot overflow
+        prior /= prior.sum()
+    limits = None if ratio_bounds is None else (float(ratio_bounds[0]), float(ratio_bounds[1]))
+    problem = Problem(features, bounds, prior, limits)
+    allowed = None if prior is None or prior.all() else np.flatnonzero(prior)
+    return prior, allowed, problem if allowed is None else problem.on_rows(allowed)
+
+
+def require_finite_rows(name: str, features: Source, naming: Naming) -> None:
+    found = passes.first_not_finite(features)
     if found is not None:
         row, column, value = found
         raise ValueError(

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import jax
 
-from expfam_jax._core.namespace import dot
+from expfam_jax._core.arrays import dot
 from expfam_jax.optimize._factor import inverse_factor
 
 Function = Callable[[jax.Array], jax.Array]

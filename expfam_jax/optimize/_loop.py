@@ -1,4 +1,4 @@
-"""One pure step with its stopping rule, and the two loops that drive it."""
+"""Minimising a convex function of a vector: one compiled step, and the rule that stops it."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,19 +8,28 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from expfam_jax._core.arrays import Array, dot
 from expfam_jax._core.errors import Status
-from expfam_jax._core.namespace import Array, dot, namespace
-from expfam_jax._core.pytree import Pytree
-from expfam_jax.optimize._newton import Metric, NewtonState, measure, newton, newton_over
-from expfam_jax.optimize._search import in_dtype
-
-Function = Callable[[Array], Array]
+from expfam_jax.optimize._drivers import Driver
+from expfam_jax.optimize._newton import Metric, NewtonState, Solved, measure, newton_step
 
 RUNNING = -1
-_NEWTON = newton()
 
 
-class Stopping(Pytree):
+class Evaluation(NamedTuple):
+    value: Array
+    grad: Array
+    hessian: Any = None
+    """A matrix or a `Solved`, if it was asked for."""
+    aux: Any = None
+    """Whatever else the caller wants to have of the last point."""
+
+
+Evaluate = Callable[[Array, bool], Evaluation]
+"""Given x, and whether the Hessian is wanted."""
+
+
+class Stopping(NamedTuple):
     """When to stop.
 
     A point is accepted when it meets every tolerance, or when its gradient is within rounding of
@@ -32,6 +41,7 @@ class Stopping(Pytree):
         checked_elsewhere: Accept a gradient within rounding even where that leaves the whitened
             gradient large, because the caller will judge whether x is well determined.
         gradient_noise: The rounding in each entry of the gradient that comes from the data.
+        forgiven: Up to this much of the first gradient is rounding, and is not to be fitted.
         floor: A value below this proves that there is no minimum.
     """
 
@@ -39,8 +49,17 @@ class Stopping(Pytree):
     gradient_tolerance: Any = float("inf")
     checked_elsewhere: Any = False
     gradient_noise: Any = 0.0
+    forgiven: Any = 0.0
     floor: Any = -float("inf")
     max_steps: Any = 200
+
+
+class Guess(NamedTuple):
+    """A better start than the given one, with an estimate of its Hessian, if `usable`."""
+
+    x: Array
+    hessian: Any
+    usable: Array
 
 
 class Minimum(NamedTuple):
@@ -49,136 +68,207 @@ class Minimum(NamedTuple):
     steps: Array
     whitener: Array
     """S, where SSᵀ is the optimiser's last estimate of the inverse Hessian."""
+    aux: Any
 
 
-class State(NamedTuple):
-    x: Array
-    value: Array
-    grad: Array
-    optimizer: optax.OptState
-    whitener: Array
-    error: Array
+class _Progress(NamedTuple):
+    error: Array = np.inf
     """The whitened gradient's length."""
-    excess: Array
+    excess: Array = np.inf
     """The gradient as a multiple of its rounding if x is acceptable, else infinity."""
-    idle: Array
-    steps: Array
-    status: Array
+    idle: Array = 0
+    """How many steps in a row have not moved."""
+    steps: Array = 0
+    status: Array = RUNNING
+
+    def typed(self, dtype: np.dtype) -> "_Progress":
+        return _Progress(*map(dtype.type, self[:2]), *map(np.int32, self[2:]))
+
+
+class _State(NamedTuple):
+    newton: NewtonState
+    progress: _Progress
+    tilt: Array
+    """Subtracted from every gradient; see `Stopping.forgiven`."""
+    trial: Array
+    first: Array
+    running: Array
+    """False once the outcome is known and the last evaluation was at the final point."""
 
 
 def minimize(
-    fn: Function,
-    init: Array,
+    driver: Driver,
+    evaluate: Evaluate,
+    x: Array,
     stopping: Stopping,
-    optimizer: optax.GradientTransformation | None = None,
-    hessian_fn: Function | None = None,
-) -> Minimum:
-    """Minimise a convex function of a vector in a `while_loop`. See also `implicit_root`."""
-    chosen = _NEWTON if optimizer is None else optimizer
-    curvature = jax.hessian(fn) if hessian_fn is None else hessian_fn
-    state = jax.lax.while_loop(
-        lambda state: state.status == RUNNING,
-        lambda state: step(state, in_dtype(fn, init.dtype), curvature, stopping, chosen),
-        start(init, *jax.value_and_grad(fn)(init), chosen),
-    )
-    return Minimum(state.x, state.status, state.steps, state.whitener)
-
-
-def minimize_on_host(
-    value_and_grad: Callable[[np.ndarray], tuple[float, np.ndarray]],
-    init: np.ndarray,
-    stopping: Stopping,
-    hessian_fn: Function,
     *,
-    reuse: float = 0.0,
+    reuse: float | None = None,
+    guess: Guess | None = None,
+    aux: Any = None,
     on_step: Callable[[float], None] | None = None,
 ) -> Minimum:
-    """The same steps in a Python loop over NumPy, with nothing compiled for the problem's shape."""
-    optimizer = newton_over(lambda x: (x, np.asarray), reuse)
-    with np.errstate(all="ignore"):
-        state = start(init, *value_and_grad(init), optimizer)
-        while state.status == RUNNING:
-            state = step(state, value_and_grad, hessian_fn, stopping, optimizer)
-            if on_step is not None:
-                on_step(state.error)
-    return Minimum(state.x, Status(int(state.status)), int(state.steps), state.whitener)
+    """Newton's method from x. See `implicit_root` for derivatives.
+
+    Args:
+        driver: Runs the loop.
+        evaluate: Is asked once for each point, and once more if a Hessian is then needed.
+        x: The start.
+        stopping: When to stop.
+        reuse: As for `newton`; with None, each evaluation brings a Hessian. A `guess` needs it.
+        guess: Is tried first, and given up if it may be much worse than x.
+        aux: Has the shapes of an evaluation's `aux`.
+        on_step: Is told the error after each step; only for an eager driver.
+    """
+    formed = guess is None or not isinstance(guess.hessian, Solved)
+    start = x if guess is None else driver.branch(guess.usable, lambda: guess.x, lambda: x)
+    spare = (
+        np.broadcast_to(np.zeros((), x.dtype), (x.size,) * 2) if guess is None else guess.hessian
+    )
+
+    def advance(carry: tuple[_State, Any]) -> tuple[_State, Any]:
+        state, _ = carry
+        guessed = None if guess is None else state.first & guess.usable
+        exact = state.newton.refresh if guessed is None else state.newton.refresh & ~guessed
+        found = driver.branch(
+            reuse is None or exact,
+            lambda: evaluate(state.trial, True),
+            lambda: evaluate(state.trial, False)._replace(hessian=spare),
+        )
+        fallback = None if guess is None else (guessed, x)
+        new = driver.run(_step, state, found._replace(aux=None), stopping, reuse, fallback)
+        if on_step is not None and new.progress.steps > state.progress.steps:
+            on_step(new.progress.error)
+        return new, found.aux
+
+    newton: Any = newton_step(formed=formed).init(start)
+    zeros = np.zeros(x.size, x.dtype)
+    state = _State(newton, _Progress().typed(x.dtype), zeros, start, np.True_, np.True_)
+    state, aux = driver.loop(lambda carry: carry[0].running, advance, (state, aux))
+    newton, progress = state.newton, state.progress
+    return Minimum(newton.x, progress.status, progress.steps, newton.metric.whitener, aux)
 
 
-def start(x: Array, value: Array, grad: Array, optimizer: optax.GradientTransformation) -> State:
-    xp = namespace(x)
-    far, zero = xp.full((), xp.inf, x.dtype), xp.zeros((), xp.int32)
-    status = zero + xp.where(xp.isfinite(value), RUNNING, Status.STALLED).astype(xp.int32)
-    whitener = xp.eye(x.size, dtype=x.dtype)
-    return State(x, value, grad, optimizer.init(x), whitener, far, far, zero, zero, status)
+def _step(
+    state: _State, found: Evaluation, stopping: Stopping, reuse: Any, fallback: Any
+) -> _State:
+    """Hand one evaluation to the optimiser, and judge the point if it is accepted."""
+    before, x = state.newton, state.trial
+    forgiven = jnp.clip(found.grad, -stopping.forgiven, stopping.forgiven).astype(x.dtype)
+    tilt = jnp.where(state.first, forgiven, state.tilt)
+    value, grad = found.value - dot(tilt, x), found.grad - tilt
+    newton: Any = newton_step(reuse).update(
+        grad, before, x, value=value, hessian=found.hessian, value_noise=_noise(x, stopping)
+    )[1]
+
+    moved = before.search.trials > 0
+    ended = state.progress.status != RUNNING
+    progress, better = jax.lax.cond(
+        newton.accepted & ~ended,
+        lambda: _judge(state.progress, before.x, x, value, grad, newton.metric, stopping, moved),
+        lambda: (state.progress, jnp.array(False)),
+    )
+    back, target = better, before.x
+    if fallback is not None:  # by convexity, this bounds how much worse than the start a guess is
+        guessed, start = fallback
+        poor = guessed & ~(jnp.isfinite(value) & (dot(grad, x - start) < 1))
+        fresh = _Progress().typed(x.dtype)
+        progress = jax.lax.cond(poor, lambda: fresh, lambda: progress)
+        back, target = back | poor, jnp.where(poor, start, target)
+        tilt = jnp.where(poor, 0, tilt)
+    newton = jax.lax.cond(back, lambda: newton.at(target), lambda: newton)
+    running = (progress.status == RUNNING) | back
+    return _State(newton, progress, tilt, newton.trial, jnp.array(False), running)
 
 
-def step(
-    state: State,
-    fn: Function,
-    hessian_fn: Function,
+def minimize_with(
+    optimizer: optax.GradientTransformation, evaluate: Evaluate, x: Array, stopping: Stopping
+) -> Minimum:
+    """The same for any optax optimiser, which may call the function itself, so only traced."""
+    optimizer = optax.with_extra_args_support(optimizer)
+    first = evaluate(x, False)
+    tilt = jnp.clip(first.grad, -stopping.forgiven, stopping.forgiven).astype(x.dtype)
+
+    def tilted(x: Array) -> Evaluation:
+        found = evaluate(x.astype(tilt.dtype), False)  # optax's step sizes may be float64
+        return found._replace(value=found.value - dot(tilt, x), grad=found.grad - tilt)
+
+    value_fn = jax.custom_jvp(lambda x: tilted(x).value)
+    value_fn.defjvps(lambda tangent, _, x: dot(tilted(x).grad, tangent))
+
+    def hessian_fn(x: Array) -> Array:
+        return evaluate(x, True).hessian
+
+    def step(carry: Any) -> Any:
+        last, found, inner, _, progress = carry
+        extra = {"value": found.value, "grad": found.grad, "value_fn": value_fn}
+        if _holds_newton(inner):  # optax's line searches refuse arguments that they do not know
+            extra |= {"hessian_fn": hessian_fn, "value_noise": _noise(last, stopping)}
+        updates, inner = optimizer.update(found.grad, inner, last, **extra)
+        x = last + updates.astype(last.dtype)
+        found = tilted(x)
+        # Pay for a Hessian only once the gradient could pass.
+        ones = jnp.ones_like(x)
+        bound = jnp.maximum(stopping.gradient_tolerance, _rounding(x, ones, stopping))
+        metric = jax.lax.cond(
+            jnp.all(abs(found.grad) <= bound),
+            lambda: measure(hessian_fn(x), x, found.grad),
+            lambda: Metric(jnp.full((x.size, x.size), jnp.inf, x.dtype), ones),
+        )
+        # Momentum may bring an optimiser that rests into motion again, so none counts as idle.
+        progress = progress._replace(idle=np.int32(0))
+        progress, better = _judge(progress, last, x, *found[:2], metric, stopping, True)
+        return jnp.where(better, last, x), found, inner, metric.whitener, progress
+
+    whitener, progress = jnp.eye(x.size, dtype=x.dtype), _Progress().typed(x.dtype)
+    start = x, first._replace(grad=first.grad - tilt), optimizer.init(x), whitener, progress
+    x, _, _, whitener, progress = jax.lax.while_loop(lambda c: c[-1].status == RUNNING, step, start)
+    return Minimum(x, progress.status, progress.steps, whitener, evaluate(x, False).aux)
+
+
+def _judge(
+    progress: _Progress,
+    last: Array,
+    x: Array,
+    value: Array,
+    grad: Array,
+    metric: Metric,
     stopping: Stopping,
-    optimizer: optax.GradientTransformation,
-) -> State:
-    """Take one optax step and judge where it lands. Both drivers run this."""
-    xp = namespace(state.x)
-    extra = {"value": state.value, "grad": state.grad, "value_fn": fn}
-    if _holds_newton(state.optimizer):  # optax's line searches refuse arguments they do not know
-        noise = xp.sum(xp.abs(state.x) * stopping.gradient_noise).astype(state.x.dtype)
-        extra |= {"hessian_fn": hessian_fn, "value_noise": noise}
-    updates, inner = optax.with_extra_args_support(optimizer).update(
-        state.grad, state.optimizer, state.x, **extra
-    )
-    x = state.x + updates.astype(state.x.dtype)
+    moved: Array,
+) -> tuple[_Progress, Array]:
+    """The progress at x, and whether the answer is the `last` point, which was better."""
+    eps = jnp.finfo(x.dtype).eps
+    error = jnp.linalg.norm(metric.white(grad))
+    small = jnp.linalg.norm(grad) <= jnp.maximum(stopping.gradient_tolerance, eps)
+    met = (error <= jnp.maximum(stopping.tolerance, eps)) & small
 
-    if isinstance(inner, NewtonState):
-        value, grad, metric = inner.found.value, inner.found.grad, inner.metric
-        idle = xp.where(xp.all(x == state.x), state.idle + 1, 0)
-    else:  # a chain may have changed the step since its line search, so trust nothing stored
-        value, grad = jax.value_and_grad(fn)(x)
-        metric, idle = _metric_if_near(hessian_fn, x, grad, stopping), state.idle
+    excess = jnp.max(abs(grad) / _rounding(x, metric.scale, stopping), initial=0).astype(x.dtype)
+    acceptable = (excess <= 1) & ((error <= eps**0.25) | stopping.checked_elsewhere)
+    excess = jnp.where(acceptable, excess, jnp.inf)
+    settled = moved & (progress.excess < jnp.inf) & ~(excess < 0.9 * progress.excess)
 
-    met, error, excess = _judge(x, grad, metric, stopping)
-    steps = state.steps + 1
+    idle = jnp.where(jnp.all(x == last), progress.idle + moved, 0)
+    steps = progress.steps + moved
     spent = steps >= stopping.max_steps
-    settled = xp.isfinite(state.excess) & ~(excess < 0.9 * state.excess)
-    status = xp.where(spent, Status.MAX_STEPS, RUNNING)
-    status = xp.where(~xp.isfinite(value + x.sum()) | (idle > 2), Status.STALLED, status)
-    status = xp.where(value < stopping.floor, Status.INFEASIBLE, status)
-    status = xp.where(met | settled | (spent & xp.isfinite(excess)), Status.OK, status)
-    x = xp.where(settled & ~met & ~(excess < state.excess), state.x, x)
-    return State(
-        x, value, grad, inner, metric.whitener, error, excess, idle, steps, status.astype(xp.int32)
+    status = jnp.where(spent, Status.MAX_STEPS, RUNNING)
+    status = jnp.where(
+        ~jnp.isfinite(value + jnp.sum(x + grad)) | (idle > 2), Status.STALLED, status
     )
+    status = jnp.where(value < stopping.floor, Status.INFEASIBLE, status)
+    status = jnp.where(met | settled | (spent & acceptable), Status.OK, status)
+    better = settled & ~met & (excess > progress.excess)
+    return _Progress(error, excess, idle, steps, status.astype(np.int32)), better
 
 
-def _judge(x: Array, grad: Array, metric: Metric, stopping: Stopping) -> tuple[Array, Array, Array]:
-    """Return whether x meets the tolerances, then `State.error` and `State.excess`."""
-    xp = namespace(x)
-    limits = xp.finfo(x.dtype)
-    error = xp.linalg.norm(dot(grad, metric.whitener))
-    small = xp.linalg.norm(grad) <= xp.maximum(stopping.gradient_tolerance, limits.eps)
-    met = (error <= xp.maximum(stopping.tolerance, limits.eps)) & small
-
-    excess = xp.max(xp.abs(grad) / _rounding(x, metric.scale, stopping), initial=0).astype(x.dtype)
-    acceptable = (excess <= 1) & ((error <= limits.eps**0.25) | stopping.checked_elsewhere)
-    return met, error, xp.where(acceptable, excess, xp.inf)
+def _noise(x: Array, stopping: Stopping) -> Array:
+    """The rounding of the value that comes from the data."""
+    return jnp.sum(abs(x) * stopping.gradient_noise).astype(x.dtype)
 
 
 def _rounding(x: Array, scale: Array, stopping: Stopping) -> Array:
     """How far from zero rounding can hold the gradient: in its own sums, and through x."""
-    xp = namespace(x)
-    limits = xp.finfo(x.dtype)
-    own = 32 * limits.eps * scale * (1 + xp.linalg.norm(x * scale))
+    limits = jnp.finfo(x.dtype)
+    own = 32 * limits.eps * scale * (1 + jnp.linalg.norm(x * scale))
     return stopping.gradient_noise + own + limits.tiny
-
-
-def _metric_if_near(hessian_fn: Function, x: Array, grad: Array, stopping: Stopping) -> Metric:
-    """First-order optimisers pay for a Hessian only once the gradient could pass."""
-    ones = jnp.ones_like(x)
-    bound = jnp.maximum(stopping.gradient_tolerance, _rounding(x, ones, stopping))
-    unknown = Metric(jnp.full((x.size, x.size), jnp.inf, x.dtype), ones)
-    near = jnp.all(jnp.abs(grad) <= bound)
-    return jax.lax.cond(near, lambda: measure(hessian_fn(x), x, grad), lambda: unknown)
 
 
 def _holds_newton(state: optax.OptState) -> bool:
@@ -186,3 +276,8 @@ def _holds_newton(state: optax.OptState) -> bool:
         return isinstance(node, NewtonState)
 
     return any(map(is_newton, jax.tree.leaves(state, is_leaf=is_newton)))
+
+
+def by_autodiff(fn: Callable[[Array], Array]) -> Evaluate:
+    """The evaluations of a function whose Hessian is cheap."""
+    return lambda x, _: Evaluation(*jax.value_and_grad(fn)(x), jax.hessian(fn)(x))

@@ -9,9 +9,8 @@ import optax
 from jax import Array, lax
 from jax.tree_util import KeyPath, keystr
 
-from expfam_jax._core.arrays import as_numbers, require
+from expfam_jax._core.arrays import as_numbers, dot, require
 from expfam_jax._core.errors import nan_unless
-from expfam_jax._core.namespace import dot
 from expfam_jax.optimize._factor import inverse_factor
 
 

@@ -1,15 +1,17 @@
-"""Damped Newton steps that recycle their Hessian, with optax's line search."""
+"""Damped Newton steps that recycle their Hessian, as optax transformations."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.flatten_util import ravel_pytree
 
-from expfam_jax._core.namespace import Array, branch, dot, namespace
+from expfam_jax._core.arrays import Array, dot
 from expfam_jax.optimize._factor import inverse_factor
-from expfam_jax.optimize._search import Found, search
+from expfam_jax.optimize._search import Search, narrow
 
 # Where the curvature vanishes, a coordinate's first trial moves by about this times 1 + |x|.
 _REACH = 30.0
@@ -18,30 +20,173 @@ _REACH = 30.0
 _TRUST = 4.0
 
 
+class Solved(NamedTuple):
+    """Stands in for a Hessian H that is too large to form."""
+
+    direction: Array
+    """H⁻¹g, with H damped."""
+    length: Array
+    """That of the direction, in the metric of H itself."""
+    diagonal: Array
+
+
 class Metric(NamedTuple):
-    """The local geometry: `whitener` S has SSᵀ ≈ H⁻¹, and `scale` is the root of H's diagonal."""
+    """The local geometry: `whitener` S has SSᵀ ≈ H⁻¹, and `scale` is the root of H's diagonal.
+
+    Where H is never formed, S is diagonal, and held as a vector.
+    """
 
     whitener: Array
     scale: Array
 
+    def white(self, grad: Array) -> Array:
+        return grad * self.whitener if self.whitener.ndim == 1 else dot(grad, self.whitener)
+
 
 class NewtonState(NamedTuple):
+    """The last point accepted, and the search for the next along `direction`."""
+
+    x: Array
+    value: Array
+    grad: Array
     metric: Metric
+    direction: Array
+    white_direction: Array
+    search: Search
+    """With no trials, the point to evaluate next is x itself."""
     refresh: Array
-    """Whether the next update will ask for the Hessian."""
-    found: Found
-    """Holds the value and the gradient at the new point."""
+    """Whether the next evaluation must bring the Hessian."""
+    accepted: Array
+    """Whether the last evaluation was accepted."""
+
+    @property
+    def trial(self) -> Array:
+        return self.x + self.search.length * self.direction
+
+    def at(self, x: Array) -> "NewtonState":
+        """Ask for the Hessian at x, and move there whatever its value."""
+        search = jax.tree.map(jnp.zeros_like, self.search)
+        direction = jnp.zeros_like(x)
+        return self._replace(x=x, direction=direction, search=search, refresh=jnp.array(True))
+
+
+def damping(x: Array, grad: Array) -> Array:
+    """What is added to the Hessian's diagonal. It fades, so convergence stays quadratic."""
+    return abs(grad) / (_REACH * (1 + abs(x)))
 
 
 def measure(hessian: Array, x: Array, grad: Array) -> Metric:
-    """The metric at x. Its damping fades with the gradient, so convergence stays quadratic."""
-    xp = namespace(x)
-    damping = xp.abs(grad) / (_REACH * (1 + xp.abs(x)))
-    return Metric(inverse_factor(hessian, damping), xp.sqrt(xp.abs(xp.diagonal(hessian))))
+    return Metric(inverse_factor(hessian, damping(x, grad)), jnp.sqrt(abs(jnp.diagonal(hessian))))
+
+
+def newton_step(
+    reuse: Array | None = None, *, formed: bool = True
+) -> optax.GradientTransformationExtraArgs:
+    """Newton's method for a vector, handed one evaluation at a time. It calls no objective.
+
+    `update(grad, state, params, value=..., hessian=...)` takes the evaluation at `params`, accepts
+    it or backtracks, and gives the move to the next point to evaluate. `hessian` is read only if
+    `state.refresh`; it is a matrix if `formed`, and else a `Solved`. With `reuse` (see `newton`)
+    of None, every evaluation brings one.
+    """
+
+    def init(x: Array) -> NewtonState:
+        zero, zeros, ones = (
+            np.zeros((), x.dtype),
+            np.zeros(x.size, x.dtype),
+            np.ones(x.size, x.dtype),
+        )
+        metric = Metric(np.diag(ones) if formed else ones, ones)
+        search = Search(zero, zero, zero, np.int32(0))
+        return NewtonState(x, zero, zeros, metric, zeros, zeros, search, np.True_, np.False_)
+
+    def update(
+        grad: Array,
+        state: NewtonState,
+        params: Array,
+        *,
+        value: Array,
+        hessian: Any,
+        value_noise: Array = 0.0,
+    ) -> tuple[Array, NewtonState]:
+        noise = value_noise + 8 * jnp.finfo(params.dtype).eps * (1 + abs(state.value))
+        slopes = dot(grad, state.direction), dot(state.grad, state.direction)
+        passed, search = narrow(state.search, value - state.value, *slopes, noise)
+        here = state._replace(x=params, value=value, grad=grad, accepted=jnp.array(True))
+
+        def accept() -> NewtonState:
+            if reuse is None:
+                return _with_hessian(here, hessian)
+            return jax.lax.cond(
+                state.refresh,
+                lambda: _with_hessian(here, hessian)._replace(refresh=jnp.array(False)),
+                lambda: _without_hessian(here, state.grad, reuse),
+            )
+
+        def backtrack() -> NewtonState:
+            return state._replace(search=search, accepted=jnp.array(False))
+
+        state = jax.lax.cond(passed | (state.search.trials == 0), accept, backtrack)
+        return state.trial - params, state
+
+    return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
+
+
+def _with_hessian(state: NewtonState, hessian: Any) -> NewtonState:
+    if isinstance(hessian, Solved):
+        direction, length, diagonal = hessian
+        unit = jax.lax.rsqrt(diagonal + damping(state.x, state.grad) + jnp.finfo(length.dtype).tiny)
+        # The diagonal understates the error where constraints are related; the step shows how far.
+        understated = length / jnp.linalg.norm(state.grad * unit)
+        metric = Metric(unit * jnp.fmax(understated, 1), jnp.sqrt(diagonal))
+        return _aim(state._replace(metric=metric), state.grad, direction, length)
+    metric = measure(hessian, state.x, state.grad)
+    white = metric.white(state.grad)
+    direction = dot(metric.whitener, white)
+    length = jnp.sqrt(abs(dot(direction, dot(hessian, direction))))
+    return _aim(state._replace(metric=metric), white, direction, length)
+
+
+def _without_hessian(state: NewtonState, last_grad: Array, reuse: Array) -> NewtonState:
+    """Go on by BFGS if the last step did well, and else ask for the Hessian here."""
+    whitener, scale = state.metric
+    if whitener.ndim == 1:
+        return state.at(state.x)
+    before, after, length = dot(last_grad, whitener), dot(state.grad, whitener), state.search.length
+    shrunk = (jnp.linalg.norm(after) < reuse * jnp.linalg.norm(before)) & (length == 1)
+    whitener = _bfgs(whitener, length * state.white_direction, after - before)
+    state, white = state._replace(metric=Metric(whitener, scale)), dot(state.grad, whitener)
+    return jax.lax.cond(
+        shrunk,
+        lambda: _aim(state, white, dot(whitener, white), jnp.linalg.norm(white)),
+        lambda: state.at(state.x),
+    )
+
+
+def _aim(state: NewtonState, white: Array, direction: Array, length: Array) -> NewtonState:
+    """Start a search against `direction`, which is `length` standard deviations long."""
+    ratios = jnp.where(direction == 0, jnp.inf, abs(state.x / direction))
+    share = jnp.minimum(1, jnp.maximum(_TRUST / length, jnp.min(ratios, initial=jnp.inf) / 2))
+    search = Search(*(np.asarray(v, direction.dtype) for v in (1, 0, np.inf)), np.int32(1))
+    return state._replace(
+        direction=-share * direction, white_direction=-share * white, search=search
+    )
+
+
+def _bfgs(whitener: Array, move: Array, change: Array) -> Array:
+    """BFGS in product form, from a move and the gradient's change, both in whitened terms."""
+    length = jnp.linalg.norm(move)
+    unit, change = move / length, change / length
+    curvature = dot(unit, change)
+    updated = whitener + jnp.outer(
+        dot(whitener, unit), unit / jnp.sqrt(curvature) - change / curvature
+    )
+    # A pair that disagrees this much with the metric is rounding noise, or a zero step.
+    return jnp.where((curvature > 0.02) & (curvature < 50), updated, whitener)
 
 
 def newton(*, reuse: float = 0.0) -> optax.GradientTransformationExtraArgs:
-    """A Newton-type optimiser for smooth convex functions, with a zoom line search.
+    """A Newton-type optimiser for smooth convex functions, with a line search.
 
     The gradient is preconditioned by the inverse Hessian, damped where that is singular.
     `update(grad, state, params, value=..., value_fn=...)` takes the extra arguments of
@@ -56,20 +201,10 @@ def newton(*, reuse: float = 0.0) -> optax.GradientTransformationExtraArgs:
     """
     if isinstance(reuse, int | float) and not 0 <= reuse < 1:
         raise ValueError(f"`reuse` must be at least 0 and below 1, but it is {reuse}.")
-    return newton_over(ravel_pytree, reuse)
-
-
-def newton_over(
-    flatten: Callable[[Any], tuple[Array, Callable[[Array], Any]]], reuse: Array
-) -> optax.GradientTransformationExtraArgs:
-    """`newton`, computing in the namespace of the vectors that `flatten` gives."""
+    step = newton_step(reuse)
 
     def init(params: Any) -> NewtonState:
-        x, _ = flatten(params)
-        xp = namespace(x)
-        metric = Metric(xp.eye(x.size, dtype=x.dtype), xp.ones_like(x))
-        zero = xp.zeros((), x.dtype)
-        return NewtonState(metric, xp.ones((), bool), Found(zero, zero, xp.zeros_like(x)))
+        return jax.tree.map(jnp.asarray, step.init(ravel_pytree(params)[0]))
 
     def update(
         updates: Any,
@@ -82,52 +217,28 @@ def newton_over(
         value_noise: Array = 0.0,
         **unused: Any,
     ) -> tuple[Any, NewtonState]:
-        (x, unravel), (grad, _) = flatten(params), flatten(updates)
-        xp = namespace(x)
+        (x, unravel), (grad, _) = ravel_pytree(params), ravel_pytree(updates)
 
         def flat_fn(x: Array) -> Array:
-            return value_fn(unravel(x))
+            return value_fn(unravel(x)).astype(x.dtype)
 
-        def fresh() -> tuple[Metric, Array]:
+        def fresh() -> NewtonState:
             hessian = jax.hessian(flat_fn)(x) if hessian_fn is None else hessian_fn(params)
-            metric = measure(hessian, x, grad)
-            direction = dot(metric.whitener, dot(grad, metric.whitener))
-            return metric, xp.sqrt(xp.abs(dot(direction, dot(hessian, direction))))
+            return _with_hessian(here, hessian)
 
-        def kept() -> tuple[Metric, Array]:
-            return state.metric, xp.linalg.norm(dot(grad, state.metric.whitener))
+        def kept() -> NewtonState:  # a chain may have changed the last step, so aim from here
+            white = here.metric.white(grad)
+            return _aim(here, white, dot(here.metric.whitener, white), jnp.linalg.norm(white))
 
-        (whitener, scale), length = branch(state.refresh, fresh, kept)
-        white = dot(grad, whitener)
-        direction = dot(whitener, white)
-        halving = (
-            xp.min(xp.where(direction == 0, xp.inf, xp.abs(x / direction)), initial=xp.inf) / 2
-        )
-        share = xp.minimum(1, xp.maximum(_TRUST / length, halving))
-        direction = -share * direction
+        def try_next(state: NewtonState) -> NewtonState:
+            value, grad = jax.value_and_grad(flat_fn)(state.trial)
+            given = {"value": value, "hessian": state.metric.whitener, "value_noise": value_noise}
+            return step.update(grad, state, state.trial, **given)[1]
 
-        # Without this allowance the search stalls once decreases are below the value's rounding.
-        noise = value_noise + 8 * xp.finfo(x.dtype).eps * (1 + xp.abs(value))
-        found = search(flat_fn, x, direction, value, grad, noise)
-
-        after = dot(found.grad, whitener)
-        whitener = _bfgs(whitener, -found.length * share * white, after - white)
-        shrunk = (xp.linalg.norm(after) < reuse * xp.linalg.norm(white)) & (found.length == 1)
-        return unravel(found.length * direction), NewtonState(
-            Metric(whitener, scale), ~shrunk, found
-        )
+        here = state._replace(x=x, value=jnp.asarray(value, x.dtype), grad=grad)
+        aimed = jax.lax.cond(state.refresh, fresh, kept)
+        aimed = aimed._replace(refresh=jnp.array(False), accepted=jnp.array(False))
+        state = jax.lax.while_loop(lambda state: ~state.accepted, try_next, aimed)
+        return unravel(state.x - x), state
 
     return optax.GradientTransformationExtraArgs(init, update)
-
-
-def _bfgs(whitener: Array, move: Array, change: Array) -> Array:
-    """BFGS in product form, from a move and the gradient's change, both in whitened terms."""
-    xp = namespace(move)
-    length = xp.linalg.norm(move)
-    unit, change = move / length, change / length
-    curvature = dot(unit, change)
-    updated = whitener + xp.outer(
-        dot(whitener, unit), unit / xp.sqrt(curvature) - change / curvature
-    )
-    # A pair that disagrees this much with the metric is rounding noise, or a zero step.
-    return xp.where((curvature > 0.02) & (curvature < 50), updated, whitener)

@@ -1,15 +1,12 @@
-import operator
 import pickle
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import threadpoolctl
 
 from expfam_jax import InfeasibleError, PrecisionWarning
 from expfam_jax._core.arrays import as_float, float_dtype
-from expfam_jax._core.blocks import own_threads, reduce_blocks
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._core.pytree import Pytree
 from expfam_jax._core.sums import weighted_sum
@@ -59,26 +56,8 @@ def test_float32_sums_over_many_rows_keep_their_digits():
     np.testing.assert_allclose(total, rows * 0.0321 * 0.1234, rtol=3e-6)
 
 
-@pytest.mark.parametrize("rows", [1, 64, 1000, 1001])
-def test_blocks_cover_the_rows_once_and_in_order(rows):
-    visited = reduce_blocks(lambda s: list(range(s.start, s.stop)), operator.add, rows, 10**6)
-    assert visited == list(range(rows))
-
-
-def test_an_error_in_a_worker_reaches_the_caller():
-    with pytest.raises(ZeroDivisionError):
-        reduce_blocks(lambda s: 1 / (1000 - s.stop), operator.add, 1000, 10**6)
-
-
 def test_infeasible_error_crosses_processes():
     error = pickle.loads(
         pickle.dumps(InfeasibleError("no", certificate=np.ones(1), constraints=[0]))
     )
     assert (str(error), error.certificate[0], error.constraints) == ("no", 1, [0])
-
-
-def test_blas_gets_its_threads_back():
-    before = threadpoolctl.threadpool_info()
-    with pytest.raises(KeyError), own_threads(10**7, 50), own_threads(10**7, 50):
-        raise KeyError
-    assert threadpoolctl.threadpool_info() == before

@@ -11,7 +11,6 @@ from scipy import sparse, stats
 from scipy.special import logsumexp, softmax
 
 from expfam_jax import ConvergenceError, InfeasibleError, maxent
-from expfam_jax.optimize import _search
 from tests import shared
 from tests.maxent.reference import FACES, JAYNES, tilted
 
@@ -167,11 +166,10 @@ def test_a_new_shape_compiles_nothing():
     compiled = []
     jax.monitoring.register_event_duration_secs_listener(listener)
     try:
-        _search._replay.clear_cache()
-        run(5000, 8)
-        assert compiled, "this problem should need the line search"
+        run(2000, 8), run(50_000, 7)
+        assert compiled, "no other test has so many rows in seven columns"
         compiled.clear()
-        run(5001, 8), run(7000, 9)
+        run(2100, 8), run(300, 3), run(7000, 9), run(61_234, 7)
         assert compiled == []
     finally:
         jax.monitoring.unregister_event_duration_listener(listener)

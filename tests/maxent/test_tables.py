@@ -230,8 +230,9 @@ def test_the_short_cut_for_margins_agrees_with_newton(kind):
 
 def test_a_timestamp_beside_factors_leaves_them_sparse(monkeypatch):
     seconds = 1.7e9 + 10.0 * COLUMNS["age"]
-    expected = maxent.calibrate(COLUMNS, MARGINS | {"age": 50}).weights
-    monkeypatch.delattr("expfam_jax.maxent._features.Projected.take")
-    c = maxent.calibrate(COLUMNS | {"t": seconds}, MARGINS | {"t": 1.7e9 + 500})
+    table = {name: np.tile(column, 30) for name, column in (COLUMNS | {"t": seconds}).items()}
+    expected = maxent.calibrate(table, MARGINS | {"age": 50}).weights
+    monkeypatch.delattr("expfam_jax._rows.streamed.Streamed.project")
+    c = maxent.calibrate(table, MARGINS | {"t": 1.7e9 + 500})
     np.testing.assert_allclose(c.weights, expected, rtol=1e-8)
     assert c.mean("age").standard_error < 1e-7

@@ -299,7 +299,7 @@ def test_one_overlapping_pair_is_no_separation():
         ({"y": [1, 2, 3]}, ValueError, "one entry per row of `x`"),
         ({"y": np.ones((4, 1))}, ValueError, r"`y` must have shape \(4,\)"),
         ({"x": [0, np.inf, 1, 2]}, ValueError, "row 1, column 0"),
-        ({"x": {"a": list("abab")}}, TypeError, "Column 'a'.*indicators"),
+        ({"x": {"a": list("abcd")}}, ValueError, "Column 'a'.*another level in every row"),
         ({"weights": [1, -1, 1, 1]}, ValueError, r"weights\[1\] is -1"),
         ({"offset": [1, 2]}, ValueError, "`offset` must have shape"),
         ({"alpha": -1}, ValueError, "`alpha` must be finite and not negative"),

@@ -7,8 +7,10 @@ from scipy.optimize import minimize as scipy_minimize
 from scipy.special import expit
 
 from expfam_jax import Status, optimize
+from expfam_jax.optimize._drivers import Eager, Traced
 from expfam_jax.optimize._factor import inverse_factor
-from expfam_jax.optimize._loop import Stopping, minimize, minimize_on_host
+from expfam_jax.optimize._loop import Evaluation, Guess, Stopping, by_autodiff, minimize
+from expfam_jax.optimize._newton import newton_step
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(200, 3)) * [1, 10, 0.1]
@@ -16,21 +18,26 @@ Y = RNG.random(200) < expit(X @ [1, -0.2, 5])
 
 
 class Logistic:
+    """In NumPy, with a count of what it was asked for."""
+
     def __init__(self):
         self.points, self.hessians = [], 0
 
     def value_and_grad(self, beta):
-        self.points.append(tuple(beta))
         scores = X @ beta
         return np.mean(np.logaddexp(0, scores) - Y * scores), (expit(scores) - Y) @ X / len(X)
 
-    def minimize(self, start, **options):
-        return minimize_on_host(self.value_and_grad, start, Stopping(), self.hessian, **options)
-
     def hessian(self, beta):
-        self.hessians += 1
         p = expit(X @ beta)
         return X.T * (p * (1 - p)) @ X / len(X)
+
+    def evaluate(self, beta, hessian):
+        self.points.append(tuple(beta))
+        self.hessians += hessian
+        return Evaluation(*self.value_and_grad(beta), self.hessian(beta) if hessian else None)
+
+    def minimize(self, start, **options):
+        return minimize(Eager(), self.evaluate, start, Stopping(), **options)
 
 
 def loss(beta):
@@ -71,12 +78,31 @@ def test_both_drivers_take_the_same_steps(far, optimum, x64):
     """From far away the unit step fails, and the line search is needed."""
     objective, start = Logistic(), np.full(3, far)
     host = objective.minimize(start)
-    device = jax.jit(lambda x: minimize(loss, x, Stopping()))(start)
+    device = jax.jit(lambda x: minimize(Traced(), by_autodiff(loss), x, Stopping()))(start)
     assert host.status == device.status == Status.OK
     assert host.steps == device.steps
     np.testing.assert_allclose(host.x, device.x, rtol=1e-10)
     np.testing.assert_allclose(host.x, optimum, rtol=1e-7)
     assert len(set(objective.points)) == len(objective.points), "a point was evaluated twice"
+
+
+def test_the_step_is_an_optax_transformation_that_calls_no_objective(optimum, x64):
+    objective, optimizer, beta, refused = Logistic(), newton_step(), np.full(3, 3.0), 0
+    state, update = optimizer.init(beta), jax.jit(optimizer.update)
+    for _ in range(25):
+        value, grad, hessian, _ = objective.evaluate(np.asarray(beta), True)
+        updates, state = update(grad, state, beta, value=value, hessian=hessian)
+        beta, refused = optax.apply_updates(beta, updates), refused + (not state.accepted)
+    np.testing.assert_allclose(beta, optimum, rtol=1e-7)
+    assert refused, "from so far away it must backtrack"
+
+
+@pytest.mark.parametrize("far", [1e3, np.nan])
+def test_a_poor_guess_is_given_up(far, optimum):
+    guess = Guess(np.full(3, far), np.eye(3), np.True_)
+    plain, guessed = (Logistic().minimize(np.zeros(3), reuse=0.5, guess=g) for g in (None, guess))
+    np.testing.assert_allclose(guessed.x, optimum, rtol=1e-7)
+    assert guessed.steps == plain.steps
 
 
 def test_reuse_trades_hessians_for_steps(optimum):
@@ -91,7 +117,8 @@ def test_the_line_search_keeps_inside_a_domain_over_many_scales(x64):
     means = jnp.array([1e-8, 1.0, 1e8, 1e20])
 
     def rate(mean):
-        return minimize(lambda x: x[0] * mean - jnp.log(x[0]), jnp.ones(1), Stopping())
+        evaluate = by_autodiff(lambda x: x[0] * mean - jnp.log(x[0]))
+        return minimize(Traced(), evaluate, jnp.ones(1), Stopping())
 
     result = jax.jit(jax.vmap(rate))(means)
     np.testing.assert_array_equal(result.status, Status.OK)
@@ -113,5 +140,5 @@ def test_reuse_outside_its_range_is_refused():
         optimize.newton(reuse=1.0)
 
 
-def test_inverse_factor_survives_a_diagonal_entry_lost_in_rounding():
+def test_inverse_factor_survives_a_diagonal_entry_lost_in_rounding(x64):
     assert np.isfinite(inverse_factor(np.array([[1, -7e-10], [-7e-10, 3e-73]]))).all()

@@ -82,6 +82,7 @@ def on_interval(
 
 class _IntervalMember(TableMember):
     _domain_cure: ClassVar = _CURE
+    _exact_domain: ClassVar = False
 
     @property
     def _edges(self) -> Array:

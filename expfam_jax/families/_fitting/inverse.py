@@ -11,9 +11,10 @@ from expfam_jax._core.arrays import dot, is_traced
 from expfam_jax._core.errors import ConvergenceError, InfeasibleError, Status
 from expfam_jax.families._base.bregman import curvature
 from expfam_jax.families._base.definition import Definition
+from expfam_jax.optimize._drivers import Traced
 from expfam_jax.optimize._factor import inverse_factor
 from expfam_jax.optimize._implicit import implicit_root
-from expfam_jax.optimize._loop import Stopping, minimize
+from expfam_jax.optimize._loop import Stopping, by_autodiff, minimize
 
 # A mean counts as on the boundary if its rounding moves the Fisher matrix by more than this share.
 _RESOLVED = 0.4
@@ -59,7 +60,7 @@ def solve_for_natural(family: Definition, mu: Array, rounding: Array) -> tuple[A
 
     noise = 32 * rounding  # the gradient of a user's A is itself several roundings off
     stopping = Stopping(tolerance=0.0, gradient_noise=noise, max_steps=500, checked_elsewhere=True)
-    result = minimize(dual, start, stopping)
+    result = minimize(Traced(), by_autodiff(dual), start, stopping)
 
     # The loop stops on the whitened gradient, which is small too soon where a mean is tiny.
     def polish(_: int, eta: Array) -> Array:

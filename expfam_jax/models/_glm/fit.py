@@ -1,5 +1,6 @@
-"""`glm`: read the data, choose the host or the device, and report how the fit ended."""
+"""`glm`: read the data, hand them to the solver, and report how the fit ended."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import jax
@@ -14,15 +15,20 @@ from expfam_jax._core.arrays import (
     require_finite,
     require_weights,
 )
-from expfam_jax._core.devices import is_on_host
+from expfam_jax._core.devices import host_float64, is_on_host
 from expfam_jax._core.errors import ConvergenceError, Status, nan_unless, warn
+from expfam_jax._core.memory import require_room
 from expfam_jax._core.meshes import on_any_mesh
-from expfam_jax._core.namespace import host_float64
+from expfam_jax._rows import passes
+from expfam_jax._rows.fold import add
+from expfam_jax._rows.resident import Resident
+from expfam_jax._rows.sources import Columns, Dense, Joined
+from expfam_jax._rows.streamed import Streamed
+from expfam_jax._rows.tables import some
+from expfam_jax._rows.whitening import Roles
 from expfam_jax.families import Poisson
-from expfam_jax.maxent import _passes
-from expfam_jax.maxent._problem import Settings
-from expfam_jax.maxent._tables import some
-from expfam_jax.models._glm import device, host, inputs, terms
+from expfam_jax.maxent._dual.rounds import Settings
+from expfam_jax.models._glm import inputs, solver, terms
 from expfam_jax.models._glm.response import Response, response_of
 from expfam_jax.models._glm.result import GLMFit
 
@@ -54,8 +60,9 @@ def glm(
     Args:
         family: A name such as "poisson", a class of the catalogue, or a `Family`. For Normal, Gamma
             and InverseGaussian, η is μ, 1/μ and 1/μ², and all rows share a dispersion.
-        x: Shape (rows, columns), or a table of numbers. `y`, `weights`, `offset` and the known
-            parameters may then be names, and all other columns are the predictors.
+        x: Shape (rows, columns), dense or sparse, or a table. `y`, `weights`, `offset` and the
+            known parameters may then be names, and all other columns are the predictors. A text
+            or categorical column is a factor, whose first level is the reference.
         y: One point of the family per row.
         weights: How many observations each row stands for.
         offset: Added to η; the logarithm of an exposure, for instance.
@@ -116,7 +123,7 @@ def fit_glm(
     given = family, predictors.values, y, weights, offset, alpha, known
     single = inputs.is_tabulated_in_float32(family)
     on_host = not is_traced(given) and is_on_host(predictors.values) and not single
-    with host_float64(on_host):
+    with host_float64() if on_host else nullcontext():
         family = inputs.read_family(family, y, known)
         inputs.require_one_point_per_row(family, y, rows)
     inputs.require_every_class(family, y)
@@ -126,7 +133,7 @@ def fit_glm(
     cases = terms.Cases(y, weights, offset, varying)
 
     options = alpha, bool(intercept), settings.tolerance, settings.max_steps
-    dtype = float_dtype(None if predictors.table else predictors.values, y)
+    dtype = float_dtype(predictors.values if hasattr(predictors.values, "dtype") else None, y)
     dtype = np.dtype(np.float32) if single else dtype
     if on_host:
         response = jax.tree.map(np.asarray, response)
@@ -136,7 +143,8 @@ def fit_glm(
         figures = _on_device(response, predictors, cases, dtype, *options)
     traced = is_traced(figures)
     if not traced:
-        _report(figures, predictors.names or tuple(range(columns)), bool(intercept))
+        labels = inputs.labels_of(predictors.names or range(columns), predictors.factors, intercept)
+        _report(figures, labels, bool(intercept))
     else:
         ok = figures["status"] == Status.OK
         figures |= {n: nan_unless(ok, v) for n, v in figures.items() if v.dtype == dtype}
@@ -144,58 +152,86 @@ def fit_glm(
         figures = {
             n: jnp.asarray(v, dtype if v.dtype == float else None) for n, v in figures.items()
         }
-    fit = _assemble(figures, response, predictors.names, bool(intercept), offset is not None)
+    fit = _assemble(figures, response, predictors, bool(intercept), offset is not None)
     fit._warn_if_cancelling(fit.coefficients.dtype)
     return fit
 
 
 def _on_host(
-    response: Response, x: inputs.Predictors, cases: terms.Cases, alpha: Any, *options: Any
+    response: Response,
+    x: inputs.Predictors,
+    cases: terms.Cases,
+    alpha: Any,
+    intercept: bool,
+    *limits: Any,
 ) -> dict[str, Any]:
-    cases, rows = jax.tree.map(np.asarray, cases), x.values.shape[0]
-    count = np.float64(rows if cases.shares is None else cases.shares.sum(dtype=np.float64))
-    shares = np.full(rows, 1 / rows) if cases.shares is None else cases.shares / count
-    cases = cases._replace(shares=shares)
-    with host_float64():
-        try:
-            return host.fit(response, x.features, cases, count, float(alpha), *options)
-        except host.Unsupported:
-            _require_support(response, jax.tree.map(lambda leaf: leaf.astype(float), cases))
-            raise
-        except _passes.NotFinite:
-            if x.table is None:
-                require_finite("x", x.values)
-            raise _no_start() from None
+    source, cases = x.source, jax.tree.map(np.asarray, cases)
+    size = (source.shape[1] + 1) * response.core._size
+    require_room("The Hessian", (size, size), float, "Use fewer columns or levels.", copies=16)
+    rows = Streamed.near_zero(source) if intercept else Streamed(source)
+    rows.wide = False  # standard errors need the whole Hessian
+    count = np.float64(rows.count if cases.shares is None else cases.shares.sum(dtype=np.float64))
+    cases = cases._replace(
+        shares=rows.full(1 / count) if cases.shares is None else cases.shares / count
+    )
+    model = solver.Model(rows, response, cases, count, np.float64(alpha))
+    survey = solver.survey_of(model)
+    if survey.unsupported:
+        _require_support(rows, response, cases)
+    active = rows.pad(x.fitted(intercept))
+    roles = Roles(active, active & False, None, rows.pad(_in_float32(source)), intercept)
+    with np.errstate(all="ignore"):
+        figures = solver.only(solver.fit(model, survey, roles, *limits), active)
+    if figures["status"] == Status.STALLED and figures["steps"] == 0:
+        if isinstance(source, Dense):
+            require_finite("x", source.values)
+        elif found := passes.first_not_finite(source):
+            raise ValueError("`x` must be finite, but x[{}, {}] is {}.".format(*found))
+        raise _no_start()
+    return {name: np.array(value)[()] for name, value in figures.items()}
+
+
+def _in_float32(source: Any) -> np.ndarray:
+    """Such columns are collinear within their own rounding, which float64 would take for signal."""
+    if isinstance(source, Joined):
+        single = np.zeros(source.shape[1], bool)
+        single[source.is_dense] = _in_float32(source.dense)
+        return single
+    if isinstance(source, Columns):
+        return np.array([column.dtype == np.float32 for column in source.columns], bool)
+    return np.full(source.shape[1], hasattr(source, "values") and source.values.dtype == np.float32)
 
 
 def _on_device(
     response: Response, x: inputs.Predictors, cases: terms.Cases, dtype: Any, *options: Any
 ) -> dict[str, Any]:
     alpha, intercept, tolerance, max_steps = options
-    values = as_float("x", x.array, dtype)
+    values = as_float("x", x.array(intercept), dtype)
     y = as_float("y", cases.y, dtype)
     rest = cases._replace(y=None)
     cases = jax.tree.map(lambda a: as_float("offset", a, dtype, advice=None), rest)._replace(y=y)
     alpha, tolerance = jnp.asarray(alpha, dtype), jnp.asarray(tolerance, dtype)
-    figures = device.fit(
-        response, device.Whole(values, cases), alpha, intercept, tolerance, np.int32(max_steps)
+    figures = solver.fit_resident(
+        values, response, cases, alpha, intercept, tolerance, jnp.int32(max_steps)
     )
     if not is_traced(figures["status"]):
         if figures["status"] == Status.INVALID_INPUT:
             require_finite("x", values)
-            _require_support(response, cases._replace(shares=jnp.zeros_like(y, shape=len(y))))
+            cases = cases._replace(shares=jnp.zeros_like(y, shape=len(y)))
+            _require_support(Resident(values), response, cases)
         if figures["status"] == Status.STALLED and figures["steps"] == 0 and not is_traced(figures):
             raise _no_start()
     return figures
 
 
-def _require_support(response: Response, cases: terms.Cases) -> None:
+def _require_support(rows: Any, response: Response, cases: terms.Cases) -> None:
     cure = "Drop such rows, or choose another family."
     if response.family._member is Poisson:
         cure += " For rates, pass the counts, with the logarithm of the exposure as `offset`."
     if response.family._known or cases.known:
         cure = f"Check `{next(iter(response.family._known | cases.known))}`. If it is right: {cure}"
-    require("y", ~terms.unsupported(response, cases), "lie in the family's support", cases.y, cure)
+    unsupported = rows.bare().fold(terms.unsupported, add, cases, response)[1]
+    require("y", ~unsupported, "lie in the family's support", cases.y, cure)
 
 
 def _no_start() -> Exception:
@@ -251,7 +287,7 @@ def _report(figures: dict[str, Any], names: tuple[Any, ...], intercept: bool) ->
 
 
 def _assemble(
-    figures: dict[str, Any], response: Response, names: Any, intercept: bool, offset: bool
+    figures: dict[str, Any], response: Response, x: inputs.Predictors, intercept: bool, offset: bool
 ) -> GLMFit:
     figures = {n: v for n, v in figures.items() if n not in ("collinear", "separating")}
     coefficients, errors = figures.pop("coefficients"), figures.pop("errors")
@@ -260,5 +296,6 @@ def _assemble(
     return GLMFit._unchecked(
         coefficients=coefficients[1:], intercept=coefficients[0],
         standard_errors=errors[1:], intercept_error=errors[0],
-        _response=response, _names=names, _has_intercept=intercept, _has_offset=offset, **figures,
+        _response=response, _names=x.names, _factors=x.factors, _has_intercept=intercept,
+        _has_offset=offset, **figures,
     )  # fmt: skip

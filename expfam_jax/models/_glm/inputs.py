@@ -1,5 +1,8 @@
 """Checking and converting what `glm` and its predictions are given."""
 
+import datetime
+import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -8,31 +11,47 @@ import numpy as np
 from expfam_jax import families
 from expfam_jax._core.arrays import as_numbers, is_traced, require, require_finite
 from expfam_jax._core.devices import is_on_host
+from expfam_jax._rows.sources import Dense, Source, as_array, as_sparse
+from expfam_jax._rows.tables import Levels, Table, is_table, near_match, some
+from expfam_jax._rows.terms import Term, features_of
 from expfam_jax.families import Distribution, Family
 from expfam_jax.families._custom.table import TableMember
-from expfam_jax.maxent._features import Columns, Dense, Features
-from expfam_jax.maxent._tables import Table, is_table, near_match
 
 _CLASSES = {
     name.lower(): kind
     for name, kind in vars(families).items()
     if isinstance(kind, type) and issubclass(kind, Distribution) and hasattr(kind, "_constraints")
 } | {"gaussian": families.Normal}
+_NUMBER = re.compile(r"\s*[-+]?[\d.,]+(e[-+]?\d+)?\s*", re.IGNORECASE)
+_MOST_NUMBERED_LEVELS = 20
+
+
+Factors = tuple[tuple[Any, tuple[Any, ...]], ...]
+"""The name and the levels of each column that is a factor."""
 
 
 class Predictors(NamedTuple):
     values: Any
-    """An array of shape (rows, columns), or the columns of a table."""
-    table: Table | None
-    names: tuple[Any, ...] | None
+    """An array of shape (rows, columns), or a `Source` with a column for every level."""
+    table: Table | None = None
+    names: tuple[Any, ...] | None = None
+    factors: Factors = ()
 
     @property
-    def features(self) -> Features:
-        return self.values if isinstance(self.values, Columns) else Dense(np.asarray(self.values))
+    def source(self) -> Source:
+        return self.values if hasattr(self.values, "chunk") else Dense(np.asarray(self.values))
 
-    @property
-    def array(self) -> Any:
-        return self.values.take(slice(None)).values if self.table else self.values
+    def array(self, intercept: bool) -> Any:
+        """The columns that have a coefficient, as a dense matrix."""
+        if not hasattr(self.values, "chunk"):
+            return self.values
+        return as_array(self.values)[:, self.fitted(intercept)]
+
+    def fitted(self, intercept: bool) -> np.ndarray:
+        """Which columns of the source have a coefficient."""
+        if not self.factors:
+            return np.ones(self.values.shape[1], bool)
+        return np.array([fitted for _, fitted in _columns(self.names, self.factors, intercept)])
 
     def vector(self, name: str, value: Any) -> Any:
         """Numbers, or those in the column of the table that `value` names."""
@@ -54,25 +73,74 @@ class Predictors(NamedTuple):
             ) from error
 
 
-def read_predictors(x: Any, others: list[Any], names: tuple[Any, ...] | None = None) -> Predictors:
-    """All columns of a table but those that `others` name, or else the given `names`."""
+def labels_of(names: Any, factors: Factors, intercept: bool) -> tuple[Any, ...]:
+    """One for each coefficient: a column's name, or "name=level"."""
+    return tuple(label for label, fitted in _columns(names, factors, intercept) if fitted)
+
+
+def _columns(names: Any, factors: Factors, intercept: bool) -> Iterator[tuple[Any, bool]]:
+    """A first level is the reference, unless it is the first factor's and there is no intercept."""
+    levels = dict(factors)
+    for name in names:
+        if name not in levels:
+            yield name, True
+        for i, level in enumerate(levels.get(name, ())):
+            yield f"{name}={level}", i > 0 or (not intercept and name == factors[0][0])
+
+
+def read_predictors(
+    x: Any, others: list[Any], names: tuple[Any, ...] | None = None, factors: Factors = ()
+) -> Predictors:
+    """All columns of a table but those that `others` name; or a fit's `names` and `factors`."""
     if is_table(x):
         table, taken = Table(x, "x"), [name for name in others if isinstance(name, str)]
         if names is None:
             names = tuple(name for name in table.names if name not in taken)
-        for name in names:
-            if not table.is_numeric(name):
-                raise TypeError(
-                    f"Column {name!r} of `x` must hold numbers. Leave it out, or turn its levels "
-                    "into indicators, as pandas.get_dummies(..., drop_first=True) does."
-                )
-        return Predictors(Columns([table.numbers(n) for n in names], table.rows), table, names)
+            known = {name: _levels(table, name) for name in names if not table.is_numeric(name)}
+            factors = tuple((name, tuple(found.names)) for name, found in known.items())
+        else:
+            known = {name: _known_levels(table, name, levels) for name, levels in factors}
+        levels = dict(factors)
+        terms = [Term(n, (), n, levels[n]) if n in levels else Term(n, (n,)) for n in names or ()]
+        return Predictors(features_of(table, terms, known), table, names, factors)
+    if factors:
+        raise TypeError(f"`x` must be a table, since the fit has the factor {factors[0][0]!r}.")
+    if (sparse := as_sparse("x", x)) is not None:
+        return Predictors(sparse)
     array = as_numbers("x", x)
     if array.ndim not in (1, 2) or not len(array):
         raise ValueError(
             f"`x` must have shape (rows, columns) with at least one row, but has {array.shape}."
         )
-    return Predictors(array[:, None] if array.ndim == 1 else array, None, None)
+    return Predictors(array[:, None] if array.ndim == 1 else array)
+
+
+def _levels(table: Table, name: Any) -> Levels:
+    """Refuse text that is more likely a mistake than a factor."""
+    found = table.levels(name)
+    if all(isinstance(level, datetime.date | datetime.timedelta) for level in found.names):
+        table.numbers(name)
+    numeric = sum(bool(_NUMBER.fullmatch(str(level))) for level in found.names)
+    if numeric > _MOST_NUMBERED_LEVELS and not table.is_categorical(name):
+        raise TypeError(
+            f"Column {name!r} of `x` holds numbers as text, such as {some(found.names, 3)}. "
+            "Convert it to numbers, or to a categorical type if they are the levels of a factor."
+        )
+    if len(found.names) == table.rows > 2:
+        raise ValueError(
+            f"Column {name!r} of `x` has another level in every row, as names do. Leave it out."
+        )
+    return found
+
+
+def _known_levels(table: Table, name: Any, levels: tuple[Any, ...]) -> Levels:
+    found, known = table.levels(name), set(levels)
+    if new := [level for level in found.names if level not in known]:
+        raise ValueError(
+            f"Column {name!r} of `x` has levels that the fit did not see: {some(new)}. "
+            f"{near_match(new[0], levels)}"
+        )
+    return found
 
 
 def family_class(family: Any) -> type[Distribution] | None:

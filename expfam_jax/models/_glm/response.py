@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax import families
-from expfam_jax._core.namespace import dot
+from expfam_jax._core.arrays import dot
 from expfam_jax._core.pytree import Pytree
 from expfam_jax._special.functions.differences import itakura_saito
 from expfam_jax._special.functions.elementary import log

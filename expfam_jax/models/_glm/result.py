@@ -6,18 +6,30 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from expfam_jax._core.arrays import as_float, float_dtype, is_traced, require, require_finite
+from expfam_jax._core.arrays import (
+    Array,
+    as_float,
+    dot,
+    float_dtype,
+    is_traced,
+    require,
+    require_finite,
+)
+from expfam_jax._core.devices import host_float64
 from expfam_jax._core.errors import PrecisionWarning, Status, warn
 from expfam_jax._core.meshes import on_any_mesh
-from expfam_jax._core.namespace import Array, host_float64
 from expfam_jax._core.pytree import Pytree, static
+from expfam_jax._rows import passes
+from expfam_jax._rows.fold import add
+from expfam_jax._rows.sources import Sparse
+from expfam_jax._rows.streamed import Streamed
 from expfam_jax.families import Distribution
 from expfam_jax.families._base.batching import spoil_unless
 from expfam_jax.families._base.parameters import as_parameters
 from expfam_jax.maxent._report import BalanceTable
-from expfam_jax.models._glm import device, inputs, terms
-from expfam_jax.models._glm.blocks import Blocks, place
+from expfam_jax.models._glm import inputs
 from expfam_jax.models._glm.response import Response
+from expfam_jax.models._glm.terms import Cases, means, over_rows
 
 _OUTSIDE = "give an η in the family's domain"
 _OUTSIDE_CURE = "The model does not reach so far beyond the rows that it was fitted to."
@@ -29,7 +41,7 @@ class GLMFit(Pytree):
     Where η has k > 1 entries, coefficients and errors have a last axis of that length.
 
     Attributes:
-        coefficients: One per column.
+        coefficients: One per column, and per level of a factor but its reference. See `terms`.
         intercept: Zero if none was fitted.
         standard_errors: Of the coefficients. NaN for collinear columns, inf for separating ones.
         intercept_error: The intercept's standard error.
@@ -62,10 +74,17 @@ class GLMFit(Pytree):
     _names: tuple[Any, ...] | None = static()
     _has_intercept: bool = static()
     _has_offset: bool = static()
+    _factors: inputs.Factors = static(default=())
 
     @property
     def ok(self) -> Array:
         return self.status == Status.OK
+
+    @property
+    def terms(self) -> tuple[str, ...]:
+        """The name of each coefficient: its column's, or "column=level"."""
+        names = self._names or [f"x{j}" for j in range(len(self.coefficients))]
+        return tuple(map(str, inputs.labels_of(names, self._factors, self._has_intercept)))
 
     @property
     def aic(self) -> Array:
@@ -83,14 +102,13 @@ class GLMFit(Pytree):
         """
         predictors, response, cases = self._read(x, offset, known)
         if isinstance(predictors.values, jax.Array) or is_traced(self, cases):
-            mean, inside = terms.means(*self._on_device(predictors, response, cases))
+            response, *data = self._on_device(predictors, response, cases)
+            mean, inside = means(None, data, None, response)[1]
             require("x", inside, _OUTSIDE, cure=_OUTSIDE_CURE)
             return spoil_unless(inside, mean)
-        rows = predictors.values.shape[0]
-        with host_float64():
-            blocks = Blocks(predictors.features, place(cases))
-            eta = blocks.predictor(np.asarray(self._stacked(np), np.float64))
-            mean, inside = (np.array(a)[:rows] for a in terms.means(response, blocks.cases, eta))
+        data = [cases, self._eta_on_host(predictors)]
+        found = Streamed(predictors.source).bare().fold(means, add, data, response)[1]
+        mean, inside = map(np.array, found)
         require("x", inside, _OUTSIDE, cure=_OUTSIDE_CURE)
         return mean
 
@@ -111,7 +129,7 @@ class GLMFit(Pytree):
 
         require("level", 0 < level < 1, "lie between 0 and 1", level)
         k, skip = self._response.core._size, int(not self._has_intercept)
-        names = ["intercept", *map(str, self._names or self._positions())][skip:]
+        names = ["intercept", *self.terms][skip:]
         estimate = np.asarray(self._stacked(np), float)[skip:].ravel()
         error = np.append(self.intercept_error, self.standard_errors).astype(float)[skip * k :]
         freedom = float(self.degrees_of_freedom) if self._response.dispersed else np.inf
@@ -144,33 +162,40 @@ class GLMFit(Pytree):
     def _warn_if_cancelling(self, dtype: np.dtype) -> None:
         if is_traced(self) or np.ndim(self.status) or self.status.item() != Status.OK:
             return
-        blur = float(np.finfo(dtype).eps) * self._cancellation.item()
-        if blur > 3e-3:
+        error = float(np.finfo(dtype).eps) * self._cancellation.item()
+        if error > 3e-3:
             warn(
                 f"The terms of η cancel, so in {dtype} a prediction may be off by "
-                f"{blur:.2g} times the spread of `y`. Centre the columns, or pass NumPy arrays, "
+                f"{error:.2g} times the spread of `y`. Centre the columns, or pass NumPy arrays, "
                 "which are computed in float64.",
                 PrecisionWarning,
             )
 
-    def _positions(self) -> list[str]:
-        return [f"x{j}" for j in range(len(self.coefficients))]
+    def _eta_on_host(self, x: inputs.Predictors) -> np.ndarray:
+        stacked, fitted = self._stacked(np).astype(float), x.fitted(self._has_intercept)
+        slopes = np.zeros((len(fitted), stacked.shape[1]))
+        slopes[fitted] = stacked[1:]
+        return passes.scores(x.source, np.zeros(len(fitted)), slopes) + stacked[0]
 
     def _stacked(self, xp: Any) -> Array:
         return xp.append(self.intercept, self.coefficients).reshape(-1, self._response.core._size)
 
     def _read(
         self, x: Any, offset: Any, known: dict[str, Any]
-    ) -> tuple[inputs.Predictors, Response, terms.Cases]:
-        predictors = inputs.read_predictors(x, [offset, *known.values()], self._names)
-        (rows, columns), family = predictors.values.shape, self._response.family
+    ) -> tuple[inputs.Predictors, Response, Cases]:
+        predictors = inputs.read_predictors(
+            x, [offset, *known.values()], self._names, self._factors
+        )
+        rows, family = predictors.values.shape[0], self._response.family
+        columns = np.count_nonzero(predictors.fitted(self._has_intercept))
         if columns != len(self.coefficients):
             raise ValueError(
                 f"`x` must have the {len(self.coefficients)} columns of the fit, but has shape "
                 f"{predictors.values.shape}."
             )
         if predictors.table is None:
-            require_finite("x", predictors.values)
+            sparse = isinstance(predictors.values, Sparse)
+            require_finite("x", predictors.values.values.data if sparse else predictors.values)
         if self._has_offset and offset is None:
             raise ValueError("The fit had an offset, so pass `offset`; zeros will leave it out.")
         for name in {*known, *family._member._known}:
@@ -185,19 +210,20 @@ class GLMFit(Pytree):
         shared, varying = inputs.split_known(known, rows)
         offset = inputs.read_offset(offset, predictors, self._response.core._size)
         shared = {name: value * 1.0 for name, value in shared.items()}
-        return predictors, self._response.knowing(shared), terms.Cases(None, None, offset, varying)
+        return predictors, self._response.knowing(shared), Cases(None, None, offset, varying)
 
     def _on_device(
-        self, predictors: inputs.Predictors, response: Response, cases: terms.Cases
-    ) -> tuple[Response, terms.Cases, Array]:
-        dtype = float_dtype(predictors.array, self.coefficients)
-        if isinstance(predictors.values, jax.Array) or is_traced(self):
+        self, predictors: inputs.Predictors, response: Response, cases: Cases
+    ) -> tuple[Response, Cases, Array]:
+        values = predictors.values
+        dtype = float_dtype(values if hasattr(values, "dtype") else np.zeros(0), self.coefficients)
+        if isinstance(values, jax.Array) or is_traced(self):
             self._warn_if_cancelling(dtype)
-            x = as_float("x", predictors.array, dtype)
-            eta = device.Whole(x, cases).predictor(self._stacked(jnp).astype(dtype))
+            x = as_float("x", predictors.array(self._has_intercept), dtype)
+            stacked = self._stacked(jnp).astype(dtype)
+            eta = dot(x, stacked[1:]) + stacked[0]
         else:  # the product may cancel, so it is cast only afterwards
-            exact = Blocks(predictors.features, cases).predictor(self._stacked(np))
-            eta = jnp.asarray(exact[: predictors.values.shape[0]], dtype)
+            eta = jnp.asarray(self._eta_on_host(predictors), dtype)
         shared, cases = jax.tree.map(
             lambda a: jnp.asarray(a, dtype), (response.family._known, cases)
         )
@@ -206,11 +232,11 @@ class GLMFit(Pytree):
 
 @jax.jit
 def _members(
-    response: Response, cases: terms.Cases, eta: Array, dispersion: Array
+    response: Response, cases: Cases, eta: Array, dispersion: Array
 ) -> tuple[Distribution, Array]:
     def one(response: Response, eta: Array, _: None) -> tuple[Distribution, Array]:
         inside = response.core._in_domain(eta)
         member = response.member(spoil_unless(inside, eta), dispersion)
         return member._attach(None), inside
 
-    return terms.over_rows(one, response, cases, eta)
+    return over_rows(one, response, cases, eta)

@@ -1,4 +1,4 @@
-"""A response's terms for all rows at once, compiled."""
+"""A response's terms for a block of rows: the GLM's loss, and the sums that describe a fit."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from expfam_jax._core.namespace import Array
+from expfam_jax._core.arrays import Array, dot
+from expfam_jax._rows.losses import Loss
 from expfam_jax.families._base.batching import trailing
 from expfam_jax.models._glm.response import Response
 
@@ -27,10 +28,51 @@ class Survey(NamedTuple):
     """Weighted means, from which the solver takes its start and its scale."""
 
     unsupported: Array
+    """How many responses cannot occur."""
     statistic: Array
     square: Array
     offset: Array
     known: dict[str, Array]
+
+
+class Likelihood(Loss):
+    """The mean of A(η) − ηᵀφ(y), over `spread`. A row's η is `whitener` times its scores."""
+
+    response: Response
+    whitener: Array
+    spread: Array
+
+    def __call__(self, scores: Array, data: Cases, mask: Array) -> Array:
+        def one(response: Response, eta: Array, y: Array) -> Array:
+            loss = response.loss(eta, y)
+            if "domain" in response.core._functions:  # otherwise the loss itself shows it
+                loss = jnp.where(response.core._in_domain(eta), loss, jnp.inf)
+            return loss
+
+        eta = _guarded(self.eta(scores), data.shares * mask)
+        return _total(data, mask, over_rows(one, self.response, data, eta)) / self.spread
+
+    def curvatures(self, scores: Array, data: Cases, mask: Array) -> Array:
+        each = over_rows(lambda r, eta, _: r.curvature(eta), self.response, data, self.eta(scores))
+        each, s = _weighted(data.shares * mask, each) / self.spread, self.whitener
+        if len(s) == 1:
+            return jnp.maximum(each[:, 0, 0], 0) * s[0, 0] ** 2
+        return dot(s.T, dot(each, s))
+
+    def eta(self, scores: Array) -> Array:
+        """Less the offset."""
+        return scores[:, None] * self.whitener if scores.ndim == 1 else dot(scores, self.whitener.T)
+
+
+@jax.custom_vjp
+def _guarded(eta: Array, shares: Array) -> Array:
+    """A row without weight may lie outside the domain, and must not spoil the gradient."""
+    return eta
+
+
+_guarded.defvjp(
+    lambda eta, shares: (eta, shares), lambda shares, slopes: (_finite(shares, slopes), None)
+)
 
 
 def over_rows(fn: Callable[..., Any], response: Response, cases: Cases, eta: Any = None) -> Any:
@@ -42,53 +84,36 @@ def over_rows(fn: Callable[..., Any], response: Response, cases: Cases, eta: Any
     )
 
 
+def _finite(shares: Array, values: Array) -> Array:
+    return jnp.where(trailing(shares == 0, values.ndim) & ~jnp.isfinite(values), 0, values)
+
+
 def _weighted(shares: Array, values: Array) -> Array:
-    """A row without weight may lie outside the domain."""
-    shares = trailing(shares, values.ndim)
-    return shares * jnp.where((shares == 0) & ~jnp.isfinite(values), 0, values)
+    return trailing(shares, values.ndim) * _finite(shares, values)
 
 
-def _total(shares: Array, values: Any) -> Any:
-    return jax.tree.map(lambda leaf: jnp.sum(_weighted(shares, leaf), axis=0), values)
+def _total(cases: Cases, mask: Array, values: Any) -> Any:
+    return jax.tree.map(lambda leaf: jnp.sum(_weighted(cases.shares * mask, leaf), axis=0), values)
 
 
-@jax.jit
-def unsupported(response: Response, cases: Cases) -> Array:
-    return ~over_rows(lambda r, _, y: r.family._in_support(y, cases.shares.dtype), response, cases)
+# The rest are passes for `Rows.fold` that need no columns.
 
 
-@jax.jit
-def survey(response: Response, cases: Cases) -> Survey:
+def unsupported(_: Any, cases: Cases, mask: Array, response: Response) -> tuple[None, Array]:
+    dtype = cases.shares.dtype
+    return None, mask & ~over_rows(lambda r, _, y: r.family._in_support(y, dtype), response, cases)
+
+
+def survey(_: Any, cases: Cases, mask: Array, response: Response) -> tuple[Survey, None]:
     phi = over_rows(lambda r, _, y: r.core._phi(y, cases.shares.dtype), response, cases)
     offset = jnp.zeros_like(phi) if cases.offset is None else cases.offset
     values = phi, phi[:, :, None] * phi[:, None, :], offset, cases.known
-    return Survey(jnp.any(unsupported(response, cases)), *_total(cases.shares, values))
+    return Survey(
+        unsupported(_, cases, mask, response)[1].sum(), *_total(cases, mask, values)
+    ), None
 
 
-@jax.jit
-def slopes(response: Response, cases: Cases, eta: Array) -> tuple[Array, Array, Array]:
-    """The mean loss, its slope in the intercept, and each row's part in that slope."""
-
-    def one(response: Response, eta: Array, y: Array) -> tuple[Array, Array]:
-        loss = response.loss(eta, y)
-        if "domain" in response.core._functions:  # otherwise the loss itself shows it
-            loss = jnp.where(response.core._in_domain(eta), loss, jnp.inf)
-        return loss, response.slope(eta, y)
-
-    loss, each = over_rows(one, response, cases, eta)
-    each = _weighted(cases.shares, each)
-    loss = _total(cases.shares, loss)
-    return jnp.where(jnp.isfinite(loss), loss, jnp.inf), each.sum(axis=0), each
-
-
-@jax.jit
-def curvatures(response: Response, cases: Cases, eta: Array) -> Array:
-    each = over_rows(lambda r, eta, _: r.curvature(eta), response, cases, eta)
-    return _weighted(cases.shares, jnp.maximum(each, 0) if eta.shape[1] == 1 else each)
-
-
-@jax.jit
-def misfit(response: Response, cases: Cases, eta: Array) -> Array:
+def misfit(_: Any, data: tuple[Cases, Array], mask: Array, loss: Likelihood) -> tuple[Any, None]:
     """The means of the deviance, of Pearson's statistic if dispersed, and else of log p(y)."""
 
     def one(response: Response, eta: Array, y: Array) -> tuple[Array, Array, Array]:
@@ -97,21 +122,21 @@ def misfit(response: Response, cases: Cases, eta: Array) -> Array:
             return deviance, response.slope(eta, y)[0] ** 2 / response.curvature(eta)[0, 0], zero
         return deviance, zero, response.member(eta, zero + 1)._log_prob(y, jnp.array(True))
 
-    return jnp.stack(_total(cases.shares, over_rows(one, response, cases, eta)))
+    cases, scores = data
+    return _total(cases, mask, over_rows(one, loss.response, cases, loss.eta(scores))), None
 
 
-@jax.jit
-def peak(response: Response, cases: Cases, dispersion: Array) -> Array:
+def peak(_: Any, cases: Cases, mask: Array, response: Response, dispersion: Array) -> Any:
     """The mean of log p(y) if each row's mean were its y."""
 
     def one(response: Response, _: None, y: Array) -> Array:
         eta = response.core._call("inverse", response.core._phi(y, y.dtype))
         return response.member(eta, dispersion)._log_prob(y, jnp.array(True))
 
-    return _total(cases.shares, over_rows(one, response, cases))
+    return _total(cases, mask, over_rows(one, response, cases)), None
 
 
 @jax.jit
-def means(response: Response, cases: Cases, eta: Array) -> tuple[Array, Array]:
-    """Each row's prediction, and whether its η lies in the domain."""
-    return over_rows(lambda r, eta, _: (r.mean(eta), r.core._in_domain(eta)), response, cases, eta)
+def means(_: Any, data: tuple[Cases, Array], mask: Any, response: Response) -> tuple[None, Any]:
+    """Each row's prediction from its η, and whether that lies in the domain."""
+    return None, over_rows(lambda r, eta, _: (r.mean(eta), r.core._in_domain(eta)), response, *data)

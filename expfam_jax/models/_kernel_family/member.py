@@ -35,6 +35,7 @@ def family_of(space: Space, cube: Array, key: Array, tolerance: Array) -> Family
 class KernelMember(NaturalMember):
     """Draws many points at once, since they share their proposals."""
 
+    _exact_domain: ClassVar = False
     _domain_cure: ClassVar = (
         "Here that is where the nodes can normalise the density. Fit with more `nodes`."
     )

@@ -1,0 +1,247 @@
+"""Some rows of the feature matrix F as a pytree: one small class for each way of storing them."""
+
+from typing import NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from expfam_jax._core.arrays import dot
+from expfam_jax._core.pytree import Pytree, static
+from expfam_jax._core.sums import row_products
+
+
+class Chunk(Protocol):
+    """Many blocks, as one compiled call is given them."""
+
+    def block(self, start: Array, rows: int) -> "Block": ...
+
+
+class Block(Protocol):
+    @property
+    def columns(self) -> int: ...
+
+    def matvec(self, v: Array) -> Array:
+        """Fv, for a vector or a matrix."""
+
+    def gram(self, weights: Array) -> Array:
+        """Fᵀdiag(w)F."""
+
+    def project(self, centre: Array, basis: Array) -> Array:
+        """(F − centre)·basis, subtracting first wherever that saves digits."""
+
+    def extent(self, mask: Array) -> tuple[Array, Array]:
+        """The least and the greatest value of each column, over the marked rows."""
+
+    def squares(self, weights: Array, centre: Array) -> Array:
+        """Each column's weighted sum of squares about `centre`."""
+
+
+def rmatvec(block: Block, weights: Array) -> Array:
+    """Fᵀw."""
+    zeros = jnp.zeros((block.columns, *weights.shape[1:]), weights.dtype)
+    return jax.vjp(block.matvec, zeros)[1](weights)[0]
+
+
+class Dense(NamedTuple):
+    values: Array
+
+    @property
+    def columns(self) -> int:
+        return self.values.shape[1]
+
+    def block(self, start: Array, rows: int) -> "Dense":
+        return Dense(lax.dynamic_slice_in_dim(self.values, start, rows))
+
+    def matvec(self, v: Array) -> Array:
+        return row_products(self.values, v)
+
+    def gram(self, weights: Array) -> Array:
+        return dot(self.values.T * weights, self.values)
+
+    def project(self, centre: Array, basis: Array) -> Array:
+        return dot(self.values - centre, basis)
+
+    def extent(self, mask: Array) -> tuple[Array, Array]:
+        low = jnp.min(self.values, axis=0, where=mask[:, None], initial=jnp.inf)
+        return low, jnp.max(self.values, axis=0, where=mask[:, None], initial=-jnp.inf)
+
+    def squares(self, weights: Array, centre: Array) -> Array:
+        return dot(weights, (self.values - centre) ** 2)
+
+
+class RowMajor(Pytree):
+    """Dense rows that start `offset` numbers into a vector. JAX reads only aligned memory in place."""
+
+    flat: Array
+    offset: Array
+    columns: int = static()
+
+    def block(self, start: Array, rows: int) -> Dense:
+        first = self.offset + start * self.columns
+        values = lax.dynamic_slice_in_dim(self.flat, first, rows * self.columns)
+        return Dense(values.reshape(rows, self.columns).astype(np.float64))
+
+
+class ColumnMajor(NamedTuple):
+    transposed: Array
+
+    def block(self, start: Array, rows: int) -> Dense:
+        return Dense(lax.dynamic_slice_in_dim(self.transposed, start, rows, axis=1).T)
+
+
+class Gathered(NamedTuple):
+    """The rows of `values` that `index` lists."""
+
+    values: Array
+    index: Array  # type: ignore[assignment]
+
+    def block(self, start: Array, rows: int) -> Dense:
+        return Dense(self.values[lax.dynamic_slice_in_dim(self.index, start, rows)])
+
+
+class _Entries(Pytree):
+    """Rows that are mostly zeros, of which only the other entries are stored."""
+
+    columns: int = static()
+    column: Array
+
+    def of_row(self, per_row: Array) -> Array:
+        """For each entry, what its row has; zero for an entry that only pads."""
+        raise NotImplementedError
+
+    def matvec(self, v: Array) -> Array:
+        raise NotImplementedError
+
+    def entries(self) -> Array:
+        raise NotImplementedError
+
+    def project(self, centre: Array, basis: Array) -> Array:
+        return self.matvec(basis) - dot(centre, basis)
+
+    def extent(self, mask: Array) -> tuple[Array, Array]:
+        used, values = self.of_row(mask), self.entries()
+        has_zero = self._by_column(used.astype(np.int32)) < mask.sum()
+        low, high = jnp.where(has_zero, 0, jnp.inf), jnp.where(has_zero, 0, -jnp.inf)
+        low = low.at[self.column].min(jnp.where(used, values, jnp.inf))
+        return low, high.at[self.column].max(jnp.where(used, values, -jnp.inf))
+
+    def squares(self, weights: Array, centre: Array) -> Array:
+        own = self.of_row(weights)
+        stored = self._by_column(own * (self.entries() - centre[self.column]) ** 2)
+        return stored + (weights.sum() - self._by_column(own)) * centre**2
+
+    def _by_column(self, values: Array) -> Array:
+        return jnp.zeros(self.columns, values.dtype).at[self.column].add(values)
+
+    def _symmetric(self, pairs: Array, weights: Array) -> Array:
+        """The Gram matrix, from the products of each two different entries of a row."""
+        diagonal = self._by_column(self.of_row(weights) * self.entries() ** 2)
+        return pairs + pairs.T + jnp.diag(diagonal)
+
+
+class Coded(_Entries):
+    """Factors. `column` has shape (factors, rows), as has `values` unless all entries are ones."""
+
+    values: Array | None
+
+    def block(self, start: Array, rows: int) -> "Coded":
+        cut = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, rows, axis=1), self)
+        return cut._replace(column=cut.column.astype(np.int32))
+
+    def of_row(self, per_row: Array) -> Array:
+        return jnp.broadcast_to(per_row, self.column.shape)
+
+    def entries(self) -> Array:
+        return jnp.ones(self.column.shape) if self.values is None else self.values
+
+    def matvec(self, v: Array) -> Array:
+        def factor(i: int) -> Array:
+            picked = v.at[self.column[i]].get(mode="promise_in_bounds", wrap_negative_indices=False)
+            return picked if self.values is None else (picked.T * self.values[i]).T
+
+        return sum(map(factor, range(1, len(self.column))), factor(0))
+
+    def gram(self, weights: Array) -> Array:
+        values = self.entries()
+
+        def add(pairs: Array, factors: tuple[Array, Array]) -> tuple[Array, None]:
+            a, b = factors
+            return pairs.at[self.column[a], self.column[b]].add(
+                weights * values[a] * values[b]
+            ), None
+
+        zeros = jnp.zeros((self.columns, self.columns))
+        return self._symmetric(lax.scan(add, zeros, np.triu_indices(len(values), 1))[0], weights)
+
+
+class Sparse(_Entries):
+    """Entries in the order of their rows. Those that only pad are in row `rows`."""
+
+    row: Array
+    values: Array
+    longest: Array
+    """The most entries that a row has."""
+    rows: int = static()
+
+    def block(self, start: Array, rows: int) -> "Sparse":
+        return self  # rows differ in length, so a chunk is not cut further
+
+    def of_row(self, per_row: Array) -> Array:
+        return per_row.at[self.row].get(mode="fill", fill_value=0)
+
+    def entries(self) -> Array:
+        return self.values
+
+    def matvec(self, v: Array) -> Array:
+        products = (v[self.column].T * self.values).T
+        return jax.ops.segment_sum(products, self.row, self.rows, indices_are_sorted=True)
+
+    def gram(self, weights: Array) -> Array:
+        weighted, place = self.of_row(weights) * self.values, jnp.arange(len(self.row))
+
+        def add(gap: Array, pairs: Array) -> Array:
+            row, column, values = (jnp.roll(a, gap) for a in (self.row, self.column, self.values))
+            same = (row == self.row) & (place >= gap)
+            return pairs.at[self.column, column].add(jnp.where(same, weighted * values, 0))
+
+        zeros = jnp.zeros((self.columns, self.columns))
+        return self._symmetric(lax.fori_loop(1, self.longest, add, zeros), weights)
+
+
+class Joined(NamedTuple):
+    """Factors, with dense columns at the `places` that the factors leave empty."""
+
+    dense: Dense
+    coded: Coded
+    places: Array
+
+    @property
+    def columns(self) -> int:
+        return self.coded.columns
+
+    def block(self, start: Array, rows: int) -> "Joined":
+        return Joined(self.dense.block(start, rows), self.coded.block(start, rows), self.places)
+
+    def matvec(self, v: Array) -> Array:
+        return self.dense.matvec(v[self.places]) + self.coded.matvec(v)
+
+    def gram(self, weights: Array) -> Array:
+        cross = rmatvec(self.coded, weights[:, None] * self.dense.values)
+        gram = self.coded.gram(weights).at[:, self.places].set(cross)
+        return gram.at[self.places].set(cross.at[self.places].set(self.dense.gram(weights)).T)
+
+    def project(self, centre: Array, basis: Array) -> Array:
+        dense = self.dense.project(centre[self.places], basis[self.places])
+        return dense + self.coded.project(centre.at[self.places].set(0), basis)
+
+    def extent(self, mask: Array) -> tuple[Array, Array]:
+        return jax.tree.map(self._join, self.coded.extent(mask), self.dense.extent(mask))
+
+    def squares(self, weights: Array, centre: Array) -> Array:
+        dense = self.dense.squares(weights, centre[self.places])
+        return self._join(self.coded.squares(weights, centre), dense)
+
+    def _join(self, coded: Array, dense: Array) -> Array:
+        return coded.at[self.places].set(dense)

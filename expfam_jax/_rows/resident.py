@@ -1,0 +1,76 @@
+"""Rows that lie in one JAX array, which may be traced or sharded."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from expfam_jax._core.devices import is_accelerated, mesh_of
+from expfam_jax._rows.blocks import Dense, Gathered
+from expfam_jax._rows.fold import Merge, Pass, block_rows, fold_blocks, projected
+from expfam_jax.optimize._drivers import Traced
+
+# The most entries that count as one block: on a CPU, and on an accelerator.
+_WHOLE, _WHOLE_ACCELERATED = 2**21, 2**28
+
+
+@dataclass
+class Resident(Traced):
+    """See `Rows`. Only the rows in `mask` count, and the others may hold any finite number."""
+
+    values: jax.Array
+    mask: jax.Array | None = None
+    index: np.ndarray | None = None
+    projection: Any = None
+
+    def __post_init__(self) -> None:
+        self.count = len(self.values if self.index is None else self.index)
+        self.columns, self.dtype = self.values.shape[1], self.values.dtype
+        self.origin, self.dense = 0.0, True
+        most = _WHOLE_ACCELERATED if is_accelerated() else _WHOLE
+        # Cutting sharded rows into blocks would gather them.
+        self.whole = self.values.size <= most or mesh_of(self.values) is not None
+
+    def fold(self, fn: Pass, merge: Merge, data: Any, *arguments: Any) -> tuple[Any, Any]:
+        if self.whole:
+            return fn(Dense(self.values), data, self._mask(), *arguments)
+        chunk = Dense(self.values) if self.index is None else Gathered(self.values, self.index)  # type: ignore[arg-type]
+        rows = _WHOLE_ACCELERATED // 4 // self.columns if is_accelerated() else 0
+        size = min(rows or block_rows(self.columns), self.count)
+        return fold_blocks(
+            fn,
+            merge,
+            size,
+            self.count,
+            chunk,
+            (0, self.count),
+            self.mask,
+            self.projection,
+            data,
+            arguments,
+        )
+
+    def take(self, index: np.ndarray, *, keep: bool) -> "Resident":
+        mask = None if self.mask is None else self.mask[index]
+        if keep:
+            some = Resident(self.values[index], mask)
+            some.whole = False  # they are summed as all the rows are, with no whitened copy
+            return some
+        return replace(self, mask=mask, index=index.astype(np.int32))
+
+    def project(self, centre: jax.Array, basis: jax.Array) -> "Resident":
+        if not self.whole:
+            return replace(self, projection=(centre, basis))
+        block: Any = projected(Dense(self.values), self._mask(), (centre, basis))
+        return replace(self, values=block.values)
+
+    def bare(self) -> "Resident":
+        return Resident(self.values[: self.count, :0], self.mask)
+
+    def full(self, value: Any) -> jax.Array:
+        return jnp.full(self.count, value, self.dtype)
+
+    def _mask(self) -> jax.Array:
+        return jnp.ones(self.count, bool) if self.mask is None else self.mask

@@ -1,0 +1,353 @@
+"""Features as they lie on the host, and how some of their rows become a chunk for JAX."""
+
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from expfam_jax._rows import blocks
+
+Index = slice | np.ndarray
+
+# JAX reads an array in place only if it starts at a multiple of this many bytes.
+_ALIGNMENT = 64
+# A subset up to this many entries is copied, and a larger one is gathered on each pass.
+_COPIED_ENTRIES = 2_000_000
+
+
+class Room(NamedTuple):
+    """Chunks have room for a fixed number of rows, so that a new row count compiles nothing."""
+
+    rows: int
+    block: int
+    """The rows of a block. Only the blocks that hold data are read."""
+
+    def buffer(self, used: int, shape: tuple[int, ...], dtype: Any = float, axis: int = 0) -> Any:
+        """An aligned array with the rows along `axis`, zero from row `used` to its block's end."""
+        out = _aligned((*shape[:axis], self.rows, *shape[axis:]), dtype)
+        out.swapaxes(0, axis)[used : used + -used % self.block] = 0
+        return out
+
+
+def _aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    spare = np.empty(size + _ALIGNMENT, np.uint8)
+    return spare[-spare.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
+
+
+def _whole_lines(flat: np.ndarray) -> tuple[np.ndarray, int]:
+    """A view widened to the aligned addresses at its ends, and where its own entries start.
+
+    What it gains lies on the same pages of memory, and is never used.
+    """
+    step, line = flat.itemsize, _ALIGNMENT // flat.itemsize
+    offset = flat.ctypes.data % _ALIGNMENT // step
+    start = as_strided(flat, (offset + 1,), (-step,))[-1:]
+    size = offset + len(flat)
+    return as_strided(start, (size + -size % line,), (step,), writeable=False), offset
+
+
+class Source(Protocol):
+    """All rows of F. They are read, and never changed."""
+
+    @property
+    def shape(self) -> tuple[int, int]: ...
+
+    @property
+    def width(self) -> int:
+        """How many numbers a row takes to store."""
+
+    def take(self, rows: Index) -> "Source": ...
+
+    def write(self, out: np.ndarray) -> None:
+        """Write F, as a dense matrix."""
+
+    def chunk(self, rows: slice, room: Room) -> blocks.Chunk: ...
+
+
+def densified(source: Source, room: Room, columns: int) -> blocks.ColumnMajor:
+    """All of a source as one chunk, with columns of zeros added."""
+    rows, k = source.shape
+    out = room.buffer(rows, (columns,), axis=1)
+    source.write(out[:k, :rows].T)
+    out[k:, :rows] = 0
+    return blocks.ColumnMajor(out)
+
+
+@dataclass(frozen=True, eq=False)
+class Dense:
+    """A matrix in any layout and dtype, or a memory map of one."""
+
+    values: np.ndarray
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.values.shape
+
+    @property
+    def width(self) -> int:
+        return self.values.shape[1]
+
+    def take(self, rows: Index) -> "Dense":
+        return Dense(self.values[rows])
+
+    def write(self, out: np.ndarray) -> None:
+        out[...] = self.values
+
+    @property
+    def in_place(self) -> bool:
+        """Whether JAX can read the rows where they lie."""
+        flags = self.values.flags
+        return flags.c_contiguous and flags.aligned and self.values.dtype in (np.float32, float)
+
+    def chunk(self, rows: slice, room: Room) -> blocks.Chunk:
+        values, k = self.values, self.width
+        if abs(values.strides[0]) < abs(values.strides[1]):
+            return densified(self.take(rows), room, k)
+        dtype = np.dtype(np.float32 if values.dtype == np.float32 else float)
+        line, part = _ALIGNMENT // dtype.itemsize, values[rows]
+        size = room.rows * k + line
+        if self.in_place and len(part) == room.rows and values.size >= size:
+            flat, offset = _whole_lines(values.reshape(-1))
+            offset += rows.start * k
+            first = min(offset // line * line, len(flat) - size)
+            return blocks.RowMajor(flat[first : first + size], offset - first, k)
+        flat = _aligned((size,), dtype)
+        flat[: part.size].reshape(part.shape)[...] = part
+        flat[part.size : part.size + -len(part) % room.block * k] = 0
+        return blocks.RowMajor(flat, 0, k)
+
+
+class Product:
+    """A product of columns less their origins, formed only for the rows asked for."""
+
+    def __init__(self, columns: Sequence[Any], origins: Sequence[float]) -> None:
+        self._parts: list[Any] = list(zip_longest(columns, origins, fillvalue=0.0))
+
+    def __getitem__(self, rows: Index) -> Any:
+        with np.errstate(over="ignore"):  # the first pass finds what is not finite
+            return math.prod(np.asarray(column[rows], float) - at for column, at in self._parts)
+
+
+@dataclass(frozen=True, eq=False)
+class Columns:
+    """The columns of a table, left where they are."""
+
+    columns: Sequence[Any]
+    rows: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.rows, len(self.columns)
+
+    @property
+    def width(self) -> int:
+        return len(self.columns)
+
+    def take(self, rows: Index) -> "Columns":
+        count = len(range(self.rows)[rows] if isinstance(rows, slice) else rows)
+        return Columns([column[rows] for column in self.columns], count)
+
+    def write(self, out: np.ndarray) -> None:
+        for j, column in enumerate(self.columns):
+            out[:, j] = column[:]
+
+    def chunk(self, rows: slice, room: Room) -> blocks.Chunk:
+        return densified(self.take(rows), room, self.width)
+
+
+@dataclass(frozen=True, eq=False)
+class Subset:
+    """The rows of dense `features` that `index` lists. See `subset`."""
+
+    features: Source
+    index: np.ndarray
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.index), self.features.shape[1]
+
+    @property
+    def width(self) -> int:
+        return self.features.width
+
+    def take(self, rows: Index) -> Source:
+        return self.features.take(self.index[rows])
+
+    def write(self, out: np.ndarray) -> None:
+        self.take(slice(None)).write(out)
+
+    def chunk(self, rows: slice, room: Room) -> blocks.Chunk:
+        return self.take(rows).chunk(slice(0, room.rows), room)
+
+
+@dataclass(frozen=True, eq=False)
+class Shifted:
+    """Dense `features` less an `origin`."""
+
+    features: Source
+    origin: np.ndarray
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.features.shape
+
+    @property
+    def width(self) -> int:
+        return self.features.width
+
+    def take(self, rows: Index) -> "Shifted":
+        return Shifted(self.features.take(rows), self.origin)
+
+    def write(self, out: np.ndarray) -> None:
+        self.features.write(out)
+        out -= self.origin
+
+    def chunk(self, rows: slice, room: Room) -> blocks.Chunk:
+        return densified(self.take(rows), room, self.width)
+
+
+class Factor(NamedTuple):
+    """One column per level, which holds `values` (or one) in that level's rows and else zero."""
+
+    codes: np.ndarray
+    levels: int
+    values: Any = None
+
+
+@dataclass(frozen=True, eq=False)
+class Coded:
+    """The indicator columns of some factors, never formed."""
+
+    factors: Sequence[Factor]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.factors[0].codes), sum(f.levels for f in self.factors)
+
+    @property
+    def width(self) -> int:
+        return len(self.factors)
+
+    def take(self, rows: Index) -> "Coded":
+        return Coded(
+            [Factor(c[rows], n, None if v is None else v[rows]) for c, n, v in self.factors]
+        )
+
+    def write(self, out: np.ndarray, places: np.ndarray | None = None) -> None:
+        out[...] = 0
+        for (codes, _, values), own in zip(self.factors, self._places(places), strict=True):
+            out[np.arange(len(out)), own[codes]] = 1 if values is None else values[:]
+
+    def chunk(self, rows: slice, room: Room, places: Any = None, k: int = 0) -> blocks.Coded:
+        """Among k columns, those of the factors may be put at other `places`."""
+        part, k = self.take(rows), k or self.shape[1]
+        used, valued = part.shape[0], any(f.values is not None for f in self.factors)
+        column = room.buffer(used, (self.width,), np.uint16 if k < 2**16 else np.int32, axis=1)
+        values = room.buffer(used, (self.width,), axis=1) if valued else None
+        for i, (factor, own) in enumerate(zip(part.factors, self._places(places), strict=True)):
+            np.add(factor.codes, own[0], out=column[i, :used], dtype=column.dtype, casting="unsafe")
+            if values is not None:
+                values[i, :used] = 1 if factor.values is None else factor.values
+        return blocks.Coded(k, column, values)
+
+    def by_factor(self, array: np.ndarray) -> list[np.ndarray]:
+        return np.split(array, np.cumsum([f.levels for f in self.factors[:-1]], dtype=int))
+
+    def _places(self, places: np.ndarray | None) -> list[np.ndarray]:
+        return self.by_factor(np.arange(self.shape[1]) if places is None else places)
+
+
+@dataclass(frozen=True, eq=False)
+class Joined:
+    """Dense columns where `is_dense`, and elsewhere the factors, each with its levels together."""
+
+    dense: Source
+    coded: Coded
+    is_dense: np.ndarray
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.coded.shape[0], len(self.is_dense)
+
+    @property
+    def width(self) -> int:
+        return self.dense.width + self.coded.width
+
+    def take(self, rows: Index) -> "Joined":
+        return Joined(self.dense.take(rows), self.coded.take(rows), self.is_dense)
+
+    def write(self, out: np.ndarray) -> None:
+        self.coded.write(out, np.flatnonzero(~self.is_dense))
+        out[:, self.is_dense] = as_array(self.dense)
+
+    def chunk(self, rows: slice, room: Room) -> blocks.Chunk:
+        coded = self.coded.chunk(rows, room, np.flatnonzero(~self.is_dense), len(self.is_dense))
+        dense: Any = self.dense.chunk(rows, room)
+        return blocks.Joined(dense, coded, np.flatnonzero(self.is_dense))
+
+
+@dataclass(frozen=True, eq=False)
+class Sparse:
+    """A SciPy array in CSR form."""
+
+    values: Any
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.values.shape
+
+    @property
+    def width(self) -> int:
+        return max(1, self.values.nnz // self.values.shape[0])
+
+    def take(self, rows: Index) -> "Sparse":
+        return Sparse(self.values[rows])
+
+    def write(self, out: np.ndarray) -> None:
+        out[...] = self.values.astype(float).toarray()
+
+    def chunk(self, rows: slice, room: Room) -> blocks.Chunk:
+        part = self.values[rows].astype(float)
+        part.sum_duplicates()
+        lengths = np.diff(part.indptr)
+        spare = (1 << max(part.nnz - 1, 1023).bit_length()) - part.nnz  # few sizes, few programs
+        row = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
+        return blocks.Sparse(
+            self.shape[1],
+            np.pad(part.indices.astype(np.int32), (0, spare)),
+            np.pad(row, (0, spare), constant_values=room.rows),
+            np.pad(part.data, (0, spare)),
+            lengths.max(),
+            room.rows,
+        )
+
+
+def as_sparse(name: str, data: Any) -> Sparse | None:
+    """None unless `data` is a SciPy sparse matrix."""
+    sparse = sys.modules.get("scipy.sparse")  # whoever has such a matrix has imported it
+    if sparse is None or not sparse.issparse(data):
+        return None
+    if data.ndim != 2 or not data.shape[0] or data.dtype.kind not in "biuf":
+        raise ValueError(f"`{name}` must be a real matrix with rows, but it is {data!r}.")
+    return Sparse(sparse.csr_array(data))
+
+
+def as_array(source: Source) -> np.ndarray:
+    out = np.empty(source.shape, order="F")
+    source.write(out)
+    return out
+
+
+def subset(source: Source, index: np.ndarray) -> Source:
+    """Some rows of a source, with no copy of many dense ones."""
+    if isinstance(source, Joined):
+        return Joined(subset(source.dense, index), source.coded.take(index), source.is_dense)
+    if isinstance(source, Coded | Sparse) or len(index) * source.width <= _COPIED_ENTRIES:
+        return source.take(index)
+    return Subset(source, index)

@@ -1,0 +1,262 @@
+"""Reading columns from pandas, Polars, Arrow or a dict, with errors that name them."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import narwhals.stable.v2 as nw
+import numpy as np
+
+from expfam_jax._core.arrays import as_numbers, require_weights
+
+_MISSING_CURE = "Drop or fill such rows first; none is left out unasked."
+
+
+class Levels(NamedTuple):
+    """A categorical column: row i holds `names[codes[i]]`, and every name occurs."""
+
+    codes: np.ndarray
+    names: list[Any]
+
+
+def is_table(data: Any) -> bool:
+    return isinstance(data, Mapping) or isinstance(
+        nw.from_native(data, pass_through=True), nw.DataFrame | nw.LazyFrame
+    )
+
+
+def near_match(name: Any, known: Iterable[Any]) -> str:
+    """A sentence that suggests what was meant, or else lists what there is."""
+    options = {str(option).strip().casefold(): option for option in known}
+    close = difflib.get_close_matches(str(name).strip().casefold(), list(options), n=1)
+    if close:
+        return f"Did you mean {options[close[0]]!r}?"
+    return f"There are: {some(list(options.values()))}." if options else ""
+
+
+def some(names: list[Any], most: int = 8) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + more
+
+
+class Table:
+    """Columns by name. Wherever a column is asked for, its values may be given in its place."""
+
+    def __init__(self, data: Any, argument: str, rows: int | None = None) -> None:
+        self.argument = argument
+        if not is_table(data):
+            raise TypeError(
+                f"`{argument}` must be a pandas, Polars or Arrow table or a dict of columns, but "
+                f"it is {type(data).__name__}."
+            )
+        self._index = None
+        if not isinstance(data, Mapping):
+            frame = nw.from_native(data)
+            self._index = nw.maybe_get_index(frame)
+            if isinstance(frame, nw.LazyFrame):
+                raise TypeError(f"`{argument}` is lazy. Collect it first.")
+            data, rows = {name: frame.get_column(name) for name in frame.columns}, len(frame)
+        self._columns = dict(data)
+        lengths = {name: np.shape(column)[:1] for name, column in self._columns.items()}
+        self.rows = rows or max((sum(length) for length in lengths.values()), default=0)
+        for name, length in lengths.items():
+            if length != (self.rows,):
+                raise ValueError(
+                    f"The columns of `{argument}` must have one length, {self.rows}, but "
+                    f"{name!r} has {sum(length)}."
+                )
+        if not self.rows:
+            raise ValueError(f"`{argument}` has no rows.")
+
+    @property
+    def names(self) -> list[Any]:
+        return list(self._columns)
+
+    def is_numeric(self, name: Any) -> bool:
+        column, _ = self._find(name, "")
+        if isinstance(column, nw.Series):
+            if column.dtype != nw.Object:
+                return column.dtype.is_numeric() or column.dtype == nw.Boolean
+            column = column.to_numpy()
+        if column.dtype == object:
+            return all(v is None or isinstance(v, int | float | np.number) for v in column)
+        return column.dtype.kind in "biuf"
+
+    def is_categorical(self, name: Any) -> bool:
+        column, _ = self._find(name, "")
+        return isinstance(column, nw.Series) and column.dtype in (nw.Categorical, nw.Enum)
+
+    def numbers(self, name: Any, argument: str = "") -> np.ndarray:
+        """A column of finite numbers in its own dtype, without a copy where possible."""
+        column, label = self._find(name, argument)
+        _refuse_missing(column, label)
+        if isinstance(column, nw.Series):
+            if column.dtype.is_temporal():
+                raise TypeError(f"{label} holds dates or times. Convert them to numbers first.")
+            column = (column.cast(nw.Float64) if column.dtype == nw.Decimal else column).to_numpy()
+        try:
+            values = as_numbers(argument, column)
+        except (TypeError, ValueError):
+            raise TypeError(
+                f"{label} must hold numbers, but starts with {column[:1].tolist()[0]!r}. Convert "
+                "it, or if it is categorical, give its target as {level: share}."
+            ) from None
+        if values.dtype.kind == "f" and not np.isfinite(values).all():
+            row = np.argmin(np.isfinite(values))
+            raise ValueError(f"{label} is {values[row]} in row {row}. {_MISSING_CURE}")
+        return values
+
+    def levels(self, name: Any, argument: str = "") -> Levels:
+        """A column as codes; a tuple of names that is not itself a name crosses those columns."""
+        if isinstance(name, list) and len(name) != self.rows and all(map(is_name, name)):
+            name = tuple(name) if set(name) <= set(self._columns) else name
+        if isinstance(name, tuple) and name not in self._columns:
+            return _crossed([self.levels(part, argument) for part in name])
+        column, label = self._find(name, argument)
+        _refuse_missing(column, label)
+        return _encode(column)
+
+    def weights(self, name: Any, argument: str) -> np.ndarray | None:
+        if name is None:
+            return None
+        values = self.numbers(name, argument).astype(np.float64, copy=False)
+        require_weights(argument, values, self.rows)
+        return values
+
+    def _find(self, name: Any, argument: str) -> tuple[Any, str]:
+        """The column as a narwhals series or a NumPy vector, and what to call it."""
+        if is_name(name):
+            if name not in self._columns:
+                advice = near_match(name, self._columns) or "Pass the values themselves."
+                raise ValueError(f"`{self.argument}` has no column {name!r}. {advice}")
+            column, label = self._columns[name], f"Column {name!r} of `{self.argument}`"
+        else:
+            column, label = name, f"`{argument}`"
+        column = nw.from_native(column, series_only=True, pass_through=True)
+        if isinstance(column, nw.Series) and not is_name(name):
+            self._require_order(nw.maybe_get_index(column), label)
+        if not isinstance(column, nw.Series | np.ndarray):
+            values = np.asarray(column)
+            # NumPy would turn a NaN or a number among strings into text.
+            column = np.array(column, object) if values.dtype.kind == "U" else values
+        if column.shape != (self.rows,):
+            raise ValueError(
+                f"{label} must have one entry per row, shape ({self.rows},), but has shape "
+                f"{column.shape}."
+            )
+        return column, label
+
+    def _require_order(self, index: Any, label: str) -> None:
+        """Values go by position, which must not contradict a pandas index of the same labels."""
+        ours = self._index
+        if ours is None or index is None or len(index) != len(ours) or index.equals(ours):
+            return
+        if index.isin(ours).all():
+            raise ValueError(
+                f"{label} has the index of `{self.argument}`, but in another order. Reindex it, "
+                "or pass its `.to_numpy()` to go by position."
+            )
+
+
+def is_name(value: Any) -> bool:
+    return isinstance(value, str | int | np.integer | tuple)
+
+
+def _refuse_missing(column: Any, label: str) -> None:
+    if isinstance(column, nw.Series):
+        if column.null_count():
+            missing = column.is_null().to_numpy()
+        elif column.dtype.is_float():
+            missing = np.isnan(column.to_numpy())
+        else:
+            return
+    elif column.dtype == object:
+        missing = np.array([v is None or (v == v) not in (True,) for v in _without_na(column)])
+    else:
+        missing = np.ma.getmaskarray(column) | np.asarray(column != column)
+    if missing.any():
+        count = np.count_nonzero(missing)
+        more = f" and {count - 1:,} more" if count > 1 else ""
+        raise ValueError(
+            f"{label} is missing (null or NaN) in row {np.argmax(missing)}{more}. {_MISSING_CURE}"
+        )
+
+
+def _without_na(column: np.ndarray) -> list[Any]:
+    """pandas' NA has no truth value, so it cannot be compared with itself."""
+    return [None if type(v).__name__ == "NAType" else v for v in column.tolist()]
+
+
+def _encode(column: Any) -> Levels:
+    if not isinstance(column, nw.Series):
+        return _encode_array(np.asarray(column))
+    if column.dtype.is_numeric() or column.dtype == nw.Boolean:
+        return _encode_array(column.to_numpy())
+    if column.implementation.is_pandas_like():  # its own codes are many times quicker
+        native = column.to_native()
+        if hasattr(native, "cat"):
+            return _occurring(native.cat.codes.to_numpy(), native.cat.categories.tolist())
+        codes, names = native.factorize()
+        return _sorted(codes, names.tolist())
+    if column.implementation.is_pyarrow():
+        encoded = column.to_arrow().dictionary_encode()
+        return _sorted(*_occurring(encoded.indices.to_numpy(), encoded.dictionary.to_pylist()))
+    names = column.unique().to_list()
+    codes = column.replace_strict(names, list(range(len(names))), return_dtype=nw.Int32)
+    return _sorted(codes.to_numpy(), names)
+
+
+def _encode_array(values: np.ndarray) -> Levels:
+    if values.dtype.kind == "b":
+        return _occurring(values.view(np.uint8), [False, True])
+    if values.dtype.kind in "iu":
+        low, high = int(values.min()), int(values.max())
+        if high - low <= len(values) and high < 2**62:
+            return _occurring(
+                np.subtract(values, low, dtype=np.intp, casting="unsafe") if low else values,
+                range(low, high + 1),
+            )
+    if values.dtype == object:
+        seen: dict[Any, int] = {}
+        codes = np.array([seen.setdefault(v, len(seen)) for v in values.tolist()])
+        return _sorted(codes, list(seen))
+    names, codes = np.unique(values, return_inverse=True)
+    return Levels(codes, names.tolist())
+
+
+def _occurring(codes: np.ndarray, names: Any) -> Levels:
+    """Leave out the names that no row has. The first rows usually show that there are none."""
+    codes = codes.astype(_code_dtype(len(names)), copy=False)
+    for part in (codes[:50_000], codes):
+        present = np.bincount(part, minlength=len(names)) > 0
+        if present.all():
+            return Levels(codes, list(names))
+    kept = [names[i] for i in np.flatnonzero(present).tolist()]
+    return Levels(renumbered(codes, np.cumsum(present) - 1), kept)
+
+
+def renumbered(codes: np.ndarray, numbers: Any) -> np.ndarray:
+    return np.asarray(numbers).astype(_code_dtype(np.max(numbers) + 1)).take(codes)
+
+
+def _code_dtype(levels: int) -> type:
+    return np.int16 if levels <= 2**15 else np.intp
+
+
+def _sorted(codes: np.ndarray, names: list[Any]) -> Levels:
+    try:
+        order = sorted(range(len(names)), key=names.__getitem__)
+    except TypeError:
+        order = list(range(len(names)))
+    return Levels(renumbered(codes, np.argsort(order)), [names[i] for i in order])
+
+
+def _crossed(parts: list[Levels]) -> Levels:
+    if len(parts) == 1:
+        return parts[0]
+    codes, names = np.zeros(len(parts[0].codes), np.intp), [()]
+    for part in parts:
+        count = len(part.names)
+        codes, cells = _encode_array(codes.astype(np.intp) * count + part.codes)
+        names = [(*names[cell // count], part.names[cell % count]) for cell in cells]  # type: ignore[misc]
+    return Levels(codes, list(names))

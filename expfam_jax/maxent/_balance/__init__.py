@@ -1,0 +1,1 @@
+"""Entropy balancing of treatment arms, and the effects that follow."""

@@ -1,0 +1,150 @@
+"""`balance`: entropy balancing of treatment arms."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from expfam_jax._core.arrays import require
+from expfam_jax._core.errors import ConvergenceError
+from expfam_jax._rows import passes
+from expfam_jax._rows.sources import subset
+from expfam_jax._rows.tables import Table, is_name, near_match, some
+from expfam_jax._rows.terms import features_of
+from expfam_jax.maxent import _report, _targets
+from expfam_jax.maxent._balance.covariates import centred, expand
+from expfam_jax.maxent._balance.effects import Arm, Balance
+from expfam_jax.maxent._dual.penalty import Bounds
+from expfam_jax.maxent._dual.rounds import Settings
+from expfam_jax.maxent._feasibility.failure import Naming, require_reachable
+from expfam_jax.maxent._weighting import weigh_rows
+
+_CURE = "Merge levels, drop a covariate, allow a miss with `within`, or choose another estimand"
+
+
+def balance(
+    data: Any,
+    *,
+    treatment: Any,
+    covariates: Sequence[Any],
+    estimand: str = "att",
+    treated: Any = 1,
+    control: Any = None,
+    categorical: Sequence[Any] = (),
+    moments: int = 1,
+    interactions: bool | Sequence[tuple[Any, ...]] = False,
+    within: float = 0.0,
+    prior: Any = None,
+    ratio_bounds: Any = None,
+    tolerance: float = 1e-9,
+    max_steps: int = 500,
+    progress: Any = False,
+) -> Balance:
+    """Weight the arms of a study so that their covariates have the same moments.
+
+    Args:
+        data: A pandas, Polars or Arrow table, or a dict of columns.
+        treatment: The column that gives each row's arm. There may be more than two.
+        covariates: The columns to balance. Those that are not numbers balance every level.
+        estimand: Whose moments all arms are given: the treated's ("att"), the controls' ("atc"),
+            or those of all rows ("ate").
+        treated: The treated arm's level.
+        control: The control arm's level; needed only among three arms or more.
+        categorical: Covariates whose numbers are to be taken as levels.
+        moments: Balance the powers of numeric covariates up to this one.
+        interactions: True for the products of all pairs of covariates, or a list of tuples.
+        within: Let each term miss its target by this many of its standard deviations.
+        prior: Design weights, one per row, or the name of their column.
+        ratio_bounds: (lower, upper) for each weight's ratio to its share of its arm's prior.
+        tolerance: As in `calibrate`.
+        max_steps: As in `calibrate`.
+        progress: As in `calibrate`.
+
+    Raises:
+        InfeasibleError: An arm cannot reach the moments. The message names it.
+    """
+    settings, table = Settings.checked(tolerance, max_steps), Table(data, "data")
+    if not isinstance(estimand, str) or estimand.lower() not in ("att", "atc", "ate"):
+        raise ValueError(f'`estimand` must be "att", "atc" or "ate", but it is {estimand!r}.')
+    estimand, arms = estimand.lower(), table.levels(treatment, "treatment")
+    control = _control_of(arms.names, estimand, treated, control)
+    width = _targets.as_float64("within", within)
+    require("within", width.ndim == 0 and 0 <= width < np.inf, "be one number, not negative")
+    if ratio_bounds is not None:
+        ratio_bounds = _targets.ratio_limits(ratio_bounds, _targets.as_float64)
+        require_reachable(*ratio_bounds)
+    covariates = _as_list(covariates)
+    if is_name(treatment) and treatment in covariates:
+        raise ValueError(f"`covariates` must not include the treatment, {treatment!r}.")
+    terms, known = expand(table, covariates, _as_list(categorical), moments, interactions)
+
+    design = table.weights(prior, "prior")
+    base = np.ones(table.rows) if design is None else design
+    members = {name: np.flatnonzero(arms.codes == i) for i, name in enumerate(arms.names)}
+    for name, rows in members.items():
+        if not base[rows].any():
+            raise ValueError(f"`prior` is zero in all of arm {name!r}. Drop the arm's rows.")
+    fixed = {"att": [treated], "atc": [control], "ate": []}[estimand]
+    reference = base * (arms.codes == arms.names.index(fixed[0])) if fixed else base
+    reference = reference / reference.sum()
+    terms = centred(terms, table, reference)
+    features, naming = features_of(table, terms, known), Naming.of(terms)
+    target = passes.mean(features, reference)
+    scale = passes.spread(features)
+    bounds = Bounds(target - width * scale, target + width * scale, np.zeros_like(target))
+
+    results = {}
+    with _report.reporting(progress) as on_step:
+        for name, rows in members.items():
+            results[name] = Arm(rows, None, float(base[rows].sum()))
+            if name in fixed:
+                continue
+            part, shares = (
+                subset(features, rows),
+                None if design is None else design[rows],
+            )
+            where = naming._replace(rows=f"the {len(rows):,} rows of arm {name!r}", cure=_CURE)
+            try:
+                weighting = weigh_rows(
+                    part, bounds, shares, ratio_bounds, replace(settings, on_step=on_step), where
+                )
+            except ConvergenceError as error:
+                raise ConvergenceError(f"In arm {name!r}: {error}") from None
+            results[name] = results[name]._replace(weighting=weighting)
+    result = Balance(
+        table, terms, features, results, reference, target, scale,
+        estimand=estimand, treated=treated, control=control, treatment=treatment, prior=prior,
+    )  # fmt: skip
+    for name, arm in results.items():
+        if arm.weighting is not None:
+            weights = result.weights * (arms.codes == arms.names.index(name))
+            _report.warn_if_concentrated(weights, arm.weighting.problem.rows, f" of arm {name!r}")
+    return result
+
+
+def _control_of(arms: list[Any], estimand: str, treated: Any, control: Any) -> Any:
+    """Check the arms that the estimand needs, and infer the control where there are only two."""
+    if len(arms) < 2:
+        raise ValueError(f"`treatment` must have two levels or more, but has only {some(arms)}.")
+    needs_treated = estimand == "att" or (estimand == "atc" and control is None)
+    for argument, level, needed in (
+        ("treated", treated, needs_treated),
+        ("control", control, control is not None),
+    ):
+        if needed and level not in arms:
+            raise ValueError(
+                f"`{argument}` is {level!r}, which is no level of `treatment`. "
+                f"{near_match(level, arms)}"
+            )
+    if control is not None and control == treated and estimand == "att":
+        raise ValueError(f"`treated` and `control` are both {control!r}. Name two different arms.")
+    if control is None and len(arms) == 2 and treated in arms:
+        return arms[1 - arms.index(treated)]
+    if control is None and estimand == "atc":
+        raise ValueError(f"The ATC needs `control`, to choose among the arms {some(arms)}.")
+    return control
+
+
+def _as_list(names: Any) -> list[Any]:
+    return [names] if isinstance(names, str) else list(dict.fromkeys(names))

@@ -1,0 +1,77 @@
+"""The terms that `balance` makes of its covariates: powers, levels and products."""
+
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from expfam_jax._rows.tables import Levels, Table, some
+from expfam_jax._rows.terms import Term
+
+
+def expand(
+    table: Table, covariates: list[Any], categorical: list[Any], moments: Any, interactions: Any
+) -> tuple[list[Term], dict[Any, Levels]]:
+    """The terms to balance, and the factors that were read to find their levels."""
+    if not isinstance(moments, int | np.integer) or moments < 1:
+        raise ValueError(f"`moments` must be a positive integer, but it is {moments!r}.")
+    if strays := [name for name in categorical if name not in covariates]:
+        raise ValueError(f"`categorical` names {some(strays)}. Add them to `covariates`.")
+    known: dict[Any, Levels] = {}
+
+    def is_factor(name: Any) -> bool:
+        return name in categorical or not table.is_numeric(name)
+
+    def term(names: Sequence[Any], label: Any) -> Term:
+        factors = tuple(dict.fromkeys(filter(is_factor, names)))
+        numeric = tuple(name for name in names if name not in factors)
+        if not factors:
+            return Term(label, numeric)
+        key = factors[0] if len(factors) == 1 else factors
+        if key not in known:
+            known[key] = table.levels(key)
+        return Term(label, numeric, key, tuple(known[key].names))
+
+    terms = [term([name], name) for name in covariates]
+    for name in covariates if moments > 1 else ():
+        if not is_factor(name):
+            values = table.numbers(name)
+            # The powers of a column with two values say nothing that its mean does not.
+            if np.any((values != values.min()) & (values != values.max())):
+                terms += [term([name] * p, f"{name}^{p}") for p in range(2, moments + 1)]
+    products = itertools.combinations(covariates, 2) if interactions is True else interactions or ()
+    for names in products:
+        if not isinstance(names, tuple | list) or len(names) < 2:
+            raise ValueError(
+                f"`interactions` must be True or a list of tuples of columns, but holds {names!r}."
+            )
+        terms.append(term(names, "*".join(map(str, names))))
+    return terms, known
+
+
+def centred(terms: list[Term], table: Table, weights: np.ndarray) -> list[Term]:
+    """Form powers and products about the means under `weights`; those of a year would cancel.
+
+    That poses the same problem only if the term's lower-order terms are all there, so a product
+    that lacks them stays raw.
+    """
+
+    def key(term: Term, numeric: Sequence[Any]) -> Any:
+        factors = term.factor if isinstance(term.factor, tuple) else (term.factor,)
+        return frozenset(factors), frozenset(Counter(numeric).items())
+
+    present = {key(term, term.numeric) for term in terms} | {key(Term(None), ())}
+
+    def is_complete(term: Term) -> bool:
+        lower = (itertools.combinations(term.numeric, n) for n in range(len(term.numeric)))
+        return all(key(term, part) in present for part in itertools.chain(*lower))
+
+    chosen = [len(t.numeric) + (t.factor is not None) > 1 and is_complete(t) for t in terms]
+    names = {name for term in itertools.compress(terms, chosen) for name in term.numeric}
+    means = {name: float(weights @ table.numbers(name)) for name in names}
+    return [
+        term._replace(origins=tuple(means[name] for name in term.numeric)) if centre else term
+        for term, centre in zip(terms, chosen, strict=True)
+    ]

@@ -1,0 +1,1 @@
+"""Maximum entropy over a continuous support, by quadrature."""

@@ -1,0 +1,34 @@
+"""`density`: maximum entropy over a continuous support."""
+
+from typing import Any
+
+from expfam_jax.maxent._density.fit import fit_density
+from expfam_jax.maxent._density.input import read_request
+from expfam_jax.maxent._density.result import Density
+from expfam_jax.maxent._dual.rounds import Settings
+
+
+def density(features: Any, targets: Any, *, support: Any, tolerance: float = 1e-9) -> Density:
+    """Find the density of greatest entropy under which the features have the given means.
+
+    Runs eagerly and in float64, whatever `jax_enable_x64` says.
+
+    Args:
+        features: A degree d, for the powers 1 to d (in a box, all monomials, degree by degree);
+            or a function of x, or a list of them. x has shape (n,), or (n, dimensions) in a box,
+            and a function returns shape (n,) or (n, k), or a list of arrays of shape (n,).
+        targets: One mean per feature, any of which may be an `Interval`, a `Within` or a `Soft`;
+            or a `Sample` of points.
+        support: (low, high), where either may be infinite, or two or three finite pairs.
+        tolerance: On the quadrature's error in the mass and the whitened moments. The features'
+            own rounding may raise it, as far as 1e-6.
+
+    Raises:
+        InfeasibleError: No density has these moments.
+        ValueError: Some densities have them but none has the greatest entropy, or a feature is
+            not finite inside the support.
+        ConvergenceError: The quadrature or the solver stopped short of the tolerance.
+    """
+    tolerance = Settings.checked(tolerance, 1).tolerance
+    request = read_request(features, targets, support)
+    return Density(request, fit_density(request, tolerance))

@@ -1,0 +1,148 @@
+"""A maximum-entropy problem over host data, and attempts to solve it."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from expfam_jax._core.errors import Status
+from expfam_jax._rows import passes
+from expfam_jax._rows.sources import Source, subset
+from expfam_jax._rows.streamed import Streamed
+from expfam_jax._rows.whitening import scaling
+from expfam_jax.maxent._dual.links import BoundedLink, Link
+from expfam_jax.maxent._dual.penalty import Bounds
+from expfam_jax.maxent._dual.rounds import Fit, Settings, Solver
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """Every row has a positive prior. A constraint with infinite bounds is ignored."""
+
+    features: Source
+    bounds: Bounds
+    prior: np.ndarray | None
+    """Shares of a total of one, less the rows left out; None is uniform."""
+    ratio_bounds: tuple[float, float] | None = None
+
+    @property
+    def rows(self) -> int:
+        return self.features.shape[0]
+
+    @property
+    def shares(self) -> np.ndarray:
+        return np.full(self.rows, 1 / self.rows) if self.prior is None else self.prior
+
+    @property
+    def link(self) -> Link | BoundedLink:
+        if self.ratio_bounds is None:
+            return Link()
+        with np.errstate(divide="ignore"):
+            return BoundedLink(*np.log(self.ratio_bounds))
+
+    @property
+    def constrained(self) -> np.ndarray:
+        return np.isfinite(self.bounds.lower) | np.isfinite(self.bounds.upper)
+
+    @property
+    def loose(self) -> np.ndarray:
+        """The intervals."""
+        return self.constrained & (self.bounds.lower < self.bounds.upper)
+
+    @property
+    def hard(self) -> np.ndarray:
+        """The constraints that can make a problem infeasible."""
+        return self.constrained & (self.bounds.standard_error == 0)
+
+    def on_rows(self, index: np.ndarray) -> "Problem":
+        features = subset(self.features, index)
+        return replace(self, features=features, prior=self.shares[index])
+
+    def with_only(self, columns: np.ndarray) -> "Problem":
+        """Keep the constraints that the mask `columns` marks."""
+        lower, upper, error = self.bounds
+        bounds = Bounds(
+            np.where(columns, lower, -np.inf), np.where(columns, upper, np.inf), error * columns
+        )
+        return replace(self, bounds=bounds)
+
+
+def attempt(
+    problem: Problem,
+    settings: Settings,
+    start: tuple[np.ndarray, float] | None = None,
+    until: Callable[[Fit], bool] = lambda _: False,
+    raked: np.ndarray | None = None,
+) -> Fit:
+    """Minimise the dual. Failure is only a status.
+
+    Args:
+        problem: What to solve.
+        settings: How far to go.
+        start: Multipliers to start from, and the score that they give to a row of zeros.
+        until: Sees the fit before the whitening is renewed, and may call the attempt off.
+        raked: For margins alone, multipliers that should meet them, so that nothing needs
+            whitening.
+    """
+    source, bounds, link, k = problem.features, problem.bounds, problem.link, len(problem.hard)
+    rows, centre = Streamed.near_zero(source), bounds.lower
+    if not np.array_equal(bounds.lower, bounds.upper):
+        centre = bounds.nearest(passes.total(source, problem.shares / problem.shares.sum()))
+    uniform = problem.prior is None
+    solver = Solver(
+        rows,
+        rows.full(-np.log(rows.count)) if uniform else np.log(problem.shares),
+        Bounds(*map(rows.pad, bounds)),
+        rows.pad(problem.constrained),
+        rows.pad(centre),
+        link,
+        relaxed=bool(problem.loose.any() or bounds.standard_error.any()),
+        uniform=uniform,
+        settings=settings,
+    )
+
+    def unpadded(fit: Fit) -> Fit:
+        columns = ("multipliers", "centre", "moments", "binding", "size", "scale")
+        return fit._replace(
+            status=Status(fit.status), steps=int(fit.steps), intercept=float(fit.intercept),
+            **{name: np.array(getattr(fit, name)[:k]) for name in columns},
+        )  # fmt: skip
+
+    with np.errstate(all="ignore"):
+        state, guess = solver.start(), None
+        if start is not None:
+            intercept = np.float64(0 if link.normalised else start[1] + centre @ start[0])
+            scores, multipliers = (
+                passes.scores(source, centre, start[0]) + intercept,
+                rows.pad(start[0]),
+            )
+            state = state._replace(multipliers=multipliers, intercept=intercept, scores=scores)
+        if raked is not None:
+            shares = solver.centre
+            spread = np.sqrt(np.maximum(shares - shares**2, 0))
+            frame = scaling(np.sqrt(np.where(shares > 0, shares, 1)), spread, shares, solver.roles)
+            state = state._replace(frame=frame, renew=np.False_)
+            guess = np.append(0, rows.pad(raked) * spread)
+        fit = unpadded(solver.fit(solver.run(state, guess, lambda fit: until(unpadded(fit)))))
+    if not fit.steps and start is None and not np.isfinite(fit.moments).all():
+        raise passes.NotFinite
+    return fit
+
+
+def stiffening(
+    problem: Problem, scale: np.ndarray, settings: Settings, softened: np.ndarray
+) -> Iterator[tuple[Fit, bool]]:
+    """Solve with the `softened` targets very soft and then ever less so, each from the last fit.
+
+    Targets far out of reach need huge multipliers, which only such a path finds. Yields each
+    fit, and whether its targets are as stiff as the problem's own.
+    """
+    fit, errors = None, problem.bounds.standard_error
+    for softness in 0.2 ** np.arange(16):
+        widened = np.maximum(errors, softness * scale * softened)
+        bounds = problem.bounds._replace(standard_error=widened)
+        fit = attempt(replace(problem, bounds=bounds), settings, fit and fit.rule)
+        final = np.array_equal(widened, errors)
+        yield fit, final
+        if final or fit.status != Status.OK:
+            return

@@ -1,0 +1,134 @@
+"""A warm start for margins alone: proportional fitting, over joint codes.
+
+Each sweep minimises the dual exactly in one group of factors after another, and needs no Hessian
+and no exponential. That is unbeatable while the groups are weakly related, and then the solver
+has only to confirm the result. Where the error falls slowly, the solver takes over early.
+"""
+
+import math
+from concurrent.futures import Executor, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from expfam_jax._rows.sources import Coded
+from expfam_jax._rows.streamed import threads
+from expfam_jax.maxent._dual.problem import Problem
+from expfam_jax.maxent._dual.rounds import Settings
+
+_LEAST_ROWS = 10_000
+# Sweeps go on while each leaves at most this share of the error.
+_SLOWEST = 0.7
+_INNER_SWEEPS = 12
+# Factors share one code while the table of their joint cells stays in cache.
+_JOINT_CELLS = 2**16 - 1
+_BLOCK_ROWS = 2**16
+
+
+class Swept(NamedTuple):
+    multipliers: np.ndarray
+    steps: int
+    met: bool
+
+
+def sweep(problem: Problem, settings: Settings) -> Swept | None:
+    """None if this way does not apply."""
+    features, (targets, upper, error) = problem.features, problem.bounds
+    if not (
+        isinstance(features, Coded)
+        and all(factor.values is None for factor in features.factors)
+        and problem.rows >= _LEAST_ROWS
+        and problem.ratio_bounds is None
+        and np.array_equal(targets, upper)
+        and not error.any()
+    ):
+        return None
+    multipliers = np.zeros(len(targets))
+    each = iter(zip(*map(features.by_factor, (targets, multipliers)), strict=True))
+    groups = [(codes, shape, [next(each) for _ in shape]) for codes, shape in _joints(features)]
+    weights = problem.shares if problem.prior is None else problem.prior.copy()
+
+    goal, pending, met, last, steps = settings.tolerance / 8, None, 0, np.inf, 0
+    with ThreadPoolExecutor(threads()) as pool, np.errstate(all="ignore"):
+        while steps < settings.max_steps:
+            steps, worst = steps + 1, 0.0
+            for codes, shape, factors in groups:
+                cells = _scale_and_sum(pool, weights, pending, codes, math.prod(shape))
+                miss, ratios = _fit_cells(cells.reshape(shape), factors, goal)
+                if not np.isfinite(miss):
+                    return None
+                pending = None if ratios is None else (codes, ratios.ravel())
+                met, worst = met + 1 if ratios is None else 0, max(worst, miss)
+                if met == len(groups):
+                    break
+            if settings.on_step is not None:
+                settings.on_step(worst)
+            if met == len(groups) or not worst < _SLOWEST * last:
+                break
+            last = worst
+    return Swept(multipliers, steps, met == len(groups))
+
+
+def _joints(features: Coded) -> list[tuple[np.ndarray, tuple[int, ...]]]:
+    """Neighbouring factors under one code, so that a sweep reads each row once for them all."""
+    most, joints = min(_JOINT_CELLS, features.shape[0] // 16), list[Any]()
+    for codes, levels, _ in features.factors:
+        if joints and math.prod(joints[-1][1]) * levels <= most:
+            last, shape = joints.pop()
+            cells = np.multiply(last, levels, dtype=np.uint16, casting="unsafe")
+            np.add(cells, codes, out=cells, dtype=np.uint16, casting="unsafe")
+            joints.append((cells, (*shape, levels)))
+        else:
+            joints.append((codes, (levels,)))
+    return joints
+
+
+def _scale_and_sum(
+    pool: Executor, weights: np.ndarray, pending: Any, codes: np.ndarray, cells: int
+) -> np.ndarray:
+    """Apply the last group's ratios to the weights in place, and sum them by this group's cells."""
+
+    def block(start: int) -> np.ndarray:
+        rows = slice(start, start + _BLOCK_ROWS)
+        if pending is not None:
+            weights[rows] *= pending[1].take(pending[0][rows], mode="wrap")
+        return np.bincount(codes[rows], weights[rows], cells)
+
+    starts = range(0, len(weights), _BLOCK_ROWS)
+    return sum((pool.map if len(starts) > 3 else map)(block, starts))  # type: ignore[return-value]
+
+
+def _fit_cells(
+    cells: np.ndarray, factors: list[tuple[np.ndarray, np.ndarray]], goal: float
+) -> tuple[float, np.ndarray | None]:
+    """Return the cells' miss, and unless it is within `goal`, the ratios that mend it.
+
+    Each factor is its targets and its multipliers, which are updated in place.
+    """
+
+    def distance(sums: np.ndarray, target: np.ndarray) -> float:
+        return float(np.linalg.norm((sums - target) / np.sqrt(np.where(target > 0, target, 1))))
+
+    miss = math.hypot(
+        *(distance(_margin(cells, i), target) for i, (target, _) in enumerate(factors))
+    )
+    if miss <= goal:
+        return miss, None
+    ratios = np.ones(cells.shape)
+    for _ in range(_INNER_SWEEPS):
+        left = 0.0
+        for axis, (target, multipliers) in enumerate(factors):
+            sums = _margin(cells * ratios, axis)
+            left = max(left, distance(sums, target))
+            change = np.where(sums == target, 1, target / sums)
+            multipliers += np.log(change)
+            ratios *= change.reshape(-1, *[1] * (cells.ndim - 1 - axis))
+        if left <= max(goal / 4, miss * 1e-3):
+            break
+    finite = all(np.isfinite(multipliers).all() for _, multipliers in factors)
+    return miss if finite else np.nan, ratios
+
+
+def _margin(cells: np.ndarray, axis: int) -> np.ndarray:
+    """Sum over all the other axes."""
+    return np.einsum("ijk->j", cells.reshape(math.prod(cells.shape[:axis]), cells.shape[axis], -1))

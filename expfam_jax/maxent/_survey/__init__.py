@@ -1,0 +1,1 @@
+"""Survey weights, and estimates from them."""
