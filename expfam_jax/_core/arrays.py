@@ -24,6 +24,8 @@ Array = Any
 
 
 def dot(a: Array, b: Array) -> Array:
+    if b.dtype == np.float64:  # it needs no precision, and with one JAX 0.12 is three times slower
+        return a @ b
     with jax.default_matmul_precision("highest"):
         return a @ b
 

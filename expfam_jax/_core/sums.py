@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from expfam_jax._core.arrays import HIGHEST
+from expfam_jax._core.arrays import HIGHEST, dot
 from expfam_jax._core.devices import is_accelerated, mesh_of
 
 _RUN = 64
@@ -52,7 +52,7 @@ def row_products(values: jax.Array, vector: jax.Array) -> jax.Array:
     if vector.ndim == 1 and (is_accelerated() or mesh_of(values) is not None):
         return jnp.sum(values * vector, axis=1)
     if rows <= _SHORT or values.dtype == jnp.float64 or mesh_of(values) is not None:
-        return jnp.matmul(values, vector, precision=HIGHEST)
+        return dot(values, vector)
     runs = pad_rows(values)[0].reshape(-(-rows // _RUN), _RUN, columns)
     copies = jnp.broadcast_to(vector, (len(runs), *vector.shape))
     products = jnp.einsum("rik,rk...->ri...", runs, copies, precision=HIGHEST)

@@ -50,3 +50,13 @@ def threefry(seed: Array, a: Any, b: Array) -> tuple[Array, Array]:
             b = a ^ ((b << shift) | (b >> (32 - shift)))
         a, b = a + keys[group % 3], b + (keys[(group + 1) % 3] + group)
     return a, b
+
+
+def quick_to_compile(*, optimised: bool) -> dict[str, Any]:
+    """Compiler options for a CPU program that someone waits for. Each halves that wait."""
+    options: dict[str, Any] = {}
+    if jax.__version_info__ < (0, 11):  # later ones have no other emitters
+        options["xla_cpu_use_fusion_emitters"] = False
+    if not optimised:
+        options |= {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
+    return options

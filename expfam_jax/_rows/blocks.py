@@ -10,6 +10,7 @@ from jax import Array, lax
 from expfam_jax._core.arrays import dot
 from expfam_jax._core.pytree import Pytree, static
 from expfam_jax._core.sums import row_products
+from expfam_jax._core.xla import opaque
 
 
 class Chunk(Protocol):
@@ -52,13 +53,14 @@ class Dense(NamedTuple):
         return self.values.shape[1]
 
     def block(self, start: Array, rows: int) -> "Dense":
-        return Dense(lax.dynamic_slice_in_dim(self.values, start, rows))
+        return Dense(opaque(lax.dynamic_slice_in_dim(self.values, start, rows)))
 
     def matvec(self, v: Array) -> Array:
         return row_products(self.values, v)
 
     def gram(self, weights: Array) -> Array:
-        return dot(self.values.T * weights, self.values)
+        # XLA's quick product wants the transpose formed, and not folded into it.
+        return dot(opaque(self.values.T * weights), self.values)
 
     def project(self, centre: Array, basis: Array) -> Array:
         return dot(self.values - centre, basis)
@@ -80,7 +82,8 @@ class RowMajor(Pytree):
 
     def block(self, start: Array, rows: int) -> Dense:
         first = self.offset + start * self.columns
-        values = lax.dynamic_slice_in_dim(self.flat, first, rows * self.columns)
+        # Unless it is fused with the reshape, the slice is a plain copy of memory, twice as quick.
+        values = opaque(lax.dynamic_slice_in_dim(self.flat, first, rows * self.columns))
         return Dense(values.reshape(rows, self.columns).astype(np.float64))
 
 

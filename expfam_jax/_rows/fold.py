@@ -69,14 +69,20 @@ def fold_blocks(
     data: Any,
     arguments: tuple[Any, ...],
 ) -> tuple[Any, Any]:
-    """Fold over a `span` of rows in a chunk with `room` for so many, `size` rows at a time."""
+    """Fold over a `span` of rows in a chunk with `room` for so many, `size` rows at a time.
+
+    In `data`, one number may stand for the same in every row.
+    """
 
     begin, end = span
 
     @jax.jit  # so that the shapes of its results and the loop share one trace
     def one(first: Array) -> tuple[Array, Any, Any]:
         start = jnp.minimum(first, room - size)  # the last block may overlap the one before
-        own, marked = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, size), (data, mask))
+        own, marked = jax.tree.map(
+            lambda a: lax.dynamic_slice_in_dim(a, start, size) if a.ndim else jnp.full(size, a),
+            (data, mask),
+        )
         index = start + lax.iota(np.int32, size)
         kept = (index < end) if marked is None else marked
         block = projected(chunk.block(start, size), kept, projection)
@@ -100,4 +106,4 @@ def fold_blocks(
 
 def block_rows(columns: int) -> int:
     """A dense block stays in cache between two products, and outweighs its Gram matrix."""
-    return int(np.clip(1 << (2**16 // max(columns, 1)).bit_length() >> 1, 512, 4096))
+    return int(np.clip(1 << (2**15 // max(columns, 1)).bit_length() >> 1, 256, 4096))

@@ -123,9 +123,9 @@ class Objective:
 
         def solve() -> Guess:
             rough = self.on(pilot, inflate)
-            stopping = Stopping(tolerance=0.01, floor=floor, max_steps=15)
+            stopping = Stopping(tolerance=0.03, floor=floor, max_steps=15)
             start = Guess(x, identity, np.True_)
-            found = minimize(rows, rough, x, stopping, reuse=0.8, guess=start, aux=rough.aux())
+            found = minimize(rows, rough, x, stopping, reuse=0.95, guess=start, aux=rough.aux())
             larger = _sample(rows, min(rows.count // 5, 1000 * rows.columns), keep=False)
             hessian = self.on(larger, inflate)(found.x, True).hessian
             return Guess(found.x, hessian, found.status == 0)

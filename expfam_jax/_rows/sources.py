@@ -94,7 +94,8 @@ class Dense:
         return self.values.shape[1]
 
     def take(self, rows: Index) -> "Dense":
-        return Dense(self.values[rows])
+        quick = self.in_place and not isinstance(rows, slice)
+        return Dense(self.values.take(rows, axis=0) if quick else self.values[rows])
 
     def write(self, out: np.ndarray) -> None:
         out[...] = self.values
@@ -112,11 +113,11 @@ class Dense:
         dtype = np.dtype(np.float32 if values.dtype == np.float32 else float)
         line, part = _ALIGNMENT // dtype.itemsize, values[rows]
         size = room.rows * k + line
-        if self.in_place and len(part) == room.rows and values.size >= size:
+        if self.in_place and len(part) == room.rows:
             flat, offset = _whole_lines(values.reshape(-1))
             offset += rows.start * k
-            first = min(offset // line * line, len(flat) - size)
-            return blocks.RowMajor(flat[first : first + size], offset - first, k)
+            if (first := min(offset // line * line, len(flat) - size)) >= 0:
+                return blocks.RowMajor(flat[first : first + size], offset - first, k)
         flat = _aligned((size,), dtype)
         flat[: part.size].reshape(part.shape)[...] = part
         flat[part.size : part.size + -len(part) % room.block * k] = 0

@@ -130,6 +130,10 @@ class Streamed(Eager):
         return out
 
     def _filled(self, values: np.ndarray) -> np.ndarray:
+        if values.strides == (0,) and not self.small:
+            return np.array(values[0], float)
+        if len(values) == self._room.rows:
+            return np.asarray(values, float)[:]
         out = self._room.buffer(len(values), values.shape[1:])
         out[: len(values)] = values
         return out

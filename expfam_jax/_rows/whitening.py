@@ -6,7 +6,7 @@ is added as a variance of its own. That keeps the sum positive definite, and the
 which it dominates, where the rows do not really vary, are left out as null.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -50,6 +50,8 @@ class BlockDiagonal(Pytree):
     """Zero at the `places` of the dense columns."""
     places: Array
     matrix: Array
+
+    dtype: ClassVar = np.dtype(np.float64)
 
     @property
     def T(self) -> "BlockDiagonal":

@@ -13,8 +13,12 @@ import numpy as np
 
 from expfam_jax._core.arrays import Array
 from expfam_jax._core.devices import host_float64
+from expfam_jax._core.xla import quick_to_compile
 
 T = TypeVar("T")
+
+# On arrays up to this size, a call costs more than its arithmetic, which is not worth optimising.
+_SLIGHT = 5000
 
 
 class Driver(Protocol):
@@ -42,7 +46,7 @@ class Traced:
 
 
 class Eager:
-    """Loops in Python over compiled calls, in float64 on the CPU, so data may come from anywhere."""
+    """Loops in Python over compiled calls, in float64 on the CPU, so data may lie anywhere."""
 
     def loop(self, going: Callable[[T], Array], body: Callable[[T], T], state: T) -> T:
         with np.errstate(all="ignore"):
@@ -54,8 +58,12 @@ class Eager:
         return then() if test else otherwise()
 
     def run(self, fn: Callable[..., T], *arguments: Any) -> T:
+        leaves = jax.tree.leaves(arguments)
+        slight = max((getattr(leaf, "size", 1) for leaf in leaves), default=0) <= _SLIGHT
         with host_float64():
-            return jax.tree.map(np.asarray, _compiled(fn)(*arguments))
+            return jax.tree.map(np.asarray, _compiled(fn, slight)(*arguments))
 
 
-_compiled = functools.cache(jax.jit)
+@functools.cache
+def _compiled(fn: Callable[..., T], slight: bool) -> Callable[..., T]:
+    return jax.jit(fn, compiler_options=quick_to_compile(optimised=not slight))

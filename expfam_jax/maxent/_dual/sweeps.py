@@ -1,10 +1,11 @@
 """A warm start for margins alone: proportional fitting, over joint codes.
 
 Each sweep minimises the dual exactly in one group of factors after another, and needs no Hessian
-and no exponential. That is unbeatable while the groups are weakly related, and then the solver
-has only to confirm the result. Where the error falls slowly, the solver takes over early.
+and no exponential. Once the rate shows, each goes a little further than that (over-relaxation).
+The solver then has only to confirm the result. Where the error falls slowly, it takes over early.
 """
 
+import functools
 import math
 from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from expfam_jax.maxent._dual.rounds import Settings
 
 _LEAST_ROWS = 10_000
 # Sweeps go on while each leaves at most this share of the error.
-_SLOWEST = 0.7
+_SLOWEST = 0.85
 _INNER_SWEEPS = 12
 # Factors share one code while the table of their joint cells stays in cache.
 _JOINT_CELLS = 2**16 - 1
@@ -48,25 +49,31 @@ def sweep(problem: Problem, settings: Settings) -> Swept | None:
     groups = [(codes, shape, [next(each) for _ in shape]) for codes, shape in _joints(features)]
     weights = problem.shares if problem.prior is None else problem.prior.copy()
 
-    goal, pending, met, last, steps = settings.tolerance / 8, None, 0, np.inf, 0
+    goal, pending, errors, boost = settings.tolerance / 8, None, [np.inf], 1.0
     with ThreadPoolExecutor(threads()) as pool, np.errstate(all="ignore"):
-        while steps < settings.max_steps:
-            steps, worst = steps + 1, 0.0
+        while len(errors) <= settings.max_steps:
+            worst = 0.0
             for codes, shape, factors in groups:
                 cells = _scale_and_sum(pool, weights, pending, codes, math.prod(shape))
-                miss, ratios = _fit_cells(cells.reshape(shape), factors, goal)
+                miss, ratios = _fit_cells(cells.reshape(shape), factors, goal, boost)
                 if not np.isfinite(miss):
                     return None
-                pending = None if ratios is None else (codes, ratios.ravel())
-                met, worst = met + 1 if ratios is None else 0, max(worst, miss)
-                if met == len(groups):
-                    break
+                pending, worst = (codes, ratios.ravel()), max(worst, miss)
             if settings.on_step is not None:
                 settings.on_step(worst)
-            if met == len(groups) or not worst < _SLOWEST * last:
+            rate = worst / errors[-1]
+            errors.append(worst)
+            # The misses were seen before this sweep mended them.
+            if met := worst * (min(2 * rate, 1) if len(errors) > 3 else 1) <= goal:
                 break
-            last = worst
-    return Swept(multipliers, steps, met == len(groups))
+            if len(errors) % 3 == 2 and len(errors) > 3:
+                if not worst < _SLOWEST**3 * errors[-4]:
+                    break
+                # Young's formulas: the rate without any boost, and the best boost for it.
+                plain = (rate + boost - 1) ** 2 / (rate * boost**2)
+                if max(boost - 1, 0.1) < rate < 1:
+                    boost = 2 / (1 + math.sqrt(1 - min(plain, 0.95)))
+    return Swept(multipliers, len(errors) - 1, met)
 
 
 def _joints(features: Coded) -> list[tuple[np.ndarray, tuple[int, ...]]]:
@@ -99,9 +106,9 @@ def _scale_and_sum(
 
 
 def _fit_cells(
-    cells: np.ndarray, factors: list[tuple[np.ndarray, np.ndarray]], goal: float
-) -> tuple[float, np.ndarray | None]:
-    """Return the cells' miss, and unless it is within `goal`, the ratios that mend it.
+    cells: np.ndarray, factors: list[tuple[np.ndarray, np.ndarray]], goal: float, boost: float
+) -> tuple[float, np.ndarray]:
+    """Return the cells' miss, and the ratios that mend it, to the power `boost`.
 
     Each factor is its targets and its multipliers, which are updated in place.
     """
@@ -109,24 +116,22 @@ def _fit_cells(
     def distance(sums: np.ndarray, target: np.ndarray) -> float:
         return float(np.linalg.norm((sums - target) / np.sqrt(np.where(target > 0, target, 1))))
 
-    miss = math.hypot(
-        *(distance(_margin(cells, i), target) for i, (target, _) in enumerate(factors))
-    )
-    if miss <= goal:
-        return miss, None
-    ratios = np.ones(cells.shape)
+    miss = math.hypot(*(distance(_margin(cells, i), t) for i, (t, _) in enumerate(factors)))
+    moves = [np.zeros(levels) for levels in cells.shape]
     for _ in range(_INNER_SWEEPS):
         left = 0.0
-        for axis, (target, multipliers) in enumerate(factors):
-            sums = _margin(cells * ratios, axis)
+        for axis, (target, _) in enumerate(factors):
+            sums = _margin(cells, axis)
             left = max(left, distance(sums, target))
             change = np.where(sums == target, 1, target / sums)
-            multipliers += np.log(change)
-            ratios *= change.reshape(-1, *[1] * (cells.ndim - 1 - axis))
+            moves[axis] += boost * np.log(change)
+            cells *= change.reshape(-1, *[1] * (cells.ndim - 1 - axis))
         if left <= max(goal / 4, miss * 1e-3):
             break
-    finite = all(np.isfinite(multipliers).all() for _, multipliers in factors)
-    return miss if finite else np.nan, ratios
+    for (_, multipliers), move in zip(factors, moves, strict=True):
+        multipliers += move
+    ratios = functools.reduce(np.multiply.outer, map(np.exp, moves))
+    return miss if all(np.isfinite(move).all() for move in moves) else np.nan, ratios
 
 
 def _margin(cells: np.ndarray, axis: int) -> np.ndarray:
