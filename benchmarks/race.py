@@ -133,7 +133,7 @@ def peak_memory() -> int:
 
 
 def reset_peak_memory() -> int:
-    """Hand freed memory back, and count the peak from what is left, which is returned. Linux only."""
+    """On Linux, hand freed memory back and count the peak anew. Returns what is in use."""
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     return peak_memory()

@@ -5,9 +5,9 @@ from typing import NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 
-from expfam_jax._core.arrays import dot
+from expfam_jax._core.arrays import Array, dot
 from expfam_jax._core.pytree import Pytree, static
 from expfam_jax._core.sums import row_products
 from expfam_jax._core.xla import opaque
@@ -74,7 +74,7 @@ class Dense(NamedTuple):
 
 
 class RowMajor(Pytree):
-    """Dense rows that start `offset` numbers into a vector. JAX reads only aligned memory in place."""
+    """Dense rows that start `offset` numbers into a vector, which is aligned for JAX."""
 
     flat: Array
     offset: Array

@@ -27,7 +27,7 @@ class Loss(Pytree):
     """A convex function of the rows' scores. Unless it says otherwise, a sum over the rows."""
 
     normalised: ClassVar[bool] = False
-    """Whether it is the logarithm of such a sum, so that its Hessian lacks the gradient's square."""
+    """Whether it is the logarithm of such a sum, whose Hessian lacks the gradient's square."""
     keeps_scores: ClassVar[bool] = True
 
     def __call__(self, scores: Array, data: Any, mask: Array) -> Array:

@@ -43,5 +43,5 @@ def largest_miss(size: Array, spread: Array, tolerance: Array) -> Array:
 
 
 def distorted(whitener: Array) -> Array:
-    """Whether a Hessian with this factor is so unlike the identity that whitening is needed anew."""
+    """Whether a Hessian with this factor is so unlike the identity as to need new whitening."""
     return ~(abs(whitener).max(initial=0) < epsilon(whitener) ** -0.25)

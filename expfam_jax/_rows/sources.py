@@ -94,8 +94,9 @@ class Dense:
         return self.values.shape[1]
 
     def take(self, rows: Index) -> "Dense":
-        quick = self.in_place and not isinstance(rows, slice)
-        return Dense(self.values.take(rows, axis=0) if quick else self.values[rows])
+        if self.in_place and not isinstance(rows, slice):
+            return Dense(self.values.take(rows, axis=0))  # several times quicker than an index
+        return Dense(self.values[rows])
 
     def write(self, out: np.ndarray) -> None:
         out[...] = self.values

@@ -70,7 +70,7 @@ class BlockDiagonal(Pytree):
 
 
 class Frame(NamedTuple):
-    """Coordinates in which the features have unit covariance. Matrices have zero columns to spare."""
+    """Coordinates in which the features have unit covariance. Columns to spare are zero."""
 
     basis: Any
     null: Any
@@ -302,7 +302,7 @@ def _by_diagonal(rows: Streamed, weights: np.ndarray, roles: Roles) -> Frame:
     places = np.flatnonzero(rows.source.is_dense)
     numeric = Streamed(rows.source.dense, padded=False)
     numeric.origin = np.broadcast_to(rows.origin, rows.columns)[places]
-    part = whiten(numeric, weights, Roles(*(r[places] for r in roles[:-1]), roles.centred))
+    part = whiten(numeric, weights, jax.tree.map(lambda r: r[places] if np.ndim(r) else r, roles))
     size[places], spread[places] = part.size, part.spread
     return scaling(size, spread, mean + rows.origin, roles, (places, part.basis))
 

@@ -167,7 +167,8 @@ def _aim(state: NewtonState, white: Array, direction: Array, length: Array) -> N
     """Start a search against `direction`, which is `length` standard deviations long."""
     ratios = jnp.where(direction == 0, jnp.inf, abs(state.x / direction))
     share = jnp.minimum(1, jnp.maximum(_TRUST / length, jnp.min(ratios, initial=jnp.inf) / 2))
-    search = Search(*(np.asarray(v, direction.dtype) for v in (1, 0, np.inf)), np.int32(1))
+    number = np.dtype(direction.dtype).type
+    search = Search(number(1), number(0), number(np.inf), np.int32(1))
     return state._replace(
         direction=-share * direction, white_direction=-share * white, search=search
     )

@@ -43,13 +43,13 @@ def test_text_and_categorical_columns_are_factors(rows, intercept):
 def test_text_that_is_no_factor_is_refused():
     table = claims(500)
     fit = models.glm("poisson", table, "y")
-    with pytest.raises(ValueError, match="'region'.*did not see: 'n'.*Did you mean 'N'"):
+    with pytest.raises(ValueError, match=r"'region'.*did not see: 'n'.*Did you mean 'N'"):
         fit.predict(table.replace("N", "n"))
     with pytest.raises(TypeError, match="must be a table"):
         fit.predict(np.ones((2, 6)))
-    with pytest.raises(TypeError, match="'pay'.*numbers as text"):
+    with pytest.raises(TypeError, match=r"'pay'.*numbers as text"):
         models.glm("poisson", table.assign(pay=[f"{i % 50},000" for i in range(500)]), "y")
-    with pytest.raises(TypeError, match="'day'.*dates"):
+    with pytest.raises(TypeError, match=r"'day'.*dates"):
         models.glm("poisson", table.assign(day=pd.to_datetime(table.year, unit="D")), "y")
 
 

@@ -22,8 +22,7 @@ _MAX_STEPS = 12_000
 _MAX_NODES = {1: 100_000, 2: 400_000, 3: 1_000_000}
 # The features' own rounding may raise the tolerance this far.
 _MAX_ROUNDING = 1e-6
-# With this much rounding in the log density, what the solver allows for spans the whole density, and the
-# targets cannot be told from those of a point mass.
+# With this much rounding in the log density, the targets cannot be told from those of a point mass.
 _ATOM = 5e-4
 _MAX_WIDENINGS = 18
 
@@ -93,7 +92,7 @@ class _Fitting:
         prior = np.maximum(weights.ravel() / volume, np.finfo(float).tiny)
         problem = Problem(Dense(values), self.request.bounds, prior).with_only(self.active)
         settings = Settings(max(self.tolerance / 100, 1e-13), max_steps=_MAX_STEPS // 4)
-        fit = attempt(problem, settings, self.start and self.start.rule)
+        fit = attempt(problem, settings, self.start.rule if self.start else None)
         if fit.status not in (Status.OK, Status.MAX_STEPS) and self.start is not None:
             fit = attempt(problem, settings)
         self.steps += fit.steps

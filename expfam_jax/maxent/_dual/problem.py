@@ -141,7 +141,7 @@ def stiffening(
     for softness in 0.2 ** np.arange(16):
         widened = np.maximum(errors, softness * scale * softened)
         bounds = problem.bounds._replace(standard_error=widened)
-        fit = attempt(replace(problem, bounds=bounds), settings, fit and fit.rule)
+        fit = attempt(replace(problem, bounds=bounds), settings, fit.rule if fit else None)
         final = np.array_equal(widened, errors)
         yield fit, final
         if final or fit.status != Status.OK:

@@ -268,7 +268,7 @@ class Solver:
                     lambda: objective.guess(self.pilot, _inflate, x, stopping.floor),
                     lambda: Guess(x, np.eye(x.size, dtype=x.dtype), np.False_),
                 )
-        options = {"reuse": reuse, "guess": guess, "on_step": settings.on_step}
+        options: Any = {"reuse": reuse, "guess": guess, "on_step": settings.on_step}
         return minimize(rows, objective, x, stopping, aux=objective.aux(), **options)
 
 

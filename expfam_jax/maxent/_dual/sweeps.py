@@ -67,7 +67,8 @@ def sweep(problem: Problem, settings: Settings) -> Swept | None:
             if met := worst * (min(2 * rate, 1) if len(errors) > 3 else 1) <= goal:
                 break
             if len(errors) % 3 == 2 and len(errors) > 3:
-                if not worst < _SLOWEST**3 * errors[-4]:
+                back = min(len(errors) - 2, 6)  # with a boost, the error does not fall evenly
+                if not worst < _SLOWEST**back * errors[-1 - back]:
                     break
                 # Young's formulas: the rate without any boost, and the best boost for it.
                 plain = (rate + boost - 1) ** 2 / (rate * boost**2)

@@ -45,7 +45,7 @@ def find_conflict(
         return None
     certificate = _irreducible(problem, certificate, groups, failed, settings)
     if len(set(groups[certificate != 0])) < np.count_nonzero(certificate):
-        # A margin's levels add up to one, so a constant can be moved to leave few of them in the proof.
+        # A margin's levels add up to one, so taking a constant off them may leave fewer.
         usual = [np.median(certificate[groups == g]) for g in range(groups.max() + 1)]
         plainer = certificate - np.where(np.bincount(groups) > 2, usual, 0)[groups]
         found = checked(problem, plainer, failed)

@@ -91,7 +91,7 @@ class Design(NamedTuple):
         return starts, jnp.tile(self.scale.noise, len(self.constant))
 
     def culprits(self, runaway: Array) -> Array:
-        """Which terms have a large part in a direction along which the likelihood rises for ever."""
+        """Which terms have a large part in a direction in which the likelihood rises for ever."""
         parts = jnp.max(abs(self.coefficients(runaway)), axis=1) * self.size
         largest = jnp.max(parts[1:], initial=0)
         alone = largest < 1e-3 * parts[0]

@@ -12,7 +12,6 @@ from expfam_jax import families
 from expfam_jax._core.arrays import dot
 from expfam_jax._core.pytree import Pytree
 from expfam_jax._special.functions.differences import itakura_saito
-from expfam_jax._special.functions.elementary import log
 from expfam_jax._special.functions.logistic import count_deviance, log_softmax, softplus
 from expfam_jax.families import Distribution, Family
 from expfam_jax.families._catalogue.classes import with_last
@@ -190,7 +189,7 @@ def _unit_families() -> tuple[Family, Family, Family]:
 def _counts_deviance(count: Array, log_rate: Array, trials: Any = 1.0) -> Array:
     """Of a count from its mean, trials·exp(log_rate)."""
     some = count > 0
-    log_ratio = log(jnp.where(some, count, 1) / jnp.where(some, trials, 1)) - log_rate
+    log_ratio = jnp.log(jnp.where(some, count, 1) / jnp.where(some, trials, 1)) - log_rate
     return count_deviance(count, trials * jnp.exp(log_rate) - count, log_ratio)
 
 

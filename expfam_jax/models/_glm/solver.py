@@ -200,7 +200,7 @@ def _conclude(
     means: Any,
     count: Array,
 ) -> dict[str, Array]:
-    """The figures in the caller's units. Pearson's statistic is None unless there is a dispersion."""
+    """The figures in the caller's units. Pearson's statistic is None without a dispersion."""
     scale, flat, (deviance, pearson, likelihood) = design.scale, verdict.flat, means
     inverse = jnp.linalg.inv(hessian + flat)
     parameters = x.size - jnp.sum(inverse * ridge.hessian)
