@@ -93,8 +93,6 @@ class _Fitting:
         problem = Problem(Dense(values), self.request.bounds, prior).with_only(self.active)
         settings = Settings(max(self.tolerance / 100, 1e-13), max_steps=_MAX_STEPS // 4)
         fit = attempt(problem, settings, self.start.rule if self.start else None)
-        if fit.status not in (Status.OK, Status.MAX_STEPS) and self.start is not None:
-            fit = attempt(problem, settings)
         self.steps += fit.steps
         self.start, self.outside = None, self._outside()
         if fit.status != Status.OK:

@@ -66,7 +66,7 @@ class PCAFit(Pytree):
     @on_any_mesh
     def transform(self, x: Any) -> Array:
         """The coordinates of each row of `x`, in memory linear in the points."""
-        return jax.device_put(expansion(self.kernel, x, self.x, self._coefficients, self._offset))
+        return jnp.asarray(expansion(self.kernel, x, self.x, self._coefficients, self._offset))
 
 
 @on_any_mesh

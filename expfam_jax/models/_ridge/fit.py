@@ -60,7 +60,7 @@ class RidgeFit(Pytree):
     @on_any_mesh
     def predict(self, x: Any) -> Array:
         """f at each row of `x`, in memory linear in the points."""
-        return jax.device_put(expansion(self.kernel, x, self.x, self.coefficients))
+        return jnp.asarray(expansion(self.kernel, x, self.x, self.coefficients))
 
 
 @on_any_mesh
