@@ -107,10 +107,6 @@ def log_ratio(x: Array, y: Array | float) -> Array:
     return _log_ratio(*alike(x, y))
 
 
-def log(x: Array) -> Array:
-    return jnp.log(x)
-
-
 def log_sum(x: Array, small: Array) -> Array:
     """log(x + small), where x is 1 or `small` is 0. Not for differentiation."""
     return split_ratio(x + small, jnp.ones_like(x), (x - 1) + small).value

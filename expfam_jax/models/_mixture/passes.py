@@ -15,7 +15,6 @@ from expfam_jax._core.arrays import HIGHEST, dot
 from expfam_jax._core.sums import weighted_sum
 from expfam_jax._core.xla import stored
 from expfam_jax._special.functions.differences import exact_difference
-from expfam_jax._special.functions.elementary import log
 from expfam_jax._special.functions.gamma import HALF_LOG_TWO_PI
 from expfam_jax._special.functions.matrices import diagonal, invert_lower, outer, symmetric
 from expfam_jax.families import Bernoulli, Distribution, Family, MultivariateNormal, Product
@@ -94,7 +93,7 @@ def expect(
         # What cannot change a row's sum is zero, so that a collapse is exact before it overflows.
         odds = stored(jnp.where(odds < jnp.finfo(odds.dtype).eps / 2, 0, odds))
         total = stored(jnp.sum(odds, axis=0))
-        terms = stored(weights * (top + log(total)))
+        terms = stored(weights * (top + jnp.log(total)))
         return stored(odds * (weights / total)), jnp.stack([terms.sum(), abs(terms).sum()])
 
     summary, sums = gather(family, rows, weigh)
