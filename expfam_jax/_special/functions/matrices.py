@@ -121,6 +121,15 @@ def _in_turns(fn: Callable[..., Array], *matrices: Array) -> Array:
     return jax.lax.map(lambda each: fn(*each), flat, batch_size=limit).reshape(shape)
 
 
+@jax.custom_batching.custom_vmap
+def _factor_in_turns(a: Array) -> Array:
+    """`cholesky`, which under `jax.vmap` gets the mapped axis too, for `_in_turns` to count."""
+    return cholesky(a)
+
+
+_factor_in_turns.def_vmap(lambda size, mapped, a: (_factor_in_turns(a), True))
+
+
 def invert_lower(lower: Array) -> Array:
     return _solve_lower(lower, jnp.asarray(identity(lower)))
 
@@ -139,7 +148,8 @@ def mirrors(a: Any) -> Any:
 def is_definite(a: Array) -> Array:
     """Whether each matrix is symmetric, with every pivot positive beyond its rounding."""
     a = jax.lax.stop_gradient(a)
-    pivots, info = diagonal(cholesky(a)) ** 2, jnp.finfo(a.dtype)
+    factor = cholesky(a) if most_at_once(a.shape[-1]) is None else _factor_in_turns(a)
+    pivots, info = diagonal(factor) ** 2, jnp.finfo(a.dtype)
     positive = (pivots > info.eps * diagonal(a)) & (pivots >= info.tiny)
     return jnp.all(mirrors(a) & positive[..., None], axis=(-2, -1))
 
