@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import IO, Any
 
 MOVED: dict[str, str] = {
+    "families._catalogue.power_mean": "families._catalogue.weibull",
     "families._evaluation": "families._base.evaluation",
     "families._moments": "families._fitting.moments",
     "families._natural_member": "families._family",

@@ -7,8 +7,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
 
 from expfam_jax._core.errors import warn
-from expfam_jax.estimators._base import precision_of
-from expfam_jax.estimators._classifier import KernelClassifier
+from expfam_jax.estimators._base import KernelClassifier, precision_of
 from expfam_jax.kernels._matrices.gram import prepare
 from expfam_jax.models._perceptron.fit import PerceptronFit, fit_perceptron, perceptron_failure
 from expfam_jax.models._shared.checks import require_positive

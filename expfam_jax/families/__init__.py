@@ -5,8 +5,7 @@ from expfam_jax.families._catalogue.bernoulli import Bernoulli
 from expfam_jax.families._catalogue.beta import Beta
 from expfam_jax.families._catalogue.binomial import Binomial
 from expfam_jax.families._catalogue.categorical import Categorical
-from expfam_jax.families._catalogue.chi import Chi
-from expfam_jax.families._catalogue.chi_square import ChiSquare
+from expfam_jax.families._catalogue.chi_square import Chi, ChiSquare
 from expfam_jax.families._catalogue.continuous_bernoulli import ContinuousBernoulli
 from expfam_jax.families._catalogue.diagonal_normal import (
     MultivariateNormalDiag,
@@ -18,7 +17,6 @@ from expfam_jax.families._catalogue.gamma import Gamma
 from expfam_jax.families._catalogue.geometric import Geometric
 from expfam_jax.families._catalogue.inverse_gamma import InverseGamma
 from expfam_jax.families._catalogue.inverse_gaussian import InverseGaussian
-from expfam_jax.families._catalogue.inverse_wishart import InverseWishart
 from expfam_jax.families._catalogue.laplace import Laplace
 from expfam_jax.families._catalogue.log_normal import LogNormal
 from expfam_jax.families._catalogue.logarithmic import Logarithmic
@@ -30,13 +28,10 @@ from expfam_jax.families._catalogue.normal_gamma import NormalGamma
 from expfam_jax.families._catalogue.normal_wishart import NormalWishart
 from expfam_jax.families._catalogue.pareto import Pareto
 from expfam_jax.families._catalogue.poisson import Poisson
-from expfam_jax.families._catalogue.rayleigh import Rayleigh
-from expfam_jax.families._catalogue.von_mises import VonMises
-from expfam_jax.families._catalogue.von_mises_fisher import VonMisesFisher
-from expfam_jax.families._catalogue.weibull import Weibull
-from expfam_jax.families._catalogue.wishart import Wishart
-from expfam_jax.families._check.moments import check_moments
-from expfam_jax.families._check.report import MomentReport
+from expfam_jax.families._catalogue.spherical import VonMises, VonMisesFisher
+from expfam_jax.families._catalogue.weibull import Rayleigh, Weibull
+from expfam_jax.families._catalogue.wishart import InverseWishart, Wishart
+from expfam_jax.families._check.moments import MomentReport, check_moments
 from expfam_jax.families._conjugacy.exact import Conjugate
 from expfam_jax.families._conjugacy.general import ConjugatePrior
 from expfam_jax.families._custom.interval import on_interval

@@ -19,10 +19,9 @@ from expfam_jax.families._base import evaluation
 from expfam_jax.families._base.batching import as_index, average, batch_of, spoil_unless
 from expfam_jax.families._base.bregman import bregman, mix
 from expfam_jax.families._base.definition import Definition
-from expfam_jax.families._base.evaluation import Estimate, evaluate
+from expfam_jax.families._base.evaluation import Estimate, evaluate, plan_blocks
 from expfam_jax.families._base.introspection import ignores_argument
 from expfam_jax.families._base.parameters import Constraint, as_parameters, require_key
-from expfam_jax.families._base.streaming import plan_blocks
 from expfam_jax.families._fitting.moments import Mean
 from expfam_jax.families._fitting.summary import FitResult, Summary
 from expfam_jax.families._fitting.tally import Tally

@@ -15,10 +15,9 @@ from expfam_jax._core.arrays import as_float, as_numbers, is_traced, require
 from expfam_jax._core.counts import Shape, as_count
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._core.pytree import Pytree, static
-from expfam_jax.kernels._domain import Domain
 from expfam_jax.kernels._function import Holder
 from expfam_jax.kernels._members import read_member_pair
-from expfam_jax.kernels._points import as_point_pair, finite_rows
+from expfam_jax.kernels._points import Domain, as_point_pair, finite_rows
 
 
 class Kernel(Pytree):

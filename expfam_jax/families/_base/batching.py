@@ -1,7 +1,7 @@
 """Batch axes: they come first, and broadcast as in NumPy."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -72,3 +72,34 @@ def spoil_unless(ok: Array, value: Array) -> Array:
 def average(weights: Array, values: Array) -> Array:
     """Over the first axis, for weights that sum to one along it and may have batch axes too."""
     return jnp.sum(trailing(weights, values.ndim) * values, axis=0)
+
+
+class Batched(Protocol):
+    @property
+    def batch_shape(self) -> Shape: ...
+    def _map(self, fn: Callable[[Array], Array]) -> Self: ...
+
+
+Member = TypeVar("Member", bound=Batched)
+
+
+def batch_leaves(member: Batched) -> list[Array]:
+    leaves: list[Array] = []
+
+    def note(leaf: Array) -> Array:
+        leaves.append(leaf)
+        return leaf
+
+    member._map(note)
+    return leaves
+
+
+def with_leaves(member: Member, leaves: Iterable[Array]) -> Member:
+    """A member like this one, with these in place of its `batch_leaves`."""
+    remaining = iter(leaves)
+    return member._map(lambda _: next(remaining))
+
+
+def broadcast_member(member: Member, batch: Shape) -> Member:
+    ndim = len(member.batch_shape)
+    return member._map(lambda leaf: jnp.broadcast_to(leaf, batch + leaf.shape[ndim:]))

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from expfam_jax._special.functions.elementary import log_ratio
-from expfam_jax._special.functions.quadrature import taylor_remainder
 
 Function = Callable[[Array], Array]
 
@@ -59,3 +59,18 @@ def mix_scales(weight: Array, x: Array, y: Array, power: Array | int) -> tuple[A
     outside = total <= 0
     total = jnp.where(outside, 1, total)
     return unit * total ** (-1 / power), (1 - weight) * theirs / total, outside
+
+
+def taylor_remainder(curvature: Callable[[Array], Array], nodes: int, like: Array) -> Array:
+    """f(1) − f(0) − f′(0) = ∫₀¹ (1 − t) f″(t) dt by Gauss–Legendre, shaped and typed as `like`.
+
+    For a convex f every term is positive, so nothing cancels.
+    """
+    points, weights = np.polynomial.legendre.leggauss(nodes)
+    points = (points + 1) / 2
+    rule = jnp.asarray(np.stack([points, weights / 2 * (1 - points)], axis=1), like.dtype)
+
+    def add(total: Array, node: Array) -> tuple[Array, None]:
+        return total + node[1] * curvature(node[0]), None
+
+    return jax.lax.scan(add, jnp.zeros_like(like), rule)[0]

@@ -1,5 +1,6 @@
 """The compiled work behind a member's methods: cast it, call a hook, and mark what is invalid."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, Self
 
 import jax
@@ -17,7 +18,6 @@ from expfam_jax.families._base.batching import (
     trailing,
 )
 from expfam_jax.families._base.definition import Definition
-from expfam_jax.families._base.streaming import stream_mean
 
 
 class Member(Protocol):
@@ -92,3 +92,31 @@ def estimate_entropy(member: Member, key: Array, counts: Array, block: int) -> E
     first, second = jnp.unstack(stream_mean(powers, key, counts), axis=-1)
     total = counts[0].astype(dtype) * block + counts[1].astype(dtype)
     return Estimate(centre + first, jnp.sqrt(jnp.maximum(second - first**2, 0) / (total - 1)))
+
+
+def plan_blocks(draws: int, numbers_per_draw: int) -> tuple[np.ndarray, int]:
+    """The `counts` for `stream_mean`, and the block's size, which rarely changes with `draws`."""
+    block = max(1, min(2**13 if draws < 2**19 else 2**16, 2**21 // numbers_per_draw))
+    return np.array(divmod(draws, block), np.int32), block
+
+
+def stream_mean(draw_block: Callable[[Array], Array], key: Array, counts: Array) -> Array:
+    """The mean of the rows of `counts[0]` whole blocks and of `counts[1]` rows of one more.
+
+    The counts are arrays, so a new number of blocks compiles nothing.
+    """
+    draw_block = jax.jit(draw_block)  # traced once, for its shape and for the loop
+    block = jax.eval_shape(draw_block, key)
+    size, (whole, rest) = block.shape[0], counts
+    rows = whole.astype(block.dtype) * size + rest.astype(block.dtype)
+
+    def add(i: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        total, lost = state  # Kahan's sum, as float32 would stall after many blocks
+        wanted = trailing((i < whole) | (jnp.arange(size) < rest), block.ndim)
+        values = jnp.where(wanted, draw_block(jax.random.fold_in(key, i)), 0)
+        term = jnp.sum(values, axis=0) / rows + lost
+        new = total + term
+        return new, jnp.where(jnp.isfinite(new), term - (new - total), 0)
+
+    zero = jnp.zeros(block.shape[1:], block.dtype)
+    return jax.lax.fori_loop(jnp.int32(0), whole + (rest > 0), add, (zero, zero))[0]

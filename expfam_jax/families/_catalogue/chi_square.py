@@ -1,15 +1,27 @@
-"""The chi-square family."""
+"""The chi-square family, and that of its square root."""
 
+import math
 from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
 from jax import Array
 
 from expfam_jax._core.counts import Shape
-from expfam_jax._special.functions.differences import itakura_saito
-from expfam_jax._special.functions.exponents import LOG_TWO
-from expfam_jax._special.functions.gamma import lgamma, stirling_divergence
-from expfam_jax._special.functions.gamma_ratios import inverse_digamma
+from expfam_jax._special import samplers
+from expfam_jax._special.functions.differences import itakura_saito, product_difference
+from expfam_jax._special.functions.exponents import LOG_TWO, scaled_exp, split_log
+from expfam_jax._special.functions.gamma import (
+    lgamma,
+    log_minus_digamma,
+    stirling_divergence,
+    stirling_remainder,
+)
+from expfam_jax._special.functions.gamma_ratios import (
+    inverse_digamma,
+    is_central,
+    log_density_of_log_gamma,
+    log_half_step,
+)
 from expfam_jax.families._base.definition import Definition
 from expfam_jax.families._base.parameters import POSITIVE
 from expfam_jax.families._catalogue.gamma import Gamma
@@ -75,3 +87,70 @@ class ChiSquare(Distribution):
 
     def _gamma(self) -> Gamma:
         return Gamma._unchecked(concentration=0.5 * self.df, rate=jnp.full_like(self.df, 0.5))
+
+
+class Chi(Distribution):
+    """The length of a vector of `df` standard normal variables, for any real df > 0.
+
+    η = df, φ = log x, h = exp(−x²/2)/x and A = log Γ(η/2) + (η/2 − 1) log 2.
+
+    A draw that would underflow is raised to the smallest normal number, to stay in the support.
+    """
+
+    df: Array
+    _constraints: ClassVar = {"df": POSITIVE}
+
+    def __init__(self, df: Any) -> None:
+        self._assign(df=df)
+
+    @classmethod
+    def _shared_family(cls) -> Family:
+        return Family._of(
+            cls,
+            log_partition=lambda eta: lgamma(0.5 * eta[0]) + (0.5 * eta[0] - 1) * LOG_TWO,
+            statistic=jnp.log,
+            init=[2.0],
+            log_base=lambda x: -0.5 * x * x - jnp.log(x),
+            support=lambda x: x > 0,
+            domain=lambda eta: eta[0] > 0,
+            inverse=lambda mu: 2 * inverse_digamma(2 * mu - LOG_TWO),
+        )
+
+    @classmethod
+    def _from_natural(cls, family: Definition, eta: Array) -> Self:
+        return cls._unchecked(df=eta[..., 0])
+
+    def _natural(self) -> Array:
+        return self.df[..., None]
+
+    def _mean(self) -> Array:
+        return jnp.sqrt(self.df) * jnp.exp(log_half_step(0.5 * self.df))
+
+    def _variance(self) -> Array:
+        return -self.df * jnp.expm1(2 * log_half_step(0.5 * self.df))
+
+    def _sample(self, key: Array, shape: Shape) -> Array:
+        draw, boost = samplers.gamma_factors(key, jnp.broadcast_to(0.5 * self.df, shape))
+        return scaled_exp(jnp.sqrt(2 * draw), 0.5 * boost)
+
+    def _sample_statistic(self, key: Array, shape: Shape) -> Array:
+        return 0.5 * self._square()._sample_statistic(key, shape)
+
+    def _log_prob(self, x: Array, supported: Array) -> Array:
+        (df_high, df_low), (x_high, x_low) = split_log(self.df), split_log(x)
+        log_ratio = (2 * x_high - df_high) + (2 * x_low - df_low)
+        near_x, near_df = (jnp.where(is_central(log_ratio), v, 1) for v in (x, self.df))
+        gap = product_difference(near_x, near_x, near_df, jnp.ones_like(near_df)) / near_df
+        log_a = df_high + df_low - LOG_TWO
+        density = log_density_of_log_gamma(0.5 * self.df, log_a, 0.5 * x * x, gap, log_ratio)
+        return density + (LOG_TWO - x_high - x_low)
+
+    def _entropy(self) -> Array:
+        a = 0.5 * self.df
+        return 0.5 * math.log(math.pi) + stirling_remainder(a) + (a - 0.5) * log_minus_digamma(a)
+
+    def _kl(self, other: Self) -> Array:
+        return self._square()._kl(other._square())
+
+    def _square(self) -> ChiSquare:
+        return ChiSquare._unchecked(df=self.df)

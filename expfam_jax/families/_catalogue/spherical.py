@@ -1,25 +1,39 @@
-"""What the von Mises and von Mises–Fisher families share: φ is a unit vector, and η = κ μ."""
+"""The von Mises and von Mises–Fisher families: φ is a unit vector, and η = κ μ."""
 
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from expfam_jax._core.arrays import as_numbers
+from expfam_jax._core.counts import Shape
 from expfam_jax._special.functions.bessel import (
     bessel_divergence,
     bessel_entropy,
     bessel_ratio,
+    bessel_ratio_complement,
+    bessel_ratio_per_kappa,
     bessel_ratio_slope,
     inverse_bessel_ratio,
     log_bessel_of_norm,
     log_scaled_bessel,
     log_sphere_area,
 )
-from expfam_jax._special.functions.sphere import inner
+from expfam_jax._special.functions.sphere import (
+    angle_difference,
+    inner,
+    normalized,
+    polar,
+    versine,
+    versine_between,
+)
+from expfam_jax._special.samplers.sphere import direction_at_angle, polar_angle
 from expfam_jax.families._base.definition import Definition
-from expfam_jax.families._base.parameters import Constraint
+from expfam_jax.families._base.parameters import REAL, Constraint
 from expfam_jax.families._distribution import Distribution
+from expfam_jax.families._family import Family
 from expfam_jax.families._fitting.inverse import found
 from expfam_jax.families._fitting.moments import Information
 
@@ -89,3 +103,170 @@ def inverse(mu: Array) -> Array:
 
 def _square(x: Array, centre: Array, step: Array) -> Array:
     return step * step
+
+
+class VonMises(Spherical):
+    """The distribution of an angle with density proportional to exp(concentration cos(x − loc)).
+
+    η = κ (cos loc, sin loc), φ = (cos x, sin x), h = 1 and A = log(2π I₀(‖η‖)). A concentration κ
+    of 0 is the uniform distribution.
+
+    Angles are in radians and the density is periodic, so x and `loc` may be any finite number.
+    Draws and a fitted `loc` lie in [−π, π]. The moments are circular: `mean` is `loc`, brought
+    into that range, and `variance` is 1 − E cos(x − loc).
+    """
+
+    loc: Array
+    _constraints: ClassVar = {"loc": REAL, "concentration": CONCENTRATION}
+
+    def __init__(self, loc: Any, concentration: Any) -> None:
+        self._assign(loc=loc, concentration=concentration)
+
+    @classmethod
+    def _shared_family(cls) -> Family:
+        return Family._of(
+            cls,
+            log_partition=log_partition,
+            statistic=lambda x: jnp.stack([jnp.cos(x), jnp.sin(x)]),
+            init=[1.0, 0.0],
+            domain=jnp.isfinite,
+            inverse=inverse,
+        )
+
+    @classmethod
+    def _from_natural(cls, family: Definition, eta: Array) -> Self:
+        unit, length = polar(eta)
+        return cls._unchecked(loc=jnp.arctan2(unit[..., 1], unit[..., 0]), concentration=length)
+
+    @property
+    def _dimension(self) -> int:
+        return 2
+
+    @property
+    def _mode(self) -> Array:
+        return self.loc
+
+    def _versine(self, x: Array) -> Array:
+        return versine(angle_difference(x, self.loc))
+
+    def _natural(self) -> Array:
+        unit = jnp.stack([jnp.cos(self.loc), jnp.sin(self.loc)], axis=-1)
+        return self.concentration[..., None] * unit
+
+    def _mean(self) -> Array:
+        return angle_difference(self.loc, 0.0)
+
+    def _variance(self) -> Array:
+        return bessel_ratio_complement(2, self.concentration)
+
+    def _sample(self, key: Array, shape: Shape) -> Array:
+        key, side_key = jax.random.split(key)
+        angle = polar_angle(key, 2, jnp.broadcast_to(self.concentration, shape))
+        left = jax.random.bits(side_key, shape, jnp.uint8) < 128
+        return angle_difference(self.loc, jnp.where(left, angle, -angle))
+
+    def _unit_errors(self) -> dict[str, Array]:
+        across, along = self._polar_errors()
+        return {"loc": across, "concentration": along}
+
+
+def _is_unit(v: Any) -> Any:
+    square = np.einsum("...i,...i", v, v) if isinstance(v, np.ndarray) else inner(v, v)
+    return abs(square - 1) <= 2e-4
+
+
+class VonMisesFisher(Spherical):
+    """The distribution of a unit vector with density proportional to exp(concentration μᵀx).
+
+    η = κ μ for μ = `direction`, φ = x, h = 1 on the sphere's surface measure, and in d dimensions
+    A = log((2π)^(d/2) I_ν(‖η‖) / ‖η‖^ν) with ν = d/2 − 1. A concentration κ of 0 is the uniform
+    distribution.
+
+    `direction` and x have d ≥ 2 entries along their last axis. Their lengths must be within 1e-4
+    of one, and only their directions count. `variance` is that of each entry of x.
+
+    η = 0 has no direction. `from_natural` and `fit` give it the first axis and a negligible
+    concentration, not 0, so that first derivatives pass through it.
+    """
+
+    direction: Array
+    _event_ndim: ClassVar = 1
+    _constraints: ClassVar = {
+        "direction": Constraint("have length one (divide it by its norm)", _is_unit, 1),
+        "concentration": CONCENTRATION,
+    }
+
+    def __init__(self, direction: Any, concentration: Any) -> None:
+        if as_numbers("direction", direction).shape[-1:] == (1,):
+            raise ValueError(_too_short("direction"))
+        self._assign(direction=direction, concentration=concentration)
+
+    @property
+    def event_shape(self) -> Shape:
+        return self.direction.shape[-1:]
+
+    @classmethod
+    def _shared_family(cls, d: int) -> Family:
+        if d < 2:
+            raise ValueError(_too_short("x"))
+        return Family._of(
+            cls,
+            log_partition=log_partition,
+            statistic=normalized,
+            init=np.eye(1, d)[0],
+            support=_is_unit,
+            domain=jnp.isfinite,
+            inverse=inverse,
+            event_shape=(d,),
+        )
+
+    @classmethod
+    def _from_natural(cls, family: Definition, eta: Array) -> Self:
+        direction, concentration = polar(eta)
+        return cls._unchecked(direction=direction, concentration=concentration)
+
+    @property
+    def _dimension(self) -> int:
+        return self.direction.shape[-1]
+
+    @property
+    def _mode(self) -> Array:
+        return self.direction
+
+    def _versine(self, x: Array) -> Array:
+        return versine_between(x, self.direction)
+
+    def _natural(self) -> Array:
+        return self.concentration[..., None] * normalized(self.direction)
+
+    def _mean(self) -> Array:
+        ratio = bessel_ratio(self._dimension, self.concentration)
+        return ratio[..., None] * normalized(self.direction)
+
+    def _variance(self) -> Array:
+        d, kappa = self._dimension, self.concentration[..., None]
+        along, across = self._shares()
+        return along * bessel_ratio_slope(d, kappa) + across * bessel_ratio_per_kappa(d, kappa)
+
+    def _sample(self, key: Array, shape: Shape) -> Array:
+        key, across_key = jax.random.split(key)
+        angle = polar_angle(key, self._dimension, jnp.broadcast_to(self.concentration, shape))
+        return direction_at_angle(across_key, normalized(self.direction), angle)
+
+    def _unit_errors(self) -> dict[str, Array]:
+        across, along = self._polar_errors()
+        return {
+            "direction": across[..., None] * jnp.sqrt(self._shares()[1]),
+            "concentration": along,
+        }
+
+    def _shares(self) -> tuple[Array, Array]:
+        """μᵢ² and 1 − μᵢ², which for an entry near one is the sum of the other squares."""
+        squares = normalized(self.direction) ** 2
+        large = squares > 0.75
+        others = jnp.sum(jnp.where(large, 0, squares), axis=-1, keepdims=True)
+        return squares, jnp.where(large, others, 1 - squares)
+
+
+def _too_short(name: str) -> str:
+    return f"`{name}` must have at least 2 entries along its last axis. For a sign, use Bernoulli."

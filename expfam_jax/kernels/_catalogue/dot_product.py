@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from expfam_jax._core.arrays import HIGHEST
 from expfam_jax._core.counts import as_count
 from expfam_jax._core.pytree import static
-from expfam_jax.kernels._domain import Domain
 from expfam_jax.kernels._kernel import Kernel, Transformed
+from expfam_jax.kernels._points import Domain
 
 
 class DotProduct(Kernel):

@@ -12,8 +12,8 @@ from jax import Array, lax
 from expfam_jax._core.arrays import as_numbers, is_traced, require, warn_if_rounded
 from expfam_jax._core.errors import nan_unless
 from expfam_jax.kernels._catalogue.distances import UNROLLED_FEATURES, divide
-from expfam_jax.kernels._domain import Domain
 from expfam_jax.kernels._kernel import Kernel
+from expfam_jax.kernels._points import Domain
 
 
 class Laplacian(Kernel):

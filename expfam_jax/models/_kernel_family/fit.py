@@ -18,11 +18,11 @@ from expfam_jax.families import Distribution, MultivariateNormal, Normal
 from expfam_jax.families._base.batching import batch_of
 from expfam_jax.families._base.parameters import require_key
 from expfam_jax.families._distribution import require_member
-from expfam_jax.kernels._domain import Domain
 from expfam_jax.kernels._features.nystrom import Nystrom, nystrom
 from expfam_jax.kernels._kernel import Kernel
 from expfam_jax.kernels._matrices.gram import prepare
 from expfam_jax.kernels._matrices.matvec import in_blocks, joined
+from expfam_jax.kernels._points import Domain
 from expfam_jax.models._kernel_family.member import family_of
 from expfam_jax.models._kernel_family.nodes import SETS, Space, sobol
 
