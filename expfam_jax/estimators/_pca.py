@@ -73,9 +73,8 @@ class KernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimat
         steps = 200 if self.max_iter is None else self.max_iter
         options = solver, self.tol or None, steps, bool(self.verbose)
         with precision_of(x):
-            fit, warning = fit_pca(
-                self._resolve_kernel(x), x, count and min(count, len(x)), *options
-            )
+            kernel = self._resolve_kernel(x)
+            fit, warning = fit_pca(kernel, x, count and min(count, len(x)), *options)
             self._model = fit = to_numpy(fit)
         width = np.count_nonzero(fit.eigenvalues) if self.remove_zero_eig else len(fit.eigenvalues)
         self.eigenvalues_, self.eigenvectors_ = fit.eigenvalues[:width], fit.eigenvectors[:, :width]

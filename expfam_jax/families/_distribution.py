@@ -38,6 +38,10 @@ class Distribution(Pytree):
     _constraints: ClassVar[dict[str, Constraint]]
     _known: ClassVar[tuple[str, ...]] = ()
     """The arguments that are not part of η, such as a binomial's count."""
+    _multiples: ClassVar[dict[str, float]]
+    """Where each entry of η is a multiple of one argument: those multiples, in order."""
+    _block: ClassVar[Any] = None
+    """`(weights, x)` gives the one block that a fit needs, if that is not the mean of φ."""
     _kl_across_known: ClassVar[bool] = False
     _located: ClassVar[bool] = False
     """Whether adding one amount to the `loc` of two members leaves their divergences alone."""
@@ -144,9 +148,9 @@ class Distribution(Pytree):
         shown = ", ".join(f"{name}={brief(value)}" for name, value in self._arguments().items())
         return f"{type(self).__name__}({shown})"
 
-    # A class in the catalogue supplies `_constraints`, `_shared_family`, `_natural`,
-    # `_from_natural`, `_mean`, `_variance` and `_sample`. It overrides the forms that follow from
-    # A where they would lose digits. Hooks see arguments of one dtype and one batch shape.
+    # A class in the catalogue supplies `_constraints`, `_shared_family`, `_mean`, `_variance`,
+    # `_sample`, and `_multiples` or else `_natural` and `_from_natural`. It overrides what follows
+    # from A where that would lose digits. Hooks see arguments of one dtype and one batch shape.
 
     @classmethod
     def _shared_family(cls, *args: Any, **kwargs: Any) -> Any:
@@ -185,10 +189,11 @@ class Distribution(Pytree):
 
     @classmethod
     def _from_natural(cls, family: Definition, eta: Array) -> Self:
-        raise NotImplementedError
+        pairs = zip(cls._multiples.items(), jnp.unstack(eta, axis=-1), strict=True)
+        return cls._unchecked(**family._known, **{name: v * (1 / c) for (name, c), v in pairs})
 
     def _natural(self) -> Array:
-        raise NotImplementedError
+        return jnp.stack([c * getattr(self, name) for name, c in self._multiples.items()], axis=-1)
 
     def _mean(self) -> Array:
         raise NotImplementedError(
@@ -219,10 +224,7 @@ class Distribution(Pytree):
     def _log_prob(self, x: Array, supported: Array) -> Array:
         """Where x is not `supported` the value is ignored, but its gradient must be finite."""
         family, eta = self._own_family(), self._natural()
-        ndim = x.ndim - supported.ndim
-        phi, log_h = family._over(
-            lambda f, x: (f._phi(x, eta.dtype), f._log_h(x, eta.dtype)), (x, ndim)
-        )
+        phi, log_h = family._terms(x, eta.dtype, x.ndim - supported.ndim)
         inner = jnp.sum(eta * jnp.where(supported[..., None], phi, 0), axis=-1)
         return inner - family._over(lambda f, eta: f._a(eta), (eta, 1)) + log_h
 
@@ -234,9 +236,8 @@ class Distribution(Pytree):
         return self._own_family()._over(one, (self._natural(), 1))
 
     def _kl(self, other: Self) -> Array:
-        return self._own_family()._over(
-            lambda f, p, q: bregman(f._a, q, p), (self._natural(), 1), (other._natural(), 1)
-        )
+        etas = (self._natural(), 1), (other._natural(), 1)
+        return self._own_family()._over(lambda f, p, q: bregman(f._a, q, p), *etas)
 
     def _mixed(self, other: Self, weight: Array) -> tuple[Self, Array]:
         """The member at weight · η + (1 − weight) · η of `other`, and where that leaves the domain.
@@ -245,9 +246,7 @@ class Distribution(Pytree):
         """
         family, ours, theirs = self._own_family(), self._natural(), other._natural()
         eta = mix(weight[..., None], ours, theirs)
-        *ends, inside = (
-            family._over(lambda f, eta: f._in_domain(eta), (v, 1)) for v in (ours, theirs, eta)
-        )
+        *ends, inside = (family._over(Definition._in_domain, (v, 1)) for v in (ours, theirs, eta))
         # The domain is convex, so only a weight above 1 can leave it.
         held = (ends[0] | ends[1]) & jnp.all(jnp.isfinite(eta), axis=-1)
         outside = ~inside & (weight > 1) & held & self._exact_domain
@@ -270,6 +269,8 @@ class Distribution(Pytree):
     @classmethod
     def _summarize(cls, family: Definition, x: Array, weights: Array) -> Any:
         """A tuple of blocks from `_moments`, for weights that sum to one."""
+        if cls._block is not None:
+            return (cls._block(weights, x),)
         ndim = family._event_ndim(x.shape[1:])
         phi = family._over(lambda f, x: f._phi(x, weights.dtype), (x, ndim))
         return Mean.of(weights, phi), Mean.of(weights, abs(phi))
@@ -282,10 +283,7 @@ class Distribution(Pytree):
     @classmethod
     def _evidence_blocks(cls, family: Definition, x: Array, weights: Array) -> Any:
         """The means of φ and log h, and any tally. One pass will do: η·φ − A rounds as much."""
-        terms = family._over(
-            lambda f, x: (f._phi(x, weights.dtype), f._log_h(x, weights.dtype)),
-            (x, family._event_ndim(x.shape[1:])),
-        )
+        terms = family._terms(x, weights.dtype, family._event_ndim(x.shape[1:]))
         phi, log_h = (Mean.plain(average(weights, term)) for term in terms)
         if (tally := cls._tally(family, x, weights)) is None:
             return phi, log_h
@@ -357,9 +355,7 @@ class Distribution(Pytree):
         eta = self._natural()
         eta = jnp.where(self._valid()[..., None], eta, family._start(eta.dtype))
         keys = jax.random.split(key, shape)
-        x = family._over(
-            lambda f, key, eta: f._call(name, key, eta), (keys, keys.ndim - len(shape)), (eta, 1)
-        )
+        x = family._over(lambda f, *a: f._call(name, *a), (keys, keys.ndim - len(shape)), (eta, 1))
         return x.astype(eta.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x
 
 

@@ -133,13 +133,8 @@ class Family(Definition):
             ConvergenceError: The solver stopped without finding η.
         """
         eta, status = _natural_parameters(self, self._as_vectors("mu", mu))
-        require_solved(
-            self,
-            eta.dtype,
-            status,
-            "No member has the mean parameters `mu{}`",
-            "They lie outside the family's means, or within rounding of their boundary.",
-        )
+        reason = "They lie outside the family's means, or within rounding of their boundary."
+        require_solved(self, eta.dtype, status, "No member has the mean parameters `mu{}`", reason)
         return eta
 
     @on_any_mesh
@@ -207,14 +202,7 @@ class Family(Definition):
         return f"Family({name}k={self._size}{known})"
 
     @classmethod
-    def _of(
-        cls,
-        member: type[Distribution],
-        *,
-        init: Any,
-        event_shape: Shape = (),
-        **functions: Function,
-    ) -> Self:
+    def _of(cls, member: type, *, init: Any, event_shape: Shape = (), **functions: Any) -> Self:
         """The family of a class in the catalogue, which needs none of the constructor's tracing."""
         family = cls._unchecked()
         family._store(member, np.asarray(init), event_shape, **functions)

@@ -18,11 +18,8 @@ def love(result: Calibration | Balance, *, threshold: float = 0.1, ax: Axes | No
     scale = np.where(table["scale"] > 0, table["scale"], 1)
 
     def misses(moments: np.ndarray) -> np.ndarray:
-        aim = (
-            np.clip(moments, table["lower"], table["upper"])
-            if "lower" in table
-            else table["target"]
-        )
+        bounded = "lower" in table
+        aim = np.clip(moments, table["lower"], table["upper"]) if bounded else table["target"]
         return ((moments - aim) / scale).reshape(len(arms), len(scale) // len(arms))
 
     before, after = misses(table["before"]), misses(table["after"])

@@ -171,9 +171,7 @@ def _ratios(d: int, kappa: Array, s: Array, shortfall: Array) -> tuple[Array, Ar
 def _curvatures(d: int, s: Array) -> tuple[Array, Array]:
     """R′, and (R/κ − R′) s²/κ², which is −s times the slope of R/κ in s."""
     m, c = (d - 1) / 2, (d + 1) / 2
-    shortfall, slope = jax.jvp(
-        lambda s: _shortfall(d, s, (c + _OFFSET) / (s + _OFFSET)), (s,), (s,)
-    )
+    shortfall, slope = jax.jvp(lambda s: _shortfall(d, s, (c + _OFFSET) / (s + _OFFSET)), [s], [s])
     inverse = 1 / (m + s)
     along = (m + c * c / s) * inverse * inverse - shortfall - (1 - (c / s) ** 2) * slope
     return along, s * inverse * inverse + slope

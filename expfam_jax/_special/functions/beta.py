@@ -43,9 +43,8 @@ def _lgamma_rise(a: Array, b: Array, order: int = 0) -> Array:
     if order == 0:
         growth = log1p(b / low)
         products = jnp.log(_scaled_rising(a + b)) - jnp.log(_scaled_rising(a))
-        return (
-            b * (jnp.log(high) - 1) + (a - 0.5) * growth + (_series(high) - _series(low)) - products
-        )
+        leading = b * (jnp.log(high) - 1) + (a - 0.5) * growth
+        return leading + (_series(high) - _series(low)) - products
     if order == 1:
         return log1p(b / low) + tail_rise(a, b, 1)
     leading = (-1) ** order * math.factorial(order - 2) * _power_rise(low, b, order - 1)

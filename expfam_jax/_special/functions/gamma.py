@@ -47,10 +47,8 @@ def stirling_remainder(x: Array, order: int = 0, from_one: bool = False) -> Arra
     """
     if from_one:
         return remainder_from_one(x, order)
-    small = x < 1
-    return remainder_from_one(jnp.where(small, x + 1, x), order) + jnp.where(
-        small, _drop(x, order), 0
-    )
+    raised = remainder_from_one(jnp.where(x < 1, x + 1, x), order)
+    return raised + jnp.where(x < 1, _drop(x, order), 0)
 
 
 @stirling_remainder.defjvp

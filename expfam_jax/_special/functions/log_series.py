@@ -84,9 +84,8 @@ class LogSeries(NamedTuple):
         middle = (self.p >= 0.1) & (abs(rise) < 0.5 * self.total)
         total, rise = jnp.where(middle, self.total, 1), jnp.where(middle, rise, 0)
         gap = exp_gap(jnp.where(abs(step) < 10, step, 0))
-        geometric = exp_gap(-rise) + self.p * jnp.where(middle, gap, 0) * _trials(
-            self.q, self.total
-        )
+        trials = _trials(self.q, self.total)
+        geometric = exp_gap(-rise) + self.p * jnp.where(middle, gap, 0) * trials
         by_total = geometric / total - log1p_gap(rise / total)
 
         # At small p those two cancel, so L/p takes the place of L.

@@ -87,6 +87,5 @@ def _gap(b: Array, h: np.ndarray) -> Array:
 
 def _curvature(b: Array, h: np.ndarray, unit: Array) -> Array:
     share = unit / b
-    return total(
-        share * (0.5 * share + h * unit / (b + h)) + unit * (unit * stirling_remainder(b, 2))
-    )
+    leading = share * (0.5 * share + h * unit / (b + h))
+    return total(leading + unit * (unit * stirling_remainder(b, 2)))

@@ -8,14 +8,3 @@ from expfam_jax._special.samplers.scalar import (
     poisson,
     raised_gamma,
 )
-
-__all__ = [
-    "binomial",
-    "exponential",
-    "gamma_boost",
-    "gamma_factors",
-    "normal",
-    "poisson",
-    "raised_gamma",
-    "uniform",
-]

@@ -54,11 +54,8 @@ def normal(key: Array, shape: Shape, dtype: Any) -> Array:
         radial = _fraction(coarse, (fine << 24) | 2**23, dtype)
         turn, terms = ((fine >> 8).astype(jnp.int32).astype(dtype) - 2**23 + 0.5) * 2.0**-24, 7
     else:
-        radial, turn, terms = (
-            _fraction(coarse, fine, dtype),
-            uniform(key, shape, dtype, 1) - 0.5,
-            11,
-        )
+        radial = _fraction(coarse, fine, dtype)
+        turn, terms = uniform(key, shape, dtype, 1) - 0.5, 11
     taylor = [(-1) ** n * math.pi ** (2 * n + 1) / math.factorial(2 * n + 1) for n in range(terms)]
     return jnp.sqrt(-2 * jnp.log(radial)) * turn * polynomial(taylor, turn * turn)
 

@@ -232,6 +232,10 @@ class Definition(Pytree):
             return jnp.zeros((), dtype)
         return self._call("log_base", self._point(x)).reshape(()).astype(dtype)
 
+    def _terms(self, x: Array, dtype: Any, ndim: int) -> tuple[Array, Array]:
+        """φ and log h of a batch of points, which have `ndim` axes each."""
+        return self._over(lambda f, x: (f._phi(x, dtype), f._log_h(x, dtype)), (x, ndim))
+
     def _in_support(self, x: Array, dtype: Any) -> Array:
         inside = jnp.all(jnp.isfinite(x) & (self._point(x) == x))
         if "support" in self._functions:

@@ -38,6 +38,7 @@ class Beta(Distribution):
     alpha: Array
     beta: Array
     _constraints: ClassVar = {"alpha": POSITIVE, "beta": POSITIVE}
+    _multiples: ClassVar = {"alpha": 1, "beta": 1}
 
     def __init__(self, alpha: Any, beta: Any) -> None:
         self._assign(alpha=alpha, beta=beta)
@@ -55,13 +56,6 @@ class Beta(Distribution):
             inverse=_inverse,
         )
 
-    @classmethod
-    def _from_natural(cls, family: Definition, eta: Array) -> Self:
-        return cls._unchecked(alpha=eta[..., 0], beta=eta[..., 1])
-
-    def _natural(self) -> Array:
-        return jnp.stack([self.alpha, self.beta], axis=-1)
-
     def _mean(self) -> Array:
         return 1 / (1 + self.beta / self.alpha)
 
@@ -72,10 +66,8 @@ class Beta(Distribution):
     def _sample(self, key: Array, shape: Shape) -> Array:
         first, second, boost = self._factors(key, shape)
         fall = jnp.exp(jnp.where(boost > 0, -boost, boost))
-        first, second = (
-            first * jnp.where(boost > 0, 1, fall),
-            second * jnp.where(boost > 0, fall, 1),
-        )
+        first *= jnp.where(boost > 0, 1, fall)
+        second *= jnp.where(boost > 0, fall, 1)
         share, limits = jnp.where(first < second, first, second) / (first + second), jnp.finfo(fall)
         return jnp.clip(jnp.where(first < second, share, 1 - share), limits.tiny, 1 - limits.epsneg)
 

@@ -22,7 +22,6 @@ from expfam_jax._special.functions.gamma_ratios import (
     log_density_of_log_gamma,
     log_half_step,
 )
-from expfam_jax.families._base.definition import Definition
 from expfam_jax.families._base.parameters import POSITIVE
 from expfam_jax.families._catalogue.gamma import Gamma
 from expfam_jax.families._distribution import Distribution
@@ -39,6 +38,7 @@ class ChiSquare(Distribution):
 
     df: Array
     _constraints: ClassVar = {"df": POSITIVE}
+    _multiples: ClassVar = {"df": 0.5}
 
     def __init__(self, df: Any) -> None:
         self._assign(df=df)
@@ -55,13 +55,6 @@ class ChiSquare(Distribution):
             domain=lambda eta: eta[0] > 0,
             inverse=lambda mu: inverse_digamma(mu - LOG_TWO),
         )
-
-    @classmethod
-    def _from_natural(cls, family: Definition, eta: Array) -> Self:
-        return cls._unchecked(df=2 * eta[..., 0])
-
-    def _natural(self) -> Array:
-        return 0.5 * self.df[..., None]
 
     def _mean(self) -> Array:
         return self.df
@@ -99,6 +92,7 @@ class Chi(Distribution):
 
     df: Array
     _constraints: ClassVar = {"df": POSITIVE}
+    _multiples: ClassVar = {"df": 1}
 
     def __init__(self, df: Any) -> None:
         self._assign(df=df)
@@ -115,13 +109,6 @@ class Chi(Distribution):
             domain=lambda eta: eta[0] > 0,
             inverse=lambda mu: 2 * inverse_digamma(2 * mu - LOG_TWO),
         )
-
-    @classmethod
-    def _from_natural(cls, family: Definition, eta: Array) -> Self:
-        return cls._unchecked(df=eta[..., 0])
-
-    def _natural(self) -> Array:
-        return self.df[..., None]
 
     def _mean(self) -> Array:
         return jnp.sqrt(self.df) * jnp.exp(log_half_step(0.5 * self.df))

@@ -31,6 +31,7 @@ class _Independent(Distribution):
     loc: Array
     _event_ndim: ClassVar = 1
     _located: ClassVar = True
+    _block: ClassVar = deviations
 
     @property
     def event_shape(self) -> Shape:
@@ -108,10 +109,6 @@ class _Independent(Distribution):
         spread = {name: scales.reshape(getattr(self, name).shape)}
         member = self._replace(loc=mix(1 - share, self.loc, other.loc), **spread)
         return member, jnp.any(outside, axis=-1)
-
-    @classmethod
-    def _summarize(cls, family: Definition, x: Array, weights: Array) -> Any:
-        return (deviations(weights, x),)
 
 
 class MultivariateNormalDiag(_Independent):
@@ -194,7 +191,5 @@ class MultivariateNormalIsotropic(_Independent):
         return cls._unchecked(loc=blocks[0].mean.value, scale=scale), found(varies)
 
     def _unit_errors(self) -> dict[str, Array]:
-        return {
-            "loc": jnp.broadcast_to(self._scales(), self.loc.shape),
-            "scale": self.scale / math.sqrt(2 * self.loc.shape[-1]),
-        }
+        loc = jnp.broadcast_to(self._scales(), self.loc.shape)
+        return {"loc": loc, "scale": self.scale / math.sqrt(2 * self.loc.shape[-1])}

@@ -131,9 +131,8 @@ class Dirichlet(Distribution):
 
 def fit_status(varies: Array, solution: Array) -> Array:
     """A maximum exists whenever the rows differ, so NaN means that the steps did not reach it."""
-    return jnp.where(varies & jnp.isnan(solution), Status.MAX_STEPS, found(varies)).astype(
-        jnp.int32
-    )
+    unreached = varies & jnp.isnan(solution)
+    return jnp.where(unreached, Status.MAX_STEPS, found(varies)).astype(jnp.int32)
 
 
 @jax.custom_jvp
@@ -149,9 +148,8 @@ def _top(values: Array) -> Array:
     """A mask of the first largest entry, with the components on the first axis. argmax is slow."""
     values = jnp.moveaxis(values, -1, 0)
     index = jax.lax.broadcasted_iota(jnp.int32, values.shape, 0)
-    return index == jnp.min(
-        jnp.where(values == jnp.max(values, axis=0), index, len(values)), axis=0
-    )
+    tied = values == jnp.max(values, axis=0)
+    return index == jnp.min(jnp.where(tied, index, len(values)), axis=0)
 
 
 def _split(top: Array, values: Array) -> tuple[Array, Array]:

@@ -8,7 +8,6 @@ from jax import Array
 from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
 from expfam_jax._special.functions.differences import itakura_saito
-from expfam_jax.families._base.definition import Definition
 from expfam_jax.families._base.parameters import POSITIVE
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family
@@ -22,6 +21,7 @@ class Exponential(Distribution):
 
     rate: Array
     _constraints: ClassVar = {"rate": POSITIVE}
+    _multiples: ClassVar = {"rate": -1}
 
     def __init__(self, rate: Any) -> None:
         self._assign(rate=rate)
@@ -36,13 +36,6 @@ class Exponential(Distribution):
             support=lambda x: x >= 0,
             inverse=lambda mu: -1 / mu,
         )
-
-    @classmethod
-    def _from_natural(cls, family: Definition, eta: Array) -> Self:
-        return cls._unchecked(rate=-eta[..., 0])
-
-    def _natural(self) -> Array:
-        return -self.rate[..., None]
 
     def _mean(self) -> Array:
         return 1 / self.rate

@@ -37,6 +37,7 @@ class Gamma(Distribution):
     concentration: Array
     rate: Array
     _constraints: ClassVar = {"concentration": POSITIVE, "rate": POSITIVE}
+    _multiples: ClassVar = {"concentration": 1, "rate": -1}
 
     def __init__(self, concentration: Any, rate: Any) -> None:
         self._assign(concentration=concentration, rate=rate)
@@ -53,13 +54,6 @@ class Gamma(Distribution):
             domain=lambda eta: (eta[0] > 0) & (eta[1] < 0),
             inverse=_inverse,
         )
-
-    @classmethod
-    def _from_natural(cls, family: Definition, eta: Array) -> Self:
-        return cls._unchecked(concentration=eta[..., 0], rate=-eta[..., 1])
-
-    def _natural(self) -> Array:
-        return jnp.stack([self.concentration, -self.rate], axis=-1)
 
     def _mean(self) -> Array:
         return self.concentration / self.rate
@@ -102,10 +96,8 @@ class Gamma(Distribution):
     def _unit_errors(self) -> dict[str, Array]:
         a = self.concentration
         relative = 1 / (0.5 + a * (a * stirling_remainder(a, 2)))  # the variance of log a
-        return {
-            "concentration": a * jnp.sqrt(relative),
-            "rate": self.rate * jnp.sqrt(relative + 1 / a),
-        }
+        rate = self.rate * jnp.sqrt(relative + 1 / a)
+        return {"concentration": a * jnp.sqrt(relative), "rate": rate}
 
 
 def _inverse(mu: Array) -> Array:

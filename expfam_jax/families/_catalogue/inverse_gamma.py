@@ -34,6 +34,7 @@ class InverseGamma(Distribution):
     concentration: Array
     scale: Array
     _constraints: ClassVar = {"concentration": POSITIVE, "scale": POSITIVE}
+    _multiples: ClassVar = {"concentration": 1, "scale": -1}
 
     def __init__(self, concentration: Any, scale: Any) -> None:
         self._assign(concentration=concentration, scale=scale)
@@ -44,13 +45,6 @@ class InverseGamma(Distribution):
             "statistic": lambda x: jnp.stack([-jnp.log(x), 1 / x])
         }
         return Family._of(cls, init=[3.0, -1.0], **functions)
-
-    @classmethod
-    def _from_natural(cls, family: Definition, eta: Array) -> Self:
-        return cls._unchecked(concentration=eta[..., 0], scale=-eta[..., 1])
-
-    def _natural(self) -> Array:
-        return self._reciprocal()._natural()
 
     def _mean(self) -> Array:
         exists = self.concentration > 1

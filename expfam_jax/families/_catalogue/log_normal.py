@@ -37,16 +37,12 @@ class LogNormal(Distribution):
     @classmethod
     def _shared_family(cls) -> Family:
         normal = Normal._sized_family()._functions
-        return Family._of(
-            cls,
-            log_partition=normal["log_partition"],
-            statistic=lambda x: normal["statistic"](jnp.log(x)),
-            init=[0.0, -0.5],
-            log_base=lambda x: -jnp.log(x),
-            support=lambda x: x > 0,
-            domain=normal["domain"],
-            inverse=normal["inverse"],
-        )
+        functions = normal | {
+            "statistic": lambda x: normal["statistic"](jnp.log(x)),
+            "log_base": lambda x: -jnp.log(x),
+            "support": lambda x: x > 0,
+        }
+        return Family._of(cls, init=[0.0, -0.5], **functions)
 
     @classmethod
     def _from_natural(cls, family: Definition, eta: Array) -> Self:

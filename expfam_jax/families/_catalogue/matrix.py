@@ -87,10 +87,8 @@ class MatrixMember(Distribution):
         self._set(_form=form, _matrix=arrays.pop(form), **arrays)
 
     def _arguments(self) -> dict[str, Array]:
-        others = {
-            name: getattr(self, name) for name in self._constraints if name not in self._forms
-        }
-        return others | {self._form: self._matrix}
+        others = (name for name in self._constraints if name not in self._forms)
+        return {name: getattr(self, name) for name in others} | {self._form: self._matrix}
 
     def _scale(self) -> Definite:
         return Definite(self._matrix, *(self._form == form for form in self._forms[1:]))

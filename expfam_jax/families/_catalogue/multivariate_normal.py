@@ -63,6 +63,7 @@ class MultivariateNormal(MatrixMember):
         "precision_matrix": DEFINITE,
         "scale_tril": TRIANGULAR,
     }
+    _block: ClassVar = Scatter.of
 
     def __init__(
         self,
@@ -130,9 +131,8 @@ class MultivariateNormal(MatrixMember):
 
     def _log_prob(self, x: Array, supported: Array) -> Array:
         scale = self._scale()
-        return (
-            -0.5 * (scale.distance(x - self.loc) + scale.log_det()) - scale.size * HALF_LOG_TWO_PI
-        )
+        misfit = scale.distance(x - self.loc) + scale.log_det()
+        return -0.5 * misfit - scale.size * HALF_LOG_TWO_PI
 
     def _entropy(self) -> Array:
         scale = self._scale()
@@ -141,10 +141,6 @@ class MultivariateNormal(MatrixMember):
     def _kl(self, other: Self) -> Array:
         theirs = other._scale()
         return 0.5 * (burg(self._scale(), theirs) + theirs.distance(self.loc - other.loc))
-
-    @classmethod
-    def _summarize(cls, family: Definition, x: Array, weights: Array) -> Any:
-        return (Scatter.of(weights, x),)
 
     @classmethod
     def _evidence_blocks(cls, family: Definition, x: Array, weights: Array) -> Any:

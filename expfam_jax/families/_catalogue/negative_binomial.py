@@ -70,9 +70,8 @@ class NegativeBinomial(Odds):
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         rate_key, key = jax.random.split(key)
-        draw, boost = samplers.gamma_factors(
-            rate_key, jax.lax.stop_gradient(self.total_count), shape
-        )
+        count = jax.lax.stop_gradient(self.total_count)
+        draw, boost = samplers.gamma_factors(rate_key, count, shape)
         return samplers.poisson(key, draw * jnp.exp(boost) * self._odds())
 
     def _log_prob(self, x: Array, supported: Array) -> Array:

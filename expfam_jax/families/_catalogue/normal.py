@@ -30,6 +30,7 @@ class Normal(Distribution):
     scale: Array
     _located: ClassVar = True
     _constraints: ClassVar = {"loc": REAL, "scale": POSITIVE}
+    _block: ClassVar = Deviation.of
 
     def __init__(self, loc: Any, scale: Any) -> None:
         self._assign(loc=loc, scale=scale)
@@ -80,10 +81,6 @@ class Normal(Distribution):
     def _mixed(self, other: Self, weight: Array) -> tuple[Self, Array]:
         scale, share, outside = mix_scales(weight, self.scale, other.scale, 2)
         return self._replace(loc=mix(1 - share, self.loc, other.loc), scale=scale), outside
-
-    @classmethod
-    def _summarize(cls, family: Definition, x: Array, weights: Array) -> Any:
-        return (Deviation.of(weights, x),)
 
     @classmethod
     def _from_summary(cls, family: Definition, blocks: Any, varies: Array) -> tuple[Self, Array]:

@@ -96,13 +96,8 @@ class NormalGamma(Distribution):
 
     @classmethod
     def _from_natural(cls, family: Definition, eta: Array) -> Self:
-        weight = -2 * eta[..., 3]
-        return cls._unchecked(
-            loc=eta[..., 2] / weight,
-            precision_scale=weight,
-            concentration=eta[..., 0],
-            rate=_rate(eta),
-        )
+        weight, marginal = -2 * eta[..., 3], {"concentration": eta[..., 0], "rate": _rate(eta)}
+        return cls._unchecked(loc=eta[..., 2] / weight, precision_scale=weight, **marginal)
 
     def _natural(self) -> Array:
         linear = self.precision_scale * self.loc
@@ -192,6 +187,5 @@ def _rate(eta: Array) -> Array:
 
 
 def _log_partition(eta: Array) -> Array:
-    return (
-        lgamma(eta[0]) - eta[0] * jnp.log(_rate(eta)) + HALF_LOG_TWO_PI - 0.5 * jnp.log(-2 * eta[3])
-    )
+    marginal = lgamma(eta[0]) - eta[0] * jnp.log(_rate(eta))
+    return marginal + HALF_LOG_TWO_PI - 0.5 * jnp.log(-2 * eta[3])

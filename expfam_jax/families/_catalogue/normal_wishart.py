@@ -111,10 +111,8 @@ class NormalWishart(Distribution):
 
         def statistic(x: Array) -> Array:
             precision = symmetric(x[1:])
-            pulled = apply(precision, x[0])
-            return _packed(
-                Definite(x[1:]).log_det(), triangle(precision), pulled, total(x[0] * pulled)
-            )
+            pulled, log_det = apply(precision, x[0]), Definite(x[1:]).log_det()
+            return _packed(log_det, triangle(precision), pulled, total(x[0] * pulled))
 
         return Family._of(
             cls,

@@ -10,7 +10,6 @@ from expfam_jax._special import samplers
 from expfam_jax._special.functions.differences import itakura_saito
 from expfam_jax._special.functions.elementary import log_ratio
 from expfam_jax._special.functions.exponents import scaled_exp
-from expfam_jax.families._base.definition import Definition
 from expfam_jax.families._base.parameters import POSITIVE
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family
@@ -31,6 +30,7 @@ class Pareto(Distribution):
     _constraints: ClassVar = {"scale": POSITIVE, "alpha": POSITIVE}
     _known: ClassVar = ("scale",)
     _kl_across_known: ClassVar = True
+    _multiples: ClassVar = {"alpha": -1}
 
     def __init__(self, scale: Any, alpha: Any) -> None:
         self._assign(scale=scale, alpha=alpha)
@@ -46,13 +46,6 @@ class Pareto(Distribution):
             support=lambda x, scale: x >= scale,
             inverse=lambda mu, scale: -1 / mu,
         )
-
-    @classmethod
-    def _from_natural(cls, family: Definition, eta: Array) -> Self:
-        return cls._unchecked(scale=family._known["scale"], alpha=-eta[..., 0])
-
-    def _natural(self) -> Array:
-        return -self.alpha[..., None]
 
     def _mean(self) -> Array:
         exists = self.alpha > 1

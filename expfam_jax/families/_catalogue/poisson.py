@@ -29,6 +29,7 @@ class Poisson(Distribution):
 
     rate: Array
     _constraints: ClassVar = {"rate": POSITIVE}
+    _block: ClassVar = Mean.of
 
     def __init__(self, rate: Any) -> None:
         self._assign(rate=rate)
@@ -77,10 +78,6 @@ class Poisson(Distribution):
         rate = jnp.where(low, other.rate, self.rate) * half * half
         outside, least = rate == jnp.inf, jnp.finfo(rate.dtype).tiny
         return self._replace(rate=jnp.where(outside, 1, jnp.maximum(rate, least))), outside
-
-    @classmethod
-    def _summarize(cls, family: Definition, x: Array, weights: Array) -> Any:
-        return (Mean.of(weights, x),)
 
     @classmethod
     def _from_summary(cls, family: Definition, blocks: Any, varies: Array) -> tuple[Self, Array]:

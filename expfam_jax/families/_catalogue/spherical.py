@@ -255,10 +255,8 @@ class VonMisesFisher(Spherical):
 
     def _unit_errors(self) -> dict[str, Array]:
         across, along = self._polar_errors()
-        return {
-            "direction": across[..., None] * jnp.sqrt(self._shares()[1]),
-            "concentration": along,
-        }
+        direction = across[..., None] * jnp.sqrt(self._shares()[1])
+        return {"direction": direction, "concentration": along}
 
     def _shares(self) -> tuple[Array, Array]:
         """μᵢ² and 1 − μᵢ², which for an entry near one is the sum of the other squares."""

@@ -193,6 +193,7 @@ class Wishart(WishartKind):
     """
 
     _inverted: ClassVar = False
+    _block: ClassVar = log_det_information
 
     def __init__(
         self,
@@ -213,10 +214,6 @@ class Wishart(WishartKind):
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         return definite_gram(self._sample_root(key, shape)[0])
-
-    @classmethod
-    def _summarize(cls, family: Definition, x: Array, weights: Array) -> Any:
-        return (log_det_information(weights, x),)
 
 
 def require_freedom(concentration: Array, d: int) -> None:
@@ -270,6 +267,7 @@ class InverseWishart(WishartKind):
     """
 
     _inverted: ClassVar = True
+    _block: ClassVar = Harmonic.of
 
     def __init__(
         self,
@@ -300,7 +298,3 @@ class InverseWishart(WishartKind):
         limit = math.sqrt(jnp.finfo(root.dtype).max / (4 * root.shape[-1]))
         size = jax.lax.stop_gradient(jnp.max(abs(root), axis=(-2, -1), keepdims=True))
         return definite_gram(root * jnp.minimum(1, limit / size))
-
-    @classmethod
-    def _summarize(cls, family: Definition, x: Array, weights: Array) -> Any:
-        return (Harmonic.of(weights, x),)

@@ -190,9 +190,8 @@ class Conjugate(Pytree):
 
     def _supports(self, x: Array) -> Array:
         family = self._family._replace(_known={n: self._known[n] for n in self._likelihood._known})
-        return family._over(
-            lambda f, x: f._in_support(x, x.dtype), (x, family._event_ndim(x.shape))
-        )
+        ndim = family._event_ndim(x.shape)
+        return family._over(lambda f, x: f._in_support(x, x.dtype), (x, ndim))
 
     def _known_valid(self, shape: Shape) -> Array:
         valid = jnp.ones(shape, bool)

@@ -181,12 +181,8 @@ def _laplace(prior: ConjugatePrior, summary: Summary, dtype: np.dtype) -> tuple[
         fishers = jax.vmap(jax.hessian(family._a))(jnp.stack([before, after]))
         log_dets = Definite(fishers).log_det()
         regular = jnp.all(is_resolved(fishers, diagonal(fishers)))
-        return (
-            family._a(after),
-            bregman(family._a, after, before),
-            log_dets[1] - log_dets[0],
-            regular,
-        )
+        kl = bregman(family._a, after, before)
+        return family._a(after), kl, log_dets[1] - log_dets[0], regular
 
     a, kl, stretch, regular = family._over(at_modes, (modes[0], 1), (modes[1], 1))
     terms = modes[1] * phi

@@ -92,9 +92,8 @@ class _IntervalMember(TableMember):
         """NaN where the tails are too heavy for this moment."""
         terms = jnp.where(weights > 0, weights * values * values ** (power - 1), 0)
         shares = abs(terms) / jnp.sum(abs(terms))
-        return nan_unless(
-            _beyond_ends(self._table, self._edges, shares) < _goal(terms), terms.sum()
-        )
+        lost = _beyond_ends(self._table, self._edges, shares)
+        return nan_unless(lost < _goal(terms), terms.sum())
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         """By rejection from a step function between the nodes, raised by their curvature."""
@@ -106,20 +105,17 @@ class _IntervalMember(TableMember):
         top, pieces = jnp.argmax(logits, axis=1), logits.reshape(len(eta), -1, count)
         bend = jnp.fmin(abs(jnp.diff(pieces, 2)), 1)
         bend = jnp.pad(bend, [(0, 0), (0, 0), (1, 1)], constant_values=1)
-        roof = jnp.maximum((pieces + bend)[..., 1:], (pieces + bend)[..., :-1]).reshape(
-            len(eta), -1
-        )
+        raised = pieces + bend
+        roof = jnp.maximum(raised[..., 1:], raised[..., :-1]).reshape(len(eta), -1)
         choose, step = chooser(jnp.exp(roof)), 2 * _REACH / (count - 1)
 
         def propose(key: Array, row: Array) -> tuple[Array, Array]:
-            which, where, height = (
-                uniform(key, row.shape, eta.dtype, stream) for stream in range(3)
-            )
+            which, where, height = (uniform(key, row.shape, eta.dtype, i) for i in range(3))
             cell = choose(row, which)
             piece, node = jnp.divmod(cell, count - 1)
             t = (node - count // 2 + where) * step
             x, log_width = _place(edges[piece], edges[piece + 1], t, step)
-            phi, log_h = jax.vmap(lambda x: (family._phi(x, x.dtype), family._log_h(x, x.dtype)))(x)
+            phi, log_h = family._terms(x, x.dtype, 0)
             logit = jnp.sum((phi - table.features[top[row]]) * eta[row], axis=1)
             logit += log_h + log_width - table.log_mass[top[row]]
             return x, (jnp.log(height) <= logit - roof[row, cell]) & (logit < jnp.inf)
@@ -141,17 +137,15 @@ def _place(low: Array, high: Array, t: Array, step: float) -> tuple[Array, Array
 def _tabulate(statistic: Any, log_base: Any, edges: np.ndarray, count: int) -> Table:
     step, low, high = 2 * _REACH / (count - 1), edges[:-1, None], edges[1:, None]
     t = ((np.arange(count) - count // 2) * step).astype(edges.dtype)
-    x, log_width = (
-        np.asarray(a).ravel() for a in jax.jit(_place, static_argnums=3)(low, high, t, step)
-    )
+    placed = jax.jit(_place, static_argnums=3)(low, high, t, step)
+    x, log_width = (np.asarray(a).ravel() for a in placed)
     features, log_h = map(np.asarray, tabulate(statistic, log_base, jnp.asarray(x)))
     # Nodes that overflow, or round onto an edge where φ is infinite, are left out. The domain then
     # holds only members with no mass next to them.
     kept = np.all(abs(features) < np.finfo(x.dtype).max ** 0.45, axis=1) & np.isfinite(log_h)
     features, log_h = np.where(kept[:, None], features, 0), np.where(kept, log_h, 0)
-    return Table(
-        *map(jnp.asarray, (x, features, log_h, np.where(kept, log_h + log_width, -np.inf)))
-    )
+    log_mass = np.where(kept, log_h + log_width, -np.inf)
+    return Table(*map(jnp.asarray, (x, features, log_h, log_mass)))
 
 
 @jax.jit

@@ -147,9 +147,8 @@ class _ProductFamily(Family):
 
     def _invert(self, mu: Array, rounding: Array) -> tuple[Array, Array]:
         parts = parts_of(self)
-        solved = map(
-            lambda f, *a: f._invert(*a), parts, *(_vectors(parts, v) for v in (mu, rounding))
-        )
+        pieces = zip(parts, _vectors(parts, mu), _vectors(parts, rounding), strict=True)
+        solved = [part._invert(*arguments) for part, *arguments in pieces]
         etas, statuses = zip(*solved, strict=True)
         return jnp.concatenate(etas), jnp.max(jnp.stack(statuses))
 

@@ -56,9 +56,8 @@ def on_points(
     cure = "Leave out points that cannot occur."
     require("points", usable[np.argsort(first)], "give a finite φ and log h", cure=cure)
     table = Table(points, features, log_h, log_h)
-    family = table_family(
-        table, statistic, log_base, np.zeros(features.shape[1]), support=Partial(_is_listed, points)
-    )
+    init, support = np.zeros(features.shape[1]), Partial(_is_listed, points)
+    family = table_family(table, statistic, log_base, init, support=support)
     return family._replace(_member=TableMember, _data=(table,))
 
 
@@ -124,9 +123,7 @@ class TableMember(NaturalMember):
             return table.features[top], jax.nn.logsumexp(logits) - logits[top] + table.log_mass[top]
 
         origin, log_total = over_batch(one, (self._eta, 1))
-        phi, log_h = over_batch(
-            lambda x: (family._phi(x, dtype), family._log_h(x, dtype)), (x, table.points.ndim - 1)
-        )
+        phi, log_h = family._terms(x, dtype, table.points.ndim - 1)
         return jnp.sum(self._eta * (phi - origin), axis=-1) + log_h - log_total
 
     def _entropy(self) -> Array:
@@ -148,10 +145,9 @@ class TableMember(NaturalMember):
         def one(eta: Array) -> tuple[Array, Array]:
             weights = self._table.weights(eta)
             likeliest = self._table.points[jnp.argmax(weights)]
-            shift = self._expect(weights, self._table.points - likeliest, 1)
-            return likeliest + shift, self._expect(
-                weights, self._table.points - likeliest - shift, 2
-            )
+            steps = self._table.points - likeliest
+            shift = self._expect(weights, steps, 1)
+            return likeliest + shift, self._expect(weights, steps - shift, 2)
 
         return over_batch(one, (self._eta, 1))
 

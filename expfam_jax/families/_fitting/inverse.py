@@ -109,7 +109,6 @@ def _is_interior(family: Definition, eta: Array, uncertainty: Array) -> Array:
     flat = at_start <= 16 * jnp.finfo(eta.dtype).eps * dot(directions**2, second_moments)
     flat &= not family._member._never_redundant
     stable = (here > 0) & (abs(there - here) <= _RESOLVED * here)
-    exact = (uncertainty == 0) & (
-        (jnp.diagonal(hessians[0]) > 0) | (jnp.diagonal(hessians[1]) == 0)
-    )
+    variances, start_variances = map(jnp.diagonal, hessians)
+    exact = (uncertainty == 0) & ((variances > 0) | (start_variances == 0))
     return jnp.all(stable | flat | exact)

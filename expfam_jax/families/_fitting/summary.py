@@ -49,10 +49,8 @@ class FitResult(Pytree, Generic[Member]):
     def __repr__(self) -> str:
         if not isinstance(self.status, jax.Array) or is_traced(self):
             return super().__repr__()
-        values, (codes, counts) = (
-            self.member._arguments(),
-            np.unique(self.status, return_counts=True),
-        )
+        values = self.member._arguments()
+        codes, counts = np.unique(self.status, return_counts=True)
         tally = zip(counts, map(Status, codes), strict=True)
         status = ", ".join(f"{f'{n:,} ' * bool(self.status.ndim)}{code.name}" for n, code in tally)
         lines = [f"{type(self.member).__name__} fitted to {self.count:,g} observations: {status}"]
@@ -129,16 +127,12 @@ def require_supported(x: Array, supported: Array, first_row: int | None = None) 
 
 def finish(family: Definition, member: Any, status: Array) -> Any:
     member = member._attach(family)
-    require_solved(
-        family,
-        member._dtype(),
-        status,
-        "The likelihood of `x{}` has no maximum",
-        "The data lie, within rounding, on the boundary of what the family can fit, as when "
-        "all values are equal or all zero, or vectors are collinear or too few. Add data that "
-        "differ.",
-        rows=True,
+    claim = "The likelihood of `x{}` has no maximum"
+    reason = (
+        "The data lie, within rounding, on the boundary of what the family can fit, as when all "
+        "values are equal or all zero, or vectors are collinear or too few. Add data that differ."
     )
+    require_solved(family, member._dtype(), status, claim, reason, rows=True)
     return member
 
 

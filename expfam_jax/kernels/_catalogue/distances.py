@@ -69,9 +69,8 @@ def _guarded_jvp(steepness: float, primals: Any, tangents: Any) -> tuple[Array, 
     def smooth(*arguments: Array) -> Array:
         # Under vmap both branches run, so the product must not be handed what overflows it.
         def product(x: Array, y: Array, scale: Array) -> Array:
-            return _by_product(
-                jnp.where(accurate, x, 0), jnp.where(accurate, y, 0), scale, steepness
-            )[0]
+            x, y = jnp.where(accurate, x, 0), jnp.where(accurate, y, 0)
+            return _by_product(x, y, scale, steepness)[0]
 
         return lax.cond(accurate, product, _by_differences, *arguments)
 

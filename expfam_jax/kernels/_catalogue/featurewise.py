@@ -98,9 +98,8 @@ class ChiSquared(Kernel):
         def term(a: Array, b: Array) -> Array:
             return (a - b) * divide(a - b, jnp.where(a + b > 0, a + b, 1))
 
-        return nan_unless(
-            (x >= 0).all() & (y >= 0).all(), jnp.exp(-self.gamma * _total(term, x, y))
-        )
+        allowed = (x >= 0).all() & (y >= 0).all()
+        return nan_unless(allowed, jnp.exp(-self.gamma * _total(term, x, y)))
 
 
 def _total(term: Callable[..., Array], *arguments: Array) -> Array:

@@ -80,16 +80,11 @@ def _check_on_host(given: np.ndarray, atol: float) -> PSDReport:
     narrow = jnp.issubdtype(given.dtype, jnp.floating) and given.dtype.itemsize <= 4
     dtype = np.dtype(np.float32 if narrow else np.float64)
     matrix = given.astype(np.float64)
-    scaled, scale, tolerance = _equilibrate(
-        np, matrix, atol, _entry_error(given.dtype, dtype), dtype
-    )
-    require(
-        "matrix",
-        abs(scaled - scaled.T) <= tolerance,
-        "equal its transpose up to rounding",
-        given,
-        "A kernel needs k(x, y) = k(y, x). To test the symmetric part, pass (K + K.T) / 2.",
-    )
+    error = _entry_error(given.dtype, dtype)
+    scaled, scale, tolerance = _equilibrate(np, matrix, atol, error, dtype)
+    symmetric = abs(scaled - scaled.T) <= tolerance
+    cure = "A kernel needs k(x, y) = k(y, x). To test the symmetric part, pass (K + K.T) / 2."
+    require("matrix", symmetric, "equal its transpose up to rounding", given, cure)
     matrix, scaled = matrix / 2 + matrix.T / 2, (scaled + scaled.T) / 2
     least = np.linalg.eigvalsh(matrix)[0]
     ok, witness = True, np.zeros(len(matrix))

@@ -191,9 +191,8 @@ def _spectrum(kernel: Any, key: Array, shape: tuple[int, int], dtype: Any) -> Ar
     normal_key, mixing_key = jax.random.split(key)
 
     def root_of_gamma(mean: Any) -> Array:
-        return (
-            jnp.exp((jax.random.loggamma(mixing_key, mean, (shape[0], 1), dtype)) / 2) / mean**0.5
-        )
+        logs = jax.random.loggamma(mixing_key, mean, (shape[0], 1), dtype)
+        return jnp.exp(logs / 2) / mean**0.5
 
     if isinstance(kernel, RBF):
         spread: Any = 1

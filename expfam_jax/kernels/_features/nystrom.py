@@ -119,11 +119,8 @@ def pivoted_cholesky(kernel: Kernel, x: Array, scale: Array, key: Array, rank: i
         order = jnp.argsort(~accepted, stable=True)[:block]
         live, chosen = accepted[order], proposed[order]
         lower = jnp.where(live[:, None] & live, lower[order][:, order], jnp.eye(block, dtype=bool))
-        rows = (
-            _on_own_points(lambda a, b: _gram(*a, b), (kernel, x[chosen]), x, axis=0)
-            * scale[chosen, None]
-            * scale
-        )
+        rows = _on_own_points(lambda a, b: _gram(*a, b), (kernel, x[chosen]), x, axis=0)
+        rows = rows * scale[chosen, None] * scale
         rows = jnp.where(live[:, None], rows - dot(known[:, order].T, factor), 0)
         rows = _on_own_points(functools.partial(solve_triangular, lower=True), lower, rows, axis=1)
         residual = (residual - jnp.sum(rows**2, axis=0)).at[jnp.where(live, chosen, n)].set(0)

@@ -60,7 +60,6 @@ def best_run(
     problem: Problem,
     origin: Any,
     tolerance: Array,
-    *,
     components: int,
     restarts: int | None,
     max_steps: int,
@@ -76,9 +75,8 @@ def best_run(
 
     def seeded(family: Family, problem: Problem, tolerance: Array, key: Array, lane: Array) -> Run:
         clusters = start(family, problem.rows, components, key, lane % 2 == 1)
-        return _iterate(
-            family, problem, clusters, copies(problem.member), None, tolerance, max_steps
-        )
+        member = copies(problem.member)
+        return _iterate(family, problem, clusters, member, None, tolerance, max_steps)
 
     if restarts is None:
         return in_groups(given, _no_derivative, 1)(family, problem, tolerance, origin)

@@ -94,15 +94,7 @@ def mixture(
     if init is not None:
         origin, valid = _as_start(init, family, problem, components, dtype)
         restarts, usable = None, usable & valid
-    run = best_run(
-        family,
-        problem,
-        origin,
-        limit,
-        components=components,
-        restarts=restarts,
-        max_steps=max_steps,
-    )
+    run = best_run(family, problem, origin, limit, components, restarts, max_steps)
     size = family._size * problem.status.size
     fit = _result(run, problem.status, usable, weights, components * (size + 1) - 1, x.shape[1:])
     if not is_traced(fit):

@@ -51,10 +51,8 @@ def as_rows(x: Array, weights: Array, components: int) -> Rows:
     # A row without weight may be so far out that its score is not finite.
     filler, width = x[jnp.argmax(weights)], math.prod(x.shape[1:])
     x = jnp.where(trailing(weights > 0, x.ndim), x, filler)
-    nothing = jnp.zeros((), weights.dtype)
-    return Rows(
-        in_blocks(x, components, width, filler), in_blocks(weights, components, width, nothing)
-    )
+    weights = in_blocks(weights, components, width, jnp.zeros((), weights.dtype))
+    return Rows(in_blocks(x, components, width, filler), weights)
 
 
 def detached(member: Distribution) -> Distribution:
@@ -163,9 +161,8 @@ def _summaries(family: Family, x: Array, weights: Array) -> Summary:
     batch = batch_of(x[0], family._event_ndim(x.shape[1:]))
 
     def of_row(point: Array) -> Any:
-        return family._member._summarize(
-            family._spread(batch, dtype), point[None], jnp.ones(1, dtype)
-        )
+        spread = family._spread(batch, dtype)
+        return family._member._summarize(spread, point[None], jnp.ones(1, dtype))
 
     shares = weights / jnp.where(count > 0, count, 1)[:, None]
     blocks: tuple[Any, ...]
@@ -174,7 +171,7 @@ def _summaries(family: Family, x: Array, weights: Array) -> Summary:
     elif all(type(block) is Mean for block in jax.eval_shape(of_row, x[0])):
         sums = jax.vmap(weighted_sum, (0, None))
         means = (sums(shares, block.value) for block in jax.vmap(of_row)(x))
-        blocks = tuple(Mean(mean, jnp.zeros_like(mean)) for mean in means)
+        blocks = tuple(map(Mean.plain, means))
     else:
         return jax.vmap(lambda w: summarize(family, x, w, dtype, False)[0])(weights)
     # These blocks tell by themselves whether they lie on the boundary.

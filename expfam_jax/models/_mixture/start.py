@@ -82,9 +82,6 @@ def _k_means(points: Array, weights: Array, components: int, key: Array) -> Arra
         means = dot(members, points) / jnp.where(mass > 0, mass, 1)
         return jnp.where(mass > 0, means, state[0]), labels
 
-    _, centres = jax.lax.scan(
-        seed, jnp.full_like(weights, jnp.inf), jax.random.split(key, components)
-    )
-    return jax.lax.fori_loop(0, _LLOYD_STEPS, lloyd, (centres, jnp.zeros(len(points), jnp.int32)))[
-        1
-    ]
+    keys, labels = jax.random.split(key, components), jnp.zeros(len(points), jnp.int32)
+    _, centres = jax.lax.scan(seed, jnp.full_like(weights, jnp.inf), keys)
+    return jax.lax.fori_loop(0, _LLOYD_STEPS, lloyd, (centres, labels))[1]

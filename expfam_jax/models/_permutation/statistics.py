@@ -122,9 +122,8 @@ def _mmd(kernel: Kernel, x: Array, y: Array, keys: Array) -> tuple[Array, ...]:
     first = jnp.arange(n + m) < n
     groups = jnp.vstack([first, jax.vmap(lambda key: jax.random.permutation(key, first))(keys)]).T
     contrasts = jnp.where(groups, 1 / n, -1 / m).astype(x.dtype)
-    products = _matvec(
-        kernel, points, jnp.column_stack([jnp.ones(n + m, x.dtype), contrasts]), None
-    )
+    columns = jnp.column_stack([jnp.ones(n + m, x.dtype), contrasts])
+    products = _matvec(kernel, points, columns, None)
     means, products = products[:, :1] / (n + m), products[:, 1:]
     # Each point's mean kernel value with its own group, less that with itself.
     own = means + jnp.where(groups, m / (n + m), -n / (n + m)).astype(x.dtype) * products

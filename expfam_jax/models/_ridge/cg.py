@@ -128,9 +128,8 @@ def _step(system: System, preconditioner: _Preconditioner, state: _State) -> _St
 
 @jax.jit
 def _unfinished(state: _State, max_steps: int) -> Array:
-    return (
-        jnp.any(_norm(state.residual) > state.target) & ~state.breakdown & (state.steps < max_steps)
-    )
+    unmet = jnp.any(_norm(state.residual) > state.target)
+    return unmet & ~state.breakdown & (state.steps < max_steps)
 
 
 @jax.jit

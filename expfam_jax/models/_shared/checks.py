@@ -36,10 +36,8 @@ def encode(y: Any, rows: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def require_positive(name: str, value: Any, *, whole: bool = False) -> None:
-    number = np.asarray(value)[()]
-    if not (
-        isinstance(number, numbers.Integral if whole else numbers.Real) and 0 < number < np.inf
-    ):
+    number, wanted = np.asarray(value)[()], numbers.Integral if whole else numbers.Real
+    if not (isinstance(number, wanted) and 0 < number < np.inf):
         kind = "whole" if whole else "finite"
         raise ValueError(f"`{name}` must be a positive, {kind} number, but it is {value!r}.")
 

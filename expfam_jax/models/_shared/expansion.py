@@ -68,8 +68,7 @@ def expansion(
             rows, columns = (
                 repeated(p, padded_size(len(p)) if pad else len(p)) for p in (new, points)
             )
-            values = np.asarray(_matvec(kernel, rows, zero_padded(vectors, len(columns)), columns))[
-                :n
-            ]
+            padded = zero_padded(vectors, len(columns))
+            values = np.asarray(_matvec(kernel, rows, padded, columns))[:n]
     require("result", np.isfinite(values), "be finite", values, NOT_FINITE)
     return values + np.asarray(offset, dtype)

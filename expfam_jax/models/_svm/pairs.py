@@ -41,9 +41,8 @@ def pair_problems(
             gram = None
         elif shared is not None and scratch is not None and len(rows) > WORKING_SET // 2:
             places = slice(a.stop - a.start), slice(a.stop - a.start, len(rows))
-            for (i, down), (j, across) in itertools.product(
-                zip((a, b), places, strict=True), repeat=2
-            ):
+            sides = zip((a, b), places, strict=True)
+            for (i, down), (j, across) in itertools.product(sides, repeat=2):
                 scratch[down, across] = shared[i, j]
             gram = Stored(scratch[: len(rows), : len(rows)], scratch)
         elif shared is not None and a.stop == b.start:

@@ -56,9 +56,8 @@ def solve_dual(
         violation = rising.max() - falling.min()
         report(steps, violation)
         # What the rounding of the kernel's entries does to a residual.
-        noise = float(np.finfo(dtype).eps) * (
-            1 + norms.max() * np.sqrt(np.sum((beta * norms) ** 2))
-        )
+        magnitude = 1 + norms.max() * np.sqrt(np.sum((beta * norms) ** 2))
+        noise = float(np.finfo(dtype).eps) * magnitude
         if violation < max(tol, noise):
             status = Status.OK if noise <= tol else Status.STALLED
             break
