@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from expfam_jax import kernels
+from expfam_jax.kernels import Kernel
 from expfam_jax.kernels._function import Holder
-from expfam_jax.kernels._kernel import Kernel
 
 _NAMES = ("linear", "poly", "polynomial", "rbf", "sigmoid", "laplacian", "cosine", "chi2")
 

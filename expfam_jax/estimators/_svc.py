@@ -8,7 +8,7 @@ from sklearn.utils.class_weight import compute_class_weight
 
 from expfam_jax._core.errors import warn
 from expfam_jax.estimators._base import KernelClassifier, precision_of, sample_weights
-from expfam_jax.kernels._catalogue.dot_product import Linear
+from expfam_jax.kernels import Linear
 from expfam_jax.kernels._matrices.gram import prepare
 from expfam_jax.models._shared.checks import require_choice, require_positive
 from expfam_jax.models._svm.fit import SVMFit, costs, fit_svm, svm_failure

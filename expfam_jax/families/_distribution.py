@@ -14,17 +14,14 @@ from jax import Array
 from expfam_jax._core.arrays import as_numbers, dot, float_dtype, is_traced
 from expfam_jax._core.counts import Shape, as_count, as_shape
 from expfam_jax._core.pytree import Pytree, brief
-from expfam_jax._special.functions.elementary import across
-from expfam_jax.families._base import evaluation
+from expfam_jax._special import across
+from expfam_jax.families._base import Definition, evaluation
 from expfam_jax.families._base.batching import as_index, average, batch_of, spoil_unless
 from expfam_jax.families._base.bregman import bregman, mix
-from expfam_jax.families._base.definition import Definition
 from expfam_jax.families._base.evaluation import Estimate, evaluate, plan_blocks
 from expfam_jax.families._base.introspection import ignores_argument
 from expfam_jax.families._base.parameters import Constraint, as_parameters, require_key
-from expfam_jax.families._fitting.moments import Mean
-from expfam_jax.families._fitting.summary import FitResult, Summary
-from expfam_jax.families._fitting.tally import Tally
+from expfam_jax.families._fitting import FitResult, Mean, Summary, Tally
 from expfam_jax.optimize._factor import inverse_factor
 
 

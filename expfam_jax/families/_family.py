@@ -13,21 +13,13 @@ from expfam_jax._core.counts import Shape
 from expfam_jax._core.errors import Status, nan_unless
 from expfam_jax._core.meshes import on_any_mesh
 from expfam_jax._core.pytree import brief
-from expfam_jax.families._base.batching import spoil_unless
-from expfam_jax.families._base.definition import Definition
+from expfam_jax.families._base import Definition, spoil_unless
 from expfam_jax.families._base.introspection import Function
 from expfam_jax.families._base.parameters import has_no_precision, stored
 from expfam_jax.families._distribution import Distribution
-from expfam_jax.families._fitting import blockwise
+from expfam_jax.families._fitting import FitResult, Summary, blockwise, finish, require_supported
 from expfam_jax.families._fitting.inverse import found, require_solved, solve_for_natural
-from expfam_jax.families._fitting.summary import (
-    FitResult,
-    Summary,
-    finish,
-    fit,
-    require_supported,
-    summarize,
-)
+from expfam_jax.families._fitting.summary import fit, summarize
 
 
 class Family(Definition):

@@ -36,14 +36,14 @@ def log_sphere_area(d: int) -> float:
     return math.log(2) + d / 2 * math.log(math.pi) - math.lgamma(d / 2)
 
 
-def log_scaled_bessel(d: int, kappa: Array) -> Array:
+def log_scaled(d: int, kappa: Array) -> Array:
     """F(κ) − κ."""
     m, c, s, x = _variables(d, kappa)
     rest = (s - c) / (c + _OFFSET) * x * _series(_fits(d, is_double(s)).quotient, x)
     return rest - 2 * c * (kappa / (s + kappa + c)) - m * jnp.log(1 + (s - c) / d)
 
 
-def bessel_entropy(d: int, kappa: Array) -> Array:
+def entropy(d: int, kappa: Array) -> Array:
     """F(κ) − κ R(κ), the entropy less that of the uniform distribution."""
     m, c, s, x = _variables(d, kappa)
     rise = kappa * (kappa / (s + c))  # s − c
@@ -51,30 +51,30 @@ def bessel_entropy(d: int, kappa: Array) -> Array:
     return rest - m * log1p(rise / d)
 
 
-def bessel_ratio(d: int, kappa: Array) -> Array:
+def ratio(d: int, kappa: Array) -> Array:
     """R(κ)."""
     s, x = _variables(d, kappa)[2:]
     return _ratios(d, kappa, s, _shortfall(d, s, x))[0]
 
 
-def bessel_ratio_complement(d: int, kappa: Array) -> Array:
+def ratio_complement(d: int, kappa: Array) -> Array:
     """1 − R(κ)."""
     s, x = _variables(d, kappa)[2:]
     return _ratios(d, kappa, s, _shortfall(d, s, x))[1]
 
 
-def bessel_ratio_per_kappa(d: int, kappa: Array) -> Array:
+def ratio_per_kappa(d: int, kappa: Array) -> Array:
     """R(κ)/κ, which is 1/d at zero."""
     m, _, s, x = _variables(d, kappa)
     return 1 / (m + s) - _shortfall(d, s, x)
 
 
-def bessel_ratio_slope(d: int, kappa: Array) -> Array:
+def ratio_slope(d: int, kappa: Array) -> Array:
     """R′(κ)."""
     return _curvatures(d, _variables(d, kappa)[2])[0]
 
 
-def bessel_divergence(d: int, kappa: Array, other: Array, step: Array) -> tuple[Array, Array]:
+def divergence(d: int, kappa: Array, other: Array, step: Array) -> tuple[Array, Array]:
     """F(other) − F(κ) − R(κ) step for step = other − κ, and R(κ).
 
     The chain rule for Bregman divergences takes a factor step² out of every term.
@@ -93,7 +93,7 @@ def bessel_divergence(d: int, kappa: Array, other: Array, step: Array) -> tuple[
     return of_root + of_log + of_rest, _ratios(d, kappa, s, shortfall)[0]
 
 
-def inverse_bessel_ratio(d: int, spread: Array) -> Array:
+def inverse_ratio(d: int, spread: Array) -> Array:
     """κ/R at the κ for which 1 − R² = spread, which is in (0, 1]. It needs no iteration."""
     m, c = (d - 1) / 2, (d + 1) / 2
     amos = (m + jnp.sqrt(m * m + d * spread)) / spread
@@ -107,7 +107,7 @@ def inverse_bessel_ratio(d: int, spread: Array) -> Array:
 
 
 @jax.custom_jvp
-def log_bessel_of_norm(eta: Array) -> Array:
+def log_of_norm(eta: Array) -> Array:
     """F(‖η‖) for one vector, with derivatives that hold at zero and far from it."""
     d = len(eta)
     m, c, s, x = _vector_variables(eta)
@@ -134,7 +134,7 @@ def _hessian_product(tangent: Array, _: Array, eta: Array) -> Array:
     return along * tangent + across * (total(v * v) * tangent - v * total(v * tangent))
 
 
-log_bessel_of_norm.defjvps(lambda tangent, _, eta: jnp.sum(tangent * _gradient(eta)))
+log_of_norm.defjvps(lambda tangent, _, eta: jnp.sum(tangent * _gradient(eta)))
 _gradient.defjvps(_hessian_product)
 
 

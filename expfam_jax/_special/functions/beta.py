@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from expfam_jax._special.functions import gamma
 from expfam_jax._special.functions.differences import log1p_gap, product_difference
 from expfam_jax._special.functions.elementary import (
     is_double,
@@ -21,18 +22,12 @@ from expfam_jax._special.functions.elementary import (
     polynomial,
     sum_rows,
 )
-from expfam_jax._special.functions.gamma import (
-    HALF_LOG_TWO_PI,
-    gamma_entropy,
-    lgamma,
-    stirling_divergence,
-)
 from expfam_jax._special.functions.stirling import BERNOULLI
 
 
 def log_beta(top: Array, rest: Array) -> Array:
     """log B, whose derivatives of every order keep their relative accuracy."""
-    return sum_rows(lgamma(rest)) - _lgamma_rise(top, sum_rows(rest))
+    return sum_rows(gamma.lgamma(rest)) - _lgamma_rise(top, sum_rows(rest))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
@@ -56,7 +51,9 @@ def _rise_jvp(
     order: int, primals: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[Array, Array]:
     a, b = primals
-    slope = tangents[0] * _lgamma_rise(a, b, order + 1) + tangents[1] * lgamma(a + b, order + 1)
+    slope = tangents[0] * _lgamma_rise(a, b, order + 1) + tangents[1] * gamma.lgamma(
+        a + b, order + 1
+    )
     return _lgamma_rise(a, b, order), slope
 
 
@@ -80,7 +77,7 @@ def dirichlet_log_density(
     """
     total, n = _sum(concentrations), shift(concentrations[0])
     high, size = total + n, sum(len(a) for a in concentrations)
-    value = _series(high) - (size - 1) * HALF_LOG_TWO_PI
+    value = _series(high) - (size - 1) * gamma.HALF_LOG_TWO_PI
     scale = high / whole
     for a, x, correction in zip(concentrations, points, lost, strict=True):
         inverse = 1 / (a + n)
@@ -95,7 +92,7 @@ def dirichlet_log_density(
 
 def dirichlet_entropy(gamma_entropies: Array, total: Array, size: int) -> Array:
     """From the summed entropies of the gamma draws whose shares it is, less that of their sum."""
-    return gamma_entropies - gamma_entropy(total) - (size - 1) * lgamma(total, 1)
+    return gamma_entropies - gamma.gamma_entropy(total) - (size - 1) * gamma.lgamma(total, 1)
 
 
 def dirichlet_kl(a: Array, rest: Array, c: Array, other_rest: Array) -> Array:
@@ -133,7 +130,7 @@ def dirichlet_kl(a: Array, rest: Array, c: Array, other_rest: Array) -> Array:
     matched = slight & (abs(shares - 1) < 0.49)
     excess = jnp.where(matched, relative, 0) * (1 + small_w) + small_w
     gaps = jnp.where(matched, log1p_gap(excess), shares - 1 - jnp.log(shares))
-    others = sum_rows(other_rest * gaps + stirling_divergence(other_rest, rest))
+    others = sum_rows(other_rest * gaps + gamma.stirling_divergence(other_rest, rest))
     small = _series_divergence(c + n, a + n, d) - _series_divergence(t + n, s + n, d + e)
     return jnp.maximum(others + (c + n) * gap - (steps + half_step) + small, 0)
 

@@ -14,11 +14,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.xla import reinterpret
-from expfam_jax._special.functions.differences import (
-    exact_difference,
-    expm1_gap,
-    product_difference,
-)
+from expfam_jax._special.functions import differences
 from expfam_jax._special.functions.elementary import is_double, log1p, polynomial, sum_rows
 from expfam_jax._special.functions.gamma import HALF_LOG_TWO_PI, stirling_remainder
 from expfam_jax._special.functions.logistic import count_deviance, largest, quotient, total, x_log_x
@@ -51,7 +47,9 @@ def binomial_log_mass_of_probs(x: Array, n: Array, p: Array) -> Array:
 
 def multinomial_log_mass_of_logits(x: Array, n: Array, logits: Array) -> Array:
     x, logits = _classes_first(x, logits)
-    shifted, lost = exact_difference(logits, jax.lax.stop_gradient(jnp.max(logits, axis=0)))
+    shifted, lost = differences.exact_difference(
+        logits, jax.lax.stop_gradient(jnp.max(logits, axis=0))
+    )
     weights = jnp.exp(shifted)
     scale = n / sum_rows(weights)
     offset = scale * weights * jnp.where(weights > 0, lost, 0)
@@ -89,7 +87,7 @@ def multinomial_entropy(n: Array, p: Array) -> Array:
 
 def _excess(scale: Array, weight: Array, x: Array) -> Array:
     """scale · weight − x, without rounding the product."""
-    return product_difference(scale, weight, x, jnp.ones((), x.dtype))
+    return differences.product_difference(scale, weight, x, jnp.ones((), x.dtype))
 
 
 def _deviance(x: Array, mean: Array, step: Array) -> Array:
@@ -122,7 +120,9 @@ def exp_rounding(x: Array, rounded: Array) -> Array:
     power = reinterpret(bits, x.dtype)
     short = 355 / 512  # so few bits of log 2 that its product with k is exact
     high, low = x - k * short, k * (short - math.log(2))
-    lost = ((power - rounded) + power * high) + power * (low + expm1_gap(high + low, half=True))
+    lost = ((power - rounded) + power * high) + power * (
+        low + differences.expm1_gap(high + low, half=True)
+    )
     return jnp.where(x > -40, lost, 0)
 
 

@@ -10,15 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from expfam_jax._special.functions import gamma
 from expfam_jax._special.functions.differences import itakura_saito, ratio_gap
 from expfam_jax._special.functions.elementary import log1p
-from expfam_jax._special.functions.gamma import (
-    HALF_LOG_TWO_PI,
-    lgamma,
-    log_minus_digamma,
-    stirling_divergence,
-    stirling_remainder,
-)
 from expfam_jax._special.functions.matrices import total
 
 
@@ -27,7 +21,7 @@ def halves(d: int, like: Array) -> np.ndarray:
 
 
 def log_multigamma(a: Array, d: int) -> Array:
-    return total(lgamma(a[..., None] - halves(d, a))) + d * (d - 1) / 4 * math.log(math.pi)
+    return total(gamma.lgamma(a[..., None] - halves(d, a))) + d * (d - 1) / 4 * math.log(math.pi)
 
 
 def multigamma_remainder(a: Array, d: int) -> Array:
@@ -36,8 +30,8 @@ def multigamma_remainder(a: Array, d: int) -> Array:
     b = a[..., None] - h
     u = h / b
     log_a_over_b = log1p(u)
-    terms = b * ratio_gap(u, log_a_over_b) + 0.5 * log_a_over_b + stirling_remainder(b)
-    constant = d * HALF_LOG_TWO_PI + d * (d - 1) / 4 * math.log(math.pi)
+    terms = b * ratio_gap(u, log_a_over_b) + 0.5 * log_a_over_b + gamma.stirling_remainder(b)
+    constant = d * gamma.HALF_LOG_TWO_PI + d * (d - 1) / 4 * math.log(math.pi)
     return total(terms) - d * (d + 1) / 4 * jnp.log(a) + constant
 
 
@@ -78,14 +72,14 @@ def multigamma_divergence(c: Array, a: Array, d: int) -> Array:
     c, a = c[..., None], a[..., None]
     # Beside each shifted gamma's divergence is c times that of two coins, h/c and h/a.
     tails = ratio_gap(h / (c - h) * ((a - c) / a), jnp.log((a - h) / a * (c / (c - h))))
-    return stretch + total(stirling_divergence(c - h, a - h) + (c - h) * tails)
+    return stretch + total(gamma.stirling_divergence(c - h, a - h) + (c - h) * tails)
 
 
 def _gap(b: Array, h: np.ndarray) -> Array:
-    return total(log_minus_digamma(b) + log1p(h / b))
+    return total(gamma.log_minus_digamma(b) + log1p(h / b))
 
 
 def _curvature(b: Array, h: np.ndarray, unit: Array) -> Array:
     share = unit / b
     leading = share * (0.5 * share + h * unit / (b + h))
-    return total(leading + unit * (unit * stirling_remainder(b, 2)))
+    return total(leading + unit * (unit * gamma.stirling_remainder(b, 2)))

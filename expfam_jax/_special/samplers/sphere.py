@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._special.functions.bessel import bessel_ratio_complement
+from expfam_jax._special.functions import bessel
 from expfam_jax._special.functions.differences import itakura_saito
 from expfam_jax._special.functions.elementary import is_double, log1p
 from expfam_jax._special.functions.sphere import inner, normalized, versine
@@ -65,7 +65,7 @@ def _quantile_jvp(
 ) -> tuple[Array, Array]:
     """dθ/dκ = ∫ (cos t − R) p(t) dt / p(θ), from θ to the pole on whose side no sign changes."""
     kappa, angle = primals[0], _at_fixed_quantile(d, *primals)
-    complement, sine = bessel_ratio_complement(d, kappa), jnp.sin(angle)
+    complement, sine = bessel.ratio_complement(d, kappa), jnp.sin(angle)
     double = is_double(angle)
     reach = (11 if double else 7) / jnp.sqrt(kappa + (d - 1))  # beyond it, p(t)/p(θ) is rounding
     inward = versine(angle) < complement

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._special.functions.elementary import log_ratio
+from expfam_jax._special import log_ratio
 
 Function = Callable[[Array], Array]
 

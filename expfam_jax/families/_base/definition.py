@@ -21,20 +21,12 @@ from expfam_jax._core.arrays import (
 )
 from expfam_jax._core.counts import Shape
 from expfam_jax._core.pytree import Pytree, static
+from expfam_jax.families._base import introspection
 from expfam_jax.families._base.batching import (
     batch_of,
     broadcast_batches,
     broadcasts_to,
     over_batch,
-)
-from expfam_jax.families._base.introspection import (
-    Function,
-    Probes,
-    UserFunction,
-    accepts,
-    draw_one,
-    output_shape,
-    without_traces,
 )
 
 _OF_POINTS = {"statistic", "log_base", "support"}
@@ -43,7 +35,7 @@ _OF_POINTS = {"statistic", "log_base", "support"}
 class Definition(Pytree):
     """The part of `Family` that the package computes with, on arrays that are checked already."""
 
-    _functions: dict[str, Function]
+    _functions: dict[str, introspection.Function]
     _known: dict[str, Array]
     """Parameters outside η, such as a binomial's count. Each function gets them as keywords."""
     # A concrete init is static, so that it does not get in the way of mapping over members.
@@ -83,30 +75,36 @@ class Definition(Pytree):
         """
         dtype, size = self._dtype(), self._size
         self._trace(self._functions.keys() - _OF_POINTS, (((size,), dtype),))
-        shape = output_shape(self._functions["log_partition"], (size,), dtype)
+        shape = introspection.output_shape(self._functions["log_partition"], (size,), dtype)
         if shape not in ((), (1,)):
             raise ValueError(
                 f"`log_partition` must return a scalar, but returns shape {shape} at `init`."
             )
         event = self._event_shape
         if event is None and "sampler" in self._functions:
-            event = output_shape(Partial(draw_one, self._functions["sampler"]), (size,), dtype)
+            event = introspection.output_shape(
+                Partial(introspection.draw_one, self._functions["sampler"]), (size,), dtype
+            )
         shapes: list[Shape] = [(), (size,), (size // 2,)] if event is None else [event]
         points = tuple(itertools.product(shapes, (dtype, np.dtype(np.int32))))
         self._trace(self._functions.keys() & _OF_POINTS, points)
         probe, phi = shapes[0], self._functions["statistic"]
-        indexed = not accepts(phi, size, probe, dtype) and accepts(phi, size, probe, np.int32)
-        if event is not None and not indexed and not accepts(phi, size, event, dtype):
+        indexed = not introspection.accepts(phi, size, probe, dtype) and introspection.accepts(
+            phi, size, probe, np.int32
+        )
+        if event is not None and not indexed and not introspection.accepts(phi, size, event, dtype):
             raise ValueError(
                 f"`statistic` must return {size} entries, as `init` has, but returns shape "
-                f"{output_shape(phi, event, dtype)} for a point of shape {event}."
+                f"{introspection.output_shape(phi, event, dtype)} for a point of shape {event}."
             )
         self._set(_event_shape=probe if indexed else event, _indexed=indexed)
 
-    def _trace(self, names: set[str], probes: Probes) -> None:
+    def _trace(self, names: set[str], probes: introspection.Probes) -> None:
         for name in names:
             draws = name.endswith("sampler")
-            self._functions[name] = UserFunction.of(self._functions[name], probes, draws)
+            self._functions[name] = introspection.UserFunction.of(
+                self._functions[name], probes, draws
+            )
 
     def _event_ndim(self, shape: Shape) -> int:
         """How many of the last axes of data with this shape make up one point."""
@@ -119,7 +117,7 @@ class Definition(Pytree):
             return len(event)
         phi, dtype = self._functions["statistic"], self._dtype()
         ends = [shape[start:] for start in range(len(shape), -1, -1)]
-        fitting = [end for end in ends if accepts(phi, self._size, end, dtype)]
+        fitting = [end for end in ends if introspection.accepts(phi, self._size, end, dtype)]
         if not fitting:
             raise ValueError(
                 f"`statistic` must return {self._size} entries, as `init` has, but does so for no "
@@ -261,7 +259,7 @@ def _measure(family: Definition) -> list[Any]:
 
 def same_definition(a: Definition, b: Definition) -> bool:
     def signature(family: Definition) -> Any:
-        leaves, structure = jax.tree.flatten(without_traces(_measure(family)))
+        leaves, structure = jax.tree.flatten(introspection.without_traces(_measure(family)))
         return family._size, structure, [np.shape(leaf) for leaf in leaves]
 
     return bool(signature(a) == signature(b))
@@ -275,11 +273,11 @@ def same_arrays(a: Definition, b: Definition) -> Array:
     return same
 
 
-def as_function(name: str, fn: Any) -> Function:
+def as_function(name: str, fn: Any) -> introspection.Function:
     if not callable(fn):
         raise TypeError(f"`{name}` must be a function, but it is {type(fn).__name__}.")
     return fn if isinstance(fn, Partial) else Partial(fn)
 
 
-def _ranks(functions: dict[str, Function]) -> tuple[int, ...]:
+def _ranks(functions: dict[str, introspection.Function]) -> tuple[int, ...]:
     return tuple(map(np.ndim, jax.tree.leaves(functions)))

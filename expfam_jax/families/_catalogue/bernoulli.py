@@ -5,21 +5,11 @@ from typing import Any, Self
 import jax.numpy as jnp
 from jax import Array
 
-from expfam_jax._core.counts import Shape
-from expfam_jax._special import samplers
-from expfam_jax._special.functions.elementary import log_ratio
-from expfam_jax._special.functions.logistic import (
-    finite_part,
-    log_or_minus_inf,
-    logistic_entropy,
-    softplus,
-)
-from expfam_jax.families._base.definition import Definition
+from expfam_jax._special import log_or_minus_inf, log_ratio, samplers, softplus
+from expfam_jax._special.functions.logistic import finite_part, logistic_entropy
+from expfam_jax.families._catalogue import Definition, Family, Shape
 from expfam_jax.families._catalogue.odds import Odds
-from expfam_jax.families._family import Family
-from expfam_jax.families._fitting.inverse import found
-from expfam_jax.families._fitting.moments import Mean
-from expfam_jax.families._fitting.tally import Tally
+from expfam_jax.families._fitting import Mean, Tally, found
 
 
 class Bernoulli(Odds):

@@ -5,8 +5,7 @@ from typing import Any, ClassVar, Self
 import jax.numpy as jnp
 from jax import Array
 
-from expfam_jax._core.counts import Shape
-from expfam_jax._special import samplers
+from expfam_jax._special import gamma_entropy, log1p, log_ratio, samplers, softplus
 from expfam_jax._special.functions.beta import (
     beta_log_density,
     dirichlet_entropy,
@@ -14,15 +13,9 @@ from expfam_jax._special.functions.beta import (
     log_beta,
 )
 from expfam_jax._special.functions.beta_inverse import from_jensen_gaps, from_mean_logs, unit_errors
-from expfam_jax._special.functions.elementary import log1p, log_ratio
-from expfam_jax._special.functions.gamma import gamma_entropy
-from expfam_jax._special.functions.logistic import softplus
-from expfam_jax.families._base.definition import Definition
-from expfam_jax.families._base.parameters import POSITIVE
+from expfam_jax.families._catalogue import POSITIVE, Definition, Distribution, Family, Shape
 from expfam_jax.families._catalogue.dirichlet import fit_status
-from expfam_jax.families._distribution import Distribution
-from expfam_jax.families._family import Family
-from expfam_jax.families._fitting.moments import Information, log_divergence
+from expfam_jax.families._fitting import Information, log_divergence
 
 
 class Beta(Distribution):

@@ -5,23 +5,11 @@ from typing import Any, ClassVar, Self
 import jax.numpy as jnp
 from jax import Array
 
-from expfam_jax._core.counts import Shape
-from expfam_jax._special import samplers
-from expfam_jax._special.functions.binomial import (
-    binomial_entropy,
-    binomial_log_mass_of_logits,
-    binomial_log_mass_of_probs,
-    excess_log,
-    log_multinomial_coefficient,
-)
-from expfam_jax._special.functions.elementary import log_ratio
-from expfam_jax._special.functions.logistic import softplus
-from expfam_jax.families._base.definition import Definition
+from expfam_jax._special import log_ratio, samplers, softplus
+from expfam_jax._special.functions import binomial
+from expfam_jax.families._catalogue import Definition, Family, Shape
 from expfam_jax.families._catalogue.odds import COUNT, Odds
-from expfam_jax.families._family import Family
-from expfam_jax.families._fitting.inverse import found
-from expfam_jax.families._fitting.moments import Mean
-from expfam_jax.families._fitting.tally import Tally
+from expfam_jax.families._fitting import Mean, Tally, found
 
 
 class Binomial(Odds):
@@ -45,7 +33,7 @@ class Binomial(Odds):
             log_partition=lambda eta, total_count: total_count * softplus(eta[0]),
             statistic=lambda x, total_count: x,
             init=[0.0],
-            log_base=lambda x, total_count: log_multinomial_coefficient(
+            log_base=lambda x, total_count: binomial.log_multinomial_coefficient(
                 jnp.stack([x, total_count - x]), total_count
             ),
             support=lambda x, total_count: COUNT.holds(x) & (x <= total_count),
@@ -67,11 +55,11 @@ class Binomial(Odds):
 
     def _log_prob(self, x: Array, supported: Array) -> Array:
         if self._probs is None:
-            return binomial_log_mass_of_logits(x, self.total_count, self.logits)
-        return binomial_log_mass_of_probs(x, self.total_count, self._probs)
+            return binomial.binomial_log_mass_of_logits(x, self.total_count, self.logits)
+        return binomial.binomial_log_mass_of_probs(x, self.total_count, self._probs)
 
     def _entropy(self) -> Array:
-        return binomial_entropy(self.total_count, *self._chances())
+        return binomial.binomial_entropy(self.total_count, *self._chances())
 
     def _kl(self, other: Self) -> Array:
         return self._trial_kl(other, self.total_count)
@@ -90,5 +78,9 @@ class Binomial(Odds):
     @classmethod
     def _tally(cls, family: Definition, x: Array, weights: Array) -> Tally:
         x, n = jnp.broadcast_arrays(x, family._known["total_count"])
-        peak = jnp.where((x == 0) | (x == n), 0, excess_log(n) - excess_log(x) - excess_log(n - x))
+        peak = jnp.where(
+            (x == 0) | (x == n),
+            0,
+            binomial.excess_log(n) - binomial.excess_log(x) - binomial.excess_log(n - x),
+        )
         return Tally.of(weights, [x[..., None], (n - x)[..., None]], n, peak)

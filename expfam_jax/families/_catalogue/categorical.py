@@ -8,21 +8,12 @@ from jax import Array
 
 from expfam_jax._core.arrays import as_numbers, is_traced, readable, require_finite
 from expfam_jax._core.counts import Shape, as_count
-from expfam_jax._special import samplers
-from expfam_jax._special.functions.logistic import (
-    entries,
-    log_or_minus_inf,
-    log_softmax_at,
-    logsumexp,
-    softmax_entropy,
-    x_log_x,
-)
-from expfam_jax.families._base.definition import Definition
+from expfam_jax._special import log_or_minus_inf, logsumexp, samplers
+from expfam_jax._special.functions.logistic import entries, log_softmax_at, softmax_entropy, x_log_x
+from expfam_jax.families._catalogue import Definition, Family
 from expfam_jax.families._catalogue.classes import ClassOdds, with_last
 from expfam_jax.families._catalogue.odds import COUNT
-from expfam_jax.families._family import Family
-from expfam_jax.families._fitting.moments import Mean
-from expfam_jax.families._fitting.tally import Tally
+from expfam_jax.families._fitting import Mean, Tally
 
 
 class Categorical(ClassOdds):

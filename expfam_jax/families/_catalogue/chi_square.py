@@ -6,26 +6,11 @@ from typing import Any, ClassVar, Self
 import jax.numpy as jnp
 from jax import Array
 
-from expfam_jax._core.counts import Shape
-from expfam_jax._special import samplers
-from expfam_jax._special.functions.differences import itakura_saito, product_difference
+from expfam_jax._special import inverse_digamma, itakura_saito, lgamma, product_difference, samplers
+from expfam_jax._special.functions import gamma, gamma_ratios
 from expfam_jax._special.functions.exponents import LOG_TWO, scaled_exp, split_log
-from expfam_jax._special.functions.gamma import (
-    lgamma,
-    log_minus_digamma,
-    stirling_divergence,
-    stirling_remainder,
-)
-from expfam_jax._special.functions.gamma_ratios import (
-    inverse_digamma,
-    is_central,
-    log_density_of_log_gamma,
-    log_half_step,
-)
-from expfam_jax.families._base.parameters import POSITIVE
+from expfam_jax.families._catalogue import POSITIVE, Distribution, Family, Shape
 from expfam_jax.families._catalogue.gamma import Gamma
-from expfam_jax.families._distribution import Distribution
-from expfam_jax.families._family import Family
 
 
 class ChiSquare(Distribution):
@@ -76,7 +61,7 @@ class ChiSquare(Distribution):
 
     def _kl(self, other: Self) -> Array:
         a, c = 0.5 * self.df, 0.5 * other.df
-        return stirling_divergence(c, a) + c * itakura_saito(a, c)
+        return gamma.stirling_divergence(c, a) + c * itakura_saito(a, c)
 
     def _gamma(self) -> Gamma:
         return Gamma._unchecked(concentration=0.5 * self.df, rate=jnp.full_like(self.df, 0.5))
@@ -111,10 +96,10 @@ class Chi(Distribution):
         )
 
     def _mean(self) -> Array:
-        return jnp.sqrt(self.df) * jnp.exp(log_half_step(0.5 * self.df))
+        return jnp.sqrt(self.df) * jnp.exp(gamma_ratios.log_half_step(0.5 * self.df))
 
     def _variance(self) -> Array:
-        return -self.df * jnp.expm1(2 * log_half_step(0.5 * self.df))
+        return -self.df * jnp.expm1(2 * gamma_ratios.log_half_step(0.5 * self.df))
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         draw, boost = samplers.gamma_factors(key, jnp.broadcast_to(0.5 * self.df, shape))
@@ -126,15 +111,23 @@ class Chi(Distribution):
     def _log_prob(self, x: Array, supported: Array) -> Array:
         (df_high, df_low), (x_high, x_low) = split_log(self.df), split_log(x)
         log_ratio = (2 * x_high - df_high) + (2 * x_low - df_low)
-        near_x, near_df = (jnp.where(is_central(log_ratio), v, 1) for v in (x, self.df))
+        near_x, near_df = (
+            jnp.where(gamma_ratios.is_central(log_ratio), v, 1) for v in (x, self.df)
+        )
         gap = product_difference(near_x, near_x, near_df, jnp.ones_like(near_df)) / near_df
         log_a = df_high + df_low - LOG_TWO
-        density = log_density_of_log_gamma(0.5 * self.df, log_a, 0.5 * x * x, gap, log_ratio)
+        density = gamma_ratios.log_density_of_log_gamma(
+            0.5 * self.df, log_a, 0.5 * x * x, gap, log_ratio
+        )
         return density + (LOG_TWO - x_high - x_low)
 
     def _entropy(self) -> Array:
         a = 0.5 * self.df
-        return 0.5 * math.log(math.pi) + stirling_remainder(a) + (a - 0.5) * log_minus_digamma(a)
+        return (
+            0.5 * math.log(math.pi)
+            + gamma.stirling_remainder(a)
+            + (a - 0.5) * gamma.log_minus_digamma(a)
+        )
 
     def _kl(self, other: Self) -> Array:
         return self._square()._kl(other._square())

@@ -8,20 +8,12 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import is_traced
-from expfam_jax._special.functions.elementary import across, log1p
-from expfam_jax._special.functions.logistic import (
-    largest,
-    log_or_minus_inf,
-    log_softmax,
-    relative_entropy,
-    softmax_kl,
-    total,
-)
-from expfam_jax.families._base.bregman import mix
-from expfam_jax.families._base.definition import Definition
-from expfam_jax.families._base.parameters import Constraint
+from expfam_jax._special import across, log1p, log_or_minus_inf
+from expfam_jax._special.functions import logistic
+from expfam_jax.families._base import mix
+from expfam_jax.families._catalogue import Constraint, Definition
 from expfam_jax.families._catalogue.odds import LogitsOrProbs
-from expfam_jax.families._fitting.inverse import found
+from expfam_jax.families._fitting import found
 
 
 def _any(marks: Any) -> Any:
@@ -51,7 +43,7 @@ class ClassOdds(LogitsOrProbs):
     @property
     def probs(self) -> Array:
         """As given, or else softmax(`logits`)."""
-        return jnp.exp(log_softmax(self.logits)) if self._probs is None else self._probs
+        return jnp.exp(logistic.log_softmax(self.logits)) if self._probs is None else self._probs
 
     @property
     def _classes(self) -> int:
@@ -73,27 +65,29 @@ class ClassOdds(LogitsOrProbs):
         return self.logits[..., :-1] - self.logits[..., -1:]
 
     def _chances(self) -> Array:
-        return self.probs if self._probs is None else self._probs / total(self._probs)
+        return self.probs if self._probs is None else self._probs / logistic.total(self._probs)
 
     def _complements(self) -> Array:
         """1 − p, which for the largest p is the sum of the others."""
         p = self._chances()
-        top = largest(p)
-        return jnp.where(top, total(jnp.where(top, 0, p)), 1 - p)
+        top = logistic.largest(p)
+        return jnp.where(top, logistic.total(jnp.where(top, 0, p)), 1 - p)
 
     def _log_total(self) -> Array:
         """log Σ probs, to its own relative accuracy where one class dominates."""
         p = self.probs
-        excess = (total(jnp.where(p > 0.5, p, 0)) - 1) + total(jnp.where(p > 0.5, 0, p))
+        excess = (logistic.total(jnp.where(p > 0.5, p, 0)) - 1) + logistic.total(
+            jnp.where(p > 0.5, 0, p)
+        )
         return log1p(excess[..., 0])
 
     def _trial_kl(self, other: Self) -> Array:
         if self._probs is None or other._probs is None:
-            return softmax_kl(self.logits, other.logits)
+            return logistic.softmax_kl(self.logits, other.logits)
         # Scale p to q's total, without rounding away the differences between them.
         p, q = self._probs, other._probs
-        growth = p * (total(q - p) / total(p))
-        terms = relative_entropy(p + growth, q, (q - p) - growth)
+        growth = p * (logistic.total(q - p) / logistic.total(p))
+        terms = logistic.relative_entropy(p + growth, q, (q - p) - growth)
         return jnp.sum(terms, axis=-1) / jnp.sum(q, axis=-1)
 
     def _mixed(self, other: Self, weight: Array) -> tuple[Self, Array]:
@@ -113,7 +107,9 @@ class ClassOdds(LogitsOrProbs):
     @classmethod
     def _from_summary(cls, family: Definition, blocks: Any, varies: Array) -> tuple[Self, Array]:
         counts = blocks[0].value
-        member = cls._from_logits(log_or_minus_inf(counts / total(counts)), **family._known)
+        member = cls._from_logits(
+            log_or_minus_inf(counts / logistic.total(counts)), **family._known
+        )
         return member, found(jnp.sum(counts > 0, axis=-1) > 1)
 
     def _trial_errors(self) -> Array:

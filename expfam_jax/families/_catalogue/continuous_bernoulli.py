@@ -10,24 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
-from expfam_jax._special.functions.bessel import (
-    bessel_divergence,
-    bessel_entropy,
-    bessel_ratio_complement,
-    bessel_ratio_slope,
-    inverse_bessel_ratio,
-    log_bessel_of_norm,
-    log_scaled_bessel,
-)
+from expfam_jax._special.functions import bessel
 from expfam_jax._special.functions.elementary import atanh_series, is_double, log1p, polynomial
-from expfam_jax.families._base.definition import Definition
-from expfam_jax.families._base.parameters import REAL
+from expfam_jax.families._catalogue import REAL, Definition, Family, Shape
 from expfam_jax.families._catalogue.odds import OPEN_PROBABILITY, Odds
-from expfam_jax.families._family import Family
-from expfam_jax.families._fitting.inverse import found
-from expfam_jax.families._fitting.moments import Mean
+from expfam_jax.families._fitting import Mean, found
 
 
 class ContinuousBernoulli(Odds):
@@ -56,11 +44,11 @@ class ContinuousBernoulli(Odds):
 
     def _mean(self) -> Array:
         low, kappa = _folded(self.logits)
-        distance = bessel_ratio_complement(3, kappa) / 2
+        distance = bessel.ratio_complement(3, kappa) / 2
         return jnp.where(low, distance, 1 - distance)
 
     def _variance(self) -> Array:
-        return bessel_ratio_slope(3, _folded(self.logits)[1]) / 4
+        return bessel.ratio_slope(3, _folded(self.logits)[1]) / 4
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         low, kappa = _folded(self.logits)
@@ -69,16 +57,16 @@ class ContinuousBernoulli(Odds):
 
     def _log_prob(self, x: Array, supported: Array) -> Array:
         low, kappa = _folded(self.logits)
-        return -2 * kappa * jnp.where(low, x, 1 - x) - log_scaled_bessel(3, kappa)
+        return -2 * kappa * jnp.where(low, x, 1 - x) - bessel.log_scaled(3, kappa)
 
     def _entropy(self) -> Array:
-        return bessel_entropy(3, _folded(self.logits)[1])
+        return bessel.entropy(3, _folded(self.logits)[1])
 
     def _kl(self, other: Self) -> Array:
         (low, ours), (other_low, theirs) = _folded(self.logits), _folded(other.logits)
         alike, step = low == other_low, self._logit_step(other) / 2
         step = jnp.where(alike, jnp.where(low, -step, step), theirs - ours)
-        radial, ratio = bessel_divergence(3, ours, theirs, step)
+        radial, ratio = bessel.divergence(3, ours, theirs, step)
         return radial + jnp.where(alike, 0, 2 * theirs * ratio)
 
     @classmethod
@@ -99,13 +87,13 @@ def _folded(logits: Array) -> tuple[Array, Array]:
 
 def _log_partition(eta: Array) -> Array:
     low, kappa = _folded(eta)
-    central = eta / 2 + log_bessel_of_norm(jnp.array([0.5, 0, 0], eta.dtype) * eta)
-    return jnp.where(kappa < 0.5, central, jnp.where(low, 0, eta) + log_scaled_bessel(3, kappa))
+    central = eta / 2 + bessel.log_of_norm(jnp.array([0.5, 0, 0], eta.dtype) * eta)
+    return jnp.where(kappa < 0.5, central, jnp.where(low, 0, eta) + bessel.log_scaled(3, kappa))
 
 
 def _logits(mean: Array, rest: Array) -> Array:
     spread = 4 * mean * rest
-    return 2 * (mean - rest) * inverse_bessel_ratio(3, jnp.where(spread > 0, spread, jnp.nan))
+    return 2 * (mean - rest) * bessel.inverse_ratio(3, jnp.where(spread > 0, spread, jnp.nan))
 
 
 def _truncated(draw: Array, rate: Array) -> Array:

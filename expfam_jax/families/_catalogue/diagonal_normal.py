@@ -9,20 +9,13 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import as_numbers, warn_if_rounded
-from expfam_jax._core.counts import Shape
-from expfam_jax._special import samplers
-from expfam_jax._special.functions.differences import itakura_saito
-from expfam_jax._special.functions.gamma import HALF_LOG_TWO_PI
+from expfam_jax._special import HALF_LOG_TWO_PI, itakura_saito, samplers
 from expfam_jax._special.functions.matrices import identity, total
-from expfam_jax.families._base.bregman import mix, mix_scales
-from expfam_jax.families._base.definition import Definition
-from expfam_jax.families._base.evaluation import evaluate
-from expfam_jax.families._base.parameters import POSITIVE
+from expfam_jax.families._base import evaluate, mix, mix_scales
+from expfam_jax.families._catalogue import POSITIVE, Definition, Distribution, Family, Shape
 from expfam_jax.families._catalogue.matrix import VECTOR, require_length
 from expfam_jax.families._catalogue.scatter import deviations
-from expfam_jax.families._distribution import Distribution
-from expfam_jax.families._family import Family
-from expfam_jax.families._fitting.inverse import found
+from expfam_jax.families._fitting import found
 
 
 class _Independent(Distribution):

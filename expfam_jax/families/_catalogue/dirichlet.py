@@ -8,26 +8,13 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import as_numbers
-from expfam_jax._core.counts import Shape
 from expfam_jax._core.errors import Status
-from expfam_jax._special import samplers
-from expfam_jax._special.functions.beta import (
-    dirichlet_entropy,
-    dirichlet_kl,
-    dirichlet_log_density,
-    log_beta,
-    shift,
-)
+from expfam_jax._special import gamma_entropy, log_ratio, samplers, sum_rows
+from expfam_jax._special.functions import beta
 from expfam_jax._special.functions.beta_inverse import from_jensen_gaps, from_mean_logs, unit_errors
-from expfam_jax._special.functions.elementary import log_ratio, sum_rows
-from expfam_jax._special.functions.gamma import gamma_entropy
 from expfam_jax._special.functions.logistic import largest, log_softmax, pick, total
-from expfam_jax.families._base.definition import Definition
-from expfam_jax.families._base.parameters import POSITIVE
-from expfam_jax.families._distribution import Distribution
-from expfam_jax.families._family import Family
-from expfam_jax.families._fitting.inverse import found
-from expfam_jax.families._fitting.moments import Information, log_divergence
+from expfam_jax.families._catalogue import POSITIVE, Definition, Distribution, Family, Shape
+from expfam_jax.families._fitting import Information, found, log_divergence
 
 
 class Dirichlet(Distribution):
@@ -60,7 +47,7 @@ class Dirichlet(Distribution):
             raise ValueError(_too_short("x"))
         return Family._of(
             cls,
-            log_partition=lambda eta: log_beta(*_split(_top(eta), eta)),
+            log_partition=lambda eta: beta.log_beta(*_split(_top(eta), eta)),
             statistic=jnp.log,
             init=np.ones(size),
             log_base=lambda x: -jnp.sum(jnp.log(x)),
@@ -102,16 +89,16 @@ class Dirichlet(Distribution):
     def _log_prob(self, x: Array, supported: Array) -> Array:
         a, x = (jnp.moveaxis(v, -1, 0) for v in jnp.broadcast_arrays(self.concentration, x))
         whole = sum_rows(x)
-        value = dirichlet_log_density([a], [x], [0.0], jax.lax.stop_gradient(whole))
-        return value + _off_simplex(sum_rows(a) + shift(a), whole)
+        value = beta.dirichlet_log_density([a], [x], [0.0], jax.lax.stop_gradient(whole))
+        return value + _off_simplex(sum_rows(a) + beta.shift(a), whole)
 
     def _entropy(self) -> Array:
         a = jnp.moveaxis(self.concentration, -1, 0)
-        return dirichlet_entropy(sum_rows(gamma_entropy(a)), sum_rows(a), len(a))
+        return beta.dirichlet_entropy(sum_rows(gamma_entropy(a)), sum_rows(a), len(a))
 
     def _kl(self, other: Self) -> Array:
         a, c = jnp.broadcast_arrays(self.concentration, other.concentration)
-        return dirichlet_kl(*_split(_top(a), a), *_split(_top(a), c))
+        return beta.dirichlet_kl(*_split(_top(a), a), *_split(_top(a), c))
 
     @classmethod
     def _summarize(cls, family: Definition, x: Array, weights: Array) -> Any:

@@ -5,12 +5,8 @@ from typing import Any, ClassVar, Self
 import jax.numpy as jnp
 from jax import Array
 
-from expfam_jax._core.counts import Shape
-from expfam_jax._special import samplers
-from expfam_jax._special.functions.differences import itakura_saito
-from expfam_jax.families._base.parameters import POSITIVE
-from expfam_jax.families._distribution import Distribution
-from expfam_jax.families._family import Family
+from expfam_jax._special import itakura_saito, samplers
+from expfam_jax.families._catalogue import POSITIVE, Distribution, Family, Shape
 
 
 class Exponential(Distribution):

@@ -5,24 +5,11 @@ from typing import Any, ClassVar, Self
 import jax.numpy as jnp
 from jax import Array
 
-from expfam_jax._core.counts import Shape
-from expfam_jax._special import samplers
+from expfam_jax._special import gamma_entropy, lgamma, log_ratio, samplers
+from expfam_jax._special.functions import gamma
 from expfam_jax._special.functions.differences import product_gap
-from expfam_jax._special.functions.elementary import log_ratio
-from expfam_jax._special.functions.gamma import (
-    gamma_entropy,
-    gamma_log_density,
-    inverse_log_minus_digamma,
-    lgamma,
-    stirling_divergence,
-    stirling_remainder,
-)
-from expfam_jax.families._base.definition import Definition
-from expfam_jax.families._base.parameters import POSITIVE
-from expfam_jax.families._distribution import Distribution
-from expfam_jax.families._family import Family
-from expfam_jax.families._fitting.inverse import found
-from expfam_jax.families._fitting.moments import Information, log_divergence
+from expfam_jax.families._catalogue import POSITIVE, Definition, Distribution, Family, Shape
+from expfam_jax.families._fitting import Information, found, log_divergence
 
 
 class Gamma(Distribution):
@@ -74,7 +61,7 @@ class Gamma(Distribution):
         return draw * (half / self.rate) * half
 
     def _log_prob(self, x: Array, supported: Array) -> Array:
-        return gamma_log_density(self.concentration, self.rate, x)
+        return gamma.gamma_log_density(self.concentration, self.rate, x)
 
     def _entropy(self) -> Array:
         return gamma_entropy(self.concentration, self.rate)
@@ -82,7 +69,7 @@ class Gamma(Distribution):
     def _kl(self, other: Self) -> Array:
         a, c = self.concentration, other.concentration
         # The shape and the mean are orthogonal, so each adds a term that is never negative.
-        return stirling_divergence(c, a) + c * product_gap(a, other.rate, c, self.rate)
+        return gamma.stirling_divergence(c, a) + c * product_gap(a, other.rate, c, self.rate)
 
     @classmethod
     def _summarize(cls, family: Definition, x: Array, weights: Array) -> Any:
@@ -90,12 +77,12 @@ class Gamma(Distribution):
 
     @classmethod
     def _from_summary(cls, family: Definition, blocks: Any, varies: Array) -> tuple[Self, Array]:
-        a = inverse_log_minus_digamma(blocks[0].value)
+        a = gamma.inverse_log_minus_digamma(blocks[0].value)
         return cls._unchecked(concentration=a, rate=a / blocks[0].mean.value), found(varies)
 
     def _unit_errors(self) -> dict[str, Array]:
         a = self.concentration
-        relative = 1 / (0.5 + a * (a * stirling_remainder(a, 2)))  # the variance of log a
+        relative = 1 / (0.5 + a * (a * gamma.stirling_remainder(a, 2)))  # the variance of log a
         rate = self.rate * jnp.sqrt(relative + 1 / a)
         return {"concentration": a * jnp.sqrt(relative), "rate": rate}
 
@@ -103,5 +90,5 @@ class Gamma(Distribution):
 def _inverse(mu: Array) -> Array:
     gap = jnp.log(mu[1]) - mu[0]
     resolved = gap > 4 * jnp.finfo(mu.dtype).eps * (1 + abs(mu[0]))
-    a = inverse_log_minus_digamma(jnp.where(resolved, gap, jnp.nan))
+    a = gamma.inverse_log_minus_digamma(jnp.where(resolved, gap, jnp.nan))
     return jnp.stack([a, -a / mu[1]])

@@ -6,22 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from expfam_jax._core.counts import Shape
-from expfam_jax._special import samplers
-from expfam_jax._special.functions.elementary import log1p
-from expfam_jax._special.functions.logistic import (
-    finite_part,
-    logistic_entropy,
-    logistic_kl,
-    quotient,
-)
-from expfam_jax.families._base.definition import Definition
-from expfam_jax.families._base.parameters import POSITIVE, REAL, Constraint
+from expfam_jax._special import log1p, samplers
+from expfam_jax._special.functions import logistic
+from expfam_jax.families._catalogue import POSITIVE, REAL, Constraint, Definition, Family, Shape
 from expfam_jax.families._catalogue.odds import COUNT, Odds, finite_logits
-from expfam_jax.families._family import Family
-from expfam_jax.families._fitting.inverse import found
-from expfam_jax.families._fitting.moments import Mean
-from expfam_jax.families._fitting.tally import Tally
+from expfam_jax.families._fitting import Mean, Tally, found
 
 _PROBS = Constraint("lie in (0, 1]", lambda v: POSITIVE.holds(v) & (v <= 1))
 
@@ -47,7 +36,9 @@ class Geometric(Odds):
             init=[-1.0],
             support=COUNT.holds,
             domain=lambda eta: eta[0] < 0,
-            inverse=lambda mu: jnp.where(mu > 0, -log1p(quotient(jnp.ones_like(mu), mu)), jnp.nan),
+            inverse=lambda mu: jnp.where(
+                mu > 0, -log1p(logistic.quotient(jnp.ones_like(mu), mu)), jnp.nan
+            ),
         )
 
     @classmethod
@@ -60,7 +51,7 @@ class Geometric(Odds):
     def _mean(self) -> Array:
         if self._probs is None:
             return jnp.exp(-self.logits)
-        return quotient(1 - self._probs, self._probs)
+        return logistic.quotient(1 - self._probs, self._probs)
 
     def _variance(self) -> Array:
         return self._mean() * (1 + self._mean())
@@ -78,9 +69,13 @@ class Geometric(Odds):
             # Below the floor it is 1 − logits to rounding, while p would underflow.
             low = self.logits < _FLOOR
             a = jnp.where(low, 0, self.logits)
-            return jnp.where(low, 1 - self.logits, logistic_entropy(a) * (1 + jnp.exp(-a)))
+            return jnp.where(low, 1 - self.logits, logistic.logistic_entropy(a) * (1 + jnp.exp(-a)))
         log_p, log_q = self._log_chances()
-        return 0 - log_p - (1 - self._probs) * quotient(finite_part(log_q), self._probs)
+        return (
+            0
+            - log_p
+            - (1 - self._probs) * logistic.quotient(logistic.finite_part(log_q), self._probs)
+        )
 
     def _kl(self, other: Self) -> Array:
         """That of one trial, times the mean number of trials."""
@@ -88,7 +83,7 @@ class Geometric(Odds):
             return self._trial_kl(other, 1 + self._mean())
         shift = self._below_floor(other)
         a, b = self.logits - shift, other.logits - shift
-        return logistic_kl(finite_logits(a), b, 1 + jnp.exp(-a))
+        return logistic.logistic_kl(finite_logits(a), b, 1 + jnp.exp(-a))
 
     def _below_floor(self, other: Self) -> Array:
         """How far both logits are below it. There η underflows, and only their gap matters."""

@@ -5,21 +5,11 @@ from typing import Any, ClassVar, Self
 import jax.numpy as jnp
 from jax import Array
 
-from expfam_jax._core.counts import Shape
-from expfam_jax._special import samplers
-from expfam_jax._special.functions.differences import product_difference
-from expfam_jax._special.functions.exponents import scaled_exp, split_log
-from expfam_jax._special.functions.gamma import (
-    HALF_LOG_TWO_PI,
-    log_minus_digamma,
-    stirling_remainder,
-)
+from expfam_jax._special import HALF_LOG_TWO_PI, product_difference, samplers, scaled_exp, split_log
+from expfam_jax._special.functions.gamma import log_minus_digamma, stirling_remainder
 from expfam_jax._special.functions.gamma_ratios import is_central, log_density_of_log_gamma
-from expfam_jax.families._base.definition import Definition
-from expfam_jax.families._base.parameters import POSITIVE
+from expfam_jax.families._catalogue import POSITIVE, Definition, Distribution, Family, Shape
 from expfam_jax.families._catalogue.gamma import Gamma
-from expfam_jax.families._distribution import Distribution
-from expfam_jax.families._family import Family
 
 
 class InverseGamma(Distribution):

@@ -6,17 +6,11 @@ from typing import Any, ClassVar, Self
 import jax.numpy as jnp
 from jax import Array
 
-from expfam_jax._core.counts import Shape
-from expfam_jax._special.functions.differences import itakura_saito, product_difference
-from expfam_jax._special.functions.gamma import HALF_LOG_TWO_PI
+from expfam_jax._special import HALF_LOG_TWO_PI, itakura_saito, product_difference
 from expfam_jax._special.functions.inverse_gaussian import mean_log
 from expfam_jax._special.samplers import inverse_gaussian
-from expfam_jax.families._base.definition import Definition
-from expfam_jax.families._base.parameters import POSITIVE
-from expfam_jax.families._distribution import Distribution
-from expfam_jax.families._family import Family
-from expfam_jax.families._fitting.inverse import found
-from expfam_jax.families._fitting.moments import Information
+from expfam_jax.families._catalogue import POSITIVE, Definition, Distribution, Family, Shape
+from expfam_jax.families._fitting import Information, found
 
 
 class InverseGaussian(Distribution):

@@ -7,14 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from expfam_jax._core.arrays import warn_if_rounded
-from expfam_jax._core.counts import Shape
-from expfam_jax._special import samplers
+from expfam_jax._special import LOG_TWO, samplers
 from expfam_jax._special.functions.differences import expm1_gap, itakura_saito
-from expfam_jax._special.functions.exponents import LOG_TWO
-from expfam_jax.families._base.definition import Definition
-from expfam_jax.families._base.parameters import POSITIVE, REAL
-from expfam_jax.families._distribution import Distribution
-from expfam_jax.families._family import Family
+from expfam_jax.families._catalogue import POSITIVE, REAL, Definition, Distribution, Family, Shape
 
 
 class Laplace(Distribution):

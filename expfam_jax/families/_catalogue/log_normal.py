@@ -6,15 +6,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from expfam_jax._core.arrays import warn_if_rounded
-from expfam_jax._core.counts import Shape
-from expfam_jax._special import samplers
-from expfam_jax._special.functions.exponents import scaled_exp, split_log
-from expfam_jax._special.functions.gamma import HALF_LOG_TWO_PI
-from expfam_jax.families._base.definition import Definition
-from expfam_jax.families._base.parameters import POSITIVE, REAL
+from expfam_jax._special import HALF_LOG_TWO_PI, samplers, scaled_exp, split_log
+from expfam_jax.families._catalogue import POSITIVE, REAL, Definition, Distribution, Family, Shape
 from expfam_jax.families._catalogue.normal import Normal
-from expfam_jax.families._distribution import Distribution
-from expfam_jax.families._family import Family
 
 
 class LogNormal(Distribution):

@@ -7,16 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.counts import Shape
-from expfam_jax._special import samplers
+from expfam_jax._special import samplers, softplus
 from expfam_jax._special.functions.log_series import LogSeries, logits_for_excess
-from expfam_jax._special.functions.logistic import softplus
-from expfam_jax.families._base.definition import Definition
-from expfam_jax.families._base.parameters import Constraint
+from expfam_jax.families._catalogue import Constraint, Definition, Family, Shape
 from expfam_jax.families._catalogue.odds import OPEN_PROBABILITY, Odds
-from expfam_jax.families._family import Family
-from expfam_jax.families._fitting.inverse import found
-from expfam_jax.families._fitting.moments import Mean
+from expfam_jax.families._fitting import Mean, found
 
 
 class Logarithmic(Odds):

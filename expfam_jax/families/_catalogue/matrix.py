@@ -8,12 +8,11 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import as_numbers, is_traced, require, require_finite
-from expfam_jax._core.counts import Shape
 from expfam_jax._core.pytree import static
 from expfam_jax._special.functions.matrices import Definite, diagonal, is_definite, mirrors
-from expfam_jax.families._base.evaluation import evaluate
+from expfam_jax.families._base import evaluate
 from expfam_jax.families._base.parameters import POSITIVE, REAL, Constraint, as_parameters
-from expfam_jax.families._distribution import Distribution
+from expfam_jax.families._catalogue import Distribution, Shape
 
 
 def _definite(a: Any) -> Any:
@@ -74,8 +73,8 @@ class MatrixMember(Distribution):
     def scale_tril(self) -> Array:
         return self._as_form(2, "_lower")
 
-    def _assign_matrix(self, matrices: tuple[Any, Any, Any], **others: Any) -> None:
-        given = {name: m for name, m in zip(self._forms, matrices, strict=True) if m is not None}
+    def _assign_matrix(self, forms: tuple[Any, Any, Any], **others: Any) -> None:
+        given = {name: m for name, m in zip(self._forms, forms, strict=True) if m is not None}
         if len(given) != 1:
             choices, names = ("`" + "`, `".join(group) + "`" for group in (self._forms, given))
             raise TypeError(f"Give exactly one of {choices}, not {names if given else 'none'}.")

@@ -7,22 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.counts import Shape
-from expfam_jax._special import samplers
-from expfam_jax._special.functions.binomial import (
-    log_mass_of_deviances,
-    log_multinomial_coefficient,
-    multinomial_entropy,
-    multinomial_log_mass_of_logits,
-    multinomial_log_mass_of_probs,
-)
-from expfam_jax._special.functions.elementary import log_ratio
-from expfam_jax._special.functions.logistic import logsumexp
-from expfam_jax.families._base.definition import Definition
+from expfam_jax._special import log_ratio, logsumexp, samplers
+from expfam_jax._special.functions import binomial
+from expfam_jax.families._catalogue import Definition, Family, Shape
 from expfam_jax.families._catalogue.classes import ClassOdds, with_last
 from expfam_jax.families._catalogue.odds import COUNT
-from expfam_jax.families._family import Family
-from expfam_jax.families._fitting.tally import Tally
+from expfam_jax.families._fitting import Tally
 
 
 class Multinomial(ClassOdds):
@@ -53,7 +43,7 @@ class Multinomial(ClassOdds):
             log_partition=lambda eta, total_count: total_count * logsumexp(with_last(eta)),
             statistic=lambda x, total_count: x[:-1],
             init=np.zeros(classes - 1),
-            log_base=lambda x, total_count: log_multinomial_coefficient(x, total_count),
+            log_base=lambda x, total_count: binomial.log_multinomial_coefficient(x, total_count),
             support=_in_support,
             inverse=lambda mu, total_count: log_ratio(mu, total_count - jnp.sum(mu)),
             event_shape=(classes,),
@@ -88,11 +78,11 @@ class Multinomial(ClassOdds):
 
     def _log_prob(self, x: Array, supported: Array) -> Array:
         if self._probs is None:
-            return multinomial_log_mass_of_logits(x, self.total_count, self.logits)
-        return multinomial_log_mass_of_probs(x, self.total_count, self._probs)
+            return binomial.multinomial_log_mass_of_logits(x, self.total_count, self.logits)
+        return binomial.multinomial_log_mass_of_probs(x, self.total_count, self._probs)
 
     def _entropy(self) -> Array:
-        return multinomial_entropy(self.total_count, self._chances())
+        return binomial.multinomial_entropy(self.total_count, self._chances())
 
     def _kl(self, other: Self) -> Array:
         return self.total_count * jnp.where(self.total_count > 0, self._trial_kl(other), 0)
@@ -100,7 +90,9 @@ class Multinomial(ClassOdds):
     @classmethod
     def _tally(cls, family: Definition, x: Array, weights: Array) -> Tally:
         x, n = jnp.broadcast_arrays(x, family._known["total_count"][..., None])
-        peak = log_mass_of_deviances(jnp.moveaxis(x, -1, 0), n[..., 0], jnp.zeros((), x.dtype))
+        peak = binomial.log_mass_of_deviances(
+            jnp.moveaxis(x, -1, 0), n[..., 0], jnp.zeros((), x.dtype)
+        )
         return Tally.of(weights, [x], n[..., 0], peak)
 
     def _unit_errors(self) -> dict[str, Array]:

@@ -8,25 +8,10 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import is_traced, warn_if_rounded
-from expfam_jax._core.counts import Shape
-from expfam_jax._special import samplers
-from expfam_jax._special.functions.gamma import HALF_LOG_TWO_PI
-from expfam_jax._special.functions.matrices import (
-    Definite,
-    apply,
-    burg,
-    coefficients,
-    diagonal,
-    from_coefficients,
-    from_triangle,
-    invert,
-    is_definite,
-    is_resolved,
-    outer,
-    triangle,
-)
-from expfam_jax.families._base.definition import Definition
-from expfam_jax.families._base.evaluation import evaluate
+from expfam_jax._special import HALF_LOG_TWO_PI, Definite, samplers
+from expfam_jax._special.functions import matrices
+from expfam_jax.families._base import evaluate
+from expfam_jax.families._catalogue import Definition, Family, Shape
 from expfam_jax.families._catalogue.matrix import (
     DEFINITE,
     TRIANGULAR,
@@ -35,9 +20,7 @@ from expfam_jax.families._catalogue.matrix import (
     entry_errors,
 )
 from expfam_jax.families._catalogue.scatter import Scatter
-from expfam_jax.families._family import Family
-from expfam_jax.families._fitting.inverse import found
-from expfam_jax.families._fitting.moments import Mean
+from expfam_jax.families._fitting import Mean, found
 
 
 class MultivariateNormal(MatrixMember):
@@ -97,11 +80,11 @@ class MultivariateNormal(MatrixMember):
     def _shared_family(cls, d: int) -> Family:
         return Family._of(
             cls,
-            log_partition=lambda eta: _log_partition(eta[:d], from_coefficients(eta[d:])),
-            statistic=lambda x: jnp.concatenate([x, triangle(outer(x, x))]),
+            log_partition=lambda eta: _log_partition(eta[:d], matrices.from_coefficients(eta[d:])),
+            statistic=lambda x: jnp.concatenate([x, matrices.triangle(matrices.outer(x, x))]),
             init=np.append(np.zeros(d), -0.5 * np.eye(d)[np.tril_indices(d)]),
-            domain=lambda eta: is_definite(from_coefficients(eta[d:])),
-            inverse=lambda mu: _inverse(mu[:d], from_triangle(mu[d:])),
+            domain=lambda eta: matrices.is_definite(matrices.from_coefficients(eta[d:])),
+            inverse=lambda mu: _inverse(mu[:d], matrices.from_triangle(mu[d:])),
             event_shape=(d,),
         )
 
@@ -112,22 +95,24 @@ class MultivariateNormal(MatrixMember):
     @classmethod
     def _from_natural(cls, family: Definition, eta: Array) -> Self:
         d = math.isqrt(2 * eta.shape[-1] + 2) - 1  # η has d(d + 3)/2 entries
-        covariance = invert(from_coefficients(eta[..., d:]))
-        return cls._of(apply(covariance, eta[..., :d]), covariance)
+        covariance = matrices.invert(matrices.from_coefficients(eta[..., d:]))
+        return cls._of(matrices.apply(covariance, eta[..., :d]), covariance)
 
     def _natural(self) -> Array:
         precision = self._dense_inverse()
-        return jnp.concatenate([apply(precision, self.loc), coefficients(precision)], axis=-1)
+        return jnp.concatenate(
+            [matrices.apply(precision, self.loc), matrices.coefficients(precision)], axis=-1
+        )
 
     def _mean(self) -> Array:
         return self.loc
 
     def _variance(self) -> Array:
-        return diagonal(self._dense())
+        return matrices.diagonal(self._dense())
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         noise = samplers.normal(key, shape + self.event_shape, self.loc.dtype)
-        return self.loc + apply(self._scale().root(), noise)
+        return self.loc + matrices.apply(self._scale().root(), noise)
 
     def _log_prob(self, x: Array, supported: Array) -> Array:
         scale = self._scale()
@@ -140,20 +125,24 @@ class MultivariateNormal(MatrixMember):
 
     def _kl(self, other: Self) -> Array:
         theirs = other._scale()
-        return 0.5 * (burg(self._scale(), theirs) + theirs.distance(self.loc - other.loc))
+        return 0.5 * (matrices.burg(self._scale(), theirs) + theirs.distance(self.loc - other.loc))
 
     @classmethod
     def _evidence_blocks(cls, family: Definition, x: Array, weights: Array) -> Any:
         """The fit's matrix product holds the mean of xxᵀ, so it need not be formed for each row."""
         scatter = Scatter.of(weights, x)
         loc = scatter.mean.value
-        phi = jnp.concatenate([loc, triangle(scatter.value + outer(loc, loc))], axis=-1)
+        phi = jnp.concatenate(
+            [loc, matrices.triangle(scatter.value + matrices.outer(loc, loc))], axis=-1
+        )
         return Mean.plain(phi), Mean.plain(jnp.zeros_like(loc[..., 0]))
 
     @classmethod
     def _from_summary(cls, family: Definition, blocks: Any, varies: Array) -> tuple[Self, Array]:
         loc, covariance = blocks[0].mean.value, blocks[0].value
-        return cls._of(loc, covariance), found(is_resolved(covariance, diagonal(covariance)))
+        return cls._of(loc, covariance), found(
+            matrices.is_resolved(covariance, matrices.diagonal(covariance))
+        )
 
     def _unit_errors(self) -> dict[str, Array]:
         return {"loc": jnp.sqrt(self._variance()), "covariance_matrix": entry_errors(self._dense())}
@@ -165,6 +154,6 @@ def _log_partition(linear: Array, precision: Array) -> Array:
 
 
 def _inverse(loc: Array, second: Array) -> Array:
-    covariance = second - outer(loc, loc)
+    covariance = second - matrices.outer(loc, loc)
     eta = MultivariateNormal._of(loc, covariance)._natural()
-    return jnp.where(is_resolved(covariance, diagonal(second)), eta, jnp.nan)
+    return jnp.where(matrices.is_resolved(covariance, matrices.diagonal(second)), eta, jnp.nan)

@@ -6,20 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from expfam_jax._core.counts import Shape
-from expfam_jax._special import samplers
+from expfam_jax._special import log1p, log_ratio, samplers, small_rise
 from expfam_jax._special.functions import negative_binomial
 from expfam_jax._special.functions.beta import log_beta
 from expfam_jax._special.functions.binomial import excess_log
-from expfam_jax._special.functions.elementary import log1p, log_ratio
-from expfam_jax._special.functions.rises import small_rise
-from expfam_jax.families._base.definition import Definition
-from expfam_jax.families._base.parameters import POSITIVE, REAL, Constraint
+from expfam_jax.families._catalogue import POSITIVE, REAL, Constraint, Definition, Family, Shape
 from expfam_jax.families._catalogue.geometric import Geometric, log_geometric_sum
 from expfam_jax.families._catalogue.odds import COUNT, Odds
-from expfam_jax.families._family import Family
-from expfam_jax.families._fitting.inverse import found
-from expfam_jax.families._fitting.tally import Tally
+from expfam_jax.families._fitting import Tally, found
 
 _PROBS = Constraint("lie in [0, 1)", lambda v: (v >= 0) & (v < 1))
 

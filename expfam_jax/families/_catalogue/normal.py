@@ -7,17 +7,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from expfam_jax._core.arrays import warn_if_rounded
-from expfam_jax._core.counts import Shape
-from expfam_jax._special import samplers
-from expfam_jax._special.functions.differences import itakura_saito, product_difference
-from expfam_jax._special.functions.gamma import HALF_LOG_TWO_PI
-from expfam_jax.families._base.bregman import mix, mix_scales
-from expfam_jax.families._base.definition import Definition
-from expfam_jax.families._base.parameters import POSITIVE, REAL
-from expfam_jax.families._distribution import Distribution
-from expfam_jax.families._family import Family
-from expfam_jax.families._fitting.inverse import found
-from expfam_jax.families._fitting.moments import Deviation
+from expfam_jax._special import HALF_LOG_TWO_PI, itakura_saito, product_difference, samplers
+from expfam_jax.families._base import mix, mix_scales
+from expfam_jax.families._catalogue import POSITIVE, REAL, Definition, Distribution, Family, Shape
+from expfam_jax.families._fitting import Deviation, found
 
 
 class Normal(Distribution):

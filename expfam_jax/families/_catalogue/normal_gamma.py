@@ -10,18 +10,13 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import as_float, as_numbers, float_dtype
-from expfam_jax._core.counts import Shape
-from expfam_jax._special import samplers
-from expfam_jax._special.functions.differences import itakura_saito
+from expfam_jax._special import itakura_saito, samplers
 from expfam_jax._special.functions.gamma import HALF_LOG_TWO_PI, lgamma, log_minus_digamma
-from expfam_jax.families._base.batching import broadcast_batches
-from expfam_jax.families._base.definition import Definition
-from expfam_jax.families._base.parameters import POSITIVE, REAL
-from expfam_jax.families._catalogue import normal_wishart
+from expfam_jax.families._base import broadcast_batches
+from expfam_jax.families._catalogue import POSITIVE, REAL, Definition, Family, Shape, normal_wishart
 from expfam_jax.families._catalogue.gamma import Gamma
 from expfam_jax.families._catalogue.normal_wishart import NormalWishart
 from expfam_jax.families._distribution import Distribution
-from expfam_jax.families._family import Family
 
 
 class NormalGamma(Distribution):

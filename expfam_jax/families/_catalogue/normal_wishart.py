@@ -11,32 +11,13 @@ from jax import Array
 
 from expfam_jax._core.arrays import as_float, as_numbers, float_dtype
 from expfam_jax._core.counts import Shape
-from expfam_jax._special import samplers
-from expfam_jax._special.functions.differences import itakura_saito
-from expfam_jax._special.functions.gamma import HALF_LOG_TWO_PI
-from expfam_jax._special.functions.matrices import (
-    Definite,
-    apply,
-    coefficients,
-    diagonal,
-    from_triangle,
-    gram,
-    invert,
-    is_definite,
-    outer,
-    symmetric,
-    total,
-    triangle,
-)
-from expfam_jax.families._base.batching import batch_of, broadcast_batches
-from expfam_jax.families._base.definition import Definition
-from expfam_jax.families._base.parameters import POSITIVE
-from expfam_jax.families._catalogue import wishart
+from expfam_jax._special import HALF_LOG_TWO_PI, Definite, itakura_saito, samplers
+from expfam_jax._special.functions import matrices
+from expfam_jax.families._base import batch_of, broadcast_batches
+from expfam_jax.families._catalogue import POSITIVE, Definition, Distribution, Family, wishart
 from expfam_jax.families._catalogue.matrix import DEFINITE, VECTOR, require_length, require_square
 from expfam_jax.families._catalogue.scatter import Location, log_det_information
 from expfam_jax.families._catalogue.wishart import Wishart
-from expfam_jax.families._distribution import Distribution
-from expfam_jax.families._family import Family
 
 
 class NormalWishart(Distribution):
@@ -110,9 +91,11 @@ class NormalWishart(Distribution):
             return wishart.log_partition(_marginal(eta, d)) + normal
 
         def statistic(x: Array) -> Array:
-            precision = symmetric(x[1:])
-            pulled, log_det = apply(precision, x[0]), Definite(x[1:]).log_det()
-            return _packed(log_det, triangle(precision), pulled, total(x[0] * pulled))
+            precision = matrices.symmetric(x[1:])
+            pulled, log_det = matrices.apply(precision, x[0]), Definite(x[1:]).log_det()
+            return _packed(
+                log_det, matrices.triangle(precision), pulled, matrices.total(x[0] * pulled)
+            )
 
         return Family._of(
             cls,
@@ -120,7 +103,7 @@ class NormalWishart(Distribution):
             statistic=statistic,
             init=np.concatenate([wishart.start(d), np.zeros(d), [-0.5]]),
             log_base=lambda x: -d / 2 * Definite(x[1:]).log_det(),
-            support=lambda x: is_definite(x[1:]),
+            support=lambda x: matrices.is_definite(x[1:]),
             domain=lambda eta: (eta[-1] < 0) & wishart.in_domain(_marginal(eta, d)),
             inverse=functools.partial(inverse, d=d),
             event_shape=(rows, d),
@@ -156,7 +139,9 @@ class NormalWishart(Distribution):
         return self.join(jnp.where(excess > 0, spread, jnp.inf), self._precision()._variance())
 
     def _spread(self) -> Array:
-        return diagonal(invert(self.scale_matrix)) / self.precision_scale[..., None]
+        return (
+            matrices.diagonal(matrices.invert(self.scale_matrix)) / self.precision_scale[..., None]
+        )
 
     def _noise(self, key: Array, shape: Shape) -> Array:
         noise = samplers.normal(key, shape + self.loc.shape[-1:], self.loc.dtype)
@@ -166,13 +151,18 @@ class NormalWishart(Distribution):
         key, mean_key = jax.random.split(key)
         precision = self._precision()._sample(key, shape)
         root = Definite(precision, inverted=True).root()
-        return self.join(self.loc + apply(root, self._noise(mean_key, shape)), precision)
+        return self.join(self.loc + matrices.apply(root, self._noise(mean_key, shape)), precision)
 
     def _sample_statistic(self, key: Array, shape: Shape) -> Array:
         key, mean_key = jax.random.split(key)
         root, log_det = self._precision()._sample_root(key, shape)
-        white = apply(root.mT, self.loc) + self._noise(mean_key, shape)
-        return _packed(log_det, triangle(gram(root)), apply(root, white), total(white**2))
+        white = matrices.apply(root.mT, self.loc) + self._noise(mean_key, shape)
+        return _packed(
+            log_det,
+            matrices.triangle(matrices.gram(root)),
+            matrices.apply(root, white),
+            matrices.total(white**2),
+        )
 
     def _safe_point(self, x: Array) -> Any:
         return np.eye(x.shape[-2], x.shape[-1], -1, dtype=x.dtype)
@@ -198,7 +188,7 @@ class NormalWishart(Distribution):
     @classmethod
     def _summarize(cls, family: Definition, x: Array, weights: Array) -> Any:
         mean, precision = cls.split(x)
-        precision = symmetric(precision)
+        precision = matrices.symmetric(precision)
         return log_det_information(weights, precision), Location.of(weights, mean, precision)
 
     @classmethod
@@ -218,10 +208,10 @@ class NormalWishart(Distribution):
 
 def inverse(mu: Array, d: int) -> Array:
     marginal, pulled = mu[: -d - 1], mu[-d - 1 : -1]
-    precision = from_triangle(marginal[1:])
-    loc = apply(invert(precision), pulled)
+    precision = matrices.from_triangle(marginal[1:])
+    loc = matrices.apply(matrices.invert(precision), pulled)
     spread = mu[-1] - Definite(precision).distance(pulled)
-    rounding = jnp.finfo(mu.dtype).eps * jnp.sum(abs(precision * outer(loc, loc)))
+    rounding = jnp.finfo(mu.dtype).eps * jnp.sum(abs(precision * matrices.outer(loc, loc)))
     weight = d / jnp.where(spread > 8 * rounding, spread, jnp.nan)
     return _joint(wishart.inverse(marginal), loc, weight)
 
@@ -241,12 +231,14 @@ def _packed(first: Array, matrix: Array, vector: Array, last: Array) -> Array:
 def _joint(marginal: Array, loc: Array, weight: Array) -> Array:
     """η, given that of the precision alone."""
     linear = weight[..., None] * loc
-    matrix = marginal[..., 1:] + coefficients(outer(linear, loc))
+    matrix = marginal[..., 1:] + matrices.coefficients(matrices.outer(linear, loc))
     return _packed(marginal[..., 0], matrix, linear, -weight / 2)
 
 
 def _marginal(eta: Array, d: int) -> Array:
     """The η of the precision alone."""
     linear = eta[..., -d - 1 : -1]
-    matrix = eta[..., 1 : -d - 1] - coefficients(outer(linear, linear / (-2 * eta[..., -1:])))
+    matrix = eta[..., 1 : -d - 1] - matrices.coefficients(
+        matrices.outer(linear, linear / (-2 * eta[..., -1:]))
+    )
     return jnp.concatenate([eta[..., :1], matrix], axis=-1)

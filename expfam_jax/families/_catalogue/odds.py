@@ -6,20 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._special.functions.elementary import log1p
-from expfam_jax._special.functions.logistic import (
-    log_or_minus_inf,
-    logistic_kl,
-    quotient,
-    relative_entropy,
-    sigmoid,
-    softmax_kl,
-    softplus,
-)
-from expfam_jax.families._base.definition import Definition
+from expfam_jax._special import log1p, log_or_minus_inf, softplus
+from expfam_jax._special.functions import logistic
 from expfam_jax.families._base.parameters import POSITIVE, REAL, Constraint, as_parameters
+from expfam_jax.families._catalogue import Definition
 from expfam_jax.families._distribution import Distribution, roundings
-from expfam_jax.families._fitting.moments import Mean
+from expfam_jax.families._fitting import Mean
 
 OPEN_PROBABILITY = Constraint("lie strictly between 0 and 1", lambda v: POSITIVE.holds(v) & (v < 1))
 _PROBABILITY = Constraint("lie in [0, 1]", lambda v: (v >= 0) & (v <= 1))
@@ -82,7 +74,7 @@ class Odds(LogitsOrProbs):
     @property
     def probs(self) -> Array:
         """p."""
-        return sigmoid(self.logits) if self._probs is None else self._probs
+        return logistic.sigmoid(self.logits) if self._probs is None else self._probs
 
     @classmethod
     def _from_natural(cls, family: Definition, eta: Array) -> Self:
@@ -93,7 +85,9 @@ class Odds(LogitsOrProbs):
 
     def _chances(self) -> tuple[Array, Array]:
         """p and q, each to its own relative accuracy."""
-        return self.probs, sigmoid(-self.logits) if self._probs is None else 1 - self._probs
+        return self.probs, logistic.sigmoid(
+            -self.logits
+        ) if self._probs is None else 1 - self._probs
 
     def _log_chances(self) -> tuple[Array, Array]:
         """log p and log q. Where one is −inf its gradient is zero."""
@@ -108,7 +102,7 @@ class Odds(LogitsOrProbs):
             return other.logits - self.logits
         step, scale = other._probs - self._probs, self._probs * (1 - other._probs)
         near = abs(step) < 0.5 * scale
-        excess = quotient(jnp.where(near, step, 0), jnp.where(near, scale, 1))
+        excess = logistic.quotient(jnp.where(near, step, 0), jnp.where(near, scale, 1))
         return jnp.where(near, log1p(excess), other.logits - self.logits)
 
     def _mixed(self, other: Self, weight: Array) -> tuple[Self, Array]:
@@ -126,12 +120,16 @@ class Odds(LogitsOrProbs):
     def _trial_kl(self, other: Self, trials: Array | float = 1.0) -> Array:
         """`trials` times the KL divergence of one trial, which alone might underflow."""
         if self._probs is None and other._probs is None:
-            return logistic_kl(finite_logits(self.logits), other.logits, trials)
+            return logistic.logistic_kl(finite_logits(self.logits), other.logits, trials)
         if self._probs is None or other._probs is None:
-            value = softmax_kl(*(jnp.stack(d._log_chances(), axis=-1) for d in (self, other)))
+            value = logistic.softmax_kl(
+                *(jnp.stack(d._log_chances(), axis=-1) for d in (self, other))
+            )
             return jnp.where(trials > 0, value, 0) * trials
         p, r = self._probs, other._probs
-        return relative_entropy(p, r, r - p, trials) + relative_entropy(1 - p, 1 - r, p - r, trials)
+        return logistic.relative_entropy(p, r, r - p, trials) + logistic.relative_entropy(
+            1 - p, 1 - r, p - r, trials
+        )
 
 
 def finite_logits(logits: Array) -> Array:

@@ -5,20 +5,12 @@ from typing import Any, ClassVar, Self
 import jax.numpy as jnp
 from jax import Array
 
-from expfam_jax._core.counts import Shape
-from expfam_jax._special import samplers
+from expfam_jax._special import lgamma, log_ratio, samplers
 from expfam_jax._special.functions.binomial import excess_log
 from expfam_jax._special.functions.differences import deviance
-from expfam_jax._special.functions.elementary import log_ratio
-from expfam_jax._special.functions.gamma import lgamma
 from expfam_jax._special.functions.poisson import poisson_entropy, poisson_log_mass
-from expfam_jax.families._base.definition import Definition
-from expfam_jax.families._base.parameters import POSITIVE
-from expfam_jax.families._distribution import Distribution
-from expfam_jax.families._family import Family
-from expfam_jax.families._fitting.inverse import found
-from expfam_jax.families._fitting.moments import Mean
-from expfam_jax.families._fitting.tally import Tally
+from expfam_jax.families._catalogue import POSITIVE, Definition, Distribution, Family, Shape
+from expfam_jax.families._fitting import Mean, Tally, found
 
 
 class Poisson(Distribution):

@@ -13,18 +13,9 @@ from expfam_jax._core.arrays import HIGHEST
 from expfam_jax._core.devices import mesh_of
 from expfam_jax._core.sums import heaviest_row
 from expfam_jax._core.xla import stored
-from expfam_jax._special.functions.differences import exact_difference
-from expfam_jax._special.functions.matrices import (
-    Definite,
-    apply,
-    burg,
-    invert,
-    outer,
-    product,
-    symmetric,
-    total,
-)
-from expfam_jax.families._base.batching import average, trailing
+from expfam_jax._special import Definite, exact_difference
+from expfam_jax._special.functions import matrices
+from expfam_jax.families._base import average, trailing
 from expfam_jax.families._fitting.moments import Block, Deviation, Information, Mean, Variety
 
 _RUN = 256
@@ -40,11 +31,13 @@ class Scatter(Block):
     def of(cls, weights: Array, x: Array) -> Self:
         mean = _settled(Mean.of(weights, x), Variety.of(weights, x, 0).varies)
         centred = mean.offset(x)
-        return cls(mean, symmetric(_cross(trailing(weights, x.ndim) * centred, centred)))
+        return cls(mean, matrices.symmetric(_cross(trailing(weights, x.ndim) * centred, centred)))
 
     def merge(self, other: Self, share: Array) -> Self:
         step = self.mean.towards(other.mean)
-        value = self.value + share * (other.value - self.value + (1 - share) * outer(step, step))
+        value = self.value + share * (
+            other.value - self.value + (1 - share) * matrices.outer(step, step)
+        )
         return type(self)(self.mean.merge(other.mean, share), value)
 
 
@@ -59,11 +52,11 @@ class Harmonic(Block):
 
     @classmethod
     def of(cls, weights: Array, x: Array, low: Any = 0) -> Self:
-        inverses = invert(x)
-        harmonic = invert(average(weights, inverses))
+        inverses = matrices.invert(x)
+        harmonic = matrices.invert(average(weights, inverses))
         rough = jax.lax.stop_gradient(harmonic)
-        pull = average(weights, product(inverses, (rough - x) - low))
-        mean = Mean(*exact_difference(rough, symmetric(product(harmonic, pull))))
+        pull = average(weights, matrices.product(inverses, (rough - x) - low))
+        mean = Mean(*exact_difference(rough, matrices.symmetric(matrices.product(harmonic, pull))))
         return cls(mean, average(weights, _divergence(mean.value, x, -mean.offset(x) - low)))
 
     def merge(self, other: Self, share: Array) -> Self:
@@ -82,17 +75,23 @@ class Location(Block):
     @classmethod
     def of(cls, weights: Array, x: Array, precisions: Array, low: Any = 0) -> Self:
         precision = average(weights, precisions)
-        covariance = invert(precision)
+        covariance = matrices.invert(precision)
 
         def excess(centre: Array) -> Array:
-            return apply(covariance, average(weights, apply(precisions, (centre - x) - low)))
+            return matrices.apply(
+                covariance, average(weights, matrices.apply(precisions, (centre - x) - low))
+            )
 
         anchor = heaviest_row(weights, x)
         rough = jax.lax.stop_gradient(anchor - excess(anchor))
         mean = Mean(*exact_difference(rough, excess(rough)))
         step = mean.offset(x) + low
         weighted = trailing(weights, x.ndim) * step
-        return cls(precision, mean, jnp.sum(total(weighted * apply(precisions, step)), axis=0))
+        return cls(
+            precision,
+            mean,
+            jnp.sum(matrices.total(weighted * matrices.apply(precisions, step)), axis=0),
+        )
 
     def merge(self, other: Self, share: Array) -> Self:
         weights, both = _paired(self, other, share)
@@ -114,7 +113,7 @@ def log_det_information(weights: Array, x: Array) -> Information:
 
 
 def _divergence(x: Array, centre: Array, step: Array) -> Array:
-    return burg(Definite(x), Definite(centre), step=step)
+    return matrices.burg(Definite(x), Definite(centre), step=step)
 
 
 def _settled(mean: Mean, differs: Array) -> Mean:

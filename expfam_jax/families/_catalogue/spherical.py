@@ -8,19 +8,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import as_numbers
-from expfam_jax._core.counts import Shape
-from expfam_jax._special.functions.bessel import (
-    bessel_divergence,
-    bessel_entropy,
-    bessel_ratio,
-    bessel_ratio_complement,
-    bessel_ratio_per_kappa,
-    bessel_ratio_slope,
-    inverse_bessel_ratio,
-    log_bessel_of_norm,
-    log_scaled_bessel,
-    log_sphere_area,
-)
+from expfam_jax._special.functions import bessel
 from expfam_jax._special.functions.sphere import (
     angle_difference,
     inner,
@@ -30,12 +18,8 @@ from expfam_jax._special.functions.sphere import (
     versine_between,
 )
 from expfam_jax._special.samplers.sphere import direction_at_angle, polar_angle
-from expfam_jax.families._base.definition import Definition
-from expfam_jax.families._base.parameters import REAL, Constraint
-from expfam_jax.families._distribution import Distribution
-from expfam_jax.families._family import Family
-from expfam_jax.families._fitting.inverse import found
-from expfam_jax.families._fitting.moments import Information
+from expfam_jax.families._catalogue import REAL, Constraint, Definition, Distribution, Family, Shape
+from expfam_jax.families._fitting import Information, found
 
 CONCENTRATION = Constraint("be finite and at least 0", lambda v: (v >= 0) & (v < np.inf))
 
@@ -60,15 +44,15 @@ class Spherical(Distribution):
 
     def _log_prob(self, x: Array, supported: Array) -> Array:
         d, kappa = self._dimension, self.concentration
-        return -kappa * self._versine(x) - (log_scaled_bessel(d, kappa) + log_sphere_area(d))
+        return -kappa * self._versine(x) - (bessel.log_scaled(d, kappa) + bessel.log_sphere_area(d))
 
     def _entropy(self) -> Array:
         d = self._dimension
-        return bessel_entropy(d, self.concentration) + log_sphere_area(d)
+        return bessel.entropy(d, self.concentration) + bessel.log_sphere_area(d)
 
     def _kl(self, other: Self) -> Array:
         ours, theirs = self.concentration, other.concentration
-        radial, ratio = bessel_divergence(self._dimension, ours, theirs, theirs - ours)
+        radial, ratio = bessel.divergence(self._dimension, ours, theirs, theirs - ours)
         return radial + theirs * ratio * self._versine(other._mode)
 
     @classmethod
@@ -81,24 +65,24 @@ class Spherical(Distribution):
         mu = blocks[0].mean.value
         # The variances of a unit vector sum to 1 − ‖μ‖², without the cancellation.
         spread = jnp.sum(blocks[0].value, axis=-1)
-        eta = mu * inverse_bessel_ratio(mu.shape[-1], spread)[..., None]
+        eta = mu * bessel.inverse_ratio(mu.shape[-1], spread)[..., None]
         resolved = spread > (2 * jnp.finfo(mu.dtype).eps) ** 2
         return cls._from_natural(family, eta), found(varies & resolved)
 
     def _polar_errors(self) -> tuple[Array, Array]:
         """The standard errors of an angle across the mode, and of the concentration."""
         d, kappa = self._dimension, self.concentration
-        return (kappa * bessel_ratio(d, kappa)) ** -0.5, bessel_ratio_slope(d, kappa) ** -0.5
+        return (kappa * bessel.ratio(d, kappa)) ** -0.5, bessel.ratio_slope(d, kappa) ** -0.5
 
 
 def log_partition(eta: Array) -> Array:
-    return log_bessel_of_norm(eta) + log_sphere_area(len(eta))
+    return bessel.log_of_norm(eta) + bessel.log_sphere_area(len(eta))
 
 
 def inverse(mu: Array) -> Array:
     spread = 1 - inner(mu, mu)
     resolved = spread > 4 * jnp.finfo(mu.dtype).eps
-    return mu * inverse_bessel_ratio(len(mu), jnp.where(resolved, spread, jnp.nan))
+    return mu * bessel.inverse_ratio(len(mu), jnp.where(resolved, spread, jnp.nan))
 
 
 def _square(x: Array, centre: Array, step: Array) -> Array:
@@ -157,7 +141,7 @@ class VonMises(Spherical):
         return angle_difference(self.loc, 0.0)
 
     def _variance(self) -> Array:
-        return bessel_ratio_complement(2, self.concentration)
+        return bessel.ratio_complement(2, self.concentration)
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         key, side_key = jax.random.split(key)
@@ -240,13 +224,13 @@ class VonMisesFisher(Spherical):
         return self.concentration[..., None] * normalized(self.direction)
 
     def _mean(self) -> Array:
-        ratio = bessel_ratio(self._dimension, self.concentration)
+        ratio = bessel.ratio(self._dimension, self.concentration)
         return ratio[..., None] * normalized(self.direction)
 
     def _variance(self) -> Array:
         d, kappa = self._dimension, self.concentration[..., None]
         along, across = self._shares()
-        return along * bessel_ratio_slope(d, kappa) + across * bessel_ratio_per_kappa(d, kappa)
+        return along * bessel.ratio_slope(d, kappa) + across * bessel.ratio_per_kappa(d, kappa)
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         key, across_key = jax.random.split(key)

@@ -7,20 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from expfam_jax._core.counts import Shape
-from expfam_jax._special import samplers
-from expfam_jax._special.functions.differences import itakura_saito
-from expfam_jax._special.functions.elementary import log1p, log_ratio
+from expfam_jax._special import itakura_saito, lgamma, log1p, log_ratio, samplers
 from expfam_jax._special.functions.exponents import LOG_TWO, exp_gap, scaled_exp
-from expfam_jax._special.functions.gamma import lgamma
 from expfam_jax._special.functions.gamma_ratios import EULER, lgamma_gap
-from expfam_jax.families._base.batching import average, trailing
-from expfam_jax.families._base.bregman import mix_scales
-from expfam_jax.families._base.definition import Definition
-from expfam_jax.families._base.parameters import POSITIVE
-from expfam_jax.families._distribution import Distribution
-from expfam_jax.families._family import Family
-from expfam_jax.families._fitting.inverse import found
+from expfam_jax.families._base import average, mix_scales, trailing
+from expfam_jax.families._catalogue import POSITIVE, Definition, Distribution, Family, Shape
+from expfam_jax.families._fitting import found
 from expfam_jax.families._fitting.moments import Block
 
 

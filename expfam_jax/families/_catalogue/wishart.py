@@ -9,41 +9,13 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import is_traced, require
-from expfam_jax._core.counts import Shape
 from expfam_jax._core.errors import Status
-from expfam_jax._special import samplers
-from expfam_jax._special.functions.matrices import (
-    Definite,
-    burg,
-    coefficients,
-    diagonal,
-    from_coefficients,
-    from_triangle,
-    gram,
-    identity,
-    invert,
-    invert_lower,
-    is_definite,
-    outer,
-    product,
-    total,
-    triangle,
-)
-from expfam_jax._special.functions.multigamma import (
-    halves,
-    inverse_log_det_gap,
-    log_det_gap,
-    log_multigamma,
-    multigamma_divergence,
-    multigamma_remainder,
-    scaled_curvature,
-)
-from expfam_jax.families._base.definition import Definition
-from expfam_jax.families._base.parameters import POSITIVE
+from expfam_jax._special import Definite, samplers
+from expfam_jax._special.functions import matrices, multigamma
+from expfam_jax.families._catalogue import POSITIVE, Definition, Family, Shape
 from expfam_jax.families._catalogue.matrix import DEFINITE, TRIANGULAR, MatrixMember, entry_errors
 from expfam_jax.families._catalogue.scatter import Harmonic, log_det_information
-from expfam_jax.families._family import Family
-from expfam_jax.families._fitting.inverse import found
+from expfam_jax.families._fitting import found
 
 
 class WishartKind(MatrixMember):
@@ -68,8 +40,8 @@ class WishartKind(MatrixMember):
     def rate_matrix(self) -> Array:
         return self._as_form(1, "_dense_inverse")
 
-    def _assign_matrix(self, matrices: tuple[Any, Any, Any], **others: Any) -> None:
-        super()._assign_matrix(matrices, **others)
+    def _assign_matrix(self, forms: tuple[Any, Any, Any], **others: Any) -> None:
+        super()._assign_matrix(forms, **others)
         require_freedom(self.concentration, self._matrix.shape[-1])
 
     def _valid(self) -> Array:
@@ -86,7 +58,7 @@ class WishartKind(MatrixMember):
 
         def statistic(x: Array) -> Array:
             w = Definite(x, cls._inverted)
-            return jnp.concatenate([w.log_det()[None], triangle(w.dense())])
+            return jnp.concatenate([w.log_det()[None], matrices.triangle(w.dense())])
 
         return Family._of(
             cls,
@@ -94,7 +66,7 @@ class WishartKind(MatrixMember):
             statistic=statistic,
             init=start(d),
             log_base=lambda x: -(d + 1) / 2 * Definite(x).log_det(),
-            support=is_definite,
+            support=matrices.is_definite,
             domain=in_domain,
             inverse=inverse,
             event_shape=(d, d),
@@ -106,63 +78,73 @@ class WishartKind(MatrixMember):
 
     @classmethod
     def _from_natural(cls, family: Definition, eta: Array) -> Self:
-        rate = from_coefficients(eta[..., 1:])
-        return cls._of(2 * eta[..., 0], rate if cls._inverted else invert(rate))
+        rate = matrices.from_coefficients(eta[..., 1:])
+        return cls._of(2 * eta[..., 0], rate if cls._inverted else matrices.invert(rate))
 
     def _natural(self) -> Array:
         rate = self._wishart_scale().inverse().dense()
-        return jnp.concatenate([self.concentration[..., None] / 2, coefficients(rate)], axis=-1)
+        return jnp.concatenate(
+            [self.concentration[..., None] / 2, matrices.coefficients(rate)], axis=-1
+        )
 
     def _bartlett(self, key: Array, shape: Shape) -> tuple[Array, Array]:
         """A lower T such that TTᵀ is a draw of W at the identity scale, and log det TTᵀ."""
         d, n = self._matrix.shape[-1], self.concentration
         gamma_key, key = jax.random.split(key)
-        a = jnp.broadcast_to(n[..., None] / 2 - halves(d, n), (*shape, d))
+        a = jnp.broadcast_to(n[..., None] / 2 - multigamma.halves(d, n), (*shape, d))
         draw, boost = samplers.gamma_factors(gamma_key, a)
         least = math.sqrt(jnp.finfo(n.dtype).tiny)
         pivots = jnp.maximum(jnp.sqrt(2 * draw) * jnp.exp(boost / 2), least)
-        below = jnp.tril(from_triangle(samplers.normal(key, (*shape, d * (d + 1) // 2), n.dtype)))
-        log_det = total(jnp.log(2 * draw) + boost)
-        return jnp.where(identity(a) == 1, pivots[..., None], below), log_det
+        below = jnp.tril(
+            matrices.from_triangle(samplers.normal(key, (*shape, d * (d + 1) // 2), n.dtype))
+        )
+        log_det = matrices.total(jnp.log(2 * draw) + boost)
+        return jnp.where(matrices.identity(a) == 1, pivots[..., None], below), log_det
 
     def _sample_root(self, key: Array, shape: Shape) -> tuple[Array, Array]:
         """An F such that FFᵀ is a draw of W, and its log det, which survives underflow."""
         scale, (lower, log_det) = self._wishart_scale(), self._bartlett(key, shape)
-        return product(scale.root(), lower), scale.log_det() + log_det
+        return matrices.product(scale.root(), lower), scale.log_det() + log_det
 
     def _sample_statistic(self, key: Array, shape: Shape) -> Array:
         root, log_det = self._sample_root(key, shape)
-        return jnp.concatenate([log_det[..., None], triangle(gram(root))], axis=-1)
+        return jnp.concatenate(
+            [log_det[..., None], matrices.triangle(matrices.gram(root))], axis=-1
+        )
 
     def _safe_point(self, x: Array) -> Any:
-        return identity(x)
+        return matrices.identity(x)
 
     def _log_prob(self, x: Array, supported: Array) -> Array:
         n, point, d = self.concentration, Definite(x), x.shape[-1]
         w = point.inverse() if self._inverted else point
-        misfit = burg(w, self._wishart_scale(), (jnp.ones_like(n), n))
-        return -n / 2 * misfit - (d + 1) / 2 * point.log_det() - multigamma_remainder(n / 2, d)
+        misfit = matrices.burg(w, self._wishart_scale(), (jnp.ones_like(n), n))
+        return (
+            -n / 2 * misfit
+            - (d + 1) / 2 * point.log_det()
+            - multigamma.multigamma_remainder(n / 2, d)
+        )
 
     def _expected_log_det(self) -> Array:
         """E[log det W]."""
         n, scale = self.concentration, self._wishart_scale()
-        return scale.log_det() + scale.size * jnp.log(n) - log_det_gap(n / 2, scale.size)
+        return scale.log_det() + scale.size * jnp.log(n) - multigamma.log_det_gap(n / 2, scale.size)
 
     def _entropy(self) -> Array:
         a, d = self.concentration / 2, self._matrix.shape[-1]
         volume = (-1 if self._inverted else 1) * (d + 1) / 2 * self._expected_log_det()
-        return a * log_det_gap(a, d) + multigamma_remainder(a, d) + volume
+        return a * multigamma.log_det_gap(a, d) + multigamma.multigamma_remainder(a, d) + volume
 
     def _kl(self, other: Self) -> Array:
         a, c, d = self.concentration / 2, other.concentration / 2, self._matrix.shape[-1]
         # The concentration and the mean of W are orthogonal, so each adds a term of its own.
-        means = burg(self._wishart_scale(), other._wishart_scale(), (a, c))
-        return multigamma_divergence(c, a, d) + c * means
+        means = matrices.burg(self._wishart_scale(), other._wishart_scale(), (a, c))
+        return multigamma.multigamma_divergence(c, a, d) + c * means
 
     @classmethod
     def _from_summary(cls, family: Definition, blocks: Any, varies: Array) -> tuple[Self, Array]:
         mean, gap = blocks[0].mean.value, blocks[0].value
-        n = 2 * inverse_log_det_gap(gap, mean.shape[-1])
+        n = 2 * multigamma.inverse_log_det_gap(gap, mean.shape[-1])
         scale = mean * n[..., None, None] if cls._inverted else mean / n[..., None, None]
         status = jnp.where(jnp.isnan(n), Status.MAX_STEPS, Status.OK)
         exists = varies & (gap > 0)
@@ -170,7 +152,7 @@ class WishartKind(MatrixMember):
 
     def _unit_errors(self) -> dict[str, Array]:
         n, scale = self.concentration, self._dense()
-        relative = scaled_curvature(n / 2, scale.shape[-1]) ** -0.5
+        relative = multigamma.scaled_curvature(n / 2, scale.shape[-1]) ** -0.5
         at_known_n = entry_errors(scale) / jnp.sqrt(n)[..., None, None]
         return {
             "concentration": n * relative,
@@ -209,7 +191,7 @@ class Wishart(WishartKind):
 
     def _variance(self) -> Array:
         scale = self._dense()
-        spread = outer(diagonal(scale), diagonal(scale)) + scale**2
+        spread = matrices.outer(matrices.diagonal(scale), matrices.diagonal(scale)) + scale**2
         return self.concentration[..., None, None] * spread
 
     def _sample(self, key: Array, shape: Shape) -> Array:
@@ -225,9 +207,9 @@ def require_freedom(concentration: Array, d: int) -> None:
 
 def definite_gram(root: Array) -> Array:
     """root rootᵀ, with enough added to its diagonal that rounding cannot make it singular."""
-    x, info = gram(root), jnp.finfo(root.dtype)
+    x, info = matrices.gram(root), jnp.finfo(root.dtype)
     margin = (2 + 2 * math.sqrt(x.shape[-1])) * float(info.eps)
-    return jnp.where(identity(x) == 1, x + jnp.maximum(margin * x, 2 * info.tiny), x)
+    return jnp.where(matrices.identity(x) == 1, x + jnp.maximum(margin * x, 2 * info.tiny), x)
 
 
 def start(d: int) -> np.ndarray:
@@ -235,21 +217,21 @@ def start(d: int) -> np.ndarray:
 
 
 def log_partition(eta: Array) -> Array:
-    half_rate = Definite(from_coefficients(eta[1:]) / 2)
-    return log_multigamma(eta[0], half_rate.size) - eta[0] * half_rate.log_det()
+    half_rate = Definite(matrices.from_coefficients(eta[1:]) / 2)
+    return multigamma.log_multigamma(eta[0], half_rate.size) - eta[0] * half_rate.log_det()
 
 
 def in_domain(eta: Array) -> Array:
-    rate = from_coefficients(eta[1:])
-    return (2 * eta[0] > len(rate) - 1) & is_definite(rate)
+    rate = matrices.from_coefficients(eta[1:])
+    return (2 * eta[0] > len(rate) - 1) & matrices.is_definite(rate)
 
 
 def inverse(mu: Array) -> Array:
-    mean = Definite(from_triangle(mu[1:]))
+    mean = Definite(matrices.from_triangle(mu[1:]))
     precision, gap = mean.inverse().dense(), mean.log_det() - mu[0]
     rounding = jnp.finfo(mu.dtype).eps * (abs(mu[0]) + jnp.sum(abs(precision * mean.given)))
-    a = inverse_log_det_gap(jnp.where(gap > 4 * rounding, gap, jnp.nan), mean.size)
-    return jnp.concatenate([a[None], coefficients(2 * a * precision)])
+    a = multigamma.inverse_log_det_gap(jnp.where(gap > 4 * rounding, gap, jnp.nan), mean.size)
+    return jnp.concatenate([a[None], matrices.coefficients(2 * a * precision)])
 
 
 class InverseWishart(WishartKind):
@@ -283,18 +265,22 @@ class InverseWishart(WishartKind):
 
     def _mean(self) -> Array:
         excess, scale = self._excess(), self._dense()
-        missing = jnp.where(identity(scale) == 1, jnp.inf, jnp.nan)
+        missing = jnp.where(matrices.identity(scale) == 1, jnp.inf, jnp.nan)
         return jnp.where(excess > 0, scale / jnp.where(excess > 0, excess, 1), missing)
 
     def _variance(self) -> Array:
         finite = self._excess() > 2
         excess = jnp.where(finite, self._excess(), 3)
         mean = self._dense() / excess
-        spread = (excess + 2) * mean**2 + excess * outer(diagonal(mean), diagonal(mean))
+        spread = (excess + 2) * mean**2 + excess * matrices.outer(
+            matrices.diagonal(mean), matrices.diagonal(mean)
+        )
         return jnp.where(finite, spread / (excess + 1) / (excess - 2), jnp.inf)
 
     def _sample(self, key: Array, shape: Shape) -> Array:
-        root = product(self._scale().root(), invert_lower(self._bartlett(key, shape)[0]).mT)
+        root = matrices.product(
+            self._scale().root(), matrices.invert_lower(self._bartlett(key, shape)[0]).mT
+        )
         limit = math.sqrt(jnp.finfo(root.dtype).max / (4 * root.shape[-1]))
         size = jax.lax.stop_gradient(jnp.max(abs(root), axis=(-2, -1), keepdims=True))
         return definite_gram(root * jnp.minimum(1, limit / size))

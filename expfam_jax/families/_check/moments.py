@@ -13,9 +13,8 @@ from expfam_jax._core.arrays import is_traced, require
 from expfam_jax._core.counts import as_count
 from expfam_jax._core.errors import warn
 from expfam_jax._core.pytree import Pytree, static
-from expfam_jax.families._base.batching import spoil_unless
+from expfam_jax.families._base import require_key, spoil_unless
 from expfam_jax.families._base.evaluation import plan_blocks, stream_mean
-from expfam_jax.families._base.parameters import require_key
 from expfam_jax.families._distribution import Distribution, require_member
 
 _MOST_ROWS = 30

@@ -8,31 +8,18 @@ import jax.numpy as jnp
 from jax import Array
 
 from expfam_jax._core.errors import nan_unless
-from expfam_jax._special.functions.elementary import log1p, log_ratio
-from expfam_jax._special.functions.gamma import HALF_LOG_TWO_PI
-from expfam_jax._special.functions.matrices import (
-    Definite,
-    apply,
-    cholesky,
-    diagonal,
-    identity,
-    invert,
-    is_resolved,
-    outer,
-    product,
-    total,
-)
+from expfam_jax._special import HALF_LOG_TWO_PI, Definite, log1p, log_ratio
+from expfam_jax._special.functions import matrices
 from expfam_jax._special.functions.multigamma import halves
 from expfam_jax._special.functions.rises import log_gamma_moment, log_growth, scaled_rise
-from expfam_jax.families._base.batching import average, spoil_unless, trailing
+from expfam_jax.families._base import average, spoil_unless, trailing
 from expfam_jax.families._catalogue.gamma import Gamma
 from expfam_jax.families._catalogue.normal import Normal
 from expfam_jax.families._catalogue.normal_gamma import NormalGamma
 from expfam_jax.families._catalogue.normal_wishart import NormalWishart
 from expfam_jax.families._catalogue.scatter import Scatter
 from expfam_jax.families._family import Family
-from expfam_jax.families._fitting.moments import Deviation, Mean
-from expfam_jax.families._fitting.summary import Summary
+from expfam_jax.families._fitting import Deviation, Mean, Summary
 
 
 def waiting_posterior(prior: Gamma, n: Array, data: Mean) -> dict[str, Array]:
@@ -104,12 +91,14 @@ def normal_gamma_evidence(prior: NormalGamma, n: Array, data: Deviation) -> Arra
 def normal_wishart_posterior(prior: NormalWishart, n: Array, data: Scatter) -> dict[str, Array]:
     step = data.mean.offset(prior.loc)
     pull = _in_series(prior.precision_scale, n)[..., None] * step
-    squares = invert(prior.scale_matrix) + n * data.value + outer(pull, step)
+    squares = matrices.invert(prior.scale_matrix) + n * data.value + matrices.outer(pull, step)
     return {
         "loc": _pooled(prior.loc, prior.precision_scale[..., None], data.mean, n),
         "precision_scale": prior.precision_scale + n,
         "concentration": prior.concentration + n,
-        "scale_matrix": spoil_unless(is_resolved(squares, diagonal(squares)), invert(squares)),
+        "scale_matrix": spoil_unless(
+            matrices.is_resolved(squares, matrices.diagonal(squares)), matrices.invert(squares)
+        ),
     }
 
 
@@ -118,16 +107,30 @@ def normal_wishart_evidence(prior: NormalWishart, n: Array, data: Scatter) -> Ar
 
     The distance between the means stays out of the matrix, which it could swamp.
     """
-    root, freedom, weight = cholesky(prior.scale_matrix), prior.concentration, prior.precision_scale
-    added = n * product(root.mT, product(data.value, root))
-    both = Definite(added + identity(added))
-    excess = diagonal(added) - total(jnp.tril(both.factor, -1) ** 2)  # of each pivot over 1
-    distance = _in_series(weight, n) * both.distance(apply(root.mT, data.mean.offset(prior.loc)))
+    root, freedom, weight = (
+        matrices.cholesky(prior.scale_matrix),
+        prior.concentration,
+        prior.precision_scale,
+    )
+    added = n * matrices.product(root.mT, matrices.product(data.value, root))
+    both = Definite(added + matrices.identity(added))
+    excess = matrices.diagonal(added) - matrices.total(
+        jnp.tril(both.factor, -1) ** 2
+    )  # of each pivot over 1
+    distance = _in_series(weight, n) * both.distance(
+        matrices.apply(root.mT, data.mean.offset(prior.loc))
+    )
     a = freedom[..., None] / 2 - halves(both.size, n)
-    logs = log_ratio(diagonal(root) * jnp.sqrt((a + n / 2) / math.pi), diagonal(both.factor))
-    spread = total(scaled_rise(a, n / 2) + n * logs) - 0.5 * freedom * total(log1p(excess))
+    logs = log_ratio(
+        matrices.diagonal(root) * jnp.sqrt((a + n / 2) / math.pi), matrices.diagonal(both.factor)
+    )
+    spread = matrices.total(scaled_rise(a, n / 2) + n * logs) - 0.5 * freedom * matrices.total(
+        log1p(excess)
+    )
     shift = (freedom + n) * log1p(distance) + both.size * log_growth(weight, n)
-    return nan_unless(is_resolved(both.given, diagonal(both.given)), spread - 0.5 * shift)
+    return nan_unless(
+        matrices.is_resolved(both.given, matrices.diagonal(both.given)), spread - 0.5 * shift
+    )
 
 
 def normal_wishart_predictive(prior: NormalWishart, x: Array) -> Array:

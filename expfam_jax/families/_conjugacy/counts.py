@@ -8,14 +8,13 @@ by sharing one set of rates. Nothing in that is larger than the result.
 import jax.numpy as jnp
 from jax import Array
 
+from expfam_jax._special import small_rise
 from expfam_jax._special.functions.logistic import total
-from expfam_jax._special.functions.rises import small_rise
 from expfam_jax.families._catalogue.beta import Beta
 from expfam_jax.families._catalogue.categorical import Categorical
 from expfam_jax.families._catalogue.dirichlet import Dirichlet
 from expfam_jax.families._catalogue.gamma import Gamma
-from expfam_jax.families._fitting.moments import Mean
-from expfam_jax.families._fitting.tally import Tally
+from expfam_jax.families._fitting import Mean, Tally
 
 
 def dirichlet_posterior(prior: Dirichlet, n: Array, data: Tally) -> dict[str, Array]:

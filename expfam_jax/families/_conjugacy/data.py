@@ -8,9 +8,9 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import as_counts, is_traced
-from expfam_jax.families._base.definition import same_definition
+from expfam_jax.families._base import same_definition
 from expfam_jax.families._family import Family
-from expfam_jax.families._fitting.summary import Summary
+from expfam_jax.families._fitting import Summary
 
 
 def as_rows(family: Family, x: Any, weights: Any, dtype: np.dtype) -> tuple[Array, Array | None]:

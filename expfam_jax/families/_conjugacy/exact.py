@@ -12,13 +12,8 @@ from expfam_jax._core.arrays import require, warn_if_rounded
 from expfam_jax._core.counts import Shape
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._core.pytree import Pytree, brief, static
-from expfam_jax.families._base.batching import (
-    batch_of,
-    broadcast_batches,
-    broadcasts_to,
-    spoil_unless,
-    trailing,
-)
+from expfam_jax.families._base import batch_of, broadcast_batches, spoil_unless, trailing
+from expfam_jax.families._base.batching import broadcasts_to
 from expfam_jax.families._base.parameters import as_parameters
 from expfam_jax.families._conjugacy.data import as_rows, cast, require_held, require_summary
 from expfam_jax.families._conjugacy.pairs import PAIRS, Pair, family_under

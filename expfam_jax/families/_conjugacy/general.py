@@ -10,16 +10,15 @@ from jax import Array
 from expfam_jax._core.arrays import X64_ADVICE, as_numbers, is_traced, require
 from expfam_jax._core.errors import PrecisionWarning, Status, nan_unless, warn
 from expfam_jax._core.pytree import Pytree
+from expfam_jax._special import log_growth
 from expfam_jax._special.functions.matrices import Definite, diagonal, is_resolved
-from expfam_jax._special.functions.rises import log_growth
-from expfam_jax.families._base.batching import broadcast_batches, spoil_unless
+from expfam_jax.families._base import broadcast_batches, same_values, spoil_unless
 from expfam_jax.families._base.bregman import bregman
-from expfam_jax.families._base.definition import same_values
 from expfam_jax.families._base.parameters import POSITIVE, REAL, as_parameters
 from expfam_jax.families._conjugacy.data import as_rows, cast, require_held, require_summary
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family, _natural_parameters, as_family
-from expfam_jax.families._fitting.inverse import require_solved
+from expfam_jax.families._fitting import require_solved
 from expfam_jax.families._fitting.summary import Summary, require_supported, summarize
 
 _CONSTRAINTS = {"mean": REAL._replace(ndim=1), "count": POSITIVE}

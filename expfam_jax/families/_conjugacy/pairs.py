@@ -23,7 +23,7 @@ from expfam_jax.families._catalogue.poisson import Poisson
 from expfam_jax.families._conjugacy import continuous, counts
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family
-from expfam_jax.families._fitting.summary import Summary
+from expfam_jax.families._fitting import Summary
 
 
 def _fitting_block(family: Family, x: Array, weights: Array) -> Any:

@@ -11,8 +11,8 @@ from jax.tree_util import Partial
 
 from expfam_jax._core.arrays import as_numbers
 from expfam_jax._core.counts import Shape
+from expfam_jax.families._base import Definition
 from expfam_jax.families._base.batching import broadcast_batches, broadcast_member
-from expfam_jax.families._base.definition import Definition
 from expfam_jax.families._distribution import Distribution, require_member
 from expfam_jax.families._family import Family, as_family
 from expfam_jax.families._fitting.moments import Variety

@@ -5,7 +5,7 @@ from jax import Array
 
 from expfam_jax._core.arrays import require
 from expfam_jax._core.errors import nan_unless
-from expfam_jax.families._base.batching import broadcast_batches
+from expfam_jax.families._base import broadcast_batches
 from expfam_jax.families._base.definition import same_arrays, same_definition
 from expfam_jax.families._distribution import Distribution, require_member
 

@@ -19,16 +19,8 @@ from jax.lax import stop_gradient
 
 from expfam_jax._core.arrays import as_float, is_traced, require
 from expfam_jax._core.errors import PrecisionWarning, nan_unless, warn
-from expfam_jax.families._base.batching import (
-    batch_leaves,
-    broadcast_batches,
-    broadcast_member,
-    trailing,
-    with_leaves,
-)
-from expfam_jax.families._base.bregman import mix
-from expfam_jax.families._base.definition import same_values
-from expfam_jax.families._base.parameters import POSITIVE
+from expfam_jax.families._base import POSITIVE, broadcast_batches, mix, same_values, trailing
+from expfam_jax.families._base.batching import batch_leaves, broadcast_member, with_leaves
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._divergences.kl import kl, require_one_family, require_same_values
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from expfam_jax._core.arrays import as_float, as_numbers, is_staging, is_traced, require_weights
 from expfam_jax._core.progress import Progress
-from expfam_jax.families._base.definition import Definition
+from expfam_jax.families._base import Definition
 from expfam_jax.families._fitting import summary
 from expfam_jax.families._fitting.summary import Summary
 

@@ -9,8 +9,8 @@ from jax import Array
 
 from expfam_jax._core.arrays import dot, is_traced
 from expfam_jax._core.errors import ConvergenceError, InfeasibleError, Status
+from expfam_jax.families._base import Definition
 from expfam_jax.families._base.bregman import curvature
-from expfam_jax.families._base.definition import Definition
 from expfam_jax.optimize._drivers import Traced
 from expfam_jax.optimize._factor import inverse_factor
 from expfam_jax.optimize._implicit import implicit_root

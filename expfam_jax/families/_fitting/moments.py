@@ -9,8 +9,8 @@ from jax import Array
 
 from expfam_jax._core.pytree import Pytree, static
 from expfam_jax._core.sums import heaviest_row
-from expfam_jax._special.functions.differences import exact_difference, itakura_saito
-from expfam_jax.families._base.batching import average, trailing
+from expfam_jax._special import exact_difference, itakura_saito
+from expfam_jax.families._base import average, trailing
 
 Divergence = Callable[[Array, Array, Array], Array]
 

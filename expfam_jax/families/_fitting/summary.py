@@ -11,8 +11,8 @@ from expfam_jax._core.arrays import is_traced, require
 from expfam_jax._core.errors import Status
 from expfam_jax._core.pytree import Pytree
 from expfam_jax._core.xla import opaque
-from expfam_jax._special.functions.differences import exact_difference
-from expfam_jax.families._base.batching import batch_of, spoil_unless
+from expfam_jax._special import exact_difference
+from expfam_jax.families._base import batch_of, spoil_unless
 from expfam_jax.families._base.definition import Definition, same_definition, same_values
 from expfam_jax.families._fitting.inverse import found, require_solved
 from expfam_jax.families._fitting.moments import Block, Variety

@@ -10,11 +10,9 @@ from typing import Self
 import jax.numpy as jnp
 from jax import Array
 
-from expfam_jax._special.functions.differences import product_difference
-from expfam_jax._special.functions.elementary import log_ratio
+from expfam_jax._special import log_growth, log_ratio, product_difference
 from expfam_jax._special.functions.logistic import count_deviance, largest, quotient, total
-from expfam_jax._special.functions.rises import log_growth
-from expfam_jax.families._base.batching import average
+from expfam_jax.families._base import average
 from expfam_jax.families._fitting.moments import Block, Mean
 
 

@@ -14,10 +14,10 @@ from expfam_jax._core.arrays import as_float, as_numbers, is_traced, require
 from expfam_jax._core.counts import Shape
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._special.functions.matrices import most_at_once
+from expfam_jax.families import Distribution
+from expfam_jax.families._base import same_definition, same_values
 from expfam_jax.families._base.batching import batch_leaves, spoil_unless, with_leaves
-from expfam_jax.families._base.definition import same_definition, same_values
 from expfam_jax.families._catalogue.classes import ClassOdds
-from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._divergences.kl import require_one_family, require_same_values
 from expfam_jax.families._divergences.renyi import log_overlap
 from expfam_jax.families._family import Family, _from_natural

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from expfam_jax._core.arrays import warn_if_rounded
-from expfam_jax._special.functions.elementary import log1p
+from expfam_jax._special import log1p
 from expfam_jax.kernels._catalogue.distances import divide, squared_distance, squared_distances
 from expfam_jax.kernels._kernel import Kernel
 from expfam_jax.kernels._points import Domain

@@ -16,20 +16,18 @@ from expfam_jax._core.counts import as_count
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._core.memory import require_room
 from expfam_jax._core.pytree import Pytree
+from expfam_jax.kernels._catalogue import stationary
 from expfam_jax.kernels._catalogue.dot_product import Polynomial
 from expfam_jax.kernels._catalogue.featurewise import Laplacian
-from expfam_jax.kernels._catalogue.stationary import (
-    RBF,
-    Matern12,
-    Matern32,
-    Matern52,
-    RationalQuadratic,
-)
 from expfam_jax.kernels._kernel import Constant, Kernel, Product
 from expfam_jax.kernels._matrices.gram import _gram, gram, prepare
 from expfam_jax.kernels._points import as_point_sets
 
-_SMOOTHNESS: dict[type, float] = {Matern12: 0.5, Matern32: 1.5, Matern52: 2.5}
+_SMOOTHNESS: dict[type, float] = {
+    stationary.Matern12: 0.5,
+    stationary.Matern32: 1.5,
+    stationary.Matern52: 2.5,
+}
 _TOO_LARGE = "Map fewer rows at a time, or use the kernel itself with `matvec`."
 
 
@@ -194,9 +192,9 @@ def _spectrum(kernel: Any, key: Array, shape: tuple[int, int], dtype: Any) -> Ar
         logs = jax.random.loggamma(mixing_key, mean, (shape[0], 1), dtype)
         return jnp.exp(logs / 2) / mean**0.5
 
-    if isinstance(kernel, RBF):
+    if isinstance(kernel, stationary.RBF):
         spread: Any = 1
-    elif isinstance(kernel, RationalQuadratic):
+    elif isinstance(kernel, stationary.RationalQuadratic):
         spread = root_of_gamma(kernel.alpha)
     elif type(kernel) in _SMOOTHNESS:
         spread = 1 / root_of_gamma(_SMOOTHNESS[type(kernel)])

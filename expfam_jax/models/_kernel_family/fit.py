@@ -15,11 +15,10 @@ from expfam_jax._core.errors import ConvergenceError, Status, nan_unless
 from expfam_jax._core.memory import require_room
 from expfam_jax._core.pytree import Pytree, static
 from expfam_jax.families import Distribution, MultivariateNormal, Normal
-from expfam_jax.families._base.batching import batch_of
-from expfam_jax.families._base.parameters import require_key
+from expfam_jax.families._base import batch_of, require_key
 from expfam_jax.families._distribution import require_member
+from expfam_jax.kernels import Kernel
 from expfam_jax.kernels._features.nystrom import Nystrom, nystrom
-from expfam_jax.kernels._kernel import Kernel
 from expfam_jax.kernels._matrices.gram import prepare
 from expfam_jax.kernels._matrices.matvec import in_blocks, joined
 from expfam_jax.kernels._points import Domain

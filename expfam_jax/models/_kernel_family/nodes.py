@@ -14,7 +14,7 @@ from expfam_jax._core.arrays import dot
 from expfam_jax._core.counts import Shape
 from expfam_jax._core.pytree import Pytree
 from expfam_jax.families import Distribution
-from expfam_jax.families._base.batching import trailing
+from expfam_jax.families._base import trailing
 from expfam_jax.families._custom.table import sum_over_rows
 from expfam_jax.kernels._features.nystrom import Nystrom
 from expfam_jax.kernels._kernel import checked_diagonal

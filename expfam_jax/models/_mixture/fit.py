@@ -13,9 +13,8 @@ from expfam_jax._core.counts import Shape, as_count
 from expfam_jax._core.errors import ConvergenceError, Status, nan_unless, warn
 from expfam_jax._core.meshes import on_any_mesh
 from expfam_jax.families import Distribution, Family
-from expfam_jax.families._base.definition import same_definition, same_values
-from expfam_jax.families._base.parameters import require_key
-from expfam_jax.families._fitting.summary import finish, require_supported
+from expfam_jax.families._base import require_key, same_definition, same_values
+from expfam_jax.families._fitting import finish, require_supported
 from expfam_jax.models._mixture.em import Problem, Run, best_run, prepare
 from expfam_jax.models._mixture.passes import attached, detached
 from expfam_jax.models._mixture.result import MixtureFit

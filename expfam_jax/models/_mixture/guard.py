@@ -16,7 +16,7 @@ from jax import Array
 
 from expfam_jax._core.errors import Status
 from expfam_jax.families import Distribution, Family, Product
-from expfam_jax.families._base.batching import trailing
+from expfam_jax.families._base import trailing
 from expfam_jax.families._custom.product import parts_of
 from expfam_jax.families._fitting.summary import Summary, _solve
 from expfam_jax.models._mixture.passes import attached, merged

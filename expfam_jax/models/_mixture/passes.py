@@ -14,11 +14,10 @@ from jax import Array
 from expfam_jax._core.arrays import HIGHEST, dot
 from expfam_jax._core.sums import weighted_sum
 from expfam_jax._core.xla import stored
-from expfam_jax._special.functions.differences import exact_difference
-from expfam_jax._special.functions.gamma import HALF_LOG_TWO_PI
+from expfam_jax._special import HALF_LOG_TWO_PI, exact_difference
 from expfam_jax._special.functions.matrices import diagonal, invert_lower, outer, symmetric
 from expfam_jax.families import Bernoulli, Distribution, Family, MultivariateNormal, Product
-from expfam_jax.families._base.batching import batch_of, trailing
+from expfam_jax.families._base import batch_of, trailing
 from expfam_jax.families._catalogue.scatter import Scatter
 from expfam_jax.families._custom.product import parts_of
 from expfam_jax.families._fitting.moments import Mean, Variety

@@ -12,10 +12,9 @@ from expfam_jax._core.arrays import require
 from expfam_jax._core.counts import Shape, as_shape
 from expfam_jax._core.errors import Status
 from expfam_jax._core.pytree import Pytree, static
-from expfam_jax._special.functions.logistic import log_or_minus_inf
+from expfam_jax._special import log_or_minus_inf
 from expfam_jax.families import Categorical, Distribution
-from expfam_jax.families._base.batching import trailing
-from expfam_jax.families._base.parameters import require_key
+from expfam_jax.families._base import require_key, trailing
 from expfam_jax.models._mixture.passes import in_blocks
 
 

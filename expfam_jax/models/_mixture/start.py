@@ -8,7 +8,7 @@ from expfam_jax import families
 from expfam_jax._core.arrays import dot
 from expfam_jax._special import samplers
 from expfam_jax.families import Family, Summary
-from expfam_jax.families._fitting.moments import Deviation
+from expfam_jax.families._fitting import Deviation
 from expfam_jax.models._mixture.passes import Rows, gather
 
 _SAMPLE, _SAMPLE_PER_COMPONENT = 4096, 64

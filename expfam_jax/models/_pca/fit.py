@@ -16,7 +16,7 @@ from expfam_jax._core.memory import require_room
 from expfam_jax._core.meshes import on_any_mesh
 from expfam_jax._core.progress import Progress
 from expfam_jax._core.pytree import Pytree, static
-from expfam_jax.kernels._kernel import Kernel
+from expfam_jax.kernels import Kernel
 from expfam_jax.kernels._matrices.gram import _gram, prepare
 from expfam_jax.kernels._matrices.matvec import _matvec
 from expfam_jax.models._pca.lanczos import basis_size, largest_eigenpairs

@@ -11,7 +11,7 @@ from jax import Array
 from expfam_jax._core.errors import Status, warn
 from expfam_jax._core.progress import Progress
 from expfam_jax._core.pytree import Pytree
-from expfam_jax.kernels._kernel import Kernel
+from expfam_jax.kernels import Kernel
 from expfam_jax.kernels._matrices.gram import prepare
 from expfam_jax.models._shared.checks import encode, require_concrete, require_positive
 from expfam_jax.models._shared.expansion import expansion

@@ -13,9 +13,8 @@ from expfam_jax._core.errors import PrecisionWarning, nan_unless, warn
 from expfam_jax._core.memory import require_room
 from expfam_jax._core.meshes import on_any_mesh
 from expfam_jax._core.pytree import Pytree
-from expfam_jax.families._base.parameters import require_key
-from expfam_jax.kernels._catalogue.dot_product import Linear
-from expfam_jax.kernels._kernel import Kernel
+from expfam_jax.families._base import require_key
+from expfam_jax.kernels import Kernel, Linear
 from expfam_jax.kernels._matrices.gram import _gram, prepare
 from expfam_jax.kernels._matrices.matvec import _matvec
 

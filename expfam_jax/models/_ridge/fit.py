@@ -17,7 +17,7 @@ from expfam_jax._core.memory import device_memory, require_room
 from expfam_jax._core.meshes import on_any_mesh
 from expfam_jax._core.progress import Progress
 from expfam_jax._core.pytree import Pytree, static
-from expfam_jax.kernels._kernel import Kernel
+from expfam_jax.kernels import Kernel
 from expfam_jax.kernels._matrices.gram import prepare
 from expfam_jax.models._ridge.cg import by_cg, by_traced_cg
 from expfam_jax.models._ridge.cholesky import by_cholesky

@@ -6,7 +6,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.errors import Status
-from expfam_jax.kernels._kernel import Kernel
+from expfam_jax.kernels import Kernel
 
 # A solution that leaves this share of y as its true residual is mostly rounding.
 _MAX_RESIDUAL = 1e-2

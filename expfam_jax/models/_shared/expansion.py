@@ -9,18 +9,11 @@ from jax import Array
 
 from expfam_jax._core.arrays import as_numbers, is_traced, require
 from expfam_jax._core.devices import is_on_host
-from expfam_jax.kernels._kernel import Kernel
+from expfam_jax.kernels import Kernel
 from expfam_jax.kernels._matrices.gram import prepare
 from expfam_jax.kernels._matrices.matvec import _matvec
 from expfam_jax.kernels._members import reads_members
-from expfam_jax.models._shared.gram_rows import (
-    NOT_FINITE,
-    TILE,
-    padded_size,
-    repeated,
-    tile,
-    zero_padded,
-)
+from expfam_jax.models._shared import gram_rows
 
 
 def is_staged(kernel: Kernel, x: Array, *others: Any) -> bool:
@@ -57,18 +50,22 @@ def expansion(
     staged = is_traced(kernel, arrays) if pad else is_staged(kernel, *arrays)
     if staged or not all(map(is_on_host, arrays)):
         result = _matvec(kernel, new, jnp.asarray(coefficients, dtype), points)
-        require("result", jnp.isfinite(result), "be finite", result, NOT_FINITE)
+        require("result", jnp.isfinite(result), "be finite", result, gram_rows.NOT_FINITE)
         return result + jnp.asarray(offset, dtype)
     new, vectors = np.asarray(new), np.asarray(coefficients, dtype)
     with jax.core.eval_context():  # concrete arguments may be constants of a traced function
-        if m <= TILE and n <= (4 * TILE if pad else TILE):
-            tiles = [tile(kernel, new[i : i + TILE], points) for i in range(0, n, TILE)]
+        if m <= gram_rows.TILE and n <= (4 * gram_rows.TILE if pad else gram_rows.TILE):
+            tiles = [
+                gram_rows.tile(kernel, new[i : i + gram_rows.TILE], points)
+                for i in range(0, n, gram_rows.TILE)
+            ]
             values = np.einsum("ij,j...->i...", np.concatenate(tiles)[:n, :m], vectors)
         else:
             rows, columns = (
-                repeated(p, padded_size(len(p)) if pad else len(p)) for p in (new, points)
+                gram_rows.repeated(p, gram_rows.padded_size(len(p)) if pad else len(p))
+                for p in (new, points)
             )
-            padded = zero_padded(vectors, len(columns))
+            padded = gram_rows.zero_padded(vectors, len(columns))
             values = np.asarray(_matvec(kernel, rows, padded, columns))[:n]
-    require("result", np.isfinite(values), "be finite", values, NOT_FINITE)
+    require("result", np.isfinite(values), "be finite", values, gram_rows.NOT_FINITE)
     return values + np.asarray(offset, dtype)

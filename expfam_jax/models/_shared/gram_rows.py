@@ -8,7 +8,7 @@ from jax import Array
 
 from expfam_jax._core.arrays import require
 from expfam_jax._core.devices import is_on_host
-from expfam_jax.kernels._kernel import Kernel
+from expfam_jax.kernels import Kernel
 from expfam_jax.kernels._matrices.gram import _gram
 from expfam_jax.kernels._matrices.matvec import _matvec
 

@@ -7,28 +7,27 @@ import jax
 import numpy as np
 from jax import Array
 
-from expfam_jax.kernels._kernel import Kernel
-from expfam_jax.models._shared.gram_rows import (
-    Stored,
-    Streamed,
-    aligned_square,
-    fits,
-    padded_size,
-    whole_gram,
-)
+from expfam_jax.kernels import Kernel
+from expfam_jax.models._shared import gram_rows
 from expfam_jax.models._svm.smo import WHOLE, WORKING_SET
 
 
 def pair_problems(
     kernel: Kernel, x: np.ndarray, counts: np.ndarray, cache_size: float
-) -> Iterator[tuple[np.ndarray, np.ndarray, Stored | Streamed | None, np.ndarray]]:
+) -> Iterator[
+    tuple[np.ndarray, np.ndarray, gram_rows.Stored | gram_rows.Streamed | None, np.ndarray]
+]:
     """Each pair's rows, labels, Gram matrix and its diagonal, for points sorted by class."""
-    shared = whole_gram(kernel, x) if fits(x, cache_size) else None
+    shared = gram_rows.whole_gram(kernel, x) if gram_rows.fits(x, cache_size) else None
     diagonal = np.asarray(_diagonal(kernel, x)) if shared is None else shared.diagonal()
-    largest = padded_size(int(np.sort(counts)[-2:].sum()))
+    largest = gram_rows.padded_size(int(np.sort(counts)[-2:].sum()))
     spans = [slice(end - n, end) for end, n in zip(np.cumsum(counts), counts, strict=True)]
     # Pairs take turns in one square. What an earlier one leaves in its padding is never chosen.
-    scratch = aligned_square(largest, x.dtype) if shared is not None and largest <= WHOLE else None
+    scratch = (
+        gram_rows.aligned_square(largest, x.dtype)
+        if shared is not None and largest <= WHOLE
+        else None
+    )
     for a, b in itertools.combinations(spans, 2):
         rows = np.r_[a, b]
         y = np.where(rows < a.stop, 1.0, -1.0)
@@ -36,7 +35,7 @@ def pair_problems(
         size = largest
         while size // 2 >= max(len(rows), WORKING_SET):
             size //= 2
-        gram: Stored | Streamed | None
+        gram: gram_rows.Stored | gram_rows.Streamed | None
         if a.start == a.stop or b.start == b.stop:
             gram = None
         elif shared is not None and scratch is not None and len(rows) > WORKING_SET // 2:
@@ -44,15 +43,15 @@ def pair_problems(
             sides = zip((a, b), places, strict=True)
             for (i, down), (j, across) in itertools.product(sides, repeat=2):
                 scratch[down, across] = shared[i, j]
-            gram = Stored(scratch[: len(rows), : len(rows)], scratch)
+            gram = gram_rows.Stored(scratch[: len(rows), : len(rows)], scratch)
         elif shared is not None and a.stop == b.start:
-            gram = Stored(shared[a.start : b.stop, a.start : b.stop])
+            gram = gram_rows.Stored(shared[a.start : b.stop, a.start : b.stop])
         elif shared is not None:
-            gram = Stored(np.block([[shared[i, j] for j in (a, b)] for i in (a, b)]))
-        elif fits(points := x[rows], cache_size):
-            gram = Stored(whole_gram(kernel, points, size))
+            gram = gram_rows.Stored(np.block([[shared[i, j] for j in (a, b)] for i in (a, b)]))
+        elif gram_rows.fits(points := x[rows], cache_size):
+            gram = gram_rows.Stored(gram_rows.whole_gram(kernel, points, size))
         else:
-            gram = Streamed(kernel, points, size, WORKING_SET)
+            gram = gram_rows.Streamed(kernel, points, size, WORKING_SET)
         yield rows, y, gram, diagonal[rows]
 
 

@@ -41,12 +41,12 @@ def test_bessel_functions_at_every_concentration(d, dtype, x64):
     @jax.jit
     def compute(kappa, spread):
         return (
-            bessel.bessel_entropy(d, kappa),
-            bessel.bessel_ratio(d, kappa),
-            bessel.bessel_ratio_complement(d, kappa),
-            bessel.bessel_ratio_slope(d, kappa),
-            bessel.bessel_divergence(d, kappa, kappa + kappa / 1024, kappa / 1024)[0],
-            bessel.inverse_bessel_ratio(d, spread),
+            bessel.entropy(d, kappa),
+            bessel.ratio(d, kappa),
+            bessel.ratio_complement(d, kappa),
+            bessel.ratio_slope(d, kappa),
+            bessel.divergence(d, kappa, kappa + kappa / 1024, kappa / 1024)[0],
+            bessel.inverse_ratio(d, spread),
         )
 
     assert_close(np.transpose(compute(kappas, np.array(spreads, dtype))), want, dtype)
