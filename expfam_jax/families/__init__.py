@@ -1,10 +1,8 @@
 """Exponential families: p(x) = h(x) exp(ηᵀφ(x) − A(η)), with everything else derived from A."""
 
 from expfam_jax._core.public import publish as _publish
-from expfam_jax.families._catalogue.bernoulli import Bernoulli
 from expfam_jax.families._catalogue.beta import Beta
-from expfam_jax.families._catalogue.binomial import Binomial
-from expfam_jax.families._catalogue.categorical import Categorical
+from expfam_jax.families._catalogue.binomial import Bernoulli, Binomial
 from expfam_jax.families._catalogue.chi_square import Chi, ChiSquare
 from expfam_jax.families._catalogue.continuous_bernoulli import ContinuousBernoulli
 from expfam_jax.families._catalogue.diagonal_normal import (
@@ -13,17 +11,14 @@ from expfam_jax.families._catalogue.diagonal_normal import (
 )
 from expfam_jax.families._catalogue.dirichlet import Dirichlet
 from expfam_jax.families._catalogue.exponential import Exponential
-from expfam_jax.families._catalogue.gamma import Gamma
-from expfam_jax.families._catalogue.geometric import Geometric
-from expfam_jax.families._catalogue.inverse_gamma import InverseGamma
+from expfam_jax.families._catalogue.gamma import Gamma, InverseGamma
 from expfam_jax.families._catalogue.inverse_gaussian import InverseGaussian
 from expfam_jax.families._catalogue.laplace import Laplace
-from expfam_jax.families._catalogue.log_normal import LogNormal
 from expfam_jax.families._catalogue.logarithmic import Logarithmic
-from expfam_jax.families._catalogue.multinomial import Multinomial
+from expfam_jax.families._catalogue.multinomial import Categorical, Multinomial
 from expfam_jax.families._catalogue.multivariate_normal import MultivariateNormal
-from expfam_jax.families._catalogue.negative_binomial import NegativeBinomial
-from expfam_jax.families._catalogue.normal import Normal
+from expfam_jax.families._catalogue.negative_binomial import Geometric, NegativeBinomial
+from expfam_jax.families._catalogue.normal import LogNormal, Normal
 from expfam_jax.families._catalogue.normal_gamma import NormalGamma
 from expfam_jax.families._catalogue.normal_wishart import NormalWishart
 from expfam_jax.families._catalogue.pareto import Pareto
@@ -31,7 +26,7 @@ from expfam_jax.families._catalogue.poisson import Poisson
 from expfam_jax.families._catalogue.spherical import VonMises, VonMisesFisher
 from expfam_jax.families._catalogue.weibull import Rayleigh, Weibull
 from expfam_jax.families._catalogue.wishart import InverseWishart, Wishart
-from expfam_jax.families._check.moments import MomentReport, check_moments
+from expfam_jax.families._check import MomentReport, check_moments
 from expfam_jax.families._conjugacy.exact import Conjugate
 from expfam_jax.families._conjugacy.general import ConjugatePrior
 from expfam_jax.families._custom.interval import on_interval

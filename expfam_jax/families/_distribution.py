@@ -70,7 +70,7 @@ class Distribution(Pytree):
     @property
     def event_shape(self) -> Shape:
         """The shape of one x."""
-        return ()
+        return next(iter(self._arguments().values())).shape[-1:] if self._event_ndim else ()
 
     @classmethod
     def fit(cls, x: Any, weights: Any = None, *, progress: bool = False, **known: Any) -> Self:
@@ -158,7 +158,7 @@ class Distribution(Pytree):
     @functools.cache
     def _sized_family(cls, *sizes: int) -> Any:
         """One object for each size, since `jit` knows its functions by their identity."""
-        return cls._shared_family(*sizes)._replace(_recipe=sizes)
+        return cls._shared_family(*sizes)._replace(_member=cls, _recipe=sizes)
 
     @classmethod
     def _family_for(cls, x: Any, **known: Any) -> Any:

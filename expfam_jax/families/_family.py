@@ -194,10 +194,17 @@ class Family(Definition):
         return f"Family({name}k={self._size}{known})"
 
     @classmethod
-    def _of(cls, member: type, *, init: Any, event_shape: Shape = (), **functions: Any) -> Self:
-        """The family of a class in the catalogue, which needs none of the constructor's tracing."""
+    def _of(
+        cls,
+        member: type | None = None,
+        *,
+        init: Any,
+        event_shape: Shape = (),
+        **functions: Function,
+    ) -> Self:
+        """One of ours, which needs no tracing. In the catalogue `_sized_family` sets `member`."""
         family = cls._unchecked()
-        family._store(member, np.asarray(init), event_shape, **functions)
+        family._store(member or NaturalMember, np.asarray(init), event_shape, **functions)
         return family
 
     def _derivative(self, eta: Any, order: int) -> Array:

@@ -19,13 +19,9 @@ from jax import Array
 from numpy.polynomial import Chebyshev, chebyshev
 from numpy.polynomial import polynomial as monomial
 
+from expfam_jax._special.functions import elementary
 from expfam_jax._special.functions.differences import itakura_saito
-from expfam_jax._special.functions.elementary import (
-    divided_differences,
-    is_double,
-    log1p,
-    polynomial,
-)
+from expfam_jax._special.functions.elementary import is_double, log1p, polynomial
 
 _OFFSET = 5  # gives about the shortest polynomials in the worst dimension, which is 2
 
@@ -81,7 +77,9 @@ def divergence(d: int, kappa: Array, other: Array, step: Array) -> tuple[Array, 
     """
     m, c, s, x = _variables(d, kappa)
     _, _, t, y = _variables(d, other)
-    slope, bend = divided_differences(_fits(d, is_double(s)).remainder, 2 * x - 1, 2 * y - 1)
+    slope, bend = elementary.divided_differences(
+        _fits(d, is_double(s)).remainder, 2 * x - 1, 2 * y - 1
+    )
 
     i, j, inverse = x / (c + _OFFSET), y / (c + _OFFSET), 1 / (m + s)
     rise = step * ((kappa + other) / (s + t))  # t − s

@@ -13,15 +13,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from expfam_jax._special.functions import gamma
+from expfam_jax._special.functions import elementary, gamma
 from expfam_jax._special.functions.differences import log1p_gap, product_difference
-from expfam_jax._special.functions.elementary import (
-    is_double,
-    log1p,
-    log_ratio,
-    polynomial,
-    sum_rows,
-)
+from expfam_jax._special.functions.elementary import is_double, log1p, polynomial, sum_rows
 from expfam_jax._special.functions.stirling import BERNOULLI
 
 
@@ -85,7 +79,7 @@ def dirichlet_log_density(
         excess = surplus * inverse
         near = abs(excess) < 0.5
         close = -(a - 1) * log1p_gap(jnp.where(near, excess, 0)) - (n + 1) * excess
-        far = (a - 1) * log_ratio(x, (a + n) * (whole / high)) - surplus
+        far = (a - 1) * elementary.log_ratio(x, (a + n) * (whole / high)) - surplus
         value += sum_rows(jnp.where(near, close, far) - _series(a + n))
     return value + _log_factors(concentrations, total)
 

@@ -11,27 +11,21 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.xla import opaque, reinterpret
-from expfam_jax._special.functions.elementary import (
-    alike,
-    atanh_series,
-    is_double,
-    log_ratio,
-    polynomial,
-    split_ratio,
-)
+from expfam_jax._special.functions import elementary
+from expfam_jax._special.functions.elementary import alike, is_double, log_ratio
 
 
 def log1p_gap(u: Array) -> Array:
     """u − log(1 + u) for |u| ≤ 1/2, from the series of log(1 + u) = 2 atanh(u / (2 + u))."""
     s = u / (2 + u)
-    return s * (u - s * s * atanh_series(s, 17 if is_double(u) else 8, 1))
+    return s * (u - s * s * elementary.atanh_series(s, 17 if is_double(u) else 8, 1))
 
 
 def expm1_gap(d: Array, *, half: bool = False) -> Array:
     """exp(d) − 1 − d for |d| ≤ 1. `half` promises that |d| ≤ 1/2, and saves terms."""
     double, single = (13, 7) if half else (18, 10)
     taylor = [1 / math.factorial(n + 2) for n in range(double if is_double(d) else single)]
-    return d * d * polynomial(taylor, d)
+    return d * d * elementary.polynomial(taylor, d)
 
 
 def ratio_gap(excess: Array, log: Array) -> Array:
@@ -48,7 +42,7 @@ def itakura_saito(x: Array, y: Array, step: Array | None = None) -> Array:
 @jax.custom_jvp
 @jax.jit
 def _itakura_saito(x: Array, y: Array, step: Array) -> Array:
-    ratio, excess = split_ratio(x, y, step), step / y
+    ratio, excess = elementary.split_ratio(x, y, step), step / y
     far = jnp.where(excess == jnp.inf, excess, excess - ratio.value)
     return jnp.where(ratio.near, ratio.s * excess - ratio.tail, far)
 
@@ -72,7 +66,7 @@ def deviance(x: Array, y: Array, y_minus_x: Array) -> Array:
 @jax.custom_jvp
 @jax.jit
 def _deviance(x: Array, y: Array, rise: Array) -> Array:
-    ratio = split_ratio(x, y, -rise)
+    ratio = elementary.split_ratio(x, y, -rise)
     return jnp.where(ratio.near, x * ratio.tail - rise * ratio.s, rise + x * ratio.value)
 
 

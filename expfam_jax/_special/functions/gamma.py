@@ -10,15 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from expfam_jax._special.functions import elementary
 from expfam_jax._special.functions.differences import deviance, itakura_saito, product_difference
-from expfam_jax._special.functions.elementary import (
-    Ratio,
-    is_double,
-    log1p,
-    log_ratio,
-    polynomial,
-    split_ratio,
-)
+from expfam_jax._special.functions.elementary import Ratio, is_double, log1p, log_ratio
 from expfam_jax._special.functions.stirling import remainder_divergence, remainder_from_one
 
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
@@ -74,7 +68,7 @@ def gamma_entropy(a: Array, b: Array | float = 1.0) -> Array:
 def inverse_log_minus_digamma(gap: Array) -> Array:
     """The x with log x − digamma(x) = gap, for gap > 0."""
     # A start within 2%, written without a subtraction on either side of gap = 3.
-    root = jnp.where(gap < 1e9, jnp.sqrt(polynomial([9, 18, 1], gap)), gap + 9)
+    root = jnp.where(gap < 1e9, jnp.sqrt(elementary.polynomial([9, 18, 1], gap)), gap + 9)
     x = jnp.where(gap < 3, root + 3 - gap, 2) / jnp.where(gap < 3, 12 * gap, root + gap - 3)
     for _ in range(3 if is_double(gap) else 2):  # Newton in 1/x, where it is nearly linear
         x /= 1 - x * (log_minus_digamma(x) - gap) / _slope_in_reciprocal(x)
@@ -127,7 +121,7 @@ def _against_shape(a: Array, b: Array, x: Array) -> tuple[Array, Ratio]:
     rise = jnp.where(product < limits.max / 2, product_difference(b, x, a, 1), product - a)
     lost = product < limits.tiny
     raised = jnp.minimum(b, x) * jnp.where(lost, 1 / limits.tiny, 1) * jnp.maximum(b, x)
-    ratio = split_ratio(a, raised, jnp.where(lost, a - raised, -rise))
+    ratio = elementary.split_ratio(a, raised, jnp.where(lost, a - raised, -rise))
     value = ratio.value - jnp.where(lost, math.log(limits.tiny), 0)
     return rise, ratio._replace(value=value, near=ratio.near & ~lost)
 
@@ -147,7 +141,7 @@ def _drop(x: Array, order: int) -> Array:
     # Leibniz's rule for the derivatives of 1 / 2x²(x + 1)², whose terms have one sign.
     n, both = order - 2, 1 / (x * (x + 1))
     terms = [(j + 1) * (n - j + 1) for j in range(n + 1)]
-    rest = polynomial(terms, x * x * both) * ((x + 1) * both) ** n
+    rest = elementary.polynomial(terms, x * x * both) * ((x + 1) * both) ** n
     return (-1) ** n * math.factorial(n) / 2 * both * both * rest
 
 

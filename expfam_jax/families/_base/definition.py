@@ -21,13 +21,7 @@ from expfam_jax._core.arrays import (
 )
 from expfam_jax._core.counts import Shape
 from expfam_jax._core.pytree import Pytree, static
-from expfam_jax.families._base import introspection
-from expfam_jax.families._base.batching import (
-    batch_of,
-    broadcast_batches,
-    broadcasts_to,
-    over_batch,
-)
+from expfam_jax.families._base import batching, introspection
 
 _OF_POINTS = {"statistic", "log_base", "support"}
 
@@ -138,7 +132,9 @@ class Definition(Pytree):
             )
         array = as_float(name, value, self._dtype(value), advice=None)
         require_finite(name, array)
-        broadcast_batches(**{name: shape[:-1]}, **{n: v.shape for n, v in self._known.items()})
+        batching.broadcast_batches(
+            **{name: shape[:-1]}, **{n: v.shape for n, v in self._known.items()}
+        )
         return array
 
     def _as_points(
@@ -165,9 +161,9 @@ class Definition(Pytree):
     def _as_rows(self, x: Any, dtype: np.dtype, first_row: int | None = None) -> Array:
         x = self._as_points(x, dtype, rows=True, first_row=first_row)
         require_finite("x", x, first_row)
-        batch = batch_of(x, self._event_ndim(x.shape[1:]))[1:]
+        batch = batching.batch_of(x, self._event_ndim(x.shape[1:]))[1:]
         for name, value in self._known.items():
-            if not broadcasts_to(value.shape, batch):
+            if not batching.broadcasts_to(value.shape, batch):
                 raise ValueError(
                     f"`{name}` must be one value for all rows of `x`, or one for each of its batch "
                     f"entries, shape {batch}, but has shape {value.shape}."
@@ -188,7 +184,7 @@ class Definition(Pytree):
             known = dict(zip(names, values, strict=False))
             return fn(self._replace(_known=known), *values[len(names) :])
 
-        return over_batch(one, *((value, 0) for value in self._known.values()), *arguments)
+        return batching.over_batch(one, *((value, 0) for value in self._known.values()), *arguments)
 
     def _spread(self, batch: Shape, dtype: Any) -> Self:
         """With known parameters as the leaves of a member with this batch shape would be."""

@@ -10,13 +10,8 @@ from jax import Array
 
 from expfam_jax._core.counts import Shape
 from expfam_jax._core.errors import nan_unless
-from expfam_jax.families._base.batching import (
-    assert_shape,
-    batch_of,
-    broadcast_batches,
-    spoil_unless,
-    trailing,
-)
+from expfam_jax.families._base import batching
+from expfam_jax.families._base.batching import spoil_unless, trailing
 from expfam_jax.families._base.definition import Definition
 
 
@@ -43,7 +38,7 @@ class Estimate(NamedTuple):
 def evaluate(member: Member, hook: str) -> Array:
     member = member._cast(member._dtype())
     value = getattr(member, hook)()
-    assert_shape(value, (*member.batch_shape, ...))
+    batching.assert_shape(value, (*member.batch_shape, ...))
     return spoil_unless(member._valid(), value)
 
 
@@ -52,13 +47,13 @@ def log_prob(member: Member, x: Array, dtype: np.dtype) -> Array:
     member = member._cast(dtype)
     family = member._own_family()
     ndim = family._event_ndim(x.shape)
-    batch = broadcast_batches(member=member.batch_shape, x=batch_of(x, ndim))
+    batch = batching.broadcast_batches(member=member.batch_shape, x=batching.batch_of(x, ndim))
     supported, known = family._over(
         lambda f, x: (f._in_support(x, dtype), jnp.all(x == x)), (x, ndim)
     )
     x = jnp.where(trailing(supported, supported.ndim + ndim), x, member._safe_point(x))
     value = jnp.where(supported, member._log_prob(x, supported), -jnp.inf)
-    assert_shape(value, batch)
+    batching.assert_shape(value, batch)
     return nan_unless(member._valid() & known, value)
 
 
@@ -66,7 +61,7 @@ def log_prob(member: Member, x: Array, dtype: np.dtype) -> Array:
 def sample(member: Member, key: Array, shape: Shape) -> Array:
     member, shape = member._cast(member._dtype()), shape + member.batch_shape
     x, valid = member._sample(key, shape), jnp.broadcast_to(member._valid(), shape)
-    assert_shape(x, (*shape, ...))
+    batching.assert_shape(x, (*shape, ...))
     if jnp.issubdtype(x.dtype, jnp.floating):
         return spoil_unless(valid, x)
     x = x if jnp.issubdtype(x.dtype, jnp.signedinteger) else x.astype(int)

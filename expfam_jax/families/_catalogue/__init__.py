@@ -1,4 +1,4 @@
-"""One file for each family, and a few for what related families share."""
+"""A file for each family or set of close relatives, and here the names that all of them use."""
 
 from expfam_jax._core.counts import Shape
 from expfam_jax.families._base.definition import Definition

@@ -39,7 +39,6 @@ class Beta(Distribution):
     @classmethod
     def _shared_family(cls) -> Family:
         return Family._of(
-            cls,
             log_partition=lambda eta: log_beta(*_split(eta[0] >= eta[1], eta[0], eta[1])),
             statistic=lambda x: jnp.stack([jnp.log(x), log1p(-x)]),
             init=[1.0, 1.0],

@@ -31,7 +31,6 @@ class ChiSquare(Distribution):
     @classmethod
     def _shared_family(cls) -> Family:
         return Family._of(
-            cls,
             log_partition=lambda eta: lgamma(eta[0]) + eta[0] * LOG_TWO,
             statistic=jnp.log,
             init=[1.0],
@@ -85,7 +84,6 @@ class Chi(Distribution):
     @classmethod
     def _shared_family(cls) -> Family:
         return Family._of(
-            cls,
             log_partition=lambda eta: lgamma(0.5 * eta[0]) + (0.5 * eta[0] - 1) * LOG_TWO,
             statistic=jnp.log,
             init=[2.0],

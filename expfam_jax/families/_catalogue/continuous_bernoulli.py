@@ -33,7 +33,6 @@ class ContinuousBernoulli(Odds):
     @classmethod
     def _shared_family(cls) -> Family:
         return Family._of(
-            cls,
             log_partition=lambda eta: _log_partition(eta[0]),
             statistic=lambda x: x[None],
             init=[0.0],

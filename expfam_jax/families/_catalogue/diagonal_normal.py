@@ -26,10 +26,6 @@ class _Independent(Distribution):
     _located: ClassVar = True
     _block: ClassVar = deviations
 
-    @property
-    def event_shape(self) -> Shape:
-        return self.loc.shape[-1:]
-
     def covariance(self) -> Array:
         """The covariance of x, of shape batch + (d, d)."""
         return evaluate(self, "_covariance")
@@ -57,7 +53,6 @@ class _Independent(Distribution):
             return jnp.concatenate([mu[:d] * precision, -0.5 * precision])
 
         return Family._of(
-            cls,
             log_partition=log_partition,
             statistic=lambda x: jnp.concatenate([x, pooled(x * x)]),
             init=np.repeat([0, -0.5], [d, groups]),

@@ -37,16 +37,11 @@ class Dirichlet(Distribution):
             raise ValueError(_too_short("concentration"))
         self._assign(concentration=concentration)
 
-    @property
-    def event_shape(self) -> Shape:
-        return self.concentration.shape[-1:]
-
     @classmethod
     def _shared_family(cls, size: int) -> Family:
         if size < 2:
             raise ValueError(_too_short("x"))
         return Family._of(
-            cls,
             log_partition=lambda eta: beta.log_beta(*_split(_top(eta), eta)),
             statistic=jnp.log,
             init=np.ones(size),

@@ -25,7 +25,6 @@ class Exponential(Distribution):
     @classmethod
     def _shared_family(cls) -> Family:
         return Family._of(
-            cls,
             log_partition=lambda eta: -jnp.log(-eta[0]),
             statistic=lambda x: x,
             init=[-1.0],

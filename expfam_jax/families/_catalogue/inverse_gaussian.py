@@ -29,7 +29,6 @@ class InverseGaussian(Distribution):
     @classmethod
     def _shared_family(cls) -> Family:
         return Family._of(
-            cls,
             log_partition=_log_partition,
             statistic=lambda x: jnp.stack([x, 1 / x]),
             init=[-0.5, -0.5],

@@ -34,7 +34,6 @@ class Laplace(Distribution):
     @classmethod
     def _shared_family(cls) -> Family:
         return Family._of(
-            cls,
             log_partition=lambda eta, loc: LOG_TWO - jnp.log(-eta[0]),
             statistic=lambda x, loc: abs(x - loc),
             init=[-1.0],

@@ -34,7 +34,6 @@ class Logarithmic(Odds):
     @classmethod
     def _shared_family(cls) -> Family:
         return Family._of(
-            cls,
             log_partition=lambda eta: eta[0] + LogSeries.from_log(eta[0]).surprise(),
             statistic=lambda x: x,
             init=[-1.0],

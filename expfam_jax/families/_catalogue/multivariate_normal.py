@@ -79,7 +79,6 @@ class MultivariateNormal(MatrixMember):
     @classmethod
     def _shared_family(cls, d: int) -> Family:
         return Family._of(
-            cls,
             log_partition=lambda eta: _log_partition(eta[:d], matrices.from_coefficients(eta[d:])),
             statistic=lambda x: jnp.concatenate([x, matrices.triangle(matrices.outer(x, x))]),
             init=np.append(np.zeros(d), -0.5 * np.eye(d)[np.tril_indices(d)]),

@@ -1,4 +1,4 @@
-"""The negative binomial family."""
+"""The geometric and negative binomial families, which wait for one outcome or for many."""
 
 from typing import Any, ClassVar, Self
 
@@ -7,13 +7,126 @@ import jax.numpy as jnp
 from jax import Array
 
 from expfam_jax._special import log1p, log_ratio, samplers, small_rise
-from expfam_jax._special.functions import negative_binomial
+from expfam_jax._special.functions import logistic, negative_binomial
 from expfam_jax._special.functions.beta import log_beta
 from expfam_jax._special.functions.binomial import excess_log
 from expfam_jax.families._catalogue import POSITIVE, REAL, Constraint, Definition, Family, Shape
-from expfam_jax.families._catalogue.geometric import Geometric, log_geometric_sum
-from expfam_jax.families._catalogue.odds import COUNT, Odds
-from expfam_jax.families._fitting import Tally, found
+from expfam_jax.families._catalogue.odds import COUNT, Odds, finite_logits
+from expfam_jax.families._fitting import Mean, Tally, found
+
+_POSITIVE_PROBS = Constraint("lie in (0, 1]", lambda v: POSITIVE.holds(v) & (v <= 1))
+
+
+class Geometric(Odds):
+    """The failures before the first success, which has log odds `logits` or chance p = `probs`.
+
+    So x starts at 0, where SciPy's `geom` starts at 1. η = log(1 − p), φ = x, h = 1 and
+    A = −log(1 − exp η). `probs` may be 1; such a member has no finite η. Draws are floats.
+    """
+
+    _constraints: ClassVar = {"logits": REAL, "probs": _POSITIVE_PROBS}
+
+    def __init__(self, logits: Any = None, *, probs: Any = None) -> None:
+        self._assign(logits=logits, probs=probs)
+
+    @classmethod
+    def _shared_family(cls) -> Family:
+        return Family._of(
+            log_partition=lambda eta: log_geometric_sum(eta[0]),
+            statistic=lambda x: x,
+            init=[-1.0],
+            support=COUNT.holds,
+            domain=lambda eta: eta[0] < 0,
+            inverse=lambda mu: jnp.where(
+                mu > 0, -log1p(logistic.quotient(jnp.ones_like(mu), mu)), jnp.nan
+            ),
+        )
+
+    @classmethod
+    def _from_natural(cls, family: Definition, eta: Array) -> Self:
+        return cls._from_logits(-log_geometric_sum(eta[..., 0]) - eta[..., 0])
+
+    def _natural(self) -> Array:
+        return self._log_chances()[1][..., None]
+
+    def _mean(self) -> Array:
+        if self._probs is None:
+            return jnp.exp(-self.logits)
+        return logistic.quotient(1 - self._probs, self._probs)
+
+    def _variance(self) -> Array:
+        return self._mean() * (1 + self._mean())
+
+    def _sample(self, key: Array, shape: Shape) -> Array:
+        rate = jax.lax.stop_gradient(abs(self._log_chances()[1]))
+        return jnp.floor(samplers.exponential(key, shape, rate.dtype) / rate)
+
+    def _log_prob(self, x: Array, supported: Array) -> Array:
+        log_p, log_q = self._log_chances()
+        return log_p + x * jnp.where(x > 0, log_q, 0)
+
+    def _entropy(self) -> Array:
+        if self._probs is None:
+            # Below the floor it is 1 − logits to rounding, while p would underflow.
+            low = self.logits < _FLOOR
+            a = jnp.where(low, 0, self.logits)
+            return jnp.where(low, 1 - self.logits, logistic.logistic_entropy(a) * (1 + jnp.exp(-a)))
+        log_p, log_q = self._log_chances()
+        return (
+            0
+            - log_p
+            - (1 - self._probs) * logistic.quotient(logistic.finite_part(log_q), self._probs)
+        )
+
+    def _kl(self, other: Self) -> Array:
+        """That of one trial, times the mean number of trials."""
+        if self._probs is not None or other._probs is not None:
+            return self._trial_kl(other, 1 + self._mean())
+        shift = self._below_floor(other)
+        a, b = self.logits - shift, other.logits - shift
+        return logistic.logistic_kl(finite_logits(a), b, 1 + jnp.exp(-a))
+
+    def _below_floor(self, other: Self) -> Array:
+        """How far both logits are below it. There η underflows, and only their gap matters."""
+        top = jax.lax.stop_gradient(jnp.maximum(self.logits, other.logits))
+        return jnp.where(top < _FLOOR, top - _FLOOR, 0)
+
+    def _mixed(self, other: Self, weight: Array) -> tuple[Self, Array]:
+        shift = self._below_floor(other)
+        p, q = (self._with_logits(d.logits - shift) for d in (self, other))
+        member, outside = Odds._mixed(p, q, weight)
+        return self._with_logits(member.logits + shift), outside
+
+    @classmethod
+    def _from_summary(cls, family: Definition, blocks: Any, varies: Array) -> tuple[Self, Array]:
+        mean = blocks[0].value
+        return cls._from_logits(-jnp.log(mean)), found(mean > 0)
+
+    @classmethod
+    def _tally(cls, family: Definition, x: Array, weights: Array) -> Tally:
+        failures = Mean.of(weights, x[..., None])
+        return Tally.of_sequence(Mean.plain(jnp.ones_like(failures.value)), failures)
+
+    def _unit_errors(self) -> dict[str, Array]:
+        return {"logits": jnp.sqrt(1 + jnp.exp(self.logits))}
+
+
+_FLOOR = -36.0
+
+
+@jax.custom_jvp
+def log_geometric_sum(eta: Array) -> Array:
+    return log1p(_mean_count(eta))
+
+
+@jax.custom_jvp
+def _mean_count(eta: Array) -> Array:
+    return 1 / jnp.expm1(-eta)
+
+
+log_geometric_sum.defjvps(lambda t, _, eta: t * _mean_count(eta))
+_mean_count.defjvps(lambda t, mean, _: t * mean * (1 + mean))
+
 
 _PROBS = Constraint("lie in [0, 1)", lambda v: (v >= 0) & (v < 1))
 
@@ -36,7 +149,6 @@ class NegativeBinomial(Odds):
     @classmethod
     def _shared_family(cls) -> Family:
         return Family._of(
-            cls,
             log_partition=lambda eta, total_count: total_count * log_geometric_sum(eta[0]),
             statistic=lambda x, total_count: x,
             init=[-1.0],

@@ -75,7 +75,6 @@ class NormalGamma(Distribution):
     def _shared_family(cls, size: int) -> Family:
         _require_point((size,))
         return Family._of(
-            cls,
             log_partition=_log_partition,
             statistic=lambda x: jnp.stack([jnp.log(x[1]), x[1], x[1] * x[0], x[1] * x[0] * x[0]]),
             init=[1.0, -1.0, 0.0, -0.5],

@@ -98,7 +98,6 @@ class NormalWishart(Distribution):
             )
 
         return Family._of(
-            cls,
             log_partition=log_partition,
             statistic=statistic,
             init=np.concatenate([wishart.start(d), np.zeros(d), [-0.5]]),

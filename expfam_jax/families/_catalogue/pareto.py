@@ -32,7 +32,6 @@ class Pareto(Distribution):
     @classmethod
     def _shared_family(cls) -> Family:
         return Family._of(
-            cls,
             log_partition=lambda eta, scale: -jnp.log(-eta[0]),
             statistic=lambda x, scale: log_ratio(x, scale),
             init=[-3.0],

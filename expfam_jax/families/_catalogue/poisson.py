@@ -29,7 +29,6 @@ class Poisson(Distribution):
     @classmethod
     def _shared_family(cls) -> Family:
         return Family._of(
-            cls,
             log_partition=lambda eta: jnp.exp(eta[0]),
             statistic=lambda x: x,
             init=[0.0],

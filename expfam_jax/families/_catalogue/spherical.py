@@ -8,15 +8,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import as_numbers
-from expfam_jax._special.functions import bessel
-from expfam_jax._special.functions.sphere import (
-    angle_difference,
-    inner,
-    normalized,
-    polar,
-    versine,
-    versine_between,
-)
+from expfam_jax._special.functions import bessel, sphere
 from expfam_jax._special.samplers.sphere import direction_at_angle, polar_angle
 from expfam_jax.families._catalogue import REAL, Constraint, Definition, Distribution, Family, Shape
 from expfam_jax.families._fitting import Information, found
@@ -80,7 +72,7 @@ def log_partition(eta: Array) -> Array:
 
 
 def inverse(mu: Array) -> Array:
-    spread = 1 - inner(mu, mu)
+    spread = 1 - sphere.inner(mu, mu)
     resolved = spread > 4 * jnp.finfo(mu.dtype).eps
     return mu * bessel.inverse_ratio(len(mu), jnp.where(resolved, spread, jnp.nan))
 
@@ -109,7 +101,6 @@ class VonMises(Spherical):
     @classmethod
     def _shared_family(cls) -> Family:
         return Family._of(
-            cls,
             log_partition=log_partition,
             statistic=lambda x: jnp.stack([jnp.cos(x), jnp.sin(x)]),
             init=[1.0, 0.0],
@@ -119,7 +110,7 @@ class VonMises(Spherical):
 
     @classmethod
     def _from_natural(cls, family: Definition, eta: Array) -> Self:
-        unit, length = polar(eta)
+        unit, length = sphere.polar(eta)
         return cls._unchecked(loc=jnp.arctan2(unit[..., 1], unit[..., 0]), concentration=length)
 
     @property
@@ -131,14 +122,14 @@ class VonMises(Spherical):
         return self.loc
 
     def _versine(self, x: Array) -> Array:
-        return versine(angle_difference(x, self.loc))
+        return sphere.versine(sphere.angle_difference(x, self.loc))
 
     def _natural(self) -> Array:
         unit = jnp.stack([jnp.cos(self.loc), jnp.sin(self.loc)], axis=-1)
         return self.concentration[..., None] * unit
 
     def _mean(self) -> Array:
-        return angle_difference(self.loc, 0.0)
+        return sphere.angle_difference(self.loc, 0.0)
 
     def _variance(self) -> Array:
         return bessel.ratio_complement(2, self.concentration)
@@ -147,7 +138,7 @@ class VonMises(Spherical):
         key, side_key = jax.random.split(key)
         angle = polar_angle(key, 2, jnp.broadcast_to(self.concentration, shape))
         left = jax.random.bits(side_key, shape, jnp.uint8) < 128
-        return angle_difference(self.loc, jnp.where(left, angle, -angle))
+        return sphere.angle_difference(self.loc, jnp.where(left, angle, -angle))
 
     def _unit_errors(self) -> dict[str, Array]:
         across, along = self._polar_errors()
@@ -155,7 +146,7 @@ class VonMises(Spherical):
 
 
 def _is_unit(v: Any) -> Any:
-    square = np.einsum("...i,...i", v, v) if isinstance(v, np.ndarray) else inner(v, v)
+    square = np.einsum("...i,...i", v, v) if isinstance(v, np.ndarray) else sphere.inner(v, v)
     return abs(square - 1) <= 2e-4
 
 
@@ -185,18 +176,13 @@ class VonMisesFisher(Spherical):
             raise ValueError(_too_short("direction"))
         self._assign(direction=direction, concentration=concentration)
 
-    @property
-    def event_shape(self) -> Shape:
-        return self.direction.shape[-1:]
-
     @classmethod
     def _shared_family(cls, d: int) -> Family:
         if d < 2:
             raise ValueError(_too_short("x"))
         return Family._of(
-            cls,
             log_partition=log_partition,
-            statistic=normalized,
+            statistic=sphere.normalized,
             init=np.eye(1, d)[0],
             support=_is_unit,
             domain=jnp.isfinite,
@@ -206,7 +192,7 @@ class VonMisesFisher(Spherical):
 
     @classmethod
     def _from_natural(cls, family: Definition, eta: Array) -> Self:
-        direction, concentration = polar(eta)
+        direction, concentration = sphere.polar(eta)
         return cls._unchecked(direction=direction, concentration=concentration)
 
     @property
@@ -218,14 +204,14 @@ class VonMisesFisher(Spherical):
         return self.direction
 
     def _versine(self, x: Array) -> Array:
-        return versine_between(x, self.direction)
+        return sphere.versine_between(x, self.direction)
 
     def _natural(self) -> Array:
-        return self.concentration[..., None] * normalized(self.direction)
+        return self.concentration[..., None] * sphere.normalized(self.direction)
 
     def _mean(self) -> Array:
         ratio = bessel.ratio(self._dimension, self.concentration)
-        return ratio[..., None] * normalized(self.direction)
+        return ratio[..., None] * sphere.normalized(self.direction)
 
     def _variance(self) -> Array:
         d, kappa = self._dimension, self.concentration[..., None]
@@ -235,7 +221,7 @@ class VonMisesFisher(Spherical):
     def _sample(self, key: Array, shape: Shape) -> Array:
         key, across_key = jax.random.split(key)
         angle = polar_angle(key, self._dimension, jnp.broadcast_to(self.concentration, shape))
-        return direction_at_angle(across_key, normalized(self.direction), angle)
+        return direction_at_angle(across_key, sphere.normalized(self.direction), angle)
 
     def _unit_errors(self) -> dict[str, Array]:
         across, along = self._polar_errors()
@@ -244,7 +230,7 @@ class VonMisesFisher(Spherical):
 
     def _shares(self) -> tuple[Array, Array]:
         """μᵢ² and 1 − μᵢ², which for an entry near one is the sum of the other squares."""
-        squares = normalized(self.direction) ** 2
+        squares = sphere.normalized(self.direction) ** 2
         large = squares > 0.75
         others = jnp.sum(jnp.where(large, 0, squares), axis=-1, keepdims=True)
         return squares, jnp.where(large, others, 1 - squares)

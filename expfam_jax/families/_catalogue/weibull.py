@@ -57,7 +57,6 @@ class Weibull(Distribution):
     @classmethod
     def _shared_family(cls) -> Family:
         return Family._of(
-            cls,
             log_partition=lambda eta, concentration: -jnp.log(-eta[0]),
             statistic=lambda x, concentration: x**concentration,
             init=[-1.0],
@@ -143,7 +142,6 @@ class Rayleigh(Distribution):
     @classmethod
     def _shared_family(cls) -> Family:
         return Family._of(
-            cls,
             log_partition=lambda eta: -jnp.log(-eta[0]) - LOG_TWO,
             statistic=lambda x: x * x,
             init=[-0.5],

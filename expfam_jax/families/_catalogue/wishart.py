@@ -61,7 +61,6 @@ class WishartKind(MatrixMember):
             return jnp.concatenate([w.log_det()[None], matrices.triangle(w.dense())])
 
         return Family._of(
-            cls,
             log_partition=log_partition,
             statistic=statistic,
             init=start(d),

@@ -11,9 +11,9 @@ from jax import Array
 from expfam_jax._special import small_rise
 from expfam_jax._special.functions.logistic import total
 from expfam_jax.families._catalogue.beta import Beta
-from expfam_jax.families._catalogue.categorical import Categorical
 from expfam_jax.families._catalogue.dirichlet import Dirichlet
 from expfam_jax.families._catalogue.gamma import Gamma
+from expfam_jax.families._catalogue.multinomial import Categorical
 from expfam_jax.families._fitting import Mean, Tally
 
 

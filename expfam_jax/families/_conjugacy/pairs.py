@@ -5,17 +5,14 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
-from expfam_jax.families._catalogue.bernoulli import Bernoulli
 from expfam_jax.families._catalogue.beta import Beta
-from expfam_jax.families._catalogue.binomial import Binomial
-from expfam_jax.families._catalogue.categorical import Categorical
+from expfam_jax.families._catalogue.binomial import Bernoulli, Binomial
 from expfam_jax.families._catalogue.dirichlet import Dirichlet
 from expfam_jax.families._catalogue.exponential import Exponential
 from expfam_jax.families._catalogue.gamma import Gamma
-from expfam_jax.families._catalogue.geometric import Geometric
-from expfam_jax.families._catalogue.multinomial import Multinomial
+from expfam_jax.families._catalogue.multinomial import Categorical, Multinomial
 from expfam_jax.families._catalogue.multivariate_normal import MultivariateNormal
-from expfam_jax.families._catalogue.negative_binomial import NegativeBinomial
+from expfam_jax.families._catalogue.negative_binomial import Geometric, NegativeBinomial
 from expfam_jax.families._catalogue.normal import Normal
 from expfam_jax.families._catalogue.normal_gamma import NormalGamma
 from expfam_jax.families._catalogue.normal_wishart import NormalWishart

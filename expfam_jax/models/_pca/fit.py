@@ -141,7 +141,7 @@ def fit_pca(
         matrix = _gram(kernel, x, None)
         means, values, vectors = _decompose(matrix, jnp)
         status: Any = jnp.where(jnp.isfinite(matrix).all(), Status.OK, Status.INVALID_INPUT)
-        return _assemble(kernel, x, means, values, vectors[:, :count], status, 0, jnp), ""
+        return _assemble(kernel, x, (means, values, vectors[:, :count]), status, 0, jnp), ""
 
     with Progress("kernel_pca", progress) as line:
         if dense:
@@ -156,7 +156,7 @@ def fit_pca(
     positive = np.count_nonzero(values > _rounding(means, values, x.dtype, np))
     vectors = vectors[:, : positive if components is None else count]
     status = Status.OK if converged else Status.MAX_STEPS
-    fit = _assemble(kernel, x, means, values, vectors, status, steps, np)
+    fit = _assemble(kernel, x, (means, values, vectors), status, steps, np)
     warnings = {
         f"Lanczos did not converge in {steps} steps. Raise the step limit or `tol`.": not converged,
         f"The kernel is indefinite on these points: the centred Gram matrix has an eigenvalue of "
@@ -199,16 +199,8 @@ def _rounding(means: Any, values: Any, dtype: Any, xp: Any) -> Any:
     return 8 * float(np.finfo(dtype).eps) * (xp.abs(means).sum() + xp.abs(values).max())
 
 
-def _assemble(
-    kernel: Kernel,
-    x: Array,
-    means: Any,
-    values: Any,
-    vectors: Any,
-    status: Any,
-    steps: int,
-    xp: Any,
-) -> PCAFit:
+def _assemble(kernel: Kernel, x: Array, spectrum: Any, status: Any, steps: int, xp: Any) -> PCAFit:
+    means, values, vectors = spectrum
     rounding, least = _rounding(means, values, x.dtype, xp), values[-1]
     values, size = values[: vectors.shape[1]], xp.abs(vectors)
     tie, margin = (1e-3, 1e2) if x.dtype == np.float32 else (1e-6, 1e4)

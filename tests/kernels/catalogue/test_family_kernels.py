@@ -190,6 +190,13 @@ def test_fisher_takes_a_matrix_flattened():
     np.testing.assert_allclose(got, want, atol=2e-5)
 
 
+def test_no_factorisation_in_a_divergence_takes_the_whole_batch():
+    """The deadlock below is rare, but its cause shows in the program."""
+    members = families.MultivariateNormal(np.zeros((100, 6)), np.eye(6))
+    program = jax.jit(lambda p: families.bhattacharyya(p[:, None], p)).lower(members).as_text()
+    assert not [line for line in program.splitlines() if "lapack" in line and "100x6x6" in line]
+
+
 @pytest.mark.slow
 def test_many_large_covariances_are_taken_in_turns():
     """All at once, their factorisations would deadlock on two cores."""

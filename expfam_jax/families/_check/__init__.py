@@ -1,1 +1,0 @@
-"""The Monte Carlo check of a family's A against its sampler."""
