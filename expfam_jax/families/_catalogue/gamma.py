@@ -1,5 +1,6 @@
 """The gamma family, and that of its reciprocal."""
 
+import functools
 from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
@@ -26,6 +27,7 @@ class Gamma(Distribution):
     rate: Array
     _constraints: ClassVar = {"concentration": POSITIVE, "rate": POSITIVE}
     _multiples: ClassVar = {"concentration": 1, "rate": -1}
+    _block: ClassVar = functools.partial(Information.of, divergence=log_divergence)
 
     def __init__(self, concentration: Any, rate: Any) -> None:
         self._assign(concentration=concentration, rate=rate)
@@ -70,10 +72,6 @@ class Gamma(Distribution):
         a, c = self.concentration, other.concentration
         # The shape and the mean are orthogonal, so each adds a term that is never negative.
         return gamma.stirling_divergence(c, a) + c * product_gap(a, other.rate, c, self.rate)
-
-    @classmethod
-    def _summarize(cls, family: Definition, x: Array, weights: Array) -> Any:
-        return (Information.of(weights, x, log_divergence),)
 
     @classmethod
     def _from_summary(cls, family: Definition, blocks: Any, varies: Array) -> tuple[Self, Array]:

@@ -26,6 +26,8 @@ class LogitsOrProbs(Distribution):
     _logits: Array | None
     _probs: Array | None
 
+    _block: ClassVar = Mean.of
+
     @classmethod
     def _from_logits(cls, logits: Array, **others: Array) -> Self:
         return cls._unchecked(_logits=logits, _probs=None, **others)
@@ -43,10 +45,6 @@ class LogitsOrProbs(Distribution):
     def _arguments(self) -> dict[str, Array]:
         absent = "probs" if self._probs is None else "logits"
         return {name: getattr(self, name) for name in self._constraints if name != absent}
-
-    @classmethod
-    def _summarize(cls, family: Definition, x: Array, weights: Array) -> Any:
-        return (Mean.of(weights, x),)
 
     def _perturbed(self) -> Self:
         """For a member with logits, whose rounding near zero is that of a probability."""

@@ -17,7 +17,7 @@ from expfam_jax._special.functions.matrices import most_at_once
 from expfam_jax.families import Distribution
 from expfam_jax.families._base import same_definition, same_values
 from expfam_jax.families._base.batching import batch_leaves, spoil_unless, with_leaves
-from expfam_jax.families._catalogue.classes import ClassOdds
+from expfam_jax.families._catalogue.multinomial import ClassOdds
 from expfam_jax.families._divergences.kl import require_one_family, require_same_values
 from expfam_jax.families._divergences.renyi import log_overlap
 from expfam_jax.families._family import Family, _from_natural

@@ -14,7 +14,7 @@ from expfam_jax._core.pytree import Pytree
 from expfam_jax._special.functions.differences import itakura_saito
 from expfam_jax._special.functions.logistic import count_deviance, log_softmax, softplus
 from expfam_jax.families import Distribution, Family
-from expfam_jax.families._catalogue.classes import with_last
+from expfam_jax.families._catalogue.multinomial import with_last
 from expfam_jax.optimize._factor import inverse_factor
 
 _SATURATION_STEPS = 200
