@@ -224,7 +224,7 @@ def test_bad_input():
         (ValueError, "NaN", (Poisson, x * np.nan), {}),
         (InfeasibleError, "no maximum", (Poisson, 0 * x), {}),
         (ValueError, "only 272 rows", (Poisson, x, 300), {}),
-        (ValueError, "`components` must be at least 1", (Poisson, x, 0), {}),
+        (ValueError, "`components` must .* at least 1", (Poisson, x, 0), {}),
         (ValueError, "`tolerance`", (Poisson, x), {"tolerance": -1}),
         (ValueError, "zero in every row", (Poisson, x), {"weights": 0 * x}),
         (ValueError, "no `restarts`", (Poisson, x), {"init": Poisson([1, 2]), "restarts": 2}),
