@@ -201,9 +201,10 @@ def _encode(column: Any) -> Levels:
     if column.implementation.is_pyarrow():
         encoded = column.to_arrow().dictionary_encode()
         return _sorted(*_occurring(encoded.indices.to_numpy(), encoded.dictionary.to_pylist()))
-    names = column.unique().to_list()
+    ordered = isinstance(column.dtype, nw.Enum)
+    names = list(column.dtype.categories) if ordered else column.unique().to_list()
     codes = column.replace_strict(names, list(range(len(names))), return_dtype=nw.Int32)
-    return _sorted(codes.to_numpy(), names)
+    return (_occurring if ordered else _sorted)(codes.to_numpy(), names)
 
 
 def _encode_array(values: np.ndarray) -> Levels:

@@ -16,13 +16,18 @@ from expfam_jax.maxent._dual.problem import Problem, attempt, stiffening
 from expfam_jax.maxent._dual.rounds import Fit, Settings
 
 
+# Shrinking a conflict takes a solve or more for each of its members, so a larger one is left whole.
+_MOST_SHRUNK = 1000
+
+
 class Conflict(NamedTuple):
     certificate: np.ndarray
     """Zero outside `columns`."""
     columns: list[int]
-    """Constraints that cannot hold together, though any but one of them can."""
+    """Constraints that cannot hold together, though any but one of them can if `irreducible`."""
     nearest: np.ndarray
     """Moments that some weights have, as close to the targets as any, in standard deviations."""
+    irreducible: bool
 
 
 def find_conflict(
@@ -46,16 +51,18 @@ def find_conflict(
     certificate = _irreducible(problem, certificate, groups, failed, settings)
     if len(set(groups[certificate != 0])) < np.count_nonzero(certificate):
         # A margin's levels add up to one, so taking a constant off them may leave fewer.
-        usual = [np.median(certificate[groups == g]) for g in range(groups.max() + 1)]
-        plainer = certificate - np.where(np.bincount(groups) > 2, usual, 0)[groups]
+        plainer = certificate.copy()
+        for margin in np.flatnonzero(np.bincount(groups) > 2):
+            plainer[groups == margin] -= np.median(plainer[groups == margin])
         found = checked(problem, plainer, failed)
         certificate = certificate if found is None else found
         certificate = _irreducible(problem, certificate, np.arange(len(groups)), failed, settings)
+    irreducible = np.count_nonzero(certificate) <= _MOST_SHRUNK
     certificate = certificate / np.abs(certificate).max()
     nearest = closest.moments
     if problem.ratio_bounds is not None:  # those weights keep the bounds only to a tolerance
         nearest = nearest + 1e-4 * (passes.total(problem.features, problem.shares) - nearest)
-    return Conflict(certificate, np.flatnonzero(certificate).tolist(), nearest)
+    return Conflict(certificate, np.flatnonzero(certificate).tolist(), nearest, bool(irreducible))
 
 
 def checked(problem: Problem, direction: np.ndarray, fit: Fit) -> np.ndarray | None:
@@ -122,6 +129,8 @@ def _irreducible(
     prefix is needed. Bisection finds it, so the solves grow with the conflict and not with k.
     """
 
+    if len(set(groups[certificate != 0])) > _MOST_SHRUNK:
+        return certificate
     small = _distinct_rows(problem, np.isin(groups, groups[certificate != 0]), fit)
 
     def refute(chosen: list[int]) -> np.ndarray | None:

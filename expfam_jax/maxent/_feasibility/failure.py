@@ -99,10 +99,8 @@ def _describe(problem: Problem, conflict: Conflict, naming: Naming) -> str:
         elif not low <= edge[columns[0]] <= high:
             text += f": its values range from {low:.10g} to {high:.10g}"
     else:
-        text = (
-            f"{start} targets for {_listing(columns, demand)} together, though they can meet all "
-            "but any one of them"
-        )
+        text = f"{start} targets for {_listing(columns, demand)} together"
+        text += ", though they can meet all but any one of them" * conflict.irreducible
     return (
         f"{text}. {naming.cure}{', or widen `ratio_bounds`' * bounded}. The nearest targets that "
         f"can be met have {_listing(columns, offer)}; the error's `nearest` holds them all."

@@ -62,7 +62,8 @@ def glm(
             and InverseGaussian, η is μ, 1/μ and 1/μ², and all rows share a dispersion.
         x: Shape (rows, columns), dense or sparse, or a table. `y`, `weights`, `offset` and the
             known parameters may then be names, and all other columns are the predictors. A text
-            or categorical column is a factor, whose first level is the reference.
+            or categorical column is a factor, whose first level is the reference. Without an
+            intercept, the first factor keeps all its levels.
         y: One point of the family per row.
         weights: How many observations each row stands for.
         offset: Added to η; the logarithm of an exposure, for instance.
@@ -186,7 +187,8 @@ def _on_host(
         if isinstance(source, Dense):
             require_finite("x", source.values)
         elif found := passes.first_not_finite(source):
-            raise ValueError("`x` must be finite, but x[{}, {}] is {}.".format(*found))
+            where = "x[{0}, {1}] (row {0}, column {1}) is {2}".format(*found)
+            raise ValueError(f"`x` must be finite, but {where}. Drop or fill such entries first.")
         raise _no_start()
     return {name: np.array(value)[()] for name, value in figures.items()}
 

@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
@@ -40,6 +41,13 @@ def test_text_and_categorical_columns_are_factors(rows, intercept):
     assert "band=1" in repr(fit)
 
 
+def test_a_polars_enum_keeps_its_order():
+    table = pl.DataFrame({"size": pl.Series(list("smlsml"), dtype=pl.Enum(list("xsml")))})
+    fit = models.glm("normal", table, [1.0, 2, 4, 3, 4, 6])
+    assert fit.terms == ("size=m", "size=l")
+    assert_allclose(fit.coefficients, [1, 3])
+
+
 def test_text_that_is_no_factor_is_refused():
     table = claims(500)
     fit = models.glm("poisson", table, "y")
@@ -61,7 +69,7 @@ def test_sparse_rows():
     assert_allclose(fit.standard_errors, peer.bse[1:], rtol=1e-7)
     assert_allclose(fit.predict(x), peer.predict(), rtol=1e-7)
     x.data[3] = np.nan
-    with pytest.raises(ValueError, match=rf"x\[{x.row[3]}, {x.col[3]}\] is nan"):
+    with pytest.raises(ValueError, match=rf"x\[{x.row[3]}, {x.col[3]}\].* is nan"):
         models.glm("bernoulli", x, y)
 
 
