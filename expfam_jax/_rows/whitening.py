@@ -126,7 +126,7 @@ def whiten(
         sound = rows.branch(sound & flat.any(), lambda: constant(flat), lambda: sound)
         sound = rows.branch(
             sound & (frame.null != 0).any(),
-            lambda: np.False_ if exact else _is_null(rows, weights, frame),
+            lambda: np.False_ if exact else _is_null(rows, weights, frame, roles),
             lambda: sound,
         )
         return rows.branch(sound, lambda: frame, lambda: _in_rounds(rows, weights, roles))
@@ -194,7 +194,7 @@ def _from_gram(moments: Any, origin: Array, roles: Roles) -> tuple[Frame, Array]
     return frame, resolved & (jnp.sum(abs(gram)) < limits.max**0.75)
 
 
-def _is_null(rows: Rows, weights: Array, frame: Frame) -> Array:
+def _is_null(rows: Rows, weights: Array, frame: Frame, roles: Roles) -> Array:
     """Whether the rows are constant, up to rounding, along a random mix of the null directions."""
     probe = dot(frame.null, np.random.default_rng(0).uniform(1, 2, rows.columns).astype(rows.dtype))
     mean, mass = frame.mean - rows.origin, weights.sum()
@@ -210,7 +210,9 @@ def _is_null(rows: Rows, weights: Array, frame: Frame) -> Array:
         # The probe leans on the other directions by the Gram matrix's error; take that part out.
         leaning = dot(sums - drift * mean, frame.basis) / mass
         variance = 2 * value / mass - (drift / mass) ** 2 - (leaning**2).sum()
-        return probe - dot(frame.basis, leaning), variance <= allowed, tries + 1
+        probe = probe - dot(frame.basis, leaning)
+        added = roles.softness + roles.loose * rounding.scale(frame.size, frame.spread)
+        return probe, variance + ((added * probe) ** 2).sum() <= allowed, tries + 1
 
     return rows.loop(lambda s: ~s[1] & (s[2] < 3), look, (probe, np.False_, np.int32(0)))[1]
 

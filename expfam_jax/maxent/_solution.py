@@ -60,9 +60,9 @@ def assemble(
     left out.
     """
     stop, allowed, centre = jax.lax.stop_gradient, prior > 0, fit.centre
-    multipliers, intercept, scores = end.multipliers * fit.binding, end.intercept, end.scores
-    weights, log_mass = end.weights, end.value if link.normalised else 0
-    log_ratio = jnp.where(allowed, link.log_ratios(scores) - log_mass, 0)
+    multipliers, intercept, scores = end.multipliers * fit.binding, fit.intercept, end.scores
+    weights, log_mass = end.weights, jnp.zeros_like(intercept)
+    log_ratio = jnp.where(allowed, link.log_ratios(scores), 0)
     log_prior = jnp.log(jnp.where(allowed, prior, 1))
 
     def weigh(scores: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:

@@ -1,5 +1,6 @@
 """Damped Newton steps that recycle their Hessian, as optax transformations."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -193,7 +194,7 @@ def newton(*, reuse: float = 0.0) -> optax.GradientTransformationExtraArgs:
     `update(grad, state, params, value=..., value_fn=...)` takes the extra arguments of
     `optax.lbfgs`, and optionally `hessian_fn`, which maps `params` to a matrix over the flattened
     parameters and defaults to `jax.hessian(value_fn)`. Outside its domain, `value_fn` may return
-    NaN or infinity.
+    NaN or infinity. Further keywords go to those of the two functions that take them.
 
     Args:
         reuse: While each step shrinks the whitened gradient below this share of what it was, the
@@ -205,7 +206,10 @@ def newton(*, reuse: float = 0.0) -> optax.GradientTransformationExtraArgs:
     step = newton_step(reuse)
 
     def init(params: Any) -> NewtonState:
-        return jax.tree.map(jnp.asarray, step.init(ravel_pytree(params)[0]))
+        # `optax.value_and_grad_from_state` reads `grad`, and takes an infinite value for unknown.
+        state = jax.tree.map(jnp.asarray, step.init(ravel_pytree(params)[0]))
+        zeros = jax.tree.map(jnp.zeros_like, params)
+        return state._replace(value=state.value + jnp.inf, grad=zeros)
 
     def update(
         updates: Any,
@@ -216,16 +220,17 @@ def newton(*, reuse: float = 0.0) -> optax.GradientTransformationExtraArgs:
         value_fn: Callable[[Any], Array],
         hessian_fn: Callable[[Any], Array] | None = None,
         value_noise: Array = 0.0,
-        **unused: Any,
+        **extra: Any,
     ) -> tuple[Any, NewtonState]:
         (x, unravel), (grad, _) = ravel_pytree(params), ravel_pytree(updates)
 
         def flat_fn(x: Array) -> Array:
-            return value_fn(unravel(x)).astype(x.dtype)
+            return value_fn(unravel(x), **_taken_by(value_fn, extra)).astype(x.dtype)
 
         def fresh() -> NewtonState:
-            hessian = jax.hessian(flat_fn)(x) if hessian_fn is None else hessian_fn(params)
-            return _with_hessian(here, hessian)
+            if hessian_fn is None:
+                return _with_hessian(here, jax.hessian(flat_fn)(x))
+            return _with_hessian(here, hessian_fn(params, **_taken_by(hessian_fn, extra)))
 
         def kept() -> NewtonState:  # a chain may have changed the last step, so aim from here
             white = here.metric.white(grad)
@@ -240,6 +245,14 @@ def newton(*, reuse: float = 0.0) -> optax.GradientTransformationExtraArgs:
         aimed = jax.lax.cond(state.refresh, fresh, kept)
         aimed = aimed._replace(refresh=jnp.array(False), accepted=jnp.array(False))
         state = jax.lax.while_loop(lambda state: ~state.accepted, try_next, aimed)
-        return unravel(state.x - x), state
+        return unravel(state.x - x), state._replace(grad=unravel(state.grad))
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _taken_by(fn: Callable[..., Any], extra: dict[str, Any]) -> dict[str, Any]:
+    """A chain hands every keyword to all its members, so some are meant for others."""
+    _, *parameters = inspect.signature(fn).parameters.values()
+    if any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters):
+        return {name: value for name, value in extra.items() if name != "grad"}
+    return {p.name: extra[p.name] for p in parameters if p.name in extra}

@@ -142,3 +142,42 @@ def test_reuse_outside_its_range_is_refused():
 
 def test_inverse_factor_survives_a_diagonal_entry_lost_in_rounding(x64):
     assert np.isfinite(inverse_factor(np.array([[1, -7e-10], [-7e-10, 3e-73]]))).all()
+
+
+@pytest.mark.parametrize("chained", [False, True])
+def test_further_keywords_reach_the_function(chained, x64):
+    optimizer = optimize.newton()
+    optimizer = optax.chain(optimizer, optax.scale(0.9)) if chained else optimizer
+
+    def fn(x, c):
+        return jnp.sum(jnp.exp(x) - c * x)
+
+    @jax.jit
+    def step(x, state):
+        value, grad = jax.value_and_grad(fn)(x, 3.0)
+        if not chained:
+            value, grad = optax.value_and_grad_from_state(fn)(x, c=3.0, state=state)
+        given = {"value": value, "grad": grad, "value_fn": fn, "c": 3.0}
+        updates, state = optimizer.update(grad, state, x, **given)
+        return x + updates, state
+
+    x = jnp.array([-1.0, 2.0])
+    state = optimizer.init(x)
+    for _ in range(15):
+        x, state = step(x, state)
+    np.testing.assert_allclose(x, np.log(3), rtol=1e-9)
+
+
+def test_the_state_serves_value_and_grad_from_state_over_pytrees(x64):
+    optimizer, params = optimize.newton(), {"a": jnp.zeros(2), "b": jnp.zeros(())}
+
+    def fn(params):
+        return loss(jnp.append(params["a"], params["b"]))
+
+    state = optimizer.init(params)
+    for _ in range(2):
+        value, grad = optax.value_and_grad_from_state(fn)(params, state=state)
+        np.testing.assert_allclose(value, fn(params))
+        np.testing.assert_allclose(grad["a"], jax.grad(fn)(params)["a"])
+        updates, state = optimizer.update(grad, state, params, value=value, value_fn=fn)
+        params = optax.apply_updates(params, updates)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -112,11 +113,10 @@ def attempt(
         state, guess = solver.start(), None
         if start is not None:
             intercept = np.float64(0 if link.normalised else start[1] + centre @ start[0])
-            scores, multipliers = (
-                passes.scores(source, centre, start[0]) + intercept,
-                rows.pad(start[0]),
-            )
-            state = state._replace(multipliers=multipliers, intercept=intercept, scores=scores)
+            scores = passes.scores(source, centre, start[0]) + intercept
+            value = scores.max() * link.normalised
+            state = state._replace(multipliers=rows.pad(start[0]), intercept=intercept)
+            state = state._replace(scores=scores - value, value=value)
         if raked is not None:
             shares = solver.centre
             spread = np.sqrt(np.maximum(shares - shares**2, 0))
@@ -137,12 +137,26 @@ def stiffening(
     Targets far out of reach need huge multipliers, which only such a path finds. Yields each
     fit, and whether its targets are as stiff as the problem's own.
     """
-    fit, errors = None, problem.bounds.standard_error
-    for softness in 0.2 ** np.arange(16):
-        widened = np.maximum(errors, softness * scale * softened)
+    errors, path = problem.bounds.standard_error, list[Any]()
+    # Soft targets keep their proportions, so that the path does not turn at its end.
+    unit = np.where(errors > 0, errors, scale)[softened]
+    first, last_share = np.max(scale[softened] / unit), float(errors[softened].all())
+    for share in np.maximum(first * 0.3 ** np.arange(32), last_share):
+        widened, stiffness = errors.copy(), share**-2
+        widened[softened] = share * unit
         bounds = problem.bounds._replace(standard_error=widened)
-        fit = attempt(replace(problem, bounds=bounds), settings, fit.rule if fit else None)
+        start = path[-1][1].rule if path else None
+        if len(path) > 1:
+            (before, older), (last, fit) = path[-2:]
+            # Once the targets are out of reach, the multipliers are linear in the stiffness.
+            if np.abs(fit.multipliers) @ scale > 5 * np.abs(older.multipliers) @ scale:
+                ahead = (stiffness - last) / (last - before) if last > before else 0
+                start = tuple(
+                    b + ahead * (b - a) for a, b in zip(older.rule, fit.rule, strict=True)
+                )
+        fit = attempt(replace(problem, bounds=bounds), settings, start)
         final = np.array_equal(widened, errors)
         yield fit, final
         if final or fit.status != Status.OK:
             return
+        path = [*path[-1:], (stiffness, fit)]

@@ -81,10 +81,11 @@ class State(NamedTuple):
     intercept: Array
     """Zero where A normalises the weights."""
     scores: Array
+    """Less `value`, so that those of the rows with weight keep their digits."""
     weights: Array
     moments: Array
     value: Array
-    """Of A."""
+    """Of A, where it normalises the weights, and else zero."""
     proximal: Any
     frame: Frame
     first: Frame
@@ -181,7 +182,7 @@ class Solver:
         status = _where(
             inconsistent, Status.INFEASIBLE, _where(unmet, Status.STALLED, state.status)
         )
-        intercept = -state.value if self.link.normalised else state.intercept
+        intercept = state.intercept - state.value
         return Fit(
             status, state.steps, state.weights, multipliers, intercept, self.centre, state.moments,
             binding, first.size, rounding.scale(first.size, first.spread), state.distorted,
@@ -205,6 +206,7 @@ class Solver:
         result = self._minimize(objective, state._replace(proximal=proximal), frame, guess)
 
         moves, value, (mass, sums) = result.aux
+        value = value * link.normalised
         total, (scores, weights) = rows.bare().fold(_weigh, add, (*data, moves), link, value)
         weights = weights / total
         moments = rows.branch(
@@ -223,7 +225,7 @@ class Solver:
         again &= (steps < self.settings.max_steps) & (abs(moments).sum() < np.inf)
         return State(
             multipliers, state.intercept + result.x[0] * coordinates.intercept, scores, weights,
-            moments + rows.origin, value, proximal, frame, first,
+            moments + rows.origin, state.value + value, proximal, frame, first,
             _where(moving, Status.MAX_STEPS, status), steps, state.renewals + renew, np.False_,
             renew, again, state.distorted | distorted,
         )  # fmt: skip
@@ -244,7 +246,7 @@ class Solver:
             gradient_noise=frame.noise,
             # Chasing a miss that is only rounding would fit the rows' rounding.
             forgiven=frame.noise * (state.renew & ~state.opening),
-            floor=1.01 * (least - worst) - 0.1 + OFFSET,
+            floor=1.01 * (least - worst) - 0.1 + OFFSET - state.value,
             max_steps=left if settings.optimizer else left.clip(max=_ROUND_STEPS),
         )
         if settings.optimizer is not None:
@@ -274,8 +276,8 @@ class Solver:
 
 def _weigh(_: Any, data: Any, mask: Array, link: Link, value: Array) -> tuple[Array, Any]:
     log_prior, offset, moves = data
-    scores = offset + moves
-    logits = link.log_ratios(scores) + log_prior - (value if link.normalised else 0)
+    scores = offset + moves - value
+    logits = link.log_ratios(scores) + log_prior
     weights = jnp.exp(jnp.where(mask & (log_prior > -jnp.inf), logits, -jnp.inf))
     return weights.sum(), (scores, weights)
 

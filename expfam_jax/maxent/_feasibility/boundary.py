@@ -57,7 +57,7 @@ def solve_to_boundary(problem: Problem, settings: Settings) -> tuple[Fit, list[F
 
 def _solve(problem: Problem, settings: Settings) -> tuple[Fit, tuple[Face, np.ndarray] | None]:
     """Solve, or get far enough to find a face."""
-    swept, found = sweep(problem, settings), None
+    swept, found, soft = sweep(problem, settings), None, problem.bounds.standard_error > 0
 
     def on_a_face(fit: Fit) -> bool:
         nonlocal found
@@ -65,11 +65,14 @@ def _solve(problem: Problem, settings: Settings) -> tuple[Fit, tuple[Face, np.nd
             found = _find_face(problem, fit)
         return found is not None
 
+    def until(fit: Fit) -> bool:
+        return on_a_face(fit) or (soft.any() and fit.status == Status.MAX_STEPS)
+
     if swept is not None and swept.met:
-        fit = attempt(problem, settings, until=on_a_face, raked=swept.multipliers)
+        fit = attempt(problem, settings, until=until, raked=swept.multipliers)
     else:
-        fit = attempt(problem, settings, swept and (swept.multipliers, 0.0), on_a_face)
-    soft, steps = problem.bounds.standard_error > 0, fit.steps + (swept.steps if swept else 0)
+        fit = attempt(problem, settings, swept and (swept.multipliers, 0.0), until)
+    steps = fit.steps + (swept.steps if swept else 0)
     if not on_a_face(fit) and soft.any() and fit.status in (Status.MAX_STEPS, Status.STALLED):
         for stage, final in stiffening(problem, fit.scale, settings, soft):
             fit, steps = stage if final else fit, steps + stage.steps

@@ -15,7 +15,6 @@ from expfam_jax._rows import passes, rounding
 from expfam_jax.maxent._dual.problem import Problem, attempt, stiffening
 from expfam_jax.maxent._dual.rounds import Fit, Settings
 
-
 # Shrinking a conflict takes a solve or more for each of its members, so a larger one is left whole.
 _MOST_SHRUNK = 1000
 
@@ -100,7 +99,7 @@ def _closest(problem: Problem, scale: np.ndarray, settings: Settings) -> Fit:
     Any direction's gap bounds the distance from below, and the moments bound it from above.
     """
     best, rough = None, replace(settings, tolerance=1e-7)
-    for fit, _ in islice(stiffening(problem, scale, rough, problem.constrained), 10):
+    for fit, _ in islice(stiffening(problem, scale, rough, problem.constrained), 13):
         if fit.status != Status.OK:
             return best or fit
         best = fit

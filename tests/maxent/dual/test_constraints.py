@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.optimize import nnls
 
 from expfam_jax import maxent
 from tests.maxent.reference import FACES, primal, tilted
@@ -123,3 +124,20 @@ def test_bounded_weights_sum_to_one_exactly():
     x, targets, prior, _, _ = tilted(strength=0.1)
     c = maxent.calibrate(x, targets, prior=prior, ratio_bounds=(0.5, 1.6), tolerance=1e-4)
     assert abs(c.weights.sum() - 1) < 1e-15
+
+
+@pytest.mark.filterwarnings("ignore::expfam_jax.maxent.WeightWarning")
+@pytest.mark.parametrize("error", [1e-3, 1e-6])
+def test_soft_targets_far_out_of_reach_give_the_nearest_moments(error):
+    x = np.random.default_rng(0).normal(size=(200, 40))
+    c = maxent.calibrate(x, maxent.Soft(np.ones(40), error))
+    # The nearest point of the rows' convex hull; the heavy last row makes the weights sum to one.
+    weights = nnls(np.vstack([x.T, np.full(200, 1e5)]), np.append(np.ones(40), 1e5))[0]
+    np.testing.assert_allclose(c.weights @ x, weights @ x, atol=1e-4)
+
+
+def test_soft_targets_that_contradict_each_other_meet_halfway():
+    x = np.random.default_rng(0).normal(size=200)
+    c = maxent.calibrate(np.column_stack([x, x]), maxent.Soft([-1, 1], 1e-6))
+    np.testing.assert_allclose(c.weights, maxent.calibrate(x, 0.0).weights, rtol=2e-3)
+    assert abs(c.weights @ x) < 1e-8
