@@ -8,6 +8,8 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, AxisType
 
+from expfam_jax._core.promotion import standard_promotion
+
 
 def is_accelerated() -> bool:
     """Whether work goes to a GPU or TPU, which wants far larger blocks than a CPU's cache."""
@@ -17,7 +19,8 @@ def is_accelerated() -> bool:
 @contextlib.contextmanager
 def host_float64() -> Iterator[None]:
     """Have JAX compute at once, in float64 and on the CPU, for this thread and block only."""
-    with jax.enable_x64(True), jax.core.eval_context(), jax.default_device(_processor()):
+    on_processor = jax.default_device(_processor())
+    with jax.enable_x64(True), jax.core.eval_context(), on_processor, standard_promotion():
         yield
 
 

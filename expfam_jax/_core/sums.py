@@ -24,18 +24,14 @@ def weighted_sum(weights: jax.Array, values: jax.Array) -> jax.Array:
     Never pass a constant for `values`: under vmap, JAX 0.10 on CPU compiles that to garbage.
     """
     if is_accelerated() or mesh_of(weights, values) is not None:
-        return fused_sum(weights, values)
+        # XLA's tree of additions, which fuses with whatever computes the values.
+        return jnp.sum(jnp.expand_dims(weights, range(1, values.ndim)) * values, axis=0)
     if len(weights) <= _SHORT:
         return jnp.tensordot(weights, values, 1, precision=HIGHEST)
     weights, values = pad_rows(weights, values)
     weights = weights.reshape(-1, _RUN)
     values = values.reshape(*weights.shape, *values.shape[1:])
     return jnp.einsum("ri,ri...->r...", weights, values, precision=HIGHEST).sum(axis=0)
-
-
-def fused_sum(weights: jax.Array, values: jax.Array) -> jax.Array:
-    """The same by XLA's tree of additions, which fuses with whatever computes the values."""
-    return jnp.sum(jnp.expand_dims(weights, range(1, values.ndim)) * values, axis=0)
 
 
 def heaviest_row(weights: jax.Array, values: jax.Array) -> jax.Array:

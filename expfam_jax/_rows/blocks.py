@@ -109,6 +109,8 @@ class _Entries(Pytree):
 
     columns: int = static()
     column: Array
+    values: Array
+    """In the shape of `column`, or None if all are ones."""
 
     def of_row(self, per_row: Array) -> Array:
         """For each entry, what its row has; zero for an entry that only pads."""
@@ -118,7 +120,7 @@ class _Entries(Pytree):
         raise NotImplementedError
 
     def entries(self) -> Array:
-        raise NotImplementedError
+        return jnp.ones(self.column.shape) if self.values is None else self.values
 
     def project(self, centre: Array, basis: Array) -> Array:
         return self.matvec(basis) - dot(centre, basis)
@@ -145,9 +147,7 @@ class _Entries(Pytree):
 
 
 class Coded(_Entries):
-    """Factors. `column` has shape (factors, rows), as has `values` unless all entries are ones."""
-
-    values: Array | None
+    """Factors. `column` has shape (factors, rows)."""
 
     def block(self, start: Array, rows: int) -> "Coded":
         cut = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, rows, axis=1), self)
@@ -155,9 +155,6 @@ class Coded(_Entries):
 
     def of_row(self, per_row: Array) -> Array:
         return jnp.broadcast_to(per_row, self.column.shape)
-
-    def entries(self) -> Array:
-        return jnp.ones(self.column.shape) if self.values is None else self.values
 
     def matvec(self, v: Array) -> Array:
         def factor(i: int) -> Array:
@@ -183,7 +180,6 @@ class Sparse(_Entries):
     """Entries in the order of their rows. Those that only pad are in row `rows`."""
 
     row: Array
-    values: Array
     longest: Array
     """The most entries that a row has."""
     rows: int = static()
@@ -193,9 +189,6 @@ class Sparse(_Entries):
 
     def of_row(self, per_row: Array) -> Array:
         return per_row.at[self.row].get(mode="fill", fill_value=0)
-
-    def entries(self) -> Array:
-        return self.values
 
     def matvec(self, v: Array) -> Array:
         products = (v[self.column].T * self.values).T

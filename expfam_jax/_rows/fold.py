@@ -1,6 +1,7 @@
 """What the solvers need of their rows, and the loop over blocks that both kinds of rows share."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Protocol
 
 import jax
@@ -73,7 +74,6 @@ def fold_blocks(
 
     In `data`, one number may stand for the same in every row.
     """
-
     begin, end = span
 
     @jax.jit  # so that the shapes of its results and the loop share one trace
@@ -90,13 +90,9 @@ def fold_blocks(
 
     def step(i: Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
         start, sums, each = one(jnp.asarray(i * size, np.int32))
-        merged = jax.tree.map(
-            lambda a, b: jnp.where(i == begin // size, a, b), sums, merge(carry[0], sums)
-        )
-        put = jax.tree.map(
-            lambda a, b: lax.dynamic_update_slice_in_dim(a, b, start, 0), carry[1], each
-        )
-        return merged, put
+        merged = jax.tree.map(partial(jnp.where, i == begin // size), sums, merge(carry[0], sums))
+        put = partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
+        return merged, jax.tree.map(put, carry[1], each)
 
     _, sums, each = one.eval_shape(np.int32(0))
     sums = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), sums)

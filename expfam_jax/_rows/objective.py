@@ -58,9 +58,7 @@ class Coordinates(NamedTuple):
 class Objective:
     """Evaluates for `minimize`. Its `aux` is the rows' scores, the loss, and the loss's gradient.
 
-    Args:
-        rows: The features.
-        loss: Of the scores.
+    Attributes:
         data: What the loss needs of each row.
         coordinates: With the centre measured from the rows' origin.
         projected: Whether each block must be whitened before it is summed, to keep its digits.
@@ -145,7 +143,7 @@ class Objective:
         # Far from the minimum a rough direction will do.
         share = ((grad**2).sum() ** 0.25).clip(1e-3, 0.1)
         diagonal = found.hessian + added + 1e-300
-        direction, _ = conjugate_gradients(rows, product, grad, diagonal, share)
+        direction, _ = conjugate_gradients(product, grad, diagonal, share)
         length = abs((direction * (grad - added * direction)).sum()) ** 0.5
         return Solved(direction, length, found.hessian)
 

@@ -49,7 +49,7 @@ class LeastSquares:
         size, rhs = np.sqrt(self._weights @ values**2), -gradient(objective.zeros, values)
         share = 1e-11 * size / max(float(np.linalg.norm(rhs)), 1e-300)
         x, solved = conjugate_gradients(
-            rows, lambda v: gradient(v, rows.full(0)), rhs, np.ones_like(rhs), min(share, 1)
+            lambda v: gradient(v, rows.full(0)), rhs, rhs * 0 + 1, min(share, 1)
         )
         if not solved:
             raise ConvergenceError(

@@ -38,19 +38,9 @@ class Resident(Traced):
             return fn(Dense(self.values), data, self._mask(), *arguments)
         chunk = Dense(self.values) if self.index is None else Gathered(self.values, self.index)  # type: ignore[arg-type]
         rows = _WHOLE_ACCELERATED // 4 // self.columns if is_accelerated() else 0
-        size = min(rows or block_rows(self.columns), self.count)
-        return fold_blocks(
-            fn,
-            merge,
-            size,
-            self.count,
-            chunk,
-            (0, self.count),
-            self.mask,
-            self.projection,
-            data,
-            arguments,
-        )
+        size, n = min(rows or block_rows(self.columns), self.count), self.count
+        given = chunk, (0, n), self.mask, self.projection, data, arguments
+        return fold_blocks(fn, merge, size, n, *given)
 
     def take(self, index: np.ndarray, *, keep: bool) -> "Resident":
         mask = None if self.mask is None else self.mask[index]

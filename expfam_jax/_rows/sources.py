@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -52,22 +52,27 @@ def _whole_lines(flat: np.ndarray) -> tuple[np.ndarray, int]:
     return as_strided(start, (size + -size % line,), (step,), writeable=False), offset
 
 
-class Source(Protocol):
+class Source:
     """All rows of F. They are read, and never changed."""
 
     @property
-    def shape(self) -> tuple[int, int]: ...
+    def shape(self) -> tuple[int, int]:
+        raise NotImplementedError
 
     @property
     def width(self) -> int:
         """How many numbers a row takes to store."""
+        return self.shape[1]
 
-    def take(self, rows: Index) -> "Source": ...
+    def take(self, rows: Index) -> "Source":
+        raise NotImplementedError
 
     def write(self, out: np.ndarray) -> None:
         """Write F, as a dense matrix."""
+        self.take(slice(None)).write(out)
 
-    def chunk(self, rows: slice, room: Room) -> blocks.Chunk: ...
+    def chunk(self, rows: slice, room: Room) -> Any:
+        return densified(self.take(rows), room, self.width)
 
 
 def densified(source: Source, room: Room, columns: int) -> blocks.ColumnMajor:
@@ -80,7 +85,7 @@ def densified(source: Source, room: Room, columns: int) -> blocks.ColumnMajor:
 
 
 @dataclass(frozen=True, eq=False)
-class Dense:
+class Dense(Source):
     """A matrix in any layout and dtype, or a memory map of one."""
 
     values: np.ndarray
@@ -88,10 +93,6 @@ class Dense:
     @property
     def shape(self) -> tuple[int, int]:
         return self.values.shape
-
-    @property
-    def width(self) -> int:
-        return self.values.shape[1]
 
     def take(self, rows: Index) -> "Dense":
         if self.in_place and not isinstance(rows, slice):
@@ -110,7 +111,7 @@ class Dense:
     def chunk(self, rows: slice, room: Room) -> blocks.Chunk:
         values, k = self.values, self.width
         if abs(values.strides[0]) < abs(values.strides[1]):
-            return densified(self.take(rows), room, k)
+            return super().chunk(rows, room)
         dtype = np.dtype(np.float32 if values.dtype == np.float32 else float)
         line, part = _ALIGNMENT // dtype.itemsize, values[rows]
         size = room.rows * k + line
@@ -137,7 +138,7 @@ class Product:
 
 
 @dataclass(frozen=True, eq=False)
-class Columns:
+class Columns(Source):
     """The columns of a table, left where they are."""
 
     columns: Sequence[Any]
@@ -147,10 +148,6 @@ class Columns:
     def shape(self) -> tuple[int, int]:
         return self.rows, len(self.columns)
 
-    @property
-    def width(self) -> int:
-        return len(self.columns)
-
     def take(self, rows: Index) -> "Columns":
         count = len(range(self.rows)[rows] if isinstance(rows, slice) else rows)
         return Columns([column[rows] for column in self.columns], count)
@@ -159,12 +156,9 @@ class Columns:
         for j, column in enumerate(self.columns):
             out[:, j] = column[:]
 
-    def chunk(self, rows: slice, room: Room) -> blocks.Chunk:
-        return densified(self.take(rows), room, self.width)
-
 
 @dataclass(frozen=True, eq=False)
-class Subset:
+class Subset(Source):
     """The rows of dense `features` that `index` lists. See `subset`."""
 
     features: Source
@@ -174,44 +168,11 @@ class Subset:
     def shape(self) -> tuple[int, int]:
         return len(self.index), self.features.shape[1]
 
-    @property
-    def width(self) -> int:
-        return self.features.width
-
     def take(self, rows: Index) -> Source:
         return self.features.take(self.index[rows])
 
-    def write(self, out: np.ndarray) -> None:
-        self.take(slice(None)).write(out)
-
     def chunk(self, rows: slice, room: Room) -> blocks.Chunk:
         return self.take(rows).chunk(slice(0, room.rows), room)
-
-
-@dataclass(frozen=True, eq=False)
-class Shifted:
-    """Dense `features` less an `origin`."""
-
-    features: Source
-    origin: np.ndarray
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.features.shape
-
-    @property
-    def width(self) -> int:
-        return self.features.width
-
-    def take(self, rows: Index) -> "Shifted":
-        return Shifted(self.features.take(rows), self.origin)
-
-    def write(self, out: np.ndarray) -> None:
-        self.features.write(out)
-        out -= self.origin
-
-    def chunk(self, rows: slice, room: Room) -> blocks.Chunk:
-        return densified(self.take(rows), room, self.width)
 
 
 class Factor(NamedTuple):
@@ -223,7 +184,7 @@ class Factor(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Coded:
+class Coded(Source):
     """The indicator columns of some factors, never formed."""
 
     factors: Sequence[Factor]
@@ -237,9 +198,7 @@ class Coded:
         return len(self.factors)
 
     def take(self, rows: Index) -> "Coded":
-        return Coded(
-            [Factor(c[rows], n, None if v is None else v[rows]) for c, n, v in self.factors]
-        )
+        return Coded([Factor(c[rows], n, v if v is None else v[rows]) for c, n, v in self.factors])
 
     def write(self, out: np.ndarray, places: np.ndarray | None = None) -> None:
         out[...] = 0
@@ -266,7 +225,7 @@ class Coded:
 
 
 @dataclass(frozen=True, eq=False)
-class Joined:
+class Joined(Source):
     """Dense columns where `is_dense`, and elsewhere the factors, each with its levels together."""
 
     dense: Source
@@ -290,12 +249,11 @@ class Joined:
 
     def chunk(self, rows: slice, room: Room) -> blocks.Chunk:
         coded = self.coded.chunk(rows, room, np.flatnonzero(~self.is_dense), len(self.is_dense))
-        dense: Any = self.dense.chunk(rows, room)
-        return blocks.Joined(dense, coded, np.flatnonzero(self.is_dense))
+        return blocks.Joined(self.dense.chunk(rows, room), coded, np.flatnonzero(self.is_dense))
 
 
 @dataclass(frozen=True, eq=False)
-class Sparse:
+class Sparse(Source):
     """A SciPy array in CSR form."""
 
     values: Any
@@ -320,14 +278,9 @@ class Sparse:
         lengths = np.diff(part.indptr)
         spare = (1 << max(part.nnz - 1, 1023).bit_length()) - part.nnz  # few sizes, few programs
         row = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
-        return blocks.Sparse(
-            self.shape[1],
-            np.pad(part.indices.astype(np.int32), (0, spare)),
-            np.pad(row, (0, spare), constant_values=room.rows),
-            np.pad(part.data, (0, spare)),
-            lengths.max(),
-            room.rows,
-        )
+        row = np.pad(row, (0, spare), constant_values=room.rows)
+        column, values = (np.pad(a, (0, spare)) for a in (part.indices.astype(np.int32), part.data))
+        return blocks.Sparse(self.shape[1], column, values, row, lengths.max(), room.rows)
 
 
 def as_sparse(name: str, data: Any) -> Sparse | None:
@@ -344,6 +297,14 @@ def as_array(source: Source) -> np.ndarray:
     out = np.empty(source.shape, order="F")
     source.write(out)
     return out
+
+
+def shifted(table: Any, origin: np.ndarray) -> Source:
+    """`Columns`, or a `Subset` of them, less an origin."""
+    if isinstance(table, Subset):
+        return Subset(shifted(table.features, origin), table.index)
+    pairs = zip(table.columns, origin, strict=True)
+    return Columns([Product([column], [at]) if at else column for column, at in pairs], table.rows)
 
 
 def subset(source: Source, index: np.ndarray) -> Source:

@@ -31,11 +31,8 @@ _MAX_THREADS = 8
 class Streamed(Eager):
     """See `Rows`. Everything is computed in float64.
 
-    Args:
-        source: The features.
-        padded: Whether a small table may gain columns of zeros.
-        block: The rows that are summed in one run, if not the quickest number.
-        projection: A centre and a basis to apply to each block.
+    If `padded`, a small table gains columns of zeros. `block` is how many rows to sum in one run,
+    and `projection` a centre and a basis to apply to each block.
     """
 
     dtype, whole = np.dtype(np.float64), False
@@ -52,10 +49,8 @@ class Streamed(Eager):
         numeric = source.dense.width if isinstance(source, Joined) else 0
         self.wide = not self.dense and k - numeric > MANY_COLUMNS
 
-        self._room = Room(_SMALL_ROWS, 512)
-        if not self.small:
-            dense = self.dense or projection is not None
-            self._room = _room_for(source, block or dense * block_rows(k))
+        block = block or (self.dense or projection is not None) * block_rows(k)
+        self._room = Room(_SMALL_ROWS, 512) if self.small else _room_for(source, block)
         # Views and codes take little memory.
         slight = isinstance(source, Coded) or (isinstance(source, Dense) and source.in_place)
         self._keeps = slight or self.count * source.width <= _KEPT_ENTRIES
@@ -75,7 +70,7 @@ class Streamed(Eager):
         with np.errstate(all="ignore"):
             origin = np.where((low < high) & (abs(low) > 2 * (high - low)), low, 0)
         if origin.any():
-            rows = cls(Joined(sources.Shifted(source.dense, origin), source.coded, source.is_dense))
+            rows = cls(Joined(sources.shifted(source.dense, origin), source.coded, source.is_dense))
             rows.origin = np.zeros(rows.columns)
             rows.origin[source.is_dense] = origin
         return rows
@@ -93,15 +88,13 @@ class Streamed(Eager):
 
         if self.count <= room.rows:
             return one(0)
-        starts, total, out = range(0, self.count, room.rows), None, None
+        starts, total, out = range(0, n := self.count, room.rows), None, None
         # XLA keeps one call on one core, so calls from several threads use the rest.
         with ThreadPoolExecutor(threads()) as pool:
             for start, (sums, each) in zip(starts, pool.map(one, starts), strict=True):
                 total = self.run(merge, total, sums) if start and sums is not None else sums
                 if not start:
-                    out = jax.tree.map(
-                        lambda a: np.empty((self.count, *a.shape[1:]), a.dtype), each
-                    )
+                    out = jax.tree.map(lambda a: np.empty_like(a, shape=(n, *a.shape[1:])), each)
                 for whole, part in zip(jax.tree.leaves(out), jax.tree.leaves(each), strict=True):
                     whole[start : start + room.rows] = part
         return total, out
@@ -141,9 +134,8 @@ class Streamed(Eager):
     def _chunk(self, start: int) -> Chunk:
         if start in self._kept:
             return self._kept[start]
-        chunk: Chunk
         if self.small:
-            chunk = sources.densified(self.source, self._room, self.columns)
+            chunk: Chunk = sources.densified(self.source, self._room, self.columns)
         else:
             chunk = self.source.chunk(slice(start, start + self._room.rows), self._room)
         if self._keeps:

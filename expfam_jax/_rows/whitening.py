@@ -91,6 +91,10 @@ class Frame(NamedTuple):
         noise = jnp.pad(dot(rounding.allowance(size), abs(basis)), (1, 0))
         return cls(basis, null, size, *rest, noise=noise)  # type: ignore[misc]
 
+    @property
+    def scale(self) -> Array:
+        return rounding.scale(self.size, self.spread)
+
     @classmethod
     def blank(cls, rows: Rows) -> "Frame":
         k = rows.columns
@@ -108,12 +112,8 @@ def whiten(
 ) -> Frame:
     """Whiten the active columns under the weights.
 
-    Args:
-        rows: The features.
-        weights: With any total.
-        roles: Of the columns.
-        sample: Some of the rows, and their index. If they have full rank, they will do.
-        exact: Make the null directions accurate to rounding, and not only their number.
+    A `sample` is some of the rows with their index, and will do if it has full rank. With `exact`,
+    the null directions are accurate to rounding, and not only their number.
     """
     if isinstance(rows, Streamed) and rows.wide:
         return _by_diagonal(rows, weights, roles)
@@ -211,7 +211,7 @@ def _is_null(rows: Rows, weights: Array, frame: Frame, roles: Roles) -> Array:
         leaning = dot(sums - drift * mean, frame.basis) / mass
         variance = 2 * value / mass - (drift / mass) ** 2 - (leaning**2).sum()
         probe = probe - dot(frame.basis, leaning)
-        added = roles.softness + roles.loose * rounding.scale(frame.size, frame.spread)
+        added = roles.softness + roles.loose * frame.scale
         return probe, variance + ((added * probe) ** 2).sum() <= allowed, tries + 1
 
     return rows.loop(lambda s: ~s[1] & (s[2] < 3), look, (probe, np.False_, np.int32(0)))[1]

@@ -12,6 +12,7 @@ from expfam_jax._core.arrays import as_float, float_dtype, is_traced
 from expfam_jax._core.errors import InfeasibleError, Status
 from expfam_jax._core.lanes import in_groups
 from expfam_jax._core.meshes import on_any_mesh
+from expfam_jax._core.promotion import standard_promotion
 from expfam_jax._core.sums import pad_rows
 from expfam_jax._rows import rounding
 from expfam_jax._rows.passes import extent_of, total_of
@@ -28,6 +29,7 @@ from expfam_jax.maxent._weighting import pose
 
 
 @on_any_mesh
+@standard_promotion()
 def solve(
     features: Any,
     targets: Any,
@@ -105,10 +107,8 @@ def _explained(solution: Solution, features: np.ndarray, rest: Any) -> Exception
     status, steps = Status(solution.status.item()), solution.steps.item()
     if limits is not None:
         require_reachable(*limits)
-    problem, naming = (
-        pose(Dense(features), bounds, prior, limits)[2],
-        Naming.by_index(len(fit.size)),
-    )
+    *_, problem = pose(Dense(features), bounds, prior, limits)
+    naming = Naming.by_index(len(bounds.lower))
     error = explain(problem, fit._replace(status=status, steps=steps), Settings(), naming)
     if isinstance(error, InfeasibleError):
         # In float64, float32 shares that add up to one may conflict by their rounding alone.
@@ -132,6 +132,7 @@ def _solve(
     return (full if optimizer else in_groups(quick, full, features.size))(features, *rest)
 
 
+@standard_promotion()
 def _solve_one(
     features: jax.Array,
     bounds: Bounds,

@@ -109,15 +109,9 @@ def minimize(
 ) -> Minimum:
     """Newton's method from x. See `implicit_root` for derivatives.
 
-    Args:
-        driver: Runs the loop.
-        evaluate: Is asked once for each point, and once more if a Hessian is then needed.
-        x: The start.
-        stopping: When to stop.
-        reuse: As for `newton`; with None, each evaluation brings a Hessian. A `guess` needs it.
-        guess: Is tried first, and given up if it may be much worse than x.
-        aux: Has the shapes of an evaluation's `aux`.
-        on_step: Is told the error after each step; only for an eager driver.
+    `reuse` is as for `newton`; with None, each evaluation brings a Hessian. With a number, a
+    `guess` may be tried first, and is given up if it may be much worse than x. `aux` has the shapes
+    of an evaluation's. An eager driver tells `on_step` the error after each step.
     """
     formed = guess is None or not isinstance(guess.hessian, Solved)
     start = x if guess is None else driver.branch(guess.usable, lambda: guess.x, lambda: x)

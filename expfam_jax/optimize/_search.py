@@ -24,14 +24,9 @@ class Search(NamedTuple):
 def narrow(
     search: Search, rise: Array, slope: Array, first_slope: Array, noise: Array
 ) -> tuple[Array, Search]:
-    """Whether the trial passes, and else the next one. `noise` is the rounding of the value.
+    """Whether the trial passes, given the value's `rise` and the `slope` there; else the next one.
 
-    Args:
-        search: Its `length` is that of the trial.
-        rise: The value at the trial, less that at length zero.
-        slope: Along the direction, at the trial.
-        first_slope: The same at length zero.
-        noise: Without it the search would stall once decreases are below the value's rounding.
+    Without the `noise` of the value, the search would stall once decreases are below rounding.
     """
     length, short, long, trials = search
     level = _SLOPE * abs(first_slope) + noise

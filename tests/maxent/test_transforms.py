@@ -125,3 +125,13 @@ def test_many_lanes_run_in_groups_and_agree_with_the_host(x64):
     for lane in (0, 101, 202):
         expected = maxent.calibrate(x, targets, prior=counts[lane]).weights
         np.testing.assert_allclose(weights[lane], expected, rtol=1e-7)
+
+
+def test_strict_promotion_changes_nothing():
+    x, targets, prior, weights, _ = tilted()
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        found = maxent.solve(x, targets, prior=prior), maxent.calibrate(x, targets, prior=prior)
+        slope = jax.grad(lambda t: maxent.solve(x, t, prior=prior).kl)(np.float32(targets))
+    for result in found:
+        np.testing.assert_allclose(result.weights, weights, rtol=1e-4)
+    np.testing.assert_allclose(slope, found[1].multipliers, rtol=1e-3)

@@ -77,13 +77,8 @@ def attempt(
 ) -> Fit:
     """Minimise the dual. Failure is only a status.
 
-    Args:
-        problem: What to solve.
-        settings: How far to go.
-        start: Multipliers to start from, and the score that they give to a row of zeros.
-        until: Sees the fit before the whitening is renewed, and may call the attempt off.
-        raked: For margins alone, multipliers that should meet them, so that nothing needs
-            whitening.
+    `start` is a `Fit.rule`, and `until` is as for `Solver.run`. For margins alone, `raked` are
+    multipliers that should meet them, so that nothing needs whitening.
     """
     source, bounds, link, k = problem.features, problem.bounds, problem.link, len(problem.hard)
     rows, centre = Streamed.near_zero(source), bounds.lower

@@ -5,6 +5,7 @@ This is the one solver behind `solve`, `calibrate`, `balance` and `density`. The
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -41,9 +42,8 @@ class Settings:
     def checked(cls, tolerance: Any, max_steps: Any) -> "Settings":
         if not is_traced(tolerance) and not (np.ndim(tolerance) == 0 and 0 < tolerance < 1):
             raise ValueError(f"`tolerance` must lie between 0 and 1, but it is {tolerance!r}.")
-        return cls(
-            tolerance, max_steps if is_traced(max_steps) else as_count("max_steps", max_steps)
-        )
+        steps = max_steps if is_traced(max_steps) else as_count("max_steps", max_steps)
+        return cls(tolerance, steps)
 
 
 class Fit(Pytree):
@@ -100,28 +100,19 @@ class State(NamedTuple):
 
 @dataclass
 class Solver:
-    """One problem.
-
-    Attributes:
-        rows: The features.
-        log_prior: Of shares that sum to one.
-        bounds: Of the moments.
-        active: Which columns are constrained.
-        centre: Moments that the bounds permit, near those of the prior.
-        link: How scores become weights.
-        relaxed: Whether there may be intervals or soft targets.
-        uniform: Whether the prior is known to be.
-        settings: How far to go.
-    """
+    """One problem. Only the `active` columns are constrained."""
 
     rows: Rows
     log_prior: Array
     bounds: Bounds
     active: Array
     centre: Array
+    """Moments that the bounds permit, near those of the prior."""
     link: Link | BoundedLink
     relaxed: bool
+    """Whether there may be intervals or soft targets."""
     uniform: bool
+    """Whether the prior is known to be."""
     settings: Settings
 
     def __post_init__(self) -> None:
@@ -135,17 +126,13 @@ class Solver:
     def start(self) -> State:
         """At the prior. Rank belongs to the rows, so the first whitening is unweighted."""
         rows, blank, zeros = self.rows, Frame.blank(self.rows), 0 * self.centre
-        proximal = Proximal.start(self.bounds, self.centre, zeros) if self.relaxed else None
-        zero, weights = zeros.sum(), rows.full(1)
+        zero, weights, proximal = zeros.sum(), rows.full(1), self._proximal(blank)
         return State(zeros, zero, rows.full(0), weights, zeros, zero, proximal, blank, blank)
 
     def run(self, state: State, guess: Any = None, until: Any = None) -> State:
-        """Take rounds until the last.
+        """Take rounds until the last. A `guess` is an x, in the frame of `state`, to try first.
 
-        Args:
-            state: Where to start.
-            guess: Coordinates in the frame of `state` that may be the answer already.
-            until: Sees the fit before each renewal, and may call the solve off; only if eager.
+        If eager, `until` sees the fit before each renewal, and may call the solve off.
         """
 
         def going(state: State) -> Array:
@@ -165,27 +152,16 @@ class Solver:
         miss = self.active * (aim - state.moments)
         size, spread = first.size.clip(state.frame.size), first.spread.clip(self.roles.softness)
         met = (abs(miss) <= rounding.largest_miss(size, spread, self.tolerance)).all()
-        unmet, inconsistent, multipliers = (
-            (state.status == Status.OK) & ~met,
-            False,
-            state.multipliers,
-        )
+        unmet, multipliers = (state.status == Status.OK) & ~met, state.multipliers
+        status = _where(unmet, Status.STALLED, state.status)
         if first.null is not None:
-            along, rounded = (
-                dot(miss, first.null),
-                dot(rounding.allowance(first.size), abs(first.null)),
-            )
-            inconsistent = unmet & (abs(along) > rounded).any()
-            multipliers = self.rows.branch(
-                inconsistent, lambda: dot(first.null, along), lambda: state.multipliers
-            )
-        status = _where(
-            inconsistent, Status.INFEASIBLE, _where(unmet, Status.STALLED, state.status)
-        )
-        intercept = state.intercept - state.value
+            along = dot(miss, first.null)
+            unmet &= (abs(along) > dot(rounding.allowance(first.size), abs(first.null))).any()
+            status, certificate = _where(unmet, Status.INFEASIBLE, status), dot(first.null, along)
+            multipliers = self.rows.branch(unmet, lambda: certificate, lambda: state.multipliers)
         return Fit(
-            status, state.steps, state.weights, multipliers, intercept, self.centre, state.moments,
-            binding, first.size, rounding.scale(first.size, first.spread), state.distorted,
+            status, state.steps, state.weights, multipliers, state.intercept - state.value,
+            self.centre, state.moments, binding, first.size, first.scale, state.distorted,
         )  # fmt: skip
 
     def _round(self, state: State, guess: Any) -> State:
@@ -195,9 +171,8 @@ class Solver:
             lambda: whiten(rows, state.weights, self.roles, sample=self.pilot),
             lambda: state.frame,
         )
-        first, proximal = rows.branch(
-            state.opening, lambda: self._open(frame), lambda: (state.first, state.proximal)
-        )
+        first = rows.branch(state.opening, lambda: frame, lambda: state.first)
+        proximal = rows.branch(state.opening, lambda: self._proximal(frame), lambda: state.proximal)
         intercept = None if link.normalised else state.intercept
         penalty = DualPenalty(proximal, frame.basis, state.multipliers, intercept, frame.noise)
         coordinates = Coordinates(self.centre - rows.origin, frame.basis, not link.normalised)
@@ -230,9 +205,8 @@ class Solver:
             renew, again, state.distorted | distorted,
         )  # fmt: skip
 
-    def _open(self, frame: Frame) -> tuple[Frame, Proximal | None]:
-        scale = rounding.scale(frame.size, frame.spread)
-        return frame, Proximal.start(self.bounds, self.centre, scale) if self.relaxed else None
+    def _proximal(self, frame: Frame) -> Proximal | None:
+        return Proximal.start(self.bounds, self.centre, frame.scale) if self.relaxed else None
 
     def _minimize(self, objective: Objective, state: State, frame: Frame, given: Any) -> Minimum:
         rows, settings, x = self.rows, self.settings, objective.zeros
@@ -255,21 +229,15 @@ class Solver:
         reuse, guess = reuse_for(rows), None
         at_prior = state.opening & (state.multipliers == 0).all()
         if not objective.formed:
-            unknown = Solved(x, x.sum(), x + 1)
-            reuse, guess = (
-                0.0,
-                Guess(x if given is None else given, unknown, given is not None and at_prior),
-            )
+            usable, unknown = given is not None and at_prior, Solved(x, x.sum(), x + 1)
+            reuse, guess = 0.0, Guess(given if usable else x, unknown, usable)
         elif reuse is not None:
             # Where the weights are those of the whitening, the Hessian is the identity.
             white = at_prior & (self.uniform and self.link.normalised and not self.relaxed)
-            guess = Guess(x, np.eye(x.size, dtype=x.dtype), white)
+            guess = plain = Guess(x, np.eye(x.size, dtype=x.dtype), white)
             if self.pilot is not None:
-                guess = rows.branch(
-                    at_prior,
-                    lambda: objective.guess(self.pilot, _inflate, x, stopping.floor),
-                    lambda: Guess(x, np.eye(x.size, dtype=x.dtype), np.False_),
-                )
+                sampled = partial(objective.guess, self.pilot, _inflate, x, stopping.floor)
+                guess = rows.branch(at_prior, sampled, lambda: plain)
         options: Any = {"reuse": reuse, "guess": guess, "on_step": settings.on_step}
         return minimize(rows, objective, x, stopping, aux=objective.aux(), **options)
 
