@@ -202,7 +202,7 @@ def _encode(column: Any) -> Levels:
         encoded = column.to_arrow().dictionary_encode()
         return _sorted(*_occurring(encoded.indices.to_numpy(), encoded.dictionary.to_pylist()))
     ordered = isinstance(column.dtype, nw.Enum)
-    names = list(column.dtype.categories) if ordered else column.unique().to_list()
+    names = (column.cat.get_categories() if ordered else column.unique()).to_list()
     codes = column.replace_strict(names, list(range(len(names))), return_dtype=nw.Int32)
     return (_occurring if ordered else _sorted)(codes.to_numpy(), names)
 
