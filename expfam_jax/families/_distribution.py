@@ -13,6 +13,7 @@ from jax import Array
 
 from expfam_jax._core.arrays import as_numbers, dot, float_dtype, is_traced
 from expfam_jax._core.counts import Shape, as_count, as_shape
+from expfam_jax._core.labels import Labels, by_name, common_labels, rows_of
 from expfam_jax._core.pytree import Pytree, brief
 from expfam_jax._special import across
 from expfam_jax.families._base import Definition, evaluation
@@ -20,7 +21,12 @@ from expfam_jax.families._base.batching import as_index, average, batch_of, spoi
 from expfam_jax.families._base.bregman import bregman, mix
 from expfam_jax.families._base.evaluation import Estimate, evaluate, plan_blocks
 from expfam_jax.families._base.introspection import ignores_argument
-from expfam_jax.families._base.parameters import Constraint, as_parameters, require_key
+from expfam_jax.families._base.parameters import (
+    Constraint,
+    as_parameters,
+    point_labels,
+    require_key,
+)
 from expfam_jax.families._fitting import FitResult, Mean, Summary, Tally
 from expfam_jax.optimize._factor import inverse_factor
 
@@ -49,6 +55,9 @@ class Distribution(Pytree):
     """False where the domain is only what a quadrature resolves, so A may be finite outside it."""
     _never_redundant: ClassVar[bool] = False
     """Whether a flat direction of A can only be rounding, and not a repeated entry of φ."""
+    _labels: ClassVar[Labels] = None
+    """The names of the last axis of x, on a member made from labelled input. It is no field, so
+    that members with and without names are one kind of tree."""
 
     @property
     def family(self) -> Any:
@@ -94,6 +103,7 @@ class Distribution(Pytree):
 
     def log_prob(self, x: Any) -> Array:
         """The log density or mass: −inf outside the support, and ValueError if x is NaN."""
+        x = self._by_name(x)
         dtype = self._dtype(x)
         value = evaluation.log_prob(self, self._own_family()._as_points(x, dtype), dtype)
         self._check_cast("x", x, dtype)
@@ -318,8 +328,22 @@ class Distribution(Pytree):
     def _check_cast(self, name: str, points: Any, dtype: np.dtype) -> None:
         """Warn if casting the user's points to `dtype` loses what this member resolves."""
 
+    def _by_name(self, x: Any) -> Any:
+        if self._event_ndim == 2:
+            common_labels(("the member", self._labels), ("x.index", rows_of(x)))
+        return by_name("x", x, self._labels)
+
+    def _named(self, labels: Labels) -> Self:
+        return self if labels is None else self._replace(_labels=labels)
+
+    def _read(self, arguments: dict[str, Any]) -> dict[str, Array]:
+        """The checked arguments, whose labels this member keeps; for constructors."""
+        if labels := point_labels(self._constraints, arguments, self._event_ndim):
+            self._set(_labels=labels)
+        return as_parameters(self._constraints, arguments)
+
     def _assign(self, **arguments: Any) -> None:
-        self._set(**as_parameters(self._constraints, arguments))
+        self._set(**self._read(arguments))
 
     def _valid(self) -> Array:
         valid = jnp.ones(self.batch_shape, bool)

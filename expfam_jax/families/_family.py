@@ -11,6 +11,7 @@ from jax import Array
 from expfam_jax._core.arrays import as_counts, as_numbers, as_weights, require, require_finite
 from expfam_jax._core.counts import Shape
 from expfam_jax._core.errors import Status, nan_unless
+from expfam_jax._core.labels import columns_of, require_same_rows
 from expfam_jax._core.meshes import on_any_mesh
 from expfam_jax._core.pytree import brief
 from expfam_jax.families._base import Definition, spoil_unless
@@ -143,6 +144,10 @@ class Family(Definition):
             InfeasibleError: The likelihood has no maximum, as when all values are equal.
             ConvergenceError: The solver stopped without finding one.
         """
+        require_same_rows(x=x, weights=weights)
+        return self._fit(x, weights, progress)._named(columns_of(x))
+
+    def _fit(self, x: Any, weights: Any, progress: bool) -> Distribution:
         if blockwise.applies(self, x, weights, progress):
             return blockwise.summarize(self, x, weights, progress, relative=True).fit()
         dtype = self._dtype(x, weights)
@@ -173,6 +178,10 @@ class Family(Definition):
         return self._summary(x, weights, progress, evidence=True)
 
     def _summary(self, x: Any, weights: Any, progress: bool, *, evidence: bool) -> Summary:
+        require_same_rows(x=x, weights=weights)
+        return self._unnamed_summary(x, weights, progress, evidence)._replace(_labels=columns_of(x))
+
+    def _unnamed_summary(self, x: Any, weights: Any, progress: bool, evidence: bool) -> Summary:
         if blockwise.applies(self, x, weights, progress):
             return blockwise.summarize(self, x, weights, progress, evidence=evidence)
         dtype = self._dtype(x, weights)

@@ -18,6 +18,7 @@ from expfam_jax._core.arrays import (
     require,
 )
 from expfam_jax._core.counts import Shape
+from expfam_jax._core.labels import Labels, common_labels, labels_of, rows_of
 from expfam_jax.families._base.batching import batch_of, broadcast_batches
 
 
@@ -54,6 +55,28 @@ def as_parameters(constraints: dict[str, Constraint], given: dict[str, Any]) -> 
             require(name, constraints[name].holds(host), constraints[name].must, host)
         arrays[name] = stored(array, batch + array.shape[len(batches[name]) :], weak=weak)
     return arrays
+
+
+def point_labels(
+    constraints: dict[str, Constraint], given: dict[str, Any], event_ndim: int
+) -> Labels:
+    """The names that labelled arguments give to the last axis of x. They must agree."""
+    event, last, before = [], [], []
+    for name, value in given.items():
+        if (labels := labels_of(value)) is None:
+            continue
+        axes, ndim = [(name, labels), (f"{name}.index", rows_of(value))], constraints[name].ndim
+        classes = tuple(range(len(labels)))
+        if ndim == 1 and not event_ndim and labels != classes and set(labels) == set(classes):
+            raise ValueError(
+                f"`{name}` is labelled with the classes out of order. Use `sort_index()`."
+            )
+        event += axes[:ndim]
+        last += axes[ndim : ndim + 1]
+        before += axes[ndim + 1 :]
+    of_event, of_batch, _ = (common_labels(*axis) for axis in (event, last, before))
+    labels = of_event if event_ndim else of_batch
+    return labels if labels and len(labels) > 1 else None
 
 
 def has_no_precision(*values: Any) -> bool:

@@ -11,7 +11,7 @@ from expfam_jax._core.arrays import as_numbers, is_traced, require, require_fini
 from expfam_jax._core.pytree import static
 from expfam_jax._special.functions.matrices import Definite, diagonal, is_definite, mirrors
 from expfam_jax.families._base import evaluate
-from expfam_jax.families._base.parameters import POSITIVE, REAL, Constraint, as_parameters
+from expfam_jax.families._base.parameters import POSITIVE, REAL, Constraint
 from expfam_jax.families._catalogue import Distribution, Shape
 
 
@@ -82,7 +82,7 @@ class MatrixMember(Distribution):
         size = require_square(form, matrix, symmetric=form != "scale_tril")
         if "loc" in others:
             require_length("loc", others["loc"], size, form)
-        arrays = as_parameters(self._constraints, others | given)
+        arrays = self._read(others | given)
         self._set(_form=form, _matrix=arrays.pop(form), **arrays)
 
     def _arguments(self) -> dict[str, Array]:

@@ -8,7 +8,7 @@ from jax import Array
 
 from expfam_jax._special import log1p, log_or_minus_inf, softplus
 from expfam_jax._special.functions import logistic
-from expfam_jax.families._base.parameters import POSITIVE, REAL, Constraint, as_parameters
+from expfam_jax.families._base.parameters import POSITIVE, REAL, Constraint
 from expfam_jax.families._catalogue import Definition
 from expfam_jax.families._distribution import Distribution, roundings
 from expfam_jax.families._fitting import Mean
@@ -39,7 +39,7 @@ class LogitsOrProbs(Distribution):
                 f"{'neither' if logits is None else 'both'}."
             )
         odds = {"probs": probs} if logits is None else {"logits": logits}
-        arrays = as_parameters(self._constraints, others | odds)
+        arrays = self._read(others | odds)
         self._set(_logits=arrays.pop("logits", None), _probs=arrays.pop("probs", None), **arrays)
 
     def _arguments(self) -> dict[str, Array]:

@@ -8,12 +8,14 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import as_counts, is_traced
+from expfam_jax._core.labels import require_same_rows
 from expfam_jax.families._base import same_definition
 from expfam_jax.families._family import Family
 from expfam_jax.families._fitting import Summary
 
 
 def as_rows(family: Family, x: Any, weights: Any, dtype: np.dtype) -> tuple[Array, Array | None]:
+    require_same_rows(x=x, weights=weights)
     x = family._as_rows(x, dtype)
     return x, None if weights is None else as_counts("weights", weights, dtype, len(x))
 

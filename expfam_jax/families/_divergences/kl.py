@@ -5,6 +5,7 @@ from jax import Array
 
 from expfam_jax._core.arrays import require
 from expfam_jax._core.errors import nan_unless
+from expfam_jax._core.labels import common_labels
 from expfam_jax.families._base import broadcast_batches
 from expfam_jax.families._base.definition import same_arrays, same_definition
 from expfam_jax.families._distribution import Distribution, require_member
@@ -32,6 +33,7 @@ def require_one_family(**pair: Distribution) -> None:
     for name, member in pair.items():
         require_member(name, member)
     (first, p), (second, q) = pair.items()
+    common_labels((first, p._labels), (second, q._labels))
     if type(p) is not type(q) or not same_definition(p._own_family(), q._own_family()):
         raise TypeError(
             f"`{first}` and `{second}` must be members of one family, but {first} is from "

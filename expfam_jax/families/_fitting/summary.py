@@ -1,6 +1,6 @@
 """Maximum likelihood: data become a summary, summaries merge, and a summary gives a member."""
 
-from typing import Any, Generic, Protocol, Self, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ from jax import Array
 
 from expfam_jax._core.arrays import is_traced, require
 from expfam_jax._core.errors import Status
+from expfam_jax._core.labels import Labels, common_labels
 from expfam_jax._core.pytree import Pytree
 from expfam_jax._core.xla import opaque
 from expfam_jax._special import exact_difference
@@ -75,6 +76,7 @@ class Summary(Pytree, Generic[Member]):
     """The total weight and its rounding error."""
     _variety: Variety
     _usable: Array
+    _labels: ClassVar[Labels] = None
 
     @property
     def count(self) -> Array:
@@ -95,20 +97,22 @@ class Summary(Pytree, Generic[Member]):
             raise ValueError(
                 f"`other` must summarise rows of shape {ours}, but its rows have shape {theirs}."
             )
+        labels = common_labels(("this summary", self._labels), ("other", other._labels))
         merged, same = _merge(self, other)
         require("other", same, "be from a family with the same known parameters and arrays")
-        return merged._replace(family=self.family)
+        return merged._replace(family=self.family, _labels=labels)
 
     def fit(self) -> Member:
         """The maximum-likelihood member. It fails as `Family.fit` does."""
         self._require_weight()
-        return finish(self.family, *_solve(self))
+        return finish(self.family, *_solve(self))._named(self._labels)
 
     def fit_with_errors(self) -> FitResult[Member]:
         """As `Family.fit_with_errors`."""
         self._require_weight()
         member, status, errors = _solve_with_errors(self)
-        return FitResult(member._attach(self.family), status, errors, self.count)
+        member = member._attach(self.family)._named(self._labels)
+        return FitResult(member, status, errors, self.count)
 
     def __repr__(self) -> str:
         return f"Summary({self.family!r}, count={self.count})"
