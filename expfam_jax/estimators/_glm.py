@@ -19,16 +19,16 @@ _POSITIVE = (families.Poisson, families.Gamma, families.InverseGaussian, familie
 class GLM(Estimator):
     """`models.glm`, always in float64, with the arguments of scikit-learn's `PoissonRegressor`.
 
-    With `family="categorical"` it is a classifier of any labels, two or more. With any other it
-    is a regressor that predicts the mean, which for "bernoulli" is the chance of a 1.
+    With `family="categorical"` it is a classifier of any labels, two or more, and with
+    "bernoulli" of two. With any other family it is a regressor that predicts the mean.
 
     Attributes:
-        coef_: Of shape (features,), or (k, features) where η has k > 1 entries. A classifier has
+        coef_: Of shape (features,), or (k, features) where η has k > 1 entries. "categorical" has
             one row of log odds against the first class for each other class.
         intercept_: A number, or k of them.
         standard_errors_: Of `coef_`.
-        result_: The `models.GLMFit`, which has the other figures and prints as a summary. A
-            classifier's first class comes last in it.
+        result_: The `models.GLMFit`, which has the other figures and prints as a summary. For
+            "categorical", the first class comes last in it.
         classes_: The classifier's labels.
         n_iter_: The solver's steps.
     """
@@ -63,7 +63,13 @@ class GLM(Estimator):
                 raise ValueError(
                     f"`y` must hold two classes or more, but has one class: {self.classes_}."
                 )
-            y = (y - 1) % len(self.classes_)  # the family's odds are against its last class
+            if kind is families.Categorical:
+                y = (y - 1) % len(self.classes_)  # the family's odds are against its last class
+            elif len(self.classes_) > 2:
+                raise ValueError(
+                    "Only binary classification is supported by 'bernoulli', but `y` has "
+                    f"{len(self.classes_)} classes. Use 'categorical'."
+                )
         weights = sample_weights(sample_weight, x[:, :0].astype(np.float64))
         options = self.alpha, self.fit_intercept, self.tol, self.max_iter
         names = getattr(self, "feature_names_in_", None)
@@ -72,10 +78,11 @@ class GLM(Estimator):
         except ValueError:
             require_finite_input(x)  # the fit's first pass finds NaN, so none is spent beforehand
             raise
-        shape = (len(self.classes_) - 1, -1) if classifies else fit.coefficients.T.shape
+        by_class = kind is families.Categorical
+        shape = (len(self.classes_) - 1, -1) if by_class else fit.coefficients.T.shape
         self.coef_ = fit.coefficients.T.reshape(shape)
         self.standard_errors_ = fit.standard_errors.T.reshape(shape)
-        self.intercept_ = np.atleast_1d(fit.intercept) if classifies else fit.intercept
+        self.intercept_ = np.atleast_1d(fit.intercept) if by_class else fit.intercept
         self.n_iter_ = int(fit.steps)
         return self
 
@@ -84,32 +91,37 @@ class GLM(Estimator):
         mean = self._mean(X, offset, known)
         return self.classes_[mean.argmax(axis=1)] if self._classifies() else mean
 
-    @available_if(
-        lambda self: self._classifies() or family_class(self.family) is families.Bernoulli
-    )
+    @available_if(lambda self: self._classifies())
     def predict_proba(self, X: Any, *, offset: Any = None) -> np.ndarray:
-        """The chance of each class, or for "bernoulli" those of 0 and 1."""
-        mean = self._mean(X, offset, {})
-        return mean if self._classifies() else np.column_stack([1 - mean, mean])
+        """The chance of each class."""
+        return self._mean(X, offset, {})
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(
+        self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None, **known: Any
+    ) -> float:
         """R² (where `PoissonRegressor` gives D²), or a classifier's accuracy."""
         metric = accuracy_score if self._classifies() else r2_score
-        return float(metric(y, self.predict(X), sample_weight=sample_weight))
+        return float(
+            metric(y, self.predict(X, offset=offset, **known), sample_weight=sample_weight)
+        )
 
     def _mean(self, X: Any, offset: Any, known: dict[str, Any]) -> np.ndarray:
         x = self._new_input(X)
         mean = self.result_.predict(x, offset=offset, **known)
+        if family_class(self.family) is families.Bernoulli:
+            return np.column_stack([1 - mean, mean])
         return np.roll(mean, 1, axis=1) if self._classifies() else mean
 
     def _classifies(self) -> bool:
-        return family_class(self.family) is families.Categorical
+        return family_class(self.family) in (families.Categorical, families.Bernoulli)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.required = True
         if self._classifies():
-            tags.estimator_type, tags.classifier_tags = "classifier", ClassifierTags()
+            several = family_class(self.family) is families.Categorical
+            tags.estimator_type = "classifier"
+            tags.classifier_tags = ClassifierTags(multi_class=several)
         else:
             tags.estimator_type, tags.regressor_tags = "regressor", RegressorTags()
             tags.target_tags.positive_only = family_class(self.family) in _POSITIVE

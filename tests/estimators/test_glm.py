@@ -4,6 +4,8 @@ import statsmodels.api as sm
 from numpy.testing import assert_allclose
 from sklearn.datasets import load_iris
 from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import r2_score
+from sklearn.model_selection import cross_val_score
 from sklearn.utils.estimator_checks import check_estimator
 
 from expfam_jax import estimators, models
@@ -18,6 +20,7 @@ from tests.families import user
         {},
         {"family": "gamma", "alpha": 0.1},
         {"family": "categorical", "alpha": 0.1},
+        {"family": "bernoulli", "alpha": 0.1},
     ],
 )
 def test_check_estimator(options):
@@ -45,12 +48,29 @@ def test_the_classifier_matches_logistic_regression():
         estimators.GLM("categorical").fit(x, y)
 
 
-def test_two_classes_have_the_sign_of_logistic_regression():
+@pytest.mark.parametrize("family", ["categorical", "bernoulli"])
+def test_two_classes_are_logistic_regression(family):
     x, y = load_iris(return_X_y=True)
-    ours = estimators.GLM("categorical", alpha=1 / 200).fit(x[50:], y[50:])
-    theirs = LogisticRegression(solver="newton-cholesky", tol=1e-12, C=4).fit(x[50:], y[50:])
-    assert_allclose(ours.coef_, theirs.coef_, rtol=1e-6)
+    x, y = x[50:], np.array(["", "yes", "no"])[y[50:]]
+    ours = estimators.GLM(family, alpha=1 / 200).fit(x, y)
+    theirs = LogisticRegression(solver="newton-cholesky", tol=1e-12, C=2).fit(x, y)
+    assert_allclose(np.atleast_2d(ours.coef_), theirs.coef_, rtol=1e-6)
     assert_allclose(ours.predict_proba(x), theirs.predict_proba(x), atol=1e-7)
+    assert ours.score(x, y) == theirs.score(x, y)
+    areas = [
+        cross_val_score(e, x, y, cv=2, scoring="roc_auc")
+        for e in (ours, theirs.set_params(C=4))  # a fold has half the rows
+    ]
+    assert_allclose(*areas)
+
+
+def test_score_takes_an_offset():
+    rng = np.random.default_rng(0)
+    x, offset = rng.normal(size=(50, 1)), rng.normal(size=50)
+    y = rng.poisson(np.exp(x[:, 0] + offset))
+    theirs = sm.Poisson(y, sm.add_constant(x), offset=offset).fit(disp=0)
+    ours = estimators.GLM("poisson").fit(x, y, offset=offset)
+    assert_allclose(ours.score(x, y, offset=offset), r2_score(y, theirs.predict()))
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])

@@ -1,5 +1,6 @@
 """`glm`: read the data, hand them to the solver, and report how the fit ended."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
@@ -24,10 +25,11 @@ from expfam_jax._rows.fold import add
 from expfam_jax._rows.resident import Resident
 from expfam_jax._rows.sources import Columns, Dense, Joined
 from expfam_jax._rows.streamed import Streamed
-from expfam_jax._rows.tables import some
+from expfam_jax._rows.tables import is_name, some
 from expfam_jax._rows.whitening import Roles
 from expfam_jax.families import Poisson
 from expfam_jax.maxent._dual.rounds import Settings
+from expfam_jax.maxent._report import reporting
 from expfam_jax.models._glm import inputs, solver, terms
 from expfam_jax.models._glm.response import Response, response_of
 from expfam_jax.models._glm.result import GLMFit
@@ -49,6 +51,7 @@ def glm(
     intercept: bool = True,
     tolerance: float = 1e-9,
     max_steps: int = 200,
+    progress: bool | Callable[[int, float], Any] = False,
     **known: Any,
 ) -> GLMFit:
     """Fit y by a family whose natural parameter is η = intercept + x·coefficients + offset.
@@ -65,19 +68,22 @@ def glm(
             or categorical column is a factor, whose first level is the reference. Without an
             intercept, the first factor keeps all its levels.
         y: One point of the family per row.
-        weights: How many observations each row stands for.
-        offset: Added to η; the logarithm of an exposure, for instance.
+        weights: How many observations each row stands for. A row with no trials stands for none.
+        offset: Added to η; for Poisson, the logarithm of an exposure.
         alpha: Adds alpha·‖coefficients‖²/2 to the mean loss, which is half the mean deviance.
         intercept: Whether to fit one. It is never penalised.
         tolerance: On the whitened gradient. In float32, rounding comes first.
         max_steps: Of the solver.
+        progress: Report each step of a fit in float64 on stderr, or to a function of the step's
+            number and error.
         **known: Parameters outside η, one in all or one per row, such as `total_count`.
 
     Raises:
         ValueError: An argument is misshapen or not finite, or `y` is outside the family's support.
         ConvergenceError: The solver stopped short of a maximum.
     """
-    return fit_glm(family, x, y, weights, offset, alpha, intercept, tolerance, max_steps, known)
+    options = alpha, intercept, tolerance, max_steps
+    return fit_glm(family, x, y, weights, offset, *options, known, progress=progress)
 
 
 def fit_glm(
@@ -92,25 +98,32 @@ def fit_glm(
     max_steps: int,
     known: dict[str, Any],
     names: Any = None,
+    progress: Any = False,
 ) -> GLMFit:
     """`glm`, where an array's columns may be given `names`."""
     settings = Settings.checked(tolerance, max_steps)
     if not isinstance(intercept, bool | np.bool_):
         raise TypeError(f"`intercept` must be True or False, but it is {intercept!r}.")
     inputs.require_known_names(family, known)
-    predictors = inputs.read_predictors(x, [y, weights, offset, *known.values()])
+    if offset is not None:
+        inputs.require_offset_allowed(family)
+    others = {"y": y, "weights": weights, "offset": offset} | known
+    predictors = inputs.read_predictors(x, others)
+    if is_name(label := getattr(y, "name", None)) and label in (predictors.names or ()):
+        same = np.array_equal(predictors.response(y), x[label])
+        if same:
+            predictors = inputs.read_predictors(x, others | {"y": label})
+        warn(
+            f"`y` is column {label!r}, which is a predictor too.{' It was left out.' * same} Pass "
+            f"y={label!r}, or drop that column from `x`.",
+            DesignWarning,
+        )
     if names is not None:
         predictors = predictors._replace(names=tuple(names))
     (rows, columns), alpha = predictors.values.shape, inputs.read_alpha(alpha)
     if not (columns or intercept):
         raise ValueError(
             "`x` has no columns and `intercept` is False, which leaves nothing to fit."
-        )
-    if isinstance(label := getattr(y, "name", None), str) and label in (predictors.names or ()):
-        warn(
-            f"`y` is column {label!r}, which is a predictor too. Pass y={label!r}, or drop that "
-            "column from `x`.",
-            DesignWarning,
         )
     y = predictors.response(y)
     require_finite("y", y)
@@ -131,14 +144,15 @@ def fit_glm(
     shared, varying = inputs.split_known(family._known, rows)
     response = response_of(family._replace(_known=shared))
     offset = inputs.read_offset(offset, predictors, response.core._size)
-    cases = terms.Cases(y, weights, offset, varying)
+    cases = terms.Cases(y, inputs.with_trials(weights, family), offset, varying)
 
     options = alpha, bool(intercept), settings.tolerance, settings.max_steps
     dtype = float_dtype(predictors.values if hasattr(predictors.values, "dtype") else None, y)
     dtype = np.dtype(np.float32) if single else dtype
     if on_host:
         response = jax.tree.map(np.asarray, response)
-        figures = _on_host(response, predictors, cases, *options)
+        with reporting(progress) as on_step:
+            figures = _on_host(response, predictors, cases, *options, on_step=on_step)
     else:
         response = response.knowing({n: jnp.asarray(v, dtype) for n, v in shared.items()})
         figures = _on_device(response, predictors, cases, dtype, *options)
@@ -165,6 +179,7 @@ def _on_host(
     alpha: Any,
     intercept: bool,
     *limits: Any,
+    on_step: Callable[[float], None] | None,
 ) -> dict[str, Any]:
     source, cases = x.source, jax.tree.map(np.asarray, cases)
     size = (source.shape[1] + 1) * response.core._size
@@ -182,7 +197,8 @@ def _on_host(
     active = rows.pad(x.fitted(intercept))
     roles = Roles(active, active & False, None, rows.pad(_in_float32(source)), intercept)
     with np.errstate(all="ignore"):
-        figures = solver.only(solver.fit(model, survey, roles, *limits), active)
+        figures = solver.fit(model, survey, roles, *limits, source=source, on_step=on_step)
+    figures = solver.only(figures, active)
     if figures["status"] == Status.STALLED and figures["steps"] == 0:
         if isinstance(source, Dense):
             require_finite("x", source.values)
@@ -283,7 +299,7 @@ def _report(figures: dict[str, Any], names: tuple[Any, ...], intercept: bool) ->
         warn(
             f"{float(figures['count']):g} observations leave no degrees of freedom for the "
             "dispersion, so it and the standard errors are NaN. `weights` count observations; "
-            "scale them to sum to the number of rows if only their ratios matter.",
+            "if only their ratios matter, scale them to sum to the number of those above zero.",
             DesignWarning,
         )
 

@@ -12,7 +12,7 @@ from expfam_jax import families
 from expfam_jax._core.arrays import as_numbers, is_traced, require, require_finite
 from expfam_jax._core.devices import is_on_host
 from expfam_jax._rows.sources import Dense, Source, as_array, as_sparse
-from expfam_jax._rows.tables import Levels, Table, is_table, near_match, some
+from expfam_jax._rows.tables import Levels, Table, is_name, is_table, near_match, some
 from expfam_jax._rows.terms import Term, features_of
 from expfam_jax.families import Distribution, Family
 from expfam_jax.families._custom.table import TableMember
@@ -55,7 +55,7 @@ class Predictors(NamedTuple):
 
     def vector(self, name: str, value: Any) -> Any:
         """Numbers, or those in the column of the table that `value` names."""
-        if self.table is not None and (isinstance(value, str) or np.ndim(value) == 1):
+        if self.table is not None and (_names_column(name, value) or np.ndim(value) == 1):
             return value if is_traced(value) else self.table.numbers(value, name)
         if isinstance(value, str):
             raise TypeError(f"`{name}` is {value!r}, but `x` is no table that could hold it.")
@@ -71,6 +71,21 @@ class Predictors(NamedTuple):
                 "`y` must hold numbers. Code classes as 0, 1, 2 and so on, or use "
                 "estimators.GLM('categorical'), which takes any labels."
             ) from error
+
+
+def _names_column(argument: str, value: Any) -> bool:
+    """An integer is a number wherever one number may stand for all rows."""
+    return isinstance(value, str) or (argument in ("y", "weights") and is_name(value))
+
+
+def _require_unambiguous(others: dict[str, Any], columns: list[Any]) -> None:
+    for name, value in others.items():
+        whole = isinstance(value, int | np.integer) and name not in ("y", "weights", "num_classes")
+        if whole and value in columns:
+            raise ValueError(
+                f"`{name}` is {value}, which may be a number or column {value} of `x`. Write "
+                f"{value}.0 for the number, or give that column a name of text."
+            )
 
 
 def labels_of(names: Any, factors: Factors, intercept: bool) -> tuple[Any, ...]:
@@ -89,11 +104,13 @@ def _columns(names: Any, factors: Factors, intercept: bool) -> Iterator[tuple[An
 
 
 def read_predictors(
-    x: Any, others: list[Any], names: tuple[Any, ...] | None = None, factors: Factors = ()
+    x: Any, others: dict[str, Any], names: tuple[Any, ...] | None = None, factors: Factors = ()
 ) -> Predictors:
     """All columns of a table but those that `others` name; or a fit's `names` and `factors`."""
     if is_table(x):
-        table, taken = Table(x, "x"), [name for name in others if isinstance(name, str)]
+        table = Table(x, "x")
+        taken = [value for name, value in others.items() if _names_column(name, value)]
+        _require_unambiguous(others, [name for name in table.names if name not in (names or ())])
         if names is None:
             names = tuple(name for name in table.names if name not in taken)
             known = {name: _levels(table, name) for name in names if not table.is_numeric(name)}
@@ -158,6 +175,31 @@ def require_known_names(family: Any, known: dict[str, Any]) -> None:
     for name in known:
         if kind is not None and name not in (*kind._known, "num_classes"):
             raise TypeError(f"`{name}` is no option, and no known parameter of {kind.__name__}.")
+
+
+def require_offset_allowed(family: Any) -> None:
+    """Elsewhere these families have a log link, and an offset is the logarithm of an exposure."""
+    if (kind := family_class(family)) in (families.NegativeBinomial, families.Geometric):
+        raise ValueError(
+            f"{kind.__name__} takes no `offset`: its η is log(μ / (μ + total_count)), not log μ, "
+            "so a log exposure would not scale the mean. Fit 'negative_binomial' with "
+            "`total_count` proportional to each row's exposure, or 'poisson' with this offset."
+        )
+
+
+def with_trials(weights: Any, family: Family) -> Any:
+    """The weights, with none for a row that has no trials, and so is no observation."""
+    if family._member not in (families.Binomial, families.Multinomial):
+        return weights
+    trials = family._known["total_count"]
+    if is_traced(trials):
+        tried = trials != 0
+    elif (tried := np.asarray(trials) != 0).all():
+        return weights
+    kept = tried * 1.0 if weights is None else weights * tried
+    if not is_traced(kept) and not kept.any():
+        raise ValueError("`total_count` is 0 in every row with weight, so there is nothing to fit.")
+    return kept if kept.ndim else None
 
 
 def is_tabulated_in_float32(family: Any) -> bool:

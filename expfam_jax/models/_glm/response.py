@@ -25,6 +25,7 @@ class Response(Pytree):
 
     family: Family
     dispersed: ClassVar[bool] = False
+    quadratic: ClassVar[bool] = False
 
     @property
     def core(self) -> Family:
@@ -88,9 +89,12 @@ class _Multinomial(Response):
         return jnp.sum(_counts_deviance(y, log_softmax(with_last(eta)), n))
 
     def ridge_metric(self) -> np.ndarray:
-        """Penalise the spread over all classes, so that it does not matter which is last."""
+        """Penalise the spread over all classes, so that it does not matter which is last.
+
+        Two classes have one log odds, which is penalised as a Bernoulli's is.
+        """
         size = self.core._size
-        return np.eye(size) - 1 / (size + 1)
+        return np.eye(size) - (size > 1) / (size + 1)
 
 
 class _Categorical(_Multinomial):
@@ -111,6 +115,8 @@ class _Dispersed(Response):
 
 
 class _Normal(_Dispersed):
+    quadratic: ClassVar = True
+
     @property
     def core(self) -> Family:
         return _unit_families()[0]

@@ -50,7 +50,7 @@ class GLMFit(Pytree):
         deviance: Twice the log-likelihood short of a perfect fit, at dispersion 1. It is NaN for
             a family in which one observation can have any likelihood.
         log_likelihood: With a dispersion, at deviance / count.
-        count: The total weight.
+        count: The total weight, of the rows that have trials.
         degrees_of_freedom: `count` less the parameters, or their effective number under a ridge.
         status: A `Status`; INFEASIBLE stands for separation.
         steps: Of the solver, over all rows.
@@ -183,9 +183,8 @@ class GLMFit(Pytree):
     def _read(
         self, x: Any, offset: Any, known: dict[str, Any]
     ) -> tuple[inputs.Predictors, Response, Cases]:
-        predictors = inputs.read_predictors(
-            x, [offset, *known.values()], self._names, self._factors
-        )
+        others = {"offset": offset} | known
+        predictors = inputs.read_predictors(x, others, self._names, self._factors)
         rows, family = predictors.values.shape[0], self._response.family
         columns = np.count_nonzero(predictors.fitted(self._has_intercept))
         if columns != len(self.coefficients):
@@ -198,6 +197,8 @@ class GLMFit(Pytree):
             require_finite("x", predictors.values.values.data if sparse else predictors.values)
         if self._has_offset and offset is None:
             raise ValueError("The fit had an offset, so pass `offset`; zeros will leave it out.")
+        if offset is not None and not self._has_offset:
+            inputs.require_offset_allowed(family)
         for name in {*known, *family._member._known}:
             if name not in family._member._known:
                 raise TypeError(f"`{name}` is no known parameter of this family.")

@@ -1,5 +1,6 @@
 """Fitting a GLM on any rows with the library's one solver, and what its minimum tells."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,9 +13,11 @@ from expfam_jax._rows.fold import Rows, add
 from expfam_jax._rows.objective import Coordinates, Objective, pilot_of, reuse_for
 from expfam_jax._rows.resident import Resident
 from expfam_jax._rows.rounding import epsilon
+from expfam_jax._rows.sources import Source
 from expfam_jax._rows.whitening import Frame, Roles, gain_limit, whiten
 from expfam_jax.models._glm import terms
 from expfam_jax.models._glm.design import Design, Ridge, Scale, scale_of
+from expfam_jax.models._glm.refine import refine
 from expfam_jax.models._glm.response import Response
 from expfam_jax.optimize._implicit import implicit_root
 from expfam_jax.optimize._loop import Evaluation, Stopping, minimize
@@ -47,8 +50,13 @@ def fit(
     tolerance: Array,
     max_steps: Array,
     live: Model | None = None,
+    source: Source | None = None,
+    on_step: Callable[[float], None] | None = None,
 ) -> dict[str, Array]:
-    """The fit's figures. They are differentiable in `live`, of which `model` is a stopped copy."""
+    """The fit's figures. They are differentiable in `live`, of which `model` is a stopped copy.
+
+    Rows on the host come with their `source`, on which least squares are refined.
+    """
     rows, response, cases, _, alpha = model
     scale, pilot = rows.run(scale_of, response, survey), pilot_of(rows)
     roles = roles._replace(softness=roles.active * alpha**0.5 * scale.softness)
@@ -79,7 +87,14 @@ def fit(
     if pilot is not None:
         guess = objective.guess(pilot, _inflate, start, stopping.floor)
     result = minimize(
-        rows, objective, start, stopping, reuse=reuse, guess=guess, aux=objective.aux()
+        rows,
+        objective,
+        start,
+        stopping,
+        reuse=reuse,
+        guess=guess,
+        aux=objective.aux(),
+        on_step=on_step,
     )
 
     x, final = result.x, objective
@@ -92,13 +107,19 @@ def fit(
 
     bare, data = model.rows.bare(), (model.cases, end.aux[0])
     deviance, pearson, likelihood = bare.fold(terms.misfit, add, data, final.loss)[0]
+    refined = {}
+    if response.quadratic and source is not None and verdict.status == Status.OK:
+        refined["coefficients"], deviance = refine(
+            source, cases, alpha, design, end.hessian, x, deviance
+        )
+        pearson = deviance
     if response.dispersed:
         likelihood = bare.fold(terms.peak, add, model.cases, model.response, deviance)[0] - 0.5
     means = deviance, pearson if response.dispersed else None, likelihood
     figures = rows.run(
         _conclude, design, final.penalty, x, end.hessian, verdict, means, model.count
     )
-    return figures | {"status": verdict.status, "steps": result.steps}
+    return figures | refined | {"status": verdict.status, "steps": result.steps}
 
 
 @jax.jit(static_argnames="intercept")

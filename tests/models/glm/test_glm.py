@@ -257,10 +257,53 @@ def test_float32_predictions_that_cancel_are_flagged():
         fit.predict(jnp.asarray(x))
 
 
-def test_a_response_left_among_the_predictors_is_flagged():
-    table = pd.DataFrame({"age": [1, 2, 4, 3, 7], "claims": [1, 0, 3, 9, 2]})
-    with pytest.warns(models.DesignWarning, match="'claims', which is a predictor too"):
-        models.glm("poisson", table, table.claims)
+@pytest.mark.parametrize("name", ["claims", 2])
+def test_a_response_among_the_predictors_is_left_out(name):
+    table = pd.DataFrame({0: [1, 2, 4, 3, 7], name: [1, 0, 3, 9, 2]})
+    theirs = reference(sm.families.Poisson, table[0], table[name].to_numpy())
+    assert_matches(models.glm("poisson", table, name), theirs)
+    with pytest.warns(models.DesignWarning, match=f"{name!r}, which is a predictor too"):
+        assert_matches(models.glm("poisson", table, table[name]), theirs)
+    with pytest.raises(ValueError, match="a number or column 0"):
+        models.glm("poisson", table, name, offset=0)
+
+
+def test_rows_without_trials_are_no_observations():
+    rng, x, eta = simulated(40, 1)
+    trials = np.arange(40) % 2 * 9
+    y = rng.binomial(trials, special.expit(eta))
+    theirs = reference(sm.families.Binomial, x[1::2], np.c_[y, trials - y][1::2])
+    assert_matches(models.glm("binomial", x, y, total_count=trials), theirs)
+    with pytest.raises(ValueError, match="0 in every row"):
+        models.glm("binomial", x, 0 * y, total_count=0)
+
+
+def test_precision_weights_scaled_as_the_manual_says():
+    (_, x, y), weights = simulated(6, 1), np.array([1, 0, 2, 0, 3, 1])
+    y, kept = np.cos(9 * y), weights > 0
+    fit = models.glm("normal", x, y, weights=weights * kept.sum() / weights.sum())
+    theirs = sm.WLS(y[kept], sm.add_constant(x[kept]), weights[kept]).fit()
+    assert_allclose(whole(fit), [theirs.params, theirs.bse])
+
+
+def test_a_negative_binomial_takes_exposures_in_its_count():
+    rng, group = np.random.default_rng(0), np.arange(ROWS) % 2
+    years = rng.uniform(1, 9, ROWS)
+    y = rng.negative_binomial(2 * years, 1 / (1 + np.exp(0.5 * group)))
+    with pytest.raises(ValueError, match=r"no `offset`.*`total_count` proportional"):
+        models.glm("negative_binomial", group, y, total_count=2, offset=np.log(years))
+    fit = models.glm("negative_binomial", group, y, total_count=2 * years)
+    rates = np.bincount(group, y) / np.bincount(group, years)
+    assert_allclose(fit.predict([0, 1], total_count=2), rates)
+
+
+def test_progress(capsys):
+    rng, x, eta = simulated()
+    y, seen = rng.poisson(np.exp(eta)), []
+    fit = models.glm("poisson", x, y, progress=lambda step, error: seen.append(step))
+    assert seen == list(range(1, fit.steps + 1)) and not capsys.readouterr().err
+    models.glm("poisson", x, y, progress=True)
+    assert f"step {fit.steps}: error" in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -1,0 +1,91 @@
+"""The last digits of least squares, from residuals with more precision than float64.
+
+The solver stops relative to the spread of y, and rounds relative to the terms of η. Both may be far
+above the residuals, which set the standard errors. This is NumPy, since XLA may reorder exact sums.
+"""
+
+import math
+
+import numpy as np
+
+from expfam_jax._core.arrays import Array
+from expfam_jax._rows.sources import Source
+from expfam_jax.models._glm.design import Design
+from expfam_jax.models._glm.terms import Cases
+
+# With more entries than this, the passes are spent only where the terms dwarf the residuals.
+_CHEAP, _CANCELLING = 2**18, 1e4
+_ROUNDS, _BITS, _BLOCK_ROWS = 3, 22, 1024
+
+
+def refine(
+    source: Source,
+    cases: Cases,
+    alpha: Array,
+    design: Design,
+    hessian: Array,
+    x: Array,
+    deviance: Array,
+) -> tuple[Array, Array]:
+    """The coefficients and the mean squared residual, by Newton's steps from the solver's x."""
+    first, used = design.coefficients(x), source.shape[1] + 1
+    summands = design.magnitude @ abs(first[:, 0])
+    if math.prod(source.shape) > _CHEAP and summands < _CANCELLING * deviance**0.5:
+        return first, deviance
+    whole, given = np.array(first), design.given[:used]
+    beta, ridge = whole[:used, 0], alpha * (np.arange(used) > 0)
+    for _ in range(_ROUNDS):
+        squares, products = _residual_sums(source, cases, beta)
+        slope = given.T @ (products - ridge * beta)
+        move = np.linalg.solve(hessian, slope)
+        step = given @ move
+        # At the end of the step itself, which the coefficients can only round.
+        squares -= slope @ move + (ridge * step) @ (2 * beta + step)
+        beta += step
+    if not np.isfinite(squares + beta.sum()):
+        return first, deviance
+    return whole, np.maximum(squares, 0)
+
+
+def _residual_sums(source: Source, cases: Cases, beta: Array) -> tuple[float, np.ndarray]:
+    """The means of r² and of r·[1, x], where r = y − offset − [1, x]·beta."""
+    rows, k = source.shape
+    signs, squares = np.append(-beta, [1, -1]), 0.0
+    total, lost = np.zeros(k + 1), np.zeros(k + 1)
+    for start in range(0, rows, _BLOCK_ROWS):
+        part = slice(start, start + _BLOCK_ROWS)
+        shares = cases.shares[part]
+        block = np.zeros((len(shares), k + 3), order="F")
+        source.take(part).write(block[:, 1:-2])
+        block[:, 0], block[:, -2] = 1, cases.y[part]
+        if cases.offset is not None:
+            block[:, -1] = cases.offset[part, 0]
+        block[shares == 0] = 0
+        high, low, unit = _split(block, _BITS)
+        residuals = np.add(*_product(high, low, signs * unit))
+        squares += (shares * residuals) @ residuals
+        for more in _product(high.T, low.T, shares * residuals):
+            total, error = _two_sum(total, (more * unit)[:-2])
+            lost += error
+    return squares, total + lost
+
+
+def _split(values: Array, bits: int) -> tuple[Array, Array, Array]:
+    """Each column as (high + low)·unit, where `high` holds whole numbers of so many bits."""
+    top = abs(values).max(axis=0)
+    unit = np.ldexp(1.0, np.frexp(top)[1] - bits)
+    scaled = values / unit
+    high = np.rint(scaled)
+    return high, scaled - high, unit * (top > 0)
+
+
+def _product(high: Array, low: Array, vector: Array) -> tuple[Array, Array]:
+    """(high + low)·vector as an exact part and a small one, after Ozaki et al. (2012)."""
+    whole, rest, unit = _split(vector, 53 - _BITS - len(vector).bit_length())
+    return high @ whole * unit, high @ rest * unit + low @ vector
+
+
+def _two_sum(a: Array, b: Array) -> tuple[Array, Array]:
+    total = a + b
+    moved = total - a
+    return total, (a - (total - moved)) + (b - moved)
