@@ -50,8 +50,14 @@ class MomentReport(Pytree):
 
     @property
     def ok(self) -> Array:
-        """Whether no entry disagrees."""
-        return ~jnp.any(self.failed)
+        """Whether the draws bear A out. With too few of them it is False, though nothing failed.
+
+        Each member needs a judged mean and a judged covariance, and every entry, judged or not,
+        must be within the threshold.
+        """
+        means, covariances = jnp.split(self.judged, [self.size], axis=-1)
+        tested = jnp.all(jnp.any(means, axis=-1) & jnp.any(covariances, axis=-1))
+        return tested & ~jnp.any(self.failed) & jnp.all(abs(self.z) <= self.threshold)
 
     @property
     def conclusive(self) -> Array:
@@ -92,7 +98,8 @@ class MomentReport(Pytree):
         if failed:
             finding = f"FAILED: {failed} of {entries} entries disagree"
         elif unjudged:
-            finding = f"No disagreement, but too few draws to judge {unjudged} of {entries} entries"
+            start = "No disagreement, but" if self.ok else "NOT VERIFIED:"
+            finding = f"{start} too few draws to judge {unjudged} of {entries} entries"
         else:
             finding = f"OK: all {entries} entries agree"
         return (
@@ -116,7 +123,8 @@ def check_moments(
 
     Each entry gets a z-test, corrected for skew and for the number of entries. One with too few
     draws for that fails only if it is beyond a bound that holds for any distribution. If that is
-    so of every entry, an eager call warns. Memory does not grow with `num_samples`.
+    so of every entry, `ok` is False and an eager call warns.
+    Memory does not grow with `num_samples`.
 
     Args:
         distribution: A member that can draw, or a batch, which gets one verdict.
@@ -130,6 +138,7 @@ def check_moments(
     if not 0 < false_alarm_rate < 1:
         raise ValueError(f"`false_alarm_rate` must lie in (0, 1), but it is {false_alarm_rate}.")
     size = distribution.family._size
+    distribution.family._require_room(distribution.batch_shape, copies=16)
     entries = math.prod(distribution.batch_shape) * (size + size * (size + 1) // 2)
     rate = false_alarm_rate / (2 * entries)  # half for the z-test and half for the bound
     threshold = -statistics.NormalDist().inv_cdf(rate / 2)
@@ -143,7 +152,7 @@ def check_moments(
         false_alarm_rate=float(false_alarm_rate),
         threshold=threshold,
     )
-    if not is_traced(report) and report.ok and not report.judged.any():
+    if not is_traced(report) and not report.failed.any() and not report.judged.any():
         warn(f"{num_samples:,} draws are too few to judge any moment. Raise `num_samples`.")
     return report
 

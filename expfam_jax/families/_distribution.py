@@ -269,6 +269,10 @@ class Distribution(Pytree):
         )
         return moved._replace(**{name: getattr(self, name) for name in self._known})
 
+    def _generalised(self) -> "Distribution | None":
+        """The same distribution in the next wider family, if there is one."""
+        return None
+
     def _independent_parts(self) -> tuple["Distribution", ...]:
         """Independent parts, over which divergences add."""
         return (self,)

@@ -17,6 +17,7 @@ from expfam_jax._core.pytree import brief
 from expfam_jax.families._base import Definition, spoil_unless
 from expfam_jax.families._base.introspection import Function
 from expfam_jax.families._base.parameters import has_no_precision, stored
+from expfam_jax.families._base.support import counted_range
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._fitting import FitResult, Summary, blockwise, finish, require_supported
 from expfam_jax.families._fitting.inverse import found, require_solved, solve_for_natural
@@ -84,6 +85,7 @@ class Family(Definition):
         )
         self._trace_functions()
         require("init", _start_is_inside(self), "lie in the domain, where A is finite")
+        self._set(_counted=counted_range(self))
 
     def log_partition(self, eta: Any) -> Array:
         """A(η), of shape (...)."""
@@ -218,12 +220,15 @@ class Family(Definition):
 
     def _derivative(self, eta: Any, order: int) -> Array:
         eta = self._as_vectors("eta", eta)
+        if order == 2:
+            self._require_room(eta.shape[:-1])
         value, inside = _derivative(self, eta, order)
         _require_inside(self, eta, inside)
         return value
 
     def _invert(self, mu: Array, rounding: Array) -> tuple[Array, Array]:
         if "inverse" not in self._functions:
+            self._require_room()
             return solve_for_natural(self, mu, rounding)
         eta = self._call("inverse", mu).reshape(self._size).astype(mu.dtype)
         return eta, found(self._in_domain(eta))

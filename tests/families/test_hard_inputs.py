@@ -1,10 +1,11 @@
 """Inputs at the edge of float32, and formulas that are finite outside their domain."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.scipy.special import gammaln
-from scipy.special import digamma
+from scipy import special, stats
 
 from expfam_jax import PrecisionWarning, families
 
@@ -16,7 +17,7 @@ def test_the_inverse_map_does_not_step_across_a_pole(x64):
         init=[1.0, 1.0],
     )
     eta = np.array([(a, b) for a in (0.1, 0.5, 1, 5) for b in (0.5, 2, 20, 500)])
-    mu = digamma(eta) - digamma(eta.sum(axis=1, keepdims=True))
+    mu = special.digamma(eta) - special.digamma(eta.sum(axis=1, keepdims=True))
     np.testing.assert_allclose(beta.natural_parameters(mu), eta, rtol=1e-8)
 
 
@@ -38,3 +39,45 @@ def test_a_cast_that_shows_at_a_normals_scale_warns():
         families.Normal(1.7e9, 10.0).log_prob(np.array([1.7e9 + 50]))
     with pytest.warns(PrecisionWarning, match="`loc`"):
         families.Normal(1.7e9 + 50, 10.0)
+
+
+@pytest.mark.parametrize(
+    ("member", "log", "slope"),
+    [
+        (
+            lambda a: families.Dirichlet(a * np.float32([1, 2, 3])),
+            lambda x: jnp.log(x[:, 0]),
+            special.polygamma(1, 0.02) - 6 * special.polygamma(1, 0.12),
+        ),
+        (lambda a: families.Gamma(a, 1.0), jnp.log, special.polygamma(1, 0.02)),
+        (lambda a: families.Beta(1.0, a), lambda x: jnp.log(1 - x), 1 / 0.02**2),
+    ],
+    ids=["Dirichlet", "Gamma", "Beta"],
+)
+def test_draws_held_in_the_support_keep_the_slope_of_their_logarithm(member, log, slope):
+    def mean(a):
+        return log(member(a).sample(jax.random.key(0), 20_000)).mean()
+
+    np.testing.assert_allclose(jax.jit(jax.grad(mean))(0.02), slope, rtol=0.03)
+
+
+@pytest.mark.parametrize("impl", ["rbg", "unsafe_rbg"])
+def test_rejection_ends_for_mapped_rbg_keys(impl):
+    keys = jax.random.split(jax.random.key(0, impl=impl), 3000)
+    draws = jax.jit(jax.vmap(families.Gamma(2.0, 1.0).sample))(keys)
+    assert stats.kstest(draws, stats.gamma(2).cdf).pvalue > 1e-3
+
+
+def test_a_fisher_matrix_that_cannot_fit_is_refused(monkeypatch):
+    monkeypatch.setattr("expfam_jax._core.memory.device_memory", lambda: 64e9)
+    with pytest.raises(MemoryError, match=r"Fisher matrix of shape \(99999, 99999\)"):
+        families.Categorical(np.zeros(100_000)).family.fisher(np.zeros(99_999))
+
+
+def test_kl_from_a_narrower_normal_to_a_full_one():
+    full = np.array([[2.0, 0.5], [0.5, 1.0]])
+    q, inverse = families.MultivariateNormal([0.0, 0.0], full), np.linalg.inv(full)
+    want = (4 * np.trace(inverse) + inverse[0, 0] - 2 + np.log(np.linalg.det(full) / 16)) / 2
+    diagonal = families.MultivariateNormalDiag([1.0, 0.0], [2.0, 2.0])
+    for p in (diagonal, families.MultivariateNormalIsotropic([1.0, 0.0], 2.0)):
+        np.testing.assert_allclose(families.kl(p, q), want, rtol=1e-5)

@@ -238,3 +238,32 @@ def test_a_function_may_name_the_family_that_it_defines():
         expected_log_base=lambda eta: -f.mean_parameters(eta)[0],
     )
     assert_allclose(f.from_natural([-2.0]).entropy(), 1.5 - np.log(2), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "statistic", [lambda x: x == jnp.arange(2), lambda x: jnp.eye(3)[x, :2]], ids=["equal", "index"]
+)
+def test_a_class_that_does_not_exist_is_refused(statistic):
+    f = families.Family(
+        log_partition=lambda eta: jax.nn.logsumexp(jnp.append(eta, 0)),
+        statistic=statistic,
+        init=[0.0, 0.0],
+    )
+    d = f.from_natural([0.0, 0.0])
+    assert_allclose(d.log_prob([0, 1, 2]), -np.log(3), rtol=1e-6)
+    for x in (7, -1, 0.5):
+        with pytest.raises(ValueError, match=r"from 0 to 2.*support="):
+            d.log_prob(x)
+    assert jax.jit(d.log_prob)(7) == -np.inf
+
+
+def test_an_exception_in_the_statistic_is_shown():
+    def spins(statistic):
+        return families.Family(log_partition=jnp.sum, statistic=statistic, init=np.zeros(3))
+
+    with pytest.raises(jax.errors.TracerArrayConversionError):
+        spins(lambda x: np.outer(x, x)[np.triu_indices(3, 1)]).fit(np.ones((5, 3)))
+    with pytest.raises(TypeError, match="incompatible shapes"):
+        spins(lambda x: x[:2] * x[:3]).fit(np.ones((5, 3)))
+    with pytest.raises(ValueError, match="must return 3 entries"):
+        spins(lambda x: x[:2]).fit(np.ones((5, 3)))

@@ -8,6 +8,7 @@ argument is moved up by a few whole steps to where Stirling's series holds, so n
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -89,8 +90,37 @@ def dirichlet_entropy(gamma_entropies: Array, total: Array, size: int) -> Array:
     return gamma_entropies - gamma.gamma_entropy(total) - (size - 1) * gamma.lgamma(total, 1)
 
 
+@jax.custom_jvp
 def dirichlet_kl(a: Array, rest: Array, c: Array, other_rest: Array) -> Array:
-    """KL((a, rest) ‖ (c, other_rest)), where a is the largest component of the first."""
+    """KL((a, rest) ‖ (c, other_rest)) for one batch shape. a is the largest of the first."""
+    return jnp.maximum(_kl(a, rest, c, other_rest), 0)
+
+
+@dirichlet_kl.defjvp
+def _kl_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    a, rest, c, other_rest = map(jnp.multiply, _kl_slopes(*primals), tangents)
+    return dirichlet_kl(*primals), a + c + sum_rows(rest + other_rest)
+
+
+@jax.custom_jvp
+def _kl_slopes(*both: Array) -> tuple[Array, ...]:
+    return jax.grad(lambda both: jnp.sum(_kl(*both)))(both)
+
+
+@_kl_slopes.defjvp
+def _kl_curvature(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Any, Any]:
+    """From F(p)(p − q) and μ(q) − μ(p), a far smaller program than the slopes' own derivative."""
+    means = jax.grad(lambda a, rest: jnp.sum(log_beta(a, rest)), (0, 1))
+
+    def slopes(a: Array, rest: Array, c: Array, other_rest: Array) -> tuple[Array, ...]:
+        ours, pull = jax.jvp(means, (a, rest), (a - c, rest - other_rest))
+        return *pull, *map(jnp.subtract, means(c, other_rest), ours)
+
+    return _kl_slopes(*primals), jax.jvp(slopes, primals, tangents)[1]
+
+
+@jax.jit
+def _kl(a: Array, rest: Array, c: Array, other_rest: Array) -> Array:
     n = shift(a)
     b, other_b, e = (sum_rows(v) for v in (rest, other_rest, other_rest - rest))
     s, t, d = a + b, c + other_b, c - a
@@ -126,7 +156,7 @@ def dirichlet_kl(a: Array, rest: Array, c: Array, other_rest: Array) -> Array:
     gaps = jnp.where(matched, log1p_gap(excess), shares - 1 - jnp.log(shares))
     others = sum_rows(other_rest * gaps + gamma.stirling_divergence(other_rest, rest))
     small = _series_divergence(c + n, a + n, d) - _series_divergence(t + n, s + n, d + e)
-    return jnp.maximum(others + (c + n) * gap - (steps + half_step) + small, 0)
+    return others + (c + n) * gap - (steps + half_step) + small
 
 
 def shift(x: Array) -> int:

@@ -7,4 +7,6 @@ from expfam_jax._special.samplers.scalar import (
     gamma_factors,
     poisson,
     raised_gamma,
+    scaled_draw,
+    with_log_slope,
 )

@@ -60,8 +60,15 @@ def normal(key: Array, shape: Shape, dtype: Any) -> Array:
     return jnp.sqrt(-2 * jnp.log(radial)) * turn * polynomial(taylor, turn * turn)
 
 
+def as_threefry(key: Array) -> Array:
+    """Under `vmap` an `rbg` key draws from the first lane's, which stands still once it is done."""
+    return jax.random.wrap_key_data(_seed(key), impl="threefry2x32")
+
+
 def _seed(key: Array) -> Array:
     data = jax.random.key_data(key)
+    if data.shape == (4,):
+        return jnp.stack(threefry(data[:2], data[2], data[3]))
     return data if data.shape == (2,) else jax.random.bits(key, (2,), jnp.uint32)
 
 

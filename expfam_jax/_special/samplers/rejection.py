@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from expfam_jax._special.samplers.bits import as_threefry
+
 _GROUP = 32
 
 
@@ -25,7 +27,7 @@ def first_accepted(
     refusals as the bits of a word and retries one per round, which needs no sort or running sum.
     """
     shape = np.broadcast_shapes(*(p.shape for p in parameters)) if shape is None else shape
-    size = math.prod(shape)
+    key, size = as_threefry(key), math.prod(shape)
     lanes = -(-size // _GROUP)
     flat = [
         p.reshape(()) if p.size == 1 else jnp.broadcast_to(p, shape).ravel() for p in parameters

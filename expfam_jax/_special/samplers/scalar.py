@@ -12,6 +12,7 @@ from jax import Array
 from expfam_jax._core.counts import Shape
 from expfam_jax._special.functions.differences import itakura_saito
 from expfam_jax._special.functions.elementary import is_double, log1p
+from expfam_jax._special.functions.exponents import scaled_exp
 from expfam_jax._special.functions.poisson import poisson_log_mass
 from expfam_jax._special.samplers.bits import exponential, normal, uniform, uniform_pair
 from expfam_jax._special.samplers.rejection import first_accepted
@@ -75,6 +76,24 @@ def gamma_boost(key: Array, concentration: Array, shape: Shape, stream: int = 0)
     """The log of the factor that undoes the raising. It may share its key with `raised_gamma`."""
     boost = -exponential(key, shape, concentration.dtype, stream) / concentration
     return jnp.where(concentration < 1, boost, 0)
+
+
+def scaled_draw(scale: Array, exponent: Array) -> Array:
+    """scale · exp(exponent), held inside the dtype's range."""
+    return with_log_slope(scaled_exp(scale, exponent), jnp.log(scale) + exponent)
+
+
+@jax.custom_jvp
+def with_log_slope(draw: Array, log: Array) -> Array:
+    """`draw`, which may be held inside the dtype's range, with the slope of its true logarithm."""
+    return draw
+
+
+@with_log_slope.defjvp
+def _log_slope(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    draw = with_log_slope(*primals)
+    # Above this 1 / draw underflows, and would pass for a slope of zero.
+    return draw, jnp.where(draw < 1 / jnp.finfo(draw.dtype).tiny, draw, jnp.nan) * tangents[1]
 
 
 def _either(

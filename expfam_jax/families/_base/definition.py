@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,7 @@ from expfam_jax._core.arrays import (
     require_finite,
 )
 from expfam_jax._core.counts import Shape
+from expfam_jax._core.memory import require_room
 from expfam_jax._core.pytree import Pytree, static
 from expfam_jax.families._base import batching, introspection
 
@@ -45,6 +46,8 @@ class Definition(Pytree):
     """What the member's `_shared_family` was given, by which a family of lambdas is pickled."""
     _data: Any = None
     """What its members compute with beside the functions, such as a table of points."""
+    _counted: tuple[int, int] | None = static(default=None)
+    """For a family without `support`: the ends of a run of integers that holds all its mass."""
 
     def _store(self, member: type, init: Any, event_shape: Shape | None, **given: Any) -> None:
         functions = {name: as_function(name, fn) for name, fn in given.items() if fn is not None}
@@ -113,6 +116,7 @@ class Definition(Pytree):
         ends = [shape[start:] for start in range(len(shape), -1, -1)]
         fitting = [end for end in ends if introspection.accepts(phi, self._size, end, dtype)]
         if not fitting:
+            introspection.raise_own_error(phi, ends, dtype)
             raise ValueError(
                 f"`statistic` must return {self._size} entries, as `init` has, but does so for no "
                 f"point of shape {' or '.join(map(str, ends))}. Check it against the shape of `x`."
@@ -151,6 +155,10 @@ class Definition(Pytree):
             require(
                 "x", host == host, "not be NaN", host, "Drop or fill such entries first.", first_row
             )
+        if self._counted and not is_traced(array):
+            must = "be a whole number from {} to {}, where all the mass is".format(*self._counted)
+            cure = "Build the family with `support=` to say which points can occur."
+            require("x", self._is_counted(host * 1), must, host, cure, first_row)
         if self._indexed and jnp.issubdtype(array.dtype, jnp.integer):
             if isinstance(array, np.ndarray):  # JAX would wrap a large one round to a valid index
                 small = abs(array.astype(float)) < 2**31
@@ -169,6 +177,12 @@ class Definition(Pytree):
                     f"entries, shape {batch}, but has shape {value.shape}."
                 )
         return x
+
+    def _require_room(self, batch: Shape = (), copies: int = 4) -> None:
+        """Refuse a Fisher matrix that cannot fit, with the copies that its making needs."""
+        cure = "Use fewer parameters, or multiply by it with `jax.jvp` of `mean_parameters`."
+        shape = (*batch, self._size, self._size)
+        require_room("The Fisher matrix", shape, self._dtype(), cure, copies)
 
     def _dtype(self, *values: Any) -> np.dtype:
         return float_dtype(*values, *self._arrays())
@@ -234,10 +248,16 @@ class Definition(Pytree):
         inside = jnp.all(jnp.isfinite(x) & (self._point(x) == x))
         if "support" in self._functions:
             inside &= jnp.all(self._call("support", self._point(x)))
+        if self._counted:
+            inside &= jnp.all(self._is_counted(x))
         if self._member._user_defined:
             inside &= jnp.all(jnp.isfinite(self._phi(x, dtype)))
             inside &= self._log_h(x, dtype) > -jnp.inf
         return inside
+
+    def _is_counted(self, x: Any) -> Any:
+        first, last = cast(tuple[int, int], self._counted)
+        return (x >= first) & (x <= last) & (x == x.round())
 
     def _point(self, x: Array) -> Array:
         return x.astype(int) if self._indexed else x

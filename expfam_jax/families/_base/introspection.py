@@ -14,6 +14,7 @@ from expfam_jax._core.tracing import call_afresh, fingerprint
 Function = Callable[..., Any]
 Probes = tuple[tuple[Shape, Any], ...]
 """The shapes and dtypes that an argument may have. The first that traces is taken."""
+_UNTRACEABLE = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 
 
 class UserFunction(Pytree):
@@ -62,6 +63,21 @@ def accepts(statistic: Function, size: int, shape: Shape, dtype: Any) -> bool:
     except (TypeError, ValueError, IndexError):
         return False
     return found == (size,) or (found == () and size == 1)
+
+
+def raise_own_error(statistic: Function, shapes: list[Shape], dtype: Any) -> None:
+    """Raise what the function raises at the likeliest shape of a point. `shapes` grow from ()."""
+    errors: dict[Shape, Exception] = {}
+    for shape in shapes:
+        try:
+            output_shape(statistic, shape, dtype)
+        except (TypeError, ValueError, IndexError) as error:
+            errors[shape] = error
+    untraceable = [shape for shape in errors if isinstance(errors[shape], _UNTRACEABLE)]
+    for shape in untraceable or shapes[1:2] or shapes:
+        if shape in errors:
+            errors[shape].add_note(f"`statistic` raised this for a traced point of shape {shape}.")
+            raise errors[shape]
 
 
 def output_shape(fn: Function, shape: Shape, dtype: Any) -> Shape:

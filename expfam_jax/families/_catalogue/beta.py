@@ -57,11 +57,15 @@ class Beta(Distribution):
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         first, second, boost = self._factors(key, shape)
+        logit = log_ratio(first, second) + boost
         fall = jnp.exp(jnp.where(boost > 0, -boost, boost))
         first *= jnp.where(boost > 0, 1, fall)
         second *= jnp.where(boost > 0, fall, 1)
         share, limits = jnp.where(first < second, first, second) / (first + second), jnp.finfo(fall)
-        return jnp.clip(jnp.where(first < second, share, 1 - share), limits.tiny, 1 - limits.epsneg)
+        low = first < second
+        share = jnp.maximum(share, jnp.where(low, limits.tiny, limits.epsneg))
+        share = samplers.with_log_slope(share, -softplus(jnp.where(low, -logit, logit)))
+        return jnp.where(low, share, 1 - share)
 
     def _sample_statistic(self, key: Array, shape: Shape) -> Array:
         first, second, boost = self._factors(key, shape)

@@ -8,7 +8,7 @@ from jax import Array
 
 from expfam_jax._special import inverse_digamma, itakura_saito, lgamma, product_difference, samplers
 from expfam_jax._special.functions import gamma, gamma_ratios
-from expfam_jax._special.functions.exponents import LOG_TWO, scaled_exp, split_log
+from expfam_jax._special.functions.exponents import LOG_TWO, split_log
 from expfam_jax.families._catalogue import POSITIVE, Distribution, Family, Shape
 from expfam_jax.families._catalogue.gamma import Gamma
 
@@ -62,6 +62,9 @@ class ChiSquare(Distribution):
         a, c = 0.5 * self.df, 0.5 * other.df
         return gamma.stirling_divergence(c, a) + c * itakura_saito(a, c)
 
+    def _generalised(self) -> Gamma:
+        return self._gamma()
+
     def _gamma(self) -> Gamma:
         return Gamma._unchecked(concentration=0.5 * self.df, rate=jnp.full_like(self.df, 0.5))
 
@@ -101,7 +104,7 @@ class Chi(Distribution):
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         draw, boost = samplers.gamma_factors(key, jnp.broadcast_to(0.5 * self.df, shape))
-        return scaled_exp(jnp.sqrt(2 * draw), 0.5 * boost)
+        return samplers.scaled_draw(jnp.sqrt(2 * draw), 0.5 * boost)
 
     def _sample_statistic(self, key: Array, shape: Shape) -> Array:
         return 0.5 * self._square()._sample_statistic(key, shape)

@@ -14,6 +14,7 @@ from expfam_jax._special.functions.matrices import identity, total
 from expfam_jax.families._base import evaluate, mix, mix_scales
 from expfam_jax.families._catalogue import POSITIVE, Definition, Distribution, Family, Shape
 from expfam_jax.families._catalogue.matrix import VECTOR, require_length
+from expfam_jax.families._catalogue.multivariate_normal import MultivariateNormal
 from expfam_jax.families._catalogue.scatter import deviations
 from expfam_jax.families._fitting import found
 
@@ -122,6 +123,10 @@ class MultivariateNormalDiag(_Independent):
     def _scales(self) -> Array:
         return self.scale_diag
 
+    def _generalised(self) -> Distribution:
+        lower = self.scale_diag[..., None] * identity(self.loc)
+        return MultivariateNormal._unchecked(loc=self.loc, _matrix=lower, _form="scale_tril")
+
     @classmethod
     def _shared_family(cls, d: int) -> Family:
         return cls._grouped_family(d, d)
@@ -161,6 +166,10 @@ class MultivariateNormalIsotropic(_Independent):
 
     def _scales(self) -> Array:
         return self.scale[..., None]
+
+    def _generalised(self) -> Distribution:
+        scales = jnp.broadcast_to(self._scales(), self.loc.shape)
+        return MultivariateNormalDiag._unchecked(loc=self.loc, scale_diag=scales)
 
     @classmethod
     def _shared_family(cls, d: int) -> Family:

@@ -72,11 +72,12 @@ class Dirichlet(Distribution):
         draws, boosts = samplers.gamma_factors(key, self.concentration, shape + self.event_shape)
         peak = jax.lax.stop_gradient(jnp.max(boosts, axis=-1, keepdims=True))
         weights = draws * jnp.exp(boosts - peak)
-        return jnp.clip(weights / total(weights), jnp.finfo(draws.dtype).tiny, None)
+        x = jnp.clip(weights / total(weights), jnp.finfo(draws.dtype).tiny, None)
+        return samplers.with_log_slope(x, _log_shares(draws, boosts))
 
     def _sample_statistic(self, key: Array, shape: Shape) -> Array:
-        draws, boosts = samplers.gamma_factors(key, self.concentration, shape + self.event_shape)
-        return log_softmax(log_ratio(draws, jnp.max(draws, axis=-1, keepdims=True)) + boosts)
+        shape += self.event_shape
+        return _log_shares(*samplers.gamma_factors(key, self.concentration, shape))
 
     def _safe_point(self, x: Array) -> float:
         return 1 / self.event_shape[0]
@@ -124,6 +125,10 @@ def _off_simplex(slope: Array, whole: Array) -> Array:
 
 
 _off_simplex.defjvps(None, lambda t, _, slope, whole: t * slope)
+
+
+def _log_shares(draws: Array, boosts: Array) -> Array:
+    return log_softmax(log_ratio(draws, jnp.max(draws, axis=-1, keepdims=True)) + boosts)
 
 
 def _top(values: Array) -> Array:

@@ -7,6 +7,7 @@ from jax import Array
 
 from expfam_jax._special import itakura_saito, samplers
 from expfam_jax.families._catalogue import POSITIVE, Distribution, Family, Shape
+from expfam_jax.families._catalogue.gamma import Gamma
 
 
 class Exponential(Distribution):
@@ -31,6 +32,9 @@ class Exponential(Distribution):
             support=lambda x: x >= 0,
             inverse=lambda mu: -1 / mu,
         )
+
+    def _generalised(self) -> Gamma:
+        return Gamma._unchecked(concentration=jnp.ones_like(self.rate), rate=self.rate)
 
     def _mean(self) -> Array:
         return 1 / self.rate

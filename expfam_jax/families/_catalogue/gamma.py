@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 import jax.numpy as jnp
 from jax import Array
 
-from expfam_jax._special import lgamma, log_ratio, samplers, scaled_exp, split_log
+from expfam_jax._special import lgamma, log_ratio, samplers, split_log
 from expfam_jax._special.functions import gamma
 from expfam_jax._special.functions.differences import product_difference, product_gap
 from expfam_jax._special.functions.gamma_ratios import is_central, log_density_of_log_gamma
@@ -51,8 +51,9 @@ class Gamma(Distribution):
         return self._mean() / self.rate
 
     def _sample(self, key: Array, shape: Shape) -> Array:
-        x = self._from_factors(*samplers.gamma_factors(key, self.concentration, shape))
-        return jnp.maximum(x, jnp.finfo(x.dtype).tiny)
+        draw, boost = samplers.gamma_factors(key, self.concentration, shape)
+        x = jnp.maximum(self._from_factors(draw, boost), jnp.finfo(draw.dtype).tiny)
+        return samplers.with_log_slope(x, jnp.log(draw) - jnp.log(self.rate) + boost)
 
     def _sample_statistic(self, key: Array, shape: Shape) -> Array:
         draw, boost = samplers.gamma_factors(key, self.concentration, shape)
@@ -128,7 +129,7 @@ class InverseGamma(Distribution):
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         draw, boost = samplers.gamma_factors(key, jnp.broadcast_to(self.concentration, shape))
-        return scaled_exp(self.scale / draw, -boost)
+        return samplers.scaled_draw(self.scale / draw, -boost)
 
     def _sample_statistic(self, key: Array, shape: Shape) -> Array:
         return self._reciprocal()._sample_statistic(key, shape)

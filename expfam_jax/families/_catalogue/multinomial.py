@@ -166,10 +166,10 @@ class Categorical(ClassOdds):
         return cls._sized_family(as_count("num_classes", num_classes, 2))
 
     def _mean(self) -> Array:
-        return jnp.sum(self._chances() * self._labels(), axis=-1)
+        return jnp.sum(self._chances() * self._values(), axis=-1)
 
     def _variance(self) -> Array:
-        return jnp.sum(self._chances() * (self._labels() - self._mean()[..., None]) ** 2, axis=-1)
+        return jnp.sum(self._chances() * (self._values() - self._mean()[..., None]) ** 2, axis=-1)
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         # A race keeps rare classes, which a cumulative sum would round away.
@@ -206,7 +206,7 @@ class Categorical(ClassOdds):
     def _unit_errors(self) -> dict[str, Array]:
         return {"logits": self._trial_errors()}
 
-    def _labels(self) -> Array:
+    def _values(self) -> Array:
         return jnp.arange(self._classes, dtype=self._dtype())
 
 

@@ -8,7 +8,7 @@ from jax import Array
 
 from expfam_jax._core.arrays import warn_if_rounded
 from expfam_jax._special import HALF_LOG_TWO_PI, itakura_saito, product_difference, samplers
-from expfam_jax._special.functions.exponents import scaled_exp, split_log
+from expfam_jax._special.functions.exponents import split_log
 from expfam_jax.families._base import mix, mix_scales
 from expfam_jax.families._catalogue import POSITIVE, REAL, Definition, Distribution, Family, Shape
 from expfam_jax.families._fitting import Deviation, found
@@ -140,7 +140,7 @@ class LogNormal(Distribution):
         step = self.scale * samplers.normal(key, shape, self.loc.dtype)
         # Adding a small step to a large loc would round it to a coarser grid than that of x.
         moved = jnp.clip(self.loc, -80, 80)
-        return scaled_exp(jnp.exp(moved), (self.loc - moved) + step)
+        return samplers.scaled_draw(jnp.exp(moved), (self.loc - moved) + step)
 
     def _sample_statistic(self, key: Array, shape: Shape) -> Array:
         return self._normal()._sample_statistic(key, shape)

@@ -88,7 +88,7 @@ class Weibull(Distribution):
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         draw = samplers.exponential(key, shape, self.scale.dtype)
-        return scaled_exp(self.scale, jnp.log(draw) / self.concentration)
+        return samplers.scaled_draw(self.scale, jnp.log(draw) / self.concentration)
 
     def _sample_statistic(self, key: Array, shape: Shape) -> Array:
         draw = samplers.exponential(key, shape, self.scale.dtype)

@@ -1,5 +1,7 @@
 """The KL divergence, and what it takes for two members to be of one family."""
 
+import itertools
+
 import jax
 from jax import Array
 
@@ -21,11 +23,27 @@ def kl(p: Distribution, q: Distribution) -> Array:
         ValueError: Their families differ in an array or in a known parameter, such as a count.
             Under a transform the result is NaN.
     """
-    require_one_family(p=p, q=q)
+    p, q = in_one_family(p, q)
     broadcast_batches(p=p.batch_shape, q=q.batch_shape)
     value, same = _kl(p, q)
     require_same_values(same, p)
     return value
+
+
+def in_one_family(p: Distribution, q: Distribution) -> tuple[Distribution, Distribution]:
+    """The two in the narrowest family that holds both, as the full normals hold the diagonal."""
+    require_member("p", p)
+    require_member("q", q)
+    if type(p) is not type(q):
+        pairs = itertools.product(_ever_wider(p), _ever_wider(q))
+        p, q = next(((a, b) for a, b in pairs if type(a) is type(b)), (p, q))
+    require_one_family(p=p, q=q)
+    return p, q
+
+
+def _ever_wider(member: Distribution) -> list[Distribution]:
+    wider = member._generalised()
+    return [member] if wider is None else [member, *_ever_wider(wider._named(member._labels))]
 
 
 def require_one_family(**pair: Distribution) -> None:

@@ -22,7 +22,7 @@ from expfam_jax._core.errors import PrecisionWarning, nan_unless, warn
 from expfam_jax.families._base import POSITIVE, broadcast_batches, mix, same_values, trailing
 from expfam_jax.families._base.batching import batch_leaves, broadcast_member, with_leaves
 from expfam_jax.families._distribution import Distribution
-from expfam_jax.families._divergences.kl import kl, require_one_family, require_same_values
+from expfam_jax.families._divergences.kl import in_one_family, kl, require_same_values
 
 # Rounding the mixed member is worth a warning when it may add this share to a gap above 0.1.
 _NOISE_SHARE = 1e-2
@@ -83,7 +83,7 @@ class _Outcome(NamedTuple):
 
 
 def _checked(p: Distribution, q: Distribution, order: Any) -> Array:
-    require_one_family(p=p, q=q)
+    p, q = in_one_family(p, q)
     order = as_float("order", order, p._dtype(*jax.tree.leaves(q)), advice=None)
     if not is_traced(order):
         require("order", POSITIVE.holds(np.asarray(order)), POSITIVE.must, order)

@@ -67,9 +67,16 @@ def test_table_shows_both_estimates_and_the_verdict():
 def test_says_when_the_draws_are_too_few():
     with pytest.warns(UserWarning, match="too few to judge"):
         report = families.check_moments(exponential(), KEY, 20)
-    assert report.ok
+    assert not report.ok
     assert not report.conclusive
     assert "too few draws to judge 2 of 2" in str(report)
+
+
+@pytest.mark.filterwarnings("ignore:.*too few to judge")
+@pytest.mark.parametrize("draws", [2, 30, 100, 300, 1000])
+def test_a_sampler_with_twice_the_mean_is_never_ok(draws):
+    for key in jax.random.split(KEY, 10):
+        assert not families.check_moments(exponential(stretch=2.0), key, draws).ok
 
 
 def test_a_gamma_whose_draws_underflow_is_judged_on_log_draws():
@@ -90,7 +97,7 @@ def test_false_alarms_stay_within_the_stated_rate(member, draws):
     @chex.assert_max_traces(n=1)
     def run(d, key):
         report = families.check_moments(d, key, draws, false_alarm_rate=rate)
-        return report.ok, report.judged.any()
+        return ~report.failed.any(), report.judged.any()
 
     many = jax.jit(lambda d, keys: jax.lax.map(Partial(run, d), keys))
     ok, judged = many(member(), jax.random.split(KEY, runs))
