@@ -37,7 +37,9 @@ class Pytree:
             return list(zip(keys, children, strict=True)), structure
 
         def unflatten(structure: tuple[Any, ...], children: Any) -> Pytree:
-            return cls._unchecked(**dict(zip(fixed + leaves, (*structure, *children), strict=True)))
+            # A pickled tree structure may lack the last fields, which then have their defaults.
+            pairs = *zip(fixed, structure, strict=False), *zip(leaves, children, strict=False)
+            return cls._unchecked(**dict(pairs))
 
         jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
 

@@ -1,27 +1,40 @@
 """What the estimators share: parameters that reach into a kernel, precision and input checks."""
 
 import contextlib
+import functools
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import jax
 import numpy as np
+from scipy import sparse
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from expfam_jax._core.arrays import as_numbers, require_finite, require_weights
-from expfam_jax.estimators._kernel_params import kernel_params, named_kernel, with_params
+from expfam_jax._core.labels import Labels, columns_by_name, columns_of, require_same_rows
+from expfam_jax._core.memory import require_room
+from expfam_jax.estimators._kernel_params import (
+    kernel_params,
+    named_kernel,
+    precomputed,
+    with_params,
+)
 from expfam_jax.kernels._kernel import Kernel, as_kernel
 
 _FLOATS = [np.float64, np.float32]
 
 
 class Estimator(BaseEstimator):
+    _columns: Labels = None
+
     def _fit_input(
         self, x: Any, y: Any = "no_validation", scan: bool = True, **options: Any
     ) -> Any:
         """Return `x`, or `x` and `y` if that is given. float32 stays; the rest becomes float64."""
+        self._columns = columns_of(x)
         checked = validate_data(self, x, y, dtype=_FLOATS, ensure_all_finite=False, **options)
         if scan:
             require_finite_input(checked[0] if isinstance(checked, tuple) else checked)
@@ -30,6 +43,8 @@ class Estimator(BaseEstimator):
     def _new_input(self, x: Any, dtype: Any = None) -> np.ndarray:
         """Check points to predict at. They are widened to `dtype` if that is wider."""
         check_is_fitted(self)
+        if not hasattr(self, "feature_names_in_"):  # scikit-learn checks only names that are text
+            x = columns_by_name("X", x, self._columns)
         x = validate_data(self, x, dtype=_FLOATS, ensure_all_finite=False, reset=False)
         require_finite_input(x)
         return x if dtype is None else x.astype(np.promote_types(x.dtype, dtype), copy=False)
@@ -42,7 +57,10 @@ class KernelEstimator(Estimator):
     gamma: Any
     degree: Any
     coef0: Any
+    kernel_params: Any = None
     _model: Any
+    _lookup: Kernel | None = None
+    """The kernel of a fit to a precomputed Gram matrix."""
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """The parameters; if `deep`, the kernel's fields too, as in `kernel__lengthscale`."""
@@ -61,16 +79,49 @@ class KernelEstimator(Estimator):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_model")
 
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        tags.input_tags.pairwise = self._is_precomputed
+        return tags
+
+    @property
+    def _is_precomputed(self) -> bool:
+        return isinstance(self.kernel, str) and self.kernel == "precomputed"
+
+    def _fit_input(
+        self, x: Any, y: Any = "no_validation", scan: bool = True, **options: Any
+    ) -> Any:
+        checked, self._lookup = super()._fit_input(_dense(x), y, scan, **options), None
+        if not self._is_precomputed:
+            return checked
+        matrix = checked[0] if isinstance(checked, tuple) else checked
+        if matrix.shape[0] != matrix.shape[1]:
+            raise ValueError(f"A precomputed `X` must be square, but has shape {matrix.shape}.")
+        self._lookup, rows = precomputed(matrix)
+        return (rows, checked[1]) if isinstance(checked, tuple) else rows
+
     def _apply(self, method: Callable[[Any, np.ndarray], Any], x: Any) -> np.ndarray:
         """A method of the fitted model on new points, in the wider of their dtype and the fit's."""
         check_is_fitted(self)
         model = self._model
-        x = self._new_input(x, (model.x if hasattr(model, "x") else model.support_vectors).dtype)
+        points = model.x if hasattr(model, "x") else model.support_vectors
+        x = self._new_input(_dense(x), points.dtype)
+        if self._lookup is not None:
+            kernel, x = precomputed(x)
+            model = model._replace(kernel=kernel)
         with precision_of(x):
             return np.array(method(model, x))
 
     def _resolve_kernel(self, x: np.ndarray) -> Kernel:
         """The kernel that `kernel`, `gamma`, `degree` and `coef0` stand for on these points."""
+        if self.kernel_params and isinstance(self.kernel, str | Kernel):
+            raise ValueError(
+                "`kernel_params` applies only to a plain function. Set `gamma`, `degree` and "
+                "`coef0` for a kernel given by name, and the fields of any other."
+            )
+        if self._lookup is not None:
+            return self._lookup
         if isinstance(self.kernel, str):
             return named_kernel(self.kernel, self.gamma, self.degree, self.coef0, x)
         if isinstance(self.kernel, type) or not callable(self.kernel):
@@ -78,7 +129,29 @@ class KernelEstimator(Estimator):
                 "`kernel` must be a name such as 'rbf', a kernel such as `kernels.RBF(1.0)` or a "
                 f"function of two points, but it is {self.kernel!r}."
             )
+        signature = inspect.signature(type(self)).parameters
+        for name in {"gamma", "degree", "coef0"} & set(signature):
+            if (value := getattr(self, name)) != signature[name].default:
+                raise ValueError(
+                    f"`{name}={value!r}` applies only to a kernel given by name, but `kernel` is "
+                    f"{self.kernel!r}. Drop `{name}` and set the kernel's own parameters, as in "
+                    "`kernel__lengthscale`."
+                )
+        if self.kernel_params:
+            return as_kernel(functools.partial(self.kernel, **self.kernel_params))
         return as_kernel(self.kernel)
+
+
+def require_paired(X: Any, y: Any, sample_weight: Any = None) -> None:
+    """A step of a pipeline may number its rows afresh, so that alone is no fault."""
+    require_same_rows(renumbered=True, X=X, y=y, sample_weight=sample_weight)
+
+
+def _dense(x: Any) -> Any:
+    if not sparse.issparse(x):
+        return x
+    require_room("The dense copy of `X`", x.shape, np.float64, "Use fewer columns.", copies=2)
+    return x.toarray()
 
 
 @contextlib.contextmanager
@@ -113,9 +186,17 @@ def require_finite_input(x: np.ndarray) -> None:
 class KernelClassifier(ClassifierMixin, KernelEstimator):
     """The base of the classifiers, whose `fit` sets `_model`."""
 
-    def _labelled_input(self, x: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The accuracy."""
+        require_paired(X, y, sample_weight)
+        return super().score(X, y, sample_weight)
+
+    def _labelled_input(
+        self, x: Any, y: Any, sample_weight: Any = None
+    ) -> tuple[np.ndarray, np.ndarray]:
         """The points and each one's position in `classes_`, which this sets."""
         self.__dict__.pop("_model", None)  # a failed fit must not pair old scores with new classes
+        require_paired(x, y, sample_weight)
         x, y = self._fit_input(x, y)
         check_classification_targets(y)
         self.classes_, codes = np.unique(y, return_inverse=True)

@@ -7,13 +7,26 @@ import numbers
 from collections.abc import Iterator
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.tree_util import Partial
 
 from expfam_jax import kernels
 from expfam_jax.kernels import Kernel
-from expfam_jax.kernels._function import Holder
 
-_NAMES = ("linear", "poly", "polynomial", "rbf", "sigmoid", "laplacian", "cosine", "chi2")
+_NAMES = (
+    "linear",
+    "poly",
+    "polynomial",
+    "rbf",
+    "sigmoid",
+    "laplacian",
+    "cosine",
+    "chi2",
+    "additive_chi2",
+    "precomputed",
+)
 
 
 def named_kernel(name: str, gamma: Any, degree: Any, coef0: Any, x: np.ndarray) -> Kernel:
@@ -27,7 +40,11 @@ def named_kernel(name: str, gamma: Any, degree: Any, coef0: Any, x: np.ndarray) 
         return kernels.Linear()
     if name == "cosine":
         return kernels.Cosine()
+    if name == "additive_chi2":
+        return kernels.from_function(_additive_chi2)
     gamma = 1.0 if name == "chi2" and gamma is None else _gamma(gamma, x)
+    if gamma == 0 and name in ("rbf", "laplacian", "chi2"):
+        return kernels.Constant(1.0)
     if name == "rbf":
         return kernels.RBF(math.sqrt(0.5 / gamma))
     if name == "laplacian":
@@ -37,22 +54,42 @@ def named_kernel(name: str, gamma: Any, degree: Any, coef0: Any, x: np.ndarray) 
     if not (isinstance(coef0, numbers.Real) and math.isfinite(coef0)):
         raise ValueError(f"`coef0` must be a finite number, but it is {coef0!r}.")
     if name == "sigmoid":
+        if gamma == 0:
+            return kernels.from_function(Partial(_power, 0.0, math.tanh(coef0), 1.0))
         return kernels.Sigmoid(scale=gamma, offset=coef0)
-    if coef0 < 0:
-        raise ValueError(
-            f"`coef0` must not be negative, but it is {coef0}: the polynomial kernel would be "
-            "indefinite. If that is meant, pass it as a function of two points."
-        )
-    return kernels.Polynomial(degree, scale=gamma, offset=coef0)
+    if not (isinstance(degree, numbers.Real) and 0 <= float(degree) < math.inf):
+        raise ValueError(f"`degree` must be a number that is not negative, but it is {degree!r}.")
+    if coef0 < 0 or gamma == 0 or degree == 0 or degree % 1:  # outside `Polynomial`'s domain
+        return kernels.from_function(Partial(_power, gamma, float(coef0), float(degree)))
+    return kernels.Polynomial(int(float(degree)), scale=gamma, offset=coef0)
+
+
+def precomputed(matrix: np.ndarray) -> tuple[Kernel, np.ndarray]:
+    """A kernel that looks up a Gram matrix, and its points: the numbers of the rows."""
+    rows = np.arange(len(matrix), dtype=matrix.dtype)[:, None]
+    return kernels.from_function(Partial(_entry, matrix)), rows
+
+
+def _entry(matrix: Array, a: Array, b: Array) -> Array:
+    return jnp.asarray(matrix)[a[0].astype(np.int32), b[0].astype(np.int32)]
+
+
+def _power(gamma: float, coef0: float, degree: float, a: Array, b: Array) -> Array:
+    return (gamma * (a @ b) + coef0) ** degree
+
+
+def _additive_chi2(a: Array, b: Array) -> Array:
+    total = -jnp.sum((a - b) ** 2 / jnp.where(a + b > 0, a + b, 1))
+    return jnp.where((a >= 0).all() & (b >= 0).all(), total, jnp.nan)
 
 
 def _gamma(gamma: Any, x: np.ndarray) -> float:
     if gamma is None or (isinstance(gamma, str) and gamma in ("auto", "scale")):
         variance = float(x.var(dtype=np.float64)) if gamma == "scale" else 1.0
         return 1 / (x.shape[1] * variance) if variance else 1.0
-    if not (isinstance(gamma, numbers.Real) and 0 < float(gamma) < math.inf):
+    if not (isinstance(gamma, numbers.Real) and 0 <= float(gamma) < math.inf):
         raise ValueError(
-            f"`gamma` must be a positive number, 'scale', 'auto' or None, but it is {gamma!r}."
+            f"`gamma` must be at least 0, 'scale', 'auto' or None, but it is {gamma!r}."
         )
     return float(gamma)
 
@@ -91,5 +128,4 @@ def _children(node: Any) -> dict[str, Any]:
     if not isinstance(node, Kernel):
         return {}
     names = [field.name for field in dataclasses.fields(node)]  # type: ignore[arg-type]
-    hidden = Holder.__annotations__ if isinstance(node, Holder) else ()
-    return {name: getattr(node, name) for name in names if name[0] != "_" and name not in hidden}
+    return {name: getattr(node, name) for name in names if name[0] != "_"}

@@ -12,6 +12,7 @@ from expfam_jax.estimators._base import KernelEstimator, precision_of, to_numpy
 from expfam_jax.estimators._ridge import KernelRidge
 from expfam_jax.models._pca.fit import PCAFit, fit_pca
 from expfam_jax.models._shared.checks import require_choice, require_positive
+from expfam_jax.models._shared.shifted import is_affine
 
 _SOLVERS = {"auto": "auto", "dense": "dense"} | dict.fromkeys(
     ("lanczos", "arpack", "randomized"), "lanczos"
@@ -22,8 +23,9 @@ class KernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimat
     """`models.kernel_pca`, with the arguments of scikit-learn's `KernelPCA`.
 
     `kernel` may also be a kernel or a JAX function of two points. The solvers "arpack" and
-    "randomized" both mean "lanczos", `tol=0` means its default, and `random_state` has no effect,
-    since every fit gives the same result. `verbose` reports progress on stderr.
+    "randomized" both mean "lanczos", `tol=0` means its default, and every fit gives the same
+    result whatever `random_state`, `iterated_power`, `copy_X` and `n_jobs` are. `verbose`
+    reports progress on stderr.
 
     Attributes:
         eigenvalues_: Of the centred Gram matrix, falling.
@@ -33,6 +35,8 @@ class KernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimat
         n_iter_: The steps of "lanczos"; 1 for "dense".
     """
 
+    _mean: Any = 0
+
     def __init__(
         self,
         n_components: int | None = None,
@@ -41,13 +45,17 @@ class KernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimat
         gamma: Any = None,
         degree: int = 3,
         coef0: float = 1,
+        kernel_params: dict[str, Any] | None = None,
         alpha: float = 1.0,
         fit_inverse_transform: bool = False,
         eigen_solver: str = "auto",
         tol: float = 0,
         max_iter: int | None = None,
+        iterated_power: int | str = "auto",
         remove_zero_eig: bool = False,
         random_state: Any = None,
+        copy_X: bool = True,
+        n_jobs: int | None = None,
         verbose: bool = False,
     ) -> None:
         self.n_components = n_components
@@ -55,17 +63,23 @@ class KernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimat
         self.gamma = gamma
         self.degree = degree
         self.coef0 = coef0
+        self.kernel_params = kernel_params
         self.alpha = alpha
         self.fit_inverse_transform = fit_inverse_transform
         self.eigen_solver = eigen_solver
         self.tol = tol
         self.max_iter = max_iter
+        self.iterated_power = iterated_power
         self.remove_zero_eig = remove_zero_eig
         self.random_state = random_state
+        self.copy_X = copy_X
+        self.n_jobs = n_jobs
         self.verbose = verbose
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Find the components of `X`, in its dtype. `y` is ignored."""
+        if self.fit_inverse_transform and self._is_precomputed:
+            raise ValueError("A precomputed kernel has no points for `fit_inverse_transform`.")
         x, count = self._fit_input(X), self.n_components
         require_positive("n_components", 1 if count is None else count, whole=True)
         require_choice("eigen_solver", self.eigen_solver, _SOLVERS)
@@ -85,7 +99,9 @@ class KernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimat
         self._inverse = None
         if self.fit_inverse_transform:
             inverse = KernelRidge(self.alpha, kernel=fit.kernel, verbose=self.verbose)
-            self._inverse = inverse.fit(fit.scores[:, :width], x)
+            # Centred scores give a linear kernel no way to express the mean.
+            self._mean = x.mean(axis=0) if is_affine(fit.kernel) else 0
+            self._inverse = inverse.fit(fit.scores[:, :width], x - self._mean)
         return self
 
     def fit_transform(self, X: Any, y: Any = None) -> np.ndarray:
@@ -101,7 +117,7 @@ class KernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimat
         check_is_fitted(self)
         if self._inverse is None:
             raise NotFittedError("There is no inverse. Fit with `fit_inverse_transform=True`.")
-        return self._inverse.predict(np.asarray(X))
+        return self._inverse.predict(np.asarray(X)) + self._mean
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

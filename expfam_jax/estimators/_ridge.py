@@ -7,7 +7,13 @@ from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.exceptions import ConvergenceWarning
 
 from expfam_jax._core.errors import warn
-from expfam_jax.estimators._base import KernelEstimator, precision_of, sample_weights, to_numpy
+from expfam_jax.estimators._base import (
+    KernelEstimator,
+    precision_of,
+    require_paired,
+    sample_weights,
+    to_numpy,
+)
 from expfam_jax.models._ridge.fit import RidgeFit, fit_ridge
 
 
@@ -32,6 +38,7 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, KernelEstimator):
         gamma: Any = None,
         degree: int = 3,
         coef0: float = 1,
+        kernel_params: dict[str, Any] | None = None,
         solver: str = "auto",
         tol: float = 1e-4,
         max_iter: int = 1000,
@@ -43,6 +50,7 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, KernelEstimator):
         self.gamma = gamma
         self.degree = degree
         self.coef0 = coef0
+        self.kernel_params = kernel_params
         self.solver = solver
         self.tol = tol
         self.max_iter = max_iter
@@ -51,6 +59,7 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, KernelEstimator):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit `y`, of shape (n,) or (n, outputs), in the dtype of `X`."""
+        require_paired(X, y, sample_weight)
         x, y = self._fit_input(X, y, multi_output=True, y_numeric=True)
         options = self.solver, self.tol, self.max_iter, self.rank, bool(self.verbose)
         with precision_of(x):
@@ -62,6 +71,11 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, KernelEstimator):
         if warning:
             warn(warning, ConvergenceWarning)
         return self
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R²."""
+        require_paired(X, y, sample_weight)
+        return super().score(X, y, sample_weight)
 
     def predict(self, X: Any) -> np.ndarray:
         """The fitted function at each row of `X`."""

@@ -3,15 +3,23 @@
 from typing import Any, Self
 
 import numpy as np
+from sklearn.base import clone
+from sklearn.calibration import CalibratedClassifierCV
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.class_weight import compute_class_weight
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.validation import check_is_fitted
 
 from expfam_jax._core.errors import warn
 from expfam_jax.estimators._base import KernelClassifier, precision_of, sample_weights
 from expfam_jax.kernels import Linear
 from expfam_jax.kernels._matrices.gram import prepare
 from expfam_jax.models._shared.checks import require_choice, require_positive
-from expfam_jax.models._svm.fit import SVMFit, costs, fit_svm, svm_failure
+from expfam_jax.models._svm.fit import SVMFit, balanced, costs, fit_svm, svm_failure
+
+
+def _has_probabilities(svc: "SVC") -> bool:
+    return not isinstance(svc.probability, str) and bool(svc.probability)
 
 
 class SVC(KernelClassifier):
@@ -24,11 +32,14 @@ class SVC(KernelClassifier):
         max_iter: The limit on SMO steps for each pair of classes. -1 is `models.svm`'s default,
             which is finite.
         shrinking: Without effect; the working sets do its job.
+        probability: Also fit `CalibratedClassifierCV(..., ensemble=False)`, for `predict_proba`.
         random_state: Without effect; the fit is deterministic.
 
     Attributes:
         duality_gap_: For each pair of classes, the primal objective less the dual.
     """
+
+    probability: bool | str = False
 
     def __init__(
         self,
@@ -39,6 +50,7 @@ class SVC(KernelClassifier):
         gamma: float | str = "scale",
         coef0: float = 0.0,
         shrinking: bool = True,
+        probability: bool | str = False,
         tol: float = 1e-3,
         cache_size: float = 200,
         class_weight: Any = None,
@@ -54,6 +66,7 @@ class SVC(KernelClassifier):
         self.gamma = gamma
         self.coef0 = coef0
         self.shrinking = shrinking
+        self.probability = probability
         self.tol = tol
         self.cache_size = cache_size
         self.class_weight = class_weight
@@ -69,11 +82,15 @@ class SVC(KernelClassifier):
         limit = None if self.max_iter == -1 else self.max_iter
         if limit is not None:
             require_positive("max_iter", limit, whole=True)
-        x, codes = self._labelled_input(X, y)
-        self.class_weight_ = compute_class_weight(
-            self.class_weight, classes=self.classes_, y=self.classes_[codes]
-        )
-        cost = costs(self.C, sample_weights(sample_weight, x), self.class_weight_[codes], x.dtype)
+        x, codes = self._labelled_input(X, y, sample_weight)
+        weights, labels = sample_weights(sample_weight, x), self.classes_[codes]
+        if isinstance(self.class_weight, str) and self.class_weight == "balanced":
+            self.class_weight_ = balanced(codes, weights)
+        else:
+            self.class_weight_ = compute_class_weight(
+                self.class_weight, classes=self.classes_, y=labels
+            )
+        cost = costs(self.C, weights, self.class_weight_[codes], x.dtype)
         count = len(self.classes_)
         with precision_of(x):
             kernel = self._resolve_kernel(x)
@@ -93,7 +110,21 @@ class SVC(KernelClassifier):
         self.n_iter_, self.fit_status_, self.shape_fit_ = model.steps, int(not model.ok), x.shape
         if not model.ok:
             warn(svm_failure(model, "max_iter"), ConvergenceWarning)
+        if _has_probabilities(self):
+            plain = clone(self).set_params(probability=False)
+            self._calibrated = CalibratedClassifierCV(plain, ensemble=False).fit(X, labels, weights)
         return self
+
+    @available_if(_has_probabilities)
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """With `probability=True`, each class's probability by Platt's scaling."""
+        check_is_fitted(self, "_calibrated")
+        return self._calibrated.predict_proba(X)
+
+    @available_if(_has_probabilities)
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        """The logarithm of `predict_proba`."""
+        return np.log(self.predict_proba(X))
 
     @property
     def coef_(self) -> np.ndarray:

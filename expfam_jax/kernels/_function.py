@@ -19,17 +19,17 @@ from expfam_jax._core.tracing import call_afresh, fingerprint, is_numeric
 class Holder(Pytree):
     """Holds a callable. If that is a pytree, its arrays and floats stay leaves."""
 
-    parameters: list[Any]
-    constants: tuple[Any, ...] = static()
-    structure: Any = static()
+    _parameters: list[Any]
+    _constants: tuple[Any, ...] = static()
+    _structure: Any = static()
     _fingerprint: Any = static()
     """Its trace at the points of the present call, on which `jit` is keyed."""
 
     @property
     def function(self) -> Callable[..., Any]:
         """The callable, with the present values of its leaves."""
-        pairs = zip(self.parameters, _unwrapped(self.constants), strict=True)
-        return self.structure.unflatten([c if p is None else p for p, c in pairs])
+        pairs = zip(self._parameters, _unwrapped(self._constants), strict=True)
+        return self._structure.unflatten([c if p is None else p for p, c in pairs])
 
     @property
     def _name(self) -> str:
@@ -39,9 +39,9 @@ class Holder(Pytree):
         leaves, structure = jax.tree.flatten(function)
         leaves = [_ByIdentity(leaf) if leaf is function else leaf for leaf in leaves]
         self._set(
-            parameters=[leaf if is_numeric(leaf) else None for leaf in leaves],
-            constants=tuple(None if is_numeric(leaf) else leaf for leaf in leaves),
-            structure=structure,
+            _parameters=[leaf if is_numeric(leaf) else None for leaf in leaves],
+            _constants=tuple(None if is_numeric(leaf) else leaf for leaf in leaves),
+            _structure=structure,
             _fingerprint=None,
         )
 
@@ -55,10 +55,11 @@ class Holder(Pytree):
         return call_afresh(functools.partial(_checked, name, self.function), *points)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"constants": _unwrapped(self.constants), "_fingerprint": None}
+        return vars(self) | {"_constants": _unwrapped(self._constants), "_fingerprint": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._set(**state)
+        hidden = ("parameters", "constants", "structure")  # older pickles have no underscores
+        self._set(**{f"_{name}" if name in hidden else name: v for name, v in state.items()})
         self._hold(self.function)
 
 

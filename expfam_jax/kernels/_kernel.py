@@ -11,13 +11,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.arrays import as_float, as_numbers, is_traced, require
+from expfam_jax._core.arrays import as_float, as_numbers, is_staging, is_traced, require
 from expfam_jax._core.counts import Shape, as_count
 from expfam_jax._core.errors import nan_unless
+from expfam_jax._core.labels import (
+    Labels,
+    by_name,
+    common_labels,
+    labels_of,
+)
 from expfam_jax._core.pytree import Pytree, static
 from expfam_jax.kernels._function import Holder
 from expfam_jax.kernels._members import read_member_pair
 from expfam_jax.kernels._points import Domain, as_point_pair, finite_rows
+from expfam_jax.kernels._rounding import computes_as_given, require_spread
 
 
 class Kernel(Pytree):
@@ -34,8 +41,11 @@ class Kernel(Pytree):
     """Whether the memory that `_block` needs does not grow with the features."""
     _symmetric: ClassVar[Any] = True
     """Whether k(x, y) = k(y, x) is known, so that half of a Gram matrix will do."""
+    _labels: ClassVar[Labels] = None
+    """The features' names, on a kernel whose hyperparameters came with them."""
     __array_ufunc__: ClassVar = None  # so that NumPy leaves `array * kernel` to the kernel
 
+    @computes_as_given
     def __call__(self, x: Any, y: Any) -> Array:
         """Score two points, each a number or a vector of features, or a member of a family.
 
@@ -44,6 +54,8 @@ class Kernel(Pytree):
                 outside its domain. A bad value that is traced gives NaN instead.
         """
         kernel, x, y = read_member_pair(self, x, y)
+        y = by_name("y", y, labels_of(x))
+        kernel._check_labels(labels_of(x) or labels_of(y))
         given, (x, y) = {"x": x, "y": y}, as_point_pair(x, y)
         kernel = kernel._prepared(x.shape, x.dtype)
         for name, point in given.items():
@@ -98,6 +110,8 @@ class Kernel(Pytree):
 
     def _store(self, **hyperparameters: Any) -> None:
         """Check and set the hyperparameters; for constructors."""
+        if labels := common_labels(*((n, labels_of(v)) for n, v in hyperparameters.items())):
+            self._set(_labels=labels)
         for domain in self._domains:
             value = as_numbers(domain.name, hyperparameters[domain.name])
             domain.check(value, np.float64)
@@ -109,7 +123,11 @@ class Kernel(Pytree):
             self._set(**{domain.name: value})
 
     def _check_cast(self, name: str, points: Any, dtype: Any) -> None:
-        """Refuse points outside this kernel's domain, and warn if a cast to `dtype` moves them."""
+        """Refuse points outside this kernel's domain, and a cast to `dtype` that moves them."""
+
+    def _check_labels(self, columns: Labels) -> None:
+        """Refuse points whose columns are not those that the hyperparameters name."""
+        common_labels((type(self).__name__, self._labels), ("x", columns))
 
     def _prepared(self, shape: Shape, dtype: Any) -> Self:
         """This kernel in the points' dtype, checked again since an optimiser skips `__init__`."""
@@ -142,6 +160,9 @@ class Function(Kernel, Holder):
 
     def _pair(self, x: Array, y: Array) -> Array:
         return self._evaluate("k", x, y)
+
+    def _check_cast(self, name: str, points: Any, dtype: Any) -> None:
+        _require_fine(self, name, points, dtype)
 
     def _prepared(self, shape: Shape, dtype: Any) -> Self:
         traced, result = self._traced("k", [shape, shape], dtype)
@@ -211,6 +232,12 @@ class Composite(Kernel):
     def _check_cast(self, name: str, points: Any, dtype: Any) -> None:
         for part in self._parts():
             part._check_cast(name, points, dtype)
+
+    def _check_labels(self, columns: Labels) -> None:
+        super()._check_labels(columns)
+        for part in self._parts():
+            if isinstance(part, Kernel):
+                part._check_labels(columns)
 
     def _in_domain(self) -> Array:
         return functools.reduce(operator.and_, (part._in_domain() for part in self._parts()))
@@ -330,6 +357,10 @@ class Columns(Unary):
             chosen = np.asarray(array).reshape(len(array), -1)[:, columns]
             self.kernel._check_cast(f"{name}[:, {columns}]", chosen, dtype)
 
+    def _check_labels(self, columns: Labels) -> None:
+        if columns and all(-len(columns) <= i < len(columns) for i in self.columns):
+            super()._check_labels(tuple(columns[i] for i in self.columns))
+
     def _prepared(self, shape: Shape, dtype: Any) -> Self:
         columns, features = np.array(self.columns), math.prod(shape)
         inside = (-features <= columns) & (columns < features)
@@ -356,9 +387,13 @@ class Transformed(Unary, Holder):
         image = self._evaluate("transform", point)
         return nan_unless(jnp.isfinite(image).all(), image)
 
+    def _check_labels(self, columns: Labels) -> None:
+        """The images have no names."""
+
     def _check_cast(self, name: str, points: Any, dtype: Any) -> None:
         if is_traced(self, as_numbers(name, points)):
             return
+        _require_fine(self, name, points, dtype)
         images = _images(self, as_float(name, points, dtype, advice=None))
         if not is_traced(images):
             name, cure = f"transform({name})", "Keep the points within the transform's domain."
@@ -373,6 +408,12 @@ class Transformed(Unary, Holder):
                 f"for a point of shape {shape}. Flatten it with `ravel`."
             )
         return traced._replace(kernel=as_kernel(self.kernel)._prepared(image, dtype))
+
+
+def _require_fine(kernel: Kernel, name: str, points: Any, dtype: Any) -> None:
+    """A function's own scale is unknown, so an eager call allows for one far below the spread."""
+    if not is_traced(kernel, points) and not is_staging():
+        require_spread(name, points, dtype, 1e-3)
 
 
 @jax.jit

@@ -14,6 +14,7 @@ from expfam_jax._core.arrays import (
     require,
     require_finite,
 )
+from expfam_jax.kernels._rounding import require_spread
 
 
 def as_point_pair(x: Any, y: Any) -> tuple[jax.Array, jax.Array]:
@@ -32,12 +33,6 @@ def as_point_pair(x: Any, y: Any) -> tuple[jax.Array, jax.Array]:
 
 def as_point_sets(x: Any, y: Any) -> tuple[jax.Array, jax.Array | None]:
     """Return sets of shape (n, d) and (m, d), or (n,) and (m,), in one dtype. `y` may be None."""
-    ours, theirs = (list(getattr(table, "columns", ())) for table in (x, y))
-    if ours != theirs and sorted(map(str, ours)) == sorted(map(str, theirs)):
-        raise ValueError(
-            "`x` and `y` have the same columns in different orders, but columns are matched by "
-            "position. Reorder them: `y[x.columns]`."
-        )
     a = checked_points("x", x)
     b = None if y is None else checked_points("y", y)
     if b is not None and a.shape[1:] != b.shape[1:]:
@@ -46,7 +41,12 @@ def as_point_sets(x: Any, y: Any) -> tuple[jax.Array, jax.Array | None]:
             "Give one row per point; a single point `p` is `p[None]`."
         )
     dtype = float_dtype(x, y)
-    return as_float("x", a, dtype), None if b is None else as_float("y", b, dtype)
+
+    def cast(name: str, points: Any) -> jax.Array:
+        require_spread(name, points, dtype)
+        return as_float(name, points, dtype, advice=None)
+
+    return cast("x", a), None if b is None else cast("y", b)
 
 
 def finite_rows(points: jax.Array) -> jax.Array:

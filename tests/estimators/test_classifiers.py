@@ -26,7 +26,7 @@ def bell(a, b):
 @pytest.mark.parametrize(
     "options",
     [
-        {"class_weight": "balanced", "break_ties": True},
+        {"class_weight": {"b": 2.0}, "break_ties": True},
         {"kernel": "poly", "degree": 2, "coef0": 1.0, "decision_function_shape": "ovo"},
         {"kernel": "linear", "C": 0.3},
     ],

@@ -64,7 +64,7 @@ def test_an_offset_is_removed_or_warned_of():
         assert models.mmd(2 * Linear(), x + 1e4, noise + 1e4, key=KEY).p_value > 0.05
 
 
-def test_tables_with_reordered_columns_are_refused():
+def test_tables_with_reordered_columns_are_matched():
     table = pd.DataFrame({"a": [1.0, 2.0], "b": [5.0, 7.0]})
-    with pytest.raises(ValueError, match="different orders"):
-        models.mmd(RBF(), table, table[["b", "a"]])
+    got = models.mmd(RBF(), table, table[["b", "a"]]).statistic
+    assert_allclose(got, np.exp(-2.5) - 1, rtol=1e-5)

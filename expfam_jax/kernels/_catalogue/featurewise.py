@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from expfam_jax._core.arrays import as_numbers, is_traced, require, warn_if_rounded
+from expfam_jax._core.arrays import as_numbers, is_traced, require
 from expfam_jax._core.errors import nan_unless
 from expfam_jax.kernels._catalogue.distances import UNROLLED_FEATURES, divide
 from expfam_jax.kernels._kernel import Kernel
 from expfam_jax.kernels._points import Domain
+from expfam_jax.kernels._rounding import require_resolved
 
 
 class Laplacian(Kernel):
@@ -33,7 +34,7 @@ class Laplacian(Kernel):
         self._store(lengthscale=lengthscale)
 
     def _check_cast(self, name: str, points: Any, dtype: Any) -> None:
-        warn_if_rounded(name, points, dtype, "lengthscale", self.lengthscale)
+        require_resolved(name, points, dtype, "the lengthscale", self.lengthscale)
 
     def _pair(self, x: Array, y: Array) -> Array:
         def term(a: Array, b: Array, lengthscale: Array) -> Array:
@@ -64,7 +65,7 @@ class Periodic(Kernel):
     def _check_cast(self, name: str, points: Any, dtype: Any) -> None:
         if not is_traced(self):
             width = np.asarray(self.period) * np.minimum(self.lengthscale, 1) / (2 * math.pi)
-            warn_if_rounded(name, points, dtype, "width of the kernel's peaks", width)
+            require_resolved(name, points, dtype, "the width of the kernel's peaks", width)
 
     def _pair(self, x: Array, y: Array) -> Array:
         def term(a: Array, b: Array, lengthscale: Array, period: Array) -> Array:

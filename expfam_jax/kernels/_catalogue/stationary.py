@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from expfam_jax._core.arrays import warn_if_rounded
 from expfam_jax._special import log1p
 from expfam_jax.kernels._catalogue.distances import divide, squared_distance, squared_distances
 from expfam_jax.kernels._kernel import Kernel
 from expfam_jax.kernels._points import Domain
+from expfam_jax.kernels._rounding import require_resolved
 
 
 class Stationary(Kernel):
@@ -31,7 +31,7 @@ class Stationary(Kernel):
         raise NotImplementedError
 
     def _check_cast(self, name: str, points: Any, dtype: Any) -> None:
-        warn_if_rounded(name, points, dtype, "lengthscale", self.lengthscale)
+        require_resolved(name, points, dtype, "the lengthscale", self.lengthscale)
 
     def _pair(self, x: jax.Array, y: jax.Array) -> jax.Array:
         scale = jnp.broadcast_to(self.lengthscale, (x.size,))

@@ -11,17 +11,29 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.arrays import HIGHEST, as_float, as_numbers, is_traced, require
+from expfam_jax._core.arrays import HIGHEST, as_numbers, is_traced, require
 from expfam_jax._core.counts import as_count
 from expfam_jax._core.errors import nan_unless
+from expfam_jax._core.labels import (
+    Labels,
+    by_name,
+    columns_by_name,
+    columns_of,
+)
 from expfam_jax._core.memory import require_room
-from expfam_jax._core.pytree import Pytree
+from expfam_jax._core.pytree import Pytree, static
 from expfam_jax.kernels._catalogue import stationary
 from expfam_jax.kernels._catalogue.dot_product import Polynomial
 from expfam_jax.kernels._catalogue.featurewise import Laplacian
 from expfam_jax.kernels._kernel import Constant, Kernel, Product
 from expfam_jax.kernels._matrices.gram import _gram, gram, prepare
 from expfam_jax.kernels._points import as_point_sets
+from expfam_jax.kernels._rounding import (
+    computes_as_given,
+    fits_as_given,
+    require_resolved,
+    require_spread,
+)
 
 _SMOOTHNESS: dict[type, float] = {
     stationary.Matern12: 0.5,
@@ -34,25 +46,31 @@ _TOO_LARGE = "Map fewer rows at a time, or use the kernel itself with `matvec`."
 class FeatureMap(Pytree):
     """A map φ. Call it on one point, or use `transform` on rows of points."""
 
+    _columns: Labels = static(default=None, kw_only=True)
+
     def __call__(self, point: Any) -> Array:
         """φ(point), for a number or a vector."""
-        array = as_numbers("point", point)
+        array = as_numbers("point", by_name("point", point, self._columns))
         if array.ndim > 1:
             raise ValueError(
                 f"`point` must be a number or a vector, but has shape {array.shape}. For rows of "
                 "points, use `transform`."
             )
-        return self.transform(as_float("point", point, advice=None)[None])[0]
+        return self.transform(array[None])[0]
 
+    @computes_as_given
     def transform(self, x: Any) -> Array:
         """One row φ(x[i]) for each point, in the points' dtype."""
+        return self._transform(columns_by_name("x", x, self._columns))
+
+    def _transform(self, x: Any) -> Array:
         raise NotImplementedError
 
 
 class PolynomialFeatures(FeatureMap):
     kernel: Polynomial
 
-    def transform(self, x: Any) -> Array:
+    def _transform(self, x: Any) -> Array:
         kernel, x, _ = prepare(self.kernel, x)
         x, degree = x.reshape(len(x), -1), self.kernel.degree
         size = math.comb(x.shape[1] + degree, degree)
@@ -92,12 +110,16 @@ class SampleFeatures(FeatureMap):
     points: Array
     projection: Array
 
-    def transform(self, x: Any) -> Array:
-        x = _like(x, self.points.shape[1:])
+    def _transform(self, x: Any) -> Array:
+        given, x = x, _like(x, self.points.shape[1:])
+        for name, points in (("x", given), ("the sample", self.points)):
+            require_spread(name, points, x.dtype)
+            self.kernel._check_cast(name, points, x.dtype)
         matrix = gram(self.kernel, x, self.points.astype(x.dtype))
         return jnp.matmul(matrix, self.projection.astype(x.dtype), precision=HIGHEST)
 
 
+@fits_as_given
 def sample_features(k: Callable[[Array, Array], Any], x: Any) -> FeatureMap:
     """The exact map of a finite sample: φ(a) = Λ^(−1/2) Uᵀ k(x, a), where gram(k, x) = UΛUᵀ.
 
@@ -108,7 +130,7 @@ def sample_features(k: Callable[[Array, Array], Any], x: Any) -> FeatureMap:
         ValueError: As for `gram`, or the matrix is not symmetric and positive semidefinite.
         TypeError: An argument is traced. The number of features depends on the values.
     """
-    kernel, x, _ = prepare(k, x)
+    columns, (kernel, x, _) = columns_of(x), prepare(k, x)
     cure = "Use a subset of the points, or `random_fourier_features`."
     require_room("The eigendecomposition", (len(x), len(x)), np.float64, cure, copies=5)
     computed = _gram(kernel, x, None)
@@ -133,7 +155,7 @@ def sample_features(k: Callable[[Array, Array], Any], x: Any) -> FeatureMap:
     vectors = vectors[:, kept]
     signs = np.sign(vectors[abs(vectors).argmax(axis=0), np.arange(len(kept))])
     projection = vectors * (signs / np.sqrt(values[kept]))
-    return SampleFeatures(kernel, x, jnp.asarray(projection, x.dtype))
+    return SampleFeatures(kernel, x, jnp.asarray(projection, x.dtype), _columns=columns)
 
 
 class FourierFeatures(FeatureMap):
@@ -141,13 +163,18 @@ class FourierFeatures(FeatureMap):
     origin: Array
     amplitude: Array
 
-    def transform(self, x: Any) -> Array:
-        x = _like(x, self.origin.shape)
+    def _transform(self, x: Any) -> Array:
+        given, x = x, _like(x, self.origin.shape)
+        if not is_traced(self):
+            unit = 1 / np.median(np.abs(np.asarray(self.frequencies)), axis=1)
+            for name, points in (("x", given), ("origin", self.origin)):
+                require_resolved(name, points, x.dtype, "the lengthscale", unit)
         shape = (len(x), 2 * self.frequencies.shape[1])
         require_room("The feature matrix", shape, x.dtype, _TOO_LARGE, copies=2)
         return _waves(self, x)
 
 
+@fits_as_given
 def random_fourier_features(k: Kernel, x: Any, key: Array, *, size: int = 1024) -> FeatureMap:
     """A random map with E[φ(a)ᵀφ(b)] = k(a, b), and a standard error of at most k(a, a) / √size.
 
@@ -163,9 +190,9 @@ def random_fourier_features(k: Kernel, x: Any, key: Array, *, size: int = 1024) 
     """
     if (size := as_count("size", size)) % 2:
         raise ValueError(f"`size` must be even, for cosines and sines in pairs, but it is {size}.")
-    kernel, x, _ = prepare(k, x)
+    columns, (kernel, x, _) = columns_of(x), prepare(k, x)
     origin = jax.lax.stop_gradient(x.mean(axis=0))
-    return _draw_map(kernel, key, origin, size)
+    return _draw_map(kernel, key, origin, size)._replace(_columns=columns)
 
 
 @functools.partial(jax.jit, static_argnames="size")

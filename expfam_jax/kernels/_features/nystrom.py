@@ -15,10 +15,14 @@ from expfam_jax._core.arrays import dot, is_traced, require
 from expfam_jax._core.counts import as_count
 from expfam_jax._core.devices import mesh_of
 from expfam_jax._core.errors import nan_unless
+from expfam_jax._core.labels import (
+    columns_of,
+)
 from expfam_jax._core.memory import require_room
 from expfam_jax.kernels._features.maps import FeatureMap
 from expfam_jax.kernels._kernel import Kernel, checked_diagonal
 from expfam_jax.kernels._matrices.gram import _gram, prepare
+from expfam_jax.kernels._rounding import fits_as_given
 
 # A round draws this many proposals, and accepts at most a block of them.
 _PROPOSALS, _BLOCK = 128, 64
@@ -42,7 +46,7 @@ class Nystrom(FeatureMap):
     error: Array
     _lower: Array
 
-    def transform(self, x: Any) -> Array:
+    def _transform(self, x: Any) -> Array:
         kernel, x, _ = prepare(self.kernel, x, self.landmarks)
         cure, landmarks = "Map the points in batches.", self.landmarks.astype(x.dtype)
         require_room("The features", (len(x), len(self.indices)), x.dtype, cure, copies=2)
@@ -58,6 +62,7 @@ class Nystrom(FeatureMap):
         )
 
 
+@fits_as_given
 def nystrom(k: Callable[[Array, Array], Any], x: Any, key: Array, *, rank: int = 256) -> Nystrom:
     """Return a map φ of at most `rank` features with φ(a)ᵀφ(b) ≈ k(a, b) near the points `x`.
 
@@ -69,10 +74,11 @@ def nystrom(k: Callable[[Array, Array], Any], x: Any, key: Array, *, rank: int =
         ValueError: As for `gram`, `rank` is not positive, or the kernel overflows or proves
             indefinite. Traced, a bad value gives NaN features.
     """
-    kernel, x, _ = prepare(k, x)
+    columns, (kernel, x, _) = columns_of(x), prepare(k, x)
     rank = min(as_count("rank", rank), len(x))
     require_room("The Nyström factor", (rank, len(x)), x.dtype, "Lower `rank`.", copies=2)
     result, left, valid = _nystrom(kernel, x, key, rank)
+    result = result._replace(_columns=columns)
     if is_traced(result):
         return result
     cure = "The kernel is indefinite or not finite on these points; see `check_psd`."

@@ -11,14 +11,20 @@ from jax import Array
 
 from expfam_jax._core.arrays import as_float, as_numbers, require_finite
 from expfam_jax._core.counts import Shape
+from expfam_jax._core.labels import (
+    columns_of,
+    labels_of,
+)
 from expfam_jax._core.memory import require_room
 from expfam_jax.kernels._catalogue.dot_product import Linear
 from expfam_jax.kernels._kernel import Kernel, Unary, as_kernel
 from expfam_jax.kernels._matrices.gram import _gram, prepare
 from expfam_jax.kernels._matrices.matvec import _matvec
 from expfam_jax.kernels._points import as_point_sets
+from expfam_jax.kernels._rounding import computes_as_given, fits_as_given
 
 
+@computes_as_given
 def gram_centred_on_feature_mean(k: Callable[[Array, Array], Any], x: Any, y: Any = None) -> Array:
     """The matrix of (φ(a) − μ)ᵀ(φ(b) − μ), where μ is the mean of φ over the points `x`.
 
@@ -92,6 +98,7 @@ class PointCentred(Unary):
         return self.kernel._in_domain() & jnp.isfinite(self.point).all()
 
 
+@fits_as_given
 def kernel_centred_on_point(
     k: Callable[[Array, Array], Any], x: Any = None, *, point: Any = None
 ) -> Kernel:
@@ -110,6 +117,7 @@ def kernel_centred_on_point(
     """
     if (x is None) == (point is None):
         raise ValueError("Give either `x`, to centre on its mean, or `point`, but not both.")
+    labels = labels_of(point) if x is None else columns_of(x)
     if point is None:
         points = as_point_sets(x, None)[0]
         point = points[0] + (points - points[0]).mean(axis=0)
@@ -121,4 +129,4 @@ def kernel_centred_on_point(
         )
     require_finite("point", point)
     point = as_float("point", point) if isinstance(point, Array) else point.astype(float)
-    return PointCentred(as_kernel(k), point)
+    return PointCentred(as_kernel(k), point)._replace(_labels=labels)

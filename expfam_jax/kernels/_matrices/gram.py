@@ -11,6 +11,10 @@ from jax import lax
 
 from expfam_jax._core.devices import is_accelerated
 from expfam_jax._core.errors import nan_unless
+from expfam_jax._core.labels import (
+    columns_by_name,
+    columns_of,
+)
 from expfam_jax._core.memory import require_room
 from expfam_jax._core.meshes import on_any_mesh
 from expfam_jax._core.xla import stored
@@ -19,6 +23,7 @@ from expfam_jax.kernels._catalogue.stationary import Stationary
 from expfam_jax.kernels._kernel import Kernel, as_kernel, checked_block, checked_diagonal
 from expfam_jax.kernels._members import read_members
 from expfam_jax.kernels._points import as_point_sets, finite_rows
+from expfam_jax.kernels._rounding import computes_as_given
 
 # Limits on a tile: its pairs, and its pairs times features, which a kernel may materialise.
 _TILE_PAIRS = 500**2  # a side of 512 would put a whole column in one cache set
@@ -27,6 +32,7 @@ _TILE_ELEMENTS = 2**22
 _ACCELERATOR_PAIRS, _ACCELERATOR_ELEMENTS = 2**26, 2**28
 
 
+@computes_as_given
 @on_any_mesh
 def gram(k: Callable[[jax.Array, jax.Array], Any], x: Any, y: Any = None) -> jax.Array:
     """Return the matrix of k(x[i], y[j]), in the dtype of the points.
@@ -55,6 +61,8 @@ def gram(k: Callable[[jax.Array, jax.Array], Any], x: Any, y: Any = None) -> jax
 def prepare(k: Any, x: Any, y: Any = None) -> tuple[Kernel, jax.Array, jax.Array | None]:
     """Check a user's kernel and points, and give them one dtype."""
     kernel, x, y = read_members(as_kernel(k), x, y)
+    y = columns_by_name("y", y, columns_of(x))
+    kernel._check_labels(columns_of(x) or columns_of(y))
     given, (x, y) = {"x": x, "y": y}, as_point_sets(x, y)
     kernel = kernel._prepared(x.shape[1:], x.dtype)
     for name, points in given.items():

@@ -13,12 +13,17 @@ from jax.sharding import AbstractMesh, PartitionSpec
 from expfam_jax._core.arrays import as_float, as_numbers, dot, require_finite
 from expfam_jax._core.devices import mesh_of
 from expfam_jax._core.errors import nan_unless
+from expfam_jax._core.labels import (
+    require_same_rows,
+)
 from expfam_jax._core.meshes import on_any_mesh
 from expfam_jax.kernels._kernel import Kernel
 from expfam_jax.kernels._matrices.gram import prepare, tile_shape
 from expfam_jax.kernels._points import finite_rows
+from expfam_jax.kernels._rounding import computes_as_given
 
 
+@computes_as_given
 @on_any_mesh
 def matvec(k: Callable[[Array, Array], Any], x: Any, v: Any, y: Any = None) -> Array:
     """Return `gram(k, x, y) @ v`, in memory linear in the points, under `grad` and `vmap` too.
@@ -32,6 +37,7 @@ def matvec(k: Callable[[Array, Array], Any], x: Any, v: Any, y: Any = None) -> A
     Raises:
         ValueError: As for `gram`, or `v` is misshapen or not finite. Traced, these give NaN.
     """
+    require_same_rows(**({"x": x} if y is None else {"y": y}), v=v)
     kernel, x, y = prepare(k, x, y)
     name, count = ("x", len(x)) if y is None else ("y", len(y))
     vectors = as_numbers("v", v)

@@ -12,7 +12,15 @@ from expfam_jax import maxent
 from expfam_jax._core.arrays import as_float, as_numbers, dot, float_dtype, is_traced, require
 from expfam_jax._core.counts import Shape, as_count, as_shape
 from expfam_jax._core.errors import ConvergenceError, Status, nan_unless
+from expfam_jax._core.labels import (
+    Labels,
+    by_name,
+    columns_of,
+    common_labels,
+)
 from expfam_jax._core.memory import require_room
+from expfam_jax._core.progress import Progress
+from expfam_jax._core.promotion import standard_promotion
 from expfam_jax._core.pytree import Pytree, static
 from expfam_jax.families import Distribution, MultivariateNormal, Normal
 from expfam_jax.families._base import batch_of, require_key
@@ -48,6 +56,7 @@ class KernelFamilyFit(Pytree):
     _tolerance: Array
     _key_data: Array
     _nodes: int = static()
+    _columns: Labels = static(default=None)
 
     @property
     def ok(self) -> Array:
@@ -56,7 +65,7 @@ class KernelFamilyFit(Pytree):
     @property
     def features(self) -> Nystrom:
         """φ, as `kernels.nystrom` gives it."""
-        return self._space.features
+        return self._space.features._replace(_columns=self._columns)
 
     @property
     def base(self) -> Distribution:
@@ -69,7 +78,7 @@ class KernelFamilyFit(Pytree):
         self._require_one()
         cube = jnp.asarray(sobol(self._nodes, self._space.loc.size))
         family = family_of(self._space, cube, _as_key(self._key_data), self._tolerance)
-        return family.from_natural(self.natural)
+        return family.from_natural(self.natural)._named(self._columns)
 
     def log_prob(self, x: Any) -> Array:
         """The log density at points with any batch axes: −inf where q is zero.
@@ -78,6 +87,7 @@ class KernelFamilyFit(Pytree):
             ValueError: The points are empty, of the wrong shape, or NaN.
         """
         self._require_one()
+        x = by_name("x", x, self._columns)
         given, event = as_numbers("x", x), self._space.event_shape
         if given.size == 0 or given.shape[given.ndim - len(event) :] != event:
             raise ValueError(
@@ -112,6 +122,7 @@ class _Diagnostics(NamedTuple):
     underflowed: Array
 
 
+@standard_promotion()
 def kernel_family(
     k: Any,
     x: Any,
@@ -122,6 +133,7 @@ def kernel_family(
     rank: int = 128,
     nodes: int = 16_384,
     tolerance: Any = 5e-3,
+    progress: bool = False,
 ) -> KernelFamilyFit:
     """Fit p(x) = q(x) exp(ηᵀφ(x) − A), where φ is the kernel's Nyström feature map.
 
@@ -139,13 +151,14 @@ def kernel_family(
         rank: The most features to use.
         nodes: How many quasi-random points stand in for the integral; a power of two.
         tolerance: The largest |log ∫p| that fresh nodes may show.
+        progress: Report an eager fit on stderr.
 
     Raises:
         ConvergenceError: The nodes are too few for this density, or the solver stopped short.
         ValueError: An argument is malformed, the kernel is unbounded or indefinite, or the points
             lie in a plane or outside the support of `base`.
     """
-    kernel, x, _ = prepare(k, x)
+    columns, (kernel, x, _) = columns_of(x), prepare(k, x)
     require_key(key)
     rank, nodes = min(as_count("rank", rank, 1), len(x)), as_count("nodes", nodes, 16)
     if nodes & (nodes - 1) or nodes > 2**23:
@@ -153,9 +166,16 @@ def kernel_family(
     alpha, tolerance = _positive("alpha", alpha, x), _positive("tolerance", tolerance, x)
     if base is not None:
         _require_base(base, x)
+        common_labels(("x", columns), ("base", base._labels))
     cure = "Lower `nodes` or `rank`."
     require_room("The nodes' feature table", (SETS * nodes, rank), x.dtype, cure, copies=3)
-    fit, found = _fit(kernel, x, key, alpha, base, sobol(nodes, x.size // len(x)), tolerance, rank)
+    with Progress("kernel_family", progress and not is_traced(kernel, x, key, alpha)) as line:
+        line.update(f"fitting {rank:,} features on {nodes:,} nodes")
+        cube = sobol(nodes, x.size // len(x))
+        fit, found = _fit(kernel, x, key, alpha, base, cube, tolerance, rank)
+        if progress and not is_traced(fit):
+            line.update(f"{rank:,} features on {nodes:,} nodes, error {float(fit.error):.2g}")
+    fit = fit._replace(_columns=columns)
     if is_traced(fit):
         return fit
     if not fit.ok:

@@ -1,5 +1,6 @@
 """Expectation–maximisation for a mixture: the loop, and the choice among restarts."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 import jax
@@ -18,6 +19,8 @@ from expfam_jax.models._mixture.start import start
 
 # The roundings of a row's log p by which the mean log-likelihood may seem to fall.
 _ROUNDINGS = 128
+# The fewest steps over which to look for a gain that rounding hides in each one.
+_WINDOW = 8
 
 
 class Problem(NamedTuple):
@@ -54,7 +57,7 @@ def prepare(family: Family, x: Array, weights: Array, components: int) -> tuple[
     return Problem(rows, pooled, detached(member), status), supported
 
 
-@jax.jit(static_argnames=("components", "restarts", "max_steps"))
+@jax.jit(static_argnames=("components", "restarts", "max_steps", "report"))
 def best_run(
     family: Family,
     problem: Problem,
@@ -63,6 +66,7 @@ def best_run(
     components: int,
     restarts: int | None,
     max_steps: int,
+    report: Callable[[Any, Any], None] | None = None,
 ) -> Run:
     """`origin` is a key, or without `restarts` the member and shares to start from."""
 
@@ -71,12 +75,12 @@ def best_run(
 
     def given(family: Family, problem: Problem, tolerance: Array, origin: Any) -> Run:
         unused, (member, shares) = copies(problem.pooled), origin
-        return _iterate(family, problem, unused, member, shares, tolerance, max_steps)
+        return _iterate(family, problem, unused, member, shares, tolerance, max_steps, report)
 
     def seeded(family: Family, problem: Problem, tolerance: Array, key: Array, lane: Array) -> Run:
         clusters = start(family, problem.rows, components, key, lane % 2 == 1)
         member = copies(problem.member)
-        return _iterate(family, problem, clusters, member, None, tolerance, max_steps)
+        return _iterate(family, problem, clusters, member, None, tolerance, max_steps, report)
 
     if restarts is None:
         return in_groups(given, _no_derivative, 1)(family, problem, tolerance, origin)
@@ -101,6 +105,7 @@ def _iterate(
     shares: Array | None,
     tolerance: Array,
     max_steps: int,
+    report: Callable[[Any, Any], None] | None,
 ) -> Run:
     """Step 0 is the start: `member` if it comes with `shares`, or else the fit to `summary`."""
     dtype, components = tolerance.dtype, len(summary.count)
@@ -119,12 +124,20 @@ def _iterate(
         summary, (value, size) = expect(family, problem.rows, *ahead)
 
         gain, rounding = value - run.value, _ROUNDINGS * jnp.finfo(dtype).eps * (1 + size)
-        status = jnp.where(gain <= tolerance, Status.OK, Status.MAX_STEPS)
+        # On a flat likelihood, gains that are each lost in rounding add up to one that matters.
+        blind, since = tolerance < rounding, run.steps - jnp.maximum(_WINDOW, run.steps // 3)
+        level = (since >= 0) & (jnp.maximum(value, run.value) - run.history[since] <= tolerance)
+        same = jax.tree.leaves(jax.tree.map(jnp.array_equal, ahead, (run.member, run.shares)))
+        done = jnp.where(blind, level | (jnp.stack(same).all() & ~starting), gain <= tolerance)
+        status = jnp.where(done, Status.OK, Status.MAX_STEPS)
         monotone = jnp.isfinite(value) & (gain >= -jnp.maximum(rounding, tolerance))
         status = jnp.where(monotone, status, Status.STALLED).astype(jnp.int32)
+        value = jnp.where(starting, value, jnp.maximum(value, run.value))
+        if report is not None:
+            jax.debug.callback(report, run.steps + 1, value)
         history = run.history.at[run.steps + 1].set(value)
         after = Run(*ahead, value, history, run.steps + 1, collapsed, status)
-        run = _either(starting | (monotone & (gain >= 0)), after, run)
+        run = _either(starting | (monotone & (blind | (gain >= 0))), after, run)
         return run._replace(collapsed=collapsed & ~starting, status=status), summary
 
     def unfinished(state: tuple[Run, Summary]) -> Array:

@@ -11,7 +11,13 @@ from jax import Array
 from expfam_jax._core.arrays import as_counts, as_float, is_traced, require, require_weights
 from expfam_jax._core.counts import Shape, as_count
 from expfam_jax._core.errors import ConvergenceError, Status, nan_unless, warn
+from expfam_jax._core.labels import (
+    columns_of,
+    common_labels,
+    require_same_rows,
+)
 from expfam_jax._core.meshes import on_any_mesh
+from expfam_jax._core.progress import Progress
 from expfam_jax.families import Distribution, Family
 from expfam_jax.families._base import require_key, same_definition, same_values
 from expfam_jax.families._fitting import finish, require_supported
@@ -35,6 +41,7 @@ def mixture(
     init: Distribution | MixtureFit | None = None,
     tolerance: float | None = None,
     max_steps: int = 1000,
+    progress: bool = False,
     **known: Any,
 ) -> MixtureFit:
     """Fit a mixture by expectation–maximisation, under which the likelihood never falls.
@@ -54,8 +61,10 @@ def mixture(
         init: The one start: a member with a batch entry for each component, which get equal
             shares, or an earlier fit.
         tolerance: Stop when a step adds no more than this to the mean log-likelihood of a row.
-            By default 1e-10, or 1e-7 in float32.
+            By default 1e-10, or 1e-7 in float32. Where rounding could hide such a gain, it is
+            the last third of the steps that must add no more.
         max_steps: The limit on the steps of each run.
+        progress: Report an eager fit on stderr.
         **known: What the class's `fit` takes, such as `total_count` or `parts`.
 
     Raises:
@@ -63,6 +72,9 @@ def mixture(
         InfeasibleError: Not even one member can be fitted, as when a column is constant.
         ConvergenceError: The likelihood is not finite at the start.
     """
+    require_same_rows(x=x, weights=weights)
+    started = init._columns if isinstance(init, MixtureFit) else getattr(init, "_labels", None)
+    columns = common_labels(("x", columns_of(x)), ("init", started))
     family = _as_family(family, x, known)
     components = as_count("components", components, 1)
     max_steps = as_count("max_steps", max_steps, 1)
@@ -93,12 +105,22 @@ def mixture(
     if init is not None:
         origin, valid = _as_start(init, family, problem, components, dtype)
         restarts, usable = None, usable & valid
-    run = best_run(family, problem, origin, limit, components, restarts, max_steps)
+    with Progress("mixture", progress) as line:
+
+        def tell(step: Any, value: Any) -> None:
+            line.update(f"step {int(step):,}, mean log-likelihood {float(value):.7g}")
+
+        report = tell if progress and not is_traced(problem, origin, limit) else None
+        run = best_run(family, problem, origin, limit, components, restarts, max_steps, report)
+        if report:
+            jax.effects_barrier()
     size = family._size * problem.status.size
     fit = _result(run, problem.status, usable, weights, components * (size + 1) - 1, x.shape[1:])
     if not is_traced(fit):
         _report(fit)
-    return fit._replace(components=attached(fit.components, family))
+    return fit._replace(
+        components=attached(fit.components, family)._named(columns), _columns=columns
+    )
 
 
 def _as_family(family: Any, x: Any, known: dict[str, Any]) -> Family:

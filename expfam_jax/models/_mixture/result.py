@@ -11,6 +11,10 @@ from jax import Array
 from expfam_jax._core.arrays import require
 from expfam_jax._core.counts import Shape, as_shape
 from expfam_jax._core.errors import Status
+from expfam_jax._core.labels import (
+    Labels,
+    by_name,
+)
 from expfam_jax._core.pytree import Pytree, static
 from expfam_jax._special import log_or_minus_inf
 from expfam_jax.families import Categorical, Distribution
@@ -44,6 +48,7 @@ class MixtureFit(Pytree):
     collapsed: Array
     status: Array
     _row_shape: Shape = static()
+    _columns: Labels = static(default=None)
 
     @property
     def ok(self) -> Array:
@@ -74,6 +79,7 @@ class MixtureFit(Pytree):
 
     def _joint(self, x: Any) -> Array:
         self._require_one()
+        x = by_name("x", x, self._columns) if self._row_shape else x
         dtype, row = self.components._dtype(x), self._row_shape
         points = self.components._own_family()._as_points(x, dtype)
         batch = points.shape[: max(points.ndim - len(row), 0)]

@@ -12,6 +12,11 @@ from jax import Array
 from expfam_jax._core.arrays import require
 from expfam_jax._core.counts import as_count
 from expfam_jax._core.errors import Status, warn
+from expfam_jax._core.labels import (
+    Labels,
+    columns_by_name,
+    columns_of,
+)
 from expfam_jax._core.memory import require_room
 from expfam_jax._core.meshes import on_any_mesh
 from expfam_jax._core.progress import Progress
@@ -19,10 +24,12 @@ from expfam_jax._core.pytree import Pytree, static
 from expfam_jax.kernels import Kernel
 from expfam_jax.kernels._matrices.gram import _gram, prepare
 from expfam_jax.kernels._matrices.matvec import _matvec
+from expfam_jax.kernels._rounding import computes_as_given, fits_as_given
 from expfam_jax.models._pca.lanczos import basis_size, largest_eigenpairs
 from expfam_jax.models._shared.checks import require_choice, require_positive
 from expfam_jax.models._shared.expansion import expansion, is_staged
 from expfam_jax.models._shared.gram_rows import NOT_FINITE, checked_gram
+from expfam_jax.models._shared.shifted import Shifted, is_affine
 
 # "auto" is dense up to this many points, or if Lanczos would hold over a third as many vectors.
 _DENSE_POINTS = 1000
@@ -57,18 +64,24 @@ class PCAFit(Pytree):
     _coefficients: Array
     _offset: Array
     solver: str = static()
+    _columns: Labels = static(default=None)
+    _origin: Array | None = None
 
     @property
     def ok(self) -> Array:
         """Whether the solver converged and the kernel did not prove indefinite."""
         return (self.status == Status.OK) & ~self.indefinite
 
+    @computes_as_given
     @on_any_mesh
     def transform(self, x: Any) -> Array:
         """The coordinates of each row of `x`, in memory linear in the points."""
-        return jnp.asarray(expansion(self.kernel, x, self.x, self._coefficients, self._offset))
+        x = columns_by_name("x", x, self._columns)
+        kernel = self.kernel if self._origin is None else Shifted(self.kernel, self._origin)
+        return jnp.asarray(expansion(kernel, x, self.x, self._coefficients, self._offset))
 
 
+@fits_as_given
 @on_any_mesh
 def kernel_pca(
     k: Callable[[Array, Array], Any],
@@ -104,7 +117,7 @@ def kernel_pca(
     fit, warning = fit_pca(k, x, components, solver, tol, max_steps, progress)
     if warning:
         warn(warning, RuntimeWarning)
-    return fit
+    return fit._replace(_columns=columns_of(x))
 
 
 def fit_pca(
@@ -118,6 +131,8 @@ def fit_pca(
 ) -> tuple[PCAFit, str]:
     """`kernel_pca`, which returns its warning for the caller to issue."""
     kernel, x, _ = prepare(k, x)
+    if is_affine(kernel):  # centring undoes a shift, and without one it cancels the digits
+        kernel = Shifted(kernel, jax.lax.stop_gradient(x.mean(axis=0)))
     n, staged = len(x), is_staged(kernel, x)
     if components is not None and not (isinstance(components, Integral) and 1 <= components <= n):
         raise ValueError(
@@ -218,8 +233,12 @@ def _assemble(kernel: Kernel, x: Array, spectrum: Any, status: Any, steps: int, 
         "_coefficients": coefficients,
         "_offset": -(means[:, None] * coefficients).sum(axis=0),
     }
+    kernel, origin = (
+        (kernel.kernel, kernel.origin) if isinstance(kernel, Shifted) else (kernel, None)
+    )
     return PCAFit(
         kernel=kernel,
+        _origin=origin,
         x=x,
         indefinite=least < -margin * rounding,
         status=xp.asarray(status, np.int32),

@@ -9,10 +9,17 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.errors import Status, warn
+from expfam_jax._core.labels import (
+    Labels,
+    columns_by_name,
+    columns_of,
+    require_same_rows,
+)
 from expfam_jax._core.progress import Progress
-from expfam_jax._core.pytree import Pytree
+from expfam_jax._core.pytree import Pytree, static
 from expfam_jax.kernels import Kernel
 from expfam_jax.kernels._matrices.gram import prepare
+from expfam_jax.kernels._rounding import computes_as_given, fits_as_given
 from expfam_jax.models._shared.checks import encode, require_concrete, require_positive
 from expfam_jax.models._shared.expansion import expansion
 from expfam_jax.models._shared.gram_rows import Stored, Streamed, fits, padded_size, whole_gram
@@ -45,21 +52,25 @@ class PerceptronFit(Pytree):
     errors: Any
     epochs: Any
     status: Any
+    _columns: Labels = static(default=None)
 
     @property
     def ok(self) -> Any:
         """Whether the training points were separated."""
         return self.status == Status.OK
 
+    @computes_as_given
     def decision_function(self, x: Any) -> Array:
         """The scores, of shape (n, classes); for two classes (n,), positive for the second."""
         return jnp.asarray(self._scores(x))
 
+    @computes_as_given
     def predict(self, x: Any) -> Array:
         """The class with the highest score."""
         return jnp.asarray(self.classes)[self._winners(x)]
 
     def _scores(self, x: Any) -> Any:
+        x = columns_by_name("x", x, self._columns)
         scores = expansion(
             self.kernel, x, self.support_vectors, self.coefficients, self.intercept, pad=True
         )
@@ -70,6 +81,7 @@ class PerceptronFit(Pytree):
         return (scores > 0).astype(np.int32) if scores.ndim == 1 else scores.argmax(axis=1)
 
 
+@fits_as_given
 def perceptron(
     k: Callable[[Array, Array], Any],
     x: Any,
@@ -100,6 +112,7 @@ def perceptron(
             not finite on the points.
     """
     require_concrete("perceptron", k, x, y)
+    require_same_rows(x=x, y=y)
     kernel, points, _ = prepare(k, x)
     classes, codes = encode(y, len(points))
     model = fit_perceptron(
@@ -107,7 +120,7 @@ def perceptron(
     )
     if not model.ok:
         warn(perceptron_failure(model, "max_epochs"), RuntimeWarning)
-    return jax.device_put(model)
+    return jax.device_put(model._replace(_columns=columns_of(x)))
 
 
 def fit_perceptron(

@@ -10,13 +10,21 @@ from jax import Array
 from expfam_jax._core.arrays import is_traced, require
 from expfam_jax._core.counts import as_count
 from expfam_jax._core.errors import PrecisionWarning, nan_unless, warn
-from expfam_jax._core.memory import require_room
+from expfam_jax._core.labels import (
+    require_same_rows,
+)
 from expfam_jax._core.meshes import on_any_mesh
 from expfam_jax._core.pytree import Pytree
 from expfam_jax.families._base import require_key
 from expfam_jax.kernels import Kernel, Linear
 from expfam_jax.kernels._matrices.gram import _gram, prepare
-from expfam_jax.kernels._matrices.matvec import _matvec
+from expfam_jax.kernels._matrices.matvec import _matvec, in_blocks
+from expfam_jax.kernels._rounding import computes_as_given
+
+# The most entries in a table of permutations, a whole Gram matrix or a strip of one.
+_ENTRIES = 2**22
+# With fewer permutations at a time, the kernel's values would cost more than their products.
+_LEAST_PERMUTATIONS = 64
 
 
 class PermutationTest(Pytree):
@@ -34,11 +42,12 @@ class PermutationTest(Pytree):
     null: Array
 
 
+@computes_as_given
 @on_any_mesh
 def mmd(k: Any, x: Any, y: Any, *, key: Any = None, permutations: int = 999) -> PermutationTest:
     """Whether x and y come from one distribution, by the squared maximum mean discrepancy.
 
-    The estimate is unbiased, so it may be negative. Memory is (points × permutations).
+    The estimate is unbiased, so it may be negative. Memory is linear in the points.
 
     Args:
         k: A kernel, or any symmetric function of two points.
@@ -51,13 +60,12 @@ def mmd(k: Any, x: Any, y: Any, *, key: Any = None, permutations: int = 999) -> 
     if y is None or min(len(x), len(y)) < 2:
         raise ValueError("`x` and `y` must each have at least two points.")
     keys = _keys(key, permutations)
-    shape = len(x) + len(y), len(keys) + 1
-    require_room("The table of permutations", shape, x.dtype, "Use fewer `permutations`.", 6)
     if isinstance(kernel, Linear):  # an offset changes nothing but the rounding
         x, y = x - x[0], y - x[0]
     return _result(*_mmd(kernel, x, y, keys))
 
 
+@computes_as_given
 @on_any_mesh
 def hsic(
     k: Any, x: Any, y: Any, *, k_y: Any = None, key: Any = None, permutations: int = 999
@@ -74,20 +82,20 @@ def hsic(
         key: A random key for the permutations. Without it, only the statistic is computed.
         permutations: How many to draw. Each takes one pass over both matrices.
     """
+    require_same_rows(x=x, y=y)
     first, x, _ = prepare(k, x)
     try:
         second, y, _ = prepare(k if k_y is None else k_y, y)
     except ValueError as error:
-        raise ValueError(str(error).replace("`x`", "`y`").replace(" x[", " y[")) from None
+        raise type(error)(str(error).replace("`x`", "`y`").replace(" x[", " y[")) from None
     if len(x) != len(y) or len(x) < 2:
         raise ValueError(
             f"`x` and `y` must have one row for each of at least two pairs, but have {len(x)} and "
             f"{len(y)}."
         )
-    cure = "Test a subsample, or use `mmd` on the pairs against shuffled pairs, which needs none."
-    require_room("A Gram matrix", (len(x), len(x)), x.dtype, cure, 4)
     x, y = (p - p[0] if isinstance(k, Linear) else p for k, p in ((first, x), (second, y)))
-    return _result(*_hsic(first, x, second, y, _keys(key, permutations)))
+    test = _hsic if len(x) ** 2 <= _ENTRIES else _hsic_by_strips
+    return _result(*test(first, x, second, y, _keys(key, permutations)))
 
 
 def _keys(key: Any, permutations: int) -> Array:
@@ -115,6 +123,16 @@ def _result(statistic: Array, null: Array, rounding: Array, imprecise: Array) ->
 
 @jax.jit
 def _mmd(kernel: Kernel, x: Array, y: Array, keys: Array) -> tuple[Array, ...]:
+    size = max(_LEAST_PERMUTATIONS, _ENTRIES // (len(x) + len(y)))
+    if len(keys) <= size:
+        return _mmd_at_once(kernel, x, y, keys)
+    statistic, _, *rest = _mmd_at_once(kernel, x, y, keys[:0])
+    batches = in_blocks(jnp.arange(len(keys)), size, "edge")
+    null = jax.lax.map(jax.checkpoint(lambda i: _mmd_at_once(kernel, x, y, keys[i])[1]), batches)
+    return statistic, null.reshape(-1)[: len(keys)], *rest
+
+
+def _mmd_at_once(kernel: Kernel, x: Array, y: Array, keys: Array) -> tuple[Array, ...]:
     """One product gives every permutation's sum. With contrasts c that sum to zero, the statistic
     is cᵀKc less its diagonal, plus terms in the row sums that make each block's sum a mean."""
     (n, m), points = (len(x), len(y)), jnp.concatenate([x, y])
@@ -151,6 +169,47 @@ def _hsic(k: Kernel, x: Array, k_y: Kernel, y: Array, keys: Array) -> tuple[Arra
     imprecise = _is_imprecise(k._diagonal(x), jnp.trace(a) / len(x))
     imprecise |= _is_imprecise(k_y._diagonal(y), jnp.trace(b) / len(x))
     return jnp.mean(a * b), jax.lax.map(permuted, keys), rounding, imprecise
+
+
+@jax.jit
+def _hsic_by_strips(k: Kernel, x: Array, k_y: Kernel, y: Array, keys: Array) -> tuple[Array, ...]:
+    """`_hsic`, which computes a few rows of both matrices when it needs them."""
+    n = len(x)
+    width = max(1 if kernel._lean else points.size // n for kernel, points in ((k, x), (k_y, y)))
+    height = max(1, _ENTRIES // (4 * n * width))
+    strips = (
+        in_blocks(jnp.arange(n), height, "edge"),
+        in_blocks(jnp.ones(n, bool), height, "constant"),
+    )
+    x_means, y_means = (
+        _matvec(kernel, points, jnp.full(n, 1 / n, points.dtype), None)
+        for kernel, points in ((k, x), (k_y, y))
+    )
+
+    def centred(kernel: Kernel, points: Array, means: Array, rows: Array) -> Array:
+        with jax.default_matmul_precision("highest"):  # for a user's products
+            block = kernel._block(points[rows], points)
+        return (block - means) - (means[rows] - means.mean())[:, None]
+
+    def moments(order: Array) -> Array:
+        """The means of the products, and of their sizes."""
+        points, means = y[order], y_means[order]
+
+        @jax.checkpoint
+        def strip(part: tuple[Array, Array]) -> Array:
+            rows, own = part
+            terms = centred(k, x, x_means, rows) * centred(k_y, points, means, rows)
+            sums = jnp.stack([terms.mean(axis=1), abs(terms).mean(axis=1)])
+            return jnp.where(own, sums, 0).sum(axis=1)
+
+        return jax.lax.map(strip, strips).sum(axis=0) / n
+
+    statistic, size = moments(jnp.arange(n))
+    null = jax.lax.map(lambda key: moments(jax.random.permutation(key, n))[0], keys)
+    first, second = k._diagonal(x), k_y._diagonal(y)
+    imprecise = _is_imprecise(first, jnp.mean(first - x_means))
+    imprecise |= _is_imprecise(second, jnp.mean(second - y_means))
+    return statistic, null, 16 * jnp.finfo(statistic.dtype).eps * size, imprecise
 
 
 def _is_imprecise(diagonal: Array, variance: Array) -> Array:

@@ -13,12 +13,20 @@ from expfam_jax._core.arrays import as_float, as_numbers, require, require_finit
 from expfam_jax._core.counts import as_count
 from expfam_jax._core.devices import mesh_of
 from expfam_jax._core.errors import ConvergenceError, Status, nan_unless, warn
+from expfam_jax._core.labels import (
+    Labels,
+    by_name,
+    columns_by_name,
+    columns_of,
+    require_same_rows,
+)
 from expfam_jax._core.memory import device_memory, require_room
 from expfam_jax._core.meshes import on_any_mesh
 from expfam_jax._core.progress import Progress
 from expfam_jax._core.pytree import Pytree, static
 from expfam_jax.kernels import Kernel
 from expfam_jax.kernels._matrices.gram import prepare
+from expfam_jax.kernels._rounding import computes_as_given, fits_as_given
 from expfam_jax.models._ridge.cg import by_cg, by_traced_cg
 from expfam_jax.models._ridge.cholesky import by_cholesky
 from expfam_jax.models._ridge.system import Solved, System
@@ -51,18 +59,22 @@ class RidgeFit(Pytree):
     status: Array
     steps: Array
     solver: str = static()
+    _columns: Labels = static(default=None)
 
     @property
     def ok(self) -> Array:
         """Whether the system was solved."""
         return self.status == Status.OK
 
+    @computes_as_given
     @on_any_mesh
     def predict(self, x: Any) -> Array:
         """f at each row of `x`, in memory linear in the points."""
+        x = columns_by_name("x", x, self._columns)
         return jnp.asarray(expansion(self.kernel, x, self.x, self.coefficients))
 
 
+@fits_as_given
 @on_any_mesh
 def kernel_ridge(
     k: Callable[[Array, Array], Any],
@@ -99,10 +111,12 @@ def kernel_ridge(
         ConvergenceError: "cg" broke down, as it does on an indefinite kernel.
         MemoryError: "cholesky" needs more memory than there is.
     """
+    require_same_rows(x=x, y=y, weights=weights)
+    alpha = by_name("alpha", alpha, columns_of(y))
     fit, warning = fit_ridge(k, x, y, alpha, weights, solver, tol, max_steps, rank, progress)
     if warning:
         warn(warning, RuntimeWarning)
-    return fit
+    return fit._replace(_columns=columns_of(x))
 
 
 def fit_ridge(

@@ -11,11 +11,18 @@ from jax import Array
 
 from expfam_jax._core.arrays import as_numbers, require, require_weights
 from expfam_jax._core.errors import Status, warn
+from expfam_jax._core.labels import (
+    Labels,
+    columns_by_name,
+    columns_of,
+    require_same_rows,
+)
 from expfam_jax._core.memory import require_room
 from expfam_jax._core.progress import Progress
-from expfam_jax._core.pytree import Pytree
+from expfam_jax._core.pytree import Pytree, static
 from expfam_jax.kernels import Kernel
 from expfam_jax.kernels._matrices.gram import prepare
+from expfam_jax.kernels._rounding import computes_as_given, fits_as_given
 from expfam_jax.models._shared.checks import encode, require_concrete, require_positive
 from expfam_jax.models._shared.expansion import expansion
 from expfam_jax.models._svm.pairs import pair_problems
@@ -49,22 +56,26 @@ class SVMFit(Pytree):
     duality_gap: Any
     steps: Any
     status: Any
+    _columns: Labels = static(default=None)
 
     @property
     def ok(self) -> Any:
         """Whether every pair converged."""
         return self.status == Status.OK
 
+    @computes_as_given
     def decision_function(self, x: Any) -> Array:
         """The scores, of shape (n, pairs), or (n,) for two classes."""
         scores = self._scores(x)
         return jnp.asarray(scores[:, 0] if len(self.classes) == 2 else scores)
 
+    @computes_as_given
     def predict(self, x: Any) -> Array:
         """The class that wins the most pairs; the first of them in a tie."""
         return jnp.asarray(self.classes)[self._votes(self._scores(x)).argmax(axis=1)]
 
     def _scores(self, x: Any) -> Any:
+        x = columns_by_name("x", x, self._columns)
         return expansion(
             self.kernel, x, self.support_vectors, self.coefficients, self.intercept, pad=True
         )
@@ -78,6 +89,7 @@ class SVMFit(Pytree):
         return np.array(np.triu_indices(len(self.classes), 1))
 
 
+@fits_as_given
 def svm(
     k: Callable[[Array, Array], Any],
     x: Any,
@@ -103,7 +115,7 @@ def svm(
         C: The cost of a unit of hinge loss.
         sample_weight: A factor on `C` for each point. Zero leaves the point out.
         class_weight: A factor on `C` by label, 1 for those not named; or "balanced", for factors
-            inverse to the classes' numbers of rows.
+            inverse to the classes' total weights.
         tol: The largest violation of the optimality conditions, in units of the margin.
         max_steps: The limit on SMO steps for each pair; by default a million, or 200 a point if
             that is more.
@@ -115,23 +127,26 @@ def svm(
             the kernel is not finite on the points.
     """
     require_concrete("svm", k, x, y, C, sample_weight, tol)
+    require_same_rows(x=x, y=y, sample_weight=sample_weight)
     kernel, points, _ = prepare(k, x)
     classes, codes = encode(y, len(points))
-    factors = _class_factors(class_weight, classes, codes)
+    factors = _class_factors(class_weight, classes, codes, sample_weight)
     cost = costs(C, sample_weight, factors[codes], points.dtype)
     model = fit_svm(
         kernel, np.asarray(points), classes, codes, cost, tol, max_steps, cache_size, progress
     )
     if not model.ok:
         warn(svm_failure(model, "max_steps"), RuntimeWarning)
-    return jax.device_put(model)
+    return jax.device_put(model._replace(_columns=columns_of(x)))
 
 
-def _class_factors(class_weight: Any, classes: np.ndarray, codes: np.ndarray) -> np.ndarray:
+def _class_factors(
+    class_weight: Any, classes: np.ndarray, codes: np.ndarray, sample_weight: Any
+) -> np.ndarray:
     if class_weight is None:
         return np.ones(len(classes))
     if isinstance(class_weight, str) and class_weight == "balanced":
-        return len(codes) / (len(classes) * np.bincount(codes))
+        return balanced(codes, sample_weight)
     if not isinstance(class_weight, Mapping):
         raise ValueError(
             f'`class_weight` must be a dict by label, "balanced" or None, not {class_weight!r}.'
@@ -140,6 +155,16 @@ def _class_factors(class_weight: Any, classes: np.ndarray, codes: np.ndarray) ->
     if unknown := [label for label in class_weight if label not in labels]:
         raise ValueError(f"`class_weight` names {unknown}, but the classes of `y` are {labels}.")
     return np.array([class_weight.get(label, 1) for label in labels], np.float64)
+
+
+def balanced(codes: np.ndarray, sample_weight: Any) -> np.ndarray:
+    """The factors that give the classes equal totals, with weights counted as repeated rows."""
+    weights = None
+    if sample_weight is not None:
+        weights = np.asarray(as_numbers("sample_weight", sample_weight), np.float64)
+        require_weights("sample_weight", weights, len(codes))
+    totals = np.bincount(codes, weights)
+    return totals.sum() / (np.count_nonzero(totals) * np.where(totals > 0, totals, np.inf))
 
 
 def costs(C: Any, sample_weight: Any, factors: np.ndarray, dtype: Any) -> np.ndarray:

@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 from sklearn.metrics import pairwise
 
-from expfam_jax import PrecisionWarning
 from expfam_jax.kernels import RBF, Linear, Polynomial, gram
 
 TOLERANCE = {"float32": 1e-5, "float64": 1e-12}
@@ -153,10 +152,10 @@ def test_float32_stays_float32_with_x64_on(x64):
         assert gram(k, x, [[1.0, 2.0]]).dtype == np.float32
 
 
-def test_a_cast_that_loses_a_columns_spread_warns():
+def test_a_cast_that_loses_a_columns_spread_is_avoided():
     x = np.array([[0, 1.7e9], [1, 1.7e9 + 10]])
-    with jax.enable_x64(False), pytest.warns(PrecisionWarning, match="column 1 of `x`"):
-        gram(RBF(), x)
+    with jax.enable_x64(False):
+        np.testing.assert_allclose(gram(RBF(10.0), x)[0, 1], np.exp(-0.505), rtol=1e-6)
 
 
 @pytest.mark.quick
@@ -188,12 +187,15 @@ def test_bad_input_is_refused(arguments, error, message):
         gram(*arguments)
 
 
-def test_a_cast_that_shows_at_the_lengthscale_warns():
+def test_a_cast_that_shows_at_the_lengthscale_is_avoided_or_refused():
     seconds = 1.7e9 + np.array([0, 50, 100, 86_400 * 30.0])
-    with pytest.warns(PrecisionWarning, match="times the lengthscale"):
-        gram(RBF(60.0), seconds)
+    for k in (RBF(50.0), lambda a, b: jnp.exp(-(((a - b) / 50) ** 2) / 2)):
+        matrix = gram(k, seconds)
+        assert matrix.dtype == np.float32
+        np.testing.assert_allclose(matrix[0], np.exp([0, -0.5, -2, -np.inf]), rtol=1e-6)
+    with pytest.raises(ValueError, match="times the lengthscale"):
+        jax.jit(lambda: gram(RBF(60.0), seconds))()
 
 
-def test_a_cast_of_a_single_pair_warns_too():
-    with pytest.warns(PrecisionWarning, match="lengthscale"):
-        RBF(3)(1_700_000_000, 1_700_000_003)
+def test_a_cast_of_a_single_pair_is_avoided_too():
+    np.testing.assert_allclose(RBF(3)(1_700_000_000, 1_700_000_003), np.exp(-0.5), rtol=1e-6)

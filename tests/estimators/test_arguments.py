@@ -1,0 +1,59 @@
+import inspect
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from scipy import sparse
+from sklearn import decomposition, kernel_ridge, svm
+
+from expfam_jax import estimators
+from expfam_jax.kernels import RBF
+
+X = np.random.default_rng(0).uniform(1, 2, (30, 2))
+Y = (X[:, 0] > X[:, 1]).astype(int)
+
+
+@pytest.mark.parametrize("peer", [svm.SVC, kernel_ridge.KernelRidge, decomposition.KernelPCA])
+def test_arguments_are_taken_or_refused(peer):
+    ours = getattr(estimators, peer.__name__)
+    assert set(inspect.signature(peer).parameters) <= set(inspect.signature(ours).parameters)
+    with pytest.raises(ValueError, match="`gamma=50` applies only"):
+        ours(kernel=RBF(1.0), gamma=50).fit(X, Y)
+
+
+@pytest.mark.parametrize(
+    ("options", "x"),
+    [
+        ({"kernel": "precomputed"}, X @ X.T),
+        ({"kernel": "poly", "degree": 2.5, "coef0": -0.1}, X),
+        ({"kernel": "additive_chi2", "alpha": 20}, X),
+        ({"kernel": lambda a, b, c: c * (a @ b), "kernel_params": {"c": 3}}, X),
+        ({}, sparse.csr_array(X)),
+    ],
+)
+def test_ridge_takes_scikit_learns_kernels(options, x):
+    classes = estimators.KernelRidge, kernel_ridge.KernelRidge
+    assert_allclose(*(cls(**options).fit(x, Y).predict(x[5:9]) for cls in classes), atol=1e-9)
+
+
+def test_a_precomputed_svc_with_probabilities():
+    matrix, options = X @ X.T, {"kernel": "precomputed", "tol": 1e-8}
+    ours = estimators.SVC(probability=True, **options).fit(matrix, Y)
+    right = svm.SVC(**options).fit(matrix, Y).decision_function(matrix[5:9])
+    assert_allclose(ours.decision_function(matrix[5:9]), right, atol=1e-4)
+    assert np.mean(ours.predict_proba(matrix).argmax(axis=1) == Y) > 0.8
+
+
+def test_a_linear_inverse_restores_the_mean():
+    pca = estimators.KernelPCA(fit_inverse_transform=True, alpha=1e-6)
+    assert_allclose(pca.inverse_transform(pca.fit_transform(X + 1000)), X + 1000, atol=1e-5)
+
+
+def test_numbered_columns_and_indexes_are_labels():
+    table = pd.DataFrame(X)
+    ridge = estimators.KernelRidge().fit(table, Y)
+    assert_allclose(ridge.predict(table[[1, 0]]), ridge.predict(X))
+    for call in (ridge.score, ridge.fit, estimators.SVC().fit):
+        with pytest.raises(ValueError, match="another order"):
+            call(table, pd.Series(Y)[::-1])
