@@ -1,7 +1,11 @@
 """Reading columns from pandas, Polars, Arrow or a dict, with errors that name them."""
 
+import datetime
 import difflib
+import sys
 from collections.abc import Iterable, Mapping
+from decimal import Decimal
+from numbers import Real
 from typing import Any, NamedTuple
 
 import narwhals.stable.v2 as nw
@@ -10,6 +14,7 @@ import numpy as np
 from expfam_jax._core.arrays import as_numbers, require_weights
 
 _MISSING_CURE = "Drop or fill such rows first; none is left out unasked."
+_TIMES = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)
 
 
 class Levels(NamedTuple):
@@ -20,9 +25,9 @@ class Levels(NamedTuple):
 
 
 def is_table(data: Any) -> bool:
-    return isinstance(data, Mapping) or isinstance(
-        nw.from_native(data, pass_through=True), nw.DataFrame | nw.LazyFrame
-    )
+    if isinstance(data, Mapping):
+        return not hasattr(data, "tocsr")  # SciPy's dok_array is a dict
+    return isinstance(nw.from_native(data, pass_through=True), nw.DataFrame | nw.LazyFrame)
 
 
 def near_match(name: Any, known: Iterable[Any]) -> str:
@@ -50,7 +55,9 @@ class Table:
                 f"it is {type(data).__name__}."
             )
         self._index = None
-        if not isinstance(data, Mapping):
+        if isinstance(data, Mapping):
+            self._require_one_order(data)
+        else:
             frame = nw.from_native(data)
             self._index = nw.maybe_get_index(frame)
             if isinstance(frame, nw.LazyFrame):
@@ -73,13 +80,14 @@ class Table:
         return list(self._columns)
 
     def is_numeric(self, name: Any) -> bool:
+        """Whether a column holds quantities. Times do, though `numbers` asks for their unit."""
         column, _ = self._find(name, "")
+        if _holds_times(column):
+            return True
         if isinstance(column, nw.Series):
-            if column.dtype != nw.Object:
-                return column.dtype.is_numeric() or column.dtype == nw.Boolean
-            column = column.to_numpy()
+            return column.dtype.is_numeric() or column.dtype == nw.Boolean
         if column.dtype == object:
-            return all(v is None or isinstance(v, int | float | np.number) for v in column)
+            return all(v is None or isinstance(v, Real | Decimal | np.bool_) for v in column)
         return column.dtype.kind in "biuf"
 
     def is_categorical(self, name: Any) -> bool:
@@ -90,9 +98,12 @@ class Table:
         """A column of finite numbers in its own dtype, without a copy where possible."""
         column, label = self._find(name, argument)
         _refuse_missing(column, label)
+        if _holds_times(column):
+            raise TypeError(
+                f"{label} holds dates or times. Convert them to numbers first, or to text if they "
+                "are the levels of a factor."
+            )
         if isinstance(column, nw.Series):
-            if column.dtype.is_temporal():
-                raise TypeError(f"{label} holds dates or times. Convert them to numbers first.")
             column = (column.cast(nw.Float64) if column.dtype == nw.Decimal else column).to_numpy()
         try:
             values = as_numbers(argument, column)
@@ -114,7 +125,11 @@ class Table:
             return _crossed([self.levels(part, argument) for part in name])
         column, label = self._find(name, argument)
         _refuse_missing(column, label)
-        return _encode(column)
+        found = _encode(column)
+        # An Arrow dictionary can hold a null of its own, which its column does not count.
+        if _is_arrow_dictionary(column):
+            _refuse_rows(np.array(list(map(is_missing, found.names)))[found.codes], label)
+        return found
 
     def weights(self, name: Any, argument: str) -> np.ndarray | None:
         if name is None:
@@ -132,9 +147,9 @@ class Table:
             column, label = self._columns[name], f"Column {name!r} of `{self.argument}`"
         else:
             column, label = name, f"`{argument}`"
-        column = nw.from_native(column, series_only=True, pass_through=True)
-        if isinstance(column, nw.Series) and not is_name(name):
-            self._require_order(nw.maybe_get_index(column), label)
+        if not is_name(name):
+            self._require_order(_index_of(column), label, f"`{self.argument}`")
+        column = _as_series(column)
         if not isinstance(column, nw.Series | np.ndarray):
             values = np.asarray(column)
             # NumPy would turn a NaN or a number among strings into text.
@@ -146,16 +161,72 @@ class Table:
             )
         return column, label
 
-    def _require_order(self, index: Any, label: str) -> None:
+    def _require_one_order(self, columns: Mapping[Any, Any]) -> None:
+        """The first pandas Series in a dict gives the table its index."""
+        first = ""
+        for name, column in columns.items():
+            index = _index_of(column)
+            self._require_order(index, f"Column {name!r} of `{self.argument}`", first)
+            if self._index is None:
+                self._index, first = index, f"column {name!r}"
+
+    def _require_order(self, index: Any, label: str, owner: str) -> None:
         """Values go by position, which must not contradict a pandas index of the same labels."""
         ours = self._index
         if ours is None or index is None or len(index) != len(ours) or index.equals(ours):
             return
-        if index.isin(ours).all():
+        if index.nlevels != ours.nlevels:
+            return
+        shared = index.isin(ours)
+        # An index that only counts the rows says nothing, unless the other rearranges it.
+        if not shared.all() and (counts_rows(index) or counts_rows(ours)):
+            return
+        if index[shared].tolist() != ours[shared].tolist():
             raise ValueError(
-                f"{label} has the index of `{self.argument}`, but in another order. Reindex it, "
-                "or pass its `.to_numpy()` to go by position."
+                f"{label} has the index of {owner}, but in another order. Reindex it, or pass its "
+                "`.to_numpy()` to go by position."
             )
+
+
+def counts_rows(index: Any) -> bool:
+    """Whether a pandas index is 0, 1, 2 and so on."""
+    return index.dtype.kind in "iu" and np.array_equal(index, np.arange(len(index)))
+
+
+def _index_of(column: Any) -> Any:
+    series = nw.from_native(column, series_only=True, pass_through=True)
+    return nw.maybe_get_index(series) if isinstance(series, nw.Series) else None
+
+
+def _as_series(column: Any) -> Any:
+    """A narwhals series, wherever that keeps a type, an order or nulls that NumPy would lose."""
+    pandas, arrow = sys.modules.get("pandas"), sys.modules.get("pyarrow")
+    if arrow and isinstance(column, arrow.Array):
+        column = arrow.chunked_array([column])
+    if pandas and isinstance(column, pandas.Index | pandas.api.extensions.ExtensionArray):
+        column = pandas.Series(column)
+    column = nw.from_native(column, series_only=True, pass_through=True)
+    if not isinstance(column, nw.Series):
+        return column
+    native = column.to_native()
+    if pandas and isinstance(getattr(native, "dtype", None), pandas.SparseDtype):
+        return _as_series(native.sparse.to_dense())
+    return column.to_numpy() if column.dtype == nw.Object else column
+
+
+def _holds_times(column: Any) -> bool:
+    if isinstance(column, nw.Series):
+        return column.dtype.is_temporal()
+    if column.dtype == object:
+        return isinstance(next((v for v in column if not is_missing(v)), None), _TIMES)
+    return column.dtype.kind in "mM"
+
+
+def _is_arrow_dictionary(column: Any) -> bool:
+    if not isinstance(column, nw.Series) or column.dtype not in (nw.Categorical, nw.Enum):
+        return False
+    dtype = getattr(column.to_native(), "dtype", None)
+    return column.implementation.is_pyarrow() or hasattr(dtype, "pyarrow_dtype")
 
 
 def is_name(value: Any) -> bool:
@@ -171,9 +242,13 @@ def _refuse_missing(column: Any, label: str) -> None:
         else:
             return
     elif column.dtype == object:
-        missing = np.array([v is None or (v == v) not in (True,) for v in _without_na(column)])
+        missing = np.array(list(map(is_missing, column.tolist())))
     else:
         missing = np.ma.getmaskarray(column) | np.asarray(column != column)
+    _refuse_rows(missing, label)
+
+
+def _refuse_rows(missing: np.ndarray, label: str) -> None:
     if missing.any():
         count = np.count_nonzero(missing)
         more = f" and {count - 1:,} more" if count > 1 else ""
@@ -182,9 +257,9 @@ def _refuse_missing(column: Any, label: str) -> None:
         )
 
 
-def _without_na(column: np.ndarray) -> list[Any]:
-    """pandas' NA has no truth value, so it cannot be compared with itself."""
-    return [None if type(v).__name__ == "NAType" else v for v in column.tolist()]
+def is_missing(value: Any) -> bool:
+    # pandas' NA has no truth value, so it cannot be compared with itself.
+    return value is None or type(value).__name__ == "NAType" or (value == value) not in (True,)
 
 
 def _encode(column: Any) -> Levels:
@@ -192,19 +267,37 @@ def _encode(column: Any) -> Levels:
         return _encode_array(np.asarray(column))
     if column.dtype.is_numeric() or column.dtype == nw.Boolean:
         return _encode_array(column.to_numpy())
+    if _is_arrow_dictionary(column):
+        return _encode_dictionary(column.to_native())
     if column.implementation.is_pandas_like():  # its own codes are many times quicker
         native = column.to_native()
-        if hasattr(native, "cat"):
+        if hasattr(native.dtype, "categories"):
             return _occurring(native.cat.codes.to_numpy(), native.cat.categories.tolist())
         codes, names = native.factorize()
         return _sorted(codes, names.tolist())
     if column.implementation.is_pyarrow():
         encoded = column.to_arrow().dictionary_encode()
         return _sorted(*_occurring(encoded.indices.to_numpy(), encoded.dictionary.to_pylist()))
+    if column.dtype.is_temporal():
+        codes, names = _encode_array(column.to_numpy())
+        own = column.unique().sort().to_list()  # with their time zone, but without nanoseconds
+        return Levels(codes, own if len(set(own)) == len(names) else names)
     ordered = isinstance(column.dtype, nw.Enum)
     names = (column.cat.get_categories() if ordered else column.unique()).to_list()
     codes = column.replace_strict(names, list(range(len(names))), return_dtype=nw.Int32)
     return (_occurring if ordered else _sorted)(codes.to_numpy(), names)
+
+
+def _encode_dictionary(native: Any) -> Levels:
+    """Each chunk has a dictionary of its own."""
+    column = native if hasattr(native, "chunks") else native.array.__arrow_array__()
+    seen: dict[Any, int] = {}
+    parts = []
+    for chunk in column.chunks:
+        numbers = [seen.setdefault(name, len(seen)) for name in chunk.dictionary.to_pylist()]
+        parts.append(np.array(numbers, np.intp)[chunk.indices.to_numpy()])
+    found = _occurring(np.concatenate(parts), list(seen))
+    return found if column.type.ordered else _sorted(*found)
 
 
 def _encode_array(values: np.ndarray) -> Levels:
@@ -222,6 +315,9 @@ def _encode_array(values: np.ndarray) -> Levels:
         codes = np.array([seen.setdefault(v, len(seen)) for v in values.tolist()])
         return _sorted(codes, list(seen))
     names, codes = np.unique(values, return_inverse=True)
+    if values.dtype.kind in "mM" and np.datetime_data(values.dtype)[0] == "ns":
+        coarse = names.astype(f"{values.dtype.kind}8[us]")  # Python would make integers of these
+        return Levels(codes, coarse.tolist() if np.array_equal(coarse, names) else list(names))
     return Levels(codes, names.tolist())
 
 

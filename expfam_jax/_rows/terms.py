@@ -1,11 +1,12 @@
 """Terms: the recipe that turns a table's columns into features, for these rows or new ones."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from expfam_jax._rows.sources import Coded, Columns, Factor, Joined, Product, Source
+from expfam_jax._rows.spelling import Spellings
 from expfam_jax._rows.tables import Levels, Table, near_match, renumbered, some
 
 
@@ -62,14 +63,31 @@ def _recode(found: Levels, term: Term, table: Table) -> np.ndarray:
     if tuple(found.names) == term.levels:
         return found.codes
     position = {level: i for i, level in enumerate(term.levels)}
-    strays = [name for name in found.names if name not in position]
+    meant = matched(found, term.levels, term.factor, table)
+    strays = [name for name in found.names if name not in meant]
     if strays:
         row = np.argmax(found.codes == found.names.index(strays[0]))
-        spare = [level for level in term.levels if level not in set(found.names)]
+        taken = set(meant.values())
+        spare = [level for level in term.levels if level not in taken]
         advice = near_match(strays[0], spare) if spare else ""
         raise ValueError(
             f"Column {term.factor!r} of `{table.argument}` has levels with no target: "
             f"{some(strays)} (first in row {row}). Recode or drop those rows, or in a margin "
             f"give each level a target, which may be zero. {advice}".rstrip()
         )
-    return renumbered(found.codes, [position[name] for name in found.names])
+    return renumbered(found.codes, [position[meant[name]] for name in found.names])
+
+
+def matched(found: Levels, levels: Iterable[Any], factor: Any, table: Table) -> dict[Any, Any]:
+    """For each of a column's levels that is one of `levels`, however it is spelt, which one."""
+    spellings, meant = Spellings(levels), {}
+    for name in found.names:
+        readings = spellings.readings(name)
+        if len(readings) > 1:
+            raise ValueError(
+                f"Column {factor!r} of `{table.argument}` has the level {name!r}, which could be "
+                f"any of {some(readings)}. Spell it as one of them."
+            )
+        if readings:
+            meant[name] = readings[0]
+    return meant

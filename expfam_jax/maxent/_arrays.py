@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import narwhals.stable.v2 as nw
 import numpy as np
 
 from expfam_jax._core.arrays import (
@@ -40,14 +41,27 @@ def read_rows(features: Any, prior: Any, dtype: np.dtype) -> tuple[jax.Array, ja
 
 def require_same_order(features: Any, targets: Any) -> None:
     """Columns go by position here, which must not contradict labels that both sides carry."""
-    rows = targets.rows if isinstance(targets, _targets.Sample) else None
-    theirs = targets.keys() if hasattr(targets, "keys") else getattr(rows, "columns", [])
-    ours, theirs = (list(map(str, labels)) for labels in (getattr(features, "columns", []), theirs))
-    if ours != theirs and set(ours) & set(theirs):
-        raise ValueError(
-            f"`features` has the columns {ours}, but `targets` has {theirs}. Put them in one "
-            "order, or use maxent.calibrate, which goes by name."
-        )
+    ours = _labels(features)
+    for theirs in _labels_within(targets):
+        if ours != theirs and set(ours) & set(theirs):
+            raise ValueError(
+                f"`features` has the columns {ours}, but `targets` has {theirs}. Put them in one "
+                "order, or use maxent.calibrate, which goes by name."
+            )
+
+
+def _labels(value: Any) -> list[str]:
+    frame = nw.from_native(value, eager_only=True, pass_through=True)
+    if isinstance(frame, nw.DataFrame):
+        return list(map(str, frame.columns))
+    return list(map(str, value.keys())) if hasattr(value, "keys") else []
+
+
+def _labels_within(targets: Any) -> list[list[str]]:
+    if isinstance(targets, _targets.Sample):
+        return [_labels(targets.rows)]
+    parts = vars(targets).values() if isinstance(targets, _targets.RELAXED) else [targets]
+    return [_labels(part) for part in parts]
 
 
 def _some_rows(features: jax.Array) -> np.ndarray:

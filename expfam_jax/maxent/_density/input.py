@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 import jax
@@ -17,7 +18,7 @@ from expfam_jax.maxent._targets import Sample, array_bounds, as_float64
 EPS = float(np.finfo(np.float64).eps)
 
 Statistic = Callable[[np.ndarray], np.ndarray]
-"""From points of shape (n, dimensions) to features of shape (n, k)."""
+"""From points of shape (n, dimensions) to features of shape (n, k). No closure, so it pickles."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,11 +63,8 @@ def read_request(features: Any, targets: Any, support: Any) -> Request:
         if len(points):
             variance = bounds_for(lambda x: np.tile((x - centre) ** 2, k)).lower[0]
         if variance > (0 if len(points) else 4 * EPS * lower[1]):
-            spread, raw = math.sqrt(variance), statistic
-
-            def standardised(x: np.ndarray) -> np.ndarray:
-                return raw((x - centre) / spread)
-
+            spread = math.sqrt(variance)
+            standardised = partial(_standardised, statistic, centre, spread)
             table = _binomials(centre, spread, k)
             affine = table.astype(np.float64)
             if len(points):
@@ -77,6 +75,10 @@ def read_request(features: Any, targets: Any, support: Any) -> Request:
             hints = np.vstack([points, centre + spread * np.linspace(-4, 4, 17)[:, None]])
             return Request(standardised, bounds, box, hints, affine[:, 1:], affine[:, 0], rounding)
     return Request(statistic, bounds, box, points, np.eye(k), np.zeros(k), rounding)
+
+
+def _standardised(raw: Statistic, centre: float, spread: float, x: np.ndarray) -> np.ndarray:
+    return raw((x - centre) / spread)
 
 
 def require_features(values: np.ndarray, points: np.ndarray, cure: str) -> None:
@@ -146,21 +148,21 @@ def _read_features(features: Any, dimensions: int) -> Statistic:
                 f"`{name}` is {function!r}. Pass a function of x, a list of them, or a degree d "
                 "for the powers 1 to d."
             )
+    return partial(_evaluate, functions)
 
-    def statistic(points: np.ndarray) -> np.ndarray:
-        # JAX compiles for each length, so use few; they are odd, to be unlike a feature count.
-        n = next(4**j + 1 for j in itertools.count(5) if 4**j >= min(len(points), 4**7))
-        blocks = []
-        for start in range(0, len(points), n):
-            block = points[start : start + n]
-            x = block[np.minimum(np.arange(n), len(block) - 1)]
-            x = x[:, 0] if dimensions == 1 else x
-            with jax.enable_x64(True), np.errstate(all="ignore"):
-                parts = [_columns(name, f(x.copy()), x) for name, f in functions.items()]
-            blocks.append(np.hstack(parts)[: len(block)])
-        return np.vstack(blocks)
 
-    return statistic
+def _evaluate(functions: dict[str, Any], points: np.ndarray) -> np.ndarray:
+    # JAX compiles for each length, so use few; they are odd, to be unlike a feature count.
+    n = next(4**j + 1 for j in itertools.count(5) if 4**j >= min(len(points), 4**7))
+    blocks = []
+    for start in range(0, len(points), n):
+        block = points[start : start + n]
+        x = block[np.minimum(np.arange(n), len(block) - 1)]
+        x = x[:, 0] if points.shape[1] == 1 else x
+        with jax.enable_x64(True), np.errstate(all="ignore"):
+            parts = [_columns(name, f(x.copy()), x) for name, f in functions.items()]
+        blocks.append(np.hstack(parts)[: len(block)])
+    return np.vstack(blocks)
 
 
 def _columns(name: str, result: Any, x: np.ndarray) -> np.ndarray:
@@ -180,12 +182,12 @@ def _monomials(degree: int, dimensions: int) -> Statistic:
         for size in range(1, degree + 1)
         for term in itertools.combinations_with_replacement(range(dimensions), size)
     ]
+    return partial(_products, terms)
 
-    def statistic(points: np.ndarray) -> np.ndarray:
-        found: dict[tuple[int, ...], Any] = {(): 1.0}
-        with np.errstate(all="ignore"):
-            for term in terms:
-                found[term] = found[term[:-1]] * points[:, term[-1]]
-        return np.stack([found[term] for term in terms], axis=1)
 
-    return statistic
+def _products(terms: list[tuple[int, ...]], points: np.ndarray) -> np.ndarray:
+    found: dict[tuple[int, ...], Any] = {(): 1.0}
+    with np.errstate(all="ignore"):
+        for term in terms:
+            found[term] = found[term[:-1]] * points[:, term[-1]]
+    return np.stack([found[term] for term in terms], axis=1)

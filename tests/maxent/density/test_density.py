@@ -1,6 +1,7 @@
 """Densities against closed forms and independent quadrature."""
 
 import json
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -254,3 +255,11 @@ def test_methods_refuse_bad_input():
         d.log_prob([np.nan])
     with pytest.raises(TypeError, match="eagerly"):
         jax.jit(d.log_prob)(0.5)
+
+
+@pytest.mark.parametrize(("features", "targets"), [(2, [0, 1]), (np.square, [1])])
+def test_a_density_can_be_pickled(features, targets):
+    fitted = maxent.density(features, targets, support=(-np.inf, np.inf))
+    x = np.array([-1.0, 0.5])
+    expected = -(x**2 + np.log(2 * np.pi)) / 2
+    np.testing.assert_allclose(pickle.loads(pickle.dumps(fitted)).log_prob(x), expected, rtol=1e-7)
