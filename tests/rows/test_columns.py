@@ -71,7 +71,7 @@ def with_null(values):
         pd.Series([1.0, np.nan, 2.0], dtype="Sparse[float]"),
         with_null(["a", None]),
         with_null([1.0, np.nan]),
-        pa.chunked_array([with_null(["a", None]), pa.array(["b"]).dictionary_encode()]),
+        pa.chunked_array([with_null(["a", None])[:2], with_null(["b", "a"])[2:]]),
         pd.Series(pd.arrays.ArrowExtensionArray(with_null(["a", None]))),
     ],
 )

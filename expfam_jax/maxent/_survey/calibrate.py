@@ -41,12 +41,14 @@ def calibrate(
         targets: For an array, as in `solve`. For a table, a dict from a column's name to its mean,
             its `Total`, or its margin {level: share, percentage or count}; a tuple of names takes
             a crossed margin. Any number may be an `Interval`, a `Within` or a `Soft`. Another
-            table, or a `Sample` of one, stands for its own means and shares.
+            table, or a `Sample` of one, stands for its own means and shares. A margin may also be
+            a Series, a (level, count) table or a cross-tabulation, and all of them together one
+            long table (variable, level, value).
         prior: Design weights, one per row, or the name of their column. Uniform by default.
         population: What `population_weights` add up to, and what a `Total` is spread over.
         ratio_bounds: (lower, upper) for the ratio of each population weight to its prior. Without
             a prior, for the ratio of each weight to the mean weight.
-        rescale_margins: Divide each margin by its own total, where the totals differ.
+        rescale_margins: Divide each margin by its own total, where rounding cannot explain it.
         tolerance: On the moments' error after whitening.
         max_steps: The most steps that the solver may take.
         progress: True shows each step on stderr; a function is called with (step, error).
@@ -54,7 +56,7 @@ def calibrate(
     Raises:
         InfeasibleError: No weights meet the targets.
         ConvergenceError: The solver stopped short of them.
-        ValueError: A value is missing, a name is unknown, or the margins' totals differ.
+        ValueError: A value is missing, a name is unknown, or a margin's total is off.
 
     Warns:
         WeightWarning: A few rows carry nearly all the weight.

@@ -1,30 +1,28 @@
 """Reading a table's targets: means, totals and margins by name, or another table's rows."""
 
 import math
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from expfam_jax._rows import passes
 from expfam_jax._rows.sources import Coded, Factor, Source
+from expfam_jax._rows.spelling import Spellings
 from expfam_jax._rows.tables import Levels, Table, is_name, is_table, near_match, some
-from expfam_jax._rows.terms import Term, features_of
+from expfam_jax._rows.terms import Term, features_of, matched
 from expfam_jax.maxent._dual.penalty import Bounds
+from expfam_jax.maxent._survey import layouts
+from expfam_jax.maxent._survey.totals import Cells, Open, read_totals, without_sums
 from expfam_jax.maxent._targets import (
+    RELAXED,
     Interval,
     Sample,
-    Soft,
     Total,
-    Within,
     array_bounds,
     as_float64,
     bounds_of,
 )
-
-# Totals that agree this closely differ only by the rounding of their sums.
-_SAME = 1e-10
 
 
 class Request(NamedTuple):
@@ -50,26 +48,19 @@ class Request(NamedTuple):
 def read_targets(
     table: Table, targets: Any, prior: Any, population: float | None, rescale: bool
 ) -> Request:
-    if is_table(targets) and not isinstance(targets, Mapping):
-        targets = Sample(targets)
-    if isinstance(targets, Sample) and is_table(targets.rows):
-        targets = _from_rows(table, targets, prior)
+    targets = _by_column(table, targets, prior)
     if not hasattr(targets, "items"):  # one target per column, in order
         terms = [Term(n, (n,)) for n in table.names if not (is_name(prior) and n == prior)]
         bounds = array_bounds(targets, len(terms), as_float64, population)
         return Request(terms, features_of(table, terms), bounds, population, [1.0] * len(terms))
 
-    targets = _as_dict("targets", targets)
-    margins = {key: cells for key, t in targets.items() if (cells := _cells(key, t)) is not None}
-    totals = _totals(margins, rescale, table.rows, population)
-    counted = [total for total in totals.values() if not _is_shares(total, table.rows)]
-    if population is None and counted:
-        population = counted[0]
+    known = {key: table.levels(key) for key, target in targets.items() if _is_labelled(target)}
+    margins = {key: _cells(table, key, targets[key], found) for key, found in known.items()}
+    totals, population = read_totals(margins, rescale, table.rows, population)
 
-    terms, parts, units, known = [], [], [], {}
+    terms, parts, units = [], [], []
     for key, target in targets.items():
         if key in margins:
-            known[key] = table.levels(key)
             terms.append(Term(key, (), key, tuple(margins[key])))
             parts += list(np.array(list(margins[key].values()), float) / totals[key])
             units.append(totals[key])
@@ -80,43 +71,68 @@ def read_targets(
             terms.append(Term(key, (key,)))
             units.append(population or 1.0 if isinstance(target, Total) else 1.0)
     for key, cells in margins.items():
-        _require_levels(key, cells, known[key])
+        _require_levels(table, key, cells, known[key])
     bounds = Bounds(*np.reshape(parts, (-1, 3)).T)
     return Request(terms, features_of(table, terms, known), bounds, population, units)
 
 
-def _as_dict(name: str, mapping: Any) -> dict[Any, Any]:
-    """A pandas Series may repeat a label, of which a dict would keep only the last."""
-    pairs = list(mapping.items())
-    if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
-        raise ValueError(f"`{name}` has {some(repeated)} more than once. Give each one entry.")
-    return dict(pairs)
+def _is_labelled(target: Any) -> bool:
+    if isinstance(target, (*RELAXED, Total)):
+        return any(map(_is_labelled, vars(target).values()))
+    return layouts.is_labelled(target)
 
 
-def _cells(key: Any, target: Any) -> dict[Any, Bounds] | None:
-    """A margin's bounds by level, in its own units; None if the target is not a margin."""
-    name = f"targets[{key!r}]"
-    if isinstance(target, Total) and hasattr(target.value, "items"):
-        target = target.value
-    if isinstance(target, Within | Soft) and hasattr(target.target, "items"):
-        width = target.tolerance if isinstance(target, Within) else target.standard_error
-        levels = _as_dict(name, target.target)
-        widths = _as_dict(name, width) if hasattr(width, "items") else dict.fromkeys(levels, width)
-        if widths.keys() != levels.keys():
-            odd = some(list(widths.keys() ^ levels.keys()))
+def _entries(name: str, target: Any, read: Callable[[Any], dict[Any, Any]]) -> dict[Any, Any]:
+    """A labelled target by label. A wrapper around the whole goes around each entry."""
+    if not isinstance(target, (*RELAXED, Total)):
+        return read(target)
+    fields = {f: _entries(name, v, read) for f, v in vars(target).items() if _is_labelled(v)}
+    first, *others = fields.values()
+    for other in others:
+        if odd := list(first.keys() ^ other.keys()):
             raise ValueError(
-                f"`{name}` must give a width for just its levels, but differs in {odd}."
+                f"`{name}` must give a width for just its levels, but differs in {some(odd)}."
             )
-        target = {level: type(target)(value, widths[level]) for level, value in levels.items()}
-    if not hasattr(target, "items"):
-        return None
+    return {
+        label: target._replace(**{field: values[label] for field, values in fields.items()})
+        for label in first
+    }
+
+
+def _by_column(table: Table, targets: Any, prior: Any) -> Any:
+    """A dict whose keys are spelt as the table's columns are, unless the targets have no labels."""
+    columns = Spellings(table.names)
+
+    def own(key: Any) -> Any:
+        crossed = isinstance(key, tuple) and key not in columns
+        return tuple(map(columns.own, key)) if crossed else columns.own(key)
+
+    def read(given: Any) -> dict[Any, Any]:
+        given = layouts.by_column(table, given, prior)
+        named = _from_rows(table, given, prior) if isinstance(given, Sample) else given
+        return layouts.as_dict("targets", ((own(key), value) for key, value in named.items()))
+
+    if isinstance(targets, Sample) and is_table(targets.rows):
+        return _from_rows(table, targets, prior)
+    if _is_labelled(targets):
+        return _entries("targets", targets, read)
+    if isinstance(targets, list | tuple) and targets and all(map(_is_labelled, targets)):
+        each = (_entries("targets", part, read).items() for part in targets)
+        return layouts.as_dict("targets", (pair for pairs in each for pair in pairs))
+    return targets
+
+
+def _cells(table: Table, key: Any, target: Any, found: Levels) -> Cells:
+    """A margin's bounds by level, in its own units."""
+    name = f"targets[{key!r}]"
+    parts = list(key) if isinstance(key, tuple) and key not in table.names else [key]
+    labels = zip(*found.names, strict=True) if len(parts) > 1 else [found.names]
+    levels = [Spellings(names) for names in labels]
+    target = target.value if isinstance(target, Total) else target
+    entries = _entries(name, target, lambda given: layouts.by_level(name, given, parts, levels))
     cells = {}
-    for level, value in _as_dict(name, target).items():
-        if (
-            isinstance(key, tuple)
-            and len(key) > 1
-            and not (isinstance(level, tuple) and len(level) == len(key))
-        ):
+    for level, value in entries.items():
+        if len(parts) > 1 and not (isinstance(level, tuple) and len(level) == len(parts)):
             raise ValueError(
                 f"`{name}` crosses {len(key)} columns, so its keys must be tuples of {len(key)} "
                 f"levels, but one is {level!r}."
@@ -127,70 +143,20 @@ def _cells(key: Any, target: Any) -> dict[Any, Bounds] | None:
             cell = bounds_of(f"{name}[{level!r}]", value, (), as_float64, None)
         if cell.upper < 0:
             raise ValueError(f"`{name}[{level!r}]` must not be negative, but it is {cell.upper}.")
-        # An interval has no value of its own to add to the margin's total.
-        cells[level] = _Open(*cell) if isinstance(value, Interval) else cell
-    return cells
+        cells[level] = Open(*cell) if isinstance(value, Interval) else cell
+    return without_sums(key, cells, levels)
 
 
-class _Open(Bounds):
-    """The bounds of a level that was given as an `Interval`."""
-
-
-def _totals(
-    margins: dict[Any, dict[Any, Bounds]], rescale: bool, rows: int, population: float | None
-) -> dict[Any, float]:
-    """What each margin adds up to, once that is known to be consistent."""
-    totals = {
-        key: math.fsum((cell.lower + cell.upper) / 2 for cell in cells.values())
-        for key, cells in margins.items()
-        if not any(isinstance(cell, _Open) for cell in cells.values())
-    }
-    for key, total in totals.items():
-        if not total > 0:
-            raise ValueError(f"`targets[{key!r}]` adds up to {total:g}. Give it positive shares.")
-    cure = "Correct them, or pass rescale_margins=True to divide each by its own total."
-    first = next(iter(totals.values()), 1.0)
-    if not rescale:
-        if not all(math.isclose(total, first, rel_tol=_SAME) for total in totals.values()):
-            listed = ", ".join(f"{key!r} adds up to {total:.12g}" for key, total in totals.items())
-            raise ValueError(f"All margins must have the same total, but {listed}. {cure}")
-        if _is_shares(first, rows) and not any(
-            math.isclose(first, w, rel_tol=_SAME) for w in (1, 100)
-        ):
-            raise ValueError(
-                f"The margins {some(list(totals))} add up to {first:.12g}, but shares must add up "
-                f"to 1 and percentages to 100. {cure}"
-            )
-    if totals:
-        return {key: totals.get(key, first) for key in margins}
-    return {key: _total_of_intervals(key, cells, population) for key, cells in margins.items()}
-
-
-def _total_of_intervals(key: Any, cells: dict[Any, Bounds], population: float | None) -> float:
-    """Shares if no limit is above one; counts of the population if they cannot be percentages."""
-    if not any(cell.lower > 1 or 1 < cell.upper < np.inf for cell in cells.values()):
-        return 1.0
-    if population is not None and sum(max(cell.lower, 0) for cell in cells.values()) > 100:
-        return population
-    raise ValueError(
-        f"`targets[{key!r}]` holds intervals, so its total is unknown. Give it as shares, or add "
-        "a margin without intervals in the same units."
-    )
-
-
-def _is_shares(total: float, rows: int) -> bool:
-    """Whether a margin with this total is in shares or percentages, rounded or not."""
-    could_be_counts = abs(total - round(total)) < 1e-9 and round(total) != 100 and total >= rows
-    return total < 1.5 or (abs(total - 100) < 3 and not could_be_counts)
-
-
-def _require_levels(key: Any, cells: dict[Any, Bounds], found: Levels) -> None:
-    present = set(found.names)
+def _require_levels(table: Table, key: Any, cells: Cells, found: Levels) -> None:
+    meant = matched(found, cells, key, table)
+    present = set(meant.values())
     absent = [level for level, cell in cells.items() if level not in present and cell.lower > 0]
     if absent:
-        spare = [name for name in found.names if name not in cells]
+        spare = [name for name in found.names if name not in meant]
         advice = near_match(absent[0], spare) if spare else "Merge it with another level."
-        if isinstance(absent[0], tuple) and absent[0][::-1] in present:
+        if twins := Spellings(present).readings(absent[0]):
+            advice = f"It also has {twins[0]!r}. If they are one level, give it one entry."
+        elif isinstance(absent[0], tuple) and absent[0][::-1] in Spellings(found.names):
             advice = "The levels in a key must be in the order of the columns."
         raise ValueError(f"`targets[{key!r}]` has levels that no row has: {some(absent)}. {advice}")
 

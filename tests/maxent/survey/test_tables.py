@@ -139,27 +139,26 @@ def test_nested_factors_over_many_rows():
 
 
 def test_unequal_totals_are_rescaled_only_on_request():
-    targets = {"owner": {True: 40, False: 60}, "region": {"N": 50, "S": 31, "W": 20}}
-    with pytest.raises(ValueError, match=r"'owner' adds up to 100, 'region' adds up to 101"):
+    targets = {"owner": {True: 40, False: 60}, "region": {"N": 50, "S": 31, "W": 22}}
+    with pytest.raises(ValueError, match=r"'owner' adds up to 100, 'region' adds up to 103"):
         maxent.calibrate(COLUMNS, targets)
     c = maxent.calibrate(COLUMNS, targets, rescale_margins=True)
-    np.testing.assert_allclose(c.weights @ (COLUMNS["region"] == "S"), 31 / 101)
+    np.testing.assert_allclose(c.weights @ (COLUMNS["region"] == "S"), 31 / 103)
 
 
 @pytest.mark.parametrize(
     ("targets", "message"),
     [
         ({"agee": 40}, "no column 'agee'. Did you mean 'age'"),
-        ({"region": {"N": 0.3, "S": 0.5, "w ": 0.2}}, "no row has: 'w '. Did you mean 'W'"),
+        ({"region": {"N": 0.3, "S": 0.5, "Wt": 0.2}}, "no row has: 'Wt'. Did you mean 'W'"),
         ({"region": {"N": 0.5, "S": 0.5}}, "'region'.*no target: 'W'"),
         ({"region": MARGINS["region"] | {"N": 0.2, "E": 0.1}}, "no row has: 'E'"),
-        ({"band": dict.fromkeys("3456", 0.25)}, "Did you mean 3"),
-        ({"region": dict.fromkeys("NSW", 0.333)}, "add up to 0.999"),
-        ({"region": dict.fromkeys("NSW", 33.3)}, "add up to 99.9"),
+        ({"region": dict.fromkeys("NSW", 0.332)}, "adds up to 0.996"),
+        ({"region": dict.fromkeys("NSW", 33.2)}, "adds up to 99.6"),
         ({"region": {"N": -0.1, "S": 0.6, "W": 0.5}}, r"\['N'\]` must not be negative"),
         ({"region": {"N": np.nan, "S": 0.6, "W": 0.5}}, r"\['N'\]` must be finite"),
         ({("region", "owner"): {"N": 1.0}}, "tuples of 2"),
-        ({"region": dict.fromkeys("NSW", 33)}, "add up to 99"),
+        ({"region": dict.fromkeys("NSW", 32)}, "adds up to 96"),
         ({"region": pd.Series([70, 70, 350, 210], list("NNSW"))}, "'N' more than once"),
         ({("region", "owner"): {(True, "N"): 1.0}}, "order of the columns"),
         ({"region": 0.5}, "'region'.*must hold numbers"),
