@@ -64,7 +64,7 @@ class Table:
                 raise TypeError(f"`{argument}` is lazy. Collect it first.")
             data, rows = {name: frame.get_column(name) for name in frame.columns}, len(frame)
         self._columns = dict(data)
-        lengths = {name: np.shape(column)[:1] for name, column in self._columns.items()}
+        lengths = {name: _length(column) for name, column in self._columns.items()}
         self.rows = rows or max((sum(length) for length in lengths.values()), default=0)
         for name, length in lengths.items():
             if length != (self.rows,):
@@ -98,6 +98,9 @@ class Table:
         """A column of finite numbers in its own dtype, without a copy where possible."""
         column, label = self._find(name, argument)
         _refuse_missing(column, label)
+        if _is_arrow_dictionary(column):
+            codes, names = self.levels(name, argument)
+            column = np.array(names)[codes]
         if _holds_times(column):
             raise TypeError(
                 f"{label} holds dates or times. Convert them to numbers first, or to text if they "
@@ -179,7 +182,7 @@ class Table:
             return
         shared = index.isin(ours)
         # An index that only counts the rows says nothing, unless the other rearranges it.
-        if not shared.all() and (counts_rows(index) or counts_rows(ours)):
+        if not shared.all() and (_counts_rows(index) or _counts_rows(ours)):
             return
         if index[shared].tolist() != ours[shared].tolist():
             raise ValueError(
@@ -188,7 +191,12 @@ class Table:
             )
 
 
-def counts_rows(index: Any) -> bool:
+def _length(column: Any) -> tuple[int, ...]:
+    # An Arrow array has no shape, and NumPy would convert it to find one.
+    return (len(column),) if hasattr(column, "null_count") else np.shape(column)[:1]
+
+
+def _counts_rows(index: Any) -> bool:
     """Whether a pandas index is 0, 1, 2 and so on."""
     return index.dtype.kind in "iu" and np.array_equal(index, np.arange(len(index)))
 

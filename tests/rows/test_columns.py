@@ -76,8 +76,9 @@ def with_null(values):
     ],
 )
 def test_hidden_nulls_are_missing(column):
-    with pytest.raises(ValueError, match=r"'x'.*missing.*row 1\."):
-        table(column).levels("x")
+    for read in (table(column).levels, table(column).numbers):
+        with pytest.raises(ValueError, match=r"'x'.*missing.*row 1\."):
+            read("x")
 
 
 @pytest.mark.parametrize(
