@@ -52,10 +52,10 @@ def scores(source: Source, centre: np.ndarray, direction: np.ndarray) -> np.ndar
     return rows.fold(_scores, add, None, rows.pad(centre), rows.pad(direction))[1]
 
 
-def spread(source: Source) -> np.ndarray:
-    """Each column's standard deviation."""
+def spread(source: Source, weights: np.ndarray | None = None) -> np.ndarray:
+    """Each column's standard deviation, under weights that sum to one if there are any."""
     rows = Streamed(source)
-    shares = rows.full(1 / rows.count)
+    shares = rows.full(1 / rows.count) if weights is None else weights
     squares = rows.fold(_squares, add, shares, total_of(rows, shares))[0]
     return np.sqrt(np.maximum(squares[: source.shape[1]], 0))
 

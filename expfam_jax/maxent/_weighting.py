@@ -1,5 +1,6 @@
 """One checked solve over host data, which every eager function is built on."""
 
+import zlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from expfam_jax._core.errors import Status
 from expfam_jax._rows import passes
-from expfam_jax._rows.sources import Source
+from expfam_jax._rows.sources import Source, as_array
 from expfam_jax.maxent._dual import links
 from expfam_jax.maxent._dual.penalty import Bounds
 from expfam_jax.maxent._dual.problem import Problem
@@ -26,6 +27,12 @@ class Weighting:
     problem: Problem
     fit: Fit
     faces: list[Face]
+    fingerprint: int | None = None
+
+    def require_unchanged(self) -> None:
+        """The features are the user's own arrays, which may have been edited since the solve."""
+        fit = self.fit
+        require_unchanged(self.features, self.fingerprint, self.weights, fit.moments, fit.scale)
 
     @property
     def shares(self) -> np.ndarray:
@@ -34,6 +41,8 @@ class Weighting:
     @property
     def excluded(self) -> np.ndarray:
         """The rows that the prior allows and the targets do not."""
+        if self.faces:
+            self.require_unchanged()
         out = np.zeros(len(self.weights), bool)
         for face in self.faces:
             out |= face.side(self.features) < 0
@@ -92,7 +101,43 @@ def weigh_rows(
     if allowed is not None:
         weights = np.zeros(features.shape[0])
         weights[allowed] = fit.weights
-    return Weighting(features, prior, weights, problem, fit, faces)
+    return Weighting(features, prior, weights, problem, fit, faces, fingerprint_of(features))
+
+
+def fingerprint_of(features: Source) -> int:
+    """A checksum of up to 1,024 rows, spread evenly."""
+    rows, columns = features.shape
+    count = min(rows, 1024, max(2**16 // max(columns, 1), 2))
+    some = features.take(np.linspace(0, rows - 1, count).astype(np.intp))
+    return zlib.crc32(as_array(some).tobytes("F"))
+
+
+def require_unchanged(
+    features: Source,
+    fingerprint: int | None,
+    weights: np.ndarray,
+    moments: np.ndarray,
+    scale: np.ndarray,
+) -> None:
+    """The fingerprint shows an edit of whole columns, and the moments one of any row that counts.
+
+    Unlike a checksum of all rows, neither costs the solve a pass.
+    """
+    excess = abs(weights.sum() - 1)
+    allowed = 1e-8 * scale + (1e-10 + 2 * excess) * abs(moments)
+    if (
+        fingerprint not in (None, fingerprint_of(features))
+        or not excess < 0.5
+        or not np.all(abs(passes.mean(features, weights) - moments) <= allowed)
+    ):
+        raise changed_in_place()
+
+
+def changed_in_place() -> ValueError:
+    return ValueError(
+        "`data` or the result's `weights` have been changed in place since the weights were "
+        "fitted. Fit them again, or make such changes to a copy."
+    )
 
 
 def pose(

@@ -13,7 +13,7 @@ from expfam_jax._rows.sources import subset
 from expfam_jax._rows.tables import Table, is_name, near_match, some
 from expfam_jax._rows.terms import features_of
 from expfam_jax.maxent import _report, _targets
-from expfam_jax.maxent._balance.covariates import centred, expand
+from expfam_jax.maxent._balance.covariates import centred, expand, require_overlap
 from expfam_jax.maxent._balance.effects import Arm, Balance
 from expfam_jax.maxent._dual.penalty import Bounds
 from expfam_jax.maxent._dual.rounds import Settings
@@ -29,7 +29,7 @@ def balance(
     treatment: Any,
     covariates: Sequence[Any],
     estimand: str = "att",
-    treated: Any = 1,
+    treated: Any = None,
     control: Any = None,
     categorical: Sequence[Any] = (),
     moments: int = 1,
@@ -49,12 +49,13 @@ def balance(
         covariates: The columns to balance. Those that are not numbers balance every level.
         estimand: Whose moments all arms are given: the treated's ("att"), the controls' ("atc"),
             or those of all rows ("ate").
-        treated: The treated arm's level.
+        treated: The treated arm's level. Only 0 and 1, or booleans, have a default.
         control: The control arm's level; needed only among three arms or more.
         categorical: Covariates whose numbers are to be taken as levels.
-        moments: Balance the powers of numeric covariates up to this one.
+        moments: Balance the powers of numeric covariates up to this one, at most 20.
         interactions: True for the products of all pairs of covariates, or a list of tuples.
-        within: Let each term miss its target by this many of its standard deviations.
+        within: Let each term miss its target by this many of its standard deviations in the
+            group that sets the targets.
         prior: Design weights, one per row, or the name of their column.
         ratio_bounds: (lower, upper) for each weight's ratio to its share of its arm's prior.
         tolerance: As in `calibrate`.
@@ -68,6 +69,12 @@ def balance(
     if not isinstance(estimand, str) or estimand.lower() not in ("att", "atc", "ate"):
         raise ValueError(f'`estimand` must be "att", "atc" or "ate", but it is {estimand!r}.')
     estimand, arms = estimand.lower(), table.levels(treatment, "treatment")
+    if len(arms.names) > max(table.rows // 2, 10):
+        raise ValueError(
+            f"`treatment` has {len(arms.names):,} levels in {table.rows:,} rows, too few for each "
+            "to be an arm. Merge its levels, or cut it into bands."
+        )
+    treated = _treated_of(arms.names, estimand, treated, control)
     control = _control_of(arms.names, estimand, treated, control)
     width = _targets.as_float64("within", within)
     require("within", width.ndim == 0 and 0 <= width < np.inf, "be one number, not negative")
@@ -88,10 +95,15 @@ def balance(
     fixed = {"att": [treated], "atc": [control], "ate": []}[estimand]
     reference = base * (arms.codes == arms.names.index(fixed[0])) if fixed else base
     reference = reference / reference.sum()
+    require_overlap(known, members, reference)
     terms = centred(terms, table, reference)
     features, naming = features_of(table, terms, known), Naming.of(terms)
     target = passes.mean(features, reference)
     scale = passes.spread(features)
+    if width > 0:
+        # What only rounding makes vary in the target group is constant there.
+        own = passes.spread(features, reference)
+        scale = np.where(own > 1e-7 * scale, own, 0)
     bounds = Bounds(target - width * scale, target + width * scale, np.zeros_like(target))
 
     results = {}
@@ -115,6 +127,7 @@ def balance(
     result = Balance(
         table, terms, features, results, reference, target, scale,
         estimand=estimand, treated=treated, control=control, treatment=treatment, prior=prior,
+        adjusts=bool(width > 0),
     )  # fmt: skip
     for name, arm in results.items():
         if arm.weighting is not None:
@@ -123,21 +136,38 @@ def balance(
     return result
 
 
+def _treated_of(arms: list[Any], estimand: str, treated: Any, control: Any) -> Any:
+    """The treated arm where it is beyond doubt, or else None if the estimand can do without."""
+    if treated is not None or len(arms) < 2:
+        return treated
+    if control is not None and control not in arms:
+        raise _no_level("control", control, arms)
+    if len(arms) == 2 and control is not None:
+        return arms[1 - arms.index(control)]
+    if len(arms) == 2 and 0 in arms and 1 in arms:
+        return arms[arms.index(1)]
+    if estimand == "att" or (estimand == "atc" and len(arms) == 2):
+        raise ValueError(
+            f"`treatment` has the levels {some(arms)}. Pass `treated` to say which is the treated "
+            "arm; only 0 and 1, or booleans, have a default."
+        )
+    return None
+
+
+def _no_level(argument: str, level: Any, arms: list[Any]) -> ValueError:
+    return ValueError(
+        f"`{argument}` is {level!r}, which is no level of `treatment`. {near_match(level, arms)}"
+    )
+
+
 def _control_of(arms: list[Any], estimand: str, treated: Any, control: Any) -> Any:
     """Check the arms that the estimand needs, and infer the control where there are only two."""
     if len(arms) < 2:
         raise ValueError(f"`treatment` must have two levels or more, but has only {some(arms)}.")
-    needs_treated = estimand == "att" or (estimand == "atc" and control is None)
-    for argument, level, needed in (
-        ("treated", treated, needs_treated),
-        ("control", control, control is not None),
-    ):
-        if needed and level not in arms:
-            raise ValueError(
-                f"`{argument}` is {level!r}, which is no level of `treatment`. "
-                f"{near_match(level, arms)}"
-            )
-    if control is not None and control == treated and estimand == "att":
+    for argument, level in (("treated", treated), ("control", control)):
+        if level is not None and level not in arms:
+            raise _no_level(argument, level, arms)
+    if control is not None and control == treated:
         raise ValueError(f"`treated` and `control` are both {control!r}. Name two different arms.")
     if control is None and len(arms) == 2 and treated in arms:
         return arms[1 - arms.index(treated)]

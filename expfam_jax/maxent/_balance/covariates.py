@@ -7,8 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from expfam_jax._core.memory import require_room
 from expfam_jax._rows.tables import Levels, Table, some
 from expfam_jax._rows.terms import Term
+
+# Higher powers are collinear in float64.
+_MOST_MOMENTS = 20
 
 
 def expand(
@@ -17,6 +21,13 @@ def expand(
     """The terms to balance, and the factors that were read to find their levels."""
     if not isinstance(moments, int | np.integer) or moments < 1:
         raise ValueError(f"`moments` must be a positive integer, but it is {moments!r}.")
+    if moments > _MOST_MOMENTS:
+        raise ValueError(
+            f"`moments` is {moments:,}, but can be at most {_MOST_MOMENTS}. To balance a whole "
+            "distribution, cut the covariate into bands and list those as `categorical`."
+        )
+    if interactions is True:
+        _require_few(len(covariates) * (len(covariates) + 1) // 2, table.rows)
     if strays := [name for name in categorical if name not in covariates]:
         raise ValueError(f"`categorical` names {some(strays)}. Add them to `covariates`.")
     known: dict[Any, Levels] = {}
@@ -48,7 +59,33 @@ def expand(
                 f"`interactions` must be True or a list of tuples of columns, but holds {names!r}."
             )
         terms.append(term(names, "*".join(map(str, names))))
+    _require_few(len(terms), table.rows)
     return terms, known
+
+
+def _require_few(terms: int, rows: int) -> None:
+    cure = "Use fewer `covariates` or `moments`, or list only some `interactions`."
+    if terms > max(rows, 1000):
+        raise ValueError(f"{terms:,} terms cannot be balanced with {rows:,} rows. {cure}")
+    require_room("The terms' covariance", (terms, terms), np.float64, cure, copies=4)
+
+
+def require_overlap(
+    factors: dict[Any, Levels], arms: dict[Any, np.ndarray], reference: np.ndarray
+) -> None:
+    """Refuse a factor that is more like an identifier, before the solver spends long on it."""
+    for key, (codes, names) in factors.items():
+        if len(names) < min(len(codes), 100):
+            continue
+        wanted = np.bincount(codes, reference, len(names)) > 0
+        for arm, rows in arms.items():
+            lacking = np.sum(wanted & (np.bincount(codes[rows], minlength=len(names)) == 0))
+            if lacking > wanted.sum() / 2:
+                raise ValueError(
+                    f"The factor {key!r} has {len(names):,} levels in {len(codes):,} rows, and arm "
+                    f"{arm!r} lacks {lacking:,} of those to balance. Drop it from `covariates`, "
+                    "merge its levels, or convert it to numbers."
+                )
 
 
 def centred(terms: list[Term], table: Table, weights: np.ndarray) -> list[Term]:
@@ -65,8 +102,10 @@ def centred(terms: list[Term], table: Table, weights: np.ndarray) -> list[Term]:
     present = {key(term, term.numeric) for term in terms} | {key(Term(None), ())}
 
     def is_complete(term: Term) -> bool:
-        lower = (itertools.combinations(term.numeric, n) for n in range(len(term.numeric)))
-        return all(key(term, part) in present for part in itertools.chain(*lower))
+        powers = Counter(term.numeric)
+        lower = itertools.product(*(range(power + 1) for power in powers.values()))
+        parts = (list(Counter(dict(zip(powers, p, strict=True))).elements()) for p in lower)
+        return all(key(term, part) in present for part in parts)
 
     chosen = [len(t.numeric) + (t.factor is not None) > 1 and is_complete(t) for t in terms]
     names = {name for term in itertools.compress(terms, chosen) for name in term.numeric}

@@ -14,8 +14,14 @@ from expfam_jax._rows.terms import Term, features_of
 from expfam_jax.maxent import _report
 from expfam_jax.maxent._feasibility.failure import Naming
 from expfam_jax.maxent._report import BalanceTable
-from expfam_jax.maxent._survey.estimates import Design, Estimate, Regression, grouped
-from expfam_jax.maxent._weighting import Weighting
+from expfam_jax.maxent._survey.estimates import Design, Estimate, Influence, Regression, grouped
+from expfam_jax.maxent._survey.intervals import Share, is_binary
+from expfam_jax.maxent._weighting import (
+    Weighting,
+    changed_in_place,
+    fingerprint_of,
+    require_unchanged,
+)
 
 
 class Arm(NamedTuple):
@@ -34,6 +40,10 @@ class Balance:
         estimand: "att", "atc" or "ate".
     """
 
+    _fingerprint: int | None = None
+    _adjusts = False
+    """Whether estimates are adjusted for what `within` leaves unbalanced."""
+
     def __init__(
         self,
         table: Table,
@@ -49,16 +59,15 @@ class Balance:
         control: Any,
         treatment: Any,
         prior: Any,
+        adjusts: bool,
     ) -> None:
         self._table, self._terms, self._features, self._arms = table, terms, features, arms
         self._reference, self._target, self._scale = reference, target, scale
         self._treated, self._control = treated, control
         self._treatment, self._prior = treatment, prior
         self.arms, self.estimand = tuple(arms), estimand
-        self.weights = reference.copy()
-        for arm in arms.values():
-            if arm.weighting is not None:
-                self.weights[arm.rows] = arm.weighting.weights
+        self._fingerprint, self._adjusts = fingerprint_of(features), adjusts
+        self.weights = self._fitted_weights()
 
     @cached_property
     def excluded(self) -> np.ndarray:
@@ -92,7 +101,11 @@ class Balance:
         return {name: float(self.weights[arm.rows].max()) for name, arm in self._arms.items()}
 
     def balance_table(self) -> BalanceTable:
-        """As `Calibration.balance_table`, for each reweighted `arm`; the scale is over all rows."""
+        """As `Calibration.balance_table`, for each reweighted `arm`.
+
+        The scale is over all rows or, with `within`, over the group that sets the targets.
+        """
+        self._require_unchanged()
         labels = Naming.of(self._terms).labels
         parts = [
             {"arm": [name] * len(labels)}
@@ -118,11 +131,14 @@ class Balance:
     ) -> Estimate:
         """The weighted mean of `outcome` in the treated arm, less that in the control arm.
 
+        With `within`, a regression on the terms adjusts each mean for what is left unbalanced.
         The standard error allows for the weights being fitted, and for their targets being
         estimated from the same rows. The arms default to those given to `balance`; the other
         arguments are those of `Calibration.mean`.
         """
         treated = self._treated if treated is None else treated
+        if treated is None and len(self.arms) == 2 and control in self.arms:
+            treated = self.arms[1 - self.arms.index(control)]
         if control is None:
             others = [arm for arm in self.arms if arm != treated]
             control = others[0] if len(others) == 1 else self._control
@@ -137,7 +153,7 @@ class Balance:
         if treated == control:
             raise ValueError(f"`treated` and `control` are both {control!r}. Name two arms.")
         design = Design(self._table, cluster, strata, fpc)
-        return grouped(None, self._differences(outcome, [(treated, control)], design))
+        return self._differences(outcome, [(treated, control)], design)[0]
 
     def contrasts(
         self, outcome: Any, *, cluster: Any = None, strata: Any = None, fpc: Any = None
@@ -152,8 +168,11 @@ class Balance:
     ) -> Estimate:
         """The weighted mean of `outcome` in each arm, with standard errors as in `effect`."""
         design, values = Design(self._table, cluster, strata, fpc), self._outcome(outcome)
-        means = (self._linearised(values, name, design) for name in self.arms)
-        return grouped(self.arms, [(mean, design.variance(terms)) for mean, terms in means])
+        means = []
+        for name, arm in self._arms.items():
+            share = Share.of(self.weights[arm.rows]) if is_binary(values) else None
+            means.append(design.estimate(*self._linearised(values, name, design), share=share))
+        return grouped(self.arms, means)
 
     def weigh(self, rows: Any, *, treatment: Any = None, prior: Any = None) -> np.ndarray:
         """The weights that each arm's fitted rule gives to new rows, on the scale of `weights`.
@@ -201,35 +220,61 @@ class Balance:
     def _regressions(self) -> dict[Any, Regression]:
         # Under the fitted weights: these move far from the prior, which surveys' weights do not.
         fitted = {name: arm.weighting for name, arm in self._arms.items() if arm.weighting}
-        return {name: Regression(each, each.weights) for name, each in fitted.items()}
+        return {n: Regression(each, each.weights, self._active(each)) for n, each in fitted.items()}
+
+    def _active(self, weighting: Weighting) -> np.ndarray:
+        return weighting.fit.binding | self._adjusts
+
+    def _fitted_weights(self) -> np.ndarray:
+        weights = self._reference.copy()
+        for arm in self._arms.values():
+            if arm.weighting is not None:
+                weights[arm.rows] = arm.weighting.weights
+        return weights
+
+    def _require_unchanged(self) -> None:
+        require_unchanged(
+            self._features, self._fingerprint, self._reference, self._target, self._scale
+        )
+        if not np.array_equal(self.weights, self._fitted_weights()):
+            raise changed_in_place()
+        for arm in self._arms.values():
+            if arm.weighting is not None:
+                arm.weighting.require_unchanged()
 
     def _outcome(self, outcome: Any) -> np.ndarray:
+        self._require_unchanged()
         return self._table.numbers(outcome, "outcome").astype(np.float64)
 
     def _differences(
         self, outcome: Any, pairs: list[tuple[Any, Any]], design: Design
-    ) -> list[tuple[float, float]]:
+    ) -> list[Estimate]:
         values = self._outcome(outcome)
         arms = {
             name: self._linearised(values, name, design) for name in set(itertools.chain(*pairs))
         }
         return [
-            (arms[a][0] - arms[b][0], design.variance(arms[a][1] - arms[b][1])) for a, b in pairs
+            design.estimate(arms[a][0] - arms[b][0], arms[a][1].less(arms[b][1])) for a, b in pairs
         ]
 
-    def _linearised(
-        self, values: np.ndarray, name: Any, design: Design
-    ) -> tuple[float, np.ndarray]:
-        """An arm's mean, and each row's share of its error."""
-        rows = self._arms[name].rows
-        weights, terms = self.weights[rows], np.zeros(len(values))
-        mean = weights @ values[rows]
-        residuals = values[rows] - mean
-        if name in self._regressions:
-            residuals, coefficients, _ = self._regressions[name].fit(values[rows])
+    def _linearised(self, values: np.ndarray, name: Any, design: Design) -> tuple[float, Influence]:
+        """An arm's mean, and how it depends on the rows."""
+        rows, weighting, _ = self._arms[name]
+        weights, terms, from_targets = np.zeros((3, len(values)))
+        own = weights[rows] = self.weights[rows]
+        mean = own @ values[rows]
+        residuals, absorbed = values[rows] - mean, np.zeros(design.count)
+        if weighting is not None:
+            regression = self._regressions[name]
+            residuals, slopes, _ = regression.fit(values[rows])
             # The rows that set the targets move the mean along the regression.
-            terms = self._reference * passes.scores(self._features, self._target, coefficients)
-        terms[rows] += weights * residuals + design.unless_single(
-            rows[weights > 0], f"Arm {name!r}"
-        )
-        return mean, terms
+            from_targets = self._reference * passes.scores(self._features, self._target, slopes)
+            leverage = regression.leverage(self._active(weighting))
+            absorbed = leverage.of_units(design.units[rows], design.count)
+            if self._adjusts:
+                gap = self._target - weighting.fit.moments
+                mean, residuals = mean + slopes @ gap, residuals * leverage.tilt(gap)
+        terms[rows] = own * residuals + design.unless_single(rows[own > 0], f"Arm {name!r}")
+        if is_binary(values):
+            mean = np.clip(mean, 0, 1)
+        return mean, design.influence(terms, weights, absorbed).plus(from_targets)

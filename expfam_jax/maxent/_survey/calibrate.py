@@ -82,7 +82,7 @@ def calibrate(
 
     design_weights = table.weights(prior, "prior")
     prior_total = None if design_weights is None else float(design_weights.sum())
-    population = population or prior_total
+    size_is_known, population = population is not None, population or prior_total
     if ratio_bounds is not None:
         lower, upper = _targets.ratio_limits(ratio_bounds, _targets.as_float64)
         mean_ratio = population / prior_total if population and prior_total else 1.0
@@ -94,7 +94,8 @@ def calibrate(
         weighting = weigh_rows(features, bounds, design_weights, ratio_bounds, settings, naming)
     _report.warn_if_concentrated(weighting.weights, weighting.problem.rows)
     known = (terms, features.shape, prior if is_name(prior) else None, prior_total)
-    return Calibration(weighting, table, naming.labels, population, partial(_new_rows, *known))
+    read_rows = partial(_new_rows, *known)
+    return Calibration(weighting, table, naming.labels, population, read_rows, size_is_known)
 
 
 def _array_features(name: str, data: Any) -> Source:

@@ -13,6 +13,7 @@ from expfam_jax.maxent import _report
 from expfam_jax.maxent._dual import links
 from expfam_jax.maxent._report import BalanceTable
 from expfam_jax.maxent._survey.estimates import Design, Estimate, Regression, grouped
+from expfam_jax.maxent._survey.intervals import Share, is_binary
 from expfam_jax.maxent._weighting import Weighting
 
 
@@ -28,6 +29,8 @@ class Calibration:
         steps: How many steps the solver took.
     """
 
+    _size_is_known = True
+
     def __init__(
         self,
         weighting: Weighting,
@@ -35,9 +38,10 @@ class Calibration:
         labels: Sequence[str],
         population: float | None,
         read_rows: Callable[[Any, Any], tuple[Source, np.ndarray]],
+        size_is_known: bool,
     ) -> None:
         self._weighting, self._table, self._labels = weighting, table, labels
-        self._read_rows = read_rows
+        self._read_rows, self._size_is_known = read_rows, size_is_known
         fit = weighting.fit
         self.weights = weighting.weights
         self.multipliers = fit.multipliers * fit.binding
@@ -90,6 +94,7 @@ class Calibration:
         The scale is the term's unweighted standard deviation. Margins appear as shares. If there
         are intervals, `lower` and `upper` are added.
         """
+        self._weighting.require_unchanged()
         scale = passes.spread(self._weighting.problem.features)
         return BalanceTable(_report.moment_columns(self._weighting, self._labels, scale))
 
@@ -109,10 +114,12 @@ class Calibration:
         Args:
             outcome: The numbers to average.
             by: Gives one estimate for each level. A tuple of names crosses them.
-            cluster: The first-stage sampling unit. By default, each row is its own.
+            cluster: The sampling unit, or a list of nested ones, outermost first. By default,
+                each row is its own.
             strata: The strata within which the units were drawn.
             fpc: How many units each stratum's population has, or the share of them that was
-                drawn; may be one number. By default, units count as drawn with replacement.
+                drawn; may be one number, or a list by stage. By default, units count as drawn
+                with replacement.
         """
         return self._estimate(outcome, by, Design(self._table, cluster, strata, fpc), None)
 
@@ -125,7 +132,10 @@ class Calibration:
         strata: Any = None,
         fpc: Any = None,
     ) -> Estimate:
-        """The total of a column over `population`, which counts as known. Otherwise as `mean`."""
+        """The total of a column over `population`. Otherwise as `mean`.
+
+        A population that is only the sum of the prior is an estimate, and adds its own error.
+        """
         if self.population is None:
             raise ValueError(
                 "A total needs the size of the population. Pass `population` to calibrate, or "
@@ -164,26 +174,51 @@ class Calibration:
     @cached_property
     def _regression(self) -> Regression:
         # Under the design weights, as Deville and Särndal's estimator has it.
-        return Regression(self._weighting, self._weighting.shares)
+        return Regression(self._weighting, self._weighting.shares, self._weighting.fit.binding)
 
     def _estimate(self, outcome: Any, by: Any, design: Design, size: float | None) -> Estimate:
+        weighting = self._weighting
+        weighting.require_unchanged()
         values = self._table.numbers(outcome, "outcome").astype(np.float64)
+        groups = None if by is None else self._table.levels(by, "by")
+        if groups and len(groups.names) > max(1000, len(values) // 2):
+            raise ValueError(
+                f"`by` has {len(groups.names):,} levels in {len(values):,} rows, too few for each "
+                "to have an estimate. Merge its levels, or cut it into bands."
+            )
+        leverage = self._regression.leverage(weighting.fit.binding)
+        absorbed, binary = leverage.of_units(design.units, design.count), is_binary(values)
+        lower, upper, _ = weighting.problem.bounds
+        roomy = np.isfinite(lower) & np.isfinite(upper) & (lower < upper)
+        gap = (lower[roomy] + upper[roomy]) / 2 - weighting.fit.moments[roomy]
 
-        def one(member: Any, name: Any) -> tuple[float, float]:
-            weights, unknown = self.weights * member, 0.0
+        def one(member: Any, name: Any) -> Estimate:
+            weights, unknown, share = self.weights * member, 0.0, None
             if size is not None:
                 estimate, change = size * (weights @ values), size * member * values
+                # An estimated population is no limit for a count that is most of it.
+                if binary and (self._size_is_known or estimate < size / 2):
+                    share = Share.of(self.weights, size)
             elif weights.any():
                 estimate = weights @ values / weights.sum()
                 change = member * (values - estimate) / weights.sum()
                 what = "The sample" if by is None else f"Group {name!r}"
                 unknown = design.unless_single(np.flatnonzero(weights), what)
+                if binary:
+                    estimate, share = min(estimate, 1), Share.of(weights)
             else:
                 raise ValueError(f"Group {name!r} of `by` has no weight, and so no mean.")
-            residuals, _, passed_on = self._regression.fit(change)
-            return estimate, design.variance(self.weights * residuals) + passed_on + unknown
+            residuals, slopes, passed_on = self._regression.fit(change)
+            terms = self.weights * residuals + unknown
+            influence = design.influence(terms, weights, absorbed, centred=size is None)
+            if size is not None and not self._size_is_known:
+                influence = influence.plus(estimate * weighting.shares)
+            shift = float(slopes[roomy] @ gap)
+            return design.estimate(
+                estimate, influence, passed_on=passed_on, share=share, shift=shift
+            )
 
-        if by is None:
-            return grouped(None, [one(True, None)])
-        codes, names = self._table.levels(by, "by")
+        if groups is None:
+            return one(True, None)
+        codes, names = groups
         return grouped(names, [one(codes == i, name) for i, name in enumerate(names)])

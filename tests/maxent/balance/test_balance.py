@@ -30,7 +30,7 @@ def test_every_arm_gets_the_moments_and_no_more(estimand, reference):
     table = study(arms=3, n=1500)
     b = maxent.balance(
         table, treatment="arm", covariates=["x", "g", "z"], estimand=estimand, control=0,
-        moments=2, interactions=True, prior="q",
+        treated=1, moments=2, interactions=True, prior="q",
     )  # fmt: skip
     dummies, (x, z) = pd.get_dummies(table["g"]).to_numpy(float), table[["x", "z"]].to_numpy().T
     weights = table["q"] * table["arm"].isin(reference)
@@ -186,3 +186,68 @@ def test_an_arm_in_one_cluster_has_no_standard_error():
     b = maxent.balance(study(), treatment="arm", covariates=["x"])
     with pytest.warns(UserWarning, match="single cluster"):
         assert np.isnan(b.effect("y", cluster="arm").standard_error)
+
+
+def test_only_zero_and_one_have_a_default_treated_level():
+    table, options = study(), {"treatment": "arm", "covariates": ["x"]}
+    coded = table.assign(arm=table["arm"] + 1)
+    for data in (coded, study(arms=3)):
+        with pytest.raises(ValueError, match="Pass `treated`"):
+            maxent.balance(data, **options)
+    with pytest.raises(ValueError, match="`treated` must name an arm"):
+        maxent.balance(coded, estimand="ate", **options).effect("y")
+    expected = maxent.balance(table, **options).effect("y").estimate
+    for b in (
+        maxent.balance(coded, treated=2, **options),
+        maxent.balance(coded, control=1, **options),
+        maxent.balance(table.assign(arm=table["arm"] == 1), **options),
+    ):
+        assert b.effect("y").estimate == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("estimand", "target"), [("att", 1), ("atc", 0)])
+def test_within_is_in_the_target_groups_deviations_and_the_rest_is_regressed_out(estimand, target):
+    table = study()
+    table.loc[table["arm"] == 1, "x"] /= 2
+    b = maxent.balance(table, treatment="arm", covariates=["x", "z"], estimand=estimand, within=0.1)
+    fixed = table["arm"].to_numpy() == target
+    x, y, w = table[["x", "z"]].to_numpy(), table["y"].to_numpy(), b.weights[~fixed]
+    x = x - x[fixed].mean(axis=0)
+    assert np.max(np.abs(w @ x[~fixed]) / x[fixed].std(axis=0)) == pytest.approx(0.1)
+    design = np.sqrt(w)[:, None] * np.c_[np.ones(len(w)), x[~fixed]]
+    intercept = np.linalg.lstsq(design, np.sqrt(w) * y[~fixed])[0][0]
+    assert b.means("y")[1 - target].estimate == pytest.approx(intercept)
+
+
+def test_within_excludes_a_level_that_the_target_group_lacks():
+    table = study()
+    table.loc[table["arm"].eq(1), "g"] = "a"
+    b = maxent.balance(table, treatment="arm", covariates=["x", "g"], within=0.1)
+    assert b.excluded.tolist() == np.flatnonzero(table["g"] != "a").tolist()
+    assert np.isfinite(b.effect("y").interval()).all()
+
+
+@pytest.mark.parametrize("column", ["x", "weights"])
+def test_data_edited_in_place_are_refused(column):
+    table = {name: np.array(values) for name, values in study().items()}
+    b = maxent.balance(table, treatment="arm", covariates=["x", "g"], moments=2)
+    (table | {"weights": b.weights})[column] *= 10
+    for use in (lambda: b.effect("y"), lambda: b.means("y"), b.balance_table):
+        with pytest.raises(ValueError, match="changed in place"):
+            use()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"moments": 1000}, "at most 20"),
+        ({"covariates": ["id"]}, "'id' has 20,000 levels"),
+        ({"covariates": ["x"], "categorical": ["x"], "within": 0.1}, "'x' has 20,000 levels"),
+        ({"treatment": "z", "estimand": "ate"}, "`treatment` has 20,000 levels"),
+        ({"covariates": list(range(1000)), "interactions": True}, "500,500 terms"),
+    ],
+)
+def test_sizes_that_cannot_work_are_refused(options, message):
+    table = study(n=20_000).assign(id=np.arange(20_000).astype(str))
+    with pytest.raises(ValueError, match=message):
+        maxent.balance(table, **{"treatment": "arm", "covariates": ["x"]} | options)

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 
 from expfam_jax import maxent
 from tests import shared
@@ -57,7 +58,8 @@ def test_post_stratification_has_the_textbook_variance():
     assert e["a"].estimate == pytest.approx(600 * groups.mean()["a"])
     assert e["a"].standard_error == pytest.approx(600 * c.mean("y", by="g")["a"].standard_error)
     low, high = e["b"].interval(0.9)
-    assert (high - low) / 2 == pytest.approx(1.6448536 * e["b"].standard_error)
+    assert (low, high) == tuple(ends[1] for ends in e.interval(0.9))
+    assert 1.6448536 < (high - low) / 2 / e["b"].standard_error < stats.t.ppf(0.95, 50)
     assert c.mean(table["g"] == "a").standard_error < 1e-12
 
 
@@ -119,3 +121,88 @@ def test_a_group_of_one_row_has_no_standard_error():
     with pytest.warns(UserWarning, match=r"Group \('b', 0\).*single row"):
         e = maxent.calibrate(table, {"y": 3}).mean("y", by=["g", "h"])
     assert np.isnan(e.standard_error).tolist() == [False, True]
+
+
+def test_an_estimated_population_and_stages_match_r_survey():
+    c = maxent.calibrate(pd.read_csv(shared.path("data/apiclus1.csv")), {}, prior="pw")
+    assert c.total("enroll", cluster="dnum", fpc="fpc").standard_error == pytest.approx(932_235)
+    for stages in (["dnum", "snum"], ("dnum", "snum")):
+        assert c.mean("api00", cluster=stages).standard_error == pytest.approx(23.779, abs=5e-4)
+
+
+def test_a_totals_error_is_the_infinitesimal_jackknife_of_the_prior():
+    rng = np.random.default_rng(0)
+    table, prior = {"g": np.arange(20) % 2, "y": rng.normal(5, 1, 20)}, np.full(20, 3.0)
+    prior[::2] = 7
+
+    def total(prior):
+        return maxent.calibrate(table, {"g": {0: 0.4, 1: 0.6}}, prior=prior).total("y")
+
+    base = total(prior)
+    terms = [(total(prior * (1 + 1e-4 * r)).estimate - base.estimate) / 1e-4 for r in np.eye(20)]
+    assert base.standard_error == pytest.approx(np.sqrt(20) * np.std(terms, ddof=1), rel=1e-3)
+
+
+def test_two_stages_have_the_textbook_variance():
+    y = np.random.default_rng(0).normal(size=(4, 5))
+    table = {"a": np.repeat(np.arange(4), 5), "b": np.tile(np.arange(5), 4), "y": y.ravel()}
+    c = maxent.calibrate(table, {})
+    between, within = y.mean(axis=1).var(ddof=1) / 4, y.var(axis=1, ddof=1).mean() / 20
+    for fpc, left in [([10, 20], 0.75), (10, 1), ([0.4, 1], 0)]:
+        for stages in (["a", "b"], [table["a"], table["b"]]):
+            error = c.mean("y", cluster=stages, fpc=fpc).standard_error
+            assert error**2 == pytest.approx(0.6 * between + 0.4 * left * within)
+    with pytest.raises(ValueError, match="`fpc` lists 2 stages"):
+        c.mean("y", cluster="a", fpc=[10, 20])
+
+
+def test_equal_clusters_get_students_interval():
+    y = np.random.default_rng(0).normal(size=(4, 30))
+    e = maxent.calibrate({"y": y.ravel()}, {}).mean("y", cluster=np.arange(120) // 30)
+    expected = stats.ttest_1samp(y.mean(axis=1), 0).confidence_interval()
+    assert e.interval() == pytest.approx(tuple(expected))
+
+
+@pytest.mark.parametrize("hits", [0, 2, 199, 200])
+def test_a_share_gets_the_exact_binomial_interval(hits):
+    c = maxent.calibrate({"y": np.arange(200) < hits}, {}, population=1000)
+    expected = np.array(stats.binomtest(hits, 200).proportion_ci())
+    lower, upper = c.mean("y").interval()
+    # The design's variance divides by n − 1.
+    assert (lower, upper) == pytest.approx(expected, abs=2e-4) and 0 <= lower < upper <= 1
+    assert c.total("y").interval() == pytest.approx((1000 * lower, 1000 * upper))
+
+
+def test_the_interval_allows_for_a_target_that_is_missed_on_purpose():
+    x = np.random.default_rng(0).normal(size=2000)
+    lower, upper = maxent.calibrate(x, maxent.Within(0.5, 0.1)).mean(3 * x).interval()
+    assert (lower, upper) == pytest.approx((1.2, 1.5))
+
+
+@pytest.mark.parametrize("edit", ["scale", "one row", "weights"])
+@pytest.mark.parametrize("form", ["array", "table"])
+def test_data_edited_in_place_are_refused(edit, form):
+    x, y = np.random.default_rng(0).normal(size=(2, 5000))
+    c = maxent.calibrate(*((x, 0.0) if form == "array" else ({"x": x}, {"x": 0.0})))
+    c.mean(y)
+    if edit == "scale":
+        x *= 10
+    elif edit == "one row":
+        x[1] += 0.01
+    else:
+        c.weights *= 5000
+    for use in (lambda: c.mean(y), c.balance_table):
+        with pytest.raises(ValueError, match="changed in place"):
+            use()
+
+
+@pytest.mark.parametrize("tolerance", [1e-2, 1e-9])
+@pytest.mark.parametrize("limits", [None, (0.8, 1.3)])
+@pytest.mark.parametrize("numbers", [{}, {"x": 1e6 + 0.05}])
+def test_data_left_alone_are_not_refused(tolerance, limits, numbers):
+    rng = np.random.default_rng(0)
+    g, h, x = *rng.integers(0, 2, (2, 12_000)), rng.normal(1e6, 1, 12_000)
+    targets = {"g": {0: 0.45, 1: 0.55}, "h": {0: 0.52, 1: 0.48}} | numbers
+    table = {"g": g, "h": h | (g & (x > 1e6 + 1)), "x": x}
+    c = maxent.calibrate(table, targets, ratio_bounds=limits, tolerance=tolerance)
+    assert np.isfinite(c.mean("x").interval()).all()
