@@ -11,6 +11,7 @@ import numpy as np
 from expfam_jax import families
 from expfam_jax._core.arrays import as_numbers, is_traced, require, require_finite
 from expfam_jax._core.devices import is_on_host
+from expfam_jax._core.labels import require_same_rows
 from expfam_jax._rows.sources import Dense, Source, as_array, as_sparse
 from expfam_jax._rows.tables import Levels, Table, is_name, is_table, near_match, some
 from expfam_jax._rows.terms import Term, features_of
@@ -107,6 +108,7 @@ def read_predictors(
     x: Any, others: dict[str, Any], names: tuple[Any, ...] | None = None, factors: Factors = ()
 ) -> Predictors:
     """All columns of a table but those that `others` name; or a fit's `names` and `factors`."""
+    require_same_rows(x=x, **others, renumbered=True)
     if is_table(x):
         table = Table(x, "x")
         taken = [value for name, value in others.items() if _names_column(name, value)]

@@ -17,7 +17,7 @@ from expfam_jax.families import Distribution, Family
 from expfam_jax.families._catalogue.multinomial import with_last
 from expfam_jax.optimize._factor import inverse_factor
 
-_SATURATION_STEPS = 200
+_SATURATION_STEPS, _LONGEST = 200, 32
 
 
 class Response(Pytree):
@@ -210,22 +210,38 @@ def _saturate(response: Response, eta: Array, y: Array) -> tuple[Array, Array]:
     def look(eta: Array) -> tuple[Array, Array, Array]:
         """Newton's step, twice the decrease that it promises, and the rounding of the loss."""
         slope, curvature = response.slope(eta, y), response.curvature(eta)
+        # Where the mean has reached φ(y), the curvature may be nothing but rounding.
+        phi = core._phi(y, eta.dtype)
+        reached = jnp.all(abs(slope) <= 64 * eps * abs(phi))
+        curvature = jnp.where(reached, jnp.eye(eta.size, dtype=eta.dtype), curvature)
         factor = jax.lax.rsqrt(curvature) if eta.size == 1 else inverse_factor(curvature)
-        white = jnp.where(jnp.any(slope != 0), dot(slope, factor), 0)
-        size = abs(core._a(eta)) + jnp.sum(abs(eta * core._phi(y, eta.dtype)))
+        white = jnp.where(reached, 0, dot(slope, factor))
+        size = abs(core._a(eta)) + jnp.sum(abs(eta * phi))
         return -dot(factor, white), jnp.sum(white**2), 8 * eps * (1 + size)
 
-    def going(state: Any) -> Array:
-        _, (_, promise, rounding), share, steps = state
-        return (promise > rounding) & (share > eps**2) & (steps < _SATURATION_STEPS)
+    def search(eta: Array, step: Array, rounding: Array) -> Array:
+        """How much of the step to take, or 0. A whole one gains only a factor e on a tail."""
+
+        def attempt(state: Any) -> Any:
+            share, best, least, _ = state
+            trial = eta + share * step
+            value = response.loss(trial, y)
+            better = core._in_domain(trial) & (value < least - rounding * (best > 0))
+            longer, shorter = (share >= 1) & (share < _LONGEST), (best == 0) & (share > eps**2)
+            improved, failed = (2 * share, share, value, longer), (share / 4, best, least, shorter)
+            return jax.tree.map(functools.partial(jnp.where, better), improved, failed)
+
+        one = jnp.ones((), eta.dtype)
+        start = one, 0 * one, response.loss(eta, y), jnp.any(step != 0)
+        return jax.lax.while_loop(lambda state: state[-1], attempt, start)[1]
 
     def advance(state: Any) -> Any:
-        eta, (step, *_), share, steps = state
-        trial = eta + share * step
-        better = core._in_domain(trial) & (response.loss(trial, y) < response.loss(eta, y))
-        eta = jnp.where(better, trial, eta)
-        return eta, look(eta), jnp.where(better, jnp.minimum(4 * share, 1), share / 4), steps + 1
+        eta, _, _, steps = state
+        step, promise, rounding = look(eta)
+        share = search(eta, jnp.where(promise > rounding, step, 0), rounding)
+        found = (promise <= 100 * rounding) & (rounding < 1e-3)
+        going = (share > 0) & (steps < _SATURATION_STEPS)
+        return jnp.where(going, eta + share * step, eta), found, going, steps + 1
 
-    start = eta, look(eta), jnp.ones((), eta.dtype), jnp.zeros((), jnp.int32)
-    best, (_, promise, rounding), _, _ = jax.lax.while_loop(going, advance, start)
-    return best, (promise <= 100 * rounding) & (rounding < 1e-3)
+    start = eta, jnp.array(False), jnp.array(True), jnp.zeros((), jnp.int32)
+    return jax.lax.while_loop(lambda state: state[2], advance, start)[:2]

@@ -7,9 +7,13 @@ import jax
 import jax.numpy as jnp
 
 from expfam_jax._core.arrays import Array, dot
+from expfam_jax._core.devices import is_accelerated
 from expfam_jax._rows.losses import Loss
 from expfam_jax.families._base.batching import trailing
 from expfam_jax.models._glm.response import Response
+
+# With more entries in η, a row's Hessian may take megabytes, so few rows are formed at a time.
+_MANY_ENTRIES, _FEW_ROWS = 16, 4
 
 
 class Cases(NamedTuple):
@@ -79,9 +83,14 @@ def over_rows(fn: Callable[..., Any], response: Response, cases: Cases, eta: Any
     """Map `fn(response, eta, y)`, with the offset added and the row's known parameters set."""
     if eta is not None and cases.offset is not None:
         eta = eta + cases.offset
-    return jax.vmap(lambda known, *row: fn(response.knowing(known), *row))(
-        cases.known, eta, cases.y
-    )
+
+    def one(row: Any) -> Any:
+        return fn(response.knowing(row[0]), *row[1:])
+
+    rows = cases.known, eta, cases.y
+    if type(response) is Response and response.core._size > _MANY_ENTRIES and not is_accelerated():
+        return jax.lax.map(one, rows, batch_size=_FEW_ROWS)
+    return jax.vmap(one)(rows)
 
 
 def _finite(shares: Array, values: Array) -> Array:
@@ -122,7 +131,8 @@ def misfit(_: Any, data: tuple[Cases, Array], mask: Array, loss: Likelihood) -> 
             return deviance, response.slope(eta, y)[0] ** 2 / response.curvature(eta)[0, 0], zero
         return deviance, zero, response.member(eta, zero + 1)._log_prob(y, jnp.array(True))
 
-    cases, scores = data
+    # Padding is no point of the family, and the search for its best η might not end early.
+    cases, scores = jax.tree.map(lambda a: jnp.where(trailing(mask, a.ndim), a, a[0]), data)
     return _total(cases, mask, over_rows(one, loss.response, cases, loss.eta(scores))), None
 
 
