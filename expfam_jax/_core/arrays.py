@@ -7,14 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from expfam_jax._core.devices import is_on_host
-from expfam_jax._core.errors import PrecisionWarning, warn
+from expfam_jax._core.errors import RoundedError
 
 HIGHEST = jax.lax.Precision.HIGHEST
 """For every product: a GPU otherwise multiplies float32 with ten bits."""
 
 X64_ADVICE = "Turn on jax_enable_x64, or subtract the offset and rescale first."
 
-# A cast is worth a warning when its error passes this share of a column's spread.
+# A cast is refused when its error passes this share of a column's spread.
 _SPREAD_LOST = 1e-3
 # Up to here, fetching an array to check it is quicker than compiling the check.
 _FETCHED = 2**18
@@ -83,8 +83,8 @@ def as_float(
 ) -> jax.Array:
     """Convert to a JAX array of `dtype`, by default `float_dtype(value)`.
 
-    Warns, ending with `advice`, if the cast loses the spread of a column along the first axis.
-    Pass `advice=None` where the first axis does not run over data.
+    Raises `RoundedError`, ending with `advice`, if the cast loses the spread of a column along the
+    first axis. Pass `advice=None` where that axis does not run over data.
     """
     dtype = float_dtype(value) if dtype is None else np.dtype(dtype)
     array = as_numbers(name, value)
@@ -96,7 +96,7 @@ def as_float(
         fits = np.isfinite(cast) | ~np.isfinite(array)
         require(name, fits, "fit in float32", array, advice or X64_ADVICE, first_row)
         if advice is not None and (lost := _lost_spread(name, array, cast)):
-            warn(f"{lost} {advice}", PrecisionWarning)
+            raise RoundedError(f"{lost} {advice}")
     with jax.ensure_compile_time_eval():  # a constant stays concrete, and so checkable, under jit
         return jax.device_put(cast)
 
@@ -173,10 +173,9 @@ def as_weights(name: str, value: Any, dtype: np.dtype, rows: int) -> jax.Array:
         weights = weights / weights.max()
         lost = np.flatnonzero((weights > 0) & (weights < rows * np.finfo(dtype).tiny))
         if lost.size:
-            warn(
+            raise RoundedError(
                 f"{name}[{lost[0]}] is so far below the largest that it is zero in {dtype}. "
-                "Turn on jax_enable_x64 to keep it.",
-                PrecisionWarning,
+                "Set it to zero, or turn on jax_enable_x64 to keep it."
             )
     return as_float(name, weights, dtype, advice=None)
 
@@ -192,22 +191,6 @@ def as_counts(name: str, value: Any, dtype: np.dtype, rows: int) -> jax.Array:
             fits = float(limits.tiny / limits.eps) < total < float(limits.max * limits.eps)
             require(name, fits, f"have a sum well within the range of {dtype}", total, "Rescale.")
     return as_float(name, weights, dtype, advice=None)
-
-
-def warn_if_rounded(name: str, value: Any, dtype: Any, unit_name: str, unit: Any) -> None:
-    """Warn if casting `value` moves it by a visible share of the `unit` that it is measured in."""
-    exact = as_numbers(name, value)
-    if isinstance(exact, np.ndarray) and exact.dtype != dtype and not is_traced(unit):
-        with np.errstate(invalid="ignore", over="ignore"):
-            cast = exact.astype(dtype)
-            error = np.abs(cast - exact.astype(np.float64))
-            worst = np.fmax.reduce(error / np.asarray(unit), axis=None)
-        if worst > _SPREAD_LOST and not _lost_spread(name, exact, cast):  # `as_float` tells of that
-            warn(
-                f"Casting `{name}` to {dtype} moves it by up to {worst:.3g} times the {unit_name}. "
-                f"{X64_ADVICE}",
-                PrecisionWarning,
-            )
 
 
 def _holds_tracer(nested: Any) -> bool:

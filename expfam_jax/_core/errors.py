@@ -56,7 +56,11 @@ class ConvergenceError(RuntimeError):
 
 
 class PrecisionWarning(UserWarning):
-    """Casting float64 input to float32 has lost digits that matter."""
+    """The dtype that was passed in has too few digits for this result."""
+
+
+class RoundedError(ValueError):
+    """A cast to float32 would show. The user sees it only if float64 cannot be used instead."""
 
 
 def nan_unless(ok: Any, value: Any) -> jax.Array:

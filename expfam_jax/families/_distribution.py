@@ -15,6 +15,12 @@ from expfam_jax._core.arrays import as_numbers, dot, float_dtype, is_traced
 from expfam_jax._core.counts import Shape, as_count, as_shape
 from expfam_jax._core.labels import Labels, by_name, common_labels, rows_of
 from expfam_jax._core.pytree import Pytree, brief
+from expfam_jax._core.rounding import (
+    keeps_float64,
+    prefers_float64,
+    remembers_arguments,
+    require_clear_of,
+)
 from expfam_jax._special import across
 from expfam_jax.families._base import Definition, evaluation
 from expfam_jax.families._base.batching import as_index, average, batch_of, spoil_unless
@@ -59,14 +65,21 @@ class Distribution(Pytree):
     """The names of the last axis of x, on a member made from labelled input. It is no field, so
     that members with and without names are one kind of tree."""
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        if "__init__" in vars(cls):
+            cls.__init__ = remembers_arguments(cls.__init__)  # type: ignore[method-assign]
+        super().__init_subclass__(**options)
+
     @property
     def family(self) -> Any:
         """The member's `Family`. A known parameter that varies over the batch keeps its axes."""
         family = self._own_family()
         known = {name: _collapsed(value) for name, value in family._known.items()}
-        return family._replace(_known=known) if known else family
+        family = family._replace(_known=known) if known else family
+        return family._replace(_form=form) if (form := self._kept_form()) else family
 
     @property
+    @prefers_float64
     def natural(self) -> Array:
         """η, of shape batch + (k,)."""
         return evaluate(self, "_natural")
@@ -82,6 +95,7 @@ class Distribution(Pytree):
         return next(iter(self._arguments().values())).shape[-1:] if self._event_ndim else ()
 
     @classmethod
+    @prefers_float64
     def fit(cls, x: Any, weights: Any = None, *, progress: bool = False, **known: Any) -> Self:
         """The maximum-likelihood member, over the first axis of x. See `Family.fit`.
 
@@ -90,17 +104,20 @@ class Distribution(Pytree):
         return cls._family_for(x, **known).fit(x, weights, progress=progress)
 
     @classmethod
+    @prefers_float64
     def fit_with_errors(cls, x: Any, weights: Any = None, **known: Any) -> FitResult[Self]:
         """As `fit`, with a status and standard errors. See `Family.fit_with_errors`."""
         return cls._family_for(x, **known).fit_with_errors(x, weights)
 
     @classmethod
+    @keeps_float64
     def summarize(
         cls, x: Any, weights: Any = None, *, progress: bool = False, **known: Any
     ) -> Summary[Self]:
         """The sufficient statistics of one chunk of rows. See `Family.summarize`."""
         return cls._family_for(x, **known).summarize(x, weights, progress=progress)
 
+    @prefers_float64
     def log_prob(self, x: Any) -> Array:
         """The log density or mass: −inf outside the support, and ValueError if x is NaN."""
         x = self._by_name(x)
@@ -109,14 +126,17 @@ class Distribution(Pytree):
         self._check_cast("x", x, dtype)
         return value
 
+    @prefers_float64
     def mean(self) -> Array:
         """The mean of x. That of φ(x) is `family.mean_parameters`."""
         return evaluate(self, "_mean")
 
+    @prefers_float64
     def variance(self) -> Array:
         """The variance of x. The covariance of φ(x) is `family.fisher`."""
         return evaluate(self, "_variance")
 
+    @prefers_float64
     def entropy(self) -> Array:
         """The exact entropy, in nats.
 
@@ -140,6 +160,7 @@ class Distribution(Pytree):
         require_key(key)
         return evaluation.sample(self, key, as_shape(shape))
 
+    @prefers_float64
     def __getitem__(self, index: Any) -> Self:
         """The members at an index into the batch axes, as NumPy would take it."""
         index = as_index(index, self.batch_shape)
@@ -269,6 +290,16 @@ class Distribution(Pytree):
         )
         return moved._replace(**{name: getattr(self, name) for name in self._known})
 
+    def _kept_form(self) -> str | None:
+        """The argument by which this member is stored, if `_from_natural` may choose another.
+
+        That is part of the tree's structure, which the carry of a loop has to keep.
+        """
+        return None
+
+    def _in_form(self, form: str) -> Self:
+        return self
+
     def _generalised(self) -> "Distribution | None":
         """The same distribution in the next wider family, if there is one."""
         return None
@@ -330,7 +361,9 @@ class Distribution(Pytree):
         return self._own_family()._over(one, (self._natural(), 1))
 
     def _check_cast(self, name: str, points: Any, dtype: np.dtype) -> None:
-        """Warn if casting the user's points to `dtype` loses what this member resolves."""
+        """Refuse to cast the user's points to `dtype` if that loses what this member resolves."""
+        if self._user_defined or "support" in self._own_family()._functions:
+            require_clear_of(name, points, dtype, 0)
 
     def _by_name(self, x: Any) -> Any:
         if self._event_ndim == 2:

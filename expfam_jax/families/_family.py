@@ -8,12 +8,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.arrays import as_counts, as_numbers, as_weights, require, require_finite
+from expfam_jax._core.arrays import (
+    as_counts,
+    as_numbers,
+    as_weights,
+    is_traced,
+    require,
+    require_finite,
+)
 from expfam_jax._core.counts import Shape
 from expfam_jax._core.errors import Status, nan_unless
 from expfam_jax._core.labels import columns_of, require_same_rows
 from expfam_jax._core.meshes import on_any_mesh
 from expfam_jax._core.pytree import brief
+from expfam_jax._core.rounding import keeps_float64, prefers_float64
 from expfam_jax.families._base import Definition, spoil_unless
 from expfam_jax.families._base.introspection import Function
 from expfam_jax.families._base.parameters import has_no_precision, stored
@@ -49,6 +57,9 @@ class Family(Definition):
         inverse: A closed form for η given the mean of φ, in place of the solver.
         event_shape: The shape of one x. Only needed if `statistic` and `sampler` leave it open.
     """
+
+    _form: ClassVar[str | None] = None
+    """The `_kept_form` of the member that gave this family. It is no field."""
 
     def __init__(
         self,
@@ -87,18 +98,22 @@ class Family(Definition):
         require("init", _start_is_inside(self), "lie in the domain, where A is finite")
         self._set(_counted=counted_range(self))
 
+    @prefers_float64
     def log_partition(self, eta: Any) -> Array:
         """A(η), of shape (...)."""
         return self._derivative(eta, 0)
 
+    @prefers_float64
     def mean_parameters(self, eta: Any) -> Array:
         """E[φ(x)], which is `jax.grad` of A, of shape (..., k)."""
         return self._derivative(eta, 1)
 
+    @prefers_float64
     def fisher(self, eta: Any) -> Array:
         """Cov[φ(x)], which is `jax.hessian` of A, of shape (..., k, k)."""
         return self._derivative(eta, 2)
 
+    @prefers_float64
     def statistic(self, x: Any) -> Array:
         """φ(x), of shape (..., k). Outside the support: ValueError, or NaN under a transform."""
         dtype = self._dtype(x)
@@ -107,19 +122,23 @@ class Family(Definition):
         require_supported(x, supported)
         return value
 
+    @prefers_float64
     def log_base(self, x: Any) -> Array:
         """log h(x), and −inf outside the support."""
         dtype = self._dtype(x)
         return _log_base(self, self._as_points(x, dtype), dtype)
 
+    @prefers_float64
     def from_natural(self, eta: Any) -> Distribution:
         """The member, or batch of members, with natural parameters η."""
         array = self._as_vectors("eta", eta)
         weak = has_no_precision(eta, *self._arrays())
         member, inside = _from_natural(self, stored(array, array.shape, weak=weak))
         _require_inside(self, array, inside)
-        return member._attach(self)
+        member = member._attach(self)
+        return member._in_form(self._form) if self._form and is_traced(array) else member
 
+    @prefers_float64
     def natural_parameters(self, mu: Any) -> Array:
         """The η whose mean parameters are μ; differentiable. Failure is NaN under a transform.
 
@@ -133,6 +152,7 @@ class Family(Definition):
         return eta
 
     @on_any_mesh
+    @prefers_float64
     def fit(self, x: Any, weights: Any = None, *, progress: bool = False) -> Distribution:
         """The maximum-likelihood member; differentiable. Failure is NaN under a transform.
 
@@ -161,6 +181,7 @@ class Family(Definition):
         return finish(self, member, status)
 
     @on_any_mesh
+    @prefers_float64
     def fit_with_errors(self, x: Any, weights: Any = None) -> FitResult[Distribution]:
         """As `fit`, with standard errors, and with a status in place of an exception.
 
@@ -170,6 +191,7 @@ class Family(Definition):
         return self._summary(x, weights, False, evidence=False).fit_with_errors()
 
     @on_any_mesh
+    @keeps_float64
     def summarize(
         self, x: Any, weights: Any = None, *, progress: bool = False
     ) -> Summary[Distribution]:
@@ -193,6 +215,10 @@ class Family(Definition):
         summary, supported = summarize(self, x, weights, dtype, evidence)
         require_supported(x, supported)
         return summary._replace(family=self)
+
+    @property
+    def _user_defined(self) -> bool:
+        return self._member._user_defined
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         if self._recipe is None:

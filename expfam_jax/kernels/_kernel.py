@@ -21,10 +21,10 @@ from expfam_jax._core.labels import (
     labels_of,
 )
 from expfam_jax._core.pytree import Pytree, static
+from expfam_jax._core.rounding import computes_as_given, require_spread
 from expfam_jax.kernels._function import Holder
 from expfam_jax.kernels._members import read_member_pair
 from expfam_jax.kernels._points import Domain, as_point_pair, finite_rows
-from expfam_jax.kernels._rounding import computes_as_given, require_spread
 
 
 class Kernel(Pytree):
@@ -116,7 +116,7 @@ class Kernel(Pytree):
             value = as_numbers(domain.name, hyperparameters[domain.name])
             domain.check(value, np.float64)
             if isinstance(value, Array):
-                value = as_float(domain.name, value)
+                value = as_float(domain.name, value, advice=None)
             else:
                 # A float64 copy: a kernel built with x64 off may be used with it on.
                 value = value.astype(np.float64)

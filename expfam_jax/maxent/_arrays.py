@@ -15,7 +15,7 @@ from expfam_jax._core.arrays import (
     readable,
     require_finite,
 )
-from expfam_jax._core.errors import PrecisionWarning, warn
+from expfam_jax._core.errors import PrecisionWarning, RoundedError, warn
 from expfam_jax._rows import rounding
 from expfam_jax._rows.sources import Dense
 from expfam_jax._rows.whitening import whiten_source
@@ -31,7 +31,7 @@ def read_rows(features: Any, prior: Any, dtype: np.dtype) -> tuple[jax.Array, ja
     require_finite("features", features)
     features = _targets.as_matrix("features", features)
     if isinstance(given, np.ndarray) and given.dtype.itemsize > dtype.itemsize and given.size:
-        _warn_if_nearly_collinear(given.reshape(features.shape))
+        _refuse_if_nearly_collinear(given.reshape(features.shape))
     elif dtype == np.float32 and not is_traced(features):
         _warn_if_narrow(_some_rows(features))
     if prior is not None:
@@ -82,7 +82,7 @@ def _warn_if_narrow(rows: np.ndarray) -> None:
         )
 
 
-def _warn_if_nearly_collinear(exact: np.ndarray) -> None:
+def _refuse_if_nearly_collinear(exact: np.ndarray) -> None:
     """A cast can keep each column's spread, and still lose that of a mix of them."""
     n, k = exact.shape
     frame = whiten_source(Dense(exact), np.full(n, 1 / n), np.ones(k, bool))
@@ -94,10 +94,9 @@ def _warn_if_nearly_collinear(exact: np.ndarray) -> None:
         and np.all((ulp < 3e-3 * frame.spread) | (frame.spread == 0))
     ):
         columns = np.flatnonzero(lost.max(axis=1) > lost.max() / 10).tolist()
-        warn(
+        raise RoundedError(
             f"Columns {columns} of `features` are so nearly collinear that casting them to "
-            f"float32 loses what tells them apart. {FLOAT64_DOOR}",
-            PrecisionWarning,
+            f"float32 loses what tells them apart. {FLOAT64_DOOR}"
         )
 
 

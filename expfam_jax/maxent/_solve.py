@@ -8,11 +8,20 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from expfam_jax._core.arrays import as_float, float_dtype, is_traced
-from expfam_jax._core.errors import InfeasibleError, Status
+from expfam_jax._core.arrays import (
+    as_float,
+    as_numbers,
+    float_dtype,
+    is_traced,
+    require_finite,
+    require_weights,
+)
+from expfam_jax._core.devices import is_on_host
+from expfam_jax._core.errors import ConvergenceError, InfeasibleError, Status
 from expfam_jax._core.lanes import in_groups
 from expfam_jax._core.meshes import on_any_mesh
 from expfam_jax._core.promotion import standard_promotion
+from expfam_jax._core.rounding import computes_as_given
 from expfam_jax._core.sums import pad_rows
 from expfam_jax._rows import rounding
 from expfam_jax._rows.passes import extent_of, total_of
@@ -20,16 +29,16 @@ from expfam_jax._rows.resident import Resident
 from expfam_jax._rows.sources import Dense
 from expfam_jax.maxent import _targets
 from expfam_jax.maxent._arrays import FLOAT64_DOOR, read_rows, require_same_order, shares_of
-from expfam_jax.maxent._dual.links import BoundedLink, Link
+from expfam_jax.maxent._dual.links import BoundedLink, Link, entropy
 from expfam_jax.maxent._dual.penalty import Bounds
 from expfam_jax.maxent._dual.rounds import Fit, Settings, Solver
 from expfam_jax.maxent._feasibility.failure import Naming, explain, not_converged, require_reachable
 from expfam_jax.maxent._solution import Solution, assemble
-from expfam_jax.maxent._weighting import pose
+from expfam_jax.maxent._weighting import pose, weigh_rows
 
 
 @on_any_mesh
-@standard_promotion()
+@computes_as_given
 def solve(
     features: Any,
     targets: Any,
@@ -73,6 +82,9 @@ def solve(
         )
     require_same_order(features, targets)
     dtype = float_dtype(features, *jax.tree.leaves(targets), prior)
+    given = features, targets, prior, ratio_bounds
+    if optimizer is None and _has_soft(targets) and is_on_host(features) and not is_traced(given):
+        return _solve_soft(*given, settings, dtype, throw)
     features, prior = read_rows(features, prior, dtype)
 
     def convert(name: str, value: Any) -> jax.Array:
@@ -91,6 +103,49 @@ def solve(
     if not features.is_fully_addressable:
         raise _unexplained(Status(solution.status.item()), solution.steps.item())
     raise _explained(solution, np.asarray(features), (fit, bounds, prior, limits))
+
+
+def _has_soft(targets: Any) -> bool:
+    entries = targets if isinstance(targets, list | tuple) else [targets]
+    return any(isinstance(entry, _targets.Soft) for entry in entries)
+
+
+def _solve_soft(
+    features: Any,
+    targets: Any,
+    prior: Any,
+    limits: Any,
+    settings: Settings,
+    dtype: np.dtype,
+    throw: bool,
+) -> Solution:
+    """As `calibrate` does. A far soft target needs float64, and a path that only Python drives."""
+    features = _targets.as_matrix("features", np.asarray(as_numbers("features", features)))
+    require_finite("features", features)
+    count, columns = features.shape
+    bounds = _targets.array_bounds(targets, columns, _targets.as_float64)
+    if prior is not None:
+        prior = _targets.as_float64("prior", prior)
+        require_weights("prior", prior, count)
+    limits = None if limits is None else _targets.ratio_limits(limits, _targets.as_float64)
+    try:
+        if limits is not None:
+            require_reachable(*limits)
+        naming = Naming.by_index(columns)
+        found = weigh_rows(Dense(features), bounds, prior, limits, settings, naming)
+    except (InfeasibleError, ConvergenceError) as error:
+        if throw:
+            raise
+        status = Status.INFEASIBLE if isinstance(error, InfeasibleError) else Status.MAX_STEPS
+        fields = [np.full(shape, np.nan) for shape in (count, columns, (), (), ())]
+        steps = 0 if status == Status.INFEASIBLE else settings.max_steps
+    else:
+        fit, status, steps = found.fit, Status.OK, found.fit.steps
+        multipliers = fit.multipliers * fit.binding
+        fields = [found.weights, multipliers, fit.centre @ multipliers - fit.intercept]
+        fields += [entropy(found.weights), found.divergence()]
+    arrays = *(np.asarray(field, dtype) for field in fields), np.int32(status), np.int32(steps)
+    return Solution(*jax.device_put(arrays))
 
 
 def _unexplained(status: Status, steps: int) -> Exception:

@@ -145,7 +145,7 @@ def bounds_of(
         tolerance = width(".tolerance", target.tolerance)
         return Bounds(value - tolerance, value + tolerance, _zeros(value))
     if isinstance(target, Soft):
-        value = read(".target", target.target, shared=False)
+        value = read(".target", target.target, shared=True)
         return Bounds(value, value, width(".standard_error", target.standard_error))
     value = read("", target, shared=False)
     return Bounds(value, value, _zeros(value))

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from expfam_jax import InfeasibleError, PrecisionWarning
+from expfam_jax import InfeasibleError
 from expfam_jax._core.arrays import as_float, float_dtype
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._core.pytree import Pytree
@@ -43,11 +43,9 @@ def test_only_floating_arrays_choose_the_dtype(x64):
     assert float_dtype(single, np.ones(2)) == float_dtype([1, 2]) == np.float64
 
 
-def test_a_cast_that_loses_a_spread_warns_at_the_callers_line():
-    columns = np.c_[np.arange(10.0), 1.7e9 + np.arange(10.0)]
-    with pytest.warns(PrecisionWarning, match="column 1 of `x`") as caught:
-        as_float("x", columns)
-    assert caught[0].filename == __file__
+def test_a_cast_that_loses_a_spread_is_refused():
+    with pytest.raises(ValueError, match="column 1 of `x`"):
+        as_float("x", np.c_[np.arange(10.0), 1.7e9 + np.arange(10.0)])
 
 
 def test_float32_sums_over_many_rows_keep_their_digits():

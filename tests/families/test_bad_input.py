@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from expfam_jax import InfeasibleError, PrecisionWarning
+from expfam_jax import InfeasibleError
 from expfam_jax.families import (
     Bernoulli,
     Categorical,
@@ -131,11 +131,6 @@ def test_python_numbers_follow_the_precision_of_the_data(x64):
     assert jax.jit(lambda d: d.log_prob(x))(Normal([0.0, 1.0], 1.0)).dtype == np.float32
     assert Normal(np.float64(0), 1.0).log_prob(x).dtype == np.float64
     assert Normal(0.1, 1.0).mean() == np.float64(0.1)
-
-
-def test_warns_where_float32_loses_the_spread():
-    with pytest.warns(PrecisionWarning, match="`x`"):
-        Normal.fit(np.array([1_700_000_000, 1_700_000_100, 1_700_001_000]))
 
 
 def test_a_member_does_not_share_the_callers_array():

@@ -7,7 +7,7 @@ import pytest
 from jax.scipy.special import gammaln
 from scipy import special, stats
 
-from expfam_jax import PrecisionWarning, families
+from expfam_jax import families
 
 
 def test_the_inverse_map_does_not_step_across_a_pole(x64):
@@ -32,13 +32,6 @@ def test_the_inverse_map_reaches_a_concentrated_member_in_float32():
 def test_weights_may_be_tiny_and_a_row_without_weight_huge():
     fitted = families.Normal.fit([1.0, 2.0, 1e20], weights=np.array([1e-60, 1e-60, 0]))
     np.testing.assert_allclose([fitted.loc, fitted.scale], [1.5, 0.5], rtol=1e-6)
-
-
-def test_a_cast_that_shows_at_a_normals_scale_warns():
-    with pytest.warns(PrecisionWarning, match="`x`.*times the scale"):
-        families.Normal(1.7e9, 10.0).log_prob(np.array([1.7e9 + 50]))
-    with pytest.warns(PrecisionWarning, match="`loc`"):
-        families.Normal(1.7e9 + 50, 10.0)
 
 
 @pytest.mark.parametrize(

@@ -190,12 +190,26 @@ def test_bad_input_says_where(door, features, targets, options, message):
 
 
 @pytest.mark.parametrize("kind", ["offset", "collinear"])
-def test_a_lossy_cast_points_to_the_float64_door(kind):
+def test_a_lossy_cast_is_avoided_or_else_refused(kind):
     x = tilted()[0]
     x[:, 2] = 1e6 + x[:, 2] if kind == "offset" else x[:, 0] + 1e-6 * x[:, 2]
-    with pytest.warns(PrecisionWarning, match="maxent.calibrate") as caught:
-        maxent.solve(x, x.mean(axis=0), prior=np.ones(40), throw=False)
-    assert len(caught) == 1
+    targets = x[:30].mean(axis=0)
+    weights = maxent.solve(x, targets).weights
+    assert weights.dtype == np.float32
+    np.testing.assert_allclose(weights, maxent.calibrate(x, targets).weights, rtol=1e-5)
+    with pytest.raises(ValueError, match=r"maxent\.calibrate"):
+        jax.jit(lambda t: maxent.solve(x, t))(targets)
+
+
+@pytest.mark.parametrize("door", [maxent.solve, maxent.calibrate])
+@pytest.mark.filterwarnings("ignore::expfam_jax.maxent.WeightWarning")
+def test_soft_targets_far_out_of_reach_have_an_answer(door):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(1000, 40))
+    s = door(x, maxent.Soft(1, 1e-3))
+    np.testing.assert_allclose(s.weights @ x, 1 - 1e-6 * s.multipliers, atol=1e-5)
+    twice = door(x[:, [0, 0]], maxent.Soft([-1, 1], 1e-6))
+    assert abs(twice.weights @ x[:, 0]) < 1e-4
 
 
 def test_an_exact_column_with_a_large_offset_is_not_taken_for_a_constant():
@@ -221,8 +235,8 @@ def test_a_member_keeps_its_digits_under_an_offset():
 def test_a_float64_prior_is_scaled_before_it_is_cast():
     s = maxent.solve(FACES, 4.5, prior=np.full(6, 1e-60))
     np.testing.assert_allclose(s.weights, JAYNES, atol=6e-6)
-    with pytest.warns(PrecisionWarning, match=r"prior\[5\]"):
-        maxent.solve(FACES, 4.5, prior=np.r_[np.ones(5), 1e-60])
+    rare = maxent.solve(FACES, 5.5, prior=np.r_[np.ones(5), 1e-60])
+    np.testing.assert_allclose(rare.weights[4:], 0.5, atol=1e-6)
 
 
 def test_labels_in_another_order_are_refused():

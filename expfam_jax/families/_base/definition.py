@@ -11,6 +11,7 @@ from jax import Array
 from jax.tree_util import Partial
 
 from expfam_jax._core.arrays import (
+    X64_ADVICE,
     as_float,
     as_numbers,
     float_dtype,
@@ -22,6 +23,7 @@ from expfam_jax._core.arrays import (
 from expfam_jax._core.counts import Shape
 from expfam_jax._core.memory import require_room
 from expfam_jax._core.pytree import Pytree, static
+from expfam_jax._core.rounding import require_clear_of
 from expfam_jax.families._base import batching, introspection
 
 _OF_POINTS = {"statistic", "log_base", "support"}
@@ -164,7 +166,9 @@ class Definition(Pytree):
                 small = abs(array.astype(float)) < 2**31
                 require("x", small, "be an index below 2³¹", array, first_row=first_row)
             return jnp.array(array)
-        return as_float("x", array, dtype, first_row=first_row)
+        if rows and ("support" in self._functions or self._member._user_defined):
+            require_clear_of("x", array, dtype, 0)
+        return as_float("x", array, dtype, advice=X64_ADVICE if rows else None, first_row=first_row)
 
     def _as_rows(self, x: Any, dtype: np.dtype, first_row: int | None = None) -> Array:
         x = self._as_points(x, dtype, rows=True, first_row=first_row)

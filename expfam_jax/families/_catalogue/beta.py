@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Self
 import jax.numpy as jnp
 from jax import Array
 
+from expfam_jax._core.rounding import require_clear_of
 from expfam_jax._special import gamma_entropy, log1p, log_ratio, samplers, softplus
 from expfam_jax._special.functions.beta import (
     beta_log_density,
@@ -35,6 +36,10 @@ class Beta(Distribution):
 
     def __init__(self, alpha: Any, beta: Any) -> None:
         self._assign(alpha=alpha, beta=beta)
+
+    def _check_cast(self, name: str, points: Any, dtype: Any) -> None:
+        for edge in (0, 1):
+            require_clear_of(name, points, dtype, edge, 100)
 
     @classmethod
     def _shared_family(cls) -> Family:

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.arrays import as_numbers, warn_if_rounded
+from expfam_jax._core.arrays import as_numbers
+from expfam_jax._core.rounding import require_resolved
 from expfam_jax._special import HALF_LOG_TWO_PI, itakura_saito, samplers
 from expfam_jax._special.functions.matrices import identity, total
 from expfam_jax.families._base import evaluate, mix, mix_scales
@@ -118,7 +119,7 @@ class MultivariateNormalDiag(_Independent):
         self._check_cast("loc", loc, self.loc.dtype)
 
     def _check_cast(self, name: str, points: Any, dtype: Any) -> None:
-        warn_if_rounded(name, points, dtype, "scale", self.scale_diag)
+        require_resolved(name, points, dtype, "the scale", self.scale_diag)
 
     def _scales(self) -> Array:
         return self.scale_diag
@@ -162,7 +163,7 @@ class MultivariateNormalIsotropic(_Independent):
 
     def _check_cast(self, name: str, points: Any, dtype: Any) -> None:
         if not isinstance(points, Array):
-            warn_if_rounded(name, points, dtype, "scale", self._scales())
+            require_resolved(name, points, dtype, "the scale", self._scales())
 
     def _scales(self) -> Array:
         return self.scale[..., None]

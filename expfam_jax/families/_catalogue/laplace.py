@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from expfam_jax._core.arrays import warn_if_rounded
+from expfam_jax._core.rounding import require_resolved
 from expfam_jax._special import LOG_TWO, samplers
 from expfam_jax._special.functions.differences import expm1_gap, itakura_saito
 from expfam_jax.families._catalogue import POSITIVE, REAL, Definition, Distribution, Family, Shape
@@ -29,7 +29,7 @@ class Laplace(Distribution):
         self._check_cast("loc", loc, self.loc.dtype)
 
     def _check_cast(self, name: str, points: Any, dtype: Any) -> None:
-        warn_if_rounded(name, points, dtype, "scale", self.scale)
+        require_resolved(name, points, dtype, "the scale", self.scale)
 
     @classmethod
     def _shared_family(cls) -> Family:

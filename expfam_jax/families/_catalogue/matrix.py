@@ -1,6 +1,6 @@
 """Arguments that are vectors or positive definite matrices, and the members that hold them."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -88,6 +88,14 @@ class MatrixMember(Distribution):
     def _arguments(self) -> dict[str, Array]:
         others = (name for name in self._constraints if name not in self._forms)
         return {name: getattr(self, name) for name in others} | {self._form: self._matrix}
+
+    def _kept_form(self) -> str | None:
+        return None if self._form == self._forms[0] else self._form
+
+    def _in_form(self, form: str) -> Self:
+        index = self._forms.index(form)
+        matrix = self._as_form(index, ("_dense", "_dense_inverse", "_lower")[index])
+        return self._replace(_form=form, _matrix=matrix)
 
     def _scale(self) -> Definite:
         return Definite(self._matrix, *(self._form == form for form in self._forms[1:]))

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.arrays import is_traced, warn_if_rounded
+from expfam_jax._core.arrays import is_traced
+from expfam_jax._core.rounding import require_resolved
 from expfam_jax._special import HALF_LOG_TWO_PI, Definite, samplers
 from expfam_jax._special.functions import matrices
 from expfam_jax.families._base import evaluate
@@ -74,7 +75,7 @@ class MultivariateNormal(MatrixMember):
         if not isinstance(points, Array) and not is_traced(self._matrix):
             power = (0.5, -0.5, 1)[self._forms.index(self._form)]
             unit = np.asarray(self._matrix).diagonal(axis1=-2, axis2=-1) ** power
-            warn_if_rounded(name, points, dtype, "scale", unit)
+            require_resolved(name, points, dtype, "the scale", unit)
 
     @classmethod
     def _shared_family(cls, d: int) -> Family:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 import jax.numpy as jnp
 from jax import Array
 
-from expfam_jax._core.arrays import warn_if_rounded
+from expfam_jax._core.rounding import require_resolved
 from expfam_jax._special import HALF_LOG_TWO_PI, itakura_saito, product_difference, samplers
 from expfam_jax._special.functions.exponents import split_log
 from expfam_jax.families._base import mix, mix_scales
@@ -31,7 +31,7 @@ class Normal(Distribution):
         self._check_cast("loc", loc, self.loc.dtype)
 
     def _check_cast(self, name: str, points: Any, dtype: Any) -> None:
-        warn_if_rounded(name, points, dtype, "scale", self.scale)
+        require_resolved(name, points, dtype, "the scale", self.scale)
 
     @classmethod
     def _shared_family(cls) -> Family:
@@ -109,7 +109,7 @@ class LogNormal(Distribution):
 
     def __init__(self, loc: Any, scale: Any) -> None:
         self._assign(loc=loc, scale=scale)
-        warn_if_rounded("loc", loc, self.loc.dtype, "scale", self.scale)
+        require_resolved("loc", loc, self.loc.dtype, "the scale", self.scale)
 
     @classmethod
     def _shared_family(cls) -> Family:

@@ -6,6 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from expfam_jax._core.arrays import is_traced
+from expfam_jax._core.errors import RoundedError, nan_unless
+from expfam_jax._core.rounding import require_clear_of, require_resolved
 from expfam_jax._special import log1p, log_or_minus_inf, softplus
 from expfam_jax._special.functions import logistic
 from expfam_jax.families._base.parameters import POSITIVE, REAL, Constraint
@@ -40,11 +43,45 @@ class LogitsOrProbs(Distribution):
             )
         odds = {"probs": probs} if logits is None else {"logits": logits}
         arrays = self._read(others | odds)
+        dtype = arrays[next(iter(odds))].dtype
+        if self._constraints.get("total_count") is COUNT:
+            require_resolved("total_count", others["total_count"], dtype, "one trial", 1)
+        if logits is None and (kept := self._resolving_logits(probs, dtype)) is not None:
+            arrays = self._read(others | {"logits": kept.astype(dtype)})
         self._set(_logits=arrays.pop("logits", None), _probs=arrays.pop("probs", None), **arrays)
+
+    @classmethod
+    def _resolving_logits(cls, probs: Any, dtype: np.dtype) -> np.ndarray | None:
+        """The logits, if they keep a chance next to 0 or 1 that `probs` would lose in `dtype`."""
+        classes = cls._constraints["probs"].ndim
+        try:
+            for edge in (0,) if classes else (0, 1):
+                require_clear_of("probs", probs, dtype, edge)
+        except RoundedError:
+            exact = np.asarray(probs, np.float64)
+            with np.errstate(divide="ignore", invalid="ignore"):
+                logits = np.log(exact) - (0 if classes else np.log1p(-exact))
+            if not cls._constraints["logits"].holds(logits).all():
+                raise
+            return logits
+        return None
+
+    def _check_cast(self, name: str, points: Any, dtype: np.dtype) -> None:
+        if self._constraints.get("total_count") is COUNT:
+            require_resolved(name, points, dtype, "one trial", 1)
 
     def _arguments(self) -> dict[str, Array]:
         absent = "probs" if self._probs is None else "logits"
         return {name: getattr(self, name) for name in self._constraints if name != absent}
+
+    def _kept_form(self) -> str | None:
+        """Logits hold more, so `probs` are kept only by a member that may be a carry."""
+        return "probs" if is_traced(self._probs) else None
+
+    def _in_form(self, form: str) -> Self:
+        probs = self.probs  # type: ignore[attr-defined]
+        held = (1 - probs > 100 * np.finfo(probs.dtype).eps) | bool(self._constraints[form].ndim)
+        return self._replace(_logits=None, _probs=nan_unless(held, probs))
 
     def _perturbed(self) -> Self:
         """For a member with logits, whose rounding near zero is that of a probability."""

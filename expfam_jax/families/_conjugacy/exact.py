@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.arrays import require, warn_if_rounded
+from expfam_jax._core.arrays import require
 from expfam_jax._core.counts import Shape
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._core.pytree import Pytree, brief, static
+from expfam_jax._core.rounding import prefers_float64, remembers_arguments, require_resolved
 from expfam_jax.families._base import batch_of, broadcast_batches, spoil_unless, trailing
 from expfam_jax.families._base.batching import broadcasts_to
 from expfam_jax.families._base.parameters import as_parameters
@@ -54,6 +55,7 @@ class Conjugate(Pytree):
     _known: dict[str, Array]
     _likelihood: type[Distribution] = static()
 
+    @remembers_arguments
     def __init__(
         self, likelihood: type[Distribution] | Family, prior: Distribution, **known: Any
     ) -> None:
@@ -80,18 +82,22 @@ class Conjugate(Pytree):
             known = likelihood._known | known
         self._set(_known=self._knowing(known)._known)
 
+    @prefers_float64
     def posterior(self, x: Any, weights: Any = None, **known: Any) -> Distribution:
         """The distribution of the parameters given the data: a member of the prior's class."""
         return self._knowing(known)._infer(_posterior, x, weights)
 
+    @prefers_float64
     def update(self, x: Any, weights: Any = None, **known: Any) -> Self:
         """This model with the posterior as its prior, to predict or to take more data."""
         return self._replace(prior=self.posterior(x, weights, **known))
 
+    @prefers_float64
     def log_marginal_likelihood(self, x: Any, weights: Any = None, **known: Any) -> Array:
         """log ∫ Π p(xᵢ | θ)^weightᵢ prior(θ) dθ, the evidence of all rows together."""
         return self._knowing(known)._infer(_evidence, x, weights)
 
+    @prefers_float64
     def log_predictive(self, x: Any, **known: Any) -> Array:
         """log ∫ p(x | θ) prior(θ) dθ for each point by itself, and −inf outside the support.
 
@@ -150,7 +156,7 @@ class Conjugate(Pytree):
 
     def _check_cast(self, x: Any, dtype: np.dtype) -> None:
         if "scale" in self._known:
-            warn_if_rounded("x", x, dtype, "scale", self._known["scale"])
+            require_resolved("x", x, dtype, "the scale", self._known["scale"])
 
     def _require_shapes(self, points: Shape, batch: Shape, what: str) -> None:
         self._require_known()

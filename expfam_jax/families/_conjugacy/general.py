@@ -10,6 +10,7 @@ from jax import Array
 from expfam_jax._core.arrays import X64_ADVICE, as_numbers, is_traced, require
 from expfam_jax._core.errors import PrecisionWarning, Status, nan_unless, warn
 from expfam_jax._core.pytree import Pytree
+from expfam_jax._core.rounding import prefers_float64, remembers_arguments
 from expfam_jax._special import log_growth
 from expfam_jax._special.functions.matrices import Definite, diagonal, is_resolved
 from expfam_jax.families._base import broadcast_batches, same_values, spoil_unless
@@ -49,6 +50,7 @@ class ConjugatePrior(Pytree):
     mean: Array
     count: Array
 
+    @remembers_arguments
     def __init__(self, family: Family | type[Distribution], *, mean: Any, count: Any) -> None:
         family = as_family("family", family)
         if family._size == 1 and as_numbers("mean", mean).ndim == 0:
@@ -59,6 +61,7 @@ class ConjugatePrior(Pytree):
         if not is_traced(self.mean, family):
             self._natural()
 
+    @prefers_float64
     def update(self, x: Any, weights: Any = None) -> Self:
         """The posterior, which is exact: a prior of the same form that has taken in the rows."""
         summary, dtype = self._read(x, weights)
@@ -67,10 +70,12 @@ class ConjugatePrior(Pytree):
         require_held(held, dtype)
         return self._replace(mean=mean, count=count)
 
+    @prefers_float64
     def mode(self) -> Distribution:
         """The member whose η has the highest density. Its mean parameters are `mean`."""
         return self.family.from_natural(self._natural())
 
+    @prefers_float64
     def laplace_log_evidence(self, x: Any, weights: Any = None) -> Array:
         """An approximation of the log marginal likelihood of all rows together.
 

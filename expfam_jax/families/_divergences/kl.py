@@ -8,11 +8,13 @@ from jax import Array
 from expfam_jax._core.arrays import require
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._core.labels import common_labels
+from expfam_jax._core.rounding import prefers_float64
 from expfam_jax.families._base import broadcast_batches
 from expfam_jax.families._base.definition import same_arrays, same_definition
 from expfam_jax.families._distribution import Distribution, require_member
 
 
+@prefers_float64
 def kl(p: Distribution, q: Distribution) -> Array:
     """KL(p ‖ q) for members of one family, whose batches broadcast.
 

@@ -19,6 +19,7 @@ from jax.lax import stop_gradient
 
 from expfam_jax._core.arrays import as_float, is_traced, require
 from expfam_jax._core.errors import PrecisionWarning, nan_unless, warn
+from expfam_jax._core.rounding import prefers_float64
 from expfam_jax.families._base import POSITIVE, broadcast_batches, mix, same_values, trailing
 from expfam_jax.families._base.batching import batch_leaves, broadcast_member, with_leaves
 from expfam_jax.families._distribution import Distribution
@@ -28,6 +29,7 @@ from expfam_jax.families._divergences.kl import in_one_family, kl, require_same_
 _NOISE_SHARE = 1e-2
 
 
+@prefers_float64
 def renyi(p: Distribution, q: Distribution, order: Any) -> Array:
     """The Rényi divergence log ∫ p^α q^(1 − α) / (α − 1) of order α, for members of one family.
 
@@ -46,11 +48,13 @@ def renyi(p: Distribution, q: Distribution, order: Any) -> Array:
     return _checked(p, q, order)
 
 
+@prefers_float64
 def bhattacharyya(p: Distribution, q: Distribution) -> Array:
     """The Bhattacharyya distance −log ∫ √(pq). The arguments are checked as by `renyi`."""
     return _checked(p, q, 0.5) / 2
 
 
+@prefers_float64
 def hellinger(p: Distribution, q: Distribution) -> Array:
     """The Hellinger distance √(1 − ∫ √(pq)), in [0, 1]. The arguments are checked as by `renyi`.
 
@@ -59,6 +63,7 @@ def hellinger(p: Distribution, q: Distribution) -> Array:
     return _hellinger(bhattacharyya(p, q))
 
 
+@prefers_float64
 def jeffreys(p: Distribution, q: Distribution) -> Array:
     """KL(p ‖ q) + KL(q ‖ p). The arguments are checked as by `kl`."""
     return kl(p, q) + kl(q, p)

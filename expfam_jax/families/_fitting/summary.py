@@ -11,6 +11,7 @@ from expfam_jax._core.arrays import is_traced, require
 from expfam_jax._core.errors import Status
 from expfam_jax._core.labels import Labels, common_labels
 from expfam_jax._core.pytree import Pytree
+from expfam_jax._core.rounding import in_float64, prefers_float64
 from expfam_jax._core.xla import opaque
 from expfam_jax._special import exact_difference
 from expfam_jax.families._base import batch_of, spoil_unless
@@ -83,6 +84,7 @@ class Summary(Pytree, Generic[Member]):
         """The total weight: without weights, the number of rows."""
         return self._count[0]
 
+    @prefers_float64
     def merge(self, other: Self) -> Self:
         """The summary of both sets of rows, in any order and grouping."""
         if not isinstance(other, Summary):
@@ -102,16 +104,24 @@ class Summary(Pytree, Generic[Member]):
         require("other", same, "be from a family with the same known parameters and arrays")
         return merged._replace(family=self.family, _labels=labels)
 
+    @prefers_float64
     def fit(self) -> Member:
         """The maximum-likelihood member. It fails as `Family.fit` does."""
         self._require_weight()
         return finish(self.family, *_solve(self))._named(self._labels)
 
+    @prefers_float64
     def fit_with_errors(self) -> FitResult[Member]:
         """As `Family.fit_with_errors`."""
         self._require_weight()
         member, status, errors = _solve_with_errors(self)
         member = member._attach(self.family)._named(self._labels)
+        if member._user_defined and not is_traced(errors) and member._dtype() == np.float32:
+            # Nearly collinear statistics leave a Fisher matrix that only float64 can invert.
+            lost = np.isinf(errors["natural"]).any(axis=-1, keepdims=True)
+            if lost.any():
+                wide = in_float64(_unit_errors, member)["natural"] / np.sqrt(self.count)
+                errors = {"natural": jnp.where(lost, wide.astype(np.float32), errors["natural"])}
         return FitResult(member, status, errors, self.count)
 
     def __repr__(self) -> str:
@@ -227,3 +237,8 @@ def _solve_with_errors(summary: Summary) -> tuple[Any, Array, dict[str, Array]]:
         for name, error in member._attach(summary.family)._unit_errors().items()
     }
     return member, status, errors
+
+
+@jax.jit
+def _unit_errors(member: Any) -> dict[str, Array]:
+    return dict(member._unit_errors())

@@ -9,9 +9,11 @@ import numpy as np
 from expfam_jax._core.arrays import as_float, is_traced
 from expfam_jax._core.counts import as_count
 from expfam_jax._core.errors import nan_unless
+from expfam_jax._core.rounding import computes_as_given
 from expfam_jax.kernels._points import checked_points
 
 
+@computes_as_given
 def median_lengthscale(x: Any, *, max_points: int = 2000) -> Any:
     """The median Euclidean distance between points that do not coincide.
 

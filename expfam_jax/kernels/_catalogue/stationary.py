@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
+from expfam_jax._core.rounding import require_resolved
 from expfam_jax._special import log1p
 from expfam_jax.kernels._catalogue.distances import divide, squared_distance, squared_distances
 from expfam_jax.kernels._kernel import Kernel
 from expfam_jax.kernels._points import Domain
-from expfam_jax.kernels._rounding import require_resolved
 
 
 class Stationary(Kernel):

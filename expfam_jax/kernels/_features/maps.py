@@ -22,18 +22,18 @@ from expfam_jax._core.labels import (
 )
 from expfam_jax._core.memory import require_room
 from expfam_jax._core.pytree import Pytree, static
+from expfam_jax._core.rounding import (
+    computes_as_given,
+    fits_as_given,
+    require_resolved,
+    require_spread,
+)
 from expfam_jax.kernels._catalogue import stationary
 from expfam_jax.kernels._catalogue.dot_product import Polynomial
 from expfam_jax.kernels._catalogue.featurewise import Laplacian
 from expfam_jax.kernels._kernel import Constant, Kernel, Product
 from expfam_jax.kernels._matrices.gram import _gram, gram, prepare
 from expfam_jax.kernels._points import as_point_sets
-from expfam_jax.kernels._rounding import (
-    computes_as_given,
-    fits_as_given,
-    require_resolved,
-    require_spread,
-)
 
 _SMOOTHNESS: dict[type, float] = {
     stationary.Matern12: 0.5,

@@ -19,10 +19,10 @@ from expfam_jax._core.labels import (
     columns_of,
 )
 from expfam_jax._core.memory import require_room
+from expfam_jax._core.rounding import fits_as_given
 from expfam_jax.kernels._features.maps import FeatureMap
 from expfam_jax.kernels._kernel import Kernel, checked_diagonal
 from expfam_jax.kernels._matrices.gram import _gram, prepare
-from expfam_jax.kernels._rounding import fits_as_given
 
 # A round draws this many proposals, and accepts at most a block of them.
 _PROPOSALS, _BLOCK = 128, 64

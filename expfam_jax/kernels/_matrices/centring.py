@@ -16,12 +16,12 @@ from expfam_jax._core.labels import (
     labels_of,
 )
 from expfam_jax._core.memory import require_room
+from expfam_jax._core.rounding import computes_as_given, fits_as_given
 from expfam_jax.kernels._catalogue.dot_product import Linear
 from expfam_jax.kernels._kernel import Kernel, Unary, as_kernel
 from expfam_jax.kernels._matrices.gram import _gram, prepare
 from expfam_jax.kernels._matrices.matvec import _matvec
 from expfam_jax.kernels._points import as_point_sets
-from expfam_jax.kernels._rounding import computes_as_given, fits_as_given
 
 
 @computes_as_given
@@ -128,5 +128,7 @@ def kernel_centred_on_point(
             "mean of several points, pass them as `x`."
         )
     require_finite("point", point)
-    point = as_float("point", point) if isinstance(point, Array) else point.astype(float)
+    point = (
+        as_float("point", point, advice=None) if isinstance(point, Array) else point.astype(float)
+    )
     return PointCentred(as_kernel(k), point)._replace(_labels=labels)

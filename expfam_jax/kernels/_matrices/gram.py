@@ -17,13 +17,13 @@ from expfam_jax._core.labels import (
 )
 from expfam_jax._core.memory import require_room
 from expfam_jax._core.meshes import on_any_mesh
+from expfam_jax._core.rounding import computes_as_given
 from expfam_jax._core.xla import stored
 from expfam_jax.kernels._catalogue.distances import UNROLLED_FEATURES
 from expfam_jax.kernels._catalogue.stationary import Stationary
 from expfam_jax.kernels._kernel import Kernel, as_kernel, checked_block, checked_diagonal
 from expfam_jax.kernels._members import read_members
 from expfam_jax.kernels._points import as_point_sets, finite_rows
-from expfam_jax.kernels._rounding import computes_as_given
 
 # Limits on a tile: its pairs, and its pairs times features, which a kernel may materialise.
 _TILE_PAIRS = 500**2  # a side of 512 would put a whole column in one cache set

@@ -17,10 +17,10 @@ from expfam_jax._core.labels import (
     require_same_rows,
 )
 from expfam_jax._core.meshes import on_any_mesh
+from expfam_jax._core.rounding import computes_as_given
 from expfam_jax.kernels._kernel import Kernel
 from expfam_jax.kernels._matrices.gram import prepare, tile_shape
 from expfam_jax.kernels._points import finite_rows
-from expfam_jax.kernels._rounding import computes_as_given
 
 
 @computes_as_given

@@ -155,3 +155,11 @@ def stiffening(
         if final or fit.status != Status.OK:
             return
         path = [*path[-1:], (stiffness, fit)]
+
+
+def by_stiffening(problem: Problem, fit: Fit, settings: Settings) -> Fit:
+    """Go on from a `fit` that is slow to reach its soft targets."""
+    steps = fit.steps
+    for stage, final in stiffening(problem, fit.scale, settings, problem.bounds.standard_error > 0):
+        fit, steps = stage if final else fit, steps + stage.steps
+    return replace(fit, steps=steps)

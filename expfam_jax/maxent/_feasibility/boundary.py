@@ -15,7 +15,7 @@ from expfam_jax._rows.regression import LeastSquares
 from expfam_jax._rows.sources import Source, subset
 from expfam_jax._rows.streamed import Streamed
 from expfam_jax._rows.whitening import whiten_source
-from expfam_jax.maxent._dual.problem import Problem, attempt, stiffening
+from expfam_jax.maxent._dual.problem import Problem, attempt, by_stiffening
 from expfam_jax.maxent._dual.rounds import Fit, Settings
 from expfam_jax.maxent._dual.sweeps import sweep
 
@@ -74,8 +74,7 @@ def _solve(problem: Problem, settings: Settings) -> tuple[Fit, tuple[Face, np.nd
         fit = attempt(problem, settings, swept and (swept.multipliers, 0.0), until)
     steps = fit.steps + (swept.steps if swept else 0)
     if not on_a_face(fit) and soft.any() and fit.status in (Status.MAX_STEPS, Status.STALLED):
-        for stage, final in stiffening(problem, fit.scale, settings, soft):
-            fit, steps = stage if final else fit, steps + stage.steps
+        return by_stiffening(problem, replace(fit, steps=steps), settings), None
     return replace(fit, steps=steps), found
 
 

@@ -20,6 +20,7 @@ from expfam_jax._core.devices import host_float64, is_on_host
 from expfam_jax._core.errors import ConvergenceError, Status, nan_unless, warn
 from expfam_jax._core.memory import require_room
 from expfam_jax._core.meshes import on_any_mesh
+from expfam_jax._core.rounding import computes_as_given
 from expfam_jax._rows import passes
 from expfam_jax._rows.fold import add
 from expfam_jax._rows.resident import Resident
@@ -40,6 +41,7 @@ class DesignWarning(UserWarning):
 
 
 @on_any_mesh
+@computes_as_given
 def glm(
     family: Any,
     x: Any,

@@ -20,8 +20,8 @@ from expfam_jax._core.labels import (
 )
 from expfam_jax._core.memory import require_room
 from expfam_jax._core.progress import Progress
-from expfam_jax._core.promotion import standard_promotion
 from expfam_jax._core.pytree import Pytree, static
+from expfam_jax._core.rounding import computes_as_given, fits_as_given
 from expfam_jax.families import Distribution, MultivariateNormal, Normal
 from expfam_jax.families._base import batch_of, require_key
 from expfam_jax.families._distribution import require_member
@@ -80,6 +80,7 @@ class KernelFamilyFit(Pytree):
         family = family_of(self._space, cube, _as_key(self._key_data), self._tolerance)
         return family.from_natural(self.natural)._named(self._columns)
 
+    @computes_as_given
     def log_prob(self, x: Any) -> Array:
         """The log density at points with any batch axes: −inf where q is zero.
 
@@ -97,7 +98,8 @@ class KernelFamilyFit(Pytree):
         if not is_traced(given):
             host = np.asarray(given)
             require("x", host == host, "not be NaN", host, "Drop or fill such entries first.")
-        rows = as_float("x", given.reshape(-1, *event), float_dtype(x, self.natural))
+        rows = as_float("x", given.reshape(-1, *event), float_dtype(x, self.natural), advice=None)
+        self.features.kernel._check_cast("x", given.reshape(len(rows), -1), rows.dtype)
         return _log_prob(self, rows).reshape(batch_of(given, len(event)))
 
     def sample(self, key: Array, shape: int | Shape = ()) -> Array:
@@ -122,7 +124,7 @@ class _Diagnostics(NamedTuple):
     underflowed: Array
 
 
-@standard_promotion()
+@fits_as_given
 def kernel_family(
     k: Any,
     x: Any,

@@ -18,6 +18,7 @@ from expfam_jax._core.labels import (
 )
 from expfam_jax._core.meshes import on_any_mesh
 from expfam_jax._core.progress import Progress
+from expfam_jax._core.rounding import computes_as_given
 from expfam_jax.families import Distribution, Family
 from expfam_jax.families._base import require_key, same_definition, same_values
 from expfam_jax.families._fitting import finish, require_supported
@@ -30,6 +31,7 @@ _TOLERANCE = {"float32": 1e-7, "float64": 1e-10}
 
 
 @on_any_mesh
+@computes_as_given
 def mixture(
     family: Family | type[Distribution],
     x: Any,

@@ -16,6 +16,7 @@ from expfam_jax._core.labels import (
     by_name,
 )
 from expfam_jax._core.pytree import Pytree, static
+from expfam_jax._core.rounding import computes_as_given, narrowed_by
 from expfam_jax._special import log_or_minus_inf
 from expfam_jax.families import Categorical, Distribution
 from expfam_jax.families._base import require_key, trailing
@@ -55,10 +56,12 @@ class MixtureFit(Pytree):
         """Whether EM converged, with no component collapsed."""
         return self.status == Status.OK
 
+    @computes_as_given
     def log_prob(self, x: Any) -> Array:
         """The log density or mass: −inf outside the support."""
         return jax.nn.logsumexp(self._joint(x), axis=-1)
 
+    @computes_as_given
     def responsibilities(self, x: Any) -> Array:
         """Each component's chance of having drawn x, of shape (..., components).
 
@@ -66,6 +69,7 @@ class MixtureFit(Pytree):
         """
         return jax.nn.softmax(self._possible(x), axis=-1)
 
+    @computes_as_given
     def predict(self, x: Any) -> Array:
         """The likeliest component. Where x has no density: ValueError, or −1 under a transform."""
         joint = self._possible(x)
@@ -87,6 +91,9 @@ class MixtureFit(Pytree):
             raise ValueError(
                 f"`x` must end in axes {row}, as in training, but has shape {points.shape}."
             )
+        if narrowed_by("x", x, dtype) is not None:
+            each = np.expand_dims(np.asarray(x), len(batch))  # against every component
+            self.components._check_cast("x", each, dtype)
         return _joint(self.components, self.weights, points.reshape(-1, *row)).reshape(*batch, -1)
 
     def _possible(self, x: Any) -> Array:

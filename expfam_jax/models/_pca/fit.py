@@ -21,10 +21,10 @@ from expfam_jax._core.memory import require_room
 from expfam_jax._core.meshes import on_any_mesh
 from expfam_jax._core.progress import Progress
 from expfam_jax._core.pytree import Pytree, static
+from expfam_jax._core.rounding import computes_as_given, fits_as_given
 from expfam_jax.kernels import Kernel
 from expfam_jax.kernels._matrices.gram import _gram, prepare
 from expfam_jax.kernels._matrices.matvec import _matvec
-from expfam_jax.kernels._rounding import computes_as_given, fits_as_given
 from expfam_jax.models._pca.lanczos import basis_size, largest_eigenpairs
 from expfam_jax.models._shared.checks import require_choice, require_positive
 from expfam_jax.models._shared.expansion import expansion, is_staged

@@ -15,11 +15,11 @@ from expfam_jax._core.labels import (
 )
 from expfam_jax._core.meshes import on_any_mesh
 from expfam_jax._core.pytree import Pytree
+from expfam_jax._core.rounding import computes_as_given
 from expfam_jax.families._base import require_key
 from expfam_jax.kernels import Kernel, Linear
 from expfam_jax.kernels._matrices.gram import _gram, prepare
 from expfam_jax.kernels._matrices.matvec import _matvec, in_blocks
-from expfam_jax.kernels._rounding import computes_as_given
 
 # The most entries in a table of permutations, a whole Gram matrix or a strip of one.
 _ENTRIES = 2**22

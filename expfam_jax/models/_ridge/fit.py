@@ -24,9 +24,9 @@ from expfam_jax._core.memory import device_memory, require_room
 from expfam_jax._core.meshes import on_any_mesh
 from expfam_jax._core.progress import Progress
 from expfam_jax._core.pytree import Pytree, static
+from expfam_jax._core.rounding import computes_as_given, fits_as_given
 from expfam_jax.kernels import Kernel
 from expfam_jax.kernels._matrices.gram import prepare
-from expfam_jax.kernels._rounding import computes_as_given, fits_as_given
 from expfam_jax.models._ridge.cg import by_cg, by_traced_cg
 from expfam_jax.models._ridge.cholesky import by_cholesky
 from expfam_jax.models._ridge.system import Solved, System

@@ -20,9 +20,9 @@ from expfam_jax._core.labels import (
 from expfam_jax._core.memory import require_room
 from expfam_jax._core.progress import Progress
 from expfam_jax._core.pytree import Pytree, static
+from expfam_jax._core.rounding import computes_as_given, fits_as_given
 from expfam_jax.kernels import Kernel
 from expfam_jax.kernels._matrices.gram import prepare
-from expfam_jax.kernels._rounding import computes_as_given, fits_as_given
 from expfam_jax.models._shared.checks import encode, require_concrete, require_positive
 from expfam_jax.models._shared.expansion import expansion
 from expfam_jax.models._svm.pairs import pair_problems

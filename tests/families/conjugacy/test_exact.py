@@ -13,7 +13,6 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import integrate, stats
 
-from expfam_jax import PrecisionWarning
 from expfam_jax import families as F
 from tests.families.registry import to_mp
 
@@ -391,5 +390,3 @@ def test_bad_input_is_named():
         with pytest.raises(error, match=message):
             call()
     assert F.Conjugate(F.Binomial, beta).posterior(summary).beta == pytest.approx(3.5 + 48 - 18)
-    with pytest.warns(PrecisionWarning, match="times the scale"):
-        F.Conjugate(F.Normal, F.Normal(0, 1e7), scale=0.1).log_predictive(1e6 + 0.03)
