@@ -47,6 +47,7 @@ nav:
       - Overview: index.md
       - The mathematics: mathematics.md
       - Precision and failure: precision.md
+      - Size limits: limits.md
       - Compilation and its cache: compilation.md
   - Families:
       - Exponential families: families.md

@@ -68,3 +68,12 @@ def test_tables_with_reordered_columns_are_matched():
     table = pd.DataFrame({"a": [1.0, 2.0], "b": [5.0, 7.0]})
     got = models.mmd(RBF(), table, table[["b", "a"]]).statistic
     assert_allclose(got, np.exp(-2.5) - 1, rtol=1e-5)
+
+
+def test_progress_changes_nothing(capsys):
+    x, y = np.random.default_rng(0).normal(size=(2, 30))
+    options = {"key": jax.random.key(0), "permutations": 128}
+    for test in (models.mmd, models.hsic):
+        shown, quiet = (test(RBF(1.0), x, y, progress=p, **options) for p in (True, False))
+        assert shown.p_value == quiet.p_value
+        assert "128 of 128" in capsys.readouterr().err

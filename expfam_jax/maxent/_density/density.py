@@ -6,9 +6,12 @@ from expfam_jax.maxent._density.fit import fit_density
 from expfam_jax.maxent._density.input import read_request
 from expfam_jax.maxent._density.result import Density
 from expfam_jax.maxent._dual.rounds import Settings
+from expfam_jax.maxent._report import reporting
 
 
-def density(features: Any, targets: Any, *, support: Any, tolerance: float = 1e-9) -> Density:
+def density(
+    features: Any, targets: Any, *, support: Any, tolerance: float = 1e-9, progress: Any = False
+) -> Density:
     """Find the density of greatest entropy under which the features have the given means.
 
     Runs eagerly and in float64, whatever `jax_enable_x64` says.
@@ -22,6 +25,7 @@ def density(features: Any, targets: Any, *, support: Any, tolerance: float = 1e-
         support: (low, high), where either may be infinite, or two or three finite pairs.
         tolerance: On the quadrature's error in the mass and the whitened moments. The features'
             own rounding may raise it, as far as 1e-6.
+        progress: As in `calibrate`.
 
     Raises:
         InfeasibleError: No density has these moments.
@@ -31,4 +35,5 @@ def density(features: Any, targets: Any, *, support: Any, tolerance: float = 1e-
     """
     tolerance = Settings.checked(tolerance, 1).tolerance
     request = read_request(features, targets, support)
-    return Density(request, fit_density(request, tolerance))
+    with reporting(progress) as on_step:
+        return Density(request, fit_density(request, tolerance, on_step))

@@ -4,6 +4,8 @@ On a line the nodes cover a window that grows until the mass outside it is negli
 beyond the mass would swamp the solver's whitening, so out there they only check.
 """
 
+from typing import Any
+
 import numpy as np
 
 from expfam_jax._core.errors import ConvergenceError, Status
@@ -27,18 +29,18 @@ _ATOM = 5e-4
 _MAX_WIDENINGS = 18
 
 
-def fit_density(request: Request, tolerance: float) -> Fitted:
+def fit_density(request: Request, tolerance: float, on_step: Any = None) -> Fitted:
     """The maximum-entropy density, or the error that says why there is none."""
     with np.errstate(all="ignore"):
         active = np.isfinite(request.bounds.lower) | np.isfinite(request.bounds.upper)
         box = request.box
         if len(box) > 1:
             cells = Cells(box[None, :, 0], box[None, :, 1]).halve(np.ones((1, len(box)), bool))
-            return _Fitting(request, tolerance, active, cells, np.zeros(0)).run()
+            return _Fitting(request, tolerance, active, cells, np.zeros(0)).run(on_step)
         roots = [_roots(request, int(j)) for j in np.flatnonzero(active)]
         cuts = np.concatenate([[], *roots])
         cells = Cells.between(np.linspace(*search.first_window(roots, box), 5)).cut(cuts)
-        return _Fitting(request, tolerance, active, cells, cuts).run()
+        return _Fitting(request, tolerance, active, cells, cuts).run(on_step)
 
 
 def _roots(request: Request, column: int) -> np.ndarray:
@@ -69,21 +71,21 @@ class _Fitting:
         self.trouble: Exception = failure.unsolved()
         """What to raise if the cells can be improved no further."""
 
-    def run(self) -> Fitted:
+    def run(self, on_step: Any = None) -> Fitted:
         if not self.active.any() and not np.isfinite(self.box).all():
             raise failure.spreading()
         for _ in range(_MAX_ROUNDS):
             before = len(self.cells.low)
             if before * quadrature.nodes_per_cell(len(self.box)) > _MAX_NODES[len(self.box)]:
                 break
-            fitted = self._round()
+            fitted = self._round(on_step)
             if fitted is not None:
                 return fitted
             if len(self.cells.low) == before or self.steps > _MAX_STEPS:
                 break
         raise self.trouble
 
-    def _round(self) -> Fitted | None:
+    def _round(self, on_step: Any) -> Fitted | None:
         """Solve on the present cells; then return the answer, or improve the cells."""
         nodes, weights = self.cells.rule()
         points, volume = nodes.reshape(-1, len(self.box)), weights.sum()
@@ -91,7 +93,7 @@ class _Fitting:
         require_features(values, points, search.UNDEFINED)
         prior = np.maximum(weights.ravel() / volume, np.finfo(float).tiny)
         problem = Problem(Dense(values), self.request.bounds, prior).with_only(self.active)
-        settings = Settings(max(self.tolerance / 100, 1e-13), max_steps=_MAX_STEPS // 4)
+        settings = Settings(max(self.tolerance / 100, 1e-13), _MAX_STEPS // 4, on_step)
         fit = attempt(problem, settings, self.start.rule if self.start else None)
         self.steps += fit.steps
         self.start, self.outside = None, self._outside()

@@ -1,5 +1,6 @@
 """Kernel tests by permutation: MMD for two samples, and HSIC for independence."""
 
+import functools
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from expfam_jax._core.labels import (
     require_same_rows,
 )
 from expfam_jax._core.meshes import on_any_mesh
+from expfam_jax._core.progress import Progress
 from expfam_jax._core.pytree import Pytree
 from expfam_jax._core.rounding import computes_as_given
 from expfam_jax.families._base import require_key
@@ -44,7 +46,9 @@ class PermutationTest(Pytree):
 
 @computes_as_given
 @on_any_mesh
-def mmd(k: Any, x: Any, y: Any, *, key: Any = None, permutations: int = 999) -> PermutationTest:
+def mmd(
+    k: Any, x: Any, y: Any, *, key: Any = None, permutations: int = 999, progress: bool = False
+) -> PermutationTest:
     """Whether x and y come from one distribution, by the squared maximum mean discrepancy.
 
     The estimate is unbiased, so it may be negative. Memory is linear in the points.
@@ -55,6 +59,7 @@ def mmd(k: Any, x: Any, y: Any, *, key: Any = None, permutations: int = 999) -> 
         y: Another.
         key: A random key for the permutations. Without it, only the statistic is computed.
         permutations: How many to draw.
+        progress: Report an eager test on stderr.
     """
     kernel, x, y = prepare(k, x, y)
     if y is None or min(len(x), len(y)) < 2:
@@ -62,13 +67,20 @@ def mmd(k: Any, x: Any, y: Any, *, key: Any = None, permutations: int = 999) -> 
     keys = _keys(key, permutations)
     if isinstance(kernel, Linear):  # an offset changes nothing but the rounding
         x, y = x - x[0], y - x[0]
-    return _result(*_mmd(kernel, x, y, keys))
+    return _run(functools.partial(_mmd, kernel, x, y), keys, progress)
 
 
 @computes_as_given
 @on_any_mesh
 def hsic(
-    k: Any, x: Any, y: Any, *, k_y: Any = None, key: Any = None, permutations: int = 999
+    k: Any,
+    x: Any,
+    y: Any,
+    *,
+    k_y: Any = None,
+    key: Any = None,
+    permutations: int = 999,
+    progress: bool = False,
 ) -> PermutationTest:
     """Whether paired x and y are independent, by the Hilbert–Schmidt independence criterion.
 
@@ -81,6 +93,7 @@ def hsic(
         k_y: The kernel on y; by default `k`.
         key: A random key for the permutations. Without it, only the statistic is computed.
         permutations: How many to draw. Each takes one pass over both matrices.
+        progress: Report an eager test on stderr.
     """
     require_same_rows(x=x, y=y)
     first, x, _ = prepare(k, x)
@@ -95,7 +108,7 @@ def hsic(
         )
     x, y = (p - p[0] if isinstance(k, Linear) else p for k, p in ((first, x), (second, y)))
     test = _hsic if len(x) ** 2 <= _ENTRIES else _hsic_by_strips
-    return _result(*test(first, x, second, y, _keys(key, permutations)))
+    return _run(functools.partial(test, first, x, second, y), _keys(key, permutations), progress)
 
 
 def _keys(key: Any, permutations: int) -> Array:
@@ -104,6 +117,18 @@ def _keys(key: Any, permutations: int) -> Array:
         return jax.random.split(jax.random.key(0), 0)
     require_key(key)
     return jax.random.split(key, count)
+
+
+def _run(test: Any, keys: Array, progress: bool) -> PermutationTest:
+    if not progress or not len(keys):
+        return _result(*test(keys))
+    size, nulls = max(len(keys) // 16, 64), []
+    with Progress("permutations", True) as line:
+        for start in range(0, len(keys), size):
+            statistic, null, *rest = jax.block_until_ready(test(keys[start : start + size]))
+            nulls.append(null)
+            line.update(f"{start + len(null):,} of {len(keys):,}")
+    return _result(statistic, jnp.concatenate(nulls), *rest)
 
 
 def _result(statistic: Array, null: Array, rounding: Array, imprecise: Array) -> PermutationTest:

@@ -263,3 +263,9 @@ def test_a_density_can_be_pickled(features, targets):
     x = np.array([-1.0, 0.5])
     expected = -(x**2 + np.log(2 * np.pi)) / 2
     np.testing.assert_allclose(pickle.loads(pickle.dumps(fitted)).log_prob(x), expected, rtol=1e-7)
+
+
+def test_progress_is_called_with_each_step():
+    steps = []
+    maxent.density(1, [0.3], support=(0, 1), progress=lambda step, error: steps.append(step))
+    assert steps[:2] == [1, 2]
