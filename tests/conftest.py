@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -23,6 +24,9 @@ if not os.environ.get("EXPFAM_TEST_OPTIMISED"):
     if jax.__version_info__ < (0, 11):
         flags.append("--xla_cpu_use_fusion_emitters=false")
     os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
+# A tenth of it went on searching JAX's caches for cycles, and on recording source lines.
+gc.set_threshold(100_000, 50, 1000)
+jax.config.update("jax_traceback_in_locations_limit", 0)
 if not os.environ.get("CI"):
     jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parents[1] / ".jax_cache"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
