@@ -9,7 +9,7 @@ demo: $(VENV)/.has-demo
 	@$(BIN)/python examples/demo.py
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile -m "not slow" $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile -m "not slow and not accuracy" $(ARGS)
 
 # Nearly all are in one file, so they are shared out by test.
 test-accuracy: $(VENV)/.has-test

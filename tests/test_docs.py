@@ -16,6 +16,8 @@ from tests.test_surface import exported, members
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 REFERENCE = sorted((ROOT / "docs" / "api").glob("*.md"))
+MARKS = dict.fromkeys(["conjugacy", "own-family", "kernel-family"], pytest.mark.slow)
+MARKS["README"] = pytest.mark.quick
 BLOCK = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", re.DOTALL | re.MULTILINE)
 
 
@@ -31,7 +33,7 @@ def sandbox(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=[pytest.mark.quick] * (page.name == "README.md"))
+        pytest.param(page, id=page.name, marks=MARKS.get(page.stem, ()))
         for page in PAGES
         if BLOCK.search(page.read_text())
     ],
@@ -78,6 +80,7 @@ def test_reference_shows_what_private_bases_add():
         assert defined - shown <= set(listed), cls
 
 
+@pytest.mark.slow
 def test_cache_recipe_gives_hits_in_a_second_process(tmp_path):
     page = (ROOT / "docs" / "compilation.md").read_text()
     recipe = re.search(r"```sh\n(.*?)```", page, re.DOTALL)[1]

@@ -2,6 +2,7 @@
 
 import ast
 import collections
+import functools
 import graphlib
 import inspect
 import pickle
@@ -29,7 +30,12 @@ LAYERS = [
 FILES = {path.relative_to(PACKAGE).with_suffix("").parts: path for path in PACKAGE.rglob("*.py")}
 
 
+@functools.cache
 def imports(file):
+    return list(find_imports(file))
+
+
+def find_imports(file):
     """The package's files that one imports, also inside a function or for type checkers only."""
     for node in ast.walk(ast.parse(FILES[file].read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import | ast.ImportFrom):

@@ -174,7 +174,7 @@ def _in_float64(fn: Callable[..., T], args: Any, options: Any) -> T:
             return _with_fields(node, lambda value: _mapped(value, _upcast, widened))
         return source.node._replace(**{k: v for k, v in vars(node).items() if k == "_labels"})
 
-    args, options = _mapped((args, options), lambda value: value, widened)
+    args, options = _mapped((args, options), _upcast, widened)
     with jax.enable_x64(True):
         return fn(*args, **options)
 
@@ -263,6 +263,7 @@ def _rounded(result: Any) -> Any:
         if not jax.tree.leaves(wide):
             return wide
         narrow = _with_fields(wide, _rounded)
+        getattr(narrow, "_require_held", lambda _: None)(wide)
         if not any(isinstance(part, Pytree) for part in _parts(narrow)):
             source = _Source(narrow, _on_host, (_on_host(wide),), {}, rounded=True)
             narrow._set(_source=source)

@@ -51,16 +51,21 @@ class Estimator(BaseEstimator):
 
 
 class KernelEstimator(Estimator):
-    """The base of the kernel estimators, whose constructors all set these four attributes."""
+    """The base of the kernel estimators, whose constructors all set these five attributes."""
 
     kernel: Any
     gamma: Any
     degree: Any
     coef0: Any
-    kernel_params: Any = None
+    kernel_params: Any
     _model: Any
     _lookup: Kernel | None = None
     """The kernel of a fit to a precomputed Gram matrix."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """An argument that was added after the pickle was written gets its default."""
+        arguments = inspect.signature(type(self)).parameters.values()
+        super().__setstate__({argument.name: argument.default for argument in arguments} | state)
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """The parameters; if `deep`, the kernel's fields too, as in `kernel__lengthscale`."""

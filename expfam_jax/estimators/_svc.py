@@ -39,8 +39,6 @@ class SVC(KernelClassifier):
         duality_gap_: For each pair of classes, the primal objective less the dual.
     """
 
-    probability: bool | str = False
-
     def __init__(
         self,
         *,

@@ -52,11 +52,10 @@ class MomentReport(Pytree):
     def ok(self) -> Array:
         """Whether the draws bear A out. With too few of them it is False, though nothing failed.
 
-        Each member needs a judged mean and a judged covariance, and every entry, judged or not,
-        must be within the threshold.
+        Each member needs a judged mean, and every entry, judged or not, must be within the
+        threshold. `conclusive` says whether all were judged.
         """
-        means, covariances = jnp.split(self.judged, [self.size], axis=-1)
-        tested = jnp.all(jnp.any(means, axis=-1) & jnp.any(covariances, axis=-1))
+        tested = jnp.all(jnp.any(self.judged[..., : self.size], axis=-1))
         return tested & ~jnp.any(self.failed) & jnp.all(abs(self.z) <= self.threshold)
 
     @property

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.arrays import as_numbers, dot, float_dtype, is_traced
+from expfam_jax._core.arrays import X64_ADVICE, as_numbers, dot, float_dtype, is_traced, require
 from expfam_jax._core.counts import Shape, as_count, as_shape
 from expfam_jax._core.labels import Labels, by_name, common_labels, rows_of
 from expfam_jax._core.pytree import Pytree, brief
@@ -364,6 +364,18 @@ class Distribution(Pytree):
         """Refuse to cast the user's points to `dtype` if that loses what this member resolves."""
         if self._user_defined or "support" in self._own_family()._functions:
             require_clear_of(name, points, dtype, 0)
+
+    def _require_held(self, wide: Self) -> None:
+        """Refuse this float32 member if rounding `wide` has taken an argument out of its domain."""
+        if self._user_defined or not hasattr(self, "_constraints"):
+            return
+        for (name, ours), exact in zip(
+            self._arguments().items(), wide._arguments().values(), strict=True
+        ):
+            if not self._constraints[name].ndim:
+                holds, exact = self._constraints[name].holds, np.asarray(exact)
+                held = holds(np.asarray(ours)) | ~holds(exact)
+                require(name, held, "fit in float32", exact, X64_ADVICE)
 
     def _by_name(self, x: Any) -> Any:
         if self._event_ndim == 2:

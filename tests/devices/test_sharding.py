@@ -54,6 +54,7 @@ def runs(request):
 
 
 @pytest.mark.parametrize("name", spread.JOBS)
+@pytest.mark.slow
 def test_padded_shards_agree_with_one_device(runs, name):
     real = spread.ROWS - spread.SPARE
     with jax.enable_x64(True):

@@ -117,3 +117,8 @@ def test_a_carry_passes_through_from_natural(member):
 
     end = jax.lax.scan(step, member(), length=2)[0]
     np.testing.assert_allclose(end.natural, 4 * member().natural, rtol=1e-5, atol=1e-5)
+
+
+def test_a_fit_that_float32_cannot_hold_is_refused():
+    with pytest.raises(ValueError, match="`rate` must fit in float32"):
+        F.Exponential.fit([1e300, 2e300])

@@ -137,6 +137,7 @@ def test_rows_that_the_prior_excludes_may_hold_anything(dtype):
     [optax.lbfgs(), optax.adam(0.05), optax.chain(optimize.newton(), optax.scale(0.5))],
     ids=["lbfgs", "adam", "chain"],
 )
+@pytest.mark.slow
 def test_any_optax_optimiser_can_take_the_defaults_place(optimizer, dtype):
     x, targets, prior, weights, _ = tilted()
     x, targets, prior = (a.astype(dtype) for a in (x * [1, 1e3, 1], targets * [1, 1e3, 1], prior))
@@ -203,6 +204,7 @@ def test_a_lossy_cast_is_avoided_or_else_refused(kind):
 
 @pytest.mark.parametrize("door", [maxent.solve, maxent.calibrate])
 @pytest.mark.filterwarnings("ignore::expfam_jax.maxent.WeightWarning")
+@pytest.mark.slow
 def test_soft_targets_far_out_of_reach_have_an_answer(door):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(1000, 40))
@@ -232,6 +234,7 @@ def test_a_member_keeps_its_digits_under_an_offset():
     np.testing.assert_allclose(member.entropy(), 1.61358, atol=6e-6)
 
 
+@pytest.mark.slow
 def test_a_float64_prior_is_scaled_before_it_is_cast():
     s = maxent.solve(FACES, 4.5, prior=np.full(6, 1e-60))
     np.testing.assert_allclose(s.weights, JAYNES, atol=6e-6)
@@ -249,6 +252,7 @@ def test_labels_in_another_order_are_refused():
 
 
 @pytest.mark.quick
+@pytest.mark.slow
 def test_the_solution_is_a_member_of_an_exponential_family(x64):
     x, targets, prior, _, _ = tilted()
     prior[0] = 0
@@ -263,6 +267,7 @@ def test_the_solution_is_a_member_of_an_exponential_family(x64):
     assert families.check_moments(member, jax.random.key(0)).ok
 
 
+@pytest.mark.slow
 def test_large_eager_solves_on_a_cpu_agree_with_compiled_ones(dtype):
     rng = np.random.default_rng(0)
     x, prior = rng.normal(size=(100_001, 20)).astype(dtype), rng.random(100_001).astype(dtype)

@@ -15,6 +15,7 @@ OUTCOME = np.random.default_rng(1).normal(size=40)
 
 
 @pytest.mark.quick
+@pytest.mark.slow
 def test_each_lane_has_its_own_status_and_one_trace_serves_all_calls(dtype):
     chex.clear_trace_counter()
 
@@ -116,6 +117,7 @@ def test_calibrate_refuses_traced_data():
         jax.jit(lambda x: maxent.calibrate(x, 2.0).weights)(jnp.arange(4.0))
 
 
+@pytest.mark.slow
 def test_many_lanes_run_in_groups_and_agree_with_the_host(x64):
     """Enough lanes for uneven groups, and enough rows for sums in runs."""
     x, targets, _, _, _ = tilted(n=600)

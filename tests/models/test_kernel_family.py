@@ -69,6 +69,7 @@ def test_units_and_offsets_do_not_matter():
     np.testing.assert_allclose(difference, -np.log(100), atol=0.02)
 
 
+@pytest.mark.slow
 def test_no_density_that_is_returned_is_far_from_normalised():
     refused = 0
     grid, area = grid_about(PLANE, points=801, reach=6)

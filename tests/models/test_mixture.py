@@ -83,6 +83,7 @@ def test_steps_over_many_blocks_are_scikit_learns_in_float32_far_from_the_origin
         [(0, 1e20), (1e22, 1e20)],
     ],
 )
+@pytest.mark.slow
 def test_float32_keeps_its_digits_at_any_offset_and_scale(parameters):
     x = normals(*parameters)
     result = fit(Normal, x)
@@ -124,6 +125,7 @@ def test_a_poisson_component_of_zeros_is_no_collapse():
     assert far.ok and far.components.rate[1] < 1e-9
 
 
+@pytest.mark.slow
 def test_a_users_family_reaches_the_maximum(x64):
     x = np.random.default_rng(0).rayleigh(np.where(FIRST, 1.0, 5.0))
     result = fit(user.rayleigh(), x)
@@ -205,6 +207,7 @@ def test_init_goes_on_from_a_fit_and_an_empty_component_is_reported():
         models.mixture(Normal, x, 2, init=Normal(np.float32([1e30, 1e30]), 1.0))
 
 
+@pytest.mark.slow
 def test_the_density_has_a_gradient_but_the_fit_has_none():
     x = normals((0, 1), (3, 1))
     result = fit(Normal, x)

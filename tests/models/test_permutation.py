@@ -25,6 +25,7 @@ def test_statistics_are_the_textbook_ones(dtype):
     assert_allclose(got, np.cov(x[:, 0], z, bias=True)[0, 1] ** 2, rtol)
 
 
+@pytest.mark.slow
 def test_p_values_are_uniform_under_the_null_and_small_otherwise():
     @jax.jit
     @jax.vmap

@@ -33,6 +33,7 @@ def test_weighted_outputs_match_scikit_learn(dtype, solver):
 
 @pytest.mark.parametrize("solver", ["cholesky", "cg"])
 @pytest.mark.parametrize("alpha", [ALPHA, ALPHA[[1, 0, 2]], 0.5])
+@pytest.mark.slow
 def test_a_traced_fit_is_the_eager_one(x64, solver, alpha):
     def coefficients(x, alpha):
         options = {"alpha": alpha, "weights": WEIGHTS, "solver": solver, "rank": 40, "tol": 1e-12}

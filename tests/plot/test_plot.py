@@ -33,7 +33,7 @@ def test_love_shows_standardised_misses_worst_first(ax):
 
 
 def test_each_arm_is_drawn(ax):
-    b = maxent.balance(TABLE, treatment="arm", covariates=["x"])
+    b = maxent.balance(TABLE, treatment="arm", covariates=["x"], treated=1)
     assert {"before, arm 0", "after, arm 2"} <= set(drawn(plot.love(b, ax=ax)))
     ax.clear()
     histograms = [patch.get_data() for patch in plot.weights(b, ax=ax).patches]

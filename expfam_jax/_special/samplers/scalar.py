@@ -92,8 +92,7 @@ def with_log_slope(draw: Array, log: Array) -> Array:
 @with_log_slope.defjvp
 def _log_slope(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
     draw = with_log_slope(*primals)
-    # Above this 1 / draw underflows, and would pass for a slope of zero.
-    return draw, jnp.where(draw < 1 / jnp.finfo(draw.dtype).tiny, draw, jnp.nan) * tangents[1]
+    return draw, draw * tangents[1]
 
 
 def _either(

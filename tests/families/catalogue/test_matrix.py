@@ -24,6 +24,7 @@ from tests.families.registry import to_mp
 EYE, ZERO = np.eye(2), np.zeros(2)
 
 
+@pytest.mark.slow
 def test_the_three_forms_agree_beyond_the_small_sizes(x64):
     rng = np.random.default_rng(0)
     s, loc, x = matrices(rng, 1, 5)[0], rng.normal(size=5), rng.normal(size=(3, 5))
@@ -114,6 +115,7 @@ def test_the_concentration_is_found_in_high_dimension(x64):
     assert_allclose(jax.jit(inverse_log_det_gap, static_argnums=1)(gap, d), a, rtol=1e-10)
 
 
+@pytest.mark.slow
 def test_nearly_singular_draws_stay_in_the_support():
     d = InverseWishart([1.001, 1.2, 2.0], [[1.0, 0.9], [0.9, 1.0]])
     x = np.asarray(d.sample(jax.random.key(0), 5000), float)
@@ -145,6 +147,7 @@ def test_bad_input_is_refused_by_name(call, message):
         call()
 
 
+@pytest.mark.slow
 def test_kl_of_many_large_covariances_does_not_deadlock():
     """jaxlib's batched factorisations, several at once, wait for each other's threads."""
     roots = np.random.default_rng(0).normal(size=(2, 30_000, 6, 12)).astype(np.float32)

@@ -26,6 +26,7 @@ def data(entry):
 
 
 @each()
+@pytest.mark.slow
 def test_agrees_with_scipy(entry, x64):
     arguments, x = ordinary(entry), data(entry)
 

@@ -90,6 +90,7 @@ def test_a_gamma_whose_draws_underflow_is_judged_on_log_draws():
     [(exponential, 8000), (lambda: families.Bernoulli([0.0, -4.0, -7.0]), 4000)],
     ids=["skewed", "fair and rare coins"],
 )
+@pytest.mark.slow
 def test_false_alarms_stay_within_the_stated_rate(member, draws):
     runs, rate = 1000, 0.02
     chex.clear_trace_counter()

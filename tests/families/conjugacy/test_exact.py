@@ -194,6 +194,7 @@ def check_digits(case, dtype):
 
 
 @cases()
+@pytest.mark.slow
 def test_float32_keeps_its_digits_where_the_normalisers_cancel(case):
     check_digits(case, np.dtype("float32"))
 
@@ -384,8 +385,8 @@ def test_bad_input_is_named():
         (ValueError, "same as in the summary", lambda: coins.posterior(summary)),
         (TypeError, "Pass them to `summarize`", lambda: coins.posterior(summary, WEIGHTS)),
         (TypeError, "num_classes", lambda: three.posterior(F.Categorical.summarize(BITS))),
-        (ValueError, "singular", lambda: plane.log_marginal_likelihood(np.stack([Z, Z], 1))),
-        (ValueError, "not fit in float32", lambda: plane.log_predictive([1e30, 0])),
+        (ValueError, "singular", lambda: plane.log_marginal_likelihood(np.float32([Z, Z]).T)),
+        (ValueError, "not fit in float32", lambda: plane.log_predictive(np.float32([1e30, 0]))),
     ]:
         with pytest.raises(error, match=message):
             call()

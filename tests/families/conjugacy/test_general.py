@@ -19,6 +19,7 @@ def stirling_error(a):
     return special.gammaln(a) - ((a - 0.5) * np.log(a) - a + 0.5 * np.log(2 * np.pi))
 
 
+@pytest.mark.slow
 def test_a_users_family_against_quadrature(x64):
     """In −η the prior is a gamma, so Laplace's error is that of Stirling's formula for count!."""
     count = np.array([1.0, 10.0, 100.0])

@@ -94,6 +94,7 @@ def test_bad_points_are_named(points, message):
         families.on_points(jnp.log, points)
 
 
+@pytest.mark.slow
 def test_a_half_line_gives_the_gamma(dtype):
     f = families.on_interval(lambda x: jnp.stack([jnp.log(x), x]), (0, np.inf))
     a, b = np.array([0.5, 3, 200]), np.array([1, 0.01, 50])
@@ -111,6 +112,7 @@ def test_a_half_line_gives_the_gamma(dtype):
 
 
 @pytest.mark.quick
+@pytest.mark.slow
 def test_an_interval_refuses_what_it_cannot_integrate(x64):
     kinked = families.on_interval(lambda x: abs(x - 0.3), (-1, 1))
     with pytest.raises(ValueError, match="add edges"):
@@ -130,6 +132,7 @@ def test_an_interval_refuses_what_it_cannot_integrate(x64):
         jax.jvp(lambda eta: line.from_natural(eta).sample(KEY), (etas[0],), (etas[0],))
 
 
+@pytest.mark.slow
 def test_calendar_years_in_float32_are_right_or_refused():
     def square(x):
         return jnp.stack([x, x * x])

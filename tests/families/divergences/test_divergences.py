@@ -230,6 +230,10 @@ def test_bad_arguments_are_refused():
 
 def test_what_float32_cannot_hold_is_not_silent():
     with pytest.raises(ValueError, match="mixed η"):
-        families.bhattacharyya(*(families.InverseGaussian(m, 1.0) for m in (1e-25, 2e-25)))
+        families.bhattacharyya(
+            *(families.InverseGaussian(m, 1.0) for m in np.float32([1e-25, 2e-25]))
+        )
     with pytest.warns(PrecisionWarning, match="distorts"):
-        families.bhattacharyya(*(families.InverseGaussian(1.0, c) for c in (1e14, 2e14)))
+        families.bhattacharyya(
+            *(families.InverseGaussian(1.0, c) for c in np.float32([1e14, 2e14]))
+        )

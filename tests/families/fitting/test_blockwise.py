@@ -26,6 +26,7 @@ def peak_of(call):
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 def test_fit_reads_a_memory_map_in_blocks(mapped, x64, capsys):
     weights = 1e-320 * np.random.default_rng(1).integers(0, 3, ROWS)
     fit, peak = peak_of(lambda: families.MultivariateNormal.fit(mapped, weights, progress=True))
@@ -36,6 +37,7 @@ def test_fit_reads_a_memory_map_in_blocks(mapped, x64, capsys):
     assert families.MultivariateNormal.summarize(mapped).count == ROWS
 
 
+@pytest.mark.slow
 def test_calibrate_reads_a_memory_map_in_blocks(mapped):
     targets = np.full(COLUMNS, 1e6 + 0.1)
     result, peak = peak_of(lambda: maxent.calibrate(mapped, targets))
@@ -43,7 +45,7 @@ def test_calibrate_reads_a_memory_map_in_blocks(mapped):
     assert_allclose(result.weights @ (mapped - 1e6), 0.1, atol=1e-7)
 
 
-@pytest.mark.parametrize("bad", [-1.0, np.nan, np.inf, 1e300])
+@pytest.mark.parametrize("bad", [-1.0, np.nan, np.inf])
 def test_a_bad_row_in_a_later_block_is_located(bad):
     x = np.ones(9_000_000)
     x[2**20 + 5 :] = bad

@@ -64,6 +64,7 @@ def test_gradients_on_every_path_are_those_of_the_pair_function(cls):
 
 @pytest.mark.quick
 @pytest.mark.parametrize("seed", [0, pytest.param(7, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_reference_cases(seed, dtype):
     reference = shared.module("gram_cases")
     classes = {name.lower(): getattr(kernels, name) for name in kernels.__all__}
@@ -74,6 +75,7 @@ def test_reference_cases(seed, dtype):
 
 
 @pytest.mark.parametrize(("cls", "curvature"), [(RBF, 1), (Matern32, 3), (Matern52, 5 / 3)])
+@pytest.mark.slow
 def test_second_derivative_at_coincident_points(cls, curvature):
     def through_gram(x, y):
         return gram(cls(0.7), x[None], y[None])[0, 0]
@@ -104,6 +106,7 @@ def test_a_matrix_that_cannot_fit_is_refused():
 
 @pytest.mark.quick
 @pytest.mark.parametrize(("n", "d"), [(67, 2), (500, 1), (1031, 7), (1031, 10)])
+@pytest.mark.slow
 def test_symmetry_does_not_depend_on_where_a_vector_loop_ends(n, d, dtype):
     x = np.random.default_rng(0).standard_normal((n, d)).astype(dtype)
     for k in (RBF(2), Matern52(2), RationalQuadratic(2)):

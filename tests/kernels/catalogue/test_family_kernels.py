@@ -32,6 +32,7 @@ def test_normals_far_from_zero_keep_their_digits_in_float32():
     assert kernels.check_psd(matrix).ok
 
 
+@pytest.mark.slow
 def test_a_users_family_as_members_and_as_natural_parameters(x64):
     scales = [0.5, 1.0, 3.0]
     eta, pdfs = -0.5 / np.square(scales), [stats.rayleigh(scale=s).pdf for s in scales]
@@ -161,6 +162,7 @@ def test_fisher_of_a_normal_far_from_zero(dtype):
     assert kernels.check_psd(matrix).ok
 
 
+@pytest.mark.slow
 def test_fisher_of_a_users_family_in_a_model_and_under_grad(x64):
     x, y = SCALE.astype(float), LABELS.astype(float)
     k, matrix = kernels.Fisher(user.normal().from_natural([0.25, -0.125])), hermite(x, 1, 2)
@@ -190,6 +192,7 @@ def test_fisher_takes_a_matrix_flattened():
     np.testing.assert_allclose(got, want, atol=2e-5)
 
 
+@pytest.mark.slow
 def test_no_factorisation_in_a_divergence_takes_the_whole_batch():
     """The deadlock below is rare, but its cause shows in the program."""
     members = families.MultivariateNormal(np.zeros((100, 6)), np.eye(6))

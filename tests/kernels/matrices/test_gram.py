@@ -123,6 +123,7 @@ def test_jit_and_vmap_confine_nan_to_the_bad_values(dtype):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
+@pytest.mark.slow
 def test_memory_is_the_output_and_a_tile_under_grad_too():
     script = """
 import re, jax, jax.numpy as jnp, numpy as np

@@ -80,6 +80,7 @@ def test_the_standard_error_is_the_infinitesimal_jackknife(estimand):
     assert base.standard_error == pytest.approx(np.sqrt(60 / 59) * np.linalg.norm(terms), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_intervals_cover_the_average_effect():
     effects = [
         maxent.balance(
@@ -143,6 +144,7 @@ def test_bad_options_are_named(options, message):
 
 @pytest.mark.parametrize("controls", ["nsw", "psid1", "cps1"])
 @pytest.mark.parametrize("count", [8, 10, 52])
+@pytest.mark.slow
 def test_lalonde(controls, count):
     case = json.loads(shared.path("data/expected.json").read_text())[f"lalonde_{controls}_{count}"]
     nsw, other = (

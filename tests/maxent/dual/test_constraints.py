@@ -38,6 +38,7 @@ def mixed_problem(seed):
 
 @pytest.mark.quick
 @given(SEEDS)
+@pytest.mark.slow
 def test_all_kinds_mixed_on_the_host(seed):
     x, targets, prior, limits, reference = mixed_problem(seed)
     free = maxent.calibrate(x, targets, prior=prior)
@@ -128,6 +129,7 @@ def test_bounded_weights_sum_to_one_exactly():
 
 @pytest.mark.filterwarnings("ignore::expfam_jax.maxent.WeightWarning")
 @pytest.mark.parametrize("error", [1e-3, 1e-6])
+@pytest.mark.slow
 def test_soft_targets_far_out_of_reach_give_the_nearest_moments(error):
     x = np.random.default_rng(0).normal(size=(200, 40))
     c = maxent.calibrate(x, maxent.Soft(np.ones(40), error))

@@ -50,6 +50,7 @@ def test_levels_beside_numbers_need_no_matrix():
     assert c.mean(y).standard_error == pytest.approx(np.sqrt(N * terms.var(ddof=1)), rel=1e-6)
 
 
+@pytest.mark.slow
 def test_sparse_columns_with_bounds_on_the_ratios():
     ratios = np.clip(N * softmax(SCORES), 0.3, 2.5)
     mean = ratios.mean()
@@ -58,6 +59,7 @@ def test_sparse_columns_with_bounds_on_the_ratios():
     assert_allclose(N * c.weights, ratios / mean, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_boundary_is_exact():
     """Levels 0 of `a` and of `b` can both be met only if the first lies within the second."""
     table = {"a": TABLE["a"], "b": np.where(TABLE["b"] == 0, 1, TABLE["b"])}

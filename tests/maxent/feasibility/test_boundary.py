@@ -62,6 +62,7 @@ def test_a_target_out_of_range_names_the_column_and_the_range():
 
 
 @given(SEEDS, st.booleans())
+@pytest.mark.slow
 def test_the_conflict_is_proved_and_irreducible_and_the_nearest_is_nearest(seed, with_intervals):
     rng = np.random.default_rng(seed)
     x = rng.uniform(size=(25, 7)) * 10.0 ** rng.integers(-3, 4, 7)
@@ -125,6 +126,7 @@ def test_soft_targets_are_never_part_of_a_conflict():
     assert error.constraints == [0, 1]
 
 
+@pytest.mark.slow
 def test_nested_margins_that_disagree_over_many_rows():
     rng = np.random.default_rng(0)
     town = rng.integers(0, 12, 30_000)
@@ -138,6 +140,7 @@ def test_nested_margins_that_disagree_over_many_rows():
 
 
 @given(SEEDS)
+@pytest.mark.slow
 def test_the_nearest_target_can_be_met_within_the_ratio_bounds(seed):
     x = np.random.default_rng(seed).lognormal(size=20)
     nearest = refusal(x, 0.0, ratio_bounds=(0.5, None)).nearest

@@ -49,6 +49,7 @@ def test_constant_data_may_be_calibrated_while_jit_traces():
 
 @concentrated
 @pytest.mark.parametrize("seed", [0, pytest.param(11, marks=pytest.mark.quick)])
+@pytest.mark.slow
 def test_the_reference_problems(seed):
     cases = shared.module("maxent_problems")
     for p in cases.problems(seed):
@@ -110,6 +111,7 @@ def test_sparse_features(form):
 @pytest.mark.parametrize(
     "kind", ["plain", "columns", "rare", "heavy", "dummies", "offset", "sorted"]
 )
+@pytest.mark.slow
 def test_large_problems_where_a_sample_of_rows_misleads(kind):
     rng = np.random.default_rng(0)
     n, k = 650_000, 16
@@ -132,6 +134,7 @@ def test_large_problems_where_a_sample_of_rows_misleads(kind):
 
 @concentrated
 @pytest.mark.parametrize("value", [400, np.nan])
+@pytest.mark.slow
 def test_one_wild_row_that_the_sample_misses(value):
     x = np.random.default_rng(0).normal(size=(650_000, 16))
     x[777] = value
@@ -145,6 +148,7 @@ def test_one_wild_row_that_the_sample_misses(value):
 
 
 @pytest.mark.parametrize("layout", [np.asarray, np.asfortranarray, np.float32])
+@pytest.mark.slow
 def test_the_data_are_never_copied_whole(layout):
     x = layout(np.random.default_rng(0).normal(size=(400_000, 50)))
     tracemalloc.start()

@@ -136,6 +136,7 @@ def test_offsets_weights_and_ridge(family):
     assert_allclose(whole(ridge)[0], np.append(peer.intercept_, peer.coef_), rtol=1e-8)
 
 
+@pytest.mark.slow
 def test_a_family_with_two_natural_parameters():
     """Both the mean and the variance of this Normal move with the column."""
     rng = np.random.default_rng(1)
@@ -153,6 +154,7 @@ def test_a_family_with_two_natural_parameters():
     assert "deviance undefined" in repr(fit)
 
 
+@pytest.mark.slow
 def test_a_bounded_domain_with_offsets_and_a_numerical_deviance():
     rng, x, _ = simulated()
     offset = rng.uniform(0, 3, ROWS)
@@ -196,6 +198,7 @@ def test_without_an_intercept_or_without_columns():
 
 
 @pytest.mark.parametrize("rare", [False, True])
+@pytest.mark.slow
 def test_many_rows_take_the_sampled_path_to_the_same_answer(rare):
     rng, x, eta = simulated(70_001, 16)
     if rare:  # a sample sees nothing of this column, or only one outcome

@@ -61,6 +61,7 @@ def test_text_that_is_no_factor_is_refused():
         models.glm("poisson", table.assign(day=pd.to_datetime(table.year, unit="D")), "y")
 
 
+@pytest.mark.slow
 def test_sparse_rows():
     x = sparse.random(10_000, 70, density=0.05, random_state=0)
     y = np.random.default_rng(0).random(10_000) < 1 / (1 + np.exp(x @ np.linspace(-1, 1, 70)))
@@ -73,6 +74,7 @@ def test_sparse_rows():
         models.glm("bernoulli", x, y)
 
 
+@pytest.mark.slow
 def test_many_rows_under_jit_are_read_in_blocks(x64):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(110_001, 20))
