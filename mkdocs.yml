@@ -29,7 +29,7 @@ plugins:
             heading_level: 3
             # Only what private bases add. The rest is shown once, under the public base.
             inherited_members: [covariance, get_params, logits, probs, rate_matrix, scale_matrix,
-                                scale_tril, set_params]
+                                scale_tril, score, set_params]
             line_length: 88
             members_order: source
             merge_init_into_class: true
