@@ -233,7 +233,7 @@ class Design:
         freedom, strain = np.inf, influence.load @ influence.strain
         if strain > 0:
             most = self.count - len(self._drawn)
-            freedom = max(min(influence.load.sum() ** 2 / strain, most), 1)
+            freedom = max(min(max(influence.load.sum() ** 2 / strain, 2), most), 1)
         if passed_on > 0:
             freedom /= max(corrected / (corrected + passed_on), 1e-6) ** 2
         if not any(stage.left.any() for stage in self._stages):  # a census

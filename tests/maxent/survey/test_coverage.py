@@ -11,7 +11,7 @@ from tests import shared
 pytestmark = pytest.mark.slow
 
 
-def require_coverage(draw, truth, samples=400):
+def require_coverage(draw, truth, samples=1000):
     rng = np.random.default_rng(0)
     lower, upper = np.array([draw(rng).interval() for _ in range(samples)]).T
     covered = np.mean((lower <= truth) & (truth <= upper))
@@ -59,4 +59,4 @@ def test_covariates_left_unbalanced():
         b = maxent.balance(table, treatment=arm, covariates=list(table), within=0.1)
         return b.effect(x.sum(axis=0) + rng.normal(size=1000))
 
-    require_coverage(draw, 0, samples=300)
+    require_coverage(draw, 0, samples=400)
