@@ -19,20 +19,22 @@ MOVED: dict[str, str] = {
     "kernels._function.Function": "kernels._kernel.Function",
     "kernels._nystrom": "kernels._features.nystrom",
     "maxent._boundary": "maxent._feasibility.boundary",
-    "maxent._calibrate": "maxent._survey.calibrate",
+    "maxent._calibrate._new_rows": "maxent._survey.part.new_rows",
     "maxent._coded": "_rows.sources",
     "maxent._coded.Mixed": "_rows.sources.Joined",
     "maxent._density_input": "maxent._density.input",
     "maxent._density_tilt": "maxent._density.tilt",
-    "maxent._effects": "maxent._balance.effects",
+    "maxent._effects.Arm": "maxent._balance.means.Arm",
     "maxent._features": "_rows.sources",
     "maxent._penalty": "maxent._dual.penalty",
     "maxent._problem.Fit": "maxent._dual.rounds.Fit",
     "maxent._problem.Problem": "maxent._dual.problem.Problem",
     "maxent._quadrature": "maxent._density.quadrature",
+    "maxent._report.BalanceTable": "_core.report.Report",
     "maxent._tables": "_rows.tables",
     "maxent._terms": "_rows.terms",
     "maxent._terms._Product": "_rows.sources.Product",
+    "models._glm.response": "families._glm.response",
 }
 """Where a private module, or one name in it, is now. Public names are found without an entry."""
 
@@ -70,6 +72,7 @@ def load(file: str | os.PathLike[str] | IO[bytes]) -> Any:
         elif type(thing).__name__ in ("Calibration", "Balance"):
             for cached in ("_regression", "_regressions"):
                 vars(thing).pop(cached, None)
+            _complete_calibration(thing)
     return result
 
 
@@ -98,6 +101,20 @@ def _complete_family(thing: Any) -> None:
             "KernelMember": statistic + given,
             "Product": next(iter(given), None),
         }.get(fields["_member"].__name__)
+
+
+def _complete_calibration(thing: Any) -> None:
+    """A calibration had no groups, and held its one problem itself."""
+    fields = vars(thing)
+    if "_weighting" in fields:
+        labels, read_rows = fields.pop("_labels"), fields.pop("_read_rows")
+        naming = _find("maxent._feasibility.failure.Naming")(labels, labels)
+        population, prior_total = fields["population"], read_rows.args[3]
+        sizes = population, population != prior_total, prior_total
+        part = _find("maxent._survey.part.Part")(
+            fields.pop("_weighting"), naming, read_rows, *sizes
+        )
+        fields["_parts"] = [part]
 
 
 class _Unpickler(pickle.Unpickler):

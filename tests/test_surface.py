@@ -28,9 +28,9 @@ OPERATORS = {f"__{name}__" for name in ("add", "radd", "mul", "rmul", "pow")}
 OPERATORS |= {f"__{name}__" for name in ("bool", "call", "contains", "getitem", "iter", "len")}
 # Users get these from functions, so their constructors are no part of the promise.
 RESULTS = """
-    Balance Calibration Counterexample Density Distribution Estimate FeatureMap FitResult GLMFit
-    Kernel KernelFamilyFit MixtureFit MomentReport PCAFit PSDReport PerceptronFit PermutationTest
-    RidgeFit SVMFit Solution Summary
+    Balance Calibration Counterexample Density Distribution DoseResponse Estimate FeatureMap
+    FitResult GLMFit Kernel KernelFamilyFit MixtureFit MomentReport PCAFit PSDReport PerceptronFit
+    PermutationTest Replicates RidgeFit SVMFit Solution Summary
 """
 
 

@@ -25,3 +25,10 @@ def as_shape(shape: Any) -> Shape:
     """The shape of a sample, from one size or from several."""
     sizes = shape if isinstance(shape, tuple | list) else (shape,)
     return tuple(as_count("shape", size, 0) for size in sizes)
+
+
+def as_limits(tolerance: Any, max_steps: Any) -> tuple[Any, Any]:
+    """A solver's two limits, either of which may be traced."""
+    if not is_traced(tolerance) and not (np.ndim(tolerance) == 0 and 0 < tolerance < 1):
+        raise ValueError(f"`tolerance` must lie between 0 and 1, but it is {tolerance!r}.")
+    return tolerance, max_steps if is_traced(max_steps) else as_count("max_steps", max_steps)

@@ -2,7 +2,9 @@
 
 import sys
 import time
-from typing import Self
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Self
 
 
 class Progress:
@@ -27,3 +29,26 @@ class Progress:
         if now - self._shown > (0.1 if terminal else 5):
             print(self._line, end="\r" if terminal else "\n", file=sys.stderr, flush=True)
             self._shown = now
+
+
+@contextmanager
+def reporting(progress: Any) -> Iterator[Callable[[float], None] | None]:
+    """Yield what the solver calls after each step: a line on stderr, or the user's function."""
+    if not progress:
+        yield None
+        return
+    steps = 0
+
+    def on_step(error: float) -> None:
+        nonlocal steps
+        steps += 1
+        if callable(progress):
+            progress(steps, float(error))
+        else:
+            print(f"\rstep {steps}: error {error:.1e}", end="", file=sys.stderr, flush=True)
+
+    try:
+        yield on_step
+    finally:
+        if steps and not callable(progress):
+            print(file=sys.stderr)

@@ -94,7 +94,7 @@ def remembers_arguments(init: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(init)
     def construct(self: Pytree, *args: Any, **options: Any) -> None:
-        if jax.config.jax_enable_x64:
+        if jax.config.jax_enable_x64:  # type: ignore[attr-defined]
             return init(self, *args, **options)
         try:
             init(self, *args, **options)
@@ -143,7 +143,7 @@ def _repeating(
     @functools.wraps(fn)
     def call(*args: P.args, **options: P.kwargs) -> T:
         with standard_promotion():
-            if jax.config.jax_enable_x64:
+            if jax.config.jax_enable_x64:  # type: ignore[attr-defined]
                 return fn(*args, **options)
             given = list(_parts((args, options)))
             damage = [part.damage for part in given if isinstance(part, _Source) and part.damage]

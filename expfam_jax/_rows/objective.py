@@ -77,7 +77,9 @@ class Objective:
         scores: tuple[int, ...] = (),
     ) -> None:
         self.rows, self.loss, self.data, self.penalty = rows, loss, data, penalty
-        self.coordinates, self.projected = coordinates, rows.whole or projected
+        self.coordinates, self.projected = coordinates, projected
+        if rows.whole and coordinates.basis is not None:
+            self.projected = True
         self.formed = not isinstance(coordinates.basis, BlockDiagonal)
         self.zeros = np.zeros((1 + rows.columns, *scores), rows.dtype)
         if self.projected is not np.False_ and self.projected is not False:

@@ -4,7 +4,7 @@ import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import accumulate, pairwise, zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -218,7 +218,8 @@ class Coded(Source):
         return blocks.Coded(k, column, values)
 
     def by_factor(self, array: np.ndarray) -> list[np.ndarray]:
-        return np.split(array, np.cumsum([f.levels for f in self.factors[:-1]], dtype=int))
+        ends = accumulate((f.levels for f in self.factors), initial=0)
+        return [array[start:end] for start, end in pairwise(ends)]
 
     def _places(self, places: np.ndarray | None) -> list[np.ndarray]:
         return self.by_factor(np.arange(self.shape[1]) if places is None else places)
@@ -291,6 +292,31 @@ def as_sparse(name: str, data: Any) -> Sparse | None:
     if data.ndim != 2 or not data.shape[0] or data.dtype.kind not in "biuf":
         raise ValueError(f"`{name}` must be a real matrix with rows, but it is {data!r}.")
     return Sparse(sparse.csr_array(data))
+
+
+def as_csr(source: Source) -> Any:
+    from scipy import sparse  # late, since it is slow to import
+
+    if isinstance(source, Sparse):
+        return source.values
+    if isinstance(source, Joined):
+        both = sparse.hstack([as_csr(source.dense), as_csr(source.coded)], "csr")
+        return both[:, np.argsort(np.argsort(~source.is_dense, kind="stable"))]
+    if not isinstance(source, Coded):
+        return sparse.csr_array(as_array(source))
+    rows = np.arange(source.shape[0])
+    parts = [
+        sparse.csr_array((np.ones(len(rows)) if v is None else v[:], (rows, c)), (len(rows), n))
+        for c, n, v in source.factors
+    ]
+    return sparse.hstack(parts, "csr")
+
+
+def from_csr(values: Any) -> Source:
+    """Dense where that takes little more memory."""
+    size = math.prod(values.shape)
+    dense = size <= max(_COPIED_ENTRIES, 4 * values.nnz) and values.shape[1] <= 1000
+    return Dense(values.toarray()) if dense else Sparse(values)
 
 
 def as_array(source: Source) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Reading columns from pandas, Polars, Arrow or a dict, with errors that name them."""
 
+import copy
 import datetime
 import difflib
 import sys
@@ -13,7 +14,10 @@ import numpy as np
 
 from expfam_jax._core.arrays import as_numbers, require_weights
 
-_MISSING_CURE = "Drop or fill such rows first; none is left out unasked."
+_MISSING_CURE = (
+    'Drop or fill such rows first. For outcomes and margins, missing="omit" uses the rows that '
+    "answered."
+)
 _TIMES = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)
 
 
@@ -122,16 +126,14 @@ class Table:
 
     def levels(self, name: Any, argument: str = "") -> Levels:
         """A column as codes; a tuple of names that is not itself a name crosses those columns."""
-        if isinstance(name, list) and len(name) != self.rows and all(map(is_name, name)):
-            name = tuple(name) if set(name) <= set(self._columns) else name
-        if isinstance(name, tuple) and name not in self._columns:
-            return _crossed([self.levels(part, argument) for part in name])
+        if parts := self.crossing(name):
+            return _crossed([self.levels(part, argument) for part in parts])
         column, label = self._find(name, argument)
         _refuse_missing(column, label)
         found = _encode(column)
         # An Arrow dictionary can hold a null of its own, which its column does not count.
         if _is_arrow_dictionary(column):
-            _refuse_rows(np.array(list(map(is_missing, found.names)))[found.codes], label)
+            refuse_missing_rows(np.array(list(map(is_missing, found.names)))[found.codes], label)
         return found
 
     def weights(self, name: Any, argument: str) -> np.ndarray | None:
@@ -141,6 +143,40 @@ class Table:
         require_weights(argument, values, self.rows)
         return values
 
+    def missing(self, name: Any, argument: str = "") -> np.ndarray:
+        """The rows in which a column, or any of a tuple of crossed ones, has no value."""
+        if parts := self.crossing(name):
+            return np.any([self.missing(part, argument) for part in parts], axis=0)
+        column = self._find(name, argument)[0]
+        missing = _missing(column)
+        if _is_arrow_dictionary(column) and missing is None:
+            codes, names = _encode(column)
+            missing = np.array(list(map(is_missing, names)))[codes]
+        return np.zeros(self.rows, bool) if missing is None else missing
+
+    def column(self, name: Any, argument: str = "") -> Any:
+        """In a form that a dict of columns may hold."""
+        column = self._find(name, argument)[0]
+        return column.to_native() if isinstance(column, nw.Series) else column
+
+    def take(self, rows: np.ndarray) -> "Table":
+        """Some rows. A column is only gathered when it is read."""
+        part = Table.__new__(Table)
+        part.argument, part.rows, part._index = self.argument, len(rows), None
+        part._columns = {name: _Gathered(self, name, rows) for name in self._columns}
+        return part
+
+    def with_columns(self, columns: Mapping[Any, Any]) -> "Table":
+        wider = copy.copy(self)
+        wider._columns = self._columns | dict(columns)
+        return wider
+
+    def crossing(self, name: Any) -> tuple[Any, ...] | None:
+        """The columns that `name` crosses, if it is no single one."""
+        if isinstance(name, list) and len(name) != self.rows and all(map(is_name, name)):
+            name = tuple(name) if set(name) <= set(self._columns) else name
+        return name if isinstance(name, tuple) and name not in self._columns else None
+
     def _find(self, name: Any, argument: str) -> tuple[Any, str]:
         """The column as a narwhals series or a NumPy vector, and what to call it."""
         if is_name(name):
@@ -148,6 +184,8 @@ class Table:
                 advice = near_match(name, self._columns) or "Pass the values themselves."
                 raise ValueError(f"`{self.argument}` has no column {name!r}. {advice}")
             column, label = self._columns[name], f"Column {name!r} of `{self.argument}`"
+            if isinstance(column, _Gathered):
+                column = column.table._find(column.name, argument)[0][column.rows]
         else:
             column, label = name, f"`{argument}`"
         if not is_name(name):
@@ -191,6 +229,42 @@ class Table:
             )
 
 
+class _Gathered(NamedTuple):
+    table: Table
+    name: Any
+    rows: np.ndarray
+
+
+class Answers(Table):
+    """A table whose missing values read as those of a row that answered, and are noted."""
+
+    def __init__(self, table: Table) -> None:
+        vars(self).update(vars(table))
+        self._table = table
+        self.absent: dict[Any, np.ndarray] = {}
+        """For each name that was read and has missing values, the rows that lack one."""
+
+    def numbers(self, name: Any, argument: str = "") -> np.ndarray:
+        return Table.numbers(*self._filled(name, argument), argument)
+
+    def levels(self, name: Any, argument: str = "") -> Levels:
+        return Table.levels(*self._filled(name, argument), argument)
+
+    def _filled(self, name: Any, argument: str) -> tuple[Table, Any]:
+        table, missing = self._table, self._table.missing(name, argument)
+        if not missing.any():
+            return table, name
+        if missing.all():
+            what = f"Column {name!r} of `{self.argument}`" if is_name(name) else f"`{argument}`"
+            raise ValueError(f"{what} is missing in every row, so nothing is left to use.")
+        rows = np.where(missing, np.argmin(missing), np.arange(self.rows))
+        if is_name(name):
+            self.absent[name] = missing
+        elif not self.crossing(name):
+            return table.take(rows), table._find(name, argument)[0][rows]
+        return table.take(rows), name
+
+
 def _length(column: Any) -> tuple[int, ...]:
     # An Arrow array has no shape, and NumPy would convert it to find one.
     return (len(column),) if hasattr(column, "null_count") else np.shape(column)[:1]
@@ -208,6 +282,8 @@ def _index_of(column: Any) -> Any:
 
 def _as_series(column: Any) -> Any:
     """A narwhals series, wherever that keeps a type, an order or nulls that NumPy would lose."""
+    if type(column) is np.ndarray:
+        return column
     pandas, arrow = sys.modules.get("pandas"), sys.modules.get("pyarrow")
     if arrow and isinstance(column, arrow.Array):
         column = arrow.chunked_array([column])
@@ -241,22 +317,28 @@ def is_name(value: Any) -> bool:
     return isinstance(value, str | int | np.integer | tuple)
 
 
-def _refuse_missing(column: Any, label: str) -> None:
+def _missing(column: Any) -> np.ndarray | None:
+    """None if the column's type shows that no row is."""
     if isinstance(column, nw.Series):
-        if column.null_count():
-            missing = column.is_null().to_numpy()
-        elif column.dtype.is_float():
-            missing = np.isnan(column.to_numpy())
-        else:
-            return
-    elif column.dtype == object:
-        missing = np.array(list(map(is_missing, column.tolist())))
-    else:
-        missing = np.ma.getmaskarray(column) | np.asarray(column != column)
-    _refuse_rows(missing, label)
+        nulls = column.is_null().to_numpy() if column.null_count() else None
+        if not column.dtype.is_float():
+            return nulls
+        return np.isnan((column if nulls is None else column.fill_null(0)).to_numpy()) | (
+            False if nulls is None else nulls
+        )
+    if type(column) is np.ndarray and column.dtype.kind in "biuU":
+        return None
+    if column.dtype == object:
+        return np.array(list(map(is_missing, column.tolist())))
+    return np.ma.getmaskarray(column) | np.asarray(column != column)
 
 
-def _refuse_rows(missing: np.ndarray, label: str) -> None:
+def _refuse_missing(column: Any, label: str) -> None:
+    if (missing := _missing(column)) is not None:
+        refuse_missing_rows(missing, label)
+
+
+def refuse_missing_rows(missing: np.ndarray, label: str) -> None:
     if missing.any():
         count = np.count_nonzero(missing)
         more = f" and {count - 1:,} more" if count > 1 else ""

@@ -300,16 +300,16 @@ def _by_diagonal(rows: Streamed, weights: np.ndarray, roles: Roles) -> Frame:
     size = np.maximum(np.sqrt(square), abs(mean))
     size = np.where(size == 0, 1, size) + abs(rows.origin)
     if not isinstance(rows.source, Joined):
-        return scaling(size, spread, mean, roles)
+        return _scaling(size, spread, mean, roles)
     places = np.flatnonzero(rows.source.is_dense)
     numeric = Streamed(rows.source.dense, padded=False)
     numeric.origin = np.broadcast_to(rows.origin, rows.columns)[places]
     part = whiten(numeric, weights, jax.tree.map(lambda r: r[places] if np.ndim(r) else r, roles))
     size[places], spread[places] = part.size, part.spread
-    return scaling(size, spread, mean + rows.origin, roles, (places, part.basis))
+    return _scaling(size, spread, mean + rows.origin, roles, (places, part.basis))
 
 
-def scaling(size: Array, spread: Array, mean: Array, roles: Roles, dense: Any = None) -> Frame:
+def _scaling(size: Array, spread: Array, mean: Array, roles: Roles, dense: Any = None) -> Frame:
     """The frame that only scales each column, but for the places and the basis of `dense` ones."""
     places, matrix = dense or (np.zeros(0, int), np.zeros((0, 0)))
     unit = np.hypot(np.hypot(spread, roles.softness), roles.loose * rounding.scale(size, spread))

@@ -10,8 +10,8 @@ from sklearn.utils.multiclass import check_classification_targets
 
 from expfam_jax import families
 from expfam_jax.estimators._base import Estimator, require_finite_input, sample_weights
-from expfam_jax.models._glm.fit import fit_glm
-from expfam_jax.models._glm.inputs import family_class
+from expfam_jax.families._glm.fit import fit_glm
+from expfam_jax.families._glm.inputs import family_class
 
 _POSITIVE = (families.Poisson, families.Gamma, families.InverseGaussian, families.Exponential)
 

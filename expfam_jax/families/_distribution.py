@@ -373,9 +373,9 @@ class Distribution(Pytree):
             self._arguments().items(), wide._arguments().values(), strict=True
         ):
             if not self._constraints[name].ndim:
-                holds, exact = self._constraints[name].holds, np.asarray(exact)
-                held = holds(np.asarray(ours)) | ~holds(exact)
-                require(name, held, "fit in float32", exact, X64_ADVICE)
+                holds = self._constraints[name].holds
+                held = holds(np.asarray(ours)) | ~holds(np.asarray(exact))
+                require(name, held, "fit in float32", np.asarray(exact), X64_ADVICE)
 
     def _by_name(self, x: Any) -> Any:
         if self._event_ndim == 2:

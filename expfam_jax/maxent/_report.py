@@ -1,44 +1,22 @@
 """Describing weights: how uneven they are, and how the moments moved."""
 
-import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from expfam_jax._core.errors import warn
+from expfam_jax._core.report import Report
 from expfam_jax._rows import passes
 from expfam_jax.maxent._weighting import Weighting
-
-_SHOWN_ROWS = 60
 
 
 class WeightWarning(UserWarning):
     """A few rows carry nearly all the weight."""
 
 
-class BalanceTable(dict[str, Any]):
-    """A dict of columns that prints as a table, and that any data frame can be built from."""
-
-    def __repr__(self) -> str:
-        return format_table(self)
-
-
-def format_table(columns: Mapping[str, Any]) -> str:
-    padded = []
-    for name, values in columns.items():
-        numeric = isinstance(values, np.ndarray) and values.dtype.kind in "iuf"
-        cells = [name, *(f"{v:.6g}" if numeric else str(v) for v in values[:_SHOWN_ROWS])]
-        width = max(map(len, cells))
-        padded.append([cell.rjust(width) if numeric else cell.ljust(width) for cell in cells])
-    lines = ["  ".join(cells).rstrip() for cells in zip(*padded, strict=True)]
-    hidden = len(next(iter(columns.values()))) - _SHOWN_ROWS
-    return "\n".join(lines + [f"... and {hidden} more rows"] * (hidden > 0))
-
-
 def moment_columns(
-    weighting: Weighting, labels: Sequence[str], scale: np.ndarray
+    weighting: Weighting, labels: Sequence[str], scale: np.ndarray, relaxed: bool
 ) -> dict[str, Any]:
     """The columns of a balance table. An interval's target is its middle, or its only end."""
     lower, upper, _ = weighting.problem.bounds
@@ -55,9 +33,18 @@ def moment_columns(
         "target": target,
         "scale": scale,
     }
-    if np.any(lower < upper):
+    if relaxed:
         columns |= {"lower": lower.copy(), "upper": upper.copy()}
     return columns
+
+
+def stacked(tables: list[dict[str, Any]]) -> Report:
+    """Tables with the same columns, one below the other."""
+    out = Report()
+    for name, first in tables[0].items():
+        values = [value for table in tables for value in table[name]]
+        out[name] = values if isinstance(first, list) else np.array(values)
+    return out
 
 
 def effective_size(weights: np.ndarray) -> float:
@@ -79,26 +66,3 @@ def warn_if_concentrated(weights: np.ndarray, rows: int, where: str = "") -> Non
             "Estimates will be unstable. Loosen some targets, or set `ratio_bounds`.",
             WeightWarning,
         )
-
-
-@contextmanager
-def reporting(progress: Any) -> Iterator[Callable[[float], None] | None]:
-    """Yield what the solver calls after each step: a line on stderr, or the user's function."""
-    if not progress:
-        yield None
-        return
-    steps = 0
-
-    def on_step(error: float) -> None:
-        nonlocal steps
-        steps += 1
-        if callable(progress):
-            progress(steps, float(error))
-        else:
-            print(f"\rstep {steps}: error {error:.1e}", end="", file=sys.stderr, flush=True)
-
-    try:
-        yield on_step
-    finally:
-        if steps and not callable(progress):
-            print(file=sys.stderr)

@@ -143,7 +143,7 @@ def _solve_soft(
         fit, status, steps = found.fit, Status.OK, found.fit.steps
         multipliers = fit.multipliers * fit.binding
         fields = [found.weights, multipliers, fit.centre @ multipliers - fit.intercept]
-        fields += [entropy(found.weights), found.divergence()]
+        fields += [entropy(found.weights), np.asarray(found.divergence())]
     arrays = *(np.asarray(field, dtype) for field in fields), np.int32(status), np.int32(steps)
     return Solution(*jax.device_put(arrays))
 

@@ -8,8 +8,9 @@ import numpy as np
 
 from expfam_jax._core.errors import Status
 from expfam_jax._rows import passes
-from expfam_jax._rows.sources import Source, as_array
+from expfam_jax._rows.sources import Coded, Source, as_array
 from expfam_jax.maxent._dual import links
+from expfam_jax.maxent._dual.cells import are_margins
 from expfam_jax.maxent._dual.penalty import Bounds
 from expfam_jax.maxent._dual.problem import Problem
 from expfam_jax.maxent._dual.rounds import Fit, Settings
@@ -71,9 +72,8 @@ class Weighting:
                 )
             inside &= side == 0
         scores = passes.scores(features, fit.centre, fit.multipliers) + fit.intercept
-        with np.errstate(over="ignore"):
-            ratios = np.clip(np.exp(scores), *(self.problem.ratio_bounds or (0, np.inf)))
-        return np.where(inside, ratios, 0)
+        with np.errstate(over="ignore", divide="ignore"):
+            return np.where(inside, self.problem.link.weights(scores, 0.0), 0)
 
 
 def weigh_rows(
@@ -83,9 +83,10 @@ def weigh_rows(
     ratio_bounds: Any,
     settings: Settings,
     naming: Naming,
+    distance: str = "exponential",
 ) -> Weighting:
     """Solve, or raise the error that says why not. The prior must have been checked."""
-    prior, allowed, problem = pose(features, bounds, prior, ratio_bounds)
+    prior, allowed, problem = pose(features, bounds, prior, ratio_bounds, distance)
     if allowed is not None:  # the solver will never read the other rows
         require_finite_rows("data", features, naming)
     try:
@@ -107,6 +108,10 @@ def weigh_rows(
 def fingerprint_of(features: Source) -> int:
     """A checksum of up to 1,024 rows, spread evenly."""
     rows, columns = features.shape
+    if isinstance(features, Coded) and are_margins(features):
+        return zlib.crc32(
+            b"".join(f.codes[:: -(-rows // 1024)].tobytes() for f in features.factors)
+        )
     count = min(rows, 1024, max(2**16 // max(columns, 1), 2))
     some = features.take(np.linspace(0, rows - 1, count).astype(np.intp))
     return zlib.crc32(as_array(some).tobytes("F"))
@@ -141,14 +146,18 @@ def changed_in_place() -> ValueError:
 
 
 def pose(
-    features: Source, bounds: Bounds, prior: np.ndarray | None, ratio_bounds: Any
+    features: Source,
+    bounds: Bounds,
+    prior: np.ndarray | None,
+    ratio_bounds: Any,
+    distance: str = "exponential",
 ) -> tuple[np.ndarray | None, np.ndarray | None, Problem]:
     """The prior's shares, the rows that it allows if not all, and the problem over those rows."""
     if prior is not None:
         prior = prior / prior.max()  # first, so that the sum cannot overflow
         prior /= prior.sum()
     limits = None if ratio_bounds is None else (float(ratio_bounds[0]), float(ratio_bounds[1]))
-    problem = Problem(features, bounds, prior, limits)
+    problem = Problem(features, bounds, prior, limits, distance)
     allowed = None if prior is None or prior.all() else np.flatnonzero(prior)
     return prior, allowed, problem if allowed is None else problem.on_rows(allowed)
 

@@ -1,8 +1,8 @@
 """Learners on families and kernels, as pure functions that return pytrees."""
 
 from expfam_jax._core.public import publish as _publish
-from expfam_jax.models._glm.fit import DesignWarning, glm
-from expfam_jax.models._glm.result import GLMFit
+from expfam_jax.families._glm.fit import DesignWarning, glm
+from expfam_jax.families._glm.result import GLMFit
 from expfam_jax.models._kernel_family.fit import KernelFamilyFit, kernel_family
 from expfam_jax.models._mixture.fit import mixture
 from expfam_jax.models._mixture.result import MixtureFit

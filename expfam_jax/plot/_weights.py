@@ -49,6 +49,8 @@ def weights(
         raise ValueError(
             "`result` must be one solution that succeeded, and not a batch or a failure."
         )
+    if values.min() < 0:
+        raise ValueError("`result` has negative weights, which a log scale cannot show.")
     groups = {"": values}
     if isinstance(result, Balance):
         groups = {f"arm {name}: ": values[arm.rows] for name, arm in result._arms.items()}

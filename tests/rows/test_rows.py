@@ -13,10 +13,10 @@ from expfam_jax._rows import passes, resident, sources
 from expfam_jax._rows.objective import Coordinates, Objective
 from expfam_jax._rows.resident import Resident
 from expfam_jax._rows.streamed import Streamed
+from expfam_jax.families._glm.design import Ridge
+from expfam_jax.families._glm.response import response_of
+from expfam_jax.families._glm.terms import Cases, Likelihood
 from expfam_jax.maxent._dual.links import BoundedLink, Link
-from expfam_jax.models._glm.design import Ridge
-from expfam_jax.models._glm.response import response_of
-from expfam_jax.models._glm.terms import Cases, Likelihood
 
 # More than one chunk, and no multiple of a block.
 N, K = 70_001, 7

@@ -1,6 +1,6 @@
 """`balance`: entropy balancing of treatment arms."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,13 +8,15 @@ import numpy as np
 
 from expfam_jax._core.arrays import require
 from expfam_jax._core.errors import ConvergenceError
+from expfam_jax._core.progress import reporting
 from expfam_jax._rows import passes
 from expfam_jax._rows.sources import subset
 from expfam_jax._rows.tables import Table, is_name, near_match, some
-from expfam_jax._rows.terms import features_of
+from expfam_jax._rows.terms import Term, features_of
 from expfam_jax.maxent import _report, _targets
-from expfam_jax.maxent._balance.covariates import centred, expand, require_overlap
+from expfam_jax.maxent._balance.covariates import as_list, centred, crossed, expand, require_overlap
 from expfam_jax.maxent._balance.effects import Arm, Balance
+from expfam_jax.maxent._balance.kernel import SOFTNESS, KernelColumns
 from expfam_jax.maxent._dual.penalty import Bounds
 from expfam_jax.maxent._dual.rounds import Settings
 from expfam_jax.maxent._feasibility.failure import Naming, require_reachable
@@ -32,8 +34,12 @@ def balance(
     treated: Any = None,
     control: Any = None,
     categorical: Sequence[Any] = (),
-    moments: int = 1,
+    moments: int | Mapping[Any, int] = 1,
     interactions: bool | Sequence[tuple[Any, ...]] = False,
+    by: Any = None,
+    kernel: Any = None,
+    rank: int = 256,
+    key: Any = None,
     within: float = 0.0,
     prior: Any = None,
     ratio_bounds: Any = None,
@@ -52,8 +58,16 @@ def balance(
         treated: The treated arm's level. Only 0 and 1, or booleans, have a default.
         control: The control arm's level; needed only among three arms or more.
         categorical: Covariates whose numbers are to be taken as levels.
-        moments: Balance the powers of numeric covariates up to this one, at most 20.
+        moments: Balance the powers of numeric covariates up to this one, at most 20. A dict
+            chooses it by covariate.
         interactions: True for the products of all pairs of covariates, or a list of tuples.
+        by: The name of a column of subgroups, or a tuple of names. Every term is balanced within
+            each subgroup, so that `effect` can be asked for by subgroup.
+        kernel: Also balance a kernel's features, and with them all smooth functions of the
+            covariates. True is a Gaussian kernel. It sees numbers standardised, and a 0 or 1 for
+            each level.
+        rank: The most features of the kernel to use.
+        key: A random key for the rows that those features are built on. By default, a fixed one.
         within: Let each term miss its target by this many of its standard deviations in the
             group that sets the targets.
         prior: Design weights, one per row, or the name of their column.
@@ -81,10 +95,18 @@ def balance(
     if ratio_bounds is not None:
         ratio_bounds = _targets.ratio_limits(ratio_bounds, _targets.as_float64)
         require_reachable(*ratio_bounds)
-    covariates = _as_list(covariates)
+    covariates = as_list(covariates)
     if is_name(treatment) and treatment in covariates:
         raise ValueError(f"`covariates` must not include the treatment, {treatment!r}.")
-    terms, known = expand(table, covariates, _as_list(categorical), moments, interactions)
+    terms, known = expand(table, covariates, as_list(categorical), moments, interactions)
+
+    smooth = kernel is not None and kernel is not False
+    if by is not None and (not is_name(by) or smooth or width > 0):
+        raise ValueError(
+            "`by` must name a column, and cannot go with `kernel` or `within`. For those, call "
+            "balance on each subgroup's rows."
+        )
+    factors = {term.name: term.factor is not None for term in terms[: len(covariates)]}
 
     design = table.weights(prior, "prior")
     base = np.ones(table.rows) if design is None else design
@@ -96,7 +118,14 @@ def balance(
     reference = base * (arms.codes == arms.names.index(fixed[0])) if fixed else base
     reference = reference / reference.sum()
     require_overlap(known, members, reference)
-    terms = centred(terms, table, reference)
+    terms, extra, size = centred(terms, table, reference), None, 0.0
+    if by is not None:
+        terms = crossed(terms, table, by)
+    if smooth:
+        extra = KernelColumns.fit(table, terms[: len(covariates)], kernel, rank, key)
+        columns = extra.of(table)
+        table, terms = table.with_columns(columns), terms + [Term(n, (n,)) for n in columns]
+        size = sum(reference @ column**2 for column in columns.values())
     features, naming = features_of(table, terms, known), Naming.of(terms)
     target = passes.mean(features, reference)
     scale = passes.spread(features)
@@ -104,10 +133,11 @@ def balance(
         # What only rounding makes vary in the target group is constant there.
         own = passes.spread(features, reference)
         scale = np.where(own > 1e-7 * scale, own, 0)
-    bounds = Bounds(target - width * scale, target + width * scale, np.zeros_like(target))
+    soft = np.arange(len(target)) >= len(target) - (len(columns) if smooth else 0)
+    room = width * scale * ~soft
 
     results = {}
-    with _report.reporting(progress) as on_step:
+    with reporting(progress) as on_step:
         for name, rows in members.items():
             results[name] = Arm(rows, None, float(base[rows].sum()))
             if name in fixed:
@@ -116,6 +146,8 @@ def balance(
                 subset(features, rows),
                 None if design is None else design[rows],
             )
+            softness = soft * np.sqrt(SOFTNESS * size / np.count_nonzero(base[rows]))
+            bounds = Bounds(target - room, target + room, softness)
             where = naming._replace(rows=f"the {len(rows):,} rows of arm {name!r}", cure=_CURE)
             try:
                 weighting = weigh_rows(
@@ -127,7 +159,7 @@ def balance(
     result = Balance(
         table, terms, features, results, reference, target, scale,
         estimand=estimand, treated=treated, control=control, treatment=treatment, prior=prior,
-        adjusts=bool(width > 0),
+        adjusts=bool(width > 0), covariates=factors, by=by, extra=extra,
     )  # fmt: skip
     for name, arm in results.items():
         if arm.weighting is not None:
@@ -174,7 +206,3 @@ def _control_of(arms: list[Any], estimand: str, treated: Any, control: Any) -> A
     if control is None and estimand == "atc":
         raise ValueError(f"The ATC needs `control`, to choose among the arms {some(arms)}.")
     return control
-
-
-def _as_list(names: Any) -> list[Any]:
-    return [names] if isinstance(names, str) else list(dict.fromkeys(names))

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,13 +19,7 @@ def expand(
     table: Table, covariates: list[Any], categorical: list[Any], moments: Any, interactions: Any
 ) -> tuple[list[Term], dict[Any, Levels]]:
     """The terms to balance, and the factors that were read to find their levels."""
-    if not isinstance(moments, int | np.integer) or moments < 1:
-        raise ValueError(f"`moments` must be a positive integer, but it is {moments!r}.")
-    if moments > _MOST_MOMENTS:
-        raise ValueError(
-            f"`moments` is {moments:,}, but can be at most {_MOST_MOMENTS}. To balance a whole "
-            "distribution, cut the covariate into bands and list those as `categorical`."
-        )
+    powers = _powers(moments, covariates)
     if interactions is True:
         _require_few(len(covariates) * (len(covariates) + 1) // 2, table.rows)
     if strays := [name for name in categorical if name not in covariates]:
@@ -46,12 +40,14 @@ def expand(
         return Term(label, numeric, key, tuple(known[key].names))
 
     terms = [term([name], name) for name in covariates]
-    for name in covariates if moments > 1 else ():
+    for name in (name for name in covariates if powers[name] > 1):
+        if is_factor(name) and isinstance(moments, Mapping):
+            raise ValueError(f"`moments` names {name!r}, which is a factor and has no powers.")
         if not is_factor(name):
             values = table.numbers(name)
             # The powers of a column with two values say nothing that its mean does not.
             if np.any((values != values.min()) & (values != values.max())):
-                terms += [term([name] * p, f"{name}^{p}") for p in range(2, moments + 1)]
+                terms += [term([name] * p, f"{name}^{p}") for p in range(2, powers[name] + 1)]
     products = itertools.combinations(covariates, 2) if interactions is True else interactions or ()
     for names in products:
         if not isinstance(names, tuple | list) or len(names) < 2:
@@ -61,6 +57,37 @@ def expand(
         terms.append(term(names, "*".join(map(str, names))))
     _require_few(len(terms), table.rows)
     return terms, known
+
+
+def as_list(names: Any) -> list[Any]:
+    return [names] if isinstance(names, str) else list(dict.fromkeys(names))
+
+
+def crossed(terms: list[Term], table: Table, by: Any) -> list[Term]:
+    """The levels of `by`, and each term within each of them."""
+    groups, out = table.crossing(by) or (by,), []
+    for term in [Term(by), *terms]:
+        own = () if term.factor is None else table.crossing(term.factor) or (term.factor,)
+        factors = tuple(dict.fromkeys((*groups, *own)))
+        key = factors[0] if len(factors) == 1 else factors
+        out.append(term._replace(factor=key, levels=tuple(table.levels(key).names)))
+    _require_few(sum(len(term.levels) for term in out), table.rows)
+    return out
+
+
+def _powers(moments: Any, covariates: list[Any]) -> dict[Any, int]:
+    chosen = moments if isinstance(moments, Mapping) else dict.fromkeys(covariates, moments)
+    if strays := [name for name in chosen if name not in covariates]:
+        raise ValueError(f"`moments` names {some(strays)}. Add them to `covariates`.")
+    for power in chosen.values():
+        if not isinstance(power, int | np.integer) or power < 1:
+            raise ValueError(f"`moments` must be a positive integer, but it is {power!r}.")
+        if power > _MOST_MOMENTS:
+            raise ValueError(
+                f"`moments` is {power:,}, but can be at most {_MOST_MOMENTS}. To balance a whole "
+                "distribution, pass kernel=True."
+            )
+    return dict.fromkeys(covariates, 1) | dict(chosen)
 
 
 def _require_few(terms: int, rows: int) -> None:

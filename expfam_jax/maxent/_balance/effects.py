@@ -1,34 +1,33 @@
 """What `balance` returns."""
 
 import itertools
+import uuid
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Unpack
 
 import numpy as np
 
+from expfam_jax._core.choices import as_choice
+from expfam_jax._core.report import Report
 from expfam_jax._rows import passes
 from expfam_jax._rows.sources import Source, subset
 from expfam_jax._rows.tables import Table, is_name, near_match, some
 from expfam_jax._rows.terms import Term, features_of
 from expfam_jax.maxent import _report
+from expfam_jax.maxent._balance.comparison import compare
+from expfam_jax.maxent._balance.covariates import as_list, crossed, expand
+from expfam_jax.maxent._balance.kernel import KernelColumns
+from expfam_jax.maxent._balance.means import Arm, ArmMeans, regression_on
 from expfam_jax.maxent._feasibility.failure import Naming
-from expfam_jax.maxent._report import BalanceTable
-from expfam_jax.maxent._survey.estimates import Design, Estimate, Influence, Regression, grouped
-from expfam_jax.maxent._survey.intervals import Share, is_binary
+from expfam_jax.maxent._inference.design import Design, DesignOptions
+from expfam_jax.maxent._inference.estimate import Estimate, Figure, collect
+from expfam_jax.maxent._inference.regression import Regression
 from expfam_jax.maxent._weighting import (
-    Weighting,
     changed_in_place,
     fingerprint_of,
     require_unchanged,
 )
-
-
-class Arm(NamedTuple):
-    rows: np.ndarray
-    weighting: Weighting | None
-    """None for the arm that sets the targets."""
-    prior_total: float
 
 
 class Balance:
@@ -43,6 +42,10 @@ class Balance:
     _fingerprint: int | None = None
     _adjusts = False
     """Whether estimates are adjusted for what `within` leaves unbalanced."""
+    _covariates: dict[Any, bool] | None = None
+    """Whether each is a factor."""
+    _by: Any = None
+    _extra: KernelColumns | None = None
 
     def __init__(
         self,
@@ -60,7 +63,11 @@ class Balance:
         treatment: Any,
         prior: Any,
         adjusts: bool,
+        covariates: dict[Any, bool],
+        by: Any,
+        extra: KernelColumns | None,
     ) -> None:
+        self._covariates, self._by, self._extra = covariates, by, extra
         self._table, self._terms, self._features, self._arms = table, terms, features, arms
         self._reference, self._target, self._scale = reference, target, scale
         self._treated, self._control = treated, control
@@ -100,23 +107,58 @@ class Balance:
         """By arm."""
         return {name: float(self.weights[arm.rows].max()) for name, arm in self._arms.items()}
 
-    def balance_table(self) -> BalanceTable:
+    def balance_table(self) -> Report:
         """As `Calibration.balance_table`, for each reweighted `arm`.
 
         The scale is over all rows or, with `within`, over the group that sets the targets.
         """
         self._require_unchanged()
         labels = Naming.of(self._terms).labels
-        parts = [
-            {"arm": [name] * len(labels)}
-            | _report.moment_columns(arm.weighting, labels, self._scale)
-            for name, arm in self._arms.items()
-            if arm.weighting is not None
+        fitted = {name: arm.weighting for name, arm in self._arms.items() if arm.weighting}
+        relaxed = any(each.problem.loose.any() for each in fitted.values())
+        return _report.stacked(
+            [
+                {"arm": [name] * len(labels)}
+                | _report.moment_columns(each, labels, self._scale, relaxed)
+                for name, each in fitted.items()
+            ]
+        )
+
+    def compare(self, columns: Sequence[Any] | None = None) -> Report:
+        """How far the arms differ in any columns, balanced or not; by default the covariates.
+
+        Each `term` has its `difference_before` and `difference_after` weighting, treated less
+        control, and its Kolmogorov–Smirnov distances `ks_before` and `ks_after`. With more than two
+        arms, `arm` and `versus` name the pair. As in R's cobalt, a difference in shares is left
+        as it is. One in means is divided by the standard deviation before weighting, of the
+        treated for the ATT, of the controls for the ATC, and pooled for the ATE.
+        """
+        self._require_unchanged()
+        known = self._covariates or {
+            t.name: t.factor is not None for t in self._terms if t.name in self._table.names
+        }
+        before, after = {}, {}
+        for name, (rows, weighting, _) in self._arms.items():
+            after[name] = rows, self.weights[rows]
+            before[name] = (rows, weighting.shares) if weighting else after[name]
+        fixed = [name for name, arm in self._arms.items() if arm.weighting is None]
+        pairs = [
+            (a, b) if self._treated == a or self._control == b else (b, a)
+            for a, b in itertools.combinations(self.arms, 2)
+            if not fixed or fixed[0] in (a, b)
         ]
-        table = BalanceTable()
-        for key, first in parts[0].items():
-            values = [value for part in parts for value in part[key]]
-            table[key] = values if isinstance(first, list) else np.array(values)
+        groups = [(each[a], each[b]) for each in (before, after) for a, b in pairs]
+        units, lines = [before[name] for name in fixed or self.arms], []
+        for name in known if columns is None else as_list(columns):
+            is_factor = known.get(name) or not self._table.is_numeric(name)
+            for term, gaps, distances in compare(self._table, name, is_factor, groups, units):
+                n = len(pairs)
+                lines += [(term, *p, *gaps[i::n], *distances[i::n]) for i, p in enumerate(pairs)]
+        names = ["term", "arm", "versus", "difference_before", "difference_after"]
+        table = Report()
+        for j, heading in enumerate([*names, "ks_before", "ks_after"]):
+            if j not in (1, 2) or len(self.arms) > 2:
+                table[heading] = (list if j < 3 else np.array)([line[j] for line in lines])
         return table
 
     def effect(
@@ -125,16 +167,27 @@ class Balance:
         *,
         treated: Any = None,
         control: Any = None,
-        cluster: Any = None,
-        strata: Any = None,
-        fpc: Any = None,
+        by: Any = None,
+        scale: str = "difference",
+        adjust: Sequence[Any] = (),
+        **design: Unpack[DesignOptions],
     ) -> Estimate:
         """The weighted mean of `outcome` in the treated arm, less that in the control arm.
 
         With `within`, a regression on the terms adjusts each mean for what is left unbalanced.
         The standard error allows for the weights being fitted, and for their targets being
-        estimated from the same rows. The arms default to those given to `balance`; the other
-        arguments are those of `Calibration.mean`.
+        estimated from the same rows.
+
+        Args:
+            outcome: A column's name, or one value per row.
+            treated: By default, the arm given to `balance`.
+            control: Likewise.
+            by: Gives the effect in each subgroup. It must be the `by` of `balance`, or part of it.
+            scale: "difference", "risk_ratio" or "odds_ratio". A ratio's interval is formed on the
+                logarithmic scale.
+            adjust: Further columns. A weighted regression in each arm, on these and on the
+                balanced terms, corrects its mean for their imbalance.
+            **design: As in `Calibration.mean`.
         """
         treated = self._treated if treated is None else treated
         if treated is None and len(self.arms) == 2 and control in self.arms:
@@ -152,27 +205,32 @@ class Balance:
                 raise ValueError(f"`{argument}` must name an arm, but it is {arm!r}. {advice}")
         if treated == control:
             raise ValueError(f"`treated` and `control` are both {control!r}. Name two arms.")
-        design = Design(self._table, cluster, strata, fpc)
-        return self._differences(outcome, [(treated, control)], design)[0]
+        return self._estimate(outcome, [(treated, control)], None, by, scale, adjust, design)
 
     def contrasts(
-        self, outcome: Any, *, cluster: Any = None, strata: Any = None, fpc: Any = None
+        self,
+        outcome: Any,
+        *,
+        by: Any = None,
+        scale: str = "difference",
+        adjust: Sequence[Any] = (),
+        **design: Unpack[DesignOptions],
     ) -> Estimate:
         """The `effect` between every two arms; the group (a, b) holds a less b."""
         pairs = [(b, a) for a, b in itertools.combinations(self.arms, 2)]
-        design = Design(self._table, cluster, strata, fpc)
-        return grouped(pairs, self._differences(outcome, pairs, design))
+        return self._estimate(outcome, pairs, ["arm", "versus"], by, scale, adjust, design)
 
     def means(
-        self, outcome: Any, *, cluster: Any = None, strata: Any = None, fpc: Any = None
+        self,
+        outcome: Any,
+        *,
+        by: Any = None,
+        adjust: Sequence[Any] = (),
+        **design: Unpack[DesignOptions],
     ) -> Estimate:
         """The weighted mean of `outcome` in each arm, with standard errors as in `effect`."""
-        design, values = Design(self._table, cluster, strata, fpc), self._outcome(outcome)
-        means = []
-        for name, arm in self._arms.items():
-            share = Share.of(self.weights[arm.rows]) if is_binary(values) else None
-            means.append(design.estimate(*self._linearised(values, name, design), share=share))
-        return grouped(self.arms, means)
+        arms = [(arm,) for arm in self.arms]
+        return self._estimate(outcome, arms, ["arm"], by, "difference", adjust, design)
 
     def weigh(self, rows: Any, *, treatment: Any = None, prior: Any = None) -> np.ndarray:
         """The weights that each arm's fitted rule gives to new rows, on the scale of `weights`.
@@ -192,7 +250,8 @@ class Balance:
             self._treatment if treatment is None else treatment, "treatment"
         )
         design = table.weights(self._prior if prior is None else prior, "prior")
-        features = features_of(table, self._terms)
+        wider = table if self._extra is None else table.with_columns(self._extra.of(table))
+        features = features_of(wider, self._terms)
         weights = np.ones(table.rows) if design is None else design.copy()
         for i, name in enumerate(names):
             if name not in self._arms:
@@ -214,16 +273,23 @@ class Balance:
         }
         title = f"Balance for the {self.estimand.upper()} on {len(self._target)} terms"
         edge = f"\nOn the boundary: {len(self.excluded):,} rows get no weight" * self.boundary
-        return f"{title}\n{_report.format_table(columns)}{edge}"
+        return f"{title}\n{Report(columns)}{edge}"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_regressions"}
+
+    @cached_property
+    def _token(self) -> int:
+        """Tells this result's estimates from those of any other."""
+        return uuid.uuid4().int
 
     @cached_property
     def _regressions(self) -> dict[Any, Regression]:
-        # Under the fitted weights: these move far from the prior, which surveys' weights do not.
         fitted = {name: arm.weighting for name, arm in self._arms.items() if arm.weighting}
-        return {n: Regression(each, each.weights, self._active(each)) for n, each in fitted.items()}
-
-    def _active(self, weighting: Weighting) -> np.ndarray:
-        return weighting.fit.binding | self._adjusts
+        return {
+            n: regression_on(w.features, w, w.fit.binding | self._adjusts)
+            for n, w in fitted.items()
+        }
 
     def _fitted_weights(self) -> np.ndarray:
         weights = self._reference.copy()
@@ -242,39 +308,73 @@ class Balance:
             if arm.weighting is not None:
                 arm.weighting.require_unchanged()
 
-    def _outcome(self, outcome: Any) -> np.ndarray:
+    def _estimate(
+        self,
+        outcome: Any,
+        compared: list[Any],
+        headings: list[str] | None,
+        by: Any,
+        scale: str,
+        adjust: Sequence[Any],
+        options: DesignOptions,
+    ) -> Estimate:
+        """Each of `compared` is one arm or two. Without `headings`, there is just one."""
         self._require_unchanged()
-        return self._table.numbers(outcome, "outcome").astype(np.float64)
+        scale = as_choice("scale", scale, ("difference", "risk_ratio", "odds_ratio"))
+        values = self._table.numbers(outcome, "outcome").astype(np.float64)
+        design, (codes, subgroups, names) = Design.of(self._table, options), self._subgroups(by)
+        means = self._means(design, as_list(adjust), outcome)
 
-    def _differences(
-        self, outcome: Any, pairs: list[tuple[Any, Any]], design: Design
-    ) -> list[Estimate]:
-        values = self._outcome(outcome)
-        arms = {
-            name: self._linearised(values, name, design) for name in set(itertools.chain(*pairs))
-        }
-        return [
-            design.estimate(arms[a][0] - arms[b][0], arms[a][1].less(arms[b][1])) for a, b in pairs
+        def figure(i: int) -> Figure:
+            subgroup, arms = i // len(compared), compared[i % len(compared)]
+            where = f" in subgroup {subgroups[subgroup]!r}" * bool(names)
+            return means.figure(values, arms, codes == subgroup, scale, where)
+
+        labels = [(*s, *arms[: len(headings or ())]) for s in subgroups for arms in compared]
+        names = names + (headings or [])
+        groups = [label[0] for label in labels] if len(names) == 1 else labels
+        sample = self._token, design.checksum
+        return collect(figure, groups if names else None, sample, names, self._require_unchanged)
+
+    def _subgroups(self, by: Any) -> tuple[np.ndarray, list[Any], list[Any]]:
+        """Each row's code, each subgroup's levels, and the columns that those are of."""
+        table = self._table
+        if by is None:
+            return np.zeros(table.rows, np.int8), [()], []
+        names = list(table.crossing(by) or [by])
+        balanced = () if self._by is None else table.crossing(self._by) or (self._by,)
+        if not all(is_name(name) and name in balanced for name in names):
+            raise ValueError(
+                "The arms were not balanced within the subgroups of `by`, so effects there would "
+                f"be confounded. Pass by={by if is_name(by) else 'that column'!r} to balance too."
+            )
+        codes, levels = table.levels(by, "by")
+        return codes, levels if len(names) > 1 else [(level,) for level in levels], names
+
+    def _means(self, design: Design, adjust: list[Any], outcome: Any) -> ArmMeans:
+        shared = self._arms, self.weights, self._reference, design
+        if not adjust:
+            return ArmMeans(*shared, self._features, self._target, self._regressions, self._adjusts)
+        for name in (outcome, self._treatment):
+            if is_name(name) and name in adjust:
+                raise ValueError(
+                    f"`adjust` must not include the outcome or the treatment, {name!r}."
+                )
+        terms = expand(self._table, adjust, [], 1, False)[0]
+        terms = [
+            *self._terms,
+            *(terms if self._by is None else crossed(terms, self._table, self._by)),
         ]
-
-    def _linearised(self, values: np.ndarray, name: Any, design: Design) -> tuple[float, Influence]:
-        """An arm's mean, and how it depends on the rows."""
-        rows, weighting, _ = self._arms[name]
-        weights, terms, from_targets = np.zeros((3, len(values)))
-        own = weights[rows] = self.weights[rows]
-        mean = own @ values[rows]
-        residuals, absorbed = values[rows] - mean, np.zeros(design.count)
-        if weighting is not None:
-            regression = self._regressions[name]
-            residuals, slopes, _ = regression.fit(values[rows])
-            # The rows that set the targets move the mean along the regression.
-            from_targets = self._reference * passes.scores(self._features, self._target, slopes)
-            leverage = regression.leverage(self._active(weighting))
-            absorbed = leverage.of_units(design.units[rows], design.count)
-            if self._adjusts:
-                gap = self._target - weighting.fit.moments
-                mean, residuals = mean + slopes @ gap, residuals * leverage.tilt(gap)
-        terms[rows] = own * residuals + design.unless_single(rows[own > 0], f"Arm {name!r}")
-        if is_binary(values):
-            mean = np.clip(mean, 0, 1)
-        return mean, design.influence(terms, weights, absorbed).plus(from_targets)
+        features, regressions = features_of(self._table, terms), {}
+        target, labels = passes.mean(features, self._reference), Naming.of(terms).labels
+        for name, (rows, weighting, _) in self._arms.items():
+            if weighting is not None:
+                own = subset(features, rows)
+                low, high = passes.extent(subset(features, rows[weighting.weights > 0]))
+                if (stuck := (low == high) & ~np.isclose(low, target, rtol=1e-8, atol=1e-12)).any():
+                    raise ValueError(
+                        f"{labels[stuck.argmax()]} does not vary in arm {name!r}, so no regression "
+                        "can adjust for it. Merge levels, or drop it from `adjust`."
+                    )
+                regressions[name] = regression_on(own, weighting, np.ones(len(target), bool))
+        return ArmMeans(*shared, features, target, regressions, True)

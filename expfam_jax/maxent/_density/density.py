@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from expfam_jax._core.progress import reporting
 from expfam_jax.maxent._density.fit import fit_density
 from expfam_jax.maxent._density.input import read_request
 from expfam_jax.maxent._density.result import Density
 from expfam_jax.maxent._dual.rounds import Settings
-from expfam_jax.maxent._report import reporting
 
 
 def density(

@@ -8,10 +8,10 @@ import numpy as np
 
 from expfam_jax._core.errors import Status
 from expfam_jax._rows import passes
+from expfam_jax._rows.losses import sums_of
 from expfam_jax._rows.sources import Source, subset
 from expfam_jax._rows.streamed import Streamed
-from expfam_jax._rows.whitening import scaling
-from expfam_jax.maxent._dual.links import BoundedLink, Link
+from expfam_jax.maxent._dual.links import Distance, link_of
 from expfam_jax.maxent._dual.penalty import Bounds
 from expfam_jax.maxent._dual.rounds import Fit, Settings, Solver
 
@@ -25,6 +25,7 @@ class Problem:
     prior: np.ndarray | None
     """Shares of a total of one, less the rows left out; None is uniform."""
     ratio_bounds: tuple[float, float] | None = None
+    distance: str = "exponential"
 
     @property
     def rows(self) -> int:
@@ -35,11 +36,8 @@ class Problem:
         return np.full(self.rows, 1 / self.rows) if self.prior is None else self.prior
 
     @property
-    def link(self) -> Link | BoundedLink:
-        if self.ratio_bounds is None:
-            return Link()
-        with np.errstate(divide="ignore"):
-            return BoundedLink(*np.log(self.ratio_bounds))
+    def link(self) -> Distance:
+        return link_of(self.distance, self.ratio_bounds)
 
     @property
     def constrained(self) -> np.ndarray:
@@ -73,12 +71,10 @@ def attempt(
     settings: Settings,
     start: tuple[np.ndarray, float] | None = None,
     until: Callable[[Fit], bool] = lambda _: False,
-    raked: np.ndarray | None = None,
 ) -> Fit:
     """Minimise the dual. Failure is only a status.
 
-    `start` is a `Fit.rule`, and `until` is as for `Solver.run`. For margins alone, `raked` are
-    multipliers that should meet them, so that nothing needs whitening.
+    `start` is a `Fit.rule`, and `until` is as for `Solver.run`.
     """
     source, bounds, link, k = problem.features, problem.bounds, problem.link, len(problem.hard)
     rows, centre = Streamed.near_zero(source), bounds.lower
@@ -105,23 +101,35 @@ def attempt(
         )  # fmt: skip
 
     with np.errstate(all="ignore"):
-        state, guess = solver.start(), None
+        state = solver.start()
         if start is not None:
             intercept = np.float64(0 if link.normalised else start[1] + centre @ start[0])
             scores = passes.scores(source, centre, start[0]) + intercept
             value = scores.max() * link.normalised
             state = state._replace(multipliers=rows.pad(start[0]), intercept=intercept)
             state = state._replace(scores=scores - value, value=value)
-        if raked is not None:
-            shares = solver.centre
-            spread = np.sqrt(np.maximum(shares - shares**2, 0))
-            frame = scaling(np.sqrt(np.where(shares > 0, shares, 1)), spread, shares, solver.roles)
-            state = state._replace(frame=frame, renew=np.False_)
-            guess = np.append(0, rows.pad(raked) * spread)
-        fit = unpadded(solver.fit(solver.run(state, guess, lambda fit: until(unpadded(fit)))))
+        fit = unpadded(solver.fit(solver.run(state, lambda fit: until(unpadded(fit)))))
     if not fit.steps and start is None and not np.isfinite(fit.moments).all():
         raise passes.NotFinite
     return fit
+
+
+def confirm(problem: Problem, settings: Settings, multipliers: np.ndarray) -> Fit | None:
+    """The fit at a start for margins alone, if the dual's gradient shows that no step is needed."""
+    rows, shares, k = Streamed(problem.features), problem.bounds.lower, len(multipliers)
+    log_prior = rows.full(-np.log(rows.count)) if problem.prior is None else np.log(problem.prior)
+    coefficients = -shares.dot(multipliers), rows.pad(multipliers)
+    sums, scores = sums_of(rows, problem.link, (log_prior, rows.full(0)), coefficients)
+    value, moments = float(sums.value), np.array(sums.grad[1][:k])
+    size = np.sqrt(np.where(shares > 0, shares, 1))
+    scale = np.sqrt(np.where((shares > 0) & (shares < 1), shares - shares**2, 1))
+    miss = (moments - shares) / scale
+    if not miss.dot(miss) <= (settings.tolerance / 2) ** 2:
+        return None
+    weights = np.exp(scores + (log_prior - value))
+    weights /= weights.sum()
+    rest = shares, moments, np.ones(k, bool), size, scale, False
+    return Fit(Status.OK, 0, weights, multipliers, -value, *rest)
 
 
 def stiffening(

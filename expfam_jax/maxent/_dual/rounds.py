@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from expfam_jax._core.arrays import Array, dot, is_traced
-from expfam_jax._core.counts import as_count
+from expfam_jax._core.arrays import Array, dot
+from expfam_jax._core.counts import as_limits
 from expfam_jax._core.errors import Status
 from expfam_jax._core.pytree import Pytree
 from expfam_jax._rows import rounding
@@ -20,7 +20,7 @@ from expfam_jax._rows.fold import Rows, add
 from expfam_jax._rows.objective import Coordinates, Objective, pilot_of, reuse_for
 from expfam_jax._rows.passes import extent_of, total_of
 from expfam_jax._rows.whitening import Frame, Roles, gain_limit, whiten
-from expfam_jax.maxent._dual.links import BoundedLink, Link
+from expfam_jax.maxent._dual.links import Distance
 from expfam_jax.maxent._dual.penalty import OFFSET, Bounds, DualPenalty, Proximal
 from expfam_jax.optimize._loop import Guess, Minimum, Stopping, minimize, minimize_with
 from expfam_jax.optimize._newton import Solved
@@ -40,10 +40,7 @@ class Settings:
 
     @classmethod
     def checked(cls, tolerance: Any, max_steps: Any) -> "Settings":
-        if not is_traced(tolerance) and not (np.ndim(tolerance) == 0 and 0 < tolerance < 1):
-            raise ValueError(f"`tolerance` must lie between 0 and 1, but it is {tolerance!r}.")
-        steps = max_steps if is_traced(max_steps) else as_count("max_steps", max_steps)
-        return cls(tolerance, steps)
+        return cls(*as_limits(tolerance, max_steps))
 
 
 class Fit(Pytree):
@@ -108,7 +105,7 @@ class Solver:
     active: Array
     centre: Array
     """Moments that the bounds permit, near those of the prior."""
-    link: Link | BoundedLink
+    link: Distance
     relaxed: bool
     """Whether there may be intervals or soft targets."""
     uniform: bool
@@ -129,8 +126,8 @@ class Solver:
         zero, weights, proximal = zeros.sum(), rows.full(1), self._proximal(blank)
         return State(zeros, zero, rows.full(0), weights, zeros, zero, proximal, blank, blank)
 
-    def run(self, state: State, guess: Any = None, until: Any = None) -> State:
-        """Take rounds until the last. A `guess` is an x, in the frame of `state`, to try first.
+    def run(self, state: State, until: Any = None) -> State:
+        """Take rounds until the last.
 
         If eager, `until` sees the fit before each renewal, and may call the solve off.
         """
@@ -140,7 +137,7 @@ class Solver:
                 return not until(self.fit(state))
             return state.again
 
-        return self.rows.loop(going, lambda state: self._round(state, guess), state)
+        return self.rows.loop(going, self._round, state)
 
     def fit(self, state: State) -> Fit:
         first, binding, aim = state.first, self.active, self.centre
@@ -164,11 +161,11 @@ class Solver:
             self.centre, state.moments, binding, first.size, first.scale, state.distorted,
         )  # fmt: skip
 
-    def _round(self, state: State, guess: Any) -> State:
+    def _round(self, state: State) -> State:
         rows, link = self.rows, self.link
         frame = rows.branch(
             state.renew,
-            lambda: whiten(rows, state.weights, self.roles, sample=self.pilot),
+            lambda: whiten(rows, link.sizes(state.weights), self.roles, sample=self.pilot),
             lambda: state.frame,
         )
         first = rows.branch(state.opening, lambda: frame, lambda: state.first)
@@ -178,7 +175,7 @@ class Solver:
         coordinates = Coordinates(self.centre - rows.origin, frame.basis, not link.normalised)
         data, projected = (self.log_prior, state.scores), frame.gain > gain_limit(rows.dtype)
         objective = Objective(rows, link, data, coordinates, projected, penalty)
-        result = self._minimize(objective, state._replace(proximal=proximal), frame, guess)
+        result = self._minimize(objective, state._replace(proximal=proximal), frame)
 
         moves, value, (mass, sums) = result.aux
         value = value * link.normalised
@@ -208,9 +205,8 @@ class Solver:
     def _proximal(self, frame: Frame) -> Proximal | None:
         return Proximal.start(self.bounds, self.centre, frame.scale) if self.relaxed else None
 
-    def _minimize(self, objective: Objective, state: State, frame: Frame, given: Any) -> Minimum:
+    def _minimize(self, objective: Objective, state: State, frame: Frame) -> Minimum:
         rows, settings, x = self.rows, self.settings, objective.zeros
-        # No weights diverge from the prior by more than −log of its least entry.
         least = self.log_prior.min(where=self.log_prior > -np.inf, initial=0)
         worst = 0 if state.proximal is None else state.proximal.largest(*self.range)
         left = np.int32(0) + settings.max_steps - state.steps
@@ -220,7 +216,7 @@ class Solver:
             gradient_noise=frame.noise,
             # Chasing a miss that is only rounding would fit the rows' rounding.
             forgiven=frame.noise * (state.renew & ~state.opening),
-            floor=1.01 * (least - worst) - 0.1 + OFFSET - state.value,
+            floor=-1.01 * (self.link.farthest(least) + worst) - 0.1 + OFFSET - state.value,
             max_steps=left if settings.optimizer else left.clip(max=_ROUND_STEPS),
         )
         if settings.optimizer is not None:
@@ -229,8 +225,7 @@ class Solver:
         reuse, guess = reuse_for(rows), None
         at_prior = state.opening & (state.multipliers == 0).all()
         if not objective.formed:
-            usable, unknown = given is not None and at_prior, Solved(x, x.sum(), x + 1)
-            reuse, guess = 0.0, Guess(given if usable else x, unknown, usable)
+            reuse, guess = 0.0, Guess(x, Solved(x, x.sum(), x + 1), False)
         elif reuse is not None:
             # Where the weights are those of the whitening, the Hessian is the identity.
             white = at_prior & (self.uniform and self.link.normalised and not self.relaxed)
@@ -242,11 +237,10 @@ class Solver:
         return minimize(rows, objective, x, stopping, aux=objective.aux(), **options)
 
 
-def _weigh(_: Any, data: Any, mask: Array, link: Link, value: Array) -> tuple[Array, Any]:
+def _weigh(_: Any, data: Any, mask: Array, link: Distance, value: Array) -> tuple[Array, Any]:
     log_prior, offset, moves = data
     scores = offset + moves - value
-    logits = link.log_ratios(scores) + log_prior
-    weights = jnp.exp(jnp.where(mask & (log_prior > -jnp.inf), logits, -jnp.inf))
+    weights = jnp.where(mask & (log_prior > -jnp.inf), link.weights(scores, log_prior), 0)
     return weights.sum(), (scores, weights)
 
 

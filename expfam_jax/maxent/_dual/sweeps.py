@@ -7,17 +7,23 @@ The solver then has only to confirm the result. Where the error falls slowly, it
 
 import functools
 import math
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from expfam_jax._rows.sources import Coded
 from expfam_jax._rows.streamed import threads
+from expfam_jax.maxent._dual.cells import are_margins, joint_code
 from expfam_jax.maxent._dual.problem import Problem
 from expfam_jax.maxent._dual.rounds import Settings
 
-_LEAST_ROWS = 10_000
+Sweep = Callable[[float], float]
+"""Given the boost, it updates the weights and multipliers in place, and gives the miss before."""
+
+_GROUPED_ROWS = 10_000
 # Sweeps go on while each leaves at most this share of the error.
 _SLOWEST = 0.85
 _INNER_SWEEPS = 12
@@ -35,30 +41,17 @@ class Swept(NamedTuple):
 def sweep(problem: Problem, settings: Settings) -> Swept | None:
     """None if this way does not apply."""
     features, (targets, upper, error) = problem.features, problem.bounds
-    if not (
-        isinstance(features, Coded)
-        and all(factor.values is None for factor in features.factors)
-        and problem.rows >= _LEAST_ROWS
-        and problem.ratio_bounds is None
-        and np.array_equal(targets, upper)
-        and not error.any()
-    ):
+    plain = problem.link.normalised and (targets == upper).all() and not error.any()
+    if not (plain and isinstance(features, Coded) and are_margins(features)):
         return None
     multipliers = np.zeros(len(targets))
-    each = iter(zip(*map(features.by_factor, (targets, multipliers)), strict=True))
-    groups = [(codes, shape, [next(each) for _ in shape]) for codes, shape in _joints(features)]
     weights = problem.shares if problem.prior is None else problem.prior.copy()
-
-    goal, pending, errors, boost = settings.tolerance / 8, None, [np.inf], 1.0
-    with ThreadPoolExecutor(threads()) as pool, np.errstate(all="ignore"):
+    goal, errors, boost, met = settings.tolerance / 8, [np.inf], 1.0, False
+    method = _by_factors if problem.rows < _GROUPED_ROWS else _by_groups
+    with method(features, weights, targets, multipliers, goal) as once, np.errstate(all="ignore"):
         while len(errors) <= settings.max_steps:
-            worst = 0.0
-            for codes, shape, factors in groups:
-                cells = _scale_and_sum(pool, weights, pending, codes, math.prod(shape))
-                miss, ratios = _fit_cells(cells.reshape(shape), factors, goal, boost)
-                if not np.isfinite(miss):
-                    return None
-                pending, worst = (codes, ratios.ravel()), max(worst, miss)
+            if not math.isfinite(worst := once(boost)):
+                return None
             if settings.on_step is not None:
                 settings.on_step(worst)
             rate = worst / errors[-1]
@@ -71,10 +64,55 @@ def sweep(problem: Problem, settings: Settings) -> Swept | None:
                 if not worst < _SLOWEST**back * errors[-1 - back]:
                     break
                 # Young's formulas: the rate without any boost, and the best boost for it.
-                plain = (rate + boost - 1) ** 2 / (rate * boost**2)
+                before = (rate + boost - 1) ** 2 / (rate * boost**2)
                 if max(boost - 1, 0.1) < rate < 1:
-                    boost = 2 / (1 + math.sqrt(1 - min(plain, 0.95)))
-    return Swept(multipliers, len(errors) - 1, met)
+                    boost = 2 / (1 + math.sqrt(1 - min(before, 0.95)))
+    return Swept(multipliers, len(errors) - 1, met) if np.isfinite(multipliers).all() else None
+
+
+@contextmanager
+def _by_factors(
+    features: Coded, weights: np.ndarray, targets: np.ndarray, multipliers: np.ndarray, _: float
+) -> Iterator[Sweep]:
+    """For few rows, where the time is that of the calls."""
+    changes, roots, empty = np.empty(len(targets)), np.sqrt(targets), np.flatnonzero(targets == 0)
+    codes = [factor.codes.astype(np.intp, copy=False) for factor in features.factors]
+    factors = list(zip(codes, *map(features.by_factor, (targets, changes)), strict=True))
+
+    def once(boost: float) -> float:
+        for codes, target, change in factors:
+            np.divide(target, np.bincount(codes, weights, len(target)), change)
+            np.multiply(weights, (change if boost == 1 else change**boost)[codes], weights)
+        changes[empty] = 1
+        moves = np.log(changes)
+        np.add(multipliers, boost * moves, multipliers)
+        moves *= roots
+        return math.sqrt(moves.dot(moves))
+
+    yield once
+
+
+@contextmanager
+def _by_groups(
+    features: Coded, weights: np.ndarray, targets: np.ndarray, multipliers: np.ndarray, goal: float
+) -> Iterator[Sweep]:
+    """For many rows, where the time is that of reading them."""
+    each = iter(zip(*map(features.by_factor, (targets, multipliers)), strict=True))
+    groups = [(codes, shape, [next(each) for _ in shape]) for codes, shape in _joints(features)]
+    pending = None
+
+    def once(boost: float) -> float:
+        nonlocal pending
+        misses = []
+        for codes, shape, factors in groups:
+            cells = _scale_and_sum(pool, weights, pending, codes, math.prod(shape))
+            miss, ratios = _fit_cells(cells.reshape(shape), factors, goal, boost)
+            pending = codes, ratios.ravel()
+            misses.append(miss)
+        return float(np.max(misses))
+
+    with ThreadPoolExecutor(threads()) as pool:
+        yield once
 
 
 def _joints(features: Coded) -> list[tuple[np.ndarray, tuple[int, ...]]]:
@@ -83,9 +121,7 @@ def _joints(features: Coded) -> list[tuple[np.ndarray, tuple[int, ...]]]:
     for codes, levels, _ in features.factors:
         if joints and math.prod(joints[-1][1]) * levels <= most:
             last, shape = joints.pop()
-            cells = np.multiply(last, levels, dtype=np.uint16, casting="unsafe")
-            np.add(cells, codes, out=cells, dtype=np.uint16, casting="unsafe")
-            joints.append((cells, (*shape, levels)))
+            joints.append((joint_code(last, codes, levels), (*shape, levels)))
         else:
             joints.append((codes, (levels,)))
     return joints

@@ -15,7 +15,8 @@ from expfam_jax._rows.regression import LeastSquares
 from expfam_jax._rows.sources import Source, subset
 from expfam_jax._rows.streamed import Streamed
 from expfam_jax._rows.whitening import whiten_source
-from expfam_jax.maxent._dual.problem import Problem, attempt, by_stiffening
+from expfam_jax.maxent._dual.cells import cells_of
+from expfam_jax.maxent._dual.problem import Problem, attempt, by_stiffening, confirm
 from expfam_jax.maxent._dual.rounds import Fit, Settings
 from expfam_jax.maxent._dual.sweeps import sweep
 
@@ -37,6 +38,21 @@ class Face(NamedTuple):
 
 def solve_to_boundary(problem: Problem, settings: Settings) -> tuple[Fit, list[Face]]:
     """Solve, leaving out the rows that the targets rule out; they get a weight of exactly zero."""
+    if (cells := cells_of(problem.features)) is None:
+        return _without_excluded(problem, settings)
+    prior = problem.prior
+    masses = cells.counts / problem.rows if prior is None else cells.totals(prior)
+    fit, faces = _without_excluded(
+        replace(problem, features=cells.features, prior=masses), settings
+    )
+    weights = cells.of_rows(fit.weights / (cells.counts if prior is None else masses))
+    if fit.status != Status.OK:  # a conflict is measured in the rows' own spread
+        spread = passes.spread(problem.features)
+        fit = fit._replace(scale=np.where(spread > 1e-7, spread, 1))
+    return fit._replace(weights=weights if prior is None else weights * prior), faces
+
+
+def _without_excluded(problem: Problem, settings: Settings) -> tuple[Fit, list[Face]]:
     index, faces, steps, part = None, [], 0, problem
     found = _face_of_zeros(problem)
     while True:
@@ -68,10 +84,9 @@ def _solve(problem: Problem, settings: Settings) -> tuple[Fit, tuple[Face, np.nd
     def until(fit: Fit) -> bool:
         return on_a_face(fit) or (soft.any() and fit.status == Status.MAX_STEPS)
 
-    if swept is not None and swept.met:
-        fit = attempt(problem, settings, until=until, raked=swept.multipliers)
-    else:
-        fit = attempt(problem, settings, swept and (swept.multipliers, 0.0), until)
+    if swept is not None and swept.met and (fit := confirm(problem, settings, swept.multipliers)):
+        return fit._replace(steps=swept.steps), None
+    fit = attempt(problem, settings, swept and (swept.multipliers, 0.0), until)
     steps = fit.steps + (swept.steps if swept else 0)
     if not on_a_face(fit) and soft.any() and fit.status in (Status.MAX_STEPS, Status.STALLED):
         return by_stiffening(problem, replace(fit, steps=steps), settings), None
@@ -79,7 +94,8 @@ def _solve(problem: Problem, settings: Settings) -> tuple[Fit, tuple[Face, np.nd
 
 
 def _may_exclude(problem: Problem) -> bool:
-    return problem.ratio_bounds is None or problem.ratio_bounds[0] == 0
+    reaches_zero = problem.ratio_bounds is None or problem.ratio_bounds[0] == 0
+    return reaches_zero and problem.link.vanishes
 
 
 def _face_of_zeros(problem: Problem) -> tuple[Face, np.ndarray] | None:

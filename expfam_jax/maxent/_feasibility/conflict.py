@@ -39,7 +39,7 @@ def find_conflict(
     if not problem.hard.any():
         return None
     settings = Settings(settings.tolerance, on_step=settings.on_step)
-    problem = problem.with_only(problem.hard)
+    problem = replace(problem.with_only(problem.hard), distance="exponential")
     closest = _closest(problem, failed.scale, settings)
     candidates = (checked(problem, fit.multipliers, failed) for fit in (closest, failed))
     certificate = _out_of_range(problem, failed)

@@ -67,9 +67,11 @@ def not_converged(status: Status, steps: int, advice: str) -> ConvergenceError:
     return ConvergenceError(f"The solver {what}. The targets were not shown impossible. {advice}")
 
 
-def require_reachable(lower: float, upper: float, mean: float = 1.0) -> None:
+def require_reachable(
+    lower: float, upper: float, mean: float = 1.0, *, strictly: bool = False
+) -> None:
     """Ratios whose weighted mean is fixed cannot all lie to one side of it."""
-    if not lower <= mean <= upper:
+    if not lower <= mean <= upper or (strictly and mean in (lower, upper)):
         raise InfeasibleError(
             f"No weights can keep within ratio_bounds=({lower:g}, {upper:g}). These bound the "
             f"ratio of each weight to its prior, not the weight itself, and the totals make the "

@@ -1,22 +1,19 @@
 """`calibrate`: maximum entropy for arrays and tables, in float64."""
 
-from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from expfam_jax._core.arrays import as_numbers, is_traced, require
-from expfam_jax._rows.sources import Dense, Source, as_sparse
+from expfam_jax._core.choices import as_choice
+from expfam_jax._core.errors import warn
+from expfam_jax._core.progress import reporting
 from expfam_jax._rows.tables import Table, is_name, is_table
-from expfam_jax._rows.terms import Term, features_of
 from expfam_jax.maxent import _report, _targets
 from expfam_jax.maxent._dual.rounds import Settings
-from expfam_jax.maxent._feasibility.failure import Naming, require_reachable
 from expfam_jax.maxent._survey.calibration import Calibration
-from expfam_jax.maxent._survey.margins import read_targets
-from expfam_jax.maxent._weighting import require_finite_rows, weigh_rows
+from expfam_jax.maxent._survey.groups import solve_groups
+from expfam_jax.maxent._survey.part import Options, array_features, solve_part
 
 
 def calibrate(
@@ -24,7 +21,12 @@ def calibrate(
     targets: Any,
     *,
     prior: Any = None,
-    population: float | None = None,
+    population: Any = None,
+    by: Any = None,
+    household: Any = None,
+    household_targets: Any = None,
+    distance: str = "exponential",
+    missing: str = "raise",
     ratio_bounds: Any = None,
     rescale_margins: bool = False,
     tolerance: float = 1e-9,
@@ -46,6 +48,14 @@ def calibrate(
             long table (variable, level, value).
         prior: Design weights, one per row, or the name of their column. Uniform by default.
         population: What `population_weights` add up to, and what a `Total` is spread over.
+        by: A column of groups, each calibrated by itself. `targets`, `population` and
+            `household_targets` are then dicts by group, or tables that have that column too.
+        household: A column of households. All rows of one get the same weight, starting from the
+            mean of their priors.
+        household_targets: As `targets`, for means and margins over households instead of rows.
+        distance: "exponential" (raking), "linear" (the regression estimator, whose weights may be
+            negative) or "logit" (a smooth curve between the `ratio_bounds`).
+        missing: With "omit", a target holds among the rows that have a value in its column.
         ratio_bounds: (lower, upper) for the ratio of each population weight to its prior. Without
             a prior, for the ratio of each weight to the mean weight.
         rescale_margins: Divide each margin by its own total, where rounding cannot explain it.
@@ -59,76 +69,41 @@ def calibrate(
         ValueError: A value is missing, a name is unknown, or a margin's total is off.
 
     Warns:
-        WeightWarning: A few rows carry nearly all the weight.
+        WeightWarning: A few rows carry nearly all the weight, or some weights are negative.
     """
     settings = Settings.checked(tolerance, max_steps)
-    if population is not None:
-        size = _targets.as_float64("population", population)
-        require("population", size.ndim == 0 and 0 < size < np.inf, "be a positive number")
-        population = float(size)
-    terms = None
-    if is_table(data):
-        table = Table(data, "data")
-        request = read_targets(table, targets, prior, population, rescale_margins)
-        terms, features, bounds, population, _ = request
-        naming = Naming.of(terms)._replace(as_targets=request.as_targets)
-    else:
-        if isinstance(targets, dict):
-            raise TypeError("`targets` names columns, but `data` is an array. Pass one mean each.")
-        features = _array_features("data", data)
-        table = Table({}, "data", features.shape[0])
-        bounds = _targets.array_bounds(targets, features.shape[1], _targets.as_float64, population)
-        naming = Naming.by_index(features.shape[1])
-
-    design_weights = table.weights(prior, "prior")
-    prior_total = None if design_weights is None else float(design_weights.sum())
-    size_is_known, population = population is not None, population or prior_total
+    distance = as_choice("distance", distance, ("exponential", "linear", "logit"))
+    omit = as_choice("missing", missing, ("raise", "omit")) == "omit"
     if ratio_bounds is not None:
-        lower, upper = _targets.ratio_limits(ratio_bounds, _targets.as_float64)
-        mean_ratio = population / prior_total if population and prior_total else 1.0
-        require_reachable(lower, upper, mean_ratio)
-        ratio_bounds = lower / mean_ratio, upper / mean_ratio
-
-    with _report.reporting(progress) as on_step:
-        settings = replace(settings, on_step=on_step)
-        weighting = weigh_rows(features, bounds, design_weights, ratio_bounds, settings, naming)
-    _report.warn_if_concentrated(weighting.weights, weighting.problem.rows)
-    known = (terms, features.shape, prior if is_name(prior) else None, prior_total)
-    read_rows = partial(_new_rows, *known)
-    return Calibration(weighting, table, naming.labels, population, read_rows, size_is_known)
-
-
-def _array_features(name: str, data: Any) -> Source:
-    if is_traced(data):
-        raise TypeError(f"`{name}` is traced, but calibrate runs eagerly. Use maxent.solve.")
-    return as_sparse(name, data) or Dense(
-        _targets.as_matrix(name, np.asarray(as_numbers(name, data)))
-    )
-
-
-def _new_rows(
-    terms: Sequence[Term] | None,
-    shape: tuple[int, int],
-    prior_column: Any,
-    prior_total: float | None,
-    rows: Any,
-    prior: Any,
-) -> tuple[Source, np.ndarray]:
-    """The features of new rows, and their prior on the scale of the calibrated rows' shares."""
-    if terms is None:
-        features = _array_features("rows", rows)
-        if features.shape[1] != shape[1]:
-            raise ValueError(
-                f"`rows` must have shape (rows, {shape[1]}), but has {features.shape[1]} columns."
-            )
-        require_finite_rows("rows", features, Naming.by_index(shape[1]))
-        table = Table({}, "rows", features.shape[0])
+        ratio_bounds = tuple(map(float, _targets.ratio_limits(ratio_bounds, _targets.as_float64)))
+    if distance == "logit" and (ratio_bounds is None or ratio_bounds[1] == np.inf):
+        raise ValueError('distance="logit" needs finite `ratio_bounds`, such as (0.3, 3).')
+    if household is None and household_targets is not None:
+        raise ValueError("`household_targets` needs `household`, the column of households.")
+    source: Any
+    if is_table(data):
+        source = table = Table(data, "data")
+    elif by is not None or household_targets is not None or omit:
+        raise TypeError("`by`, `household_targets` and `missing` need `data` to be a table.")
     else:
-        table = Table(rows, "rows")
-        features = features_of(table, terms)
-    weights = table.weights(prior_column if prior is None else prior, "prior")
-    if (weights is None) != (prior_total is None):
-        raise ValueError("Pass `prior` for new rows if, and only if, the calibration had one.")
-    if weights is None or prior_total is None:
-        return features, np.full(table.rows, 1 / shape[0])
-    return features, weights / prior_total
+        source = array_features("data", data)
+        table = Table({}, "data", source.shape[0])
+    design_weights = table.weights(prior, "prior")
+    members = None if household is None else table.levels(household, "household").codes
+
+    with reporting(progress) as on_step:
+        options = Options(
+            replace(settings, on_step=on_step), prior if is_name(prior) else None, ratio_bounds,
+            distance, rescale_margins, omit, household if is_name(household) else None,
+        )  # fmt: skip
+        given = targets, design_weights, population, options, members, household_targets
+        parts = [solve_part(source, *given)] if by is None else solve_groups(table, by, *given)
+    result = Calibration(parts, table, by if is_name(by) else None, members)
+    if distance == "linear" and (negative := np.count_nonzero(result.weights < 0)):
+        warn(
+            f"{negative:,} weights are negative, the least in row {result.weights.argmin()}. To "
+            "prevent that, set `ratio_bounds` or choose another `distance`.",
+            _report.WeightWarning,
+        )
+    _report.warn_if_concentrated(result.weights, sum(p.weighting.problem.rows for p in parts))
+    return result

@@ -1,53 +1,60 @@
 """What `calibrate` returns."""
 
-from collections.abc import Callable, Sequence
+import uuid
 from functools import cached_property
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
+from expfam_jax._core.choices import as_choice
+from expfam_jax._core.report import Report
 from expfam_jax._rows import passes
-from expfam_jax._rows.sources import Source
-from expfam_jax._rows.tables import Table
+from expfam_jax._rows.spelling import Spellings
+from expfam_jax._rows.tables import Table, near_match
 from expfam_jax.maxent import _report
 from expfam_jax.maxent._dual import links
-from expfam_jax.maxent._report import BalanceTable
-from expfam_jax.maxent._survey.estimates import Design, Estimate, Regression, grouped
-from expfam_jax.maxent._survey.intervals import Share, is_binary
-from expfam_jax.maxent._weighting import Weighting
+from expfam_jax.maxent._inference.design import Design, DesignOptions
+from expfam_jax.maxent._inference.regression import Regression
+from expfam_jax.maxent._survey import resampling
+from expfam_jax.maxent._survey.groups import rows_by_level
+from expfam_jax.maxent._survey.linearised import Linearised, regression_of
+from expfam_jax.maxent._survey.part import Part, within
+from expfam_jax.maxent._survey.replicates import Replicates
+from expfam_jax.maxent._survey.statistics import Statistics
+from expfam_jax.maxent._weighting import changed_in_place
 
 
-class Calibration:
+class Calibration(Statistics):
     """Calibrated weights, and the estimates that follow from them.
 
     Attributes:
         weights: One per row, in row order, summing to one.
         multipliers: λ, one per constraint, with wᵢ = qᵢ exp(λᵀfᵢ − A) in the rows not excluded.
-        log_partition: That A.
+            Another `distance` has its own function in the place of exp. With `by`, a dict by group.
+        log_partition: That A. With `by`, a dict by group.
         population: The size of the population: as given, or the total of margins given as counts,
             or else that of the prior. None if there is none of these.
-        steps: How many steps the solver took.
+        steps: How many steps the solver took; with `by`, the most for any group.
     """
 
-    _size_is_known = True
+    _by: Any = None
+    _households: np.ndarray | None = None
 
     def __init__(
-        self,
-        weighting: Weighting,
-        table: Table,
-        labels: Sequence[str],
-        population: float | None,
-        read_rows: Callable[[Any, Any], tuple[Source, np.ndarray]],
-        size_is_known: bool,
+        self, parts: list[Part], table: Table, by: Any, households: np.ndarray | None
     ) -> None:
-        self._weighting, self._table, self._labels = weighting, table, labels
-        self._read_rows, self._size_is_known = read_rows, size_is_known
-        fit = weighting.fit
-        self.weights = weighting.weights
-        self.multipliers = fit.multipliers * fit.binding
-        self.log_partition = float(fit.centre @ self.multipliers - fit.intercept)
-        self.population = population
-        self.steps = fit.steps
+        self._parts, self._table, self._by, self._households = parts, table, by, households
+        fits = {part.group: part.weighting.fit for part in parts}
+        slopes = {group: fit.multipliers * fit.binding for group, fit in fits.items()}
+        values = {g: float(fit.centre @ slopes[g] - fit.intercept) for g, fit in fits.items()}
+        self.multipliers, self.log_partition = slopes.get(None, slopes), values.get(None, values)
+        self.weights = parts[0].weighting.weights
+        if self._grouped:
+            self.weights = np.empty(table.rows)
+            for part in parts:
+                self.weights[part.rows] = part.share * part.weighting.weights
+        self.population = parts[0].population and sum(part.population or 0 for part in parts)
+        self.steps = max(fit.steps for fit in fits.values())
 
     @property
     def population_weights(self) -> np.ndarray:
@@ -57,22 +64,25 @@ class Calibration:
     @cached_property
     def excluded(self) -> np.ndarray:
         """The positions of the rows that the targets force to a weight of exactly zero."""
-        return self._weighting.excluded
+        rows = np.arange(len(self.weights))
+        return np.sort(np.concatenate([rows[p.rows][p.weighting.excluded] for p in self._parts]))
 
     @property
     def boundary(self) -> bool:
         """Whether the targets lie on the edge of what is possible, so that rows are `excluded`."""
-        return bool(self._weighting.faces)
+        return any(part.weighting.faces for part in self._parts)
 
     @property
     def entropy(self) -> float:
-        """−Σ w log w."""
-        return float(links.entropy(self.weights))
+        """−Σ w log w; NaN if a weight is negative."""
+        return float(links.entropy(self.weights)) if self.weights.min() >= 0 else np.nan
 
     @property
     def kl(self) -> float:
-        """Σ w log(w/q), the divergence from the prior."""
-        return self._weighting.divergence()
+        """Σ w log(w/q), the divergence from the prior within groups; NaN if any w < 0."""
+        if self.weights.min() < 0:
+            return np.nan
+        return sum(part.share * part.weighting.divergence() for part in self._parts)
 
     @property
     def effective_sample_size(self) -> float:
@@ -82,67 +92,73 @@ class Calibration:
     @property
     def design_effect(self) -> float:
         """Kish's: the rows that the prior allows, over the effective sample size."""
-        return self._weighting.problem.rows / self.effective_sample_size
+        return sum(p.weighting.problem.rows for p in self._parts) / self.effective_sample_size
 
     @property
     def max_weight(self) -> float:
         return float(self.weights.max())
 
-    def balance_table(self) -> BalanceTable:
+    def balance_table(self) -> Report:
         """Each constraint's mean `before` and `after` weighting, its `target` and its `scale`.
 
         The scale is the term's unweighted standard deviation. Margins appear as shares. If there
-        are intervals, `lower` and `upper` are added.
+        are intervals, `lower` and `upper` are added, and with `by`, the `group`.
         """
-        self._weighting.require_unchanged()
-        scale = passes.spread(self._weighting.problem.features)
-        return BalanceTable(_report.moment_columns(self._weighting, self._labels, scale))
+        self._require_unchanged()
+        relaxed, tables = any(p.weighting.problem.loose.any() for p in self._parts), []
+        for weighting, naming, *_, group in self._parts:
+            scale = passes.spread(weighting.problem.features)
+            own = _report.moment_columns(weighting, naming.labels, scale, relaxed)
+            tables.append({"group": [group] * len(scale)} | own if self._grouped else own)
+        return _report.stacked(tables)
 
-    def mean(
+    def replicates(
         self,
-        outcome: Any,
+        method: str,
         *,
-        by: Any = None,
-        cluster: Any = None,
-        strata: Any = None,
-        fpc: Any = None,
-    ) -> Estimate:
-        """The weighted mean of a column, with a standard error that allows for the calibration.
-
-        Each argument is a column's name, or one value per row.
+        key: Any = None,
+        count: int | None = None,
+        columns: Any = None,
+        scale: Any = None,
+        fay: float | None = None,
+        centre: str | None = None,
+        missing: str = "raise",
+        progress: bool = False,
+        **design: Unpack[DesignOptions],
+    ) -> Replicates:
+        """Replicate weights, each calibrated anew to the same targets.
 
         Args:
-            outcome: The numbers to average.
-            by: Gives one estimate for each level. A tuple of names crosses them.
-            cluster: The sampling unit, or a list of nested ones, outermost first. By default,
-                each row is its own.
-            strata: The strata within which the units were drawn.
-            fpc: How many units each stratum's population has, or the share of them that was
-                drawn; may be one number, or a list by stage. By default, units count as drawn
-                with replacement.
-        """
-        return self._estimate(outcome, by, Design(self._table, cluster, strata, fpc), None)
+            method: "jackknife" leaves out one first-stage unit at a time, and "bootstrap" draws
+                them again as Rao and Wu do. With `columns`, also "brr" or "successive-difference".
+            key: A random key, for the bootstrap.
+            count: How many bootstrap replicates to draw; 500 by default.
+            columns: The names of replicate weights that came with the data, or an array of them
+                with a row for each row. They take the place of the design.
+            scale: With `columns`, the factor on the squared deviations: one number, or one for
+                each column. By default it is that of `method`.
+            fay: With "brr", Fay's coefficient, such as 0.5.
+            centre: Deviations are from the replicates' "mean" or from the full sample's
+                "estimate". The default is "mean", but for "successive-difference".
+            missing: The default for the estimates.
+            progress: Report on stderr.
+            **design: As for `mean`.
 
-    def total(
-        self,
-        outcome: Any,
-        *,
-        by: Any = None,
-        cluster: Any = None,
-        strata: Any = None,
-        fpc: Any = None,
-    ) -> Estimate:
-        """The total of a column over `population`. Otherwise as `mean`.
-
-        A population that is only the sum of the prior is an estimate, and adds its own error.
+        Raises:
+            InfeasibleError: A replicate cannot meet the targets. The message names it.
         """
-        if self.population is None:
-            raise ValueError(
-                "A total needs the size of the population. Pass `population` to calibrate, or "
-                "design weights as its `prior`, or give the margins as counts."
-            )
-        design = Design(self._table, cluster, strata, fpc)
-        return self._estimate(outcome, by, design, self.population)
+        self._require_unchanged()
+        missing = as_choice("missing", missing, ("raise", "omit"))
+        if columns is None:
+            resampling.refuse_unused("without `columns`", scale=scale, fay=fay)
+            scheme = resampling.from_design(method, self._design(design), key, count)
+        else:
+            resampling.refuse_unused("with `columns`", key=key, count=count, **design)
+            scheme = resampling.from_columns(method, self._table, columns, scale, fay)
+        default = "estimate" if scheme.method == "successive-difference" else "mean"
+        centre = as_choice("centre", centre or default, ("mean", "estimate"))
+        given = self._parts, self._table, self.weights, self.population, self._households
+        return Replicates(*given, scheme, centre, missing, progress)
 
     def weigh(self, rows: Any, *, prior: Any = None) -> np.ndarray:
         """The weights that the fitted rule gives to new rows, on the scale of `weights`.
@@ -153,13 +169,32 @@ class Calibration:
             rows: In the form of the calibrated data.
             prior: Needed if there was one, unless `rows` has a column of the same name.
         """
-        features, shares = self._read_rows(rows, prior)
-        return shares * self._weighting.ratios(features)
+
+        def one(part: Part, rows: Any, prior: Any) -> np.ndarray:
+            features, shares = part.read_rows(rows, prior)
+            return part.share * shares * part.weighting.ratios(features)
+
+        if not self._grouped:
+            return one(self._parts[0], rows, prior)
+        if self._by is None:
+            raise ValueError("New rows can be weighed only if `by` named a column.")
+        table, parts = Table(rows, "rows"), {part.group: part for part in self._parts}
+        groups, known = table.levels(self._by, "by"), Spellings(parts)
+        weights, given = np.empty(table.rows), table.weights(prior, "prior")
+        for name, own in zip(groups.names, rows_by_level(groups), strict=True):
+            if (part := parts.get(known.own(name))) is None:
+                raise ValueError(
+                    f"`rows` has an unknown group, {name!r}. {near_match(name, parts)}"
+                )
+            with within(f"group {name!r}, whose rows are counted by themselves"):
+                weights[own] = one(part, table.take(own), None if given is None else given[own])
+        return weights
 
     def __repr__(self) -> str:
-        rows, count = len(self.weights), len(self._labels)
+        rows, count = len(self.weights), sum(len(part.naming.labels) for part in self._parts)
+        groups = f" in {len(self._parts):,} groups" * self._grouped
         lines = [
-            f"Calibration of {rows:,} rows to {count} target{'s' * (count != 1)}",
+            f"Calibration of {rows:,} rows{groups} to {count:,} target{'s' * (count != 1)}",
             f"  effective sample size  {self.effective_sample_size:,.1f}",
             f"  design effect          {self.design_effect:.3f}",
             f"  largest weight         {self.max_weight:.4g} "
@@ -171,54 +206,38 @@ class Calibration:
             lines.append(f"  on the boundary        {len(self.excluded):,} rows get no weight")
         return "\n".join(lines)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_regressions"}
+
+    @property
+    def _grouped(self) -> bool:
+        return self._parts[0].group is not None
+
     @cached_property
-    def _regression(self) -> Regression:
-        # Under the design weights, as Deville and Särndal's estimator has it.
-        return Regression(self._weighting, self._weighting.shares, self._weighting.fit.binding)
+    def _token(self) -> int:
+        """Tells this result's estimates from those of any other."""
+        return uuid.uuid4().int
 
-    def _estimate(self, outcome: Any, by: Any, design: Design, size: float | None) -> Estimate:
-        weighting = self._weighting
-        weighting.require_unchanged()
-        values = self._table.numbers(outcome, "outcome").astype(np.float64)
-        groups = None if by is None else self._table.levels(by, "by")
-        if groups and len(groups.names) > max(1000, len(values) // 2):
-            raise ValueError(
-                f"`by` has {len(groups.names):,} levels in {len(values):,} rows, too few for each "
-                "to have an estimate. Merge its levels, or cut it into bands."
-            )
-        leverage = self._regression.leverage(weighting.fit.binding)
-        absorbed, binary = leverage.of_units(design.units, design.count), is_binary(values)
-        lower, upper, _ = weighting.problem.bounds
-        roomy = np.isfinite(lower) & np.isfinite(upper) & (lower < upper)
-        gap = (lower[roomy] + upper[roomy]) / 2 - weighting.fit.moments[roomy]
+    @cached_property
+    def _regressions(self) -> list[Regression]:
+        return [regression_of(part.weighting) for part in self._parts]
 
-        def one(member: Any, name: Any) -> Estimate:
-            weights, unknown, share = self.weights * member, 0.0, None
-            if size is not None:
-                estimate, change = size * (weights @ values), size * member * values
-                # An estimated population is no limit for a count that is most of it.
-                if binary and (self._size_is_known or estimate < size / 2):
-                    share = Share.of(self.weights, size)
-            elif weights.any():
-                estimate = weights @ values / weights.sum()
-                change = member * (values - estimate) / weights.sum()
-                what = "The sample" if by is None else f"Group {name!r}"
-                unknown = design.unless_single(np.flatnonzero(weights), what)
-                if binary:
-                    estimate, share = min(estimate, 1), Share.of(weights)
-            else:
-                raise ValueError(f"Group {name!r} of `by` has no weight, and so no mean.")
-            residuals, slopes, passed_on = self._regression.fit(change)
-            terms = self.weights * residuals + unknown
-            influence = design.influence(terms, weights, absorbed, centred=size is None)
-            if size is not None and not self._size_is_known:
-                influence = influence.plus(estimate * weighting.shares)
-            shift = float(slopes[roomy] @ gap)
-            return design.estimate(
-                estimate, influence, passed_on=passed_on, share=share, shift=shift
-            )
+    def _require_unchanged(self) -> None:
+        if not self._grouped:
+            return self._parts[0].weighting.require_unchanged()
+        # Each group holds a copy of its rows.
+        for part in self._parts:
+            if not np.array_equal(self.weights[part.rows], part.share * part.weighting.weights):
+                raise changed_in_place()
+        return None
 
-        if groups is None:
-            return one(True, None)
-        codes, names = groups
-        return grouped(names, [one(codes == i, name) for i, name in enumerate(names)])
+    def _design(self, options: DesignOptions) -> Design:
+        if options.get("cluster") is None and self._households is not None:
+            options = options | {"cluster": self._households}
+        return Design.of(self._table, options)
+
+    def _errors(self, options: DesignOptions) -> Linearised:
+        self._require_unchanged()
+        design = self._design(options)
+        sample = self._token, design.checksum
+        return Linearised(self._parts, self._regressions, self.weights, design, sample)

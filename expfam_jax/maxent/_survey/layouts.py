@@ -56,6 +56,27 @@ def by_column(table: Table, targets: Any, prior: Any) -> Any:
     return targets
 
 
+def split(name: str, frame: Any, by: Any) -> dict[Any, Columns]:
+    """A table with a column for the groups of `by`, as the rest of it for each group."""
+    columns = _columns(frame, with_index=False)
+    headers, parts = Spellings(columns), list(by) if isinstance(by, tuple) else [by]
+    if not all(is_name(part) and part in headers for part in parts):
+        raise ValueError(
+            f"`{name}` must be a dict by group, or a table with the column that `by` names, but it "
+            f"has the columns {some(list(columns))}."
+        )
+    labels = zip(*(columns.pop(headers.own(part)) for part in parts), strict=True)
+    groups: dict[Any, Any] = {}
+    group: list[Any] = []
+    for row, label in enumerate(labels):
+        # A spreadsheet often names a group only in its first row.
+        group = [group[i] if group and _is_blank(v) else v for i, v in enumerate(label)]
+        own = groups.setdefault(_key(group), {header: [] for header in columns})
+        for header, values in columns.items():
+            own[header].append(values[row])
+    return groups
+
+
 def _key(names: list[Any]) -> Any:
     return names[0] if len(names) == 1 else tuple(names)
 
@@ -76,6 +97,8 @@ def _from_table(table: Table, frame: Any, prior: Any, known: Spellings) -> Any:
         header: sum(isinstance(v, str | tuple) and _is_key(v, known) for v in values)
         for header, values in columns.items()
     }
+    if len(columns) == 2 and max(hits.values()) == len(next(iter(columns.values()))):
+        columns[None] = [None] * max(hits.values())  # only means, whose levels are all blank
     if len(columns) > 2 and max(hits.values()) > 0:
         variables = columns.pop(max(hits, key=hits.__getitem__))
         return _from_long(table, variables, columns, known)

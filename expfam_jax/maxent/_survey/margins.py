@@ -24,6 +24,8 @@ from expfam_jax.maxent._targets import (
     bounds_of,
 )
 
+_NUMBERS = {int, float, np.float64, np.int64}
+
 
 class Request(NamedTuple):
     """What a table was asked to meet."""
@@ -58,21 +60,19 @@ def read_targets(
     margins = {key: _cells(table, key, targets[key], found) for key, found in known.items()}
     totals, population = read_totals(margins, rescale, table.rows, population)
 
-    terms, parts, units = [], [], []
+    terms, parts, units = [], list[Any](), []
     for key, target in targets.items():
         if key in margins:
             terms.append(Term(key, (), key, tuple(margins[key])))
-            parts += list(np.array(list(margins[key].values()), float) / totals[key])
+            parts += [end / totals[key] for cell in margins[key].values() for end in cell]
             units.append(totals[key])
         else:
-            parts.append(
-                np.array(bounds_of(f"targets[{key!r}]", target, (), as_float64, population))
-            )
+            parts += bounds_of(f"targets[{key!r}]", target, (), as_float64, population)
             terms.append(Term(key, (key,)))
             units.append(population or 1.0 if isinstance(target, Total) else 1.0)
     for key, cells in margins.items():
         _require_levels(table, key, cells, known[key])
-    bounds = Bounds(*np.reshape(parts, (-1, 3)).T)
+    bounds = Bounds(*np.array(parts, float).reshape(-1, 3).T)
     return Request(terms, features_of(table, terms, known), bounds, population, units)
 
 
@@ -125,6 +125,9 @@ def _by_column(table: Table, targets: Any, prior: Any) -> Any:
 def _cells(table: Table, key: Any, target: Any, found: Levels) -> Cells:
     """A margin's bounds by level, in its own units."""
     name = f"targets[{key!r}]"
+    as_named = type(target) is dict and target.keys() == {*found.names}
+    if as_named and all(type(v) in _NUMBERS and 0 <= v < math.inf for v in target.values()):
+        return {level: Bounds(value, value, 0.0) for level, value in target.items()}
     parts = list(key) if isinstance(key, tuple) and key not in table.names else [key]
     labels = zip(*found.names, strict=True) if len(parts) > 1 else [found.names]
     levels = [Spellings(names) for names in labels]
@@ -148,6 +151,8 @@ def _cells(table: Table, key: Any, target: Any, found: Levels) -> Cells:
 
 
 def _require_levels(table: Table, key: Any, cells: Cells, found: Levels) -> None:
+    if cells.keys() == {*found.names}:
+        return
     meant = matched(found, cells, key, table)
     present = set(meant.values())
     absent = [level for level, cell in cells.items() if level not in present and cell.lower > 0]
@@ -182,3 +187,51 @@ def _from_rows(table: Table, sample: Sample, prior: Any) -> dict[Any, Any]:
             origin = values[weights.argmax()]
             targets[key] = origin + np.sum(weights * (values - origin))
     return targets
+
+
+def read_alike(
+    table: Table, each: list[Any], populations: list[float | None]
+) -> tuple[Request, np.ndarray, list[float | None]] | None:
+    """Read many groups' targets at once: a request, a row of goals for each, and their populations.
+
+    None unless they are dicts of plain numbers with the same keys, whose totals leave no doubt.
+    """
+    first = each[0]
+    if not all(type(targets) is dict and targets.keys() == first.keys() for targets in each):
+        return None
+    goals, counted = [], []
+    for key, margin in first.items():
+        given = [targets[key] for targets in each]
+        if type(margin) is dict:
+            if not all(type(own) is dict and own.keys() == margin.keys() for own in given):
+                return None
+            given = [own[level] for own in given for level in margin]
+        if not {*map(type, given)} <= _NUMBERS:
+            return None
+        values = np.array(given, float).reshape(len(each), -1)
+        if type(margin) is dict:
+            totals = values.sum(axis=1)
+            if totals.min() > 150 and not isinstance(key, tuple):
+                counted.append(totals)
+            elif not np.all(np.minimum(abs(totals - 1), abs(totals / 100 - 1)) < 1e-9):
+                return None
+            values = np.where(values < 0, np.nan, values) / totals[:, None]
+        goals.append(values)
+    if not goals or not np.isfinite(joined := np.hstack(goals)).all():
+        return None
+    if counted:
+        if not np.allclose(counted, counted[0], rtol=1e-10, atol=0):
+            return None
+        populations = [a or b for a, b in zip(populations, counted[0].tolist(), strict=True)]
+    # The mean shares stand in for them all, to match names and levels with the table's.
+    pooled = {
+        key: dict(zip(margin, goal.mean(axis=0).tolist(), strict=True))
+        if type(margin) is dict
+        else 0.0
+        for (key, margin), goal in zip(first.items(), goals, strict=True)
+    }
+    try:
+        request = read_targets(table, pooled, None, None, False)
+    except ValueError:  # each group by itself will tell which is at fault
+        return None
+    return (request, joined, populations) if len(request.bounds.lower) == joined.shape[1] else None

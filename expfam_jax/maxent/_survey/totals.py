@@ -43,7 +43,8 @@ def _rounds_to(values: Sequence[float], whole: float) -> bool:
     gap = abs(math.fsum(values) - whole)
     if gap > whole / 10:
         return False
-    return gap <= len(values) * _last_place(values, whole / 100) / 2 + _FLOAT32 * whole
+    gap -= _FLOAT32 * whole
+    return gap <= 0 or gap <= len(values) * _last_place(values, whole / 100) / 2
 
 
 def _whole(values: Sequence[float]) -> float | None:

@@ -16,10 +16,12 @@ from expfam_jax._core.arrays import (
     require_finite,
     require_weights,
 )
+from expfam_jax._core.counts import as_limits
 from expfam_jax._core.devices import host_float64, is_on_host
 from expfam_jax._core.errors import ConvergenceError, Status, nan_unless, warn
 from expfam_jax._core.memory import require_room
 from expfam_jax._core.meshes import on_any_mesh
+from expfam_jax._core.progress import reporting
 from expfam_jax._core.rounding import computes_as_given
 from expfam_jax._rows import passes
 from expfam_jax._rows.fold import add
@@ -29,11 +31,9 @@ from expfam_jax._rows.streamed import Streamed
 from expfam_jax._rows.tables import is_name, some
 from expfam_jax._rows.whitening import Roles
 from expfam_jax.families import Poisson
-from expfam_jax.maxent._dual.rounds import Settings
-from expfam_jax.maxent._report import reporting
-from expfam_jax.models._glm import inputs, solver, terms
-from expfam_jax.models._glm.response import Response, response_of
-from expfam_jax.models._glm.result import GLMFit
+from expfam_jax.families._glm import inputs, solver, terms
+from expfam_jax.families._glm.response import Response, response_of
+from expfam_jax.families._glm.result import GLMFit
 
 
 class DesignWarning(UserWarning):
@@ -103,7 +103,7 @@ def fit_glm(
     progress: Any = False,
 ) -> GLMFit:
     """`glm`, where an array's columns may be given `names`."""
-    settings = Settings.checked(tolerance, max_steps)
+    limits = as_limits(tolerance, max_steps)
     if not isinstance(intercept, bool | np.bool_):
         raise TypeError(f"`intercept` must be True or False, but it is {intercept!r}.")
     inputs.require_known_names(family, known)
@@ -148,13 +148,13 @@ def fit_glm(
     offset = inputs.read_offset(offset, predictors, response.core._size)
     cases = terms.Cases(y, inputs.with_trials(weights, family), offset, varying)
 
-    options = alpha, bool(intercept), settings.tolerance, settings.max_steps
+    options = alpha, bool(intercept), *limits
     dtype = float_dtype(predictors.values if hasattr(predictors.values, "dtype") else None, y)
     dtype = np.dtype(np.float32) if single else dtype
     if on_host:
         response = jax.tree.map(np.asarray, response)
         with reporting(progress) as on_step:
-            figures = _on_host(response, predictors, cases, *options, on_step=on_step)
+            figures = _on_host(response, predictors, cases, alpha, bool(intercept), limits, on_step)
     else:
         response = response.knowing({n: jnp.asarray(v, dtype) for n, v in shared.items()})
         figures = _on_device(response, predictors, cases, dtype, *options)
@@ -180,7 +180,7 @@ def _on_host(
     cases: terms.Cases,
     alpha: Any,
     intercept: bool,
-    *limits: Any,
+    limits: tuple[Any, Any],
     on_step: Callable[[float], None] | None,
 ) -> dict[str, Any]:
     source, cases = x.source, jax.tree.map(np.asarray, cases)

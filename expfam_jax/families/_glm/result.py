@@ -19,6 +19,7 @@ from expfam_jax._core.devices import host_float64
 from expfam_jax._core.errors import PrecisionWarning, Status, warn
 from expfam_jax._core.meshes import on_any_mesh
 from expfam_jax._core.pytree import Pytree, static
+from expfam_jax._core.report import Report
 from expfam_jax._rows import passes
 from expfam_jax._rows.fold import add
 from expfam_jax._rows.sources import Sparse
@@ -26,10 +27,9 @@ from expfam_jax._rows.streamed import Streamed
 from expfam_jax.families import Distribution
 from expfam_jax.families._base.batching import spoil_unless
 from expfam_jax.families._base.parameters import as_parameters
-from expfam_jax.maxent._report import BalanceTable
-from expfam_jax.models._glm import inputs
-from expfam_jax.models._glm.response import Response
-from expfam_jax.models._glm.terms import Cases, means, over_rows
+from expfam_jax.families._glm import inputs
+from expfam_jax.families._glm.response import Response
+from expfam_jax.families._glm.terms import Cases, means, over_rows
 
 _OUTSIDE = "give an η in the family's domain"
 _OUTSIDE_CURE = "The model does not reach so far beyond the rows that it was fitted to."
@@ -75,6 +75,8 @@ class GLMFit(Pytree):
     _has_intercept: bool = static()
     _has_offset: bool = static()
     _factors: inputs.Factors = static(default=())
+    _by_design: bool = static(default=False)
+    """Whether the errors are those of a survey's design, which has no likelihood."""
 
     @property
     def ok(self) -> Array:
@@ -120,10 +122,11 @@ class GLMFit(Pytree):
         require("x", inside, _OUTSIDE, cure=_OUTSIDE_CURE)
         return member._attach(response.family)
 
-    def table(self, level: float = 0.95) -> dict[str, Any]:
+    def table(self, level: float = 0.95) -> Report:
         """A dict of columns with each term's estimate, Wald test and interval at this `level`.
 
-        They use Student's t where the dispersion is estimated, and else the normal distribution.
+        They use Student's t where the dispersion is estimated or the errors are a survey's, and
+        else the normal distribution.
         """
         from scipy import special  # late, since it is slow to import
 
@@ -132,10 +135,11 @@ class GLMFit(Pytree):
         names = ["intercept", *self.terms][skip:]
         estimate = np.asarray(self._stacked(np), float)[skip:].ravel()
         error = np.append(self.intercept_error, self.standard_errors).astype(float)[skip * k :]
-        freedom = float(self.degrees_of_freedom) if self._response.dispersed else np.inf
+        estimated = self._response.dispersed or self._by_design
+        freedom = float(self.degrees_of_freedom) if estimated else np.inf
         with np.errstate(all="ignore"):
             statistic, reach = estimate / error, special.stdtrit(freedom, (1 + level) / 2) * error
-        return BalanceTable(
+        return Report(
             term=names if k == 1 else [f"{name}[{j}]" for name in names for j in range(k)],
             estimate=estimate,
             standard_error=error,
@@ -145,12 +149,21 @@ class GLMFit(Pytree):
             upper=estimate + reach,
         )
 
+    def to_frame(self, backend: str = "pandas", *, level: float = 0.95) -> Any:
+        """The `table` as a data frame of "pandas", "polars" or "pyarrow"."""
+        return self.table(level).to_frame(backend)
+
     def __repr__(self) -> str:
         if is_traced(self) or getattr(self.status, "shape", None) != ():
             return super().__repr__()
         member, status = self._response.family._member, Status(int(self.status))
         title = "GLM" if member._mean is Distribution._mean else f"{member.__name__} GLM"
         ending = "separated, no maximum" if status == Status.INFEASIBLE else status.name
+        if self._by_design:
+            return (
+                f"{title} on {self.count:,.10g} rows: {ending}\n{self.table()}\n"
+                f"design-based errors on {self.degrees_of_freedom:,.7g} degrees of freedom"
+            )
         deviance = "undefined" if np.isnan(self.deviance) else f"{self.deviance:.6g}"
         dispersion = f", dispersion {self.dispersion:.6g}" * self._response.dispersed
         return (

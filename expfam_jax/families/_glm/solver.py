@@ -15,10 +15,10 @@ from expfam_jax._rows.resident import Resident
 from expfam_jax._rows.rounding import epsilon
 from expfam_jax._rows.sources import Source
 from expfam_jax._rows.whitening import Frame, Roles, gain_limit, whiten
-from expfam_jax.models._glm import terms
-from expfam_jax.models._glm.design import Design, Ridge, Scale, scale_of
-from expfam_jax.models._glm.refine import refine
-from expfam_jax.models._glm.response import Response
+from expfam_jax.families._glm import terms
+from expfam_jax.families._glm.design import Design, Ridge, Scale, scale_of
+from expfam_jax.families._glm.refine import refine
+from expfam_jax.families._glm.response import Response
 from expfam_jax.optimize._implicit import implicit_root
 from expfam_jax.optimize._loop import Evaluation, Stopping, minimize
 

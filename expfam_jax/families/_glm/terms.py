@@ -10,7 +10,7 @@ from expfam_jax._core.arrays import Array, dot
 from expfam_jax._core.devices import is_accelerated
 from expfam_jax._rows.losses import Loss
 from expfam_jax.families._base.batching import trailing
-from expfam_jax.models._glm.response import Response
+from expfam_jax.families._glm.response import Response
 
 # With more entries in η, a row's Hessian may take megabytes, so few rows are formed at a time.
 _MANY_ENTRIES, _FEW_ROWS = 16, 4
@@ -150,3 +150,8 @@ def peak(_: Any, cases: Cases, mask: Array, response: Response, dispersion: Arra
 def means(_: Any, data: tuple[Cases, Array], mask: Any, response: Response) -> tuple[None, Any]:
     """Each row's prediction from its η, and whether that lies in the domain."""
     return None, over_rows(lambda r, eta, _: (r.mean(eta), r.core._in_domain(eta)), response, *data)
+
+
+def slopes(_: Any, data: tuple[Cases, Array], mask: Any, response: Response) -> tuple[None, Array]:
+    """Each row's gradient of its loss in its η."""
+    return None, over_rows(lambda r, eta, y: r.slope(eta, y), response, *data)

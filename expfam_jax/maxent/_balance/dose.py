@@ -1,0 +1,218 @@
+"""Entropy balancing of a continuous treatment (Tübbicke, 2022), and its dose–response curve."""
+
+import uuid
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Unpack
+
+import numpy as np
+from numpy.polynomial import legendre
+
+from expfam_jax._core.arrays import require
+from expfam_jax._core.counts import as_count
+from expfam_jax._core.progress import reporting
+from expfam_jax._core.report import Report
+from expfam_jax._rows import passes
+from expfam_jax._rows.tables import Table, is_name
+from expfam_jax._rows.terms import Term, features_of
+from expfam_jax.maxent import _report, _targets
+from expfam_jax.maxent._balance.covariates import as_list, centred, expand
+from expfam_jax.maxent._dual.penalty import Bounds
+from expfam_jax.maxent._dual.rounds import Settings
+from expfam_jax.maxent._feasibility.failure import Naming, require_reachable
+from expfam_jax.maxent._inference.design import Design, DesignOptions
+from expfam_jax.maxent._inference.estimate import Estimate, Figure, collect
+from expfam_jax.maxent._inference.regression import Regression
+from expfam_jax.maxent._weighting import Weighting, weigh_rows
+
+_MOST_DEGREE = 6
+
+
+def balance_dose(
+    data: Any,
+    *,
+    treatment: Any,
+    covariates: Sequence[Any],
+    degree: int = 2,
+    categorical: Sequence[Any] = (),
+    moments: Any = 1,
+    interactions: bool | Sequence[tuple[Any, ...]] = False,
+    prior: Any = None,
+    ratio_bounds: Any = None,
+    tolerance: float = 1e-9,
+    max_steps: int = 500,
+    progress: Any = False,
+) -> "DoseResponse":
+    """Weight the rows so that a continuous treatment is uncorrelated with the covariates.
+
+    The covariates' terms and the treatment's powers keep their means.
+
+    Args:
+        data: As in `balance`, as are the arguments that are not listed.
+        treatment: The column of doses.
+        degree: The powers of the dose up to this one, at most 6, are made uncorrelated with every
+            term. It is also the degree of the curve.
+
+    Raises:
+        InfeasibleError: The covariates leave the dose too little freedom.
+    """
+    settings, table = Settings.checked(tolerance, max_steps), Table(data, "data")
+    degree, covariates = as_count("degree", degree), as_list(covariates)
+    require("degree", degree <= _MOST_DEGREE, f"be at most {_MOST_DEGREE}", np.array(degree))
+    if is_name(treatment) and treatment in covariates:
+        raise ValueError(f"`covariates` must not include the treatment, {treatment!r}.")
+    if ratio_bounds is not None:
+        ratio_bounds = _targets.ratio_limits(ratio_bounds, _targets.as_float64)
+        require_reachable(*ratio_bounds)
+    doses, design = (
+        table.numbers(treatment, "treatment").astype(float),
+        table.weights(prior, "prior"),
+    )
+    shares = np.full(table.rows, 1 / table.rows) if design is None else design / design.sum()
+    if (distinct := len(np.unique(doses[shares > 0]))) <= max(degree, 2):
+        raise ValueError(
+            f"`treatment` has only {distinct} different values, too few for a curve of degree "
+            f"{degree}. Use maxent.balance, which takes them as arms."
+        )
+    terms, known = expand(table, covariates, as_list(categorical), moments, interactions)
+    terms, powers = centred(terms, table, shares), _Powers(doses, shares, degree)
+    label = treatment if is_name(treatment) else "dose"
+    names = [f"({label})" if p == 1 else f"({label})^{p}" for p in range(1, degree + 1)]
+    wider = table.with_columns(dict(zip(names, powers(doses).T[1:], strict=True)))
+    # A plain number is centred first, or its product with a power would cancel.
+    others = [
+        term._replace(origins=(shares @ table.numbers(term.name),))
+        if term.numeric == (term.name,)
+        else term
+        for term in terms
+    ]
+    products = [
+        term._replace(name=f"{term.name}*{name}", numeric=(*term.numeric, name))
+        for name in names
+        for term in others
+    ]
+    every = [*terms, *(Term(name, (name,)) for name in names), *products]
+    features, means = (
+        features_of(wider, every, known),
+        passes.mean(features_of(table, terms, known), shares),
+    )
+    # The powers have mean zero, so a product with mean zero is a covariance of zero.
+    target = np.pad(means, (0, features.shape[1] - len(means)))
+    naming = Naming.of(every)._replace(cure="Lower `degree`, merge levels or drop a covariate")
+    with reporting(progress) as on_step:
+        bounds, settings = Bounds(target, target, 0 * target), replace(settings, on_step=on_step)
+        weighting = weigh_rows(features, bounds, design, ratio_bounds, settings, naming)
+    _report.warn_if_concentrated(weighting.weights, weighting.problem.rows)
+    offsets = passes.mean(features_of(table, others, known), shares)
+    return DoseResponse(table, terms, weighting, doses, powers, offsets, label)
+
+
+class _Powers:
+    """Polynomials of the dose that are orthonormal under the prior. The first is one."""
+
+    def __init__(self, doses: np.ndarray, shares: np.ndarray, degree: int) -> None:
+        self.low, self.high = doses[shares > 0].min(), doses[shares > 0].max()
+        self._mix = np.eye(degree + 1)
+        upper = np.linalg.qr(self(doses) * np.sqrt(shares)[:, None], mode="r")
+        self._mix = np.linalg.inv(upper * np.sign(np.diagonal(upper))[:, None])
+
+    def __call__(self, doses: np.ndarray) -> np.ndarray:
+        scaled = 2 * (doses - self.low) / (self.high - self.low) - 1
+        return legendre.legvander(scaled, len(self._mix) - 1) @ self._mix
+
+
+class DoseResponse:
+    """Weights under which the dose is uncorrelated with the covariates, and the curves they give.
+
+    Attributes:
+        weights: One per row, in row order, summing to one.
+    """
+
+    def __init__(
+        self,
+        table: Table,
+        terms: list[Term],
+        weighting: Weighting,
+        doses: np.ndarray,
+        powers: _Powers,
+        offsets: np.ndarray,
+        label: Any,
+    ) -> None:
+        self._table, self._terms, self._weighting, self._doses = table, terms, weighting, doses
+        self._powers, self._offsets, self._label = powers, offsets, label
+        self.weights, self._token = weighting.weights, uuid.uuid4().int
+
+    @property
+    def effective_sample_size(self) -> float:
+        """Kish's 1/Σw²."""
+        return _report.effective_size(self.weights)
+
+    def balance_table(self) -> Report:
+        """Each term's correlation with the dose, `before` and `after` weighting."""
+        self._weighting.require_unchanged()
+        source, out = (
+            features_of(self._table, self._terms),
+            Report(term=Naming.of(self._terms).labels),
+        )
+        for name, weights in (("before", self._weighting.shares), ("after", self.weights)):
+            dose = self._doses - weights @ self._doses
+            spreads = passes.spread(source, weights) * np.sqrt(weights @ dose**2)
+            out[name] = passes.total(source, weights * dose) / np.where(
+                spreads > 0, spreads, np.inf
+            )
+        return out
+
+    def curve(self, outcome: Any, at: Any = None, **design: Unpack[DesignOptions]) -> Estimate:
+        """The mean outcome if every row had each dose in `at`, by a weighted polynomial fit.
+
+        The errors allow for the fitted weights, and differences between doses carry theirs.
+
+        Args:
+            outcome: A column's name, or one value per row.
+            at: A dose or a list, within the range observed. By default, the nine deciles.
+            **design: As in `Calibration.mean`.
+        """
+        weighting, weights, powers = self._weighting, self.weights, self._powers
+        weighting.require_unchanged()
+        values, plan = self._table.numbers(outcome, "outcome"), Design.of(self._table, design)
+        if at is None:
+            at = np.unique(np.quantile(self._doses[weighting.shares > 0], np.arange(1, 10) / 10))
+        at = _targets.as_float64("at", at)
+        require("at", at.ndim < 2 and at.size > 0, "be one dose or a list of doses")
+        observed = f"lie within the observed doses, {powers.low:g} to {powers.high:g}"
+        require("at", (at >= powers.low) & (at <= powers.high), observed, at)
+        rows, wanted = powers(self._doses), powers(at.ravel())
+        inverse = np.linalg.inv((rows.T * weights) @ rows)
+        coefficients = inverse @ ((weights * values) @ rows)
+        residuals, known = values - rows @ coefficients, len(self._offsets)
+        absorbed = self._regression.leverage.of_units(plan.units, plan.count)
+
+        def figure(i: int) -> Figure:
+            reach = rows @ (inverse @ wanted[i])
+            own, slopes = self._regression.fit(reach * residuals)
+            # The targets are estimated too: the means, and those about which products are formed.
+            degree = rows.shape[1] - 1
+            of_means = np.where(np.arange(len(slopes)) < known + degree, slopes, 0)
+            moved = passes.scores(weighting.features, weighting.problem.bounds.lower, of_means)
+            moved = moved + rows[:, 1:] @ (
+                slopes[known + degree :].reshape(degree, known) @ self._offsets
+            )
+            influence = plan.influence(weights * own, weights * abs(reach), absorbed)
+            return plan.figure(wanted[i] @ coefficients, influence.plus(weighting.shares * moved))
+
+        groups, sample = at.tolist() if at.ndim else None, (self._token, plan.checksum)
+        return collect(figure, groups, sample, [self._label], weighting.require_unchanged)
+
+    def __repr__(self) -> str:
+        return (
+            f"Balance of {self._label!r} against {len(self._offsets)} terms "
+            f"in {len(self.weights):,} "
+            f"rows\n  effective sample size  {self.effective_sample_size:,.1f}"
+        )
+
+    @cached_property
+    def _regression(self) -> Regression:
+        weighting = self._weighting
+        softness = weighting.problem.bounds.standard_error
+        return Regression(weighting.features, self.weights, weighting.fit.binding, softness)

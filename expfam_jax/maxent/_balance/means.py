@@ -1,0 +1,89 @@
+"""The arms' weighted means, how they depend on the rows, and their contrasts."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from expfam_jax._rows import passes
+from expfam_jax._rows.sources import Source
+from expfam_jax.maxent._inference.design import Design, Influence
+from expfam_jax.maxent._inference.estimate import Figure
+from expfam_jax.maxent._inference.intervals import Share, is_binary
+from expfam_jax.maxent._inference.regression import Regression
+from expfam_jax.maxent._weighting import Weighting
+
+
+class Arm(NamedTuple):
+    rows: np.ndarray
+    weighting: Weighting | None
+    """None for the arm that sets the targets."""
+    prior_total: float
+
+
+def regression_on(features: Source, weighting: Weighting, active: np.ndarray) -> Regression:
+    """Under the fitted weights: these move far from the prior, which surveys' weights do not."""
+    softness = weighting.problem.bounds.standard_error
+    softness = np.pad(softness, (0, len(active) - len(softness)))
+    return Regression(features, weighting.weights, active, softness)
+
+
+class ArmMeans(NamedTuple):
+    arms: dict[Any, Arm]
+    weights: np.ndarray
+    reference: np.ndarray
+    """The weights that give the `target` means of the `features`."""
+    design: Design
+    features: Source
+    target: np.ndarray
+    regressions: dict[Any, Regression]
+    adjusts: bool
+    """Whether the regressions correct the means for what is left unbalanced."""
+
+    def figure(
+        self, values: np.ndarray, arms: tuple[Any, ...], member: np.ndarray, scale: str, where: str
+    ) -> Figure:
+        """One arm's mean over the rows in `member`, or the first's contrast with the second."""
+        means = [self._linearised(values, name, member, f"Arm {name!r}{where}") for name in arms]
+        if len(arms) == 1:
+            own = (self.weights * member)[self.arms[arms[0]].rows]
+            return self.design.figure(*means[0], share=Share.of(own) if is_binary(values) else None)
+        if scale == "difference":
+            return self.design.figure(means[0][0] - means[1][0], means[0][1].less(means[1][1]))
+        logs, odds = [], scale == "odds_ratio"
+        for name, (mean, influence) in zip(arms, means, strict=True):
+            if not (mean > 0 and (mean < 1 or not odds)):
+                raise ValueError(
+                    f"Arm {name!r}{where} has a mean outcome of {mean:g}; scale={scale!r} needs "
+                    f'one {"between 0 and 1" if odds else "above 0"}. Use scale="difference".'
+                )
+            rest = 1 - mean * odds
+            logs.append((np.log(mean / rest), influence.times(1 / (mean * rest))))
+        log, deviations, own = self.design.figure(
+            logs[0][0] - logs[1][0], logs[0][1].less(logs[1][1])
+        )
+        return Figure(np.exp(log), np.exp(log) * deviations, own._replace(origin=(log, np.exp)))
+
+    def _linearised(
+        self, values: np.ndarray, name: Any, member: np.ndarray, what: str
+    ) -> tuple[float, Influence]:
+        (rows, weighting, _), design = self.arms[name], self.design
+        weights, terms, from_targets = np.zeros((3, len(values)))
+        own = self.weights[rows]
+        weights[rows] = own * member[rows]
+        if not (mass := weights.sum()) > 0:
+            raise ValueError(f"{what} has no weight, and so no mean. Merge or drop that subgroup.")
+        mean = weights @ values / mass
+        residuals, absorbed = (member * (values - mean) / mass)[rows], np.zeros(design.count)
+        if weighting is not None:
+            regression = self.regressions[name]
+            residuals, slopes = regression.fit(residuals)
+            # The rows that set the targets move the mean along the regression.
+            from_targets = self.reference * passes.scores(self.features, self.target, slopes)
+            absorbed = regression.leverage.of_units(design.units[rows], design.count)
+            if self.adjusts:
+                gap = self.target - regression.mean
+                mean, residuals = mean + slopes @ gap, residuals * regression.leverage.tilt(gap)
+        terms[rows] = own * residuals + design.unless_single(np.flatnonzero(weights), what)
+        if is_binary(values):
+            mean = np.clip(mean, 0, 1)
+        return mean, design.influence(terms, weights, absorbed).plus(from_targets)

@@ -1,0 +1,143 @@
+"""Many problems with plain equalities at once: the solver's step and objective, mapped over them.
+
+They share one whitening. A problem that is not plainly solved is left to the caller, who can seek
+its boundary or its conflict.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from expfam_jax._core.arrays import Array
+from expfam_jax._core.errors import Status
+from expfam_jax._rows import rounding
+from expfam_jax._rows.blocks import rmatvec
+from expfam_jax._rows.objective import Coordinates, Objective
+from expfam_jax._rows.resident import Resident
+from expfam_jax._rows.sources import Room, Source
+from expfam_jax._rows.streamed import threads
+from expfam_jax.maxent._dual.links import Distance
+from expfam_jax.maxent._dual.penalty import DualPenalty
+from expfam_jax.maxent._dual.rounds import Settings
+from expfam_jax.optimize._drivers import Eager
+from expfam_jax.optimize._loop import Stopping, minimize
+
+MOST_COLUMNS = 256
+"""With more, each problem is better solved by itself."""
+
+_STEPS = 40
+# From this many products for a Hessian, problems that share their rows share one Hessian too.
+_SHARED_HESSIAN = 2**22
+
+
+class Lanes(NamedTuple):
+    """Each has a first axis that runs over the problems."""
+
+    log_prior: Array
+    """Of shares that sum to one; −inf for a row that is left out."""
+    targets: Array
+    """Whitened."""
+    link: Distance
+
+
+class Solved(NamedTuple):
+    ok: Array
+    steps: Array
+    weights: Array
+    x: Array
+    """The intercept, and the multipliers of the whitened columns less their targets."""
+
+
+def padded_size(count: int) -> int:
+    """Two sizes for each doubling, so that few are ever compiled."""
+    step = max(1 << max(count - 1, 1).bit_length() >> 2, 64)
+    return -(-count // step) * step
+
+
+def stacked(links: list[Distance]) -> Distance:
+    return jax.tree.map(lambda *each: np.array(each), *links)
+
+
+def in_threads(fn: Callable[[Any], None], parts: Sequence[Any]) -> None:
+    """The first call runs alone, since it may compile."""
+    list(map(fn, parts[:1]))
+    with ThreadPoolExecutor(threads()) as pool:
+        list(pool.map(fn, parts[1:]))
+
+
+def solve_on_shared_rows(
+    white: np.ndarray, offset: np.ndarray, prior: np.ndarray, lanes: Lanes, settings: Settings
+) -> Solved:
+    """Problems near the one whose `prior` is solved by the scores `offset`."""
+    given = white, offset, prior, lanes, settings.tolerance, min(settings.max_steps, _STEPS)
+    return Eager().run(_on_shared_rows, *given)
+
+
+def solve_on_own_rows(
+    source: Source, centre: np.ndarray, basis: np.ndarray, lanes: Lanes, settings: Settings
+) -> tuple[Solved, np.ndarray]:
+    """With their raw moments. `source` holds the rows of one problem after another."""
+    size = source.shape[0]
+    given = source.chunk(slice(0, size), Room(size, size)), centre, basis, lanes
+    return Eager().run(_on_own_rows, *given, settings.tolerance, min(settings.max_steps, _STEPS))
+
+
+def _on_own_rows(chunk: Any, centre: Array, basis: Array, lanes: Lanes, *limits: Any) -> Any:
+    count, size = lanes.log_prior.shape
+
+    def one(given: tuple[Array, Lanes]) -> tuple[Solved, Array]:
+        block, lane = chunk.block(given[0] * size, size), given[1]
+        rows = Resident(block.project(centre, basis) - lane.targets)
+        found = _solve(rows, jnp.zeros(size), None, limits, lane._replace(targets=0 * lane.targets))
+        return found, rmatvec(block, found.weights)
+
+    return jax.lax.map(one, (jnp.arange(count), lanes))
+
+
+def _on_shared_rows(
+    white: Array, offset: Array, prior: Array, lanes: Lanes, *limits: Any
+) -> Solved:
+    rows = Resident(white)
+    if white.size * white.shape[1] < _SHARED_HESSIAN:
+        return jax.lax.map(functools.partial(_solve, rows, offset, None, limits), lanes)
+    rows.whole = False  # a block serves all the problems while it is in cache
+    first = jax.tree.map(lambda a: a[0], lanes)._replace(log_prior=jnp.log(prior))
+    objective = _objective(rows, offset, first)
+    hessian = objective(jnp.asarray(objective.zeros), True).hessian
+    return jax.vmap(functools.partial(_solve, rows, offset, hessian, limits))(lanes)
+
+
+def _objective(rows: Resident, offset: Array, lane: Lanes) -> Objective:
+    free, zeros = not lane.link.normalised, jnp.zeros(rows.columns)
+    noise = np.append(0, np.ones(rows.columns))
+    penalty = DualPenalty(None, None, zeros, jnp.zeros(()) if free else None, noise)
+    coordinates = Coordinates(lane.targets, None, free)
+    return Objective(rows, lane.link, (lane.log_prior, offset), coordinates, False, penalty)
+
+
+def _solve(rows: Resident, offset: Array, hessian: Array, limits: Any, lane: Lanes) -> Solved:
+    objective, (tolerance, max_steps), link = _objective(rows, offset, lane), limits, lane.link
+    stopping = Stopping(tolerance / 2, tolerance / 2, max_steps=max_steps)
+
+    def evaluate(x: Array, _: bool) -> Any:
+        found = objective(x, hessian is None)
+        return found if hessian is None else found._replace(hessian=hessian)
+
+    x, reuse = jnp.asarray(objective.zeros), None if hessian is None else 0.9
+    result = minimize(rows, evaluate, x, stopping, reuse=reuse, aux=objective.aux())
+    scores, value, (mass, sums) = result.aux
+    value = value * link.normalised
+    weights = link.weights(scores + offset - value, lane.log_prior)
+    weights = jnp.where(lane.log_prior > -jnp.inf, weights, 0)
+    miss = sums / mass - lane.targets
+    ok = (result.status == Status.OK) & (
+        jnp.max(abs(miss), initial=0) <= 10 * rounding.attainable(tolerance)
+    )
+    # Weights that all but vanish suggest a boundary, on which they should be exactly zero.
+    ok &= ~jnp.any((abs(weights) < 1e-7 * jnp.exp(lane.log_prior)) & link.vanishes)
+    return Solved(ok, result.steps, weights / weights.sum(), result.x.at[0].add(-value))

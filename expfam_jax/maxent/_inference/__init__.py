@@ -1,0 +1,1 @@
+"""Sampling error: designs, estimates with their covariance, and intervals."""

@@ -1,0 +1,287 @@
+"""Estimates that carry their covariance, and arithmetic on them by the delta method."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy import special
+
+from expfam_jax._core.devices import host_float64
+from expfam_jax._core.memory import require_room
+from expfam_jax._core.report import Report
+from expfam_jax._rows.spelling import Spellings
+from expfam_jax._rows.tables import near_match, some
+from expfam_jax.maxent._inference.intervals import Uncertainty
+
+# An estimate keeps up to this many deviations. More are computed again when they are needed.
+_KEPT = 2**23
+
+
+class Figure(NamedTuple):
+    """One number of an `Estimate`."""
+
+    value: float
+    deviations: np.ndarray
+    """Their inner product with those of another figure is the covariance of the two."""
+    uncertainty: Uncertainty
+
+
+class _Recomputed(NamedTuple):
+    """Stands for the deviations of many figures. It is pickled as their array."""
+
+    figure: Callable[[int], Figure]
+    size: int
+    check: Callable[[], None]
+    """Raises if the data have changed meanwhile."""
+
+    def row(self, i: int) -> np.ndarray:
+        self.check()
+        return self.figure(i).deviations
+
+    def array(self) -> np.ndarray:
+        first = self.row(0)
+        cure = "Estimate fewer groups at once, or take their differences one at a time."
+        require_room("The estimates' deviations", (self.size, len(first)), float, cure, copies=2)
+        return np.array([first, *map(self.row, range(1, self.size))])
+
+    def __reduce__(self) -> Any:
+        return np.asarray, (self.array(),)
+
+
+def _operator(fn: Any, *, reflected: bool = False) -> Any:
+    return lambda self, other: _elementwise(fn, *((other, self) if reflected else (self, other)))
+
+
+@dataclass(frozen=True, eq=False)
+class Estimate:
+    """An estimate and its standard error: two floats, or arrays with one entry per group.
+
+    With groups it also acts as a mapping, from each group to its own `Estimate`.
+
+    `+`, `-`, `*`, `/`, `**` and NumPy's functions such as `numpy.log` give new estimates, whose
+    errors allow for the covariance. The operands must come from one result, under one design.
+    """
+
+    estimate: Any
+    standard_error: Any
+    groups: tuple[Any, ...] | None = None
+    _uncertainties: tuple[Uncertainty, ...] | None = None
+    _deviations: Any = None
+    _sample: Hashable = None
+    _headings: tuple[str, ...] = ("group",)
+
+    @cached_property
+    def covariance(self) -> np.ndarray:
+        """The covariance matrix of the estimates, in the order of `groups`."""
+        size, deviations = np.size(self.estimate), self._all_deviations()
+        require_room("The covariance", (size, size), float, "Estimate fewer groups at once.")
+        return deviations @ deviations.T
+
+    def interval(self, level: float = 0.95) -> tuple[Any, Any]:
+        """The confidence interval (lower, upper).
+
+        It allows for leverage and for the design's degrees of freedom, so it is wider than the
+        normal one where few rows or clusters count. That of a share is Korn and Graubard's.
+        """
+        if not 0 < level < 1:
+            raise ValueError(f"`level` must lie between 0 and 1, as 0.95 does, but it is {level}.")
+        pairs = zip(self._each(), np.ravel(self.estimate), strict=True)
+        ends = [each.interval(value, level) for each, value in pairs]
+        lower, upper = np.array(ends).T
+        return ends[0] if np.ndim(self.estimate) == 0 else (lower, upper)
+
+    def apply(self, fn: Callable[[Any], Any]) -> "Estimate":
+        """The estimate of `fn(self.estimate)`, for a JAX function that gives a number or a vector.
+
+        Its error follows from `jax.jacobian` of `fn`.
+        """
+        with host_float64():
+            given = jnp.asarray(self.estimate, float)
+            values, slopes = np.asarray(fn(given), float), np.asarray(jax.jacrev(fn)(given))
+        if values.ndim > 1:
+            raise ValueError(f"`fn` must give a number or a vector, not shape {values.shape}.")
+        slopes = slopes.reshape(values.size, -1)
+
+        def figure(i: int) -> Figure:
+            used = ((slopes[i, j], self, j) for j in np.flatnonzero(slopes[i]).tolist())
+            return _combined(values.flat[i], list(used) or [(0.0, self, 0)])
+
+        groups = range(len(values)) if values.ndim else None
+        return collect(figure, groups, self._sample, ("entry",))
+
+    def table(self, level: float = 0.95) -> Report:
+        """A dict of columns: the groups, `estimate`, `standard_error`, `lower` and `upper`."""
+        numbers = self.estimate, self.standard_error, *self.interval(level)
+        names = "estimate", "standard_error", "lower", "upper"
+        columns = {name: np.atleast_1d(value) for name, value in zip(names, numbers, strict=True)}
+        labels = self._labels()
+        return Report({f"{n}_" if n in columns else n: v for n, v in labels.items()} | columns)
+
+    def to_frame(self, backend: str = "pandas", *, level: float = 0.95) -> Any:
+        """The `table` as a data frame of "pandas", "polars" or "pyarrow"."""
+        return self.table(level).to_frame(backend)
+
+    def __getitem__(self, group: Any) -> "Estimate":
+        i = self._positions.get(self._spellings.own(group))
+        if i is None:
+            raise KeyError(f"There is no group {group!r}. {near_match(group, self.keys())}")
+        deviations = None if self._deviations is None else self._row(i)[None]
+        numbers = float(self.estimate[i]), float(self.standard_error[i])
+        return Estimate(*numbers, None, self._each()[i : i + 1], deviations, self._sample)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.keys())
+
+    def keys(self) -> tuple[Any, ...]:
+        if self.groups is None:
+            raise TypeError("This estimate has no groups. Read `.estimate` and `.standard_error`.")
+        return self.groups
+
+    def items(self) -> list[tuple[Any, "Estimate"]]:
+        return [(group, self[group]) for group in self]
+
+    __add__, __radd__ = _operator(jnp.add), _operator(jnp.add, reflected=True)
+    __sub__, __rsub__ = _operator(jnp.subtract), _operator(jnp.subtract, reflected=True)
+    __mul__, __rmul__ = _operator(jnp.multiply), _operator(jnp.multiply, reflected=True)
+    __truediv__, __rtruediv__ = _operator(jnp.divide), _operator(jnp.divide, reflected=True)
+    __pow__, __rpow__ = _operator(jnp.power), _operator(jnp.power, reflected=True)
+
+    def __neg__(self) -> "Estimate":
+        return _elementwise(jnp.negative, self)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
+        fn = getattr(jnp, ufunc.__name__, None) or getattr(special, ufunc.__name__, None)
+        real = "d" * ufunc.nin + "->d" in ufunc.types
+        if options or fn is None or method != "__call__" or not real:
+            return NotImplemented
+        return _elementwise(fn, *operands)
+
+    def __repr__(self) -> str:
+        lower, upper = self.interval()
+        if self.groups is None:
+            return (
+                f"{self.estimate:.7g} (standard error {self.standard_error:.5g}, "
+                f"95% interval {lower:.7g} to {upper:.7g})"
+            )
+        columns = {"estimate": self.estimate, "standard error": self.standard_error}
+        labels = {f"{n}_" if n in columns else n: v for n, v in self._labels().items()}
+        return repr(Report(labels | columns | {"2.5%": lower, "97.5%": upper}))
+
+    @cached_property
+    def _positions(self) -> dict[Any, int]:
+        return {group: i for i, group in enumerate(self.keys())}
+
+    @cached_property
+    def _spellings(self) -> Spellings:
+        return Spellings(self.keys())
+
+    def _labels(self) -> dict[str, list[Any]]:
+        if self.groups is None:
+            return {}
+        parts = zip(*self.groups, strict=True) if len(self._headings) > 1 else [self.groups]
+        return dict(zip(self._headings, map(list, parts), strict=True))
+
+    def _each(self) -> tuple[Uncertainty, ...]:
+        return self._uncertainties or tuple(map(Uncertainty, np.ravel(self.standard_error)))
+
+    def _row(self, i: int) -> np.ndarray:
+        held = self._deviations
+        return held.row(i) if isinstance(held, _Recomputed) else self._all_deviations()[i]
+
+    def _all_deviations(self) -> np.ndarray:
+        held = self._deviations
+        if held is None:
+            raise ValueError("This estimate holds no covariance. Compute it again from its result.")
+        return held.array() if isinstance(held, _Recomputed) else held
+
+
+def collect(
+    figure: Callable[[int], Figure],
+    groups: Sequence[Any] | None,
+    sample: Hashable,
+    headings: Sequence[Any] = ("group",),
+    check: Callable[[], None] = lambda: None,
+) -> Estimate:
+    """The estimate whose i-th group is `figure(i)`. `sample` tells what it may be combined with."""
+    size, kept, numbers, uncertainties = 1 if groups is None else len(groups), [], [], []
+    for i in range(size):
+        value, deviations, uncertainty = figure(i)
+        numbers.append((value, np.linalg.norm(deviations)))
+        uncertainties.append(uncertainty)
+        kept += [deviations] * (size == 1 or size * len(deviations) <= _KEPT)
+    values, errors = np.array(numbers).T
+    rest = (
+        tuple(uncertainties),
+        np.array(kept) if kept else _Recomputed(figure, size, check),
+        sample,
+    )
+    if groups is None:
+        return Estimate(float(values[0]), float(errors[0]), None, *rest)
+    names = [str(name) for name in headings]
+    names = [name + "_" * names[:i].count(name) for i, name in enumerate(names)]
+    return Estimate(values, errors, tuple(groups), *rest, tuple(names))
+
+
+def _elementwise(fn: Callable[..., Any], *operands: Any) -> Estimate:
+    estimates = {j: e for j, e in enumerate(operands) if isinstance(e, Estimate)}
+    if len({e._sample for e in estimates.values()}) > 1:
+        raise ValueError(
+            "These estimates come from different results or designs, so their covariance is "
+            "unknown. Take both from one result, with the same `cluster`, `strata` and `fpc`. If "
+            "the samples are independent, stack them, and use the sample as `by` and `strata`."
+        )
+    lead = next((e for e in estimates.values() if e.groups is not None), None)
+    groups = None if lead is None else lead.groups
+    places = {j: _places(e, groups) for j, e in estimates.items()}
+    given = [
+        np.ravel(a.estimate)[places[j]] if j in places else _constant(a, groups)
+        for j, a in enumerate(operands)
+    ]
+    with host_float64():
+        arrays = [jnp.asarray(a, float) for a in given]
+        values = np.asarray(fn(*arrays), float)
+        slopes = jax.grad(lambda *a: fn(*a).sum(), tuple(places))(*arrays)
+
+    def figure(i: int) -> Figure:
+        pairs = zip(places, map(np.asarray, slopes), strict=True)
+        return _combined(values[i], [(s[i], estimates[j], places[j][i]) for j, s in pairs])
+
+    sample = next(iter(estimates.values()))._sample
+    return collect(figure, groups, sample, () if lead is None else lead._headings)
+
+
+def _places(operand: Estimate, groups: tuple[Any, ...] | None) -> np.ndarray:
+    """Where each of the result's groups lies in an operand."""
+    if groups is None or operand.groups is None:
+        return np.zeros(1 if groups is None else len(groups), int)
+    if odd := list(set(groups) ^ set(operand.groups)):
+        raise ValueError(f"Both estimates must have the same groups, but one lacks {some(odd)}.")
+    return np.array([operand._positions[group] for group in groups])
+
+
+def _constant(value: Any, groups: tuple[Any, ...] | None) -> np.ndarray:
+    size = 1 if groups is None else len(groups)
+    if groups is not None and hasattr(value, "keys"):
+        value = [value[group] for group in groups]
+    array = np.asarray(value)
+    if array.dtype.kind not in "biuf" or array.shape not in ((), (size,)):
+        raise TypeError(f"An estimate combines with a number, or one for each group: {value!r}.")
+    return np.broadcast_to(array, size)
+
+
+def _combined(value: float, terms: list[tuple[float, Estimate, int]]) -> Figure:
+    """To first order, a sum of multiples of figures. Its interval is as wary as the wariest."""
+    if not np.isfinite([value, *(slope for slope, _, _ in terms)]).all():
+        at = some([float(np.ravel(e.estimate)[i]) for _, e, i in terms])
+        raise ValueError(f"The function or its slope is not finite at the estimates {at}.")
+    deviations: Any = sum(slope * e._row(i) for slope, e, i in terms)
+    own = [(e._each()[i], np.ravel(e.standard_error)[i]) for _, e, i in terms]
+    widening = max((u.spread / error for u, error in own if error > 0 and not u.origin), default=1)
+    shift = sum(slope * u.shift for (slope, _, _), (u, _) in zip(terms, own, strict=True))
+    spread = float(np.linalg.norm(deviations) * widening)
+    uncertainty = Uncertainty(spread, min(u.freedom for u, _ in own), shift=float(shift))
+    return Figure(float(value), deviations, uncertainty)

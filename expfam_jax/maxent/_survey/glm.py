@@ -1,0 +1,95 @@
+"""A GLM on weighted rows, and how its coefficients depend on the weights."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from expfam_jax._rows.fold import add
+from expfam_jax._rows.streamed import Streamed
+from expfam_jax._rows.tables import Table, is_name, some
+from expfam_jax.families._glm import terms
+from expfam_jax.families._glm.fit import fit_glm
+from expfam_jax.families._glm.result import GLMFit
+from expfam_jax.maxent._survey.domains import Domains
+
+
+class WeightedFit:
+    """`rows` is a mask of those that it is fitted to."""
+
+    def __init__(
+        self,
+        table: Table,
+        domains: Domains,
+        weights: np.ndarray,
+        family: Any,
+        outcome: Any,
+        predictors: Sequence[Any],
+        offset: Any,
+        intercept: bool,
+        total_count: Any,
+    ) -> None:
+        names = [predictors] if isinstance(predictors, str) else list(predictors)
+        if not all(map(is_name, names)):
+            raise TypeError("`predictors` must be a list of the names of columns.")
+        if is_name(outcome) and outcome in names:
+            raise ValueError(f"`predictors` must not include the outcome, {outcome!r}.")
+        self.rows = domains.rows & (weights != 0)
+        for name in names:
+            self.rows &= domains.answered(name, "predictors")
+        numbers = {"outcome": outcome, "offset": offset, "total_count": total_count}
+        columns = {}
+        for argument, given in numbers.items():
+            if isinstance(given, str) or np.ndim(given) or argument == "outcome":
+                columns[argument], answered = domains.numbers(given, argument)
+                self.rows &= answered
+        if not self.rows.any() or weights[self.rows].min() < 0:
+            raise ValueError(
+                "A regression needs rows that have all its columns, and no negative weights. Drop "
+                "a predictor that is mostly missing, or calibrate with `ratio_bounds`."
+            )
+        numbers |= {argument: values[self.rows] for argument, values in columns.items()}
+        kept = table.take(np.flatnonzero(self.rows))
+        self._x = {name: kept.column(name) for name in names} or np.zeros((kept.rows, 0))
+        self._family, self._intercept = family, intercept
+        self._y, self._offset, trials = numbers.values()
+        self._known = {} if trials is None else {"total_count": trials}
+        self._mass = weights[self.rows].mean()
+        self.fit = self.under(weights)
+
+    def under(self, weights: np.ndarray) -> GLMFit:
+        """With these weights, one for each row of the table."""
+        given = self._family, self._x, self._y, weights[self.rows] / self._mass, self._offset
+        fit = fit_glm(*given, 0.0, self._intercept, 1e-11, 200, dict(self._known))
+        errors = np.reshape(fit.standard_errors, (len(fit.terms), fit._response.core._size))
+        if not (fit.ok and np.isfinite(errors).all() and fit.dispersion > 0):
+            loose = [t for t, e in zip(fit.terms, errors, strict=True) if not np.isfinite(e).all()]
+            raise ValueError(
+                f"The rows do not determine {some(loose) or 'the fit'}, so there are no standard "
+                "errors. Drop predictors that are collinear or that predict the outcome perfectly, "
+                "or merge rare levels."
+            )
+        return fit
+
+    def changes(self) -> Iterator[np.ndarray]:
+        """For each coefficient, its slope in every row's weight: −H⁻¹ times the row's score."""
+        fit = self.fit
+        x, response, cases = fit._read(self._x, self._offset, self._known)
+        data = [cases._replace(y=self._y), fit._eta_on_host(x)]
+        slopes = Streamed(x.source).bare().fold(terms.slopes, add, data, response)[1]
+        for column in fit.covariance / (fit.dispersion * self._mass):
+            first, *rest = column.reshape(-1, slopes.shape[1])
+            along = fit._replace(intercept=first, coefficients=np.array(rest))._eta_on_host(x)
+            change = np.zeros(len(self.rows))
+            change[self.rows] = -np.sum(slopes * along, axis=1)
+            yield change
+
+    def with_errors(self, deviations: np.ndarray, freedom: int) -> GLMFit:
+        fit, covariance = self.fit, deviations @ deviations.T
+        errors = np.sqrt(np.diagonal(covariance)).reshape(-1, *np.shape(fit.intercept))
+        left = freedom - np.size(fit.coefficients) + (not self._intercept)
+        return fit._replace(
+            covariance=covariance, intercept_error=errors[0], standard_errors=errors[1:],
+            log_likelihood=np.float64(np.nan), degrees_of_freedom=np.float64(max(left, 1)),
+            _by_design=True,
+        )  # fmt: skip
