@@ -28,8 +28,9 @@ plugins:
             filters: ["!^_", "^__(call|getitem|iter)__$"]
             heading_level: 3
             # Only what private bases add. The rest is shown once, under the public base.
-            inherited_members: [covariance, get_params, logits, probs, rate_matrix, scale_matrix,
-                                scale_tril, score, set_params]
+            inherited_members: [counts, covariance, get_params, glm, logits, mean, probs,
+                                proportions, quantile, rate_matrix, ratio, scale_matrix,
+                                scale_tril, score, set_params, total]
             line_length: 88
             members_order: source
             merge_init_into_class: true
@@ -61,6 +62,7 @@ nav:
   - Maximum entropy:
       - Solving: maxent.md
       - Raking: raking.md
+      - Survey estimates: estimates.md
       - Balancing: balancing.md
       - Soft and inequality constraints: constraints.md
       - When it is infeasible: infeasible.md

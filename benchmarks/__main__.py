@@ -12,6 +12,7 @@ from pathlib import Path
 SUITES = [
     "maxent_dense",
     "raking",
+    "surveys",
     "maxent_jobs",
     "family_values",
     "family_inverses",
