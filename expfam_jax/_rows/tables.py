@@ -1,12 +1,14 @@
 """Reading columns from pandas, Polars, Arrow or a dict, with errors that name them."""
 
-import copy
+import contextlib
 import datetime
 import difflib
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from decimal import Decimal
+from itertools import starmap
 from numbers import Real
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import narwhals.stable.v2 as nw
@@ -15,8 +17,8 @@ import numpy as np
 from expfam_jax._core.arrays import as_numbers, require_weights
 
 _MISSING_CURE = (
-    'Drop or fill such rows first. For outcomes and margins, missing="omit" uses the rows that '
-    "answered."
+    'Drop or fill such rows first. In a calibration and its estimates, missing="omit" uses the '
+    "rows that answered."
 )
 _TIMES = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)
 
@@ -51,8 +53,16 @@ def some(names: list[Any], most: int = 8) -> str:
 class Table:
     """Columns by name. Wherever a column is asked for, its values may be given in its place."""
 
+    _origin: Any = None
+    """The caller's own table, which may since have gained or replaced columns."""
+    _read: dict[Any, Any] | None = None
+    """The columns that have been read from it by name."""
+    _frozen = False
+    """Whether the fit is over, so that what is read now is no part of it."""
+    _added: Mapping[Any, Any] = MappingProxyType({})
+
     def __init__(self, data: Any, argument: str, rows: int | None = None) -> None:
-        self.argument = argument
+        self.argument, self._origin, self._read = argument, data, {}
         if not is_table(data):
             raise TypeError(
                 f"`{argument}` must be a pandas, Polars or Arrow table or a dict of columns, but "
@@ -167,9 +177,44 @@ class Table:
         return part
 
     def with_columns(self, columns: Mapping[Any, Any]) -> "Table":
-        wider = copy.copy(self)
-        wider._columns = self._columns | dict(columns)
-        return wider
+        added = {**self._added, **columns}
+        return self._with(_columns=self._columns | added, _added=added)
+
+    def current(self) -> "Table":
+        """The caller's table as it is now, provided that the columns which were read still are."""
+        if self._origin is None or not self._columns:
+            return self
+        now = Table(self._origin, self.argument).with_columns(self._added)
+        rows = np.linspace(0, self.rows - 1, min(self.rows, 256)).astype(np.intp)
+
+        def same(name: Any, column: Any) -> bool:
+            if name not in now._columns or now._columns[name] is column:
+                return True
+            old, new = (
+                np.asarray(c[rows], object) for c in (_as_column(column), now._find(name, "")[0])
+            )
+            return all(
+                is_missing(a) if is_missing(b) else not is_missing(a) and a == b
+                for a, b in zip(old, new, strict=True)
+            )
+
+        if now.rows != self.rows or not all(starmap(same, (self._read or {}).items())):
+            raise ValueError(
+                f"`{self.argument}` has been changed in place since the weights were fitted: its "
+                "rows, or a column that they depend on. Fit them again, or change a copy."
+            )
+        return self._with(_columns=self._columns | now._columns, _index=now._index, _frozen=True)
+
+    def __getstate__(self) -> dict[str, Any]:
+        table = self
+        with contextlib.suppress(ValueError):
+            table = self.current()
+        return {n: v for n, v in vars(table).items() if n not in ("_origin", "_read")}
+
+    def _with(self, **changes: Any) -> "Table":
+        other = Table.__new__(Table)
+        vars(other).update(vars(self), **changes)
+        return other
 
     def crossing(self, name: Any) -> tuple[Any, ...] | None:
         """The columns that `name` crosses, if it is no single one."""
@@ -184,17 +229,15 @@ class Table:
                 advice = near_match(name, self._columns) or "Pass the values themselves."
                 raise ValueError(f"`{self.argument}` has no column {name!r}. {advice}")
             column, label = self._columns[name], f"Column {name!r} of `{self.argument}`"
+            if self._read is not None and not self._frozen:
+                self._read[name] = column
             if isinstance(column, _Gathered):
                 column = column.table._find(column.name, argument)[0][column.rows]
         else:
             column, label = name, f"`{argument}`"
         if not is_name(name):
             self._require_order(_index_of(column), label, f"`{self.argument}`")
-        column = _as_series(column)
-        if not isinstance(column, nw.Series | np.ndarray):
-            values = np.asarray(column)
-            # NumPy would turn a NaN or a number among strings into text.
-            column = np.array(column, object) if values.dtype.kind == "U" else values
+        column = _as_column(column)
         if column.shape != (self.rows,):
             raise ValueError(
                 f"{label} must have one entry per row, shape ({self.rows},), but has shape "
@@ -227,6 +270,28 @@ class Table:
                 f"{label} has the index of {owner}, but in another order. Reindex it, or pass its "
                 "`.to_numpy()` to go by position."
             )
+
+
+class Current:
+    """An attribute of a result that holds a `Table`, and gives it as it is now."""
+
+    def __get__(self, result: Any, _: Any = None) -> Table:
+        return self if result is None else vars(result)["_table"].current()  # type: ignore[return-value]
+
+    def __set__(self, result: Any, table: Table) -> None:
+        vars(result)["_table"] = table
+
+
+def as_names(argument: str, names: Any) -> list[Any]:
+    """One name or several. A table would give its names, and its values would go unused."""
+    if is_name(names) and not isinstance(names, tuple):
+        return [names]
+    if hasattr(names, "items") or is_table(names) or not all(map(is_name, names := list(names))):
+        raise TypeError(
+            f"`{argument}` must be a list of the names of columns. Add any new values to the "
+            "table first."
+        )
+    return list(dict.fromkeys(names))
 
 
 class _Gathered(NamedTuple):
@@ -280,6 +345,15 @@ def _index_of(column: Any) -> Any:
     return nw.maybe_get_index(series) if isinstance(series, nw.Series) else None
 
 
+def _as_column(column: Any) -> Any:
+    column = _as_series(column)
+    if isinstance(column, nw.Series | np.ndarray):
+        return column
+    values = np.asarray(column)
+    # NumPy would turn a NaN or a number among strings into text.
+    return np.array(column, object) if values.dtype.kind == "U" else values
+
+
 def _as_series(column: Any) -> Any:
     """A narwhals series, wherever that keeps a type, an order or nulls that NumPy would lose."""
     if type(column) is np.ndarray:
@@ -314,7 +388,9 @@ def _is_arrow_dictionary(column: Any) -> bool:
 
 
 def is_name(value: Any) -> bool:
-    return isinstance(value, str | int | np.integer | tuple)
+    if isinstance(value, tuple):
+        return all(isinstance(part, Hashable) for part in value)
+    return isinstance(value, str | int | np.integer)
 
 
 def _missing(column: Any) -> np.ndarray | None:

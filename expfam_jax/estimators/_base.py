@@ -51,13 +51,13 @@ class Estimator(BaseEstimator):
 
 
 class KernelEstimator(Estimator):
-    """The base of the kernel estimators, whose constructors all set these five attributes."""
+    """The base of the kernel estimators, whose constructors all set the first four attributes."""
 
     kernel: Any
     gamma: Any
     degree: Any
     coef0: Any
-    kernel_params: Any
+    kernel_params: Any = None
     _model: Any
     _lookup: Kernel | None = None
     """The kernel of a fit to a precomputed Gram matrix."""

@@ -77,6 +77,8 @@ class GLMFit(Pytree):
     _factors: inputs.Factors = static(default=())
     _by_design: bool = static(default=False)
     """Whether the errors are those of a survey's design, which has no likelihood."""
+    _widened: Array = None
+    """For tests and intervals: each error corrected for leverage, and its degrees of freedom."""
 
     @property
     def ok(self) -> Array:
@@ -137,14 +139,18 @@ class GLMFit(Pytree):
         error = np.append(self.intercept_error, self.standard_errors).astype(float)[skip * k :]
         estimated = self._response.dispersed or self._by_design
         freedom = float(self.degrees_of_freedom) if estimated else np.inf
+        spread, freedom = (
+            (error, freedom) if self._widened is None else self._widened[:, skip * k :]
+        )
         with np.errstate(all="ignore"):
-            statistic, reach = estimate / error, special.stdtrit(freedom, (1 + level) / 2) * error
+            statistic, reach = estimate / error, special.stdtrit(freedom, (1 + level) / 2) * spread
+            p_value = 2 * special.stdtr(freedom, -abs(estimate / spread))
         return Report(
             term=names if k == 1 else [f"{name}[{j}]" for name in names for j in range(k)],
             estimate=estimate,
             standard_error=error,
             statistic=statistic,
-            p_value=2 * special.stdtr(freedom, -abs(statistic)),
+            p_value=p_value,
             lower=estimate - reach,
             upper=estimate + reach,
         )

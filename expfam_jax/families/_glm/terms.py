@@ -152,6 +152,6 @@ def means(_: Any, data: tuple[Cases, Array], mask: Any, response: Response) -> t
     return None, over_rows(lambda r, eta, _: (r.mean(eta), r.core._in_domain(eta)), response, *data)
 
 
-def slopes(_: Any, data: tuple[Cases, Array], mask: Any, response: Response) -> tuple[None, Array]:
-    """Each row's gradient of its loss in its η."""
-    return None, over_rows(lambda r, eta, y: r.slope(eta, y), response, *data)
+def derivatives(_: Any, data: tuple[Cases, Array], mask: Any, response: Response) -> Any:
+    """Each row's gradient and curvature of its loss in its η."""
+    return None, over_rows(lambda r, eta, y: (r.slope(eta, y), r.curvature(eta)), response, *data)

@@ -11,10 +11,10 @@ from expfam_jax._core.errors import ConvergenceError
 from expfam_jax._core.progress import reporting
 from expfam_jax._rows import passes
 from expfam_jax._rows.sources import subset
-from expfam_jax._rows.tables import Table, is_name, near_match, some
+from expfam_jax._rows.tables import Table, as_names, is_name, near_match, some
 from expfam_jax._rows.terms import Term, features_of
 from expfam_jax.maxent import _report, _targets
-from expfam_jax.maxent._balance.covariates import as_list, centred, crossed, expand, require_overlap
+from expfam_jax.maxent._balance.covariates import centred, crossed, expand, require_overlap
 from expfam_jax.maxent._balance.effects import Arm, Balance
 from expfam_jax.maxent._balance.kernel import SOFTNESS, KernelColumns
 from expfam_jax.maxent._dual.penalty import Bounds
@@ -95,12 +95,16 @@ def balance(
     if ratio_bounds is not None:
         ratio_bounds = _targets.ratio_limits(ratio_bounds, _targets.as_float64)
         require_reachable(*ratio_bounds)
-    covariates = as_list(covariates)
+    covariates = as_names("covariates", covariates)
     if is_name(treatment) and treatment in covariates:
         raise ValueError(f"`covariates` must not include the treatment, {treatment!r}.")
-    terms, known = expand(table, covariates, as_list(categorical), moments, interactions)
+    terms, known = expand(
+        table, covariates, as_names("categorical", categorical), moments, interactions
+    )
 
     smooth = kernel is not None and kernel is not False
+    if not smooth and (rank != 256 or key is not None):
+        raise TypeError("`rank` and `key` have no meaning without `kernel`. Leave them out.")
     if by is not None and (not is_name(by) or smooth or width > 0):
         raise ValueError(
             "`by` must name a column, and cannot go with `kernel` or `within`. For those, call "

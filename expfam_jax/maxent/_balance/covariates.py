@@ -59,10 +59,6 @@ def expand(
     return terms, known
 
 
-def as_list(names: Any) -> list[Any]:
-    return [names] if isinstance(names, str) else list(dict.fromkeys(names))
-
-
 def crossed(terms: list[Term], table: Table, by: Any) -> list[Term]:
     """The levels of `by`, and each term within each of them."""
     groups, out = table.crossing(by) or (by,), []

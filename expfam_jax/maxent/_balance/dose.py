@@ -14,10 +14,10 @@ from expfam_jax._core.counts import as_count
 from expfam_jax._core.progress import reporting
 from expfam_jax._core.report import Report
 from expfam_jax._rows import passes
-from expfam_jax._rows.tables import Table, is_name
+from expfam_jax._rows.tables import Current, Table, as_names, is_name
 from expfam_jax._rows.terms import Term, features_of
 from expfam_jax.maxent import _report, _targets
-from expfam_jax.maxent._balance.covariates import as_list, centred, expand
+from expfam_jax.maxent._balance.covariates import centred, expand
 from expfam_jax.maxent._dual.penalty import Bounds
 from expfam_jax.maxent._dual.rounds import Settings
 from expfam_jax.maxent._feasibility.failure import Naming, require_reachable
@@ -58,7 +58,7 @@ def balance_dose(
         InfeasibleError: The covariates leave the dose too little freedom.
     """
     settings, table = Settings.checked(tolerance, max_steps), Table(data, "data")
-    degree, covariates = as_count("degree", degree), as_list(covariates)
+    degree, covariates = as_count("degree", degree), as_names("covariates", covariates)
     require("degree", degree <= _MOST_DEGREE, f"be at most {_MOST_DEGREE}", np.array(degree))
     if is_name(treatment) and treatment in covariates:
         raise ValueError(f"`covariates` must not include the treatment, {treatment!r}.")
@@ -75,7 +75,9 @@ def balance_dose(
             f"`treatment` has only {distinct} different values, too few for a curve of degree "
             f"{degree}. Use maxent.balance, which takes them as arms."
         )
-    terms, known = expand(table, covariates, as_list(categorical), moments, interactions)
+    terms, known = expand(
+        table, covariates, as_names("categorical", categorical), moments, interactions
+    )
     terms, powers = centred(terms, table, shares), _Powers(doses, shares, degree)
     label = treatment if is_name(treatment) else "dose"
     names = [f"({label})" if p == 1 else f"({label})^{p}" for p in range(1, degree + 1)]
@@ -128,6 +130,8 @@ class DoseResponse:
     Attributes:
         weights: One per row, in row order, summing to one.
     """
+
+    _table = Current()
 
     def __init__(
         self,

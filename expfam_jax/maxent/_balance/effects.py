@@ -12,11 +12,11 @@ from expfam_jax._core.choices import as_choice
 from expfam_jax._core.report import Report
 from expfam_jax._rows import passes
 from expfam_jax._rows.sources import Source, subset
-from expfam_jax._rows.tables import Table, is_name, near_match, some
+from expfam_jax._rows.tables import Current, Table, as_names, is_name, near_match, some
 from expfam_jax._rows.terms import Term, features_of
 from expfam_jax.maxent import _report
 from expfam_jax.maxent._balance.comparison import compare
-from expfam_jax.maxent._balance.covariates import as_list, crossed, expand
+from expfam_jax.maxent._balance.covariates import crossed, expand
 from expfam_jax.maxent._balance.kernel import KernelColumns
 from expfam_jax.maxent._balance.means import Arm, ArmMeans, regression_on
 from expfam_jax.maxent._feasibility.failure import Naming
@@ -39,6 +39,7 @@ class Balance:
         estimand: "att", "atc" or "ate".
     """
 
+    _table = Current()
     _fingerprint: int | None = None
     _adjusts = False
     """Whether estimates are adjusted for what `within` leaves unbalanced."""
@@ -149,7 +150,7 @@ class Balance:
         ]
         groups = [(each[a], each[b]) for each in (before, after) for a, b in pairs]
         units, lines = [before[name] for name in fixed or self.arms], []
-        for name in known if columns is None else as_list(columns):
+        for name in known if columns is None else as_names("columns", columns):
             is_factor = known.get(name) or not self._table.is_numeric(name)
             for term, gaps, distances in compare(self._table, name, is_factor, groups, units):
                 n = len(pairs)
@@ -323,7 +324,7 @@ class Balance:
         scale = as_choice("scale", scale, ("difference", "risk_ratio", "odds_ratio"))
         values = self._table.numbers(outcome, "outcome").astype(np.float64)
         design, (codes, subgroups, names) = Design.of(self._table, options), self._subgroups(by)
-        means = self._means(design, as_list(adjust), outcome)
+        means = self._means(design, as_names("adjust", adjust), outcome)
 
         def figure(i: int) -> Figure:
             subgroup, arms = i // len(compared), compared[i % len(compared)]

@@ -196,6 +196,12 @@ class Design:
         free = np.maximum(kept * (1 - 1 / self.drawn[self.strata]), 0.5)
         return Influence(terms, corrected, load, load / free)
 
+    def effective_freedom(self, influence: Influence) -> float:
+        """Satterthwaite's degrees of freedom."""
+        if not (strain := influence.load @ influence.strain) > 0:
+            return np.inf
+        return max(min(max(influence.load.sum() ** 2 / strain, 2), self.count - len(self.drawn)), 1)
+
     def figure(
         self,
         value: float,
@@ -210,10 +216,7 @@ class Design:
         corrected = np.maximum(
             deviations @ deviations, np.sum(self.deviations(influence.corrected) ** 2)
         )
-        freedom, strain = np.inf, influence.load @ influence.strain
-        if strain > 0:
-            most = self.count - len(self.drawn)
-            freedom = max(min(max(influence.load.sum() ** 2 / strain, 2), most), 1)
+        freedom = self.effective_freedom(influence)
         if passed_on > 0:
             freedom /= max(corrected / (corrected + passed_on), 1e-6) ** 2
         if not any(stage.left.any() for stage in self.stages):  # a census

@@ -99,9 +99,14 @@ class Estimate:
 
         Its error follows from `jax.jacobian` of `fn`.
         """
+        from jax.experimental import checkify  # late, since it is slow to import
+
         with host_float64():
             given = jnp.asarray(self.estimate, float)
-            values, slopes = np.asarray(fn(given), float), np.asarray(jax.jacrev(fn)(given))
+            fault, found = checkify.checkify(fn, checkify.index_checks)(given)
+            if fault.get():  # JAX would take the nearest entry
+                raise IndexError(f"`fn` gets the estimates by position, from 0: {fault.get()}")
+            values, slopes = np.asarray(found, float), np.asarray(jax.jacrev(fn)(given))
         if values.ndim > 1:
             raise ValueError(f"`fn` must give a number or a vector, not shape {values.shape}.")
         slopes = slopes.reshape(values.size, -1)
@@ -156,9 +161,14 @@ class Estimate:
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
         fn = getattr(jnp, ufunc.__name__, None) or getattr(special, ufunc.__name__, None)
         real = "d" * ufunc.nin + "->d" in ufunc.types
-        if options or fn is None or method != "__call__" or not real:
+        if options or fn is None or method != "__call__" or not real or ufunc.signature:
             return NotImplemented
         return _elementwise(fn, *operands)
+
+    def __array_function__(self, fn: Any, _: Any, operands: Any, options: Any) -> Any:
+        if fn not in (np.sum, np.mean, np.prod, np.cumsum, np.diff) or operands[1:] or options:
+            return NotImplemented
+        return self.apply(getattr(jnp, fn.__name__))
 
     def __repr__(self) -> str:
         lower, upper = self.interval()

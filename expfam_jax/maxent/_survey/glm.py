@@ -1,16 +1,18 @@
 """A GLM on weighted rows, and how its coefficients depend on the weights."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from expfam_jax._rows.fold import add
 from expfam_jax._rows.streamed import Streamed
-from expfam_jax._rows.tables import Table, is_name, some
+from expfam_jax._rows.tables import Table, as_names, is_name, some
 from expfam_jax.families._glm import terms
 from expfam_jax.families._glm.fit import fit_glm
 from expfam_jax.families._glm.result import GLMFit
+from expfam_jax.maxent._inference.estimate import Figure
 from expfam_jax.maxent._survey.domains import Domains
 
 
@@ -29,9 +31,12 @@ class WeightedFit:
         intercept: bool,
         total_count: Any,
     ) -> None:
-        names = [predictors] if isinstance(predictors, str) else list(predictors)
-        if not all(map(is_name, names)):
-            raise TypeError("`predictors` must be a list of the names of columns.")
+        names = as_names("predictors", predictors)
+        if not table.is_numeric(outcome):
+            raise TypeError(
+                "`outcome` must hold numbers. For two levels, pass a comparison such as "
+                'table["awards"] == "Yes"; for more, code them as 0, 1, 2 and so on.'
+            )
         if is_name(outcome) and outcome in names:
             raise ValueError(f"`predictors` must not include the outcome, {outcome!r}.")
         self.rows = domains.rows & (weights != 0)
@@ -71,25 +76,49 @@ class WeightedFit:
             )
         return fit
 
-    def changes(self) -> Iterator[np.ndarray]:
-        """For each coefficient, its slope in every row's weight: −H⁻¹ times the row's score."""
-        fit = self.fit
-        x, response, cases = fit._read(self._x, self._offset, self._known)
-        data = [cases._replace(y=self._y), fit._eta_on_host(x)]
-        slopes = Streamed(x.source).bare().fold(terms.slopes, add, data, response)[1]
-        for column in fit.covariance / (fit.dispersion * self._mass):
-            first, *rest = column.reshape(-1, slopes.shape[1])
-            along = fit._replace(intercept=first, coefficients=np.array(rest))._eta_on_host(x)
-            change = np.zeros(len(self.rows))
+    def changes(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """For each coefficient: its slope in every row's weight, which is −H⁻¹ times the row's
+        score, and how large the model expects that to be."""
+        slopes, curvatures = self._derivatives
+        for along in self._along(self.fit.covariance / (self.fit.dispersion * self._mass)):
+            change, expected = np.zeros((2, len(self.rows)))
             change[self.rows] = -np.sum(slopes * along, axis=1)
-            yield change
+            expected[self.rows] = abs(np.einsum("ia,iab,ib->i", along, curvatures, along)) ** 0.5
+            yield change, expected
 
-    def with_errors(self, deviations: np.ndarray, freedom: int) -> GLMFit:
-        fit, covariance = self.fit, deviations @ deviations.T
+    def leverage(self) -> np.ndarray:
+        """Of each row, per unit of its weight."""
+        variances, axes = np.linalg.eigh(self.fit.covariance / (self.fit.dispersion * self._mass))
+        out, curvatures = np.zeros(len(self.rows)), self._derivatives[1]
+        for along in self._along((axes * abs(variances) ** 0.5).T):
+            out[self.rows] += np.einsum("ia,iab,ib->i", along, curvatures, along)
+        return out
+
+    def with_errors(self, figures: list[Figure], freedom: int) -> GLMFit:
+        fit, deviations = self.fit, np.array([figure.deviations for figure in figures])
+        covariance = deviations @ deviations.T
         errors = np.sqrt(np.diagonal(covariance)).reshape(-1, *np.shape(fit.intercept))
-        left = freedom - np.size(fit.coefficients) + (not self._intercept)
+        left = max(freedom - np.size(fit.coefficients) + (not self._intercept), 1)
+        widened = np.array([(u.spread, min(u.freedom, left)) for _, _, u in figures]).T
         return fit._replace(
             covariance=covariance, intercept_error=errors[0], standard_errors=errors[1:],
-            log_likelihood=np.float64(np.nan), degrees_of_freedom=np.float64(max(left, 1)),
-            _by_design=True,
+            log_likelihood=np.float64(np.nan), degrees_of_freedom=np.float64(left),
+            _by_design=True, _widened=widened,
         )  # fmt: skip
+
+    @cached_property
+    def _read(self) -> Any:
+        return self.fit._read(self._x, self._offset, self._known)
+
+    @cached_property
+    def _derivatives(self) -> tuple[np.ndarray, np.ndarray]:
+        x, response, cases = self._read
+        data = [cases._replace(y=self._y), self.fit._eta_on_host(x)]
+        return Streamed(x.source).bare().fold(terms.derivatives, add, data, response)[1]
+
+    def _along(self, directions: np.ndarray) -> Iterator[np.ndarray]:
+        """The change in each row's η, for each direction of the coefficients."""
+        for direction in directions:
+            first, *rest = direction.reshape(-1, self.fit._response.core._size)
+            moved = self.fit._replace(intercept=first, coefficients=np.array(rest))
+            yield moved._eta_on_host(self._read[0])

@@ -84,13 +84,14 @@ def _key(names: list[Any]) -> Any:
 def _from_table(table: Table, frame: Any, prior: Any, known: Spellings) -> Any:
     headers = Table(frame, "targets").names
     if all(h in table.names or (is_name(prior) and h == prior) for h in headers):
-        _refuse_counts_as_rows(frame, prior)
+        _refuse_counts_as_rows(table, frame, prior)
         return Sample(frame)
     columns = _columns(frame, with_index=False)
     named, rest = [h for h in columns if h in known], [h for h in columns if h not in known]
     across = _across(frame)
     if named and across and all(axis is not None and axis in known for axis in across):
-        return {_key(named + across): frame}
+        # The headers are levels, even one that is spelt like a column.
+        return {_key(([h for h in named if h not in headers] or named[:1]) + across): frame}
     if named and len(rest) == 1 and _names_counts(rest[0]):
         return {_key(named): frame}
     hits = {
@@ -118,7 +119,7 @@ def _is_key(name: Any, known: Spellings) -> bool:
     return name in known or (isinstance(name, tuple) and all(part in known for part in name))
 
 
-def _refuse_counts_as_rows(frame: Any, prior: Any) -> None:
+def _refuse_counts_as_rows(table: Table, frame: Any, prior: Any) -> None:
     """Counts may bear the name of a column of the data, as sums of its weights do."""
     other = Table(frame, "targets")
     numeric = [name for name in other.names if other.is_numeric(name)]
@@ -126,6 +127,7 @@ def _refuse_counts_as_rows(frame: Any, prior: Any) -> None:
     if len(numeric) != 1 or not factors:
         return
     counts = _names_counts(numeric[0]) or (is_name(prior) and numeric[0] == prior)
+    counts = counts or other.numbers(numeric[0]).min() > table.numbers(numeric[0]).max()
     if counts and len(other.levels(tuple(factors)).names) == other.rows:
         raise ValueError(
             f"`targets` could be rows like the data's, or a margin with its counts in "

@@ -52,9 +52,15 @@ class Linearised:
     def freedom(self, rows: np.ndarray) -> int:
         return self.design.freedom(rows & (self.weights != 0))
 
-    def coefficients(self, fit: WeightedFit) -> np.ndarray:
-        self.design.unless_single(np.flatnonzero(fit.rows), "The regression", refuse=True)
-        return np.array([self._figure(0.0, c, fit.rows, None, 0.0, True)[1] for c in fit.changes()])
+    def coefficients(self, fit: WeightedFit) -> list[Figure]:
+        design = self.design
+        design.unless_single(np.flatnonzero(fit.rows), "The regression", refuse=True)
+        own = np.bincount(design.units, self.weights * fit.leverage(), design.count)
+        kept = np.clip(1 - own, 0, 1) * np.clip(1 - self._leverage, 0, 1) / (1 - 1 / design.count)
+        return [
+            self._figure(0.0, change, expected, None, 0.0, False, 1 - kept)
+            for change, expected in fit.changes()
+        ]
 
     @cached_property
     def _leverage(self) -> np.ndarray:
@@ -77,8 +83,9 @@ class Linearised:
         share: Share | None,
         unknown: float,
         centred: bool,
+        leverage: np.ndarray | None = None,
     ) -> Figure:
-        """`change` is the slope of the value in each row's weight."""
+        """`change` is the value's slope in each row's weight, and `rows` how much each counts."""
         terms, of_sizes = np.zeros((2, len(change)))
         outside, shift = [], 0.0
         for part, regression in zip(self.parts, self.regressions, strict=True):
@@ -94,8 +101,9 @@ class Linearised:
                 gap = (lower[roomy] + upper[roomy]) / 2 - weighting.fit.moments[roomy]
                 shift += part.share * float(slopes[roomy] @ gap)
             outside.append(part.share * (error * slopes)[error > 0])
+        leverage = self._leverage if leverage is None else leverage
         influence = self.design.influence(
-            terms + unknown, abs(self.weights) * rows, self._leverage, centred=centred
+            terms + unknown, abs(self.weights) * rows, leverage, centred=centred
         )
         options = {"outside": np.concatenate(outside), "share": share, "shift": shift}
         return self.design.figure(value, influence.plus(of_sizes), **options)  # type: ignore[arg-type]

@@ -88,6 +88,9 @@ def _calibrated(
     free = not any(part.weighting.problem.constrained.any() for part in parts)
     solvers, out = [Recalibration(part, scheme.describe) for part in parts], np.empty((count, rows))
 
+    if scheme.design is None:
+        _require_around_prior(scheme, units, prior)
+
     def fill(first: int) -> None:
         priors = out[first : first + LANES]
         for i, own in enumerate(priors, first):
@@ -109,14 +112,23 @@ def _calibrated(
     return out
 
 
+def _require_around_prior(scheme: Scheme, units: np.ndarray, prior: np.ndarray) -> None:
+    """On average, replicate weights are the main weight. The allowance is for their noise."""
+    count, (gap, squares) = len(scheme.scales), np.zeros((2, len(prior)))
+    for i in range(count):
+        own = scheme.weights(i) * units - prior
+        gap, squares = gap + own / count, squares + own**2 / count
+    noise = np.sqrt(np.maximum(squares - gap**2, 0) / (count - 1)).sum()
+    if abs(gap).sum() > 0.1 + 2 * noise:
+        raise ValueError(
+            f"The mean of `columns` differs from the prior by {abs(gap).sum():.0%} of its total. "
+            "Pass the file's main weight to calibrate as `prior`, on the scale of the columns. If "
+            "the columns are multiples of it, multiply them by it first."
+        )
+
+
 def _require_like_prior(given: np.ndarray, prior: np.ndarray, name: str, *, signed: bool) -> None:
     with within(name):
-        if not 0.2 < given.sum() < 5:
-            raise ValueError(
-                f"The weights add up to {given.sum():.3g} times the prior's total. Pass the file's "
-                "main weight to calibrate as `prior`. If the columns are multiples of it, multiply "
-                "them by it first."
-            )
         if (wrong := ((given < 0) & (not signed)) | ((given != 0) & (prior == 0))).any():
             raise ValueError(
                 f"The weight in row {wrong.argmax()} is negative, or is not zero where the prior "
@@ -158,12 +170,13 @@ class _Replicated:
             return max(min(most, int(rows.sum()) - 1), 1)
         return min(self._design.freedom(rows & (self.weights != 0)), most)
 
-    def coefficients(self, fit: WeightedFit) -> np.ndarray:
+    def coefficients(self, fit: WeightedFit) -> list[Figure]:
         moves, own = [], fit.fit._stacked(np).ravel()
         for i, weights in enumerate(self.replicates):
             with within(self._describe(i)):
                 moves.append(fit.under(weights)._stacked(np).ravel() - own)
-        return np.array([self._deviations(each) for each in np.transpose(moves)])
+        pairs = zip(np.transpose(moves), fit.changes(), strict=True)
+        return [self._figure(0.0, each, fit.rows, None, sizes) for each, (_, sizes) in pairs]
 
     def _sums(self, values: np.ndarray, rows: np.ndarray) -> np.ndarray:
         if np.count_nonzero(rows) > len(rows) // 16:
@@ -173,7 +186,13 @@ class _Replicated:
     def _deviations(self, moves: np.ndarray) -> np.ndarray:
         return self._roots * (moves - moves.mean() * (self._centre == "mean"))
 
-    def _figure(self, value: float, moves: np.ndarray, rows: np.ndarray, share: Any) -> Figure:
-        deviations, freedom = self._deviations(moves), self.freedom(rows)
+    def _figure(
+        self, value: float, moves: np.ndarray, rows: np.ndarray, share: Any, sizes: Any = 1.0
+    ) -> Figure:
+        """`sizes` are how much each row counts, beside its weight."""
+        deviations, freedom = self._deviations(moves), float(self.freedom(rows))
+        if (design := self._design) is not None:
+            loads = abs(self.weights) * rows * sizes
+            freedom = min(freedom, design.effective_freedom(design.influence(loads, loads, 0.0)))
         spread = float(np.linalg.norm(deviations))
         return Figure(float(value), deviations, Uncertainty(spread, freedom, share))

@@ -10,6 +10,7 @@ import numpy as np
 from expfam_jax._core.arrays import require
 from expfam_jax._core.choices import as_choice
 from expfam_jax._core.counts import as_count
+from expfam_jax._core.labels import by_name
 from expfam_jax._rows.tables import Table, is_name, is_table
 from expfam_jax.families._base.parameters import require_key
 from expfam_jax.maxent._inference.design import Design
@@ -130,7 +131,7 @@ def from_columns(method: str, table: Table, columns: Any, scale: Any, fay: Any) 
             "brr": 1 / (count * (1 - (fay or 0)) ** 2),
             "successive-difference": 4 / count,
         }[method]
-    scales = as_float64("scale", scale)
+    scales = as_float64("scale", by_name("scale", scale, tuple(names)))
     if scales.shape not in ((), (count,)):
         raise ValueError(f"`scale` must be one number or {count}, but has shape {scales.shape}.")
     require("scale", (scales > 0) & (scales < np.inf), "be positive", scales)

@@ -8,7 +8,7 @@ import numpy as np
 
 from expfam_jax._core.arrays import require
 from expfam_jax._core.errors import warn
-from expfam_jax._rows.tables import Table, is_name
+from expfam_jax._rows.tables import Current, is_name
 from expfam_jax.families._glm.result import GLMFit
 from expfam_jax.maxent._inference.design import DesignOptions
 from expfam_jax.maxent._inference.estimate import Estimate, Figure, collect
@@ -36,8 +36,8 @@ class Errors(Protocol):
     def freedom(self, rows: np.ndarray) -> int:
         """The design's degrees of freedom."""
 
-    def coefficients(self, fit: WeightedFit) -> np.ndarray:
-        """A row of deviations for each."""
+    def coefficients(self, fit: WeightedFit) -> list[Figure]:
+        """One for each, of which only the errors count."""
 
 
 class _Outcome(NamedTuple):
@@ -50,7 +50,7 @@ class _Outcome(NamedTuple):
 class Statistics:
     """What a calibration and its replicates share."""
 
-    _table: Table
+    _table = Current()
     _parts: list[Part]
     _missing = "raise"
     population: float | None
@@ -186,7 +186,8 @@ class Statistics:
     ) -> GLMFit:
         """`models.glm` on the weighted rows, with the design's standard errors.
 
-        Tests and intervals use Student's t, on the design's degrees of freedom less the slopes.
+        Tests and intervals allow for leverage, as those of a mean do, and use Student's t on at
+        most the design's degrees of freedom less the slopes.
         The log-likelihood and the AIC are NaN, since weighted rows have no likelihood.
 
         Args:

@@ -1,6 +1,7 @@
 """Groups, households, missing values, distances and replicates, where R has no figure for them."""
 
 import pickle
+import warnings
 from pathlib import Path
 
 import jax
@@ -179,7 +180,7 @@ def test_what_a_design_cannot_support_is_named():
         (TypeError, "`cluster` has no meaning", lambda: r.mean("pay", cluster="district")),
         (TypeError, "Did you mean 'cluster'", lambda: c.mean("pay", clusters="district")),
         (TypeError, "`key` must be", lambda: c.replicates("bootstrap")),
-        (ValueError, "times the prior", lambda: c.replicates("brr", columns=np.ones((220, 4)))),
+        (ValueError, "from the prior", lambda: c.replicates("brr", columns=np.ones((220, 4)))),
         (ValueError, "between 0 and 1", lambda: c.quantile("pay", 50)),
         (ValueError, "needs finite `ratio_bounds`", lambda: calibrate(distance="logit")),
     ]:
@@ -187,3 +188,52 @@ def test_what_a_design_cannot_support_is_named():
             call()
     with pytest.warns(UserWarning, match="too few rows beyond"):
         assert np.isnan(c.quantile("pay", 0.999).standard_error)
+
+
+def test_estimates_follow_the_table_as_it_is_now():
+    data = PEOPLE.copy()
+    c = calibrate(data=data)
+    before = c.mean("pay").estimate
+    data["pay"], data["new"] = 100 * data["pay"], data["pay"]
+    for each in (c, pickle.loads(pickle.dumps(c))):
+        assert_allclose(each.mean(["pay", "new"]).estimate, [100 * before, before])
+    data.sort_values("age", inplace=True, ignore_index=True)
+    with pytest.raises(ValueError, match="changed in place"):
+        c.mean("pay", where=data["age"] > 45)
+
+
+def test_what_would_be_misread_is_refused():
+    c, logs = calibrate(), np.log(PEOPLE[["age"]])
+    with pytest.raises(TypeError, match="names of columns"):
+        c.glm("normal", "pay", logs)
+    with pytest.raises(TypeError, match="names of columns"):
+        maxent.balance(PEOPLE, treatment="voted", covariates=logs)
+    with pytest.raises(TypeError, match="without `kernel`"):
+        maxent.balance(PEOPLE, treatment="voted", covariates=["age"], rank=5)
+    by = c.mean("pay", by="region")
+    with pytest.raises(IndexError, match="by position"):
+        by.apply(lambda m: m[3] - m[1])
+    assert np.mean(by).standard_error == pytest.approx(np.sqrt(by.covariance.mean()))
+    multiples = 1 + 0.5 * np.sign(np.sin(np.outer(PEOPLE["household"], range(1, 13))))
+    with pytest.raises(ValueError, match="multiply them"):
+        c.replicates("brr", columns=multiples * PEOPLE["weight"].mean() / 2)
+
+
+def test_a_level_may_be_spelt_like_a_column():
+    data = PEOPLE.rename(columns={"weight": "w"})
+    table = pd.crosstab(data["sex"], data["region"]) ** 2
+    weights = maxent.calibrate(data, table).population_weights
+    assert_allclose(pd.crosstab(data["sex"], data["region"], weights, aggfunc="sum"), table)
+
+
+def test_a_regression_covers_with_few_heavy_clusters():
+    rng, cluster, hits = np.random.default_rng(0), np.arange(150) // 5, []
+    for _ in range(200):
+        y = rng.normal(size=30)[cluster] + rng.normal(size=150)
+        data = {"y": y, "g": cluster < 6, "w": np.exp(1.3 * rng.normal(size=30))[cluster]}
+        with warnings.catch_warnings(action="ignore", category=maxent.WeightWarning):
+            c = maxent.calibrate(data, {}, prior="w")
+        hits.append(c.glm("normal", "y", ["g"], cluster=cluster).table()["p_value"][1] > 0.05)
+    assert np.mean(hits) >= 0.92
+    alone, mean = c.glm("normal", "y", [], cluster=cluster), c.mean("y", cluster=cluster)
+    assert alone.table()["upper"][0] == pytest.approx(mean.interval()[1], rel=0.02)
