@@ -28,8 +28,8 @@ plugins:
             filters: ["!^_", "^__(call|getitem|iter)__$"]
             heading_level: 3
             # Only what private bases add. The rest is shown once, under the public base.
-            inherited_members: [counts, covariance, get_params, glm, logits, mean, probs,
-                                proportions, quantile, rate_matrix, ratio, scale_matrix,
+            inherited_members: [counts, covariance, get_params, glm, kernel_params, logits, mean,
+                                probs, proportions, quantile, rate_matrix, ratio, scale_matrix,
                                 scale_tril, score, set_params, total]
             line_length: 88
             members_order: source
