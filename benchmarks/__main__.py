@@ -21,6 +21,9 @@ SUITES = [
     "kernel_models",
     "glm",
     "mixtures",
+    "chains",
+    "networks",
+    "spins",
     "mapped",
     "startup",
 ]

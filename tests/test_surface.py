@@ -30,7 +30,8 @@ OPERATORS |= {f"__{name}__" for name in ("bool", "call", "contains", "getitem", 
 RESULTS = """
     Balance Calibration Counterexample Density Distribution DoseResponse Estimate FeatureMap
     FitResult GLMFit Kernel KernelFamilyFit MixtureFit MomentReport PCAFit PSDReport PerceptronFit
-    PermutationTest Replicates RidgeFit SVMFit Solution Summary
+    PermutationTest Replicates RidgeFit SVMFit Solution Summary CRFFit GibbsDraws HMMFit Network
+    SpinFit
 """
 
 

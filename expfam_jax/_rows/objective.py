@@ -15,9 +15,9 @@ from expfam_jax._core.arrays import Array, dot
 from expfam_jax._rows.fold import Rows
 from expfam_jax._rows.losses import DIAGONAL, GRAM, Coefficients, Loss, Sums, sums_of, times
 from expfam_jax._rows.whitening import BlockDiagonal
-from expfam_jax.optimize._cg import conjugate_gradients
 from expfam_jax.optimize._loop import Evaluation, Guess, Stopping, minimize
-from expfam_jax.optimize._newton import Solved, damping
+from expfam_jax.optimize._newton import Solved
+from expfam_jax.optimize._products import newton_direction
 
 # Rows with more entries than this are first solved on a sample.
 _SAMPLED_ENTRIES = 2**21
@@ -134,20 +134,15 @@ class Objective:
 
     def _solve(self, x: Array, coefficients: Coefficients, found: Evaluation) -> Solved:
         """Newton's direction by conjugate gradients, each product being one pass."""
-        rows, grad, added = self.rows, found.grad, damping(x, found.grad)
+        rows, grad = self.rows, found.grad
 
         def product(v: Array) -> Array:
             along = times(self.coordinates.lift(v))
             sums = sums_of(rows, self.loss, self.data, coefficients, along)[0]
             given = sums, x, grad, v, self.coordinates, self.penalty, self.loss
-            return rows.run(_finish_product, *given) + added * v
+            return rows.run(_finish_product, *given)
 
-        # Far from the minimum a rough direction will do.
-        share = ((grad**2).sum() ** 0.25).clip(1e-3, 0.1)
-        diagonal = found.hessian + added + 1e-300
-        direction, _ = conjugate_gradients(product, grad, diagonal, share)
-        length = abs((direction * (grad - added * direction)).sum()) ** 0.5
-        return Solved(direction, length, found.hessian)
+        return newton_direction(x, grad, found.hessian, product)
 
 
 def pilot_of(rows: Rows) -> tuple[Rows, np.ndarray] | None:

@@ -37,12 +37,16 @@ from expfam_jax.families._divergences.kl import kl
 from expfam_jax.families._divergences.renyi import bhattacharyya, hellinger, jeffreys, renyi
 from expfam_jax.families._family import Family
 from expfam_jax.families._fitting.summary import FitResult, Summary
+from expfam_jax.families._structured.chain import Chain
+from expfam_jax.families._structured.gibbs import GibbsDraws
+from expfam_jax.families._structured.spins import Ising, Potts
 
 __all__ = [
     "Bernoulli",
     "Beta",
     "Binomial",
     "Categorical",
+    "Chain",
     "Chi",
     "ChiSquare",
     "Conjugate",
@@ -55,9 +59,11 @@ __all__ = [
     "FitResult",
     "Gamma",
     "Geometric",
+    "GibbsDraws",
     "InverseGamma",
     "InverseGaussian",
     "InverseWishart",
+    "Ising",
     "Laplace",
     "LogNormal",
     "Logarithmic",
@@ -72,6 +78,7 @@ __all__ = [
     "NormalWishart",
     "Pareto",
     "Poisson",
+    "Potts",
     "Product",
     "Rayleigh",
     "Summary",

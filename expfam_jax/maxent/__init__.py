@@ -8,6 +8,8 @@ from expfam_jax.maxent._density.density import density
 from expfam_jax.maxent._density.result import Density
 from expfam_jax.maxent._family import family
 from expfam_jax.maxent._inference.estimate import Estimate
+from expfam_jax.maxent._network.fit import network
+from expfam_jax.maxent._network.result import Network
 from expfam_jax.maxent._report import WeightWarning
 from expfam_jax.maxent._solution import Solution
 from expfam_jax.maxent._solve import solve
@@ -23,6 +25,7 @@ __all__ = [
     "DoseResponse",
     "Estimate",
     "Interval",
+    "Network",
     "Replicates",
     "Sample",
     "Soft",
@@ -35,6 +38,7 @@ __all__ = [
     "calibrate",
     "density",
     "family",
+    "network",
     "solve",
 ]
 _publish(globals())

@@ -3,6 +3,9 @@
 from expfam_jax._core.public import publish as _publish
 from expfam_jax.families._glm.fit import DesignWarning, glm
 from expfam_jax.families._glm.result import GLMFit
+from expfam_jax.models._crf.fit import CRFFit, crf
+from expfam_jax.models._hmm.fit import hmm
+from expfam_jax.models._hmm.result import HMMFit
 from expfam_jax.models._kernel_family.fit import KernelFamilyFit, kernel_family
 from expfam_jax.models._mixture.fit import mixture
 from expfam_jax.models._mixture.result import MixtureFit
@@ -10,11 +13,14 @@ from expfam_jax.models._pca.fit import PCAFit, kernel_pca
 from expfam_jax.models._perceptron.fit import PerceptronFit, perceptron
 from expfam_jax.models._permutation.statistics import PermutationTest, hsic, mmd
 from expfam_jax.models._ridge.fit import RidgeFit, kernel_ridge
+from expfam_jax.models._spins.fit import SpinFit, ising, potts
 from expfam_jax.models._svm.fit import SVMFit, svm
 
 __all__: list[str] = [
+    "CRFFit",
     "DesignWarning",
     "GLMFit",
+    "HMMFit",
     "KernelFamilyFit",
     "MixtureFit",
     "PCAFit",
@@ -22,14 +28,19 @@ __all__: list[str] = [
     "PermutationTest",
     "RidgeFit",
     "SVMFit",
+    "SpinFit",
+    "crf",
     "glm",
+    "hmm",
     "hsic",
+    "ising",
     "kernel_family",
     "kernel_pca",
     "kernel_ridge",
     "mixture",
     "mmd",
     "perceptron",
+    "potts",
     "svm",
 ]
 _publish(globals())

@@ -225,7 +225,8 @@ class Definition(Pytree):
         return jnp.asarray(self._functions[name](*arguments, **self._known))
 
     def _start(self, dtype: Any) -> Array:
-        return jnp.asarray(self._traced_init if self._init is None else self._init, dtype)
+        init = jnp.asarray(self._traced_init if self._init is None else self._init, dtype)
+        return jnp.broadcast_to(init, self._size)  # one number may stand for millions
 
     def _a(self, eta: Array) -> Array:
         return self._call("log_partition", eta).reshape(()).astype(eta.dtype)

@@ -36,11 +36,15 @@ def in_one_family(p: Distribution, q: Distribution) -> tuple[Distribution, Distr
     """The two in the narrowest family that holds both, as the full normals hold the diagonal."""
     require_member("p", p)
     require_member("q", q)
-    if type(p) is not type(q):
+    if not _alike(p, q):
         pairs = itertools.product(_ever_wider(p), _ever_wider(q))
-        p, q = next(((a, b) for a, b in pairs if type(a) is type(b)), (p, q))
+        p, q = next((pair for pair in pairs if _alike(*pair)), (p, q))
     require_one_family(p=p, q=q)
     return p, q
+
+
+def _alike(p: Distribution, q: Distribution) -> bool:
+    return type(p) is type(q) and same_definition(p._own_family(), q._own_family())
 
 
 def _ever_wider(member: Distribution) -> list[Distribution]:
@@ -54,7 +58,7 @@ def require_one_family(**pair: Distribution) -> None:
         require_member(name, member)
     (first, p), (second, q) = pair.items()
     common_labels((first, p._labels), (second, q._labels))
-    if type(p) is not type(q) or not same_definition(p._own_family(), q._own_family()):
+    if not _alike(p, q):
         raise TypeError(
             f"`{first}` and `{second}` must be members of one family, but {first} is from "
             f"{p.family} and {second} from another, {q.family}."

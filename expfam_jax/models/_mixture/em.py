@@ -1,4 +1,4 @@
-"""Expectation–maximisation for a mixture: the loop, and the choice among restarts."""
+"""Expectation–maximisation: the loop, and the choice among restarts."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
@@ -30,13 +30,39 @@ class Problem(NamedTuple):
     pooled: Summary
     member: Distribution
     status: Array
+    given: Any = None
+    """What the latent law needs besides."""
+
+
+class Latent:
+    """The law of the rows' components: here independent draws, whose `shares` are their chances."""
+
+    @staticmethod
+    def start(problem: Problem, counts: Array, key: Array) -> Any:
+        """The shares that go with clusters of these sizes."""
+        counts = jnp.where(counts == 0, counts.mean(), counts)  # an empty one gets a chance
+        return counts / counts.sum()
+
+    @staticmethod
+    def expect(
+        family: Family, problem: Problem, member: Distribution, shares: Any
+    ) -> tuple[Summary, Any, Array]:
+        """The components' summaries, the next shares, and the means of log p and of its size."""
+        summary, means = expect(family, problem.rows, member, shares)
+        return summary, summary.count / summary.count.sum(), means
+
+    @staticmethod
+    def sort(problem: Problem, shares: Any) -> tuple[Array, Any]:
+        """The order in which to report the components, and the shares in it."""
+        order = jnp.argsort(-shares)
+        return order, shares[order]
 
 
 class Run(NamedTuple):
     """Where EM has got to. `value` and `history` are mean log-likelihoods."""
 
     member: Distribution
-    shares: Array
+    shares: Any
     value: Array
     history: Array
     steps: Array
@@ -57,8 +83,9 @@ def prepare(family: Family, x: Array, weights: Array, components: int) -> tuple[
     return Problem(rows, pooled, detached(member), status), supported
 
 
-@jax.jit(static_argnames=("components", "restarts", "max_steps", "report"))
+@jax.jit(static_argnames=("latent", "components", "restarts", "max_steps", "report"))
 def best_run(
+    latent: type[Latent],
     family: Family,
     problem: Problem,
     origin: Any,
@@ -70,58 +97,54 @@ def best_run(
 ) -> Run:
     """`origin` is a key, or without `restarts` the member and shares to start from."""
 
-    def copies(tree: Any) -> Any:
-        return jax.tree.map(lambda a: jnp.broadcast_to(a, (components, *a.shape)), tree)
-
     def given(family: Family, problem: Problem, tolerance: Array, origin: Any) -> Run:
-        unused, (member, shares) = copies(problem.pooled), origin
-        return _iterate(family, problem, unused, member, shares, tolerance, max_steps, report)
+        member, shares = origin
+        return _iterate(latent, family, problem, None, member, shares, tolerance, max_steps, report)
 
     def seeded(family: Family, problem: Problem, tolerance: Array, key: Array, lane: Array) -> Run:
         clusters = start(family, problem.rows, components, key, lane % 2 == 1)
-        member = copies(problem.member)
-        return _iterate(family, problem, clusters, member, None, tolerance, max_steps, report)
+        first = _copies(problem.member, components), latent.start(problem, clusters.count, key)
+        return _iterate(latent, family, problem, clusters, *first, tolerance, max_steps, report)
 
     if restarts is None:
         return in_groups(given, _no_derivative, 1)(family, problem, tolerance, origin)
     lanes = jnp.arange(restarts)
     keys = jax.vmap(jax.random.fold_in, (None, 0))(origin, lanes)
-    grouped = in_groups(seeded, _no_derivative, problem.rows.x.size * components)
+    # Side by side, the restarts of a chain would each take both its recursions.
+    entries = problem.rows.x.size * components if latent is Latent else 2**62
+    grouped = in_groups(seeded, _no_derivative, entries)
     runs = jax.vmap(grouped, (None, None, None, 0, 0))(family, problem, tolerance, keys, lanes)
     # A collapse can make the likelihood as high as it likes, so the count of them comes first.
     faults = jnp.where(jnp.isfinite(runs.value), runs.collapsed.sum(axis=1), components + 1)
     best = jnp.argmax(jnp.where(faults == faults.min(), runs.value, -jnp.inf))
     run = jax.tree.map(lambda leaf: leaf[best], runs)
-    order = jnp.argsort(-run.shares)
+    order, shares = latent.sort(problem, run.shares)
     member = jax.tree.map(lambda leaf: leaf[order], run.member)
-    return run._replace(member=member, shares=run.shares[order], collapsed=run.collapsed[order])
+    return run._replace(member=member, shares=shares, collapsed=run.collapsed[order])
 
 
 def _iterate(
+    latent: type[Latent],
     family: Family,
     problem: Problem,
-    summary: Summary,
+    clusters: Summary | None,
     member: Distribution,
-    shares: Array | None,
+    shares: Any,
     tolerance: Array,
     max_steps: int,
     report: Callable[[Any, Any], None] | None,
 ) -> Run:
-    """Step 0 is the start: `member` if it comes with `shares`, or else the fit to `summary`."""
-    dtype, components = tolerance.dtype, len(summary.count)
+    """Step 0 is the start: the fit to `clusters` if there are any, or else `member`."""
+    dtype, components = tolerance.dtype, len(jax.tree.leaves(shares)[0])
 
-    def step(state: tuple[Run, Summary]) -> tuple[Run, Summary]:
-        run, summary = state
+    def step(state: tuple[Run, Summary, Any]) -> tuple[Run, Summary, Any]:
+        run, summary, shares = state
         starting = run.steps < 0
         new, collapsed = jax.vmap(maximize, (None, 0, None, 0, None))(
             family, summary, problem.pooled, run.member, starting
         )
-        # A cluster that starts empty gets a chance.
-        counts = jnp.where(starting & (summary.count == 0), summary.count.mean(), summary.count)
-        ahead = new, counts / counts.sum()
-        if shares is not None:
-            ahead = _either(starting, (member, shares), ahead)
-        summary, (value, size) = expect(family, problem.rows, *ahead)
+        ahead = _either(starting, member, new) if clusters is None else new, shares
+        summary, shares, (value, size) = latent.expect(family, problem, *ahead)
 
         gain, rounding = value - run.value, _ROUNDINGS * jnp.finfo(dtype).eps * (1 + size)
         # On a flat likelihood, gains that are each lost in rounding add up to one that matters.
@@ -138,25 +161,30 @@ def _iterate(
         history = run.history.at[run.steps + 1].set(value)
         after = Run(*ahead, value, history, run.steps + 1, collapsed, status)
         run = _either(starting | (monotone & (blind | (gain >= 0))), after, run)
-        return run._replace(collapsed=collapsed & ~starting, status=status), summary
+        return run._replace(collapsed=collapsed & ~starting, status=status), summary, shares
 
-    def unfinished(state: tuple[Run, Summary]) -> Array:
+    def unfinished(state: tuple[Run, Summary, Any]) -> Array:
         return (state[0].status == Status.MAX_STEPS) & (state[0].steps < max_steps)
 
     before = Run(
         member,
-        jnp.zeros(components, dtype),
+        shares,
         jnp.array(-jnp.inf, dtype),
         jnp.zeros(max_steps + 1, dtype),
         jnp.int32(-1),
         jnp.zeros(components, bool),
         jnp.int32(Status.MAX_STEPS),
     )
-    run, _ = jax.lax.while_loop(unfinished, step, (before, summary))
+    summary = _copies(problem.pooled, components) if clusters is None else clusters
+    run = jax.lax.while_loop(unfinished, step, (before, summary, shares))[0]
     return run._replace(
         history=jnp.where(jnp.arange(max_steps + 1) <= run.steps, run.history, run.value),
         status=jnp.where(run.collapsed.any(), Status.INFEASIBLE, run.status).astype(jnp.int32),
     )
+
+
+def _copies(tree: Any, count: int) -> Any:
+    return jax.tree.map(lambda a: jnp.broadcast_to(a, (count, *a.shape)), tree)
 
 
 def _widened(block: Any) -> Any:
@@ -172,6 +200,6 @@ def _either(condition: Array, if_true: Any, if_false: Any) -> Any:
 
 def _no_derivative(*arguments: Any) -> NoReturn:
     raise NotImplementedError(
-        "`mixture` cannot be differentiated. Fit to `jax.lax.stop_gradient` of the inputs; the "
+        "An EM fit cannot be differentiated. Fit to `jax.lax.stop_gradient` of the inputs; the "
         "fit's `log_prob` and `responsibilities` have derivatives."
     )

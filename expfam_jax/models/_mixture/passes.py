@@ -81,7 +81,7 @@ def expect(
     family: Family, rows: Rows, member: Distribution, shares: Array
 ) -> tuple[Summary, Array]:
     """Each component's summary, and the weighted means of the rows' log p and of its size."""
-    score, log_shares = _scorer(family, member), jnp.log(shares)[:, None]
+    score, log_shares = scorer(family, member), jnp.log(shares)[:, None]
 
     def weigh(x: Array, weights: Array) -> tuple[Array, Array]:
         scores = stored(score(x) + log_shares)
@@ -122,7 +122,7 @@ def gather(
     return jax.lax.scan(step, jax.tree.map(jnp.zeros_like, jax.eval_shape(one, first)[0]), blocks)
 
 
-def _scorer(family: Family, member: Distribution) -> Callable[[Array], Array]:
+def scorer(family: Family, member: Distribution) -> Callable[[Array], Array]:
     """A function from a block to log p of shape (components, rows)."""
     if isinstance(member, MultivariateNormal) and member.loc.ndim == 2:
         return _normal_scorer(member)

@@ -83,18 +83,7 @@ class MixtureFit(Pytree):
 
     def _joint(self, x: Any) -> Array:
         self._require_one()
-        x = by_name("x", x, self._columns) if self._row_shape else x
-        dtype, row = self.components._dtype(x), self._row_shape
-        points = self.components._own_family()._as_points(x, dtype)
-        batch = points.shape[: max(points.ndim - len(row), 0)]
-        if points.shape != batch + row:
-            raise ValueError(
-                f"`x` must end in axes {row}, as in training, but has shape {points.shape}."
-            )
-        if narrowed_by("x", x, dtype) is not None:
-            each = np.expand_dims(np.asarray(x), len(batch))  # against every component
-            self.components._check_cast("x", each, dtype)
-        return _joint(self.components, self.weights, points.reshape(-1, *row)).reshape(*batch, -1)
+        return log_densities(self, x) + log_or_minus_inf(self.weights)
 
     def _possible(self, x: Any) -> Array:
         joint = self._joint(x)
@@ -107,32 +96,54 @@ class MixtureFit(Pytree):
             raise ValueError("This is a batch of fits. Call its methods inside `jax.vmap`.")
 
 
+def log_densities(fit: Any, x: Any) -> Array:
+    """Those of each of a fit's components, along a last axis."""
+    x = by_name("x", x, fit._columns) if fit._row_shape else x
+    dtype, row = fit.components._dtype(x), fit._row_shape
+    points = fit.components._own_family()._as_points(x, dtype)
+    batch = points.shape[: max(points.ndim - len(row), 0)]
+    if points.shape != batch + row:
+        raise ValueError(
+            f"`x` must end in axes {row}, as in training, but has shape {points.shape}."
+        )
+    if narrowed_by("x", x, dtype) is not None:
+        each = np.expand_dims(np.asarray(x), len(batch))  # against every component
+        fit.components._check_cast("x", each, dtype)
+    return _scores(fit.components, points.reshape(-1, *row)).reshape(*batch, -1)
+
+
 def _component(components: Distribution, index: Array) -> Distribution:
     return components._map(lambda leaf: leaf[index])
 
 
 @jax.jit
-def _joint(components: Distribution, weights: Array, x: Array) -> Array:
-    def block(x: Array) -> Array:
-        scores = jax.vmap(lambda k: _component(components, k).log_prob(x))(jnp.arange(len(weights)))
-        return scores.reshape(len(weights), len(x), -1).sum(axis=-1).T
+def _scores(components: Distribution, x: Array) -> Array:
+    count = components.batch_shape[0]
 
-    blocks = in_blocks(x, len(weights), math.prod(x.shape[1:]), x[0])
-    scores = jax.lax.map(block, blocks).reshape(-1, len(weights))[: len(x)]
-    return scores + log_or_minus_inf(weights)
+    def block(x: Array) -> Array:
+        scores = jax.vmap(lambda k: _component(components, k).log_prob(x))(jnp.arange(count))
+        return scores.reshape(count, len(x), -1).sum(axis=-1).T
+
+    blocks = in_blocks(x, count, math.prod(x.shape[1:]), x[0])
+    return jax.lax.map(block, blocks).reshape(-1, count)[: len(x)]
 
 
 @jax.jit(static_argnums=3)
 def _sample(components: Distribution, weights: Array, key: Array, shape: Shape) -> Array:
-    """A component at a time, since a member for each draw could be far larger than the draws."""
     label_key, key = jax.random.split(key)
     labels = Categorical(probs=jnp.append(weights, 0)).sample(label_key, shape)
+    return emit(components, labels, key)
+
+
+def emit(components: Distribution, labels: Array, key: Array) -> Array:
+    """A component at a time, since a member for each draw could be far larger than the draws."""
 
     def draw(k: Array) -> Array:
-        return _component(components, k).sample(jax.random.fold_in(key, k), shape)
+        return _component(components, k).sample(jax.random.fold_in(key, k), labels.shape)
 
     def add(k: Array, x: Array) -> Array:
         # The first fills every place, so that a failed fit gives its NaN.
         return jnp.where(trailing((labels == k) | (k == 0), x.ndim), draw(k), x)
 
-    return jax.lax.fori_loop(0, len(weights), add, jnp.zeros_like(jax.eval_shape(draw, 0)))
+    zeros = jnp.zeros_like(jax.eval_shape(draw, 0))
+    return jax.lax.fori_loop(0, components.batch_shape[0], add, zeros)

@@ -1,0 +1,46 @@
+"""The degree model against each of NEMtropy's solvers, on degrees with a power-law tail.
+
+An answer counts if it has the expected degrees to 1e-6, relatively.
+"""
+
+import contextlib
+import io
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+from NEMtropy import UndirectedGraph
+
+from benchmarks.race import Race, race
+from expfam_jax import maxent
+
+Chances = Callable[[int], np.ndarray]
+
+
+def races(scale: float) -> Iterator[Race]:
+    nodes = int(100_000 * scale)
+    tail = 3 * (1 + np.random.default_rng(0).pareto(1.5, nodes))
+    degrees, everyone = np.minimum(tail, nodes / 20).round(), np.arange(nodes)
+
+    def ours() -> Chances:
+        return partial(maxent.network(degrees).probability, j=everyone)
+
+    def nemtropy(method: str) -> Chances:
+        graph = UndirectedGraph(degree_sequence=degrees)
+        with contextlib.redirect_stdout(io.StringIO()):
+            graph.solve_tool("cm_exp", method, initial_guess="chung_lu", max_steps=1000)
+        return lambda i: (everyone != i) / (1 + 1 / (graph.x[i] * graph.x))
+
+    def judge(chances: Chances, _: Chances) -> tuple[float, str]:
+        some = np.unique(degrees, return_index=True)[1]
+        error = max(abs(chances(i).sum() / degrees[i] - 1) for i in some)
+        return error, "" if error < 1e-6 else "misses the degrees"
+
+    methods = "newton", "quasinewton", "fixed-point"
+    yield race(
+        f"Degree model: {nodes:,} nodes, {len(set(degrees))} distinct degrees",
+        {"maxent.network": ours},
+        {f"NEMtropy, {method}": partial(nemtropy, method) for method in methods},
+        judge,
+        target=3,
+    )

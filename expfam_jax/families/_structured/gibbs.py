@@ -1,0 +1,129 @@
+"""Gibbs sampling of spins: draws with a check that they have mixed, and an estimate of A."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from expfam_jax._core.arrays import dot
+from expfam_jax._core.errors import ConvergenceError
+from expfam_jax._core.pytree import Pytree
+from expfam_jax._rows.tables import some
+from expfam_jax._special import samplers
+from expfam_jax.families._base.evaluation import Estimate
+from expfam_jax.families._structured.recursion import pick
+
+MIXED = 1.05
+"""The largest R̂ at which chains count as mixed."""
+
+LEAST_SWEEPS = 200
+"""With fewer draws from each chain, R̂ could not tell."""
+
+
+class GibbsDraws(Pytree):
+    """What `gibbs` returns.
+
+    Attributes:
+        draws: Of shape (draws, spins). Those of one chain are correlated.
+        r_hat: For each spin, Gelman and Rubin's split R̂, which is near 1 if the chains agree.
+    """
+
+    draws: Array
+    r_hat: Array
+
+    @property
+    def ok(self) -> Array:
+        """Whether every R̂ is at most 1.05."""
+        return jnp.all(self.r_hat <= MIXED)
+
+
+class Energy(NamedTuple):
+    """hᵀz + zᵀJz/2, where z joins the rows of `basis` that the spins' values pick."""
+
+    basis: Array
+    fields: Array
+    couplings: Array
+
+    def features(self, codes: Array) -> Array:
+        """Spins and features run along the first axis, and chains along the second."""
+        return self.basis[codes].mT.reshape(-1, codes.shape[1])
+
+    def sweep(self, codes: Array, key: Array, coupling: Any = 1.0) -> Array:
+        """Draw each spin in turn given the rest, with the couplings scaled by `coupling`."""
+        (spins, chains), d = codes.shape, self.basis.shape[1]
+        fields, rows = self.fields.reshape(spins, d, 1), self.couplings.reshape(spins, d, -1)
+
+        def update(z: Array, given: Any) -> tuple[Array, Array]:
+            i, field, row, uniform = given
+            local = field + coupling * dot(row, z.reshape(-1, chains))
+            value = pick(dot(self.basis, local), uniform)
+            return z.at[i].set(self.basis[value].T), value.astype(codes.dtype)
+
+        given = jnp.arange(spins), fields, rows, samplers.uniform(key, codes.shape, fields.dtype)
+        return lax.scan(update, self.basis[codes].mT, given)[1]
+
+
+def scattered(key: Array, spins: int, values: int, chains: int) -> Array:
+    """Starts far apart: half of them random, and half with all spins alike."""
+    lane = jnp.arange(chains)
+    codes = jnp.where(lane % 2, jax.random.randint(key, (spins, chains), 0, values), lane // 2)
+    return (codes % values).astype(np.int16)
+
+
+@jax.jit(static_argnums=3)
+def run(
+    energy: Energy, codes: Array, key: Array, kept: int, burn_in: Any, thin: Any
+) -> tuple[Array, Array]:
+    """Draws of shape (kept, spins, chains), and each spin's R̂."""
+
+    def advance(codes: Array, key: Array, sweeps: Any) -> Array:
+        return lax.fori_loop(
+            0, sweeps, lambda i, c: energy.sweep(c, jax.random.fold_in(key, i)), codes
+        )
+
+    def step(codes: Array, given: Any) -> tuple[Array, Array]:
+        codes = advance(codes, *given)
+        return codes, codes
+
+    sweeps = thin + burn_in * (np.arange(kept) == 0)
+    draws = lax.scan(step, codes, (jax.random.split(key, kept), sweeps))[1]
+    halves = draws[kept % 2 :].reshape(2, kept // 2, *codes.shape)
+
+    def variances(value: Array) -> tuple[Array, Array]:
+        shares = jnp.mean(halves == value, axis=1, dtype=energy.fields.dtype)
+        pooled = shares.mean(axis=(0, 2))
+        return pooled * (1 - pooled), jnp.mean(shares * (1 - shares), axis=(0, 2))
+
+    total, within = lax.map(variances, jnp.arange(len(energy.basis)))
+    return draws, jnp.sqrt(jnp.max(jnp.where(total > 0, total / within, 1), axis=0))
+
+
+def not_mixed(r_hat: Any, labels: Any, cure: str) -> ConvergenceError:
+    r_hat = np.asarray(r_hat)
+    worst = [i for i in np.argsort(-r_hat).tolist() if not r_hat[i] <= MIXED]
+    return ConvergenceError(
+        f"The Gibbs chains have not mixed: they disagree on the spins "
+        f"{some([labels[i] if labels else i for i in worst])}, with R̂ up to {r_hat.max():.3g} "
+        f"against a limit of {MIXED}. {cure}"
+    )
+
+
+@jax.jit(static_argnums=2)
+def anneal(energy: Energy, key: Array, chains: int, steps: Any) -> tuple[Estimate, Array]:
+    """Neal's annealed importance sampling from independent spins, and its effective sample size."""
+    dtype, d = energy.fields.dtype, energy.basis.shape[1]
+    alone = jax.nn.logsumexp(dot(energy.fields.reshape(-1, d), energy.basis.T), axis=1)
+
+    def step(t: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        codes = energy.sweep(state[0], jax.random.fold_in(key, t), (t / steps).astype(dtype))
+        z = energy.features(codes)
+        return codes, state[1] + jnp.sum(z * dot(energy.couplings, z), axis=0) / (2 * steps)
+
+    start = jnp.zeros((len(alone), chains), np.int16), jnp.zeros(chains, dtype)
+    logs = lax.fori_loop(0, steps, step, start)[1]
+    weights = jnp.exp(logs - logs.max())
+    error = weights.std(ddof=1) / weights.mean() / chains**0.5
+    value = alone.sum() + logs.max() + jnp.log(weights.mean())
+    return Estimate(value, error), weights.sum() ** 2 / jnp.sum(weights**2)

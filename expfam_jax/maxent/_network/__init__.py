@@ -1,0 +1,1 @@
+"""Random graphs with given expected degrees or strengths."""

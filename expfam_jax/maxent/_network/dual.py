@@ -1,0 +1,85 @@
+"""A network's dual, as a function of the multipliers of the classes that have free edges."""
+
+from typing import Any
+
+import numpy as np
+
+from expfam_jax.maxent._network import pairs
+from expfam_jax.maxent._network.pairs import Side, over_pairs
+from expfam_jax.optimize._loop import Stopping
+from expfam_jax.optimize._products import Local, minimize_by_products
+
+# Adding a constant to one side's multipliers and taking it from the other's changes nothing.
+# This share of the diagonal keeps rounding from sending a step that way.
+_RIDGE = 1e-12
+
+
+class Dual:
+    """If `symmetric`, both ends share their multipliers, and each edge counts once."""
+
+    def __init__(
+        self, edges: str, sides: tuple[Side, Side], targets: Any, *, symmetric: bool
+    ) -> None:
+        self.edges, self.sides, self.symmetric = edges, sides, symmetric
+        self.wanted = self._join(
+            [side.size * own for side, own in zip(sides, targets, strict=True)]
+        )
+        free, self.sure = self._sum(pairs.counts, sides)
+        self.active = free > 0
+        self.left = np.where(self.active, self.wanted - self.sure, 0)
+        self.start = np.zeros(len(free))
+        size = self._join([side.size for side in sides])[self.active]
+        self.start[self.active] = self._guess(
+            self.left[self.active] / size, free[self.active] / size
+        )
+        # The solver's damping takes a step of one to be modest, which small rates belie.
+        self.scale = 1.0 if edges == "binary" else np.where(self.active, -self.start, 1.0)
+        self.scale = np.minimum(self.scale, np.inf if edges == "real" else 1)
+
+    def solve(self, tolerance: float, max_steps: int, on_step: Any) -> tuple[Any, float, int]:
+        """The sides with their multipliers, the largest relative gap in a degree, and the steps."""
+        noise = 16 * np.finfo(float).eps * self.wanted * self.scale
+        # With this, the gap passes however small a degree is.
+        least = (
+            np.min(self.wanted, where=self.active, initial=1.0) ** 0.5
+            if self.edges != "real"
+            else 1
+        )
+        stopping = Stopping(tolerance * least / 10, gradient_noise=noise, max_steps=max_steps)
+        result = minimize_by_products(self, self.start / self.scale, stopping, on_step)
+        gaps = abs(result.aux.aux + self.sure - self.wanted) / np.where(self.wanted, self.wanted, 1)
+        return self._with(result.x * self.scale), float(gaps.max()), int(result.steps)
+
+    def __call__(self, x: np.ndarray) -> Local:
+        theta, scale = x * self.scale, self.scale
+        sides = self._with(theta)
+        value, mean, variance = self._sum(pairs.log_partition, sides)
+
+        def product(v: np.ndarray) -> np.ndarray:
+            (image,) = self._sum(pairs.hessian_product, sides, self._with(v * scale))
+            return scale * (image + _RIDGE * variance * scale * v)
+
+        # Each edge has been counted at both its ends.
+        value, grad = value.sum() / 2 - theta @ self.left, scale * (mean - self.left)
+        return Local(value, grad, lambda: (scale**2 * variance + ~self.active, product), mean)
+
+    def _guess(self, degree: np.ndarray, partners: np.ndarray) -> np.ndarray:
+        """Right for a sparse graph, or for weights that are all alike."""
+        if self.edges == "real":
+            return -partners / (2 * degree)
+        root = np.sqrt(self.left.sum() / (1 if self.symmetric else 2))
+        if self.edges == "integer":
+            return -np.log1p(np.minimum(root, partners / 2) / degree)
+        share = np.clip(degree / partners, 1e-300, 1 - 1e-6)
+        return np.log(share * partners / root / (1 - share)) if len(share) else share
+
+    def _sum(self, terms: Any, *networks: Any) -> np.ndarray:
+        return self._join(over_pairs(terms, self.edges, *networks))
+
+    def _join(self, ends: Any) -> np.ndarray:
+        return ends[0] if self.symmetric else np.concatenate(ends, axis=-1)
+
+    def _with(self, theta: np.ndarray) -> tuple[Side, Side]:
+        rows, columns = self.sides
+        ends = (theta, theta) if self.symmetric else np.split(theta, [len(rows.size)])
+        return rows._replace(theta=ends[0]), columns._replace(theta=ends[1])

@@ -1,0 +1,1 @@
+"""Hidden Markov models: a mixture whose components are picked by a chain."""

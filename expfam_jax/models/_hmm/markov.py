@@ -1,0 +1,89 @@
+"""The E step of a hidden Markov model, which is the gradient of a chain's A."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from expfam_jax._core.xla import stored
+from expfam_jax.families import Distribution, Family, Summary
+from expfam_jax.families._structured import recursion
+from expfam_jax.models._mixture.em import Latent, Problem
+from expfam_jax.models._mixture.passes import gather, scorer
+
+
+class Shares(NamedTuple):
+    initial: Array
+    transitions: Array
+    occupancy: Array
+
+
+class Given(NamedTuple):
+    first: Array
+    """In the shape of the rows' weights. Each row of padding is a sequence of its own."""
+    initial: Array | None
+    transitions: Array | None
+
+
+class Markov(Latent):
+    """Components that follow one another in a Markov chain."""
+
+    @staticmethod
+    def start(problem: Problem, counts: Array, key: Array) -> Shares:
+        """States start out persistent, and a little unequal, so that two alike can part."""
+        _, initial, transitions = problem.given
+        shares, states = Latent.start(problem, counts, key), len(counts)
+        if transitions is None:
+            moves = shares * jax.random.uniform(key, (states, states), shares.dtype, 1, 2)
+            transitions = (jnp.eye(states, dtype=shares.dtype) + moves / moves.sum(1)[:, None]) / 2
+        return Shares(shares if initial is None else initial, transitions, shares)
+
+    @staticmethod
+    def expect(
+        family: Family, problem: Problem, member: Distribution, shares: Shares
+    ) -> tuple[Summary, Shares, Array]:
+        (x, weights), first, score = problem.rows, problem.given.first, scorer(family, member)
+        states, dtype = len(shares.initial), weights.dtype
+
+        def potentials(block: Any) -> tuple[Array, Array]:
+            x, weights, first = stored(block)
+            own = score(x) + jnp.where(first, jnp.log(shares.initial)[:, None], 0)
+            own = stored(jnp.where(weights > 0, own, recursion.idle(states, dtype)[:, None]))
+            return own.T, abs(own.max(axis=0)).sum()
+
+        unary, sizes = jax.lax.map(potentials, (x, weights, first))
+        pairwise = jnp.log(shares.transitions)
+        found = jax.lax.cond(
+            recursion.is_scalable(pairwise),
+            partial(recursion.expected, scaled=True),
+            recursion.expected,
+            unary.reshape(-1, states, 1),
+            pairwise,
+            first.reshape(-1, 1),
+        )
+
+        def weigh(x: Array, weights: Array, first: Array, chances: Array) -> tuple[Array, Array]:
+            # As in a mixture, so that a collapse is exact before it overflows.
+            kept = stored(jnp.where(jnp.finfo(dtype).eps / 2 > chances.T, 0, chances.T) * weights)
+            return kept, jnp.sum(kept * first, axis=1)
+
+        summary, starts = gather(
+            family, (x, weights, first, found.unary.reshape(unary.shape)), weigh
+        )
+        leaving = found.pairwise.sum(axis=1, keepdims=True)
+        following = Shares(
+            starts.sum(axis=0) / starts.sum(),
+            jnp.where(leaving > 0, found.pairwise / leaving, shares.transitions),
+            summary.count / summary.count.sum(),
+        )
+        return summary, following, jnp.stack([found.value, sizes.sum()]) / weights.sum()
+
+    @staticmethod
+    def sort(problem: Problem, shares: Shares) -> tuple[Array, Shares]:
+        order = jnp.argsort(-shares.occupancy)
+        if problem.given.initial is not None or problem.given.transitions is not None:
+            order = jnp.sort(order)
+        initial, transitions, occupancy = (each[order] for each in shares)
+        return order, Shares(initial, transitions[:, order], occupancy)

@@ -1,0 +1,1 @@
+"""Fitting Ising and Potts models of any size."""

@@ -1,0 +1,34 @@
+"""The maximum of the likelihood, with A summed over all states."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.tree_util import Partial
+
+from expfam_jax._core.devices import host_float64
+from expfam_jax._core.errors import Status
+from expfam_jax._core.memory import require_room
+from expfam_jax.families._structured import spins
+from expfam_jax.models._spins.data import Data
+
+
+def fit(data: Data, alpha: float) -> tuple[np.ndarray, np.ndarray, Status]:
+    """The fields and couplings of the family's own features, and how the solver ended."""
+    space = data.space
+    space.halves  # noqa: B018, refuses too many states
+    require_room("The Hessian", (space.size,) * 2, float, 'Use method="pseudolikelihood".', 12)
+    # An indicator is a constant plus these multiples of the contrasts.
+    multiples = np.eye(1) if space.signed else data.basis[:-1] / space.values
+    metric = np.kron(np.eye(space.spins), multiples @ multiples.T) * np.sqrt(alpha)
+    with host_float64():
+        penalty = Partial(_penalty, space.pairs, metric) if alpha else None
+        eta, status, flattest = spins.solve(space, spins.moments_of(space, data.shares), penalty)
+        if status == Status.INFEASIBLE:
+            raise spins.flat_spins(space, flattest, data.names)
+        fields, couplings = space.unpack(eta)
+    return np.array(fields), np.array(couplings), Status(int(status))
+
+
+def _penalty(pairs: tuple[Array, Array], metric: Array, eta: Array) -> Array:
+    upper = jnp.zeros_like(metric).at[pairs].set(eta[len(metric) :])
+    return jnp.sum((metric @ upper) * (upper @ metric)) / 2

@@ -1,0 +1,51 @@
+"""Newton's method where the Hessian is known only by its products with vectors."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from expfam_jax.optimize._cg import conjugate_gradients
+from expfam_jax.optimize._drivers import Eager
+from expfam_jax.optimize._loop import Evaluation, Guess, Minimum, Stopping, minimize
+from expfam_jax.optimize._newton import Solved, damping
+
+Product = Callable[[np.ndarray], np.ndarray]
+
+
+class Local(NamedTuple):
+    """A convex function near one point."""
+
+    value: Any
+    grad: np.ndarray
+    curvature: Callable[[], tuple[np.ndarray, Product]]
+    """Gives roughly the Hessian's diagonal, and the product with the Hessian."""
+    aux: Any = None
+
+
+def newton_direction(x: np.ndarray, grad: np.ndarray, diagonal: Any, product: Product) -> Solved:
+    added = damping(x, grad)
+    # Far from the minimum a rough direction will do.
+    share = ((grad**2).sum() ** 0.25).clip(1e-3, 0.1)
+    direction, _ = conjugate_gradients(
+        lambda v: product(v) + added * v, grad, diagonal + added + 1e-300, share
+    )
+    return Solved(direction, abs((direction * (grad - added * direction)).sum()) ** 0.5, diagonal)
+
+
+def minimize_by_products(
+    look: Callable[[np.ndarray], Local], x: np.ndarray, stopping: Stopping, on_step: Any = None
+) -> Minimum:
+    """Eagerly, in float64. The result's `aux` is the last `Local`."""
+    last: Any = None, None
+
+    def evaluate(x: np.ndarray, hessian: bool) -> Evaluation:
+        nonlocal last
+        if not np.array_equal(x, last[0]):  # the Hessian is asked for once a point is accepted
+            last = x, look(x)
+        local = last[1]
+        solved = newton_direction(x, local.grad, *local.curvature()) if hessian else None
+        return Evaluation(np.float64(local.value), local.grad, solved, local)
+
+    guess = Guess(x, Solved(x, x.sum(), x + 1), False)
+    return minimize(Eager(), evaluate, x, stopping, reuse=0.0, guess=guess, on_step=on_step)

@@ -1,0 +1,91 @@
+"""Hidden Markov models against hmmlearn."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hmmlearn import hmm as peers
+from numpy.testing import assert_allclose
+
+from expfam_jax import families, models
+
+KEY = jax.random.key(0)
+MOVES = np.array([[0.9, 0.07, 0.03], [0.1, 0.8, 0.1], [0.15, 0.05, 0.8]])
+pytestmark = pytest.mark.usefixtures("x64")
+
+
+def states(count, moves=MOVES):
+    rng, path = np.random.default_rng(0), [0]
+    for _ in range(count - 1):
+        path.append(rng.choice(len(moves), p=moves[path[-1]]))
+    return np.array(path), rng
+
+
+@pytest.mark.filterwarnings("ignore:.*did not converge")
+@pytest.mark.parametrize("forbidden", [False, True])
+def test_steps_and_answers_are_hmmlearns(forbidden):
+    (path, rng), lengths = states(600), [250, 1, 349]
+    x, loc = rng.normal(2.0 * path, 0.5 + path / 4), np.array([-0.5, 1.5, 5.0])
+    moves = np.array([[0.6, 0.4, 0], [0.2, 0.6, 0.2], [0, 0.4, 0.6]]) if forbidden else MOVES
+    peer = peers.GaussianHMM(3, n_iter=5, tol=0, init_params="", covars_prior=0)
+    peer.startprob_, peer.transmat_ = np.full(3, 1 / 3), moves
+    peer.means_, peer.covars_ = loc[:, None], np.ones((3, 1))
+    peer.fit(x[:, None], lengths)
+    options = {"init": families.Normal(loc, 1.0), "transitions": moves, "max_steps": 5}
+    fit = models.hmm(families.Normal, x, 3, lengths=lengths, **options)
+    assert_allclose(fit.transitions, peer.transmat_, rtol=1e-9)
+    assert_allclose(fit.initial, peer.startprob_, atol=1e-12)
+    assert_allclose(fit.components.loc, peer.means_[:, 0], rtol=1e-9)
+    assert_allclose(fit.components.variance(), peer.covars_.ravel(), rtol=1e-9)
+    assert_allclose(fit.log_likelihood, peer.score(x[:, None], lengths), rtol=1e-12)
+    assert_allclose(fit.log_prob(x, lengths=lengths)[0], peer.score(x[:250, None]), rtol=1e-11)
+    chances = peer.predict_proba(x[:, None], lengths)
+    assert_allclose(fit.responsibilities(x, lengths=lengths), chances, atol=1e-9)
+    assert_allclose(fit.posterior(x[:250]).marginals(), chances[:250], atol=1e-9)
+    assert fit.predict(x, lengths=lengths).tolist() == peer.predict(x[:, None], lengths).tolist()
+    if not forbidden:
+        assert_allclose(fit.bic, peer.bic(x[:, None], lengths), rtol=1e-12)
+
+
+def test_a_seeded_fit_finds_the_truth_and_draws_from_it(dtype):
+    path, rng = states(5000)
+    fit = models.hmm(families.Poisson, rng.poisson(4.0**path).astype(dtype), 3, key=KEY)
+    order = np.argsort(fit.components.rate)
+    assert fit.ok
+    assert fit.transitions.dtype == dtype
+    assert_allclose(fit.components.rate[order], [1, 4, 16], rtol=0.06)
+    counts = np.eye(3)[path[:-1]].T @ np.eye(3)[path[1:]]
+    assert_allclose(fit.transitions[order][:, order], counts / counts.sum(1)[:, None], atol=0.015)
+    x, drawn = map(np.asarray, fit.sample(KEY, 20_000))
+    assert_allclose(x[drawn == 0].mean(), fit.components.rate[0], rtol=0.05)
+    assert_allclose(np.mean(drawn[1:][drawn[:-1] == 0] == 0), fit.transitions[0, 0], atol=0.015)
+
+
+def test_a_users_family_is_fitted_as_the_catalogues():
+    own = families.Family(
+        log_partition=lambda eta: -jnp.log(-eta[0]),
+        statistic=lambda x: x,
+        init=[-1.0],
+        support=lambda x: x >= 0,
+    )
+    path, rng = states(800, np.array([[0.95, 0.05], [0.1, 0.9]]))
+    x, rates = rng.exponential(8.0**path), np.array([2.0, 0.2])
+    ours = models.hmm(own, x, 2, init=own.from_natural(-rates[:, None]))
+    theirs = models.hmm(families.Exponential, x, 2, init=families.Exponential(rates))
+    assert_allclose(ours.log_likelihood, theirs.log_likelihood, rtol=1e-10)
+    assert_allclose(ours.transitions, theirs.transitions, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"lengths": [5, 4]}, "must sum to the 10 rows"),
+        ({"lengths": [10, 0]}, "at least 1"),
+        ({"lengths": [1] * 10}, "Fit a mixture"),
+        ({"transitions": [[0.5, 0.4], [0.5, 0.5]]}, "sum to 1 in each row"),
+        ({"initial": [1.0]}, r"shape \(2,\)"),
+    ],
+)
+def test_bad_input_is_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        models.hmm(families.Normal, np.arange(10.0), 2, key=KEY, **options)
