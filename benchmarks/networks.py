@@ -1,10 +1,12 @@
 """The degree model against each of NEMtropy's solvers, on degrees with a power-law tail.
 
-An answer counts if it has the expected degrees to 1e-6, relatively.
+An answer counts if it has the expected degrees to 1e-6, relatively. The first race is against NEMtropy's
+solvers alone. Its public `solve_tool`, in the second, ends with a check over all pairs of nodes.
 """
 
 import contextlib
 import io
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -27,8 +29,17 @@ def races(scale: float) -> Iterator[Race]:
 
     def nemtropy(method: str) -> Chances:
         graph = UndirectedGraph(degree_sequence=degrees)
+        with warnings.catch_warnings(action="ignore"):
+            graph._solve_problem("chung_lu", "cm_exp", method, max_steps=1000)
+        return chances_of(graph)
+
+    def public() -> Chances:
+        graph = UndirectedGraph(degree_sequence=degrees)
         with contextlib.redirect_stdout(io.StringIO()):
-            graph.solve_tool("cm_exp", method, initial_guess="chung_lu", max_steps=1000)
+            graph.solve_tool("cm_exp", "fixed-point", "chung_lu", max_steps=1000)
+        return chances_of(graph)
+
+    def chances_of(graph: UndirectedGraph) -> Chances:
         return lambda i: (everyone != i) / (1 + 1 / (graph.x[i] * graph.x))
 
     def judge(chances: Chances, _: Chances) -> tuple[float, str]:
@@ -37,10 +48,12 @@ def races(scale: float) -> Iterator[Race]:
         return error, "" if error < 1e-6 else "misses the degrees"
 
     methods = "newton", "quasinewton", "fixed-point"
+    title = f"Degree model: {nodes:,} nodes, {len(set(degrees))} distinct degrees"
     yield race(
-        f"Degree model: {nodes:,} nodes, {len(set(degrees))} distinct degrees",
+        f"{title}, solver alone",
         {"maxent.network": ours},
         {f"NEMtropy, {method}": partial(nemtropy, method) for method in methods},
         judge,
         target=3,
     )
+    yield race(title, {"maxent.network": ours}, {"NEMtropy, solve_tool": public}, judge, target=3)

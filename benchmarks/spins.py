@@ -2,6 +2,7 @@
 scikit-learn. Couplings count if they are within 1e-8 of ours, and 1e-5 for pseudo-likelihood.
 """
 
+import warnings
 from collections.abc import Iterator
 from functools import partial
 
@@ -72,5 +73,6 @@ def _regressions(x: np.ndarray) -> np.ndarray:
     slopes = np.zeros((n, n))
     for i, others in enumerate(~np.eye(n, dtype=bool)):
         peer = LogisticRegression(C=np.inf, tol=1e-6, max_iter=1000)
-        slopes[i, others] = peer.fit(x.compress(others, axis=1), x[:, i]).coef_[0] / 2
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # on `C`
+            slopes[i, others] = peer.fit(x.compress(others, axis=1), x[:, i]).coef_[0] / 2
     return (slopes + slopes.T) / 2

@@ -106,3 +106,13 @@ def test_demo_gives_the_published_figures(capsys, monkeypatch):
     assert "15,992 rows to 52 targets" in printed
     assert "185 treated men: 1571.37" in printed
     assert scope["matrix"].shape == (2000, 2000)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["regimes", "characters", "conditions"])
+def test_example_draws_its_picture_and_prints_what_its_guide_shows(name, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["example"])
+    runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
+    guide = next(text for page in PAGES if f"({name}.png)" in (text := page.read_text()))
+    assert f"```text\n{capsys.readouterr().out}```" in guide
+    assert Path(f"{name}.png").exists()

@@ -23,10 +23,13 @@ class Local(NamedTuple):
     aux: Any = None
 
 
-def newton_direction(x: np.ndarray, grad: np.ndarray, diagonal: Any, product: Product) -> Solved:
+def newton_direction(
+    x: np.ndarray, grad: np.ndarray, diagonal: Any, product: Product, tolerance: float = 0.0
+) -> Solved:
     added = damping(x, grad)
-    # Far from the minimum a rough direction will do.
-    share = ((grad**2).sum() ** 0.25).clip(1e-3, 0.1)
+    # Far from the minimum a rough direction will do, and also just short of the tolerance.
+    error = np.sqrt(np.sum(grad**2 / (diagonal + added + 1e-300))) + 1e-300
+    share = np.clip(max(np.sum(grad**2) ** 0.25, tolerance / (10 * error)), 1e-3, 0.1)
     direction, _ = conjugate_gradients(
         lambda v: product(v) + added * v, grad, diagonal + added + 1e-300, share
     )
@@ -34,18 +37,34 @@ def newton_direction(x: np.ndarray, grad: np.ndarray, diagonal: Any, product: Pr
 
 
 def minimize_by_products(
-    look: Callable[[np.ndarray], Local], x: np.ndarray, stopping: Stopping, on_step: Any = None
+    look: Callable[[np.ndarray], Local],
+    x: np.ndarray,
+    stopping: Stopping,
+    on_step: Any = None,
+    terms: float = 1.0,
 ) -> Minimum:
-    """Eagerly, in float64. The result's `aux` is the last `Local`."""
+    """Eagerly, in float64. The result's `aux` is the last `Local`.
+
+    The solver's safeguards suit a mean, so a function that is a sum gives its number of `terms`.
+    """
     last: Any = None, None
+    stopping = stopping._replace(
+        tolerance=stopping.tolerance / terms**0.5, gradient_noise=stopping.gradient_noise / terms
+    )
 
     def evaluate(x: np.ndarray, hessian: bool) -> Evaluation:
         nonlocal last
         if not np.array_equal(x, last[0]):  # the Hessian is asked for once a point is accepted
             last = x, look(x)
-        local = last[1]
-        solved = newton_direction(x, local.grad, *local.curvature()) if hessian else None
-        return Evaluation(np.float64(local.value), local.grad, solved, local)
+        local, grad = last[1], last[1].grad / terms
+        solved = Solved(0 * x, np.float64(0), 1 + 0 * x) if hessian else None
+        if hessian and local.grad.any():
+            diagonal, product = local.curvature()
+            solved = newton_direction(
+                x, grad, diagonal / terms, lambda v: product(v) / terms, stopping.tolerance
+            )
+        return Evaluation(np.float64(local.value / terms), grad, solved, local)
 
     guess = Guess(x, Solved(x, x.sum(), x + 1), False)
-    return minimize(Eager(), evaluate, x, stopping, reuse=0.0, guess=guess, on_step=on_step)
+    tell = on_step and (lambda error: on_step(error * terms**0.5))
+    return minimize(Eager(), evaluate, x, stopping, reuse=0.0, guess=guess, on_step=tell)

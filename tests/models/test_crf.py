@@ -34,7 +34,7 @@ def test_the_fit_and_its_answers_are_crfsuites(sequences, form, tmp_path):
     trainer.train(str(tmp_path / "model"))
     tagger.open(str(tmp_path / "model"))
 
-    fit, info = models.crf(form(x), y, lengths=lengths, alpha=3.0), tagger.info()
+    fit, info = models.crf(form(x), y, lengths=lengths, alpha=3.0, tolerance=1e-6), tagger.info()
     weights = [[info.state_features[str(j), b] for b in fit.labels] for j in range(5)]
     assert_allclose(fit.weights, weights, atol=2e-5)
     moves = [[info.transitions[a, b] for b in fit.labels] for a in fit.labels]
@@ -52,8 +52,8 @@ def test_the_fit_and_its_answers_are_crfsuites(sequences, form, tmp_path):
 def test_a_table_of_words_is_its_indicators():
     x, y, lengths = tagged(30)
     table = pd.DataFrame({"size": x[:, 0], "word": np.array(list("abc"))[x[:, 1:4].argmax(1)]})
-    fit = models.crf(table.assign(tag=y), "tag", lengths=lengths)
-    plain = models.crf(pd.get_dummies(table).to_numpy(float), y, lengths=lengths)
+    fit = models.crf(table.assign(tag=y), "tag", lengths=lengths, tolerance=1e-6)
+    plain = models.crf(pd.get_dummies(table).to_numpy(float), y, lengths=lengths, tolerance=1e-6)
     assert fit.feature_names == ["size", "word=a", "word=b", "word=c"]
     assert_allclose(fit.weights, plain.weights, atol=1e-5)
     new = pd.DataFrame({"word": ["b", "unseen"], "size": [1.0, 2.0]})

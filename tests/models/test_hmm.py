@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from hmmlearn import hmm as peers
 from numpy.testing import assert_allclose
+from statsmodels.datasets import macrodata
 
 from expfam_jax import families, models
 
@@ -49,16 +50,23 @@ def test_steps_and_answers_are_hmmlearns(forbidden):
 
 def test_a_seeded_fit_finds_the_truth_and_draws_from_it(dtype):
     path, rng = states(5000)
-    fit = models.hmm(families.Poisson, rng.poisson(4.0**path).astype(dtype), 3, key=KEY)
+    fit = models.hmm(families.Poisson, rng.poisson(16.0**path).astype(dtype), 3, key=KEY)
     order = np.argsort(fit.components.rate)
     assert fit.ok
     assert fit.transitions.dtype == dtype
-    assert_allclose(fit.components.rate[order], [1, 4, 16], rtol=0.06)
+    assert_allclose(fit.components.rate[order], [1, 16, 256], rtol=0.06)
     counts = np.eye(3)[path[:-1]].T @ np.eye(3)[path[1:]]
     assert_allclose(fit.transitions[order][:, order], counts / counts.sum(1)[:, None], atol=0.015)
     x, drawn = map(np.asarray, fit.sample(KEY, 20_000))
     assert_allclose(x[drawn == 0].mean(), fit.components.rate[0], rtol=0.05)
     assert_allclose(np.mean(drawn[1:][drawn[:-1] == 0] == 0), fit.transitions[0, 0], atol=0.015)
+
+
+def test_regimes_that_differ_only_in_their_spread_are_found():
+    """US growth: McConnell and Perez-Quiros (2000) date the fall in its variance to 1984."""
+    growth = np.diff(np.log(macrodata.load_pandas().data["realgdp"]))
+    path = models.hmm(families.Normal, growth, 2, key=KEY).predict(growth)
+    assert 1959.25 + (np.flatnonzero(np.diff(path))[0] + 1) / 4 == pytest.approx(1984.5, abs=0.5)
 
 
 def test_a_users_family_is_fitted_as_the_catalogues():

@@ -21,6 +21,8 @@ MIXED = 1.05
 LEAST_SWEEPS = 200
 """With fewer draws from each chain, R̂ could not tell."""
 
+_BLOCK = 12
+
 
 class GibbsDraws(Pytree):
     """What `gibbs` returns.
@@ -53,16 +55,31 @@ class Energy(NamedTuple):
     def sweep(self, codes: Array, key: Array, coupling: Any = 1.0) -> Array:
         """Draw each spin in turn given the rest, with the couplings scaled by `coupling`."""
         (spins, chains), d = codes.shape, self.basis.shape[1]
-        fields, rows = self.fields.reshape(spins, d, 1), self.couplings.reshape(spins, d, -1)
+        # One matrix product gives a block of spins the field of all the others.
+        count = -(-spins * d // max(_BLOCK, d))
+        size = -(-spins // count)
+        spare, width = count * size - spins, size * d
+        fields = jnp.pad(self.fields, (0, spare * d)).reshape(count, width, 1)
+        rows = jnp.pad(coupling * self.couplings, (0, spare * d)).reshape(count, width, -1)
 
-        def update(z: Array, given: Any) -> tuple[Array, Array]:
-            i, field, row, uniform = given
-            local = field + coupling * dot(row, z.reshape(-1, chains))
-            value = pick(dot(self.basis, local), uniform)
-            return z.at[i].set(self.basis[value].T), value.astype(codes.dtype)
+        def spin(change: Array, given: Any) -> tuple[Array, Array]:
+            i, field, row, old, uniform = given
+            local = field + jnp.sum(row[..., None] * change.reshape(width, chains), axis=1)
+            value = pick(jnp.sum(self.basis[..., None] * local, axis=1), uniform)
+            return change.at[i].set(self.basis[value].T - old), value.astype(codes.dtype)
 
-        given = jnp.arange(spins), fields, rows, samplers.uniform(key, codes.shape, fields.dtype)
-        return lax.scan(update, self.basis[codes].mT, given)[1]
+        def block(z: Array, given: Any) -> tuple[Array, Array]:
+            b, field, row, uniforms = given
+            local = field + dot(row, z.reshape(-1, chains))
+            within = row.reshape(size, d, count, width)[:, :, b]
+            each = jnp.arange(size), local.reshape(size, d, chains), within, z[b], uniforms
+            values = lax.scan(spin, jnp.zeros_like(z[b]), each)[1]
+            return z.at[b].set(self.basis[values].mT), values
+
+        z = self.basis[jnp.pad(codes, ((0, spare), (0, 0)))].mT.reshape(count, size, d, chains)
+        uniforms = samplers.uniform(key, (count, size, chains), fields.dtype)
+        found = lax.scan(block, z, (jnp.arange(count), fields, rows, uniforms))[1]
+        return found.reshape(-1, chains)[:spins]
 
 
 def scattered(key: Array, spins: int, values: int, chains: int) -> Array:

@@ -137,6 +137,8 @@ def best_path(unary: Array, pairwise: Array, first: Array) -> Array:
 
 def pick(log_odds: Array, uniform: Array) -> Array:
     """A draw along the first axis, from a uniform on (0, 1]."""
+    if len(log_odds) == 2:  # several times quicker
+        return (uniform * (1 + jnp.exp(log_odds[1] - log_odds[0])) > 1).astype(int)
     sums = jnp.cumsum(jnp.exp(log_odds - log_odds.max(axis=0)), axis=0)
     return jnp.sum(sums[:-1] < uniform * sums[-1], axis=0)
 

@@ -57,13 +57,18 @@ def weighted(
 
 def _candidates(sizes: Ranks, out: np.ndarray, into: np.ndarray, same_nodes: bool) -> np.ndarray:
     """The k for which a quick bound does not show that the inequality is slack."""
-    sent = np.sort(out.repeat(sizes[0].astype(int)))
-    received = np.sort(into.repeat(sizes[1].astype(int)))
-    k = np.arange(1, np.count_nonzero(sent) + 1)
-    left = np.append(0, sent.cumsum())[len(sent) - k]
-    beyond = len(received) - np.searchsorted(received, np.append(0, k), "right")
-    needed = np.append(0, received[::-1].cumsum())[beyond[1:]] - k * beyond[1:]
-    return k[left <= needed + same_nodes * np.minimum(k, beyond[:-1]) + 1e-9 * sent.sum()]
+    k = np.arange(1, int(min(sizes[0] @ (out > 0), into.max() + 1)) + 1)
+    order = np.argsort(-out)
+    sent = np.interp(k, _sums(sizes[0][order]), _sums((sizes[0] * out)[order]))
+    order = np.argsort(-into)
+    beyond = np.searchsorted(-into[order], -np.append(0, k))
+    nodes, received = _sums(sizes[1][order])[beyond], _sums((sizes[1] * into)[order])[beyond]
+    needed = received[1:] - k * nodes[1:] + same_nodes * np.minimum(k, nodes[:-1])
+    return k[sizes[0] @ out * (1 - 1e-9) - sent <= needed]
+
+
+def _sums(values: np.ndarray) -> np.ndarray:
+    return np.append(0, values.cumsum())
 
 
 def _greatest(keys: np.ndarray, sizes: np.ndarray, k: int) -> np.ndarray:

@@ -7,7 +7,7 @@ import numpy as np
 from expfam_jax.maxent._network import pairs
 from expfam_jax.maxent._network.pairs import Side, over_pairs
 from expfam_jax.optimize._loop import Stopping
-from expfam_jax.optimize._products import Local, minimize_by_products
+from expfam_jax.optimize._products import Local, Product, minimize_by_products
 
 # Adding a constant to one side's multipliers and taking it from the other's changes nothing.
 # This share of the diagonal keeps rounding from sending a step that way.
@@ -24,7 +24,7 @@ class Dual:
         self.wanted = self._join(
             [side.size * own for side, own in zip(sides, targets, strict=True)]
         )
-        free, self.sure = self._sum(pairs.counts, sides)
+        free, self.sure = self._join([pairs.partners(*sides), pairs.partners(*sides[::-1])])
         self.active = free > 0
         self.left = np.where(self.active, self.wanted - self.sure, 0)
         self.start = np.zeros(len(free))
@@ -38,30 +38,33 @@ class Dual:
 
     def solve(self, tolerance: float, max_steps: int, on_step: Any) -> tuple[Any, float, int]:
         """The sides with their multipliers, the largest relative gap in a degree, and the steps."""
+        self.tolerance = tolerance
         noise = 16 * np.finfo(float).eps * self.wanted * self.scale
-        # With this, the gap passes however small a degree is.
-        least = (
-            np.min(self.wanted, where=self.active, initial=1.0) ** 0.5
-            if self.edges != "real"
-            else 1
-        )
-        stopping = Stopping(tolerance * least / 10, gradient_noise=noise, max_steps=max_steps)
-        result = minimize_by_products(self, self.start / self.scale, stopping, on_step)
-        gaps = abs(result.aux.aux + self.sure - self.wanted) / np.where(self.wanted, self.wanted, 1)
-        return self._with(result.x * self.scale), float(gaps.max()), int(result.steps)
+        stopping = Stopping(0.0, gradient_noise=noise, max_steps=max_steps)
+        terms = np.sum(self.left * self.scale) or 1.0
+        result = minimize_by_products(self, self.start / self.scale, stopping, on_step, terms)
+        return self._with(result.x * self.scale), result.aux.aux, int(result.steps)
 
     def __call__(self, x: np.ndarray) -> Local:
         theta, scale = x * self.scale, self.scale
         sides = self._with(theta)
-        value, mean, variance = self._sum(pairs.log_partition, sides)
+        value, mean = self._join(over_pairs(pairs.log_partition, self.edges, sides))
 
-        def product(v: np.ndarray) -> np.ndarray:
-            (image,) = self._sum(pairs.hessian_product, sides, self._with(v * scale))
-            return scale * (image + _RIDGE * variance * scale * v)
+        def curvature() -> tuple[np.ndarray, Product]:
+            products = pairs.curvature(self.edges, sides)
+            variance = self._join(products(*self._split(np.ones(len(x)))))
 
+            def product(v: np.ndarray) -> np.ndarray:
+                v = v * scale
+                return scale * ((1 + _RIDGE) * variance * v + self._join(products(*self._split(v))))
+
+            return scale**2 * variance + ~self.active, product
+
+        gap = np.max(abs(mean + self.sure - self.wanted) / np.where(self.wanted, self.wanted, 1))
         # Each edge has been counted at both its ends.
         value, grad = value.sum() / 2 - theta @ self.left, scale * (mean - self.left)
-        return Local(value, grad, lambda: (scale**2 * variance + ~self.active, product), mean)
+        # Once every degree is met, a gradient of zero ends the search.
+        return Local(value, grad * ~(gap <= self.tolerance), curvature, float(gap))
 
     def _guess(self, degree: np.ndarray, partners: np.ndarray) -> np.ndarray:
         """Right for a sparse graph, or for weights that are all alike."""
@@ -73,13 +76,13 @@ class Dual:
         share = np.clip(degree / partners, 1e-300, 1 - 1e-6)
         return np.log(share * partners / root / (1 - share)) if len(share) else share
 
-    def _sum(self, terms: Any, *networks: Any) -> np.ndarray:
-        return self._join(over_pairs(terms, self.edges, *networks))
-
     def _join(self, ends: Any) -> np.ndarray:
         return ends[0] if self.symmetric else np.concatenate(ends, axis=-1)
 
+    def _split(self, v: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        count = len(self.sides[0].size)
+        return (v, v) if self.symmetric else (v[:count], v[count:])
+
     def _with(self, theta: np.ndarray) -> tuple[Side, Side]:
-        rows, columns = self.sides
-        ends = (theta, theta) if self.symmetric else np.split(theta, [len(rows.size)])
+        (rows, columns), ends = self.sides, self._split(theta)
         return rows._replace(theta=ends[0]), columns._replace(theta=ends[1])

@@ -22,8 +22,10 @@ EDGES: dict[str, type[Distribution]] = {
 }
 """The family of one edge."""
 
-# A tile of this many classes a side stays in cache, and networks of all sizes share its program.
-_TILE = 256
+# A tile's side is a multiple of the first, so that networks share programs, and at most the second.
+_TILE_UNIT, _TILE = 128, 512
+# Up to so many pairs of classes, their curvatures are kept between products with the Hessian.
+_KEPT = 2**24
 # Ranks are sums of fractions, and closer than this they are equal.
 _TIED = 1e-9
 
@@ -62,19 +64,22 @@ class Pairs(NamedTuple):
         return cls(size, where(free, rows.theta + columns.theta, -1.0), free, some & (rank > _TIED))
 
 
-def counts(edges: str, pairs: Pairs) -> list[Array]:
-    return [pairs.size * pairs.free, pairs.size * pairs.sure]
+def partners(own: Side, other: Side) -> tuple[np.ndarray, np.ndarray]:
+    """How many free edges the nodes of each class have in all, and how many sure ones."""
+    order = np.argsort(other.rank)
+    below = np.append(0, other.size[order].cumsum())
+    low, high = (below[np.searchsorted(other.rank[order], t - own.rank)] for t in (-_TIED, _TIED))
+    free, sure = high - low, below[-1] - high
+    if own.number[0] == other.number[0]:
+        loop = own.rank + other.rank
+        free, sure = free - (abs(loop) < _TIED), sure - (loop > _TIED)
+    return own.size * free, own.size * sure
 
 
 def log_partition(edges: str, pairs: Pairs) -> list[Array]:
-    """The free edges' A, with its first and second derivative."""
-    a = jax.value_and_grad(functools.partial(_a, edges))
-    (value, mean), (_, variance) = jnp.vectorize(lambda e: jax.jvp(a, (e,), (1.0,)))(pairs.eta)
-    return [each * pairs.size * pairs.free for each in (value, mean, variance)]
-
-
-def hessian_product(edges: str, pairs: Pairs, along: Pairs) -> list[Array]:
-    return [log_partition(edges, pairs)[2] * along.eta]
+    """The free edges' A, and its derivative."""
+    found = jnp.vectorize(jax.value_and_grad(functools.partial(_a, edges)))(pairs.eta)
+    return [each * pairs.size * pairs.free for each in found]
 
 
 def entropy(edges: str, pairs: Pairs) -> list[Array]:
@@ -93,20 +98,58 @@ def over_pairs(
     terms: Callable[..., list[Array]], edges: str, *networks: tuple[Side, Side]
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each of the `terms` summed for each class of rows, and for each class of columns."""
-    rows, columns = (_tiles(sides) for sides in zip(*networks, strict=True))
+    tiling = _Tiling(*networks)
+    return tiling.sum(lambda i, j: tiling.run(_sums, (terms, edges), i, j))
 
-    def strip(own: Any) -> tuple[np.ndarray, np.ndarray]:
+
+def curvature(edges: str, sides: tuple[Side, Side]) -> Callable[..., tuple[np.ndarray, np.ndarray]]:
+    """The products of W and of Wᵀ with two vectors, where W holds the sums of A″ over pairs."""
+    tiling = _Tiling(sides)
+    tile = functools.partial(tiling.run, _variances, (edges,))
+    if len(sides[0].size) * len(sides[1].size) <= _KEPT:
+        tile = functools.cache(tile)  # type: ignore[assignment]
+
+    def products(rows: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        u, v = tiling.cut(rows), tiling.cut(columns)
+        # Not by BLAS, whose own threads would spin against ours.
+        return tiling.sum(
+            lambda i, j: (np.einsum("ij,j", w := tile(i, j), v[j]), np.einsum("i,ij", u[i], w))
+        )
+
+    return products
+
+
+class _Tiling:
+    """The classes of some networks on the same nodes, padded with empty ones to whole tiles."""
+
+    def __init__(self, *networks: tuple[Side, Side]) -> None:
+        self.shape = [len(side.size) for side in networks[0]]
+        self.side = min(-(-max(self.shape) // _TILE_UNIT) * _TILE_UNIT, _TILE)
+        self.rows, self.columns = (self.cut(np.array(ends)) for ends in zip(*networks, strict=True))
+
+    def cut(self, values: np.ndarray) -> np.ndarray:
+        *others, count = values.shape
+        padded = np.zeros((*others, -(-count // self.side), self.side))
+        padded.reshape(*others, -1)[..., :count] = values
+        return np.moveaxis(padded, -2, 0)
+
+    def run(self, fn: Callable[..., Any], options: tuple[Any, ...], i: int, j: int) -> Any:
         with host_float64():
-            found = [jax.device_get(_program(terms, edges)(own, other)) for other in columns]
-        return sum(f[0] for f in found), np.hstack([f[1] for f in found])  # type: ignore[return-value]
+            return jax.tree.map(np.asarray, _program(fn, options)(self.rows[i], self.columns[j]))
 
-    by_row, by_column = [], np.zeros(())
-    with ThreadPoolExecutor(threads()) as pool:
-        for own, shared in (pool.map if len(rows) > 1 else map)(strip, rows):
-            by_row.append(own)
-            by_column = by_column + shared
-    n, m = (len(side.size) for side in networks[0])
-    return np.hstack(by_row)[:, :n], by_column[:, :m]
+    def sum(self, tile: Callable[[int, int], Any]) -> tuple[np.ndarray, np.ndarray]:
+        def strip(i: int) -> Any:
+            found = [tile(i, j) for j in range(len(self.columns))]
+            return sum(each[0] for each in found), np.hstack([each[1] for each in found])
+
+        by_row, by_column = [], np.zeros(())
+        with ThreadPoolExecutor(threads()) as pool:
+            for own, shared in (pool.map if len(self.rows) > 1 else map)(
+                strip, range(len(self.rows))
+            ):
+                by_row.append(own)
+                by_column = by_column + shared
+        return np.hstack(by_row)[..., : self.shape[0]], by_column[..., : self.shape[1]]
 
 
 def _a(edges: str, eta: Array) -> Array:
@@ -117,19 +160,20 @@ def _member(edges: str, pairs: Pairs) -> Distribution:
     return EDGES[edges]._from_natural(EDGES[edges]._sized_family(), pairs.eta[..., None])
 
 
-def _tiles(sides: tuple[Side, ...]) -> np.ndarray:
-    """Of shape (tiles, networks, fields, classes). Classes that only pad are empty."""
-    count = len(sides[0].size)
-    padded = np.zeros((len(sides), len(Side._fields), -(-count // _TILE) * _TILE))
-    padded[..., :count] = sides
-    return np.moveaxis(padded.reshape(*padded.shape[:2], -1, _TILE), 2, 0).copy()
+def _sums(terms: Callable[..., list[Array]], edges: str, *pairs: Pairs) -> tuple[Array, Array]:
+    found, ones = stored(terms(edges, *pairs)), np.ones(len(pairs[0].size))
+    return jnp.stack([each @ ones for each in found]), jnp.stack([ones @ each for each in found])
+
+
+def _variances(edges: str, pairs: Pairs) -> Array:
+    second = jax.grad(jax.grad(functools.partial(_a, edges)))
+    return jnp.vectorize(second)(pairs.eta) * pairs.size * pairs.free
 
 
 @functools.cache
-def _program(terms: Callable[..., list[Array]], edges: str) -> Callable[..., Any]:
-    def sums(rows: Array, columns: Array) -> tuple[Array, Array]:
+def _program(fn: Callable[..., Any], options: tuple[Any, ...]) -> Callable[..., Any]:
+    def on_tile(rows: Array, columns: Array) -> Any:
         ends = zip(rows[..., None], columns, strict=True)
-        found = stored(jnp.stack(terms(edges, *(Pairs.of(Side(*a), Side(*b)) for a, b in ends))))
-        return found @ np.ones(_TILE), np.ones(_TILE) @ found
+        return fn(*options, *(Pairs.of(Side(*a), Side(*b)) for a, b in ends))
 
-    return jax.jit(sums, compiler_options=quick_to_compile(optimised=True))
+    return jax.jit(on_tile, compiler_options=quick_to_compile(optimised=True))

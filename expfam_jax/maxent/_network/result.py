@@ -85,9 +85,7 @@ class Network(Pytree):
         found = self._between(i, j)
         whole = {"binary": weight == 1, "integer": weight == weight.round(), "real": True}
         possible = np.all((found.free | found.sure) & (weight > 0) & whole[self.edges])
-        if not possible or found.sure.sum() * self._share < self._total(
-            pairs.counts, self._sides, term=1
-        ):
+        if not possible or found.sure.sum() < pairs.partners(*self._sides)[1].sum():
             return -np.inf
         linear = float(np.sum(found.eta * weight, where=found.free)) * self._share
         return linear - self._total(pairs.log_partition, self._sides)
@@ -116,14 +114,10 @@ class Network(Pytree):
         return float(pairs.over_pairs(terms, self.edges, *networks)[0][term].sum()) * self._share
 
     def _require_room(self) -> None:
-        if self.shape[0] * self.shape[1] > 2**22:
-            most = self._total(pairs.counts, self._sides) + self._total(
-                pairs.counts, self._sides, term=1
-            )
-            if self.edges != "real":
-                free = self._total(pairs.log_partition, self._sides, term=1)
-                most = min(most, free + self._total(pairs.counts, self._sides, term=1))
-            require_room("The edges", (int(most),), float, "Use `probability` or `mean`.", 16)
+        free, sure = (each.sum() * self._share for each in pairs.partners(*self._sides))
+        if self.edges != "real" and free > 2**22:
+            free = min(free, self._total(pairs.log_partition, self._sides, term=1))
+        require_room("The edges", (int(free + sure),), float, "Use `probability` or `mean`.", 16)
 
     def _at(self, name: str, nodes: Any, end: int) -> np.ndarray:
         return positions(name, nodes, self._labels[end], self.shape[end])

@@ -115,7 +115,7 @@ def crf(
     *,
     lengths: Any = None,
     alpha: float = 1.0,
-    tolerance: float = 1e-6,
+    tolerance: float = 1e-3,
     max_steps: int = 200,
     progress: bool | Callable[[int, float], Any] = False,
 ) -> CRFFit:
@@ -131,7 +131,7 @@ def crf(
         lengths: Those of the sequences, which lie end to end. By default there is one.
         alpha: Adds alpha/2 times the sum of all squared weights to the negative log-likelihood of
             all sequences. It must be positive, or a rare feature's weight would be infinite.
-        tolerance: On the whitened gradient. The loss ends about half its square above its least.
+        tolerance: About how many standard errors a weight may lie from the optimum.
         max_steps: Of the solver.
         progress: Report each step on stderr, or to a function of the step's number and error.
 
@@ -159,7 +159,7 @@ def crf(
         start = np.zeros(objective.observed.size)
         noise = 8 * np.finfo(float).eps * (abs(objective.observed) + 1)
         stopping = Stopping(tolerance, gradient_noise=noise, max_steps=max_steps)
-        result = minimize_by_products(objective, start, stopping, on_step)
+        result = minimize_by_products(objective, start, stopping, on_step, tokens)
     if result.status != Status.OK:
         raise ConvergenceError(
             f"The CRF stopped short of its minimum after {int(result.steps)} steps "

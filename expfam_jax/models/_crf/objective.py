@@ -26,7 +26,10 @@ class Lanes:
     """
 
     def __init__(self, x: Any, starts: np.ndarray, lengths: np.ndarray) -> None:
-        offsets, span = lengths.cumsum() - lengths, max(3 * lengths.max(), 32)
+        offsets, span = (
+            lengths.cumsum() - lengths,
+            max(min(6 * lengths.max(), 256), lengths.max(), 32),
+        )
         lane = offsets // span
         position = offsets - offsets[np.searchsorted(lane, lane)]
         within = np.arange(lengths.sum()) - offsets.repeat(lengths)
@@ -41,34 +44,45 @@ class Lanes:
         rows[step, lane], self.used[step, lane] = starts.repeat(lengths) + within, True
         self.first[step, lane] = within == 0
         self.x = x[rows.ravel()]
+        # Newton's direction needs few digits, and float32 halves the time of finding it.
+        self.size = abs(self.x).max() or 1.0
+        self.rough = (self.x / self.size).astype(np.float32)
         self.squares = self.x**2
 
     def look(self, weights: np.ndarray, pairwise: np.ndarray) -> tuple[Any, ...]:
-        """A, its gradient, and the linear map that is its Hessian in the potentials."""
-        scaled = bool(recursion.is_scalable(pairwise))
+        """A, its gradient in both arguments, and the chance of each label."""
         with host_float64():
-            value, (nodes, pairs), hessian = _look(
-                self.x @ weights, pairwise, self.first, self.used, scaled
-            )
+            (nodes, pairs), value = _gradient(*self._chain(weights, pairwise, np.float64))
         nodes = np.asarray(nodes)
-        return float(value), self.x.T @ nodes, np.asarray(pairs), nodes, hessian
+        return float(value), self.x.T @ nodes, np.asarray(pairs), nodes
+
+    def hessian(self, weights: np.ndarray, pairwise: np.ndarray) -> Any:
+        """In the potentials, as a linear map."""
+        with host_float64():
+            return _hessian(*self._chain(weights, pairwise, np.float32))
 
     def product(self, hessian: Any, weights: np.ndarray, pairwise: np.ndarray) -> Any:
+        scores = self.rough @ np.float32(weights * self.size)
         with host_float64():
-            nodes, pairs = _apply(hessian, self.x @ weights, pairwise)
-        return self.x.T @ np.asarray(nodes), np.asarray(pairs)
+            nodes, pairs = _apply(hessian, scores, np.float32(pairwise))
+        return np.float64(self.rough.T @ np.asarray(nodes)) * self.size, np.asarray(pairs)
+
+    def _chain(self, weights: np.ndarray, pairwise: np.ndarray, dtype: Any) -> tuple[Any, ...]:
+        scores, pairwise = (np.asarray(a, dtype) for a in (self.x @ weights, pairwise))
+        return scores, pairwise, self.first, self.used, bool(recursion.is_scalable(pairwise))
 
 
 @jax.jit(static_argnums=4)
-def _look(scores: Array, pairwise: Array, first: Array, used: Array, scaled: bool) -> Any:
-    def gradient(scores: Array, pairwise: Array) -> tuple[tuple[Array, Array], Array]:
-        unary = scores.reshape(*first.shape, -1).mT
-        unary = jnp.where(used[:, None], unary, recursion.idle(len(pairwise), unary.dtype)[:, None])
-        found = recursion.expected(unary, pairwise, first, scaled=scaled)
-        return ((found.unary * used[:, None]).mT.reshape(scores.shape), found.pairwise), found.value
+def _gradient(scores: Array, pairwise: Array, first: Array, used: Array, scaled: bool) -> Any:
+    unary = scores.reshape(*first.shape, -1).mT
+    unary = jnp.where(used[:, None], unary, recursion.idle(len(pairwise), unary.dtype)[:, None])
+    found = recursion.expected(unary, pairwise, first, scaled=scaled)
+    return ((found.unary * used[:, None]).mT.reshape(scores.shape), found.pairwise), found.value
 
-    moments, hessian, value = jax.linearize(gradient, scores, pairwise, has_aux=True)
-    return value, moments, hessian
+
+@jax.jit(static_argnums=4)
+def _hessian(scores: Array, pairwise: Array, first: Array, used: Array, scaled: bool) -> Any:
+    return jax.linearize(lambda *a: _gradient(*a, first, used, scaled)[0], scores, pairwise)[1]
 
 
 @jax.jit
@@ -111,17 +125,20 @@ class Objective:
         value, weights, pairs = (sum(each[i] for each in found) for i in range(3))
         loss = value - centred @ self.observed
 
-        def over_parts(fn: Callable[[Lanes, Any], Any]) -> list[Any]:
-            return list(self.pool.map(fn, self.parts, found))
-
-        def product(u: np.ndarray) -> np.ndarray:
-            along = self.split(u)
-            images = over_parts(lambda part, own: part.product(own[4], *along))
-            return sum(np.append(*image) for image in images) + self.alpha * np.append(*along)
+        def over_parts(fn: Callable[[Lanes, Any], Any], each: list[Any]) -> list[Any]:
+            return list(self.pool.map(fn, self.parts, each))
 
         def curvature() -> tuple[np.ndarray, Product]:
-            spread = sum(over_parts(lambda part, own: part.squares.T @ (own[3] * (1 - own[3]))))
-            return np.append(spread, pairs) + self.alpha, product
+            hessians = over_parts(lambda part, _: part.hessian(*potentials), found)
+
+            def product(u: np.ndarray) -> np.ndarray:
+                along = self.split(u)
+                images = over_parts(lambda part, own: part.product(own, *along), hessians)
+                image = self.split(sum(np.append(*image) for image in images))
+                return np.append(*image) + self.alpha * np.append(*along)
+
+            spreads = over_parts(lambda part, own: part.squares.T @ (own[3] * (1 - own[3])), found)
+            return np.append(sum(spreads), pairs) + self.alpha, product
 
         grad = (
             np.append(*self.split(np.append(weights, pairs) - self.observed)) + self.alpha * centred

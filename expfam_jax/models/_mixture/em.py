@@ -38,6 +38,11 @@ class Latent:
     """The law of the rows' components: here independent draws, whose `shares` are their chances."""
 
     @staticmethod
+    def clusters(family: Family, rows: Rows, components: int, key: Array, lane: Array) -> Summary:
+        """Where the restart with the number `lane` begins."""
+        return start(family, rows, components, key, lane % 2 == 1)
+
+    @staticmethod
     def start(problem: Problem, counts: Array, key: Array) -> Any:
         """The shares that go with clusters of these sizes."""
         counts = jnp.where(counts == 0, counts.mean(), counts)  # an empty one gets a chance
@@ -102,7 +107,7 @@ def best_run(
         return _iterate(latent, family, problem, None, member, shares, tolerance, max_steps, report)
 
     def seeded(family: Family, problem: Problem, tolerance: Array, key: Array, lane: Array) -> Run:
-        clusters = start(family, problem.rows, components, key, lane % 2 == 1)
+        clusters = latent.clusters(family, problem.rows, components, key, lane)
         first = _copies(problem.member, components), latent.start(problem, clusters.count, key)
         return _iterate(latent, family, problem, clusters, *first, tolerance, max_steps, report)
 
