@@ -28,9 +28,10 @@ plugins:
             filters: ["!^_", "^__(call|getitem|iter)__$"]
             heading_level: 3
             # Only what private bases add. The rest is shown once, under the public base.
-            inherited_members: [counts, covariance, get_params, glm, kernel_params, logits, mean,
-                                probs, proportions, quantile, rate_matrix, ratio, scale_matrix,
-                                scale_tril, score, set_params, total]
+            inherited_members: [counts, covariance, estimate_log_partition, get_params, gibbs, glm,
+                                kernel_params, logits, marginals, mean, mode, probs, proportions,
+                                quantile, rate_matrix, ratio, scale_matrix, scale_tril, score,
+                                set_params, total]
             line_length: 88
             members_order: source
             merge_init_into_class: true
@@ -58,6 +59,8 @@ nav:
       - Conjugate priors: conjugacy.md
       - Generalised linear models: glm.md
       - Mixtures: mixtures.md
+      - Chains, HMMs and CRFs: chains.md
+      - Ising and Potts models: spins.md
       - Natural gradients: natural-gradient.md
   - Maximum entropy:
       - Solving: maxent.md
@@ -67,6 +70,7 @@ nav:
       - Soft and inequality constraints: constraints.md
       - When it is infeasible: infeasible.md
       - Densities: densities.md
+      - Networks: networks.md
       - Coming from ebal or survey: switching.md
       - Plots: plots.md
   - Kernels:
