@@ -26,6 +26,7 @@ LAYERS = [
     "models",
     "estimators",
     "plot",
+    "interop",
 ]
 FILES = {path.relative_to(PACKAGE).with_suffix("").parts: path for path in PACKAGE.rglob("*.py")}
 

@@ -5,6 +5,7 @@ from expfam_jax.families._catalogue.beta import Beta
 from expfam_jax.families._catalogue.binomial import Bernoulli, Binomial
 from expfam_jax.families._catalogue.chi_square import Chi, ChiSquare
 from expfam_jax.families._catalogue.continuous_bernoulli import ContinuousBernoulli
+from expfam_jax.families._catalogue.conway_maxwell_poisson import ConwayMaxwellPoisson
 from expfam_jax.families._catalogue.diagonal_normal import (
     MultivariateNormalDiag,
     MultivariateNormalIsotropic,
@@ -12,6 +13,7 @@ from expfam_jax.families._catalogue.diagonal_normal import (
 from expfam_jax.families._catalogue.dirichlet import Dirichlet
 from expfam_jax.families._catalogue.exponential import Exponential
 from expfam_jax.families._catalogue.gamma import Gamma, InverseGamma
+from expfam_jax.families._catalogue.generalized_inverse_gaussian import GeneralizedInverseGaussian
 from expfam_jax.families._catalogue.inverse_gaussian import InverseGaussian
 from expfam_jax.families._catalogue.laplace import Laplace
 from expfam_jax.families._catalogue.logarithmic import Logarithmic
@@ -32,11 +34,13 @@ from expfam_jax.families._conjugacy.general import ConjugatePrior
 from expfam_jax.families._custom.interval import on_interval
 from expfam_jax.families._custom.product import Product
 from expfam_jax.families._custom.table import on_points
+from expfam_jax.families._custom.truncated import Truncated, truncate
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._divergences.kl import kl
 from expfam_jax.families._divergences.renyi import bhattacharyya, hellinger, jeffreys, renyi
 from expfam_jax.families._family import Family
 from expfam_jax.families._fitting.summary import FitResult, Summary
+from expfam_jax.families._products import divide, multiply, power
 from expfam_jax.families._structured.chain import Chain
 from expfam_jax.families._structured.gibbs import GibbsDraws
 from expfam_jax.families._structured.spins import Ising, Potts
@@ -52,12 +56,14 @@ __all__ = [
     "Conjugate",
     "ConjugatePrior",
     "ContinuousBernoulli",
+    "ConwayMaxwellPoisson",
     "Dirichlet",
     "Distribution",
     "Exponential",
     "Family",
     "FitResult",
     "Gamma",
+    "GeneralizedInverseGaussian",
     "Geometric",
     "GibbsDraws",
     "InverseGamma",
@@ -82,17 +88,22 @@ __all__ = [
     "Product",
     "Rayleigh",
     "Summary",
+    "Truncated",
     "VonMises",
     "VonMisesFisher",
     "Weibull",
     "Wishart",
     "bhattacharyya",
     "check_moments",
+    "divide",
     "hellinger",
     "jeffreys",
     "kl",
+    "multiply",
     "on_interval",
     "on_points",
+    "power",
     "renyi",
+    "truncate",
 ]
 _publish(globals())

@@ -34,6 +34,8 @@ from expfam_jax.families._base.parameters import (
     require_key,
 )
 from expfam_jax.families._fitting import FitResult, Mean, Summary, Tally
+from expfam_jax.families._scalar import methods, numerical
+from expfam_jax.families._scalar.tails import Tails
 from expfam_jax.optimize._factor import inverse_factor
 
 
@@ -61,6 +63,11 @@ class Distribution(Pytree):
     """False where the domain is only what a quadrature resolves, so A may be finite outside it."""
     _never_redundant: ClassVar[bool] = False
     """Whether a flat direction of A can only be rounding, and not a repeated entry of φ."""
+    _centred_to_fit: ClassVar[bool] = False
+    """Whether a fit in η must first take `loc` from the data, to keep its digits."""
+    _discrete: ClassVar[bool] = False
+    _numerical: ClassVar[bool] = False
+    """Whether some of its results come from a quadrature, which may fail."""
     _labels: ClassVar[Labels] = None
     """The names of the last axis of x, on a member made from labelled input. It is no field, so
     that members with and without names are one kind of tree."""
@@ -96,12 +103,22 @@ class Distribution(Pytree):
 
     @classmethod
     @prefers_float64
-    def fit(cls, x: Any, weights: Any = None, *, progress: bool = False, **known: Any) -> Self:
+    def fit(
+        cls,
+        x: Any,
+        weights: Any = None,
+        *,
+        left_censored: Any = None,
+        right_censored: Any = None,
+        progress: bool = False,
+        **known: Any,
+    ) -> Self:
         """The maximum-likelihood member, over the first axis of x. See `Family.fit`.
 
         Known parameters are keywords, as in `Binomial.fit(x, total_count=10)`.
         """
-        return cls._family_for(x, **known).fit(x, weights, progress=progress)
+        masks = {"left_censored": left_censored, "right_censored": right_censored}
+        return cls._family_for(x, **known).fit(x, weights, **masks, progress=progress)
 
     @classmethod
     @prefers_float64
@@ -129,12 +146,53 @@ class Distribution(Pytree):
     @prefers_float64
     def mean(self) -> Array:
         """The mean of x. That of φ(x) is `family.mean_parameters`."""
-        return evaluate(self, "_mean")
+        return methods.resolved(self, evaluate(self._classified(), "_mean"))
 
     @prefers_float64
     def variance(self) -> Array:
         """The variance of x. The covariance of φ(x) is `family.fisher`."""
-        return evaluate(self, "_variance")
+        return methods.resolved(self, evaluate(self._classified(), "_variance"))
+
+    @prefers_float64
+    def std(self) -> Array:
+        """The standard deviation of x, or of each of its entries."""
+        return methods.resolved(self, evaluate(self._classified(), "_std"))
+
+    @prefers_float64
+    def mode(self) -> Array:
+        """The most likely x, which may be an end of the support.
+
+        Of two counts that tie it is either one. A density with no single peak gives NaN.
+        """
+        return methods.resolved(self, evaluate(self._classified(), "_likeliest"))
+
+    @prefers_float64
+    def cdf(self, x: Any) -> Array:
+        """P(X ≤ x), for a distribution of one number."""
+        return methods.tail(self, x, upper=False, log=False)
+
+    @prefers_float64
+    def survival(self, x: Any) -> Array:
+        """P(X > x). It keeps its digits where 1 − cdf(x) would be zero."""
+        return methods.tail(self, x, upper=True, log=False)
+
+    @prefers_float64
+    def log_cdf(self, x: Any) -> Array:
+        """log P(X ≤ x), also where the chance underflows."""
+        return methods.tail(self, x, upper=False, log=True)
+
+    @prefers_float64
+    def log_survival(self, x: Any) -> Array:
+        """log P(X > x), also where the chance underflows."""
+        return methods.tail(self, x, upper=True, log=True)
+
+    @prefers_float64
+    def quantile(self, p: Any, *, upper: bool = False) -> Array:
+        """The least x with cdf(x) ≥ p, or if `upper` with survival(x) ≤ p.
+
+        0 and 1 give the ends of the support.
+        """
+        return methods.quantile(self, p, upper)
 
     @prefers_float64
     def entropy(self) -> Array:
@@ -224,13 +282,55 @@ class Distribution(Pytree):
         return jnp.stack([c * getattr(self, name) for name, c in self._multiples.items()], axis=-1)
 
     def _mean(self) -> Array:
-        raise NotImplementedError(
-            "A gives the moments of φ(x), not of x. Use `family.mean_parameters(d.natural)` and "
-            "`family.fisher(d.natural)`, or draw a sample."
-        )
+        self._require_scalar_for("mean")
+        return numerical.mean(self)
 
     def _variance(self) -> Array:
-        return Distribution._mean(self)
+        self._require_scalar_for("variance")
+        return numerical.variance(self)
+
+    def _std(self) -> Array:
+        return jnp.sqrt(self._variance())
+
+    def _likeliest(self) -> Array:
+        self._require_scalar_for("mode")
+        return numerical.mode(self)
+
+    def _tails(self) -> Tails:
+        return numerical.tails(self)
+
+    def _landmarks(self) -> Any:
+        """Points that a quadrature should know of: ends, kinks and narrow peaks."""
+        return []
+
+    def _is_scalar(self) -> bool:
+        return not self.event_shape
+
+    def _is_discrete(self) -> bool:
+        return self._discrete
+
+    def _classified(self) -> Self:
+        """The same member, for which `_is_discrete` can be asked under a trace."""
+        return self
+
+    def _require_scalar_for(self, what: str) -> None:
+        if not self._is_scalar():
+            raise NotImplementedError(
+                f"There is no formula for the {what} of x, and quadrature is only for one number. "
+                "A gives the moments of φ(x): use `family.mean_parameters(d.natural)` and "
+                "`family.fisher(d.natural)`. Or draw a sample."
+            )
+
+    def _base_slopes(self) -> Any:
+        """c, if log h = cᵀφ plus a constant, so that products stay in the family. Else None."""
+        family, dtype = self._own_family(), self._dtype()
+        log_base = family._functions.get("log_base")
+        point = family._event_shape or (), np.dtype(int if family._indexed else dtype)
+        return (
+            0
+            if log_base is None or (not family._known and ignores_argument(log_base, *point))
+            else None
+        )
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         """`shape` includes the batch axes."""

@@ -18,18 +18,19 @@ from expfam_jax._core.arrays import (
 )
 from expfam_jax._core.counts import Shape
 from expfam_jax._core.errors import Status, nan_unless
-from expfam_jax._core.labels import columns_of, require_same_rows
+from expfam_jax._core.labels import columns_by_name, columns_of, require_same_rows
 from expfam_jax._core.meshes import on_any_mesh
 from expfam_jax._core.pytree import brief
 from expfam_jax._core.rounding import keeps_float64, prefers_float64
 from expfam_jax.families._base import Definition, spoil_unless
-from expfam_jax.families._base.introspection import Function
+from expfam_jax.families._base.introspection import Function, accepts
 from expfam_jax.families._base.parameters import has_no_precision, stored
 from expfam_jax.families._base.support import counted_range
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._fitting import FitResult, Summary, blockwise, finish, require_supported
 from expfam_jax.families._fitting.inverse import found, require_solved, solve_for_natural
 from expfam_jax.families._fitting.summary import fit, summarize
+from expfam_jax.families._scalar import censored, methods, numerical
 
 
 class Family(Definition):
@@ -56,6 +57,8 @@ class Family(Definition):
             x itself underflows.
         inverse: A closed form for η given the mean of φ, in place of the solver.
         event_shape: The shape of one x. Only needed if `statistic` and `sampler` leave it open.
+        discrete: Whether x is one whole number, for `cdf` and the like. It is found out from A,
+            unless the family's arrays are traced.
     """
 
     _form: ClassVar[str | None] = None
@@ -75,6 +78,7 @@ class Family(Definition):
         statistic_sampler: Function | None = None,
         inverse: Function | None = None,
         event_shape: Shape | None = None,
+        discrete: bool | None = None,
     ) -> None:
         init = as_numbers("init", init)
         if init.ndim > 1 or init.size == 0:
@@ -96,7 +100,7 @@ class Family(Definition):
         )
         self._trace_functions()
         require("init", _start_is_inside(self), "lie in the domain, where A is finite")
-        self._set(_counted=counted_range(self))
+        self._set(_counted=counted_range(self), _discrete=discrete)
 
     @prefers_float64
     def log_partition(self, eta: Any) -> Array:
@@ -153,12 +157,22 @@ class Family(Definition):
 
     @on_any_mesh
     @prefers_float64
-    def fit(self, x: Any, weights: Any = None, *, progress: bool = False) -> Distribution:
+    def fit(
+        self,
+        x: Any,
+        weights: Any = None,
+        *,
+        left_censored: Any = None,
+        right_censored: Any = None,
+        progress: bool = False,
+    ) -> Distribution:
         """The maximum-likelihood member; differentiable. Failure is NaN under a transform.
 
         Args:
             x: Observations along the first axis, then batch axes, then those of one point.
             weights: One non-negative number per observation; only their ratios matter.
+            left_censored: True for each row whose value is known only to be at most its x.
+            right_censored: True for each row whose value is known only to be above its x.
             progress: Report on stderr. Large NumPy arrays and memory maps are read in blocks.
 
         Raises:
@@ -166,8 +180,27 @@ class Family(Definition):
             InfeasibleError: The likelihood has no maximum, as when all values are equal.
             ConvergenceError: The solver stopped without finding one.
         """
-        require_same_rows(x=x, weights=weights)
-        return self._fit(x, weights, progress)._named(columns_of(x))
+        masks = {"left_censored": left_censored, "right_censored": right_censored}
+        require_same_rows(x=x, weights=weights, **masks)
+        member = self._fit(x, weights, progress)
+        if left_censored is not None or right_censored is not None:
+            masks = {
+                name: columns_by_name(name, mask, columns_of(x)) for name, mask in masks.items()
+            }
+            member = self._fit_censored(methods.require_scalar(member), x, weights, masks)
+        return member._named(columns_of(x))
+
+    def _fit_censored(self, start: Distribution, x: Any, weights: Any, masks: Any) -> Distribution:
+        dtype = self._dtype(x, weights)
+        x = self._as_rows(x, dtype)
+        weights = as_weights(
+            "weights", np.ones(len(x)) if weights is None else weights, dtype, len(x)
+        )
+        member, status = censored.fit(start, x, censored.read_sides(x.shape, **masks), weights)
+        claim = "The likelihood of `x{}` has no maximum"
+        reason = "Too few distinct values are uncensored. Check that True marks the censored rows."
+        require_solved(self, dtype, status, claim, reason, rows=True)
+        return member._attach(self)
 
     def _fit(self, x: Any, weights: Any, progress: bool) -> Distribution:
         if blockwise.applies(self, x, weights, progress):
@@ -266,6 +299,7 @@ class NaturalMember(Distribution):
     _family: Family
     _eta: Array
     _user_defined: ClassVar = True
+    _numerical: ClassVar = True
 
     @property
     def batch_shape(self) -> Shape:
@@ -286,6 +320,28 @@ class NaturalMember(Distribution):
 
     def _own_family(self) -> Family:
         return self._family
+
+    def _is_scalar(self) -> bool:
+        family = self._family
+        if family._event_shape is not None:
+            return not family._event_shape
+        return accepts(family._functions["statistic"], family._size, (), self._dtype())
+
+    def _is_discrete(self) -> bool:
+        return bool(self._family._discrete)
+
+    def _support_ends(self) -> np.ndarray:
+        """Of a scalar member whose family is not traced, though its η may be."""
+        with jax.core.eval_context():
+            start = self._replace(_eta=self._family._start(self._family._dtype()))
+            return np.asarray(start.quantile(np.array([0, 1])))
+
+    def _classified(self) -> Self:
+        family = self._family
+        if not self._is_scalar():
+            return self
+        discrete = numerical.is_discrete(family) if family._discrete is None else family._discrete
+        return self._attach(family._replace(_discrete=discrete, _event_shape=()))
 
     def _arguments(self) -> dict[str, Array]:
         return {"natural": self._eta}

@@ -51,6 +51,9 @@ class Definition(Pytree):
     _counted: tuple[int, int] | None = static(default=None)
     """For a family without `support`: the ends of a run of integers that holds all its mass."""
 
+    _discrete: bool | None = static(default=None)
+    """For a user's family of one number: whether that is whole, once it is known."""
+
     def _store(self, member: type, init: Any, event_shape: Shape | None, **given: Any) -> None:
         functions = {name: as_function(name, fn) for name, fn in given.items() if fn is not None}
         traced = is_traced(init)

@@ -17,6 +17,8 @@ from expfam_jax._special.functions.beta_inverse import from_jensen_gaps, from_me
 from expfam_jax.families._catalogue import POSITIVE, Definition, Distribution, Family, Shape
 from expfam_jax.families._catalogue.dirichlet import fit_status
 from expfam_jax.families._fitting import Information, log_divergence
+from expfam_jax.families._scalar import formulas
+from expfam_jax.families._scalar.tails import Tails
 
 
 class Beta(Distribution):
@@ -59,6 +61,18 @@ class Beta(Distribution):
     def _variance(self) -> Array:
         total = self.alpha + self.beta
         return self._mean() * (self.beta / total) / (total + 1)
+
+    def _likeliest(self) -> Array:
+        a, b = self.alpha - 1, self.beta - 1
+        inside = (a > 0) & (b > 0)
+        end = jnp.where((a == b) | (jnp.maximum(a, b) < 0), jnp.nan, a > b)
+        return jnp.where(inside, a / jnp.where(inside, a + b, 1), end)
+
+    def _tails(self) -> Tails:
+        return formulas.beta(self.alpha, self.beta)
+
+    def _base_slopes(self) -> Any:
+        return -1
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         first, second, boost = self._factors(key, shape)

@@ -7,10 +7,12 @@ from jax import Array
 
 from expfam_jax._special import log_or_minus_inf, log_ratio, samplers, softplus
 from expfam_jax._special.functions import binomial
+from expfam_jax._special.functions.incomplete import beta_tails
 from expfam_jax._special.functions.logistic import finite_part, logistic_entropy
 from expfam_jax.families._catalogue import Definition, Family, Shape
 from expfam_jax.families._catalogue.odds import COUNT, Odds
 from expfam_jax.families._fitting import Mean, Tally, found
+from expfam_jax.families._scalar.tails import Tails, of_counts, of_points
 
 
 class Bernoulli(Odds):
@@ -19,6 +21,8 @@ class Bernoulli(Odds):
     η = logits, φ = x, h = 1 and A = log(1 + exp η). `probs` may be 0 or 1; such a member has no
     finite η. Draws are floats.
     """
+
+    _discrete: ClassVar = True
 
     def __init__(self, logits: Any = None, *, probs: Any = None) -> None:
         self._assign(logits=logits, probs=probs)
@@ -38,6 +42,13 @@ class Bernoulli(Odds):
 
     def _variance(self) -> Array:
         return jnp.multiply(*self._chances())
+
+    def _likeliest(self) -> Array:
+        return (self.logits > 0).astype(self.logits.dtype)
+
+    def _tails(self) -> Tails:
+        logs = jnp.stack(self._log_chances()[::-1], axis=-1)
+        return of_points(jnp.arange(2, dtype=logs.dtype), logs)
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         p, q = self._chances()
@@ -84,6 +95,7 @@ class Binomial(Odds):
     total_count: Array
     _constraints: ClassVar = {"total_count": COUNT, **Odds._constraints}
     _known: ClassVar = ("total_count",)
+    _discrete: ClassVar = True
 
     def __init__(self, total_count: Any, logits: Any = None, *, probs: Any = None) -> None:
         self._assign(total_count=total_count, logits=logits, probs=probs)
@@ -107,6 +119,16 @@ class Binomial(Odds):
     def _variance(self) -> Array:
         p, q = self._chances()
         return self.total_count * p * q
+
+    def _likeliest(self) -> Array:
+        return jnp.minimum(jnp.floor((self.total_count + 1) * self.probs), self.total_count)
+
+    def _tails(self) -> Tails:
+        n, (p, q) = self.total_count, self._chances()
+        low, high = jnp.where(q > 0, 0, n), jnp.where(p > 0, n, 0)
+        p, q = (jnp.where(low < high, chance, 0.5) for chance in (p, q))
+        inner = lambda k: beta_tails(jnp.maximum(n - k, 1), k + 1, q, p)  # noqa: E731
+        return of_counts(inner, self._mean(), self._std(), low, high)
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         return samplers.binomial(key, self.total_count, *self._chances(), shape)

@@ -6,11 +6,20 @@ from typing import Any, ClassVar, Self
 import jax.numpy as jnp
 from jax import Array
 
-from expfam_jax._special import inverse_digamma, itakura_saito, lgamma, product_difference, samplers
+from expfam_jax._special import (
+    inverse_digamma,
+    itakura_saito,
+    lgamma,
+    product_difference,
+    samplers,
+)
 from expfam_jax._special.functions import gamma, gamma_ratios
 from expfam_jax._special.functions.exponents import LOG_TWO, split_log
+from expfam_jax._special.functions.incomplete import gamma_tails
 from expfam_jax.families._catalogue import POSITIVE, Distribution, Family, Shape
 from expfam_jax.families._catalogue.gamma import Gamma
+from expfam_jax.families._scalar import formulas
+from expfam_jax.families._scalar.tails import Tails
 
 
 class ChiSquare(Distribution):
@@ -45,6 +54,12 @@ class ChiSquare(Distribution):
 
     def _variance(self) -> Array:
         return 2 * self.df
+
+    def _likeliest(self) -> Array:
+        return jnp.maximum(self.df - 2, 0)
+
+    def _tails(self) -> Tails:
+        return formulas.gamma(self.df / 2, 0.5)
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         return self._gamma()._sample(key, shape)
@@ -101,6 +116,17 @@ class Chi(Distribution):
 
     def _variance(self) -> Array:
         return -self.df * jnp.expm1(2 * gamma_ratios.log_half_step(0.5 * self.df))
+
+    def _likeliest(self) -> Array:
+        return jnp.sqrt(jnp.maximum(self.df - 1, 0))
+
+    def _tails(self) -> Tails:
+        a = self.df / 2  # the square of x may underflow, so one factor goes into the rate
+        return Tails(
+            lambda x: gamma_tails(a, x / 2, x),
+            lambda *goal: jnp.sqrt(formulas.gamma(a, 0.5).inverse(*goal)),
+            0,
+        )
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         draw, boost = samplers.gamma_factors(key, jnp.broadcast_to(0.5 * self.df, shape))

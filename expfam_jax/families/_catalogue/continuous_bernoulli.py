@@ -16,6 +16,8 @@ from expfam_jax._special.functions.elementary import atanh_series, is_double, lo
 from expfam_jax.families._catalogue import REAL, Definition, Family, Shape
 from expfam_jax.families._catalogue.odds import OPEN_PROBABILITY, Odds
 from expfam_jax.families._fitting import Mean, found
+from expfam_jax.families._scalar import formulas
+from expfam_jax.families._scalar.tails import Tails
 
 
 class ContinuousBernoulli(Odds):
@@ -48,6 +50,12 @@ class ContinuousBernoulli(Odds):
 
     def _variance(self) -> Array:
         return bessel.ratio_slope(3, _folded(self.logits)[1]) / 4
+
+    def _likeliest(self) -> Array:
+        return jnp.where(self.logits == 0, jnp.nan, self.logits > 0).astype(self.logits.dtype)
+
+    def _tails(self) -> Tails:
+        return formulas.tilted_uniform(self.logits)
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         low, kappa = _folded(self.logits)

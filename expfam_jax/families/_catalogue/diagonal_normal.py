@@ -73,6 +73,9 @@ class _Independent(Distribution):
     def _variance(self) -> Array:
         return jnp.broadcast_to(self._scales() ** 2, self.loc.shape)
 
+    def _likeliest(self) -> Array:
+        return self.loc
+
     def _covariance(self) -> Array:
         return jnp.where(identity(self.loc) == 1, self._variance()[..., None], 0)
 

@@ -68,6 +68,14 @@ class Dirichlet(Distribution):
         others = jnp.where(top, pick(~top, a), whole - a)
         return self._mean() * (others / whole) / (whole + 1)
 
+    def _likeliest(self) -> Array:
+        excess = self.concentration - 1
+        peaked = jnp.all(excess >= 0, axis=-1, keepdims=True)
+        return jnp.where(peaked, excess / excess.sum(axis=-1, keepdims=True), jnp.nan)
+
+    def _base_slopes(self) -> Any:
+        return -1
+
     def _sample(self, key: Array, shape: Shape) -> Array:
         draws, boosts = samplers.gamma_factors(key, self.concentration, shape + self.event_shape)
         peak = jax.lax.stop_gradient(jnp.max(boosts, axis=-1, keepdims=True))

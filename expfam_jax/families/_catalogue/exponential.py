@@ -5,9 +5,11 @@ from typing import Any, ClassVar, Self
 import jax.numpy as jnp
 from jax import Array
 
-from expfam_jax._special import itakura_saito, samplers
+from expfam_jax._special import itakura_saito, log_ratio, samplers
 from expfam_jax.families._catalogue import POSITIVE, Distribution, Family, Shape
 from expfam_jax.families._catalogue.gamma import Gamma
+from expfam_jax.families._scalar import formulas
+from expfam_jax.families._scalar.tails import Tails
 
 
 class Exponential(Distribution):
@@ -41,6 +43,17 @@ class Exponential(Distribution):
 
     def _variance(self) -> Array:
         return (1 / self.rate) ** 2
+
+    def _std(self) -> Array:
+        return 1 / self.rate
+
+    def _likeliest(self) -> Array:
+        return jnp.zeros_like(self.rate)
+
+    def _tails(self) -> Tails:
+        return formulas.by_log_hazard(
+            lambda x: log_ratio(x, 1 / self.rate), lambda t: jnp.exp(t) / self.rate
+        )
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         return samplers.exponential(key, shape, self.rate.dtype) / self.rate

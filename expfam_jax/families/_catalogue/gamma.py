@@ -12,6 +12,8 @@ from expfam_jax._special.functions.differences import product_difference, produc
 from expfam_jax._special.functions.gamma_ratios import is_central, log_density_of_log_gamma
 from expfam_jax.families._catalogue import POSITIVE, Definition, Distribution, Family, Shape
 from expfam_jax.families._fitting import Information, found, log_divergence
+from expfam_jax.families._scalar import formulas
+from expfam_jax.families._scalar.tails import Tails
 
 
 class Gamma(Distribution):
@@ -49,6 +51,18 @@ class Gamma(Distribution):
 
     def _variance(self) -> Array:
         return self._mean() / self.rate
+
+    def _std(self) -> Array:
+        return jnp.sqrt(self.concentration) / self.rate
+
+    def _likeliest(self) -> Array:
+        return jnp.maximum(self.concentration - 1, 0) / self.rate
+
+    def _tails(self) -> Tails:
+        return formulas.gamma(self.concentration, self.rate)
+
+    def _base_slopes(self) -> Any:
+        return [-1, 0]
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         draw, boost = samplers.gamma_factors(key, self.concentration, shape)
@@ -126,6 +140,15 @@ class InverseGamma(Distribution):
         a = jnp.where(exists, self.concentration, 3)
         mean = self.scale / (a - 1)
         return jnp.where(exists, mean * (mean / (a - 2)), jnp.inf)
+
+    def _likeliest(self) -> Array:
+        return self.scale / (self.concentration + 1)
+
+    def _tails(self) -> Tails:
+        return self._reciprocal()._tails().mapped(jnp.reciprocal, jnp.reciprocal, 0, falling=True)
+
+    def _base_slopes(self) -> Any:
+        return [1, 0]
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         draw, boost = samplers.gamma_factors(key, jnp.broadcast_to(self.concentration, shape))

@@ -11,6 +11,8 @@ from expfam_jax._special.functions.inverse_gaussian import mean_log
 from expfam_jax._special.samplers import inverse_gaussian
 from expfam_jax.families._catalogue import POSITIVE, Definition, Distribution, Family, Shape
 from expfam_jax.families._fitting import Information, found
+from expfam_jax.families._scalar import formulas
+from expfam_jax.families._scalar.tails import Tails
 
 
 class InverseGaussian(Distribution):
@@ -52,6 +54,15 @@ class InverseGaussian(Distribution):
 
     def _variance(self) -> Array:
         return self.loc * (self.loc * (self.loc / self.concentration))
+
+    def _likeliest(self) -> Array:
+        skew = 1.5 * self.loc / self.concentration
+        return self.loc / (jnp.hypot(1, skew) + skew)
+
+    def _tails(self) -> Tails:
+        return formulas.inverse_gaussian(
+            self.loc, self.concentration, lambda x: self._log_prob(x, x > 0)
+        )
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         loc, concentration = (jnp.broadcast_to(v, shape) for v in (self.loc, self.concentration))

@@ -10,6 +10,8 @@ from expfam_jax._core.rounding import require_resolved
 from expfam_jax._special import LOG_TWO, samplers
 from expfam_jax._special.functions.differences import expm1_gap, itakura_saito
 from expfam_jax.families._catalogue import POSITIVE, REAL, Definition, Distribution, Family, Shape
+from expfam_jax.families._scalar import formulas
+from expfam_jax.families._scalar.tails import Tails
 
 
 class Laplace(Distribution):
@@ -52,6 +54,18 @@ class Laplace(Distribution):
 
     def _variance(self) -> Array:
         return 2 * self.scale**2
+
+    def _std(self) -> Array:
+        return 2**0.5 * self.scale
+
+    def _likeliest(self) -> Array:
+        return self.loc
+
+    def _tails(self) -> Tails:
+        return formulas.laplace(self.loc, self.scale)
+
+    def _landmarks(self) -> Any:
+        return [self.loc]
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         side_key, key = jax.random.split(key)

@@ -8,10 +8,13 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._special import samplers, softplus
+from expfam_jax._special.functions.incomplete import beta_tails
 from expfam_jax._special.functions.log_series import LogSeries, logits_for_excess
+from expfam_jax._special.functions.normal_tails import both_tails
 from expfam_jax.families._catalogue import Constraint, Definition, Family, Shape
 from expfam_jax.families._catalogue.odds import OPEN_PROBABILITY, Odds
 from expfam_jax.families._fitting import Mean, found
+from expfam_jax.families._scalar.tails import Tails, of_counts
 
 
 class Logarithmic(Odds):
@@ -27,6 +30,7 @@ class Logarithmic(Odds):
         "logits": Constraint("be finite and at most 80", lambda v: (v > -np.inf) & (v <= 80)),
         "probs": OPEN_PROBABILITY,
     }
+    _discrete: ClassVar = True
 
     def __init__(self, logits: Any = None, *, probs: Any = None) -> None:
         self._assign(logits=logits, probs=probs)
@@ -55,6 +59,16 @@ class Logarithmic(Odds):
 
     def _variance(self) -> Array:
         return self._series().variance()
+
+    def _likeliest(self) -> Array:
+        return jnp.ones_like(self.logits)
+
+    def _tails(self) -> Tails:
+        """The limit of a negative binomial without its zeros, as its count vanishes."""
+        (p, q), count = self._chances(), jnp.finfo(self.logits.dtype).eps / 1000
+        total = jnp.log(count) + jnp.log(-self._log_chances()[1])
+        inner = lambda k: both_tails(beta_tails(count + 0 * k, k + 1, q, p)[1] - total, k < 0)  # noqa: E731
+        return of_counts(inner, self._mean(), 0, 1)
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         """Kemp's mixture: k − 1 is geometric with the ratio 1 − qᵘ, for a uniform u."""

@@ -16,6 +16,7 @@ from expfam_jax.families._base import mix
 from expfam_jax.families._catalogue import Constraint, Definition, Family
 from expfam_jax.families._catalogue.odds import COUNT, LogitsOrProbs
 from expfam_jax.families._fitting import Mean, Tally, found
+from expfam_jax.families._scalar.tails import Tails, of_points
 
 
 def _any(marks: Any) -> Any:
@@ -135,6 +136,8 @@ class Categorical(ClassOdds):
     so −inf for a class that never occurs.
     """
 
+    _discrete: ClassVar = True
+
     def __init__(self, logits: Any = None, *, probs: Any = None) -> None:
         self._assign(logits=logits, probs=probs)
 
@@ -170,6 +173,12 @@ class Categorical(ClassOdds):
 
     def _variance(self) -> Array:
         return jnp.sum(self._chances() * (self._values() - self._mean()[..., None]) ** 2, axis=-1)
+
+    def _likeliest(self) -> Array:
+        return jnp.argmax(self.logits, axis=-1).astype(self.logits.dtype)
+
+    def _tails(self) -> Tails:
+        return of_points(jnp.arange(self.logits.shape[-1], dtype=self.logits.dtype), self.logits)
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         # A race keeps rare classes, which a cumulative sum would round away.

@@ -110,6 +110,9 @@ class MultivariateNormal(MatrixMember):
     def _variance(self) -> Array:
         return matrices.diagonal(self._dense())
 
+    def _likeliest(self) -> Array:
+        return self.loc
+
     def _sample(self, key: Array, shape: Shape) -> Array:
         noise = samplers.normal(key, shape + self.event_shape, self.loc.dtype)
         return self.loc + matrices.apply(self._scale().root(), noise)

@@ -10,9 +10,12 @@ from expfam_jax._special import log1p, log_ratio, samplers, small_rise
 from expfam_jax._special.functions import logistic, negative_binomial
 from expfam_jax._special.functions.beta import log_beta
 from expfam_jax._special.functions.binomial import excess_log
+from expfam_jax._special.functions.incomplete import beta_tails
+from expfam_jax._special.functions.normal_tails import log_complement
 from expfam_jax.families._catalogue import POSITIVE, REAL, Constraint, Definition, Family, Shape
 from expfam_jax.families._catalogue.odds import COUNT, Odds, finite_logits
 from expfam_jax.families._fitting import Mean, Tally, found
+from expfam_jax.families._scalar.tails import Tails, of_counts
 
 _POSITIVE_PROBS = Constraint("lie in (0, 1]", lambda v: POSITIVE.holds(v) & (v <= 1))
 
@@ -25,6 +28,7 @@ class Geometric(Odds):
     """
 
     _constraints: ClassVar = {"logits": REAL, "probs": _POSITIVE_PROBS}
+    _discrete: ClassVar = True
 
     def __init__(self, logits: Any = None, *, probs: Any = None) -> None:
         self._assign(logits=logits, probs=probs)
@@ -56,6 +60,15 @@ class Geometric(Odds):
 
     def _variance(self) -> Array:
         return self._mean() * (1 + self._mean())
+
+    def _likeliest(self) -> Array:
+        return jnp.zeros_like(self.logits)
+
+    def _tails(self) -> Tails:
+        sure = self.logits == jnp.inf
+        log_q = jnp.where(sure, -1, self._log_chances()[1])
+        inner = lambda k: (log_complement((k + 1) * log_q), (k + 1) * log_q)  # noqa: E731
+        return of_counts(inner, self._mean(), self._std(), 0, jnp.where(sure, 0, jnp.inf))
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         rate = jax.lax.stop_gradient(abs(self._log_chances()[1]))
@@ -142,6 +155,7 @@ class NegativeBinomial(Odds):
     total_count: Array
     _constraints: ClassVar = {"total_count": POSITIVE, "logits": REAL, "probs": _PROBS}
     _known: ClassVar = ("total_count",)
+    _discrete: ClassVar = True
 
     def __init__(self, total_count: Any, logits: Any = None, *, probs: Any = None) -> None:
         self._assign(total_count=total_count, logits=logits, probs=probs)
@@ -173,6 +187,15 @@ class NegativeBinomial(Odds):
 
     def _variance(self) -> Array:
         return self._mean() * (1 + self._odds())
+
+    def _likeliest(self) -> Array:
+        return jnp.floor(jnp.maximum(self.total_count - 1, 0) * jnp.exp(self.logits))
+
+    def _tails(self) -> Tails:
+        some = self.probs > 0
+        p, q = (jnp.where(some, chance, 0.5) for chance in self._chances())
+        inner = lambda k: beta_tails(self.total_count, k + 1, q, p)  # noqa: E731
+        return of_counts(inner, self._mean(), self._std(), 0, jnp.where(some, jnp.inf, 0))
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         rate_key, key = jax.random.split(key)

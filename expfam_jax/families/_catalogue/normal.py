@@ -7,11 +7,18 @@ import jax.numpy as jnp
 from jax import Array
 
 from expfam_jax._core.rounding import require_resolved
-from expfam_jax._special import HALF_LOG_TWO_PI, itakura_saito, product_difference, samplers
+from expfam_jax._special import (
+    HALF_LOG_TWO_PI,
+    itakura_saito,
+    product_difference,
+    samplers,
+)
 from expfam_jax._special.functions.exponents import split_log
 from expfam_jax.families._base import mix, mix_scales
 from expfam_jax.families._catalogue import POSITIVE, REAL, Definition, Distribution, Family, Shape
 from expfam_jax.families._fitting import Deviation, found
+from expfam_jax.families._scalar import formulas
+from expfam_jax.families._scalar.tails import Tails
 
 
 class Normal(Distribution):
@@ -23,6 +30,7 @@ class Normal(Distribution):
     loc: Array
     scale: Array
     _located: ClassVar = True
+    _centred_to_fit: ClassVar = True
     _constraints: ClassVar = {"loc": REAL, "scale": POSITIVE}
     _block: ClassVar = Deviation.of
 
@@ -56,6 +64,15 @@ class Normal(Distribution):
 
     def _variance(self) -> Array:
         return self.scale**2
+
+    def _std(self) -> Array:
+        return self.scale
+
+    def _likeliest(self) -> Array:
+        return self.loc
+
+    def _tails(self) -> Tails:
+        return formulas.normal(self.loc, self.scale)
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         return self.loc + self.scale * samplers.normal(key, shape, self.loc.dtype)
@@ -135,6 +152,15 @@ class LogNormal(Distribution):
     def _variance(self) -> Array:
         root_mean_square = jnp.exp(self.loc + self.scale**2)
         return root_mean_square * (root_mean_square * -jnp.expm1(-(self.scale**2)))
+
+    def _likeliest(self) -> Array:
+        return jnp.exp(self.loc - self.scale**2)
+
+    def _tails(self) -> Tails:
+        return formulas.normal(self.loc, self.scale).mapped(jnp.log, jnp.exp, 0)
+
+    def _base_slopes(self) -> Any:
+        return [-1, 0]
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         step = self.scale * samplers.normal(key, shape, self.loc.dtype)

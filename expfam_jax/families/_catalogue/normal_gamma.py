@@ -107,6 +107,12 @@ class NormalGamma(Distribution):
         spread = self.rate / self.precision_scale / jnp.where(excess > 0, excess, 1)
         return self.join(jnp.where(excess > 0, spread, jnp.inf), self._precision()._variance())
 
+    def _likeliest(self) -> Array:
+        return jnp.stack([self.loc, jnp.maximum(self.concentration - 0.5, 0) / self.rate], axis=-1)
+
+    def _base_slopes(self) -> Any:
+        return [-0.5, 0, 0, 0]
+
     def _noise(self, key: Array, shape: Shape) -> Array:
         return samplers.normal(key, shape, self.loc.dtype) / jnp.sqrt(self.precision_scale)
 

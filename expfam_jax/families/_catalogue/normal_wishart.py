@@ -137,6 +137,9 @@ class NormalWishart(Distribution):
         spread = self._spread() / jnp.where(excess > 0, excess, 1)
         return self.join(jnp.where(excess > 0, spread, jnp.inf), self._precision()._variance())
 
+    def _base_slopes(self) -> Any:
+        return np.eye(1, self._own_family()._size)[0] * -self.event_shape[1] / 2
+
     def _spread(self) -> Array:
         return (
             matrices.diagonal(matrices.invert(self.scale_matrix)) / self.precision_scale[..., None]

@@ -7,6 +7,8 @@ from jax import Array
 
 from expfam_jax._special import itakura_saito, log_ratio, samplers, scaled_exp
 from expfam_jax.families._catalogue import POSITIVE, Distribution, Family, Shape
+from expfam_jax.families._scalar import formulas
+from expfam_jax.families._scalar.tails import Tails
 
 
 class Pareto(Distribution):
@@ -49,6 +51,19 @@ class Pareto(Distribution):
         exists = self.alpha > 2
         alpha = jnp.where(exists, self.alpha, 3)
         return jnp.where(exists, (self.scale / (alpha - 1)) ** 2 * (alpha / (alpha - 2)), jnp.inf)
+
+    def _likeliest(self) -> Array:
+        return self.scale
+
+    def _tails(self) -> Tails:
+        return formulas.by_log_hazard(
+            lambda x: jnp.log(self.alpha * log_ratio(x, self.scale)),
+            lambda t: self.scale * jnp.exp(jnp.exp(t) / self.alpha),
+            self.scale,
+        )
+
+    def _base_slopes(self) -> Any:
+        return -1
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         return scaled_exp(self.scale, self._sample_statistic(key, shape)[..., 0])

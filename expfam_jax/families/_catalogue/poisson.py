@@ -8,9 +8,11 @@ from jax import Array
 from expfam_jax._special import lgamma, log_ratio, samplers
 from expfam_jax._special.functions.binomial import excess_log
 from expfam_jax._special.functions.differences import deviance
+from expfam_jax._special.functions.incomplete import gamma_tails
 from expfam_jax._special.functions.poisson import poisson_entropy, poisson_log_mass
 from expfam_jax.families._catalogue import POSITIVE, Definition, Distribution, Family, Shape
 from expfam_jax.families._fitting import Mean, Tally, found
+from expfam_jax.families._scalar.tails import Tails, of_counts
 
 
 class Poisson(Distribution):
@@ -22,6 +24,7 @@ class Poisson(Distribution):
     rate: Array
     _constraints: ClassVar = {"rate": POSITIVE}
     _block: ClassVar = Mean.of
+    _discrete: ClassVar = True
 
     def __init__(self, rate: Any) -> None:
         self._assign(rate=rate)
@@ -49,6 +52,12 @@ class Poisson(Distribution):
 
     def _variance(self) -> Array:
         return self.rate
+
+    def _likeliest(self) -> Array:
+        return jnp.floor(self.rate)
+
+    def _tails(self) -> Tails:
+        return of_counts(lambda k: gamma_tails(k + 1, 1.0, self.rate)[::-1], self.rate, self._std())
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         return samplers.poisson(key, self.rate, shape)

@@ -12,6 +12,7 @@ from expfam_jax._special.functions import bessel, sphere
 from expfam_jax._special.samplers.sphere import direction_at_angle, polar_angle
 from expfam_jax.families._catalogue import REAL, Constraint, Definition, Distribution, Family, Shape
 from expfam_jax.families._fitting import Information, found
+from expfam_jax.families._scalar.tails import Tails
 
 CONCENTRATION = Constraint("be finite and at least 0", lambda v: (v >= 0) & (v < np.inf))
 
@@ -94,6 +95,7 @@ class VonMises(Spherical):
 
     loc: Array
     _constraints: ClassVar = {"loc": REAL, "concentration": CONCENTRATION}
+    _numerical: ClassVar = True
 
     def __init__(self, loc: Any, concentration: Any) -> None:
         self._assign(loc=loc, concentration=concentration)
@@ -134,6 +136,15 @@ class VonMises(Spherical):
     def _variance(self) -> Array:
         return bessel.ratio_complement(2, self.concentration)
 
+    def _likeliest(self) -> Array:
+        return self._mean()
+
+    def _tails(self) -> Tails:
+        """Counted from −π, where the draws begin."""
+        return Distribution._tails(
+            _Arc._unchecked(loc=self._mean(), concentration=self.concentration)
+        )
+
     def _sample(self, key: Array, shape: Shape) -> Array:
         key, side_key = jax.random.split(key)
         angle = polar_angle(key, 2, jnp.broadcast_to(self.concentration, shape))
@@ -148,6 +159,18 @@ class VonMises(Spherical):
 def _is_unit(v: Any) -> Any:
     square = np.einsum("...i,...i", v, v) if isinstance(v, np.ndarray) else sphere.inner(v, v)
     return abs(square - 1) <= 2e-4
+
+
+class _Arc(VonMises):
+    """One turn of the density, for the quadrature."""
+
+    @classmethod
+    def _shared_family(cls) -> Family:
+        functions = VonMises._sized_family()._functions
+        return Family._of(init=[1.0, 0.0], support=lambda x: abs(x) <= np.pi, **functions)
+
+    def _landmarks(self) -> Any:
+        return [self.loc]
 
 
 class VonMisesFisher(Spherical):
@@ -217,6 +240,9 @@ class VonMisesFisher(Spherical):
         d, kappa = self._dimension, self.concentration[..., None]
         along, across = self._shares()
         return along * bessel.ratio_slope(d, kappa) + across * bessel.ratio_per_kappa(d, kappa)
+
+    def _likeliest(self) -> Array:
+        return self._mode
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         key, across_key = jax.random.split(key)

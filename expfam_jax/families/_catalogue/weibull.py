@@ -14,6 +14,8 @@ from expfam_jax.families._base import average, mix_scales, trailing
 from expfam_jax.families._catalogue import POSITIVE, Definition, Distribution, Family, Shape
 from expfam_jax.families._fitting import found
 from expfam_jax.families._fitting.moments import Block
+from expfam_jax.families._scalar import formulas
+from expfam_jax.families._scalar.tails import Tails
 
 
 class PowerMean(Block):
@@ -85,6 +87,16 @@ class Weibull(Distribution):
         spread = lgamma_gap(2 * t) - 2 * lgamma_gap(t) + log1p(t * (t / (1 + 2 * t)))
         mean = self._mean()
         return mean * (mean * jnp.expm1(spread))
+
+    def _likeliest(self) -> Array:
+        k = self.concentration
+        return jnp.where(k > 1, self.scale * jnp.where(k > 1, (k - 1) / k, 1) ** (1 / k), 0)
+
+    def _tails(self) -> Tails:
+        k, scale = self.concentration, self.scale
+        return formulas.by_log_hazard(
+            lambda x: k * log_ratio(x, scale), lambda t: scale * jnp.exp(t / k)
+        )
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         draw = samplers.exponential(key, shape, self.scale.dtype)
@@ -162,6 +174,15 @@ class Rayleigh(Distribution):
 
     def _variance(self) -> Array:
         return (2 - math.pi / 2) * self.scale**2
+
+    def _likeliest(self) -> Array:
+        return self.scale
+
+    def _tails(self) -> Tails:
+        scale = 2**0.5 * self.scale
+        return formulas.by_log_hazard(
+            lambda x: 2 * log_ratio(x, scale), lambda t: scale * jnp.exp(t / 2)
+        )
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         x = self.scale * jnp.sqrt(2 * samplers.exponential(key, shape, self.scale.dtype))

@@ -193,6 +193,16 @@ class Wishart(WishartKind):
         spread = matrices.outer(matrices.diagonal(scale), matrices.diagonal(scale)) + scale**2
         return self.concentration[..., None, None] * spread
 
+    def _likeliest(self) -> Array:
+        excess = self.concentration - self.event_shape[0] - 1
+        return (
+            self._mean()
+            * jnp.where(excess >= 0, excess / self.concentration, jnp.nan)[..., None, None]
+        )
+
+    def _base_slopes(self) -> Any:
+        return np.eye(1, self._own_family()._size)[0] * -(self.event_shape[0] + 1) / 2
+
     def _sample(self, key: Array, shape: Shape) -> Array:
         return definite_gram(self._sample_root(key, shape)[0])
 
@@ -275,6 +285,12 @@ class InverseWishart(WishartKind):
             matrices.diagonal(mean), matrices.diagonal(mean)
         )
         return jnp.where(finite, spread / (excess + 1) / (excess - 2), jnp.inf)
+
+    def _likeliest(self) -> Array:
+        return self._dense() / (self.concentration + self.event_shape[0] + 1)[..., None, None]
+
+    def _base_slopes(self) -> Any:
+        return np.eye(1, self._own_family()._size)[0] * (self.event_shape[0] + 1) / 2
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         root = matrices.product(

@@ -27,7 +27,9 @@ from expfam_jax.families._custom.table import (
     table_family,
     tabulate,
 )
+from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family
+from expfam_jax.families._scalar.tails import Tails
 
 _REACH = 4.5  # to within 1e-30 of a finite end, and to 1e30 towards an infinite one
 _CURE = (
@@ -121,6 +123,18 @@ class _IntervalMember(TableMember):
             return x, (jnp.log(height) <= logit - roof[row, cell]) & (logit < jnp.inf)
 
         return first_accepted(key, propose, self._positions(), shape=shape)
+
+    def _likeliest(self) -> Array:
+        return Distribution._likeliest(self)
+
+    def _tails(self) -> Tails:
+        return Distribution._tails(self)
+
+    def _is_discrete(self) -> bool:
+        return False
+
+    def _landmarks(self) -> Any:
+        return self._edges
 
 
 def _place(low: Array, high: Array, t: Array, step: float) -> tuple[Array, Array]:

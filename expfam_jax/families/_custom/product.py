@@ -93,6 +93,12 @@ class Product(Distribution):
     def _variance(self) -> Array:
         return self._row([member._variance() for member in self.members], self.batch_shape)
 
+    def _likeliest(self) -> Array:
+        return self._row([member._likeliest() for member in self.members], self.batch_shape)
+
+    def _classified(self) -> Self:
+        return self._replace(members=tuple(member._classified() for member in self.members))
+
     def _sample(self, key: Array, shape: Shape) -> Array:
         return self._row([member._sample(k, shape) for member, k in self._with_keys(key)], shape)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from expfam_jax._special import samplers
 from expfam_jax.families._base.batching import over_batch
 from expfam_jax.families._base.definition import as_function
 from expfam_jax.families._family import Family, NaturalMember
+from expfam_jax.families._scalar.tails import Tails, of_points
 
 
 class Table(NamedTuple):
@@ -105,6 +106,7 @@ def _require_independent(table: Table, init: np.ndarray) -> None:
 
 class TableMember(NaturalMember):
     _never_redundant: ClassVar = True
+    _numerical: ClassVar = False
 
     @property
     def _table(self) -> Table:
@@ -140,6 +142,24 @@ class TableMember(NaturalMember):
 
     def _variance(self) -> Array:
         return self._moments()[1]
+
+    def _likeliest(self) -> Array:
+        return self._table.points[jnp.argmax(self._log_masses(), axis=-1)]
+
+    def _tails(self) -> Tails:
+        return of_points(self._table.points, self._log_masses())
+
+    def _classified(self) -> Self:
+        return self
+
+    def _is_discrete(self) -> bool:
+        return True
+
+    def _log_masses(self) -> Array:
+        table = self._table
+        return over_batch(
+            lambda e: row_logits(table.features, table.log_mass, e)[0], (self._eta, 1)
+        )
 
     def _moments(self) -> tuple[Array, Array]:
         def one(eta: Array) -> tuple[Array, Array]:

@@ -1,0 +1,1 @@
+"""What only a distribution of one number has: two tails, quantiles and a mode."""

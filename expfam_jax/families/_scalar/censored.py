@@ -1,0 +1,89 @@
+"""Maximum likelihood where some rows are known only to lie beyond their value."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from expfam_jax._core.arrays import as_numbers, dot, is_traced, readable, require
+from expfam_jax._core.errors import Status
+from expfam_jax.families._base import spoil_unless
+from expfam_jax.families._base.batching import trailing
+from expfam_jax.optimize._drivers import Traced
+from expfam_jax.optimize._factor import inverse_factor
+from expfam_jax.optimize._implicit import implicit_root
+from expfam_jax.optimize._loop import Evaluation, Stopping, minimize
+
+
+def read_sides(shape: tuple[int, ...], **masks: Any) -> Any:
+    """−1 for a row that is censored on the left, 1 on the right, and else 0."""
+    read = []
+    for name, mask in masks.items():
+        mask = np.zeros(shape, bool) if mask is None else as_numbers(name, mask)
+        if mask.shape not in (shape, shape[:1]):
+            raise ValueError(f"`{name}` must have the shape of `x`, {shape}, but has {mask.shape}.")
+        if not is_traced(mask):
+            host = readable(mask)
+            require(name, (host == 0) | (host == 1), "hold True and False", host)
+        read.append(trailing(mask, len(shape)) != 0)
+    left, right = read
+    require("left_censored", ~(left & right), "be False where `right_censored` is True")
+    return right.astype(np.int8) - left.astype(np.int8)
+
+
+@jax.jit
+def fit(start: Any, x: Array, sides: Array, weights: Array) -> tuple[Any, Array]:
+    """From the member that takes every row as exact. The result lacks a user's family."""
+    start = jax.lax.stop_gradient(start._cast(weights.dtype))
+    origin = start.loc if start._centred_to_fit else 0
+    if start._centred_to_fit:
+        start, x = start._replace(loc=0 * origin), x - origin
+    family, shares = start._own_family(), weights / weights.sum()
+    columns = (jnp.moveaxis(jnp.broadcast_to(a, x.shape), 0, -1) for a in (x, sides))
+    given = (start._natural(), 1), *((a, 1) for a in columns)
+    eta, status = family._over(lambda f, *a: _solve(f, *a, shares), *given)
+    member = start._from_natural(family, eta)._map(lambda a: spoil_unless(status == Status.OK, a))
+    if start._centred_to_fit:
+        member = member._replace(loc=member.loc + origin)
+    return member._attach(None), status
+
+
+def _solve(family: Any, start: Array, x: Array, sides: Array, shares: Array) -> tuple[Array, Array]:
+    whitener = jax.lax.stop_gradient(inverse_factor(jax.hessian(family._a)(start)))
+    eps = jnp.finfo(start.dtype).eps
+
+    def loss(u: Array, family: Any, x: Array, shares: Array) -> Array:
+        eta = start + dot(whitener, u)
+        inside = family._in_domain(eta)
+        member = family._member._from_natural(family, jnp.where(inside, eta, start))
+        lower, upper = member._tails().at(x.astype(eta.dtype))
+        terms = jnp.where(
+            sides == 0, member._log_prob(x, x == x), jnp.where(sides < 0, lower, upper)
+        )
+        return jnp.where(inside, -jnp.sum(shares * jnp.where(shares > 0, terms, 0)), np.inf)
+
+    fixed = jax.lax.stop_gradient((family, x, shares))
+
+    def evaluate(u: Array, _: bool) -> Evaluation:
+        def gradient(u: Array) -> Any:
+            value, grad = jax.value_and_grad(loss)(u, *fixed)
+            return grad, (value, grad)
+
+        hessian, (value, grad) = jax.jacfwd(gradient, has_aux=True)(u)
+        # The loss need not be convex, and this turns a step towards a saddle round.
+        curvatures, axes = jnp.linalg.eigh(hessian)
+        return Evaluation(value, grad, dot(axes * abs(curvatures), axes.T), curvatures[0])
+
+    stopping = Stopping(tolerance=eps**0.75, gradient_noise=1000 * eps, max_steps=100)
+    found = minimize(
+        Traced(), evaluate, jnp.zeros_like(start), stopping, aux=jnp.zeros((), start.dtype)
+    )
+    # Without a maximum the gradient vanishes too, but so does the curvature.
+    here = dot(whitener.T, dot(jax.hessian(fixed[0]._a)(start + dot(whitener, found.x)), whitener))
+    flat = ~(found.aux > eps**0.6 * jnp.minimum(jnp.linalg.eigvalsh(here)[0], 1))
+    observed = jnp.any((shares > 0) & (sides <= 0)) & jnp.any((shares > 0) & (sides >= 0))
+    status = jnp.where(flat | ~observed, Status.INFEASIBLE, found.status)
+    u = implicit_root(lambda u: jax.grad(loss)(u, family, x, shares), found.x)
+    return start + dot(whitener, u), status

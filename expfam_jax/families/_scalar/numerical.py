@@ -1,0 +1,126 @@
+"""A member's tails, mode and moments from its density alone, by `panels` or by `sums`."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from expfam_jax._core.arrays import dot, is_traced
+from expfam_jax._core.memory import require_room
+from expfam_jax.families._base import Definition, evaluation
+from expfam_jax.families._base.batching import batch_leaves, with_leaves
+from expfam_jax.families._scalar import panels, sums
+from expfam_jax.families._scalar.tails import Tails
+
+_AT_ONCE = 32
+
+
+def tails(member: Any) -> Tails:
+    if member._is_discrete():
+        return sums.tails(_log_mass(member), _each(member, lambda _, bulk: bulk))
+    require_room(
+        "The panels", (*member.batch_shape, 1600), member._dtype(), "Use fewer members.", 4
+    )
+    return panels.tails(log_density(member), _each(member, lambda _, found: found))
+
+
+def mode(member: Any) -> Array:
+    if member._is_discrete():
+        return _each(member, lambda _, bulk: bulk.mode)
+    return _each(member, lambda one, found: panels.mode(log_density(one), found))
+
+
+def mean(member: Any) -> Array:
+    return _each(member, lambda one, found: _expect(one, found, lambda x: x))
+
+
+def variance(member: Any) -> Array:
+    def about_mean(one: Any, found: Any) -> Array:
+        centre = _expect(one, found, lambda x: x)
+        return _expect(one, found, lambda x: (x - centre) ** 2)
+
+    return _each(member, about_mean)
+
+
+def expectation(member: Any, fn: Callable[[Any, Array], Array]) -> Array:
+    """Of `fn(one member, x)`, which may be asked between whole numbers."""
+    return _each(member, lambda one, found: _expect(one, found, lambda x: fn(one, x)))
+
+
+def log_density(member: Any) -> Callable[[Array], Array]:
+    """Where it overflows, as far from all mass, it counts as outside the support."""
+
+    def at(x: Array) -> Array:
+        value = evaluation.log_prob(member, x, member._dtype())
+        return jnp.where(value < np.inf, value, -np.inf)
+
+    return at
+
+
+def is_discrete(family: Definition) -> bool:
+    """Whether, at some η, the masses at whole numbers sum to one, and those between them do not.
+
+    For a density, the two sums miss one by about as much.
+    """
+    if family._indexed or family._counted:
+        return True
+    if is_traced(family):
+        raise TypeError(
+            "The arrays of this family are traced, so there is no telling whether it is one of "
+            "whole numbers. Build it with `discrete=True` or `discrete=False`."
+        )
+    with jax.core.eval_context():
+        (whole, between), size = map(np.asarray, _misses(family))
+    tolerance = 100 * np.finfo(whole.dtype).eps * (1 + size)
+    return bool(np.any((whole < tolerance) & (between > 30 * tolerance)))
+
+
+@jax.jit
+def _misses(family: Definition) -> tuple[Array, Array]:
+    dtype = family._dtype()
+    start, steps = family._start(dtype), np.array([0, -0.3, 0.3, -3, 3], dtype)[:, None]
+    etas = jnp.concatenate([start + steps, start * 3 ** steps[1:]])
+    x = (np.arange(-4096, 4096) + np.array([[0], [0.5]])).astype(dtype)
+    phi, log_h = family._terms(x, dtype, 0)
+    possible = family._over(lambda f, x: f._in_support(x, dtype), (x, 0))[..., None]
+    partitions = jnp.where(jax.vmap(family._in_domain)(etas), jax.vmap(family._a)(etas), np.nan)
+    logs = jnp.where(possible, dot(phi, etas.T) + log_h[..., None], -np.inf) - partitions
+    return abs(jnp.exp(logs).sum(axis=1) - 1), abs(partitions)
+
+
+def _log_mass(member: Any) -> Callable[[Array], Array]:
+    def at(x: Array) -> Array:
+        family, whole = member._own_family(), jnp.round(x)
+        possible = family._over(lambda f, k: f._in_support(k, x.dtype), (whole, 0))
+        value = member._log_prob(jnp.where(possible, x, member._safe_point(x)), possible)
+        return jnp.where(possible & (value < np.inf), value, -np.inf)
+
+    return at
+
+
+def _expect(member: Any, found: Any, fn: Callable[[Array], Array]) -> Array:
+    if member._is_discrete():
+        return sums.expect(_log_mass(member), found, fn)
+    return panels.expect(log_density(member), found, fn)
+
+
+def _each(member: Any, fn: Callable[[Any, Any], Any]) -> Any:
+    """Map a function of one member and its bulk or its panels over the batch, a few at a time."""
+    batch = member.batch_shape
+
+    def one(leaves: list[Array]) -> Any:
+        own = with_leaves(member, leaves)
+        hints = jnp.asarray(own._landmarks(), own._dtype())
+        if own._is_discrete():
+            return fn(own, sums.find(_log_mass(own), jnp.round(hints)))
+        return fn(own, panels.build(log_density(own), hints))
+
+    if not batch:
+        return one(batch_leaves(member))
+    flat = [leaf.reshape(-1, *leaf.shape[len(batch) :]) for leaf in batch_leaves(member)]
+    found = jax.lax.map(one, flat, batch_size=min(_AT_ONCE, math.prod(batch)))
+    return jax.tree.map(lambda a: a.reshape(*batch, *a.shape[1:]), found)
