@@ -64,6 +64,7 @@ class Objective:
         projected: Whether each block must be whitened before it is summed, to keep its digits.
         penalty: Must also give curvature to any coordinate that stands for no column.
         scores: The shape of one row's scores.
+        free: Which entries of x may move, if not all.
     """
 
     def __init__(
@@ -75,7 +76,9 @@ class Objective:
         projected: Array,
         penalty: Penalty,
         scores: tuple[int, ...] = (),
+        free: np.ndarray | None = None,
     ) -> None:
+        self.free = free
         self.rows, self.loss, self.data, self.penalty = rows, loss, data, penalty
         self.coordinates, self.projected = coordinates, projected
         if rows.whole and coordinates.basis is not None:
@@ -93,6 +96,9 @@ class Objective:
             found = rows.run(_finish, sums, x, coordinates, self.penalty, self.loss)
             if hessian and not self.formed:
                 found = found._replace(hessian=self._solve(x, coefficients, found))
+            if (free := self.free) is not None:
+                held = found.hessian * (free & free[:, None]) + np.diag(~free) if hessian else None
+                found = Evaluation(found.value, found.grad * free, held)
             return found._replace(aux=(scores, sums.value, sums.grad))
 
         plain = Coordinates(0 * self.coordinates.centre, None, self.coordinates.intercept)
@@ -113,7 +119,9 @@ class Objective:
         some, index = sample
         data = inflate(jax.tree.map(lambda a: a[index], self.data), self.rows.count / some.count)
         shape = self.zeros.shape[1:]
-        return Objective(some, self.loss, data, self.coordinates, False, self.penalty, shape)
+        return Objective(
+            some, self.loss, data, self.coordinates, False, self.penalty, shape, self.free
+        )
 
     def guess(
         self, pilot: Any, inflate: Callable[[Any, float], Any], x: Array, floor: Array

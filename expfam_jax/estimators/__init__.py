@@ -6,10 +6,12 @@ from expfam_jax.estimators._pca import KernelPCA
 from expfam_jax.estimators._perceptron import KernelPerceptron
 from expfam_jax.estimators._ridge import KernelRidge
 from expfam_jax.estimators._svc import SVC
+from expfam_jax.estimators._svr import SVR
 
 __all__: list[str] = [
     "GLM",
     "SVC",
+    "SVR",
     "KernelPCA",
     "KernelPerceptron",
     "KernelRidge",

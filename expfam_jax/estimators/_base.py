@@ -30,6 +30,11 @@ _FLOATS = [np.float64, np.float32]
 class Estimator(BaseEstimator):
     _columns: Labels = None
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """An argument that was added after the pickle was written gets its default."""
+        arguments = inspect.signature(type(self)).parameters.values()
+        super().__setstate__({argument.name: argument.default for argument in arguments} | state)
+
     def _fit_input(
         self, x: Any, y: Any = "no_validation", scan: bool = True, **options: Any
     ) -> Any:
@@ -61,11 +66,6 @@ class KernelEstimator(Estimator):
     _model: Any
     _lookup: Kernel | None = None
     """The kernel of a fit to a precomputed Gram matrix."""
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """An argument that was added after the pickle was written gets its default."""
-        arguments = inspect.signature(type(self)).parameters.values()
-        super().__setstate__({argument.name: argument.default for argument in arguments} | state)
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """The parameters; if `deep`, the kernel's fields too, as in `kernel__lengthscale`."""

@@ -9,9 +9,11 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 
 from expfam_jax import families
+from expfam_jax._core.counts import as_limits
 from expfam_jax.estimators._base import Estimator, require_finite_input, sample_weights
 from expfam_jax.families._glm.fit import fit_glm
-from expfam_jax.families._glm.inputs import family_class
+from expfam_jax.families._glm.inputs import family_class, plain_name
+from expfam_jax.families._glm.problem import Problem
 
 _POSITIVE = (families.Poisson, families.Gamma, families.InverseGaussian, families.Exponential)
 
@@ -37,13 +39,21 @@ class GLM(Estimator):
         self,
         family: Any = "normal",
         *,
+        link: str | None = None,
+        power: float | None = None,
         alpha: float = 0.0,
+        l1_ratio: float = 0.0,
+        errors: str | None = None,
         fit_intercept: bool = True,
         tol: float = 1e-9,
         max_iter: int = 200,
     ) -> None:
         self.family = family
+        self.link = link
+        self.power = power
         self.alpha = alpha
+        self.l1_ratio = l1_ratio
+        self.errors = errors
         self.fit_intercept = fit_intercept
         self.tol = tol
         self.max_iter = max_iter
@@ -51,7 +61,7 @@ class GLM(Estimator):
     def fit(
         self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None, **known: Any
     ) -> Self:
-        """Fit the model. `offset` and known parameters are as for `models.glm`."""
+        """`offset`, `exposure`, `cluster` and known parameters are as in `models.glm`."""
         kind, classifies = family_class(self.family), self._classifies()
         event = self.family._event_shape if isinstance(self.family, families.Family) else ()
         several = bool(event != () or (kind and kind._event_ndim))
@@ -71,10 +81,20 @@ class GLM(Estimator):
                     f"{len(self.classes_)} classes. Use 'categorical'."
                 )
         weights = sample_weights(sample_weight, x[:, :0].astype(np.float64))
-        options = self.alpha, self.fit_intercept, self.tol, self.max_iter
-        names = getattr(self, "feature_names_in_", None)
+        options = {"link": self.link, "errors": self.errors, "intercept": self.fit_intercept}
+        options |= {
+            "weights": weights,
+            "offset": offset,
+            "names": getattr(self, "feature_names_in_", None),
+        }
+        options |= {name: known.pop(name, None) for name in ("exposure", "cluster")}
+        known |= {} if self.power is None else {"power": self.power}
         try:
-            self.result_ = fit = fit_glm(self.family, x, y, weights, offset, *options, known, names)
+            problem, limits = (
+                Problem(self.family, x, y, known, **options),
+                as_limits(self.tol, self.max_iter),
+            )
+            self.result_ = fit = fit_glm(problem, limits, self.alpha, self.l1_ratio)
         except ValueError:
             require_finite_input(x)  # the fit's first pass finds NaN, so none is spent beforehand
             raise
@@ -124,5 +144,7 @@ class GLM(Estimator):
             tags.classifier_tags = ClassifierTags(multi_class=several)
         else:
             tags.estimator_type, tags.regressor_tags = "regressor", RegressorTags()
-            tags.target_tags.positive_only = family_class(self.family) in _POSITIVE
+            tags.target_tags.positive_only = family_class(self.family) in _POSITIVE or (
+                plain_name(self.family) in ("quasipoisson", "tweedie") and self.power != 0
+            )
         return tags

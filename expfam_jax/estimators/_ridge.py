@@ -14,7 +14,7 @@ from expfam_jax.estimators._base import (
     sample_weights,
     to_numpy,
 )
-from expfam_jax.models._ridge.fit import RidgeFit, fit_ridge
+from expfam_jax.models._ridge.fit import RidgeFit, fit_ridge, fit_with_intercept
 
 
 class KernelRidge(MultiOutputMixin, RegressorMixin, KernelEstimator):
@@ -25,6 +25,7 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, KernelEstimator):
 
     Attributes:
         dual_coef_: The coefficients, in the shape of `y`.
+        intercept_: The constant that `fit_intercept` adds, without a penalty; or 0.
         X_fit_: The training points.
         kernel_: The kernel that was used.
         n_iter_: The steps of conjugate gradients; 1 for Cholesky.
@@ -39,6 +40,7 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, KernelEstimator):
         degree: int = 3,
         coef0: float = 1,
         kernel_params: dict[str, Any] | None = None,
+        fit_intercept: bool = False,
         solver: str = "auto",
         tol: float = 1e-4,
         max_iter: int = 1000,
@@ -51,6 +53,7 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, KernelEstimator):
         self.degree = degree
         self.coef0 = coef0
         self.kernel_params = kernel_params
+        self.fit_intercept = fit_intercept
         self.solver = solver
         self.tol = tol
         self.max_iter = max_iter
@@ -64,9 +67,11 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, KernelEstimator):
         options = self.solver, self.tol, self.max_iter, self.rank, bool(self.verbose)
         with precision_of(x):
             kernel, weights = self._resolve_kernel(x), sample_weights(sample_weight, x)
-            fit, warning = fit_ridge(kernel, x, y, self.alpha, weights, *options)
+            solve = fit_with_intercept if self.fit_intercept else fit_ridge
+            fit, warning = solve(kernel, x, y, self.alpha, weights, *options)
             self._model = fit = to_numpy(fit)
         self.kernel_, self.X_fit_, self.dual_coef_ = fit.kernel, fit.x, fit.coefficients
+        self.intercept_ = fit.intercept
         self.n_iter_ = max(1, int(fit.steps))
         if warning:
             warn(warning, ConvergenceWarning)

@@ -18,8 +18,8 @@ class Local(NamedTuple):
 
     value: Any
     grad: np.ndarray
-    curvature: Callable[[], tuple[np.ndarray, Product]]
-    """Gives roughly the Hessian's diagonal, and the product with the Hessian."""
+    curvature: Callable[[], Any]
+    """Gives roughly the Hessian's diagonal and the product with it; or else the step, `Solved`."""
     aux: Any = None
 
 
@@ -57,12 +57,13 @@ def minimize_by_products(
         if not np.array_equal(x, last[0]):  # the Hessian is asked for once a point is accepted
             last = x, look(x)
         local, grad = last[1], last[1].grad / terms
-        solved = Solved(0 * x, np.float64(0), 1 + 0 * x) if hessian else None
+        solved: Any = Solved(0 * x, np.float64(0), 1 + 0 * x) if hessian else None
         if hessian and local.grad.any():
-            diagonal, product = local.curvature()
-            solved = newton_direction(
-                x, grad, diagonal / terms, lambda v: product(v) / terms, stopping.tolerance
-            )
+            solved = local.curvature()
+            if not isinstance(solved, Solved):
+                diagonal, product = solved
+                scaled = diagonal / terms, lambda v: product(v) / terms
+                solved = newton_direction(x, grad, *scaled, stopping.tolerance)
         return Evaluation(np.float64(local.value / terms), grad, solved, local)
 
     guess = Guess(x, Solved(x, x.sum(), x + 1), False)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from expfam_jax._core.arrays import Array, dot
 from expfam_jax._core.errors import Status
@@ -32,18 +33,32 @@ class Scale(NamedTuple):
 
 
 def scale_of(response: Response, survey: terms.Survey) -> Scale:
-    response, mean = response.knowing(survey.known), survey.statistic
+    linked, mean = response.knowing(survey.known), survey.statistic
+    response = linked.canonical
     core, eps = response.core, jnp.finfo(mean.dtype).eps
     eta, status = core._invert(mean, eps * abs(mean))
     eta = jnp.where(status == Status.OK, eta, core._start(mean.dtype))
     fisher = response.curvature(eta)
-    factor = jax.lax.rsqrt(fisher) if core._size == 1 else inverse_factor(fisher)
+    factor = jax.lax.rsqrt(fisher) if core._size == 1 else _whitener(fisher, response.shared)
     square = jnp.sum(factor * dot(survey.square, factor))
     spread = jnp.maximum(square - jnp.sum(dot(mean, factor) ** 2), 8 * eps * square) / core._size
     spread = jnp.where(spread > 0, spread, 1) if response.dispersed else jnp.maximum(spread, 1)
     noise = 8 * eps * dot(jnp.sqrt(jnp.diagonal(survey.square) / spread), abs(factor))
     softness = jnp.exp(-jnp.mean(jnp.log(jnp.diagonal(fisher))) / 2)
-    return Scale(eta, factor * jnp.sqrt(spread), spread, noise, softness)
+    eta = linked.predictor(eta)
+    rate = abs(jax.jvp(linked.natural, (eta,), (jnp.ones_like(eta),))[1][0])
+    return Scale(eta, factor * jnp.sqrt(spread) / rate, spread, noise, softness / rate)
+
+
+def _whitener(fisher: Array, shared: tuple[int, ...]) -> Array:
+    """Triangular with the `shared` entries last, so that no other entry of θ moves them."""
+    order = np.argsort(np.isin(np.arange(len(fisher)), shared), kind="stable")
+    back = np.argsort(order)
+    return (
+        inverse_factor(fisher[np.ix_(order, order)])[np.ix_(back, back)]
+        if shared
+        else inverse_factor(fisher)
+    )
 
 
 class Design(NamedTuple):

@@ -1,7 +1,6 @@
 """`glm`: read the data, hand them to the solver, and report how the fit ended."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 import jax
@@ -10,34 +9,20 @@ import numpy as np
 
 from expfam_jax._core.arrays import (
     as_float,
-    float_dtype,
     is_traced,
-    require,
     require_finite,
-    require_weights,
 )
 from expfam_jax._core.counts import as_limits
-from expfam_jax._core.devices import host_float64, is_on_host
 from expfam_jax._core.errors import ConvergenceError, Status, nan_unless, warn
-from expfam_jax._core.memory import require_room
 from expfam_jax._core.meshes import on_any_mesh
 from expfam_jax._core.progress import reporting
 from expfam_jax._core.rounding import computes_as_given
-from expfam_jax._rows import passes
-from expfam_jax._rows.fold import add
 from expfam_jax._rows.resident import Resident
-from expfam_jax._rows.sources import Columns, Dense, Joined
-from expfam_jax._rows.streamed import Streamed
-from expfam_jax._rows.tables import is_name, some
-from expfam_jax._rows.whitening import Roles
-from expfam_jax.families import Poisson
-from expfam_jax.families._glm import inputs, solver, terms
-from expfam_jax.families._glm.response import Response, response_of
+from expfam_jax._rows.tables import some
+from expfam_jax.families._glm import dispersion, host, inputs, solver
+from expfam_jax.families._glm.predictors import labels_of
+from expfam_jax.families._glm.problem import DesignWarning, Problem
 from expfam_jax.families._glm.result import GLMFit
-
-
-class DesignWarning(UserWarning):
-    """The columns leave some coefficients of a GLM undetermined."""
 
 
 @on_any_mesh
@@ -47,32 +32,51 @@ def glm(
     x: Any,
     y: Any,
     *,
+    link: str | None = None,
+    interactions: Any = (),
     weights: Any = None,
     offset: Any = None,
+    exposure: Any = None,
+    errors: str | None = None,
+    cluster: Any = None,
     alpha: Any = 0.0,
+    l1_ratio: float = 0.0,
+    shared: Any = (),
     intercept: bool = True,
     tolerance: float = 1e-9,
     max_steps: int = 200,
     progress: bool | Callable[[int, float], Any] = False,
     **known: Any,
 ) -> GLMFit:
-    """Fit y by a family whose natural parameter is η = intercept + x·coefficients + offset.
+    """Fit y by a family with the linear predictor η = intercept + x·coefficients + offset.
 
     Tables and NumPy arrays are fitted in float64, without a copy. JAX arrays give results in their
     own dtype, and work under jit, vmap and grad; failure and separation are then NaN and a status.
     Separation and collinear columns otherwise raise a `DesignWarning` that names the columns.
 
     Args:
-        family: A name such as "poisson", a class of the catalogue, or a `Family`. For Normal, Gamma
-            and InverseGaussian, η is μ, 1/μ and 1/μ², and all rows share a dispersion.
+        family: A name such as "poisson", a class of the catalogue, or a `Family`. Also "tweedie"
+            with `power=`, "quasipoisson" and "quasibinomial". "negative_binomial" with no
+            `total_count` fits that too. For Normal, Gamma and InverseGaussian, all rows share a
+            dispersion.
         x: Shape (rows, columns), dense or sparse, or a table. `y`, `weights`, `offset` and the
             known parameters may then be names, and all other columns are the predictors. A text
             or categorical column is a factor, whose first level is the reference. Without an
             intercept, the first factor keeps all its levels.
         y: One point of the family per row.
+        link: "identity", "log", "sqrt", "inverse" or "inverse_squared"; for chances "logit",
+            "probit", "cloglog", "log" or "identity". The default is the canonical link, but "log"
+            for "tweedie" and for a fitted `total_count`.
+        interactions: Groups of a table's predictors to multiply, as in [("age", "region")].
         weights: How many observations each row stands for. A row with no trials stands for none.
-        offset: Added to η; for Poisson, the logarithm of an exposure.
+        offset: Added to η.
+        exposure: Multiplies the mean, under the log link, or the hazard under "cloglog".
+        errors: "robust" for sandwich errors, which hold where the family's variance is wrong.
+        cluster: A label for each row, or a column's name. Gives robust errors that allow the rows
+            of a cluster to be dependent.
         alpha: Adds alpha·‖coefficients‖²/2 to the mean loss, which is half the mean deviance.
+        l1_ratio: The share of that penalty to replace by alpha·‖coefficients‖₁; 1 is the lasso.
+        shared: Entries of a longer η, by position, that are the same in all rows.
         intercept: Whether to fit one. It is never penalised.
         tolerance: On the whitened gradient. In float32, rounding comes first.
         max_steps: Of the solver.
@@ -84,185 +88,101 @@ def glm(
         ValueError: An argument is misshapen or not finite, or `y` is outside the family's support.
         ConvergenceError: The solver stopped short of a maximum.
     """
-    options = alpha, intercept, tolerance, max_steps
-    return fit_glm(family, x, y, weights, offset, *options, known, progress=progress)
+    rows = {"weights": weights, "offset": offset, "exposure": exposure, "cluster": cluster}
+    form = {"link": link, "interactions": interactions, "shared": shared, "errors": errors}
+    limits = as_limits(tolerance, max_steps)
+    problem = Problem(family, x, y, known, intercept=intercept, **rows, **form)
+    return fit_glm(problem, limits, alpha, l1_ratio, progress)
 
 
 def fit_glm(
-    family: Any,
-    x: Any,
-    y: Any,
-    weights: Any,
-    offset: Any,
-    alpha: Any,
-    intercept: bool,
-    tolerance: float,
-    max_steps: int,
-    known: dict[str, Any],
-    names: Any = None,
+    problem: Problem,
+    limits: tuple[Any, Any],
+    alpha: Any = 0.0,
+    l1_ratio: Any = 0.0,
     progress: Any = False,
+    *,
+    absorb: bool = True,
 ) -> GLMFit:
-    """`glm`, where an array's columns may be given `names`."""
-    limits = as_limits(tolerance, max_steps)
-    if not isinstance(intercept, bool | np.bool_):
-        raise TypeError(f"`intercept` must be True or False, but it is {intercept!r}.")
-    inputs.require_known_names(family, known)
-    if offset is not None:
-        inputs.require_offset_allowed(family)
-    others = {"y": y, "weights": weights, "offset": offset} | known
-    predictors = inputs.read_predictors(x, others)
-    if is_name(label := getattr(y, "name", None)) and label in (predictors.names or ()):
-        same = np.array_equal(predictors.response(y), x[label])
-        if same:
-            predictors = inputs.read_predictors(x, others | {"y": label})
-        warn(
-            f"`y` is column {label!r}, which is a predictor too.{' It was left out.' * same} Pass "
-            f"y={label!r}, or drop that column from `x`.",
-            DesignWarning,
-        )
-    if names is not None:
-        predictors = predictors._replace(names=tuple(names))
-    (rows, columns), alpha = predictors.values.shape, inputs.read_alpha(alpha)
-    if not (columns or intercept):
-        raise ValueError(
-            "`x` has no columns and `intercept` is False, which leaves nothing to fit."
-        )
-    y = predictors.response(y)
-    require_finite("y", y)
-    if weights is not None:
-        weights = predictors.vector("weights", weights)
-        require_weights("weights", weights, rows)
-    known = {
-        name: value if name == "num_classes" else predictors.vector(name, value)
-        for name, value in known.items()
-    }
-    given = family, predictors.values, y, weights, offset, alpha, known
-    single = inputs.is_tabulated_in_float32(family)
-    on_host = not is_traced(given) and is_on_host(predictors.values) and not single
-    with host_float64() if on_host else nullcontext():
-        family = inputs.read_family(family, y, known)
-        inputs.require_one_point_per_row(family, y, rows)
-    inputs.require_every_class(family, y)
-    shared, varying = inputs.split_known(family._known, rows)
-    response = response_of(family._replace(_known=shared))
-    offset = inputs.read_offset(offset, predictors, response.core._size)
-    cases = terms.Cases(y, inputs.with_trials(weights, family), offset, varying)
+    """Without `absorb`, even a factor of very many levels has its whole covariance."""
+    alpha, l1_ratio = inputs.read_alpha(alpha), inputs.read_ratio(l1_ratio)
+    sparse = l1_ratio > 0 and (is_traced(alpha) or alpha > 0)
+    if sparse or problem.fits_count or (problem.errors and problem.errors.groups()):
+        problem.require_host("A fit with `l1_ratio`, `cluster` or no `total_count`", alpha)
+    if is_traced(alpha) or not problem.on_host:
+        problem.on_host = False
+        return finish(problem, _on_device(problem, alpha, *limits))
+    with reporting(progress) as on_step:
 
-    options = alpha, bool(intercept), *limits
-    dtype = float_dtype(predictors.values if hasattr(predictors.values, "dtype") else None, y)
-    dtype = np.dtype(np.float32) if single else dtype
-    if on_host:
-        response = jax.tree.map(np.asarray, response)
-        with reporting(progress) as on_step:
-            figures = _on_host(response, predictors, cases, alpha, bool(intercept), limits, on_step)
-    else:
-        response = response.knowing({n: jnp.asarray(v, dtype) for n, v in shared.items()})
-        figures = _on_device(response, predictors, cases, dtype, *options)
-    traced = is_traced(figures)
-    if not traced:
-        labels = inputs.labels_of(predictors.names or range(columns), predictors.factors, intercept)
-        _report(figures, labels, bool(intercept))
+        def solve() -> host.Figures:
+            if sparse:
+                return next(host.Path(problem, l1_ratio, limits).at([float(alpha)], on_step))
+            return host.fit(problem, alpha, limits, on_step, absorb=absorb)
+
+        return finish(problem, _with_count(problem, solve) if problem.fits_count else solve())
+
+
+def finish(problem: Problem, figures: host.Figures) -> GLMFit:
+    """Report how the fit ended, and make the result."""
+    x, dtype = problem.predictors, problem.dtype
+    if not is_traced(figures):
+        _report(figures, problem)
     else:
         ok = figures["status"] == Status.OK
-        figures |= {n: nan_unless(ok, v) for n, v in figures.items() if v.dtype == dtype}
-    if on_host and isinstance(predictors.values, jax.Array):
-        figures = {
-            n: jnp.asarray(v, dtype if v.dtype == float else None) for n, v in figures.items()
-        }
-    fit = _assemble(figures, response, predictors, bool(intercept), offset is not None)
+        figures = jax.tree.map(lambda v: nan_unless(ok, v) if v.dtype == dtype else v, figures)
+    if problem.on_host and isinstance(x.values, jax.Array):
+        figures = jax.tree.map(
+            lambda v: jnp.asarray(v, dtype if v.dtype == float else None), figures
+        )
+    fit = _assemble(figures, problem)
     fit._warn_if_cancelling(fit.coefficients.dtype)
     return fit
 
 
-def _on_host(
-    response: Response,
-    x: inputs.Predictors,
-    cases: terms.Cases,
-    alpha: Any,
-    intercept: bool,
-    limits: tuple[Any, Any],
-    on_step: Callable[[float], None] | None,
-) -> dict[str, Any]:
-    source, cases = x.source, jax.tree.map(np.asarray, cases)
-    size = (source.shape[1] + 1) * response.core._size
-    require_room("The Hessian", (size, size), float, "Use fewer columns or levels.", copies=16)
-    rows = Streamed.near_zero(source) if intercept else Streamed(source)
-    rows.wide = False  # standard errors need the whole Hessian
-    count = np.float64(rows.count if cases.shares is None else cases.shares.sum(dtype=np.float64))
-    cases = cases._replace(
-        shares=rows.full(1 / count) if cases.shares is None else cases.shares / count
-    )
-    model = solver.Model(rows, response, cases, count, np.float64(alpha))
-    survey = solver.survey_of(model)
-    if survey.unsupported:
-        _require_support(rows, response, cases)
-    active = rows.pad(x.fitted(intercept))
-    roles = Roles(active, active & False, None, rows.pad(_in_float32(source)), intercept)
-    with np.errstate(all="ignore"):
-        figures = solver.fit(model, survey, roles, *limits, source=source, on_step=on_step)
-    figures = solver.only(figures, active)
-    if figures["status"] == Status.STALLED and figures["steps"] == 0:
-        if isinstance(source, Dense):
-            require_finite("x", source.values)
-        elif found := passes.first_not_finite(source):
-            where = "x[{0}, {1}] (row {0}, column {1}) is {2}".format(*found)
-            raise ValueError(f"`x` must be finite, but {where}. Drop or fill such entries first.")
-        raise _no_start()
-    return {name: np.array(value)[()] for name, value in figures.items()}
+def _with_count(problem: Problem, solve: Callable[[], host.Figures]) -> host.Figures:
+    cases = jax.tree.map(np.asarray, problem.cases)
+
+    def fit_at(count: float) -> tuple[host.Figures, np.ndarray]:
+        problem.response = problem.response.knowing({"total_count": np.float64(count)})
+        figures = solve()
+        return figures, _assemble(figures, problem)._means(
+            problem.predictors, problem.response, cases
+        )
+
+    weights = np.ones(len(cases.y)) if cases.shares is None else cases.shares
+    figures = dispersion.in_turns(fit_at, cases.y, weights / weights.sum())
+    if problem.response.family._known["total_count"] == dispersion.POISSON:
+        warn(
+            "The counts vary no more than Poisson counts, so `total_count` has no maximum and this "
+            "is the Poisson fit. For less variance, use 'quasipoisson'.",
+            DesignWarning,
+        )
+    return figures
 
 
-def _in_float32(source: Any) -> np.ndarray:
-    """Such columns are collinear within their own rounding, which float64 would take for signal."""
-    if isinstance(source, Joined):
-        single = np.zeros(source.shape[1], bool)
-        single[source.is_dense] = _in_float32(source.dense)
-        return single
-    if isinstance(source, Columns):
-        return np.array([column.dtype == np.float32 for column in source.columns], bool)
-    return np.full(source.shape[1], hasattr(source, "values") and source.values.dtype == np.float32)
-
-
-def _on_device(
-    response: Response, x: inputs.Predictors, cases: terms.Cases, dtype: Any, *options: Any
-) -> dict[str, Any]:
-    alpha, intercept, tolerance, max_steps = options
-    values = as_float("x", x.array(intercept), dtype)
+def _on_device(problem: Problem, alpha: Any, tolerance: Any, max_steps: Any) -> host.Figures:
+    dtype, cases = problem.dtype, problem.cases
+    known = {n: jnp.asarray(v, dtype) for n, v in problem.response.family._known.items()}
+    problem.response = response = problem.response.knowing(known)
+    values = as_float("x", problem.predictors.array(problem.intercept), dtype)
     y = as_float("y", cases.y, dtype)
     rest = cases._replace(y=None)
     cases = jax.tree.map(lambda a: as_float("offset", a, dtype, advice=None), rest)._replace(y=y)
     alpha, tolerance = jnp.asarray(alpha, dtype), jnp.asarray(tolerance, dtype)
-    figures = solver.fit_resident(
-        values, response, cases, alpha, intercept, tolerance, jnp.int32(max_steps)
-    )
+    options = alpha, problem.intercept, tolerance, jnp.int32(max_steps), problem.errors
+    figures = solver.fit_resident(values, response, cases, *options)
     if not is_traced(figures["status"]):
         if figures["status"] == Status.INVALID_INPUT:
             require_finite("x", values)
             cases = cases._replace(shares=jnp.zeros_like(y, shape=len(y)))
-            _require_support(Resident(values), response, cases)
+            host.require_support(Resident(values), response, cases)
         if figures["status"] == Status.STALLED and figures["steps"] == 0 and not is_traced(figures):
-            raise _no_start()
+            raise solver.no_start()
     return figures
 
 
-def _require_support(rows: Any, response: Response, cases: terms.Cases) -> None:
-    cure = "Drop such rows, or choose another family."
-    if response.family._member is Poisson:
-        cure += " For rates, pass the counts, with the logarithm of the exposure as `offset`."
-    if response.family._known or cases.known:
-        cure = f"Check `{next(iter(response.family._known | cases.known))}`. If it is right: {cure}"
-    unsupported = rows.bare().fold(terms.unsupported, add, cases, response)[1]
-    require("y", ~unsupported, "lie in the family's support", cases.y, cure)
-
-
-def _no_start() -> Exception:
-    return ConvergenceError(
-        "No coefficients were found at which every row's η is in the family's domain and its loss "
-        "is finite. Fit an intercept, and check the scale of `y` and `offset`."
-    )
-
-
-def _report(figures: dict[str, Any], names: tuple[Any, ...], intercept: bool) -> None:
-    status = Status(int(figures["status"]))
+def _report(figures: host.Figures, problem: Problem) -> None:
+    status, x, intercept = Status(int(figures["status"])), problem.predictors, problem.intercept
     if status not in (Status.OK, Status.INFEASIBLE):
         raise ConvergenceError(
             f"The GLM stopped short of a maximum after {int(figures['steps'])} steps "
@@ -272,6 +192,7 @@ def _report(figures: dict[str, Any], names: tuple[Any, ...], intercept: bool) ->
         )
 
     def listed(marks: Any) -> str:
+        names = labels_of(x.names or range(x.values.shape[1]), x.factors, intercept, x.interactions)
         chosen = [names[j] for j in np.flatnonzero(np.asarray(marks)[1:])]
         text = f"column{'s' * (len(chosen) > 1)} {some(chosen)} of `x`"
         return f"{text} and the intercept" if marks[0] and intercept else text
@@ -306,9 +227,9 @@ def _report(figures: dict[str, Any], names: tuple[Any, ...], intercept: bool) ->
         )
 
 
-def _assemble(
-    figures: dict[str, Any], response: Response, x: inputs.Predictors, intercept: bool, offset: bool
-) -> GLMFit:
+def _assemble(figures: host.Figures, problem: Problem) -> GLMFit:
+    response, x, robust = problem.response, problem.predictors, problem.errors
+    response = jax.tree.map(np.asarray, response) if problem.on_host else response
     figures = {n: v for n, v in figures.items() if n not in ("collinear", "separating")}
     coefficients, errors = figures.pop("coefficients"), figures.pop("errors")
     if response.core._size == 1:
@@ -316,6 +237,8 @@ def _assemble(
     return GLMFit._unchecked(
         coefficients=coefficients[1:], intercept=coefficients[0],
         standard_errors=errors[1:], intercept_error=errors[0],
-        _response=response, _names=x.names, _factors=x.factors, _has_intercept=intercept,
-        _has_offset=offset, **figures,
+        _response=response, _names=x.names, _factors=x.factors, _interactions=x.interactions,
+        _has_intercept=problem.intercept, _has_offset=problem.has_offset,
+        _has_exposure=problem.has_exposure, _fits_count=problem.fits_count,
+        _clusters=None if robust is None else robust.groups(), **figures,
     )  # fmt: skip

@@ -10,8 +10,8 @@ from jax import Array
 
 from expfam_jax import families
 from expfam_jax._core.arrays import dot
-from expfam_jax._core.pytree import Pytree
-from expfam_jax._special.functions.differences import itakura_saito
+from expfam_jax._core.pytree import Pytree, static
+from expfam_jax._special.functions.differences import deviance, itakura_saito
 from expfam_jax._special.functions.logistic import count_deviance, log_softmax, softplus
 from expfam_jax.families import Distribution, Family
 from expfam_jax.families._catalogue.multinomial import with_last
@@ -24,6 +24,9 @@ class Response(Pytree):
     """Any family, with all of η linear in the columns. The methods take one row."""
 
     family: Family
+    shared: tuple[int, ...] = static(default=())
+    """The entries of η that have only an intercept."""
+    has_likelihood: ClassVar[bool] = True
     dispersed: ClassVar[bool] = False
     quadratic: ClassVar[bool] = False
 
@@ -31,6 +34,29 @@ class Response(Pytree):
     def core(self) -> Family:
         """The family whose natural parameter is the linear predictor."""
         return self.family
+
+    @property
+    def canonical(self) -> "Response":
+        """The same with the canonical link, whose η is `natural` of this one's."""
+        return self
+
+    @property
+    def bounded(self) -> bool:
+        """Whether the loss may be finite where η is not `inside`."""
+        return "domain" in self.core._functions
+
+    def natural(self, eta: Array) -> Array:
+        return eta
+
+    def predictor(self, theta: Array) -> Array:
+        """The inverse of `natural`."""
+        return theta
+
+    def inside(self, eta: Array) -> Array:
+        return self.core._in_domain(eta)
+
+    def supports(self, y: Array, dtype: Any) -> Array:
+        return self.family._in_support(y, dtype)
 
     def knowing(self, known: dict[str, Any]) -> "Response":
         return self._replace(family=self.family._replace(_known=self.family._known | known))
@@ -81,6 +107,15 @@ class _Binomial(Response):
         return _counts_deviance(y, -softplus(-eta[0]), n) + _counts_deviance(
             n - y, -softplus(eta[0]), n
         )
+
+
+class _NegativeBinomial(Response):
+    def half_deviance(self, eta: Array, y: Array) -> Array:
+        r = self.family._known["total_count"]
+        # For a large r the failures' term is a small difference, which its step keeps.
+        failures = (r + y) * -jnp.expm1(eta[0])
+        step = y - (r + y) * jnp.exp(eta[0])
+        return _counts_deviance(y, eta[0], r + y) + deviance(r + 0 * y, failures, step)
 
 
 class _Multinomial(Response):
@@ -158,6 +193,7 @@ _KINDS: dict[type, type[Response]] = {
     families.Poisson: _Poisson,
     families.Bernoulli: _Bernoulli,
     families.Binomial: _Binomial,
+    families.NegativeBinomial: _NegativeBinomial,
     families.Multinomial: _Multinomial,
     families.Categorical: _Categorical,
     families.Normal: _Normal,

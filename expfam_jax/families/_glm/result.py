@@ -17,6 +17,7 @@ from expfam_jax._core.arrays import (
 )
 from expfam_jax._core.devices import host_float64
 from expfam_jax._core.errors import PrecisionWarning, Status, warn
+from expfam_jax._core.labels import require_same_rows
 from expfam_jax._core.meshes import on_any_mesh
 from expfam_jax._core.pytree import Pytree, static
 from expfam_jax._core.report import Report
@@ -24,10 +25,13 @@ from expfam_jax._rows import passes
 from expfam_jax._rows.fold import add
 from expfam_jax._rows.sources import Sparse
 from expfam_jax._rows.streamed import Streamed
+from expfam_jax._rows.terms import Term
 from expfam_jax.families import Distribution
 from expfam_jax.families._base.batching import spoil_unless
 from expfam_jax.families._base.parameters import as_parameters
-from expfam_jax.families._glm import inputs
+from expfam_jax.families._glm import inputs, intervals, terms
+from expfam_jax.families._glm.links import link_of
+from expfam_jax.families._glm.predictors import Factors, Predictors, labels_of, read_predictors
 from expfam_jax.families._glm.response import Response
 from expfam_jax.families._glm.terms import Cases, means, over_rows
 
@@ -43,13 +47,17 @@ class GLMFit(Pytree):
     Attributes:
         coefficients: One per column, and per level of a factor but its reference. See `terms`.
         intercept: Zero if none was fitted.
-        standard_errors: Of the coefficients. NaN for collinear columns, inf for separating ones.
+        standard_errors: Of the coefficients. NaN for collinear columns, inf for separating ones,
+            and NaN under an L1 penalty.
         intercept_error: The intercept's standard error.
-        covariance: Of the intercept and then the coefficients, flattened.
-        dispersion: Pearson's estimate for Normal, Gamma and InverseGaussian, and else 1.
+        covariance: Of the intercept and then the coefficients, flattened. None under an L1
+            penalty, and with a factor of more than 2,000 levels.
+        dispersion: Pearson's estimate where the family has one, and else 1.
+        overdispersion: For counts, Pearson's statistic over its degrees of freedom, which is near 1
+            if the family's variance is right. Else None.
         deviance: Twice the log-likelihood short of a perfect fit, at dispersion 1. It is NaN for
             a family in which one observation can have any likelihood.
-        log_likelihood: With a dispersion, at deviance / count.
+        log_likelihood: With a dispersion, at deviance / count. NaN for a quasi-likelihood.
         count: The total weight, of the rows that have trials.
         degrees_of_freedom: `count` less the parameters, or their effective number under a ridge.
         status: A `Status`; INFEASIBLE stands for separation.
@@ -74,11 +82,22 @@ class GLMFit(Pytree):
     _names: tuple[Any, ...] | None = static()
     _has_intercept: bool = static()
     _has_offset: bool = static()
-    _factors: inputs.Factors = static(default=())
+    _factors: Factors = static(default=())
     _by_design: bool = static(default=False)
     """Whether the errors are those of a survey's design, which has no likelihood."""
     _widened: Array = None
     """For tests and intervals: each error corrected for leverage, and its degrees of freedom."""
+    overdispersion: Array = None
+    _interactions: tuple[Term, ...] = static(default=())
+    _has_exposure: bool = static(default=False)
+    _fits_count: bool = static(default=False)
+    _clusters: int | None = static(default=None)
+    """Their number for clustered errors, and zero for other robust ones."""
+
+    @property
+    def total_count(self) -> Array:
+        """A negative binomial's r, with variance μ + μ²/r, or a binomial's trials; else None."""
+        return self._response.family._known.get("total_count")
 
     @property
     def ok(self) -> Array:
@@ -88,38 +107,152 @@ class GLMFit(Pytree):
     def terms(self) -> tuple[str, ...]:
         """The name of each coefficient: its column's, or "column=level"."""
         names = self._names or [f"x{j}" for j in range(len(self.coefficients))]
-        return tuple(map(str, inputs.labels_of(names, self._factors, self._has_intercept)))
+        return tuple(
+            map(str, labels_of(names, self._factors, self._has_intercept, self._interactions))
+        )
 
     @property
     def aic(self) -> Array:
         """Akaike's criterion. A dispersion counts as a parameter, as in R."""
         parameters = self.count - self.degrees_of_freedom + self._response.dispersed
+        parameters += self._fits_count
         return 2 * (parameters - self.log_likelihood)
 
     @on_any_mesh
-    def predict(self, x: Any, *, offset: Any = None, **known: Any) -> Array:
+    def predict(self, x: Any, *, offset: Any = None, exposure: Any = None, **known: Any) -> Array:
         """The mean response at each row: for Categorical the chance of each class, and for a
         family of your own the mean of φ(y).
 
-        A table's columns go by name. An `offset`, or a known parameter that varied by row, must be
-        given if the fit had one.
+        A table's columns go by name. An `offset`, an `exposure`, or a known parameter that varied
+        by row must be given if the fit had one.
         """
-        predictors, response, cases = self._read(x, offset, known)
+        predictors, response, cases = self._read(x, offset, known, exposure)
         if isinstance(predictors.values, jax.Array) or is_traced(self, cases):
             response, *data = self._on_device(predictors, response, cases)
             mean, inside = means(None, data, None, response)[1]
             require("x", inside, _OUTSIDE, cure=_OUTSIDE_CURE)
             return spoil_unless(inside, mean)
-        data = [cases, self._eta_on_host(predictors)]
+        return self._means(predictors, response, cases)
+
+    def residuals(
+        self,
+        x: Any,
+        y: Any,
+        kind: str = "deviance",
+        *,
+        offset: Any = None,
+        exposure: Any = None,
+        **known: Any,
+    ) -> np.ndarray:
+        """Of the `kind` "deviance", "pearson" or "response", at unit weight and dispersion.
+
+        The other arguments are those of `predict`.
+        """
+        kinds = "response", "pearson", "deviance"
+        if kind not in kinds:
+            raise ValueError(f"`kind` must be one of {kinds}, but it is {kind!r}.")
+        self._require_one_predictor("Residuals")
+        require_same_rows(x=x, y=y, renumbered=True)
+        predictors, response, cases = self._read(x, offset, known, exposure)
+        y, rows = np.asarray(predictors.response(y)), Streamed(predictors.source).bare()
+        inputs.require_one_point_per_row(response.family, y, rows.count)
+        cases = cases._replace(y=y, shares=rows.full(1))
+        require(
+            "y",
+            ~rows.fold(terms.unsupported, add, cases, response)[1],
+            "lie in the family's support",
+            y,
+        )
+        found = rows.fold(terms.residuals, add, [cases, self._eta_on_host(predictors)], response)[1]
+        require("x", np.isfinite(found[0]), _OUTSIDE, cure=_OUTSIDE_CURE)
+        return np.copysign(found[kinds.index(kind)], found[0])
+
+    def interval(
+        self,
+        x: Any,
+        level: float = 0.95,
+        *,
+        observation: bool = False,
+        offset: Any = None,
+        exposure: Any = None,
+        **known: Any,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The lower and the upper end of a confidence interval for the mean at each row.
+
+        With `observation`, the interval is for a new y there, and allows for the error of the
+        coefficients as well as for y's own spread. The other arguments are those of `predict`.
+        """
+        from scipy import special  # late, since it is slow to import
+
+        require("level", 0 < level < 1, "lie between 0 and 1", level)
+        self._require_one_predictor("Intervals")
+        if self.covariance is None or not np.isfinite(self.covariance).all():
+            raise ValueError(
+                "Intervals need the coefficients' covariance, which a fit lacks under an L1 "
+                "penalty, with over 2,000 levels in a factor, or after a DesignWarning."
+            )
+        predictors, response, cases = self._read(x, offset, known, exposure)
+        eta, rows = self._eta_on_host(predictors), Streamed(predictors.source).bare()
+        widening, freedom = self._widening()
+        error = widening * intervals.errors_of_eta(
+            predictors, self._has_intercept, np.asarray(self.covariance, float)
+        )
+        reach, dispersion = special.stdtrit(freedom, (1 + level) / 2), float(self.dispersion)
+        if observation and response.quadratic:
+            error = np.sqrt(error**2 + dispersion)
+        elif observation:
+            self._require_likelihood()
+            self._means(predictors, response, cases)
+            # Student's t has heavier tails than the normal error that is mixed over.
+            stretch = reach / special.ndtri((1 + level) / 2)
+            options = response, np.float64(dispersion * stretch**2), np.float64((1 - level) / 2)
+            ends = rows.fold(
+                intervals.of_observations, add, [cases, eta, error * stretch], *options
+            )[1]
+            return ends[:, 0], ends[:, 1]
+        low, high = (
+            self._means(predictors, response, cases, eta + sign * reach * error[:, None])
+            for sign in (-1, 1)
+        )
+        return np.minimum(low, high), np.maximum(low, high)
+
+    def _require_one_predictor(self, what: str) -> None:
+        if self._response.core._size > 1:
+            raise NotImplementedError(
+                f"{what} need a family with one linear predictor. Use `distribution`."
+            )
+
+    def _require_likelihood(self) -> None:
+        if not self._response.has_likelihood:
+            raise NotImplementedError(
+                "Tweedie and quasi-likelihood fits give a mean and a variance, but no distribution."
+            )
+
+    def _widening(self) -> tuple[float, float]:
+        """A factor on the errors for tests and intervals, and their degrees of freedom."""
+        freedom = float(self.degrees_of_freedom)
+        if self._clusters:
+            return 1.0, self._clusters - 1
+        if self._clusters is not None:
+            return (float(self.count) / freedom) ** 0.5 if freedom > 0 else np.nan, freedom
+        return 1.0, freedom if self._response.dispersed or self._by_design else np.inf
+
+    def _means(
+        self, predictors: Predictors, response: Response, cases: Cases, eta: Any = None
+    ) -> np.ndarray:
+        data = [cases, self._eta_on_host(predictors) if eta is None else eta]
         found = Streamed(predictors.source).bare().fold(means, add, data, response)[1]
         mean, inside = map(np.array, found)
         require("x", inside, _OUTSIDE, cure=_OUTSIDE_CURE)
         return mean
 
     @on_any_mesh
-    def distribution(self, x: Any, *, offset: Any = None, **known: Any) -> Distribution:
+    def distribution(
+        self, x: Any, *, offset: Any = None, exposure: Any = None, **known: Any
+    ) -> Distribution:
         """The fitted distribution of y at each row, as a batch of members. See `predict`."""
-        response, cases, eta = self._on_device(*self._read(x, offset, known))
+        self._require_likelihood()
+        response, cases, eta = self._on_device(*self._read(x, offset, known, exposure))
         member, inside = _members(response, cases, eta, jnp.asarray(self.dispersion, eta.dtype))
         require("x", inside, _OUTSIDE, cure=_OUTSIDE_CURE)
         return member._attach(response.family)
@@ -127,8 +260,8 @@ class GLMFit(Pytree):
     def table(self, level: float = 0.95) -> Report:
         """A dict of columns with each term's estimate, Wald test and interval at this `level`.
 
-        They use Student's t where the dispersion is estimated or the errors are a survey's, and
-        else the normal distribution.
+        They use Student's t where the dispersion is estimated or the errors are robust or a
+        survey's, and else the normal distribution.
         """
         from scipy import special  # late, since it is slow to import
 
@@ -137,10 +270,9 @@ class GLMFit(Pytree):
         names = ["intercept", *self.terms][skip:]
         estimate = np.asarray(self._stacked(np), float)[skip:].ravel()
         error = np.append(self.intercept_error, self.standard_errors).astype(float)[skip * k :]
-        estimated = self._response.dispersed or self._by_design
-        freedom = float(self.degrees_of_freedom) if estimated else np.inf
+        widening, freedom = self._widening()
         spread, freedom = (
-            (error, freedom) if self._widened is None else self._widened[:, skip * k :]
+            (widening * error, freedom) if self._widened is None else self._widened[:, skip * k :]
         )
         with np.errstate(all="ignore"):
             statistic, reach = estimate / error, special.stdtrit(freedom, (1 + level) / 2) * spread
@@ -164,6 +296,10 @@ class GLMFit(Pytree):
             return super().__repr__()
         member, status = self._response.family._member, Status(int(self.status))
         title = "GLM" if member._mean is Distribution._mean else f"{member.__name__} GLM"
+        if not self._response.has_likelihood:
+            title = f"{type(self._response.canonical).__name__} GLM"
+        if self._response.canonical is not self._response:
+            title += f" with the {link_of(self._response)} link"
         ending = "separated, no maximum" if status == Status.INFEASIBLE else status.name
         if self._by_design:
             return (
@@ -176,7 +312,27 @@ class GLMFit(Pytree):
             f"{title} on {self.count:,.10g} observations: {ending}\n{self.table()}\n"
             f"deviance {deviance} on {self.degrees_of_freedom:,.7g} degrees of freedom"
             f"{dispersion}\nlog-likelihood {self.log_likelihood:.6g}, AIC {self.aic:.6g}"
+        ).removesuffix("\nlog-likelihood nan, AIC nan") + self._notes()
+
+    def _notes(self) -> str:
+        notes, excess = (
+            [f"total_count {self.total_count:.6g}"] if self._fits_count else [],
+            self.overdispersion,
         )
+        if self._clusters is not None:
+            notes.append(
+                "robust errors" + f", on {self._clusters:,} clusters" * bool(self._clusters)
+            )
+        if excess is not None and np.isfinite(excess):
+            notes.append(
+                f"overdispersion {excess:.3g} (Pearson's statistic over its degrees of freedom)"
+            )
+            if self._clusters is None and excess > 1.1 + 3 * (2 / self.degrees_of_freedom) ** 0.5:
+                notes.append(
+                    f"The counts vary more than this family allows, so the errors should be about "
+                    f'{excess**0.5:.1f} times as large. Pass errors="robust".'
+                )
+        return "".join(f"\n{note}" for note in notes)
 
     def _warn_if_cancelling(self, dtype: np.dtype) -> None:
         if is_traced(self) or np.ndim(self.status) or self.status.item() != Status.OK:
@@ -190,7 +346,7 @@ class GLMFit(Pytree):
                 PrecisionWarning,
             )
 
-    def _eta_on_host(self, x: inputs.Predictors) -> np.ndarray:
+    def _eta_on_host(self, x: Predictors) -> np.ndarray:
         stacked, fitted = self._stacked(np).astype(float), x.fitted(self._has_intercept)
         slopes = np.zeros((len(fitted), stacked.shape[1]))
         slopes[fitted] = stacked[1:]
@@ -200,10 +356,10 @@ class GLMFit(Pytree):
         return xp.append(self.intercept, self.coefficients).reshape(-1, self._response.core._size)
 
     def _read(
-        self, x: Any, offset: Any, known: dict[str, Any]
-    ) -> tuple[inputs.Predictors, Response, Cases]:
-        others = {"offset": offset} | known
-        predictors = inputs.read_predictors(x, others, self._names, self._factors)
+        self, x: Any, offset: Any, known: dict[str, Any], exposure: Any = None
+    ) -> tuple[Predictors, Response, Cases]:
+        others = {"offset": offset, "exposure": exposure} | known
+        predictors = read_predictors(x, others, self._names, self._factors, self._interactions)
         rows, family = predictors.values.shape[0], self._response.family
         columns = np.count_nonzero(predictors.fitted(self._has_intercept))
         if columns != len(self.coefficients):
@@ -216,8 +372,8 @@ class GLMFit(Pytree):
             require_finite("x", predictors.values.values.data if sparse else predictors.values)
         if self._has_offset and offset is None:
             raise ValueError("The fit had an offset, so pass `offset`; zeros will leave it out.")
-        if offset is not None and not self._has_offset:
-            inputs.require_offset_allowed(family)
+        if self._has_exposure and exposure is None:
+            raise ValueError("The fit had an exposure, so pass `exposure`; 1 gives the rate.")
         for name in {*known, *family._member._known}:
             if name not in family._member._known:
                 raise TypeError(f"`{name}` is no known parameter of this family.")
@@ -228,12 +384,12 @@ class GLMFit(Pytree):
             with host_float64():
                 as_parameters(family._member._constraints, known)
         shared, varying = inputs.split_known(known, rows)
-        offset = inputs.read_offset(offset, predictors, self._response.core._size)
+        offset = inputs.read_offset(offset, exposure, predictors, self._response)
         shared = {name: value * 1.0 for name, value in shared.items()}
         return predictors, self._response.knowing(shared), Cases(None, None, offset, varying)
 
     def _on_device(
-        self, predictors: inputs.Predictors, response: Response, cases: Cases
+        self, predictors: Predictors, response: Response, cases: Cases
     ) -> tuple[Response, Cases, Array]:
         values = predictors.values
         dtype = float_dtype(values if hasattr(values, "dtype") else np.zeros(0), self.coefficients)
@@ -255,7 +411,7 @@ def _members(
     response: Response, cases: Cases, eta: Array, dispersion: Array
 ) -> tuple[Distribution, Array]:
     def one(response: Response, eta: Array, _: None) -> tuple[Distribution, Array]:
-        inside = response.core._in_domain(eta)
+        inside = response.inside(eta)
         member = response.member(spoil_unless(inside, eta), dispersion)
         return member._attach(None), inside
 

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from expfam_jax import families
 from expfam_jax._core.arrays import Array, dot
 from expfam_jax._core.devices import is_accelerated
+from expfam_jax._core.pytree import static
 from expfam_jax._rows.losses import Loss
 from expfam_jax.families._base.batching import trailing
 from expfam_jax.families._glm.response import Response
@@ -45,27 +47,35 @@ class Likelihood(Loss):
     response: Response
     whitener: Array
     spread: Array
+    information: str = static(default="expected")
+    """What `curvatures` gives: that, the "observed" Hessian, or the square of the "scores"."""
 
     def __call__(self, scores: Array, data: Cases, mask: Array) -> Array:
         def one(response: Response, eta: Array, y: Array) -> Array:
             loss = response.loss(eta, y)
-            if "domain" in response.core._functions:  # otherwise the loss itself shows it
-                loss = jnp.where(response.core._in_domain(eta), loss, jnp.inf)
-            return loss
+            return jnp.where(response.inside(eta), loss, jnp.inf) if response.bounded else loss
 
         eta = _guarded(self.eta(scores), data.shares * mask)
         return _total(data, mask, over_rows(one, self.response, data, eta)) / self.spread
 
     def curvatures(self, scores: Array, data: Cases, mask: Array) -> Array:
-        each = over_rows(lambda r, eta, _: r.curvature(eta), self.response, data, self.eta(scores))
+        each = over_rows(_INFORMATION[self.information], self.response, data, self.eta(scores))
         each, s = _weighted(data.shares * mask, each) / self.spread, self.whitener
         if len(s) == 1:
-            return jnp.maximum(each[:, 0, 0], 0) * s[0, 0] ** 2
+            each = each if self.information == "observed" else jnp.maximum(each, 0)
+            return each[:, 0, 0] * s[0, 0] ** 2
         return dot(s.T, dot(each, s))
 
     def eta(self, scores: Array) -> Array:
         """Less the offset."""
         return scores[:, None] * self.whitener if scores.ndim == 1 else dot(scores, self.whitener.T)
+
+
+_INFORMATION: dict[str, Callable[[Response, Array, Array], Array]] = {
+    "expected": lambda r, eta, y: r.curvature(eta),
+    "observed": lambda r, eta, y: jax.jacfwd(r.slope)(eta, y),
+    "scores": lambda r, eta, y: jnp.outer(r.slope(eta, y), r.slope(eta, y)),
+}
 
 
 @jax.custom_vjp
@@ -110,7 +120,7 @@ def _total(cases: Cases, mask: Array, values: Any) -> Any:
 
 def unsupported(_: Any, cases: Cases, mask: Array, response: Response) -> tuple[None, Array]:
     dtype = cases.shares.dtype
-    return None, mask & ~over_rows(lambda r, _, y: r.family._in_support(y, dtype), response, cases)
+    return None, mask & ~over_rows(lambda r, _, y: r.supports(y, dtype), response, cases)
 
 
 def survey(_: Any, cases: Cases, mask: Array, response: Response) -> tuple[Survey, None]:
@@ -122,14 +132,30 @@ def survey(_: Any, cases: Cases, mask: Array, response: Response) -> tuple[Surve
     ), None
 
 
+def is_counted(response: Response) -> bool:
+    """Whether the responses are counts, whose variance the family fixes."""
+    counts = families.Poisson, families.Binomial, families.NegativeBinomial, families.Geometric
+    return not response.dispersed and response.family._member in counts
+
+
+def _pearson(response: Response, eta: Array, y: Array) -> Array:
+    """Pearson's residual at unit dispersion, up to its sign."""
+    base, theta = response.canonical, response.natural(eta)
+    slope, variance = base.slope(theta, y)[0], base.curvature(theta)[0, 0]
+    return slope * jax.lax.rsqrt(jnp.where(slope == 0, 1, variance))
+
+
 def misfit(_: Any, data: tuple[Cases, Array], mask: Array, loss: Likelihood) -> tuple[Any, None]:
-    """The means of the deviance, of Pearson's statistic if dispersed, and else of log p(y)."""
+    """The means of the deviance, of Pearson's statistic, and if not dispersed of log p(y)."""
 
     def one(response: Response, eta: Array, y: Array) -> tuple[Array, Array, Array]:
         deviance, zero = 2 * response.half_deviance(eta, y), jnp.zeros((), eta.dtype)
+        pearson = (
+            _pearson(response, eta, y) ** 2 if response.dispersed or is_counted(response) else zero
+        )
         if response.dispersed:
-            return deviance, response.slope(eta, y)[0] ** 2 / response.curvature(eta)[0, 0], zero
-        return deviance, zero, response.member(eta, zero + 1)._log_prob(y, jnp.array(True))
+            return deviance, pearson, zero
+        return deviance, pearson, response.member(eta, zero + 1)._log_prob(y, jnp.array(True))
 
     # Padding is no point of the family, and the search for its best η might not end early.
     cases, scores = jax.tree.map(lambda a: jnp.where(trailing(mask, a.ndim), a, a[0]), data)
@@ -141,7 +167,7 @@ def peak(_: Any, cases: Cases, mask: Array, response: Response, dispersion: Arra
 
     def one(response: Response, _: None, y: Array) -> Array:
         eta = response.core._call("inverse", response.core._phi(y, y.dtype))
-        return response.member(eta, dispersion)._log_prob(y, jnp.array(True))
+        return response.canonical.member(eta, dispersion)._log_prob(y, jnp.array(True))
 
     return _total(cases, mask, over_rows(one, response, cases)), None
 
@@ -149,9 +175,27 @@ def peak(_: Any, cases: Cases, mask: Array, response: Response, dispersion: Arra
 @jax.jit
 def means(_: Any, data: tuple[Cases, Array], mask: Any, response: Response) -> tuple[None, Any]:
     """Each row's prediction from its η, and whether that lies in the domain."""
-    return None, over_rows(lambda r, eta, _: (r.mean(eta), r.core._in_domain(eta)), response, *data)
+    return None, over_rows(lambda r, eta, _: (r.mean(eta), r.inside(eta)), response, *data)
 
 
 def derivatives(_: Any, data: tuple[Cases, Array], mask: Any, response: Response) -> Any:
     """Each row's gradient and curvature of its loss in its η."""
     return None, over_rows(lambda r, eta, y: (r.slope(eta, y), r.curvature(eta)), response, *data)
+
+
+def observed(_: Any, data: tuple[Cases, Array], mask: Any, response: Response) -> Any:
+    """The same with the Hessian itself, which differs for a link that is not canonical."""
+    return None, over_rows(
+        lambda r, *a: (r.slope(*a), _INFORMATION["observed"](r, *a)), response, *data
+    )
+
+
+def residuals(_: Any, data: tuple[Cases, Array], mask: Any, response: Response) -> Any:
+    """Each row's y less its mean, and the sizes of Pearson's and of the deviance residual."""
+
+    def one(response: Response, eta: Array, y: Array) -> Any:
+        deviance = jnp.sqrt(jnp.maximum(2 * response.half_deviance(eta, y), 0))
+        return y - response.mean(eta), abs(_pearson(response, eta, y)), deviance
+
+    cases, eta = jax.tree.map(lambda a: jnp.where(trailing(mask, a.ndim), a, a[0]), data)
+    return None, over_rows(one, response, cases, eta)

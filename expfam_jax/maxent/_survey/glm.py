@@ -11,6 +11,7 @@ from expfam_jax._rows.streamed import Streamed
 from expfam_jax._rows.tables import Table, as_names, is_name, some
 from expfam_jax.families._glm import terms
 from expfam_jax.families._glm.fit import fit_glm
+from expfam_jax.families._glm.problem import Problem
 from expfam_jax.families._glm.result import GLMFit
 from expfam_jax.maxent._inference.estimate import Figure
 from expfam_jax.maxent._survey.domains import Domains
@@ -64,8 +65,13 @@ class WeightedFit:
 
     def under(self, weights: np.ndarray) -> GLMFit:
         """With these weights, one for each row of the table."""
-        given = self._family, self._x, self._y, weights[self.rows] / self._mass, self._offset
-        fit = fit_glm(*given, 0.0, self._intercept, 1e-11, 200, dict(self._known))
+        rows = {"weights": weights[self.rows] / self._mass, "offset": self._offset}
+        problem = Problem(
+            self._family, self._x, self._y, self._known, intercept=self._intercept, **rows
+        )
+        if problem.fits_count:
+            raise TypeError("A survey's negative binomial needs `total_count`. Or use 'poisson'.")
+        fit = fit_glm(problem, (1e-11, 200), absorb=False)
         errors = np.reshape(fit.standard_errors, (len(fit.terms), fit._response.core._size))
         if not (fit.ok and np.isfinite(errors).all() and fit.dispersion > 0):
             loose = [t for t, e in zip(fit.terms, errors, strict=True) if not np.isfinite(e).all()]

@@ -25,6 +25,11 @@ class _Preconditioner(NamedTuple):
     vectors: Array
     shift: Array
 
+    def smooth(self, columns: Array) -> Array:
+        """Its inverse times `shift`."""
+        inner = dot(self.vectors.T, dot(self.factor, columns)) / (self.values[:, None] + self.shift)
+        return columns - dot(dot(self.vectors, inner).T, self.factor).T
+
 
 class _State(NamedTuple):
     """One column per output, each in its own `unit` so that squares stay in range."""
@@ -37,6 +42,8 @@ class _State(NamedTuple):
     unit: Array
     steps: Array
     breakdown: Array
+    length: Array
+    """That of the last step, or zero."""
 
 
 def by_cg(system: System, rank: int, tol: float, max_steps: int, line: Progress) -> Solved:
@@ -101,15 +108,15 @@ def _start(system: System, b: Array | None, tol: float) -> _State:
     target = tol * spread * 2 * jnp.sqrt(system.alpha / jnp.where(peak == 0, 1, peak))
     target = jnp.maximum(target, eps * jnp.maximum(size, 1)).astype(b.dtype)
     zero, breakdown = jnp.zeros_like(b), ~jnp.isfinite(target).all()
-    return _State(zero, b, zero, jnp.ones_like(unit), target, unit, jnp.int32(0), breakdown)
+    return _State(
+        zero, b, zero, jnp.ones_like(unit), target, unit, jnp.int32(0), breakdown, 0 * unit
+    )
 
 
 @jax.jit
 def _step(system: System, preconditioner: _Preconditioner, state: _State) -> _State:
-    factor, values, vectors, shift = preconditioner
     residual, active = state.residual, _norm(state.residual) > state.target
-    inner = dot(vectors.T, dot(factor, residual)) / (values[:, None] + shift)
-    smoothed = residual - dot(dot(vectors, inner).T, factor).T
+    smoothed = preconditioner.smooth(residual)
     product = jnp.sum(residual * smoothed, axis=0)
     direction = jnp.where(active, smoothed + product / state.product * state.direction, 0)
     image = _apply(system, direction)
@@ -121,6 +128,7 @@ def _step(system: System, preconditioner: _Preconditioner, state: _State) -> _St
         residual=residual - length * image,
         direction=direction,
         product=product,
+        length=length,
         steps=state.steps + 1,
         breakdown=jnp.any(active & ~positive),
     )

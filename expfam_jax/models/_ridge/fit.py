@@ -42,7 +42,7 @@ _RANK_PER_ROOT, _FACTOR_ENTRIES = 7, 2**26
 
 
 class RidgeFit(Pytree):
-    """The function f(z) = Σᵢ k(z, x[i]) · coefficients[i].
+    """The function f(z) = Σᵢ k(z, x[i]) · coefficients[i] + intercept.
 
     Attributes:
         kernel: The kernel.
@@ -51,6 +51,7 @@ class RidgeFit(Pytree):
         status: A `Status`; STALLED if the system is singular or indefinite.
         steps: The steps of conjugate gradients; 0 for Cholesky.
         solver: "cholesky" or "cg", whichever gave the result.
+        intercept: One for each output, or 0 if none was fitted.
     """
 
     kernel: Kernel
@@ -60,6 +61,11 @@ class RidgeFit(Pytree):
     steps: Array
     solver: str = static()
     _columns: Labels = static(default=None)
+    _intercept: Any = None
+
+    @property
+    def intercept(self) -> Any:
+        return 0.0 if self._intercept is None else self._intercept
 
     @property
     def ok(self) -> Array:
@@ -71,7 +77,7 @@ class RidgeFit(Pytree):
     def predict(self, x: Any) -> Array:
         """f at each row of `x`, in memory linear in the points."""
         x = columns_by_name("x", x, self._columns)
-        return jnp.asarray(expansion(self.kernel, x, self.x, self.coefficients))
+        return jnp.asarray(expansion(self.kernel, x, self.x, self.coefficients, self.intercept))
 
 
 @fits_as_given
@@ -83,13 +89,14 @@ def kernel_ridge(
     *,
     alpha: Any = 1.0,
     weights: Any = None,
+    intercept: bool = False,
     solver: str = "auto",
     tol: float = 1e-4,
     max_steps: int = 1000,
     rank: int | None = None,
     progress: bool = False,
 ) -> RidgeFit:
-    """Minimise Σᵢ weights[i] · (y[i] − f(x[i]))² + alpha · ‖f‖², with no intercept.
+    """Minimise Σᵢ weights[i] · (y[i] − f(x[i]))² + alpha · ‖f‖².
 
     It warns, and `ok` is False, if it runs out of steps or the system is singular or indefinite.
     Cholesky then gives way to least squares; traced, a singular system gives NaN.
@@ -100,6 +107,7 @@ def kernel_ridge(
         y: Targets, of shape (n,) or (n, outputs).
         alpha: The penalty, not negative; one number, or one per output.
         weights: One weight per point, not negative. A weight of 2 is the point given twice.
+        intercept: Whether to add a constant to f, which is not penalised.
         solver: "cholesky"; "cg", which never forms the Gram matrix; or "auto", by size.
         tol: For "cg", the error allowed in a prediction, as a share of the spread of `y`.
         max_steps: The most steps of "cg". Each is one `matvec`.
@@ -113,7 +121,10 @@ def kernel_ridge(
     """
     require_same_rows(x=x, y=y, weights=weights)
     alpha = by_name("alpha", alpha, columns_of(y))
-    fit, warning = fit_ridge(k, x, y, alpha, weights, solver, tol, max_steps, rank, progress)
+    options = solver, tol, max_steps, rank, progress
+    fit, warning = (fit_with_intercept if intercept else fit_ridge)(
+        k, x, y, alpha, weights, *options
+    )
     if warning:
         warn(warning, RuntimeWarning)
     return fit._replace(_columns=columns_of(x))
@@ -138,8 +149,7 @@ def fit_ridge(
     require_choice("solver", solver, ("auto", "cholesky", "cg"))
     require_positive("tol", tol)
     max_steps = as_count("max_steps", max_steps)
-    default = max(64, min(_RANK_PER_ROOT * math.isqrt(n), _FACTOR_ENTRIES // n))
-    rank = min(n, default if rank is None else as_count("rank", rank))
+    rank = default_rank(n) if rank is None else min(n, as_count("rank", rank))
     mesh = mesh_of(x, system.y)
     direct = solver == "cholesky" or (solver == "auto" and n <= _DIRECT_POINTS and mesh is None)
     if direct:
@@ -168,6 +178,31 @@ def fit_ridge(
             solved = by_cholesky(system, True)
     fit = _fit(system, solved, direct)
     return fit, _warning(fit)
+
+
+def fit_with_intercept(
+    k: Any, x: Any, y: Any, alpha: Any, weights: Any, *options: Any
+) -> tuple[RidgeFit, str]:
+    """The fit to y, less the multiple of the fit to ones that makes the coefficients sum to 0."""
+    points = prepare(k, x)[1]
+    y, weights, alpha = _checked_data(y, alpha, weights, len(points), points.dtype)
+    columns = y.reshape(len(y), -1)
+    centre, outputs = weights / weights.sum() @ columns, columns.shape[1]
+    both = jnp.hstack([columns - centre, jnp.ones_like(columns[:, : alpha.size])])
+    fit, warning = fit_ridge(
+        k, x, both, jnp.tile(alpha, 2) if alpha.size > 1 else alpha, weights, *options
+    )
+    own, ones = fit.coefficients[:, :outputs], fit.coefficients[:, outputs:]
+    shift = own.sum(axis=0) / ones.sum(axis=0)
+    coefficients, intercept = (
+        (own - shift * ones).reshape(y.shape),
+        (centre + shift).reshape(y.shape[1:]),
+    )
+    return fit._replace(coefficients=coefficients, _intercept=intercept), warning
+
+
+def default_rank(n: int) -> int:
+    return min(n, max(64, min(_RANK_PER_ROOT * math.isqrt(n), _FACTOR_ENTRIES // n)))
 
 
 def _fit(system: System, solved: Solved, direct: bool) -> RidgeFit:

@@ -247,7 +247,7 @@ def fit_svm(
     )
 
 
-def svm_failure(model: SVMFit, limit_name: str) -> str:
+def svm_failure(model: Any, limit_name: str) -> str:
     if model.status == Status.MAX_STEPS:
         cause = f"in {model.steps.max():,} steps. Standardise the features, lower `C`"
         return f"The SVM did not converge {cause} or raise `{limit_name}`."

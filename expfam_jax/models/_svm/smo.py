@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from expfam_jax._core.errors import Status
-from expfam_jax.models._shared.gram_rows import Stored, Streamed, aligned_square, zero_padded
+from expfam_jax.models._shared.gram_rows import Stored, aligned_square, zero_padded
 
 WORKING_SET = 512
 # A problem of up to this size is its own working set.
@@ -34,18 +34,23 @@ class Dual(NamedTuple):
 
 
 def solve_dual(
-    gram: Stored | Streamed,
+    gram: Any,
     y: np.ndarray,
     cost: np.ndarray,
     diagonal: np.ndarray,
     tol: float,
     max_steps: int,
     report: Callable[[int, float], None],
+    targets: np.ndarray | None = None,
 ) -> Dual:
-    """Solve for labels ±1, both present, and positive costs. `diagonal` sets the dtype."""
+    """Solve for labels ±1, both present, and positive costs. `diagonal` sets the dtype.
+
+    In a regression, `targets` take the place of y in the linear term.
+    """
     n, dtype = len(y), diagonal.dtype
     low, high = np.minimum(y * cost, 0), np.maximum(y * cost, 0)
-    beta, residual, steps = np.zeros(n), y.astype(np.float64), 0
+    beta, residual, steps = np.zeros(n), np.array(y if targets is None else targets, float), 0
+    unit = abs(residual).max()
     whole = n <= (WHOLE if isinstance(gram, Stored) else WORKING_SET)
     size = max(128, 1 << (n - 1).bit_length()) if whole else WORKING_SET
     norms = np.sqrt(np.abs(diagonal, dtype=np.float64))
@@ -56,7 +61,7 @@ def solve_dual(
         violation = rising.max() - falling.min()
         report(steps, violation)
         # What the rounding of the kernel's entries does to a residual.
-        magnitude = 1 + norms.max() * np.sqrt(np.sum((beta * norms) ** 2))
+        magnitude = unit + norms.max() * np.sqrt(np.sum((beta * norms) ** 2))
         noise = float(np.finfo(dtype).eps) * magnitude
         if violation < max(tol, noise):
             status = Status.OK if noise <= tol else Status.STALLED

@@ -1,0 +1,70 @@
+"""Intervals for a GLM's mean at new rows, and for new observations there."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from expfam_jax._rows import sources
+from expfam_jax._special import log1p
+from expfam_jax.families._glm.predictors import Predictors
+from expfam_jax.families._glm.response import Response
+from expfam_jax.families._glm.terms import Cases, over_rows
+
+_ENTRIES, _NODES = 2**20, 25
+
+
+def errors_of_eta(x: Predictors, intercept: bool, covariance: np.ndarray) -> np.ndarray:
+    source, fitted = x.source, x.fitted(intercept)
+    step, parts = max(_ENTRIES // (len(fitted) + 1), 1), []
+    for start in range(0, source.shape[0], step):
+        rows = sources.as_array(source.take(slice(start, start + step)))[:, fitted]
+        rows = np.column_stack([np.ones(len(rows)), rows])
+        parts.append(np.sum(rows @ covariance * rows, axis=1))
+    return np.sqrt(np.concatenate(parts).clip(0))
+
+
+def of_observations(
+    _: Any,
+    data: tuple[Cases, Array, Array],
+    mask: Array,
+    response: Response,
+    dispersion: Array,
+    chance: Array,
+) -> tuple[None, Array]:
+    """Quantiles of the mixture of the members over the normal error of each row's η."""
+    cases, eta, error = jax.tree.map(
+        lambda a: jnp.where(mask.reshape(-1, *[1] * (a.ndim - 1)), a, a[0]), data
+    )
+    nodes, weights = np.polynomial.hermite_e.hermegauss(_NODES)
+
+    def member_at(node: Array) -> Any:
+        def one(response: Response, eta: Array, _: None) -> Any:
+            return response.member(eta, dispersion)._attach(None), response.inside(eta)
+
+        member, inside = over_rows(one, response, cases, eta + node * error[:, None])
+        return member, inside
+
+    members, inside = jax.vmap(member_at)(nodes)
+    central = jax.tree.map(lambda a: a[_NODES // 2], members)
+    members = jax.tree.map(lambda a, b: jnp.where(inside, a, b), members, central)
+    weights = weights[:, None] * inside / jnp.sum(weights[:, None] * inside, axis=0)
+    tails = members._attach(response.family)._tails()
+    goals = jnp.stack([chance, 1 - chance])[:, None, None] + 0 * weights
+    each = tails.quantile(jnp.log(goals), log1p(-goals))
+
+    def halve(_: int, pair: Any) -> Any:
+        low, high = pair
+        middle = jnp.where(low > 0, jnp.sqrt(abs(low * high)), (low + high) / 2)
+        reached = (
+            jnp.sum(weights * jnp.exp(tails.at(middle[:, None] + 0 * weights)[0]), axis=1)
+            >= goals[:, 0]
+        )
+        return jnp.where(reached, low, middle), jnp.where(reached, middle, high)
+
+    found = jax.lax.fori_loop(0, 50, halve, (each.min(axis=1) - tails.discrete, each.max(axis=1)))[
+        1
+    ]
+    return None, (jnp.floor(found) if tails.discrete else found).T

@@ -1,0 +1,221 @@
+"""A GLM under the lasso or the elastic net, for one penalty after another.
+
+The solver is handed the least subgradient, and the step of proximal Newton. The Hessian is kept
+from one penalty to the next, with BFGS's updates, until forming it again would pay.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from expfam_jax._core.errors import Status
+from expfam_jax._core.memory import require_room
+from expfam_jax._rows import sources
+from expfam_jax._rows.fold import add
+from expfam_jax._rows.losses import DIAGONAL, GRAM, Squares, sums_of
+from expfam_jax._rows.sources import Columns, Dense, Source, Sparse
+from expfam_jax._rows.streamed import Streamed
+from expfam_jax.families._glm import solver, terms
+from expfam_jax.families._glm.design import scale_of
+from expfam_jax.optimize._loop import Stopping
+from expfam_jax.optimize._newton import Solved, damping
+from expfam_jax.optimize._products import Local, minimize_by_products
+from expfam_jax.optimize._proximal import least_subgradient, minimize_quadratic
+
+# With more columns, the Hessian covers only those in use and those that are about to be.
+_ALL_COLUMNS = 1000
+# A Hessian of k columns costs as much as k / this many passes.
+_COLUMNS_PER_PASS = 32
+
+
+class Lasso:
+    """x holds the intercept and the coefficients, for centred columns of unit spread."""
+
+    def __init__(
+        self,
+        model: solver.Model,
+        survey: terms.Survey,
+        source: Source,
+        fitted: np.ndarray,
+        intercept: bool,
+        l1_ratio: float,
+    ) -> None:
+        if model.response.core._size > 1:
+            raise ValueError(
+                "`l1_ratio` needs a family with one linear predictor. For classes, fit each "
+                "against the rest, or leave `l1_ratio` at 0."
+            )
+        self.source, self.origin = _near_zero(source) if intercept else (source, 0.0)
+        self.rows, self.ratio = Streamed(self.source, padded=False), l1_ratio
+        self.model, shares = model._replace(rows=self.rows), model.cases.shares
+        scale = self.rows.run(scale_of, model.response, survey)
+        self.loss = terms.Likelihood(model.response, scale.whitener, scale.spread)
+        self.unit, self.noise = scale.whitener[0, 0], scale.noise[0]
+        sums = sums_of(
+            self.rows, Squares(), (shares, self.rows.full(-1)), self._zeros(self.rows), DIAGONAL
+        )[0]
+        self.centre, square = sums.grad[1] * intercept, sums.second[1]
+        if not np.isfinite(square).all():
+            raise solver.no_start()
+        varies = square - self.centre**2 > 1e-13 * square
+        self.spread = np.sqrt(np.where(varies, square - self.centre**2, 1))
+        self.free = np.append(intercept, fitted & varies)
+        self.x = np.append((scale.eta - survey.offset) / self.unit * intercept, 0 * square)
+        self.slope = self.ridge = 0 * self.x
+        self.working, self.hessian = np.arange(0), np.zeros((0, 0))
+        self._last: Any = None
+        self._previous: Any = None
+        self._passes, self._error = 0, np.inf
+        if not np.isfinite(self._smooth(self.x)[0]):
+            raise solver.no_start()
+
+    def greatest_alpha(self, limits: tuple[Any, Any]) -> float:
+        """The least at which all coefficients are zero."""
+        free, self.free = self.free, self.free & (np.arange(len(self.x)) == 0)
+        self.solve(0.0, limits)
+        self.free, self.working = free, np.arange(0)
+        pull = abs(self._smooth(self.x)[1] * free)[1:] * self.spread
+        return float(
+            pull.max(initial=0) * self.loss.spread / abs(self.unit) / self.ratio * (1 + 1e-9)
+        )
+
+    def path(self, alphas: Any, limits: tuple[Any, Any], on_step: Any) -> Iterator[dict[str, Any]]:
+        """The figures of a fit at each."""
+        for alpha in alphas:
+            result = self.solve(alpha, limits, on_step)
+            slopes = self.x[1:] / self.spread * self.unit
+            coefficients = np.append(
+                self.x[0] * self.unit - (self.centre + self.origin) @ slopes, slopes
+            )
+            means = solver.means_of(self.model, self.loss, self._smooth(self.x)[2])
+            freedom = self.model.count - np.count_nonzero(slopes) - self.free[0]
+            none = np.zeros(len(coefficients), bool)
+            yield self.rows.run(solver.totals, means, self.model.count, freedom) | {
+                "coefficients": coefficients[:, None],
+                "errors": np.full((len(none), 1), np.nan),
+                "collinear": none,
+                "separating": none,
+                "covariance": None,
+                "_cancellation": np.float64(0),
+                "status": np.int32(Status(int(result.status))),
+                "steps": result.steps,
+            }
+
+    def solve(self, alpha: float, limits: tuple[Any, Any], on_step: Any = None) -> Any:
+        size = np.append(0, abs(self.unit) / self.spread)
+        self.slope = alpha * self.ratio * size / self.loss.spread
+        self.ridge, self._error = alpha * (1 - self.ratio) * size**2 / self.loss.spread, np.inf
+        noise = 4 * self.noise * np.append(1, 1 + abs(self.centre) / self.spread)
+        result = minimize_by_products(
+            self, self.x, Stopping(limits[0], gradient_noise=noise, max_steps=limits[1]), on_step
+        )
+        self.x = result.x
+        return result
+
+    def __call__(self, x: np.ndarray) -> Local:
+        value, smooth, scores = self._smooth(x)
+        grad = smooth + self.ridge * x
+        least = least_subgradient(x, grad, self.slope) * self.free
+
+        def solved() -> Solved:
+            self._update(x, smooth, least, scores)
+            own, diagonal = self.working, np.ones(len(x))
+            hessian = self.hessian + np.diag((self.ridge + damping(x, least) + 1e-12)[own])
+            direction = 0 * x
+            direction[own] = x[own] - minimize_quadratic(
+                hessian, grad[own], self.slope[own], x[own]
+            )
+            diagonal[own] = hessian.diagonal()
+            return Solved(
+                direction, abs(direction[own] @ hessian @ direction[own]) ** 0.5, diagonal
+            )
+
+        return Local(value + self.slope @ abs(x) + self.ridge @ x**2 / 2, least, solved)
+
+    def _smooth(self, x: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray]:
+        """The mean loss, its gradient and the rows' scores."""
+        if self._last is None or not np.array_equal(x, self._last[0]):
+            slopes = x[1:] / self.spread
+            sums, scores = sums_of(
+                self.rows, self.loss, self.model.cases, (x[0] - self.centre @ slopes, slopes)
+            )
+            first, rest = sums.grad
+            self._last = (
+                x,
+                (sums.value, np.append(first, (rest - self.centre * first) / self.spread), scores),
+            )
+            self._passes += 1
+        return self._last[1]
+
+    def _update(
+        self, x: np.ndarray, smooth: np.ndarray, least: np.ndarray, scores: np.ndarray
+    ) -> None:
+        own, error = self.working, np.linalg.norm(least)
+        slow = error > 0.2 * self._error and self._passes * _COLUMNS_PER_PASS > len(own)
+        left_out = np.delete(abs(least), own).max(initial=0) > 0.1 * abs(least[own]).max(initial=0)
+        if left_out or slow or len(own) < _COLUMNS_PER_PASS:
+            self._form(x, least, scores)
+        else:
+            move, change = (x - self._previous[0])[own], (smooth - self._previous[1])[own]
+            image = self.hessian @ move
+            if abs(move).max() > 1e-11 and move @ change > 0.1 * (move @ image) > 0:
+                self.hessian += np.outer(change, change / (move @ change)) - np.outer(
+                    image, image / (move @ image)
+                )
+        self._previous, self._error = (x, smooth), error
+
+    def _form(self, x: np.ndarray, least: np.ndarray, scores: np.ndarray) -> None:
+        rows, columns = self.rows, np.arange(len(x) - 1)
+        if len(columns) > _ALL_COLUMNS:
+            count = (
+                1 << int(1.5 * np.count_nonzero(x) + 100).bit_length()
+            )  # few sizes, few programs
+            columns = np.sort(
+                np.argsort(-np.where(x != 0, np.inf, abs(least))[1:], kind="stable")[:count]
+            )
+            require_room("The Hessian", (len(columns),) * 2, float, "Raise `alpha`.", 16)
+            rows = Streamed(_some_columns(self.source, columns), padded=False)
+        data = self.model.cases, self.unit * scores[:, None]
+        each = self.rows.bare().fold(terms.derivatives, add, data, self.model.response)[1][1][
+            :, 0, 0
+        ]
+        weights = np.nan_to_num(each) * self.model.cases.shares * (self.unit**2 / self.loss.spread)
+        mass, first, gram = sums_of(
+            rows, Squares(), (weights, rows.full(0)), self._zeros(rows), GRAM
+        )[0].second
+        centre, spread = self.centre[columns], np.append(1, self.spread[columns])
+        cross = first - mass * centre
+        gram = gram - np.outer(centre, first) - np.outer(cross, centre)
+        hessian = np.block([[mass, cross], [cross[:, None], gram]]) / spread / spread[:, None]
+        kept = self.free[listed := np.append(0, columns + 1)]
+        self.working, self.hessian, self._passes = listed[kept], hessian[np.ix_(kept, kept)], 0
+
+    @staticmethod
+    def _zeros(rows: Streamed) -> tuple[np.ndarray, np.ndarray]:
+        return np.zeros(()), np.zeros(rows.columns)
+
+
+def _near_zero(source: Source) -> tuple[Source, Any]:
+    """Shift columns that lie far from zero, as timestamps do."""
+    if not isinstance(source, Dense | Columns):
+        rows = Streamed.near_zero(source)
+        return rows.source, rows.origin
+    first = sources.as_array(source.take(slice(0, 1000)))
+    origin = np.where(abs(first[0]) > 100 * np.ptp(first, axis=0), first[0], 0)
+    if not origin.any():
+        return source, origin
+    columns = (
+        source
+        if isinstance(source, Columns)
+        else Columns(list(source.values.T), len(source.values))
+    )
+    return sources.shifted(columns, origin), origin
+
+
+def _some_columns(source: Source, index: np.ndarray) -> Source:
+    if isinstance(source, Dense):
+        return Dense(source.values.take(index, axis=1))
+    if isinstance(source, Columns):
+        return Columns([source.columns[j] for j in index], source.rows)
+    return Sparse(sources.as_csr(source)[:, index])

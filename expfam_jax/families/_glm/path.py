@@ -1,0 +1,99 @@
+"""`glm_path`: a GLM under the lasso or the elastic net, at one penalty after another."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from expfam_jax._core.arrays import as_numbers, require
+from expfam_jax._core.counts import as_count, as_limits
+from expfam_jax._core.progress import reporting
+from expfam_jax._core.pytree import Pytree
+from expfam_jax.families._glm import host, inputs
+from expfam_jax.families._glm.fit import finish
+from expfam_jax.families._glm.problem import Problem
+from expfam_jax.families._glm.result import GLMFit
+
+
+class GLMPath(Pytree):
+    """What `glm_path` returns. `path[i]` is the `GLMFit` at `alphas[i]`.
+
+    Attributes:
+        alphas: The penalties.
+        coefficients: Of shape (alphas, terms).
+        intercepts: One for each penalty.
+        deviances: Likewise.
+    """
+
+    alphas: np.ndarray
+    coefficients: np.ndarray
+    intercepts: np.ndarray
+    deviances: np.ndarray
+    _fits: tuple[GLMFit, ...]
+
+    def __getitem__(self, index: int) -> GLMFit:
+        return self._fits[index]
+
+    def __len__(self) -> int:
+        return len(self._fits)
+
+
+def glm_path(
+    family: Any,
+    x: Any,
+    y: Any,
+    *,
+    alphas: Any = 100,
+    l1_ratio: float = 1.0,
+    link: str | None = None,
+    interactions: Any = (),
+    weights: Any = None,
+    offset: Any = None,
+    exposure: Any = None,
+    intercept: bool = True,
+    tolerance: float = 1e-6,
+    max_steps: int = 200,
+    progress: bool | Callable[[int, float], Any] = False,
+    **known: Any,
+) -> GLMPath:
+    """Fit `glm` at many penalties, each from the answer to the last. It cannot be traced.
+
+    `alphas` lists them, or counts them. They then fall in equal ratios, from the least that makes
+    every coefficient zero to a thousandth of it, or a hundredth if there are more columns than
+    rows. The other arguments are those of `glm`.
+    """
+    limits, l1_ratio = as_limits(tolerance, max_steps), inputs.read_ratio(l1_ratio)
+    require(
+        "l1_ratio",
+        np.bool_(l1_ratio > 0),
+        "be above 0",
+        np.float64(l1_ratio),
+        "For a ridge, call `glm`.",
+    )
+    options = {"weights": weights, "offset": offset, "exposure": exposure, "link": link}
+    problem = Problem(
+        family, x, y, known, intercept=intercept, interactions=interactions, **options
+    )
+    problem.require_host("`glm_path`", alphas)
+    if problem.fits_count:
+        raise TypeError("A path needs the negative binomial's `total_count`. Take it from a `glm`.")
+    path = host.Path(problem, l1_ratio, limits)
+    if np.ndim(alphas):
+        alphas = np.array(as_numbers("alphas", alphas), float)
+        if alphas.ndim > 1 or not alphas.size:
+            raise ValueError(f"`alphas` must be a count or a list, but has shape {alphas.shape}.")
+        require("alphas", (alphas > 0) & (alphas < np.inf), "be positive and finite", alphas)
+    else:
+        rows, columns = problem.predictors.values.shape
+        falling = np.geomspace(1, 1e-3 if rows > columns else 1e-2, as_count("alphas", alphas))
+        alphas = path.greatest_alpha() * falling
+    order = np.argsort(-alphas, kind="stable")
+    with reporting(progress) as on_step:
+        found = [finish(problem, figures) for figures in path.at(alphas[order], on_step)]
+    fits = tuple(found[i] for i in np.argsort(order))
+    stacked = (
+        np.array([getattr(f, name) for f in fits])
+        for name in ("coefficients", "intercept", "deviance")
+    )
+    coefficients, intercepts, deviances = stacked
+    return GLMPath(alphas, coefficients, intercepts, deviances, fits)

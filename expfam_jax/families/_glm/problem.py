@@ -1,0 +1,171 @@
+"""All that `glm` is given, checked, and in the form that its solvers take."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import jax
+import numpy as np
+
+from expfam_jax import families
+from expfam_jax._core.arrays import (
+    as_numbers,
+    float_dtype,
+    is_traced,
+    require,
+    require_finite,
+    require_weights,
+)
+from expfam_jax._core.devices import host_float64, is_on_host
+from expfam_jax._core.errors import warn
+from expfam_jax._rows.tables import Table, is_name
+from expfam_jax.families._glm import inputs, links, terms
+from expfam_jax.families._glm.predictors import read_predictors
+from expfam_jax.families._glm.response import Response, response_of
+from expfam_jax.families._glm.sandwich import Errors
+
+
+class DesignWarning(UserWarning):
+    """The columns leave some coefficients of a GLM undetermined."""
+
+
+class Problem:
+    """The arguments are those of `glm`. An array's columns may be given `names`."""
+
+    def __init__(
+        self,
+        family: Any,
+        x: Any,
+        y: Any,
+        known: dict[str, Any],
+        *,
+        weights: Any = None,
+        offset: Any = None,
+        exposure: Any = None,
+        intercept: bool = True,
+        link: Any = None,
+        interactions: Any = (),
+        shared: Any = (),
+        errors: Any = None,
+        cluster: Any = None,
+        names: Any = None,
+    ) -> None:
+        if not isinstance(intercept, bool | np.bool_):
+            raise TypeError(f"`intercept` must be True or False, but it is {intercept!r}.")
+        self.intercept = bool(intercept)
+        family, kind, known, link = self._read_name(family, dict(known), link)
+        others = {
+            "y": y,
+            "weights": weights,
+            "offset": offset,
+            "exposure": exposure,
+            "cluster": cluster,
+        } | known
+        self.predictors = predictors = self._read_columns(x, others, interactions, names)
+        rows, y = predictors.values.shape[0], predictors.response(y)
+        require_finite("y", y)
+        if weights is not None:
+            weights = predictors.vector("weights", weights)
+            require_weights("weights", weights, rows)
+        known = {n: v if n == "num_classes" else predictors.vector(n, v) for n, v in known.items()}
+        single = inputs.is_tabulated_in_float32(family)
+        traced = is_traced(family, predictors.values, y, weights, offset, exposure, known)
+        self.on_host = not traced and is_on_host(predictors.values) and not single
+        with host_float64() if self.on_host else nullcontext():
+            family = inputs.read_family(family, y, known)
+            inputs.require_one_point_per_row(family, y, rows)
+        inputs.require_every_class(family, y)
+        common, varying = inputs.split_known(family._known, rows)
+        family = family._replace(_known=common)
+        response = links.with_link(response_of(family) if kind is None else kind(family), link)
+        self.response = response._replace(shared=self._read_shared(shared, response))
+        self.has_offset, self.has_exposure = offset is not None, exposure is not None
+        offset = inputs.read_offset(offset, exposure, predictors, response)
+        weights = inputs.with_trials(weights, family._replace(_known=common | varying))
+        self.cases = terms.Cases(y, weights, offset, varying)
+        self.errors = self._read_errors(errors, cluster, weights)
+        values = predictors.values if hasattr(predictors.values, "dtype") else None
+        self.dtype = np.dtype(np.float32) if single else float_dtype(values, y)
+
+    def require_host(self, what: str, *others: Any) -> None:
+        if not self.on_host or is_traced(others):
+            raise TypeError(f"{what} needs NumPy arrays or a table, and cannot be traced.")
+
+    def _read_name(self, family: Any, known: dict[str, Any], link: Any) -> tuple[Any, ...]:
+        """The family, the class of its response if that is not the usual one, and the defaults."""
+        name, kind = inputs.plain_name(family), None
+        if name == "tweedie":
+            power = as_numbers("power", known.pop("power", np.nan)) * 1.0
+            if power.ndim or is_traced(power) or not (power == 0 or 1 <= power < np.inf):
+                raise ValueError(
+                    "'tweedie' needs one `power` of 0, or of 1 or more. Between 1 and 2, as with "
+                    "power=1.5, y may be zero or positive."
+                )
+            link = link or ("identity" if power == 0 else "log")
+            name = {0: "normal", 1: "quasipoisson", 2: "gamma", 3: "inversegaussian"}.get(
+                float(power)
+            )
+            family, kind = (
+                (name, None)
+                if name
+                else (links.Tweedie.family_of(np.asarray(power)), links.Tweedie)
+            )
+        if name in ("quasipoisson", "quasibinomial"):
+            family = name.removeprefix("quasi")
+            kind = links.QuasiPoisson if family == "poisson" else links.QuasiBinomial
+        inputs.require_known_names(family, known)
+        named = not isinstance(family, families.Family)
+        self.fits_count = (
+            named and inputs.family_class(family) is families.NegativeBinomial and not known
+        )
+        if self.fits_count:
+            known, link = {"total_count": 1.0}, link or "log"
+        return family, kind, known, link
+
+    def _read_columns(self, x: Any, others: dict[str, Any], interactions: Any, names: Any) -> Any:
+        predictors, y = read_predictors(x, others, interactions=interactions), others["y"]
+        if is_name(label := getattr(y, "name", None)) and label in (predictors.names or ()):
+            same = np.array_equal(predictors.response(y), x[label])
+            if same:
+                predictors = read_predictors(x, others | {"y": label}, interactions=interactions)
+            warn(
+                f"`y` is column {label!r}, which is a predictor too.{' It was left out.' * same} "
+                f"Pass y={label!r}, or drop that column from `x`.",
+                DesignWarning,
+            )
+        if not (predictors.values.shape[1] or self.intercept):
+            raise ValueError(
+                "`x` has no columns and `intercept` is False, which leaves nothing to fit."
+            )
+        return predictors if names is None else predictors._replace(names=tuple(names))
+
+    def _read_shared(self, shared: Any, response: Response) -> tuple[int, ...]:
+        entries, size = np.atleast_1d(shared), response.core._size
+        if entries.size and not (
+            entries.dtype.kind in "iu" and set(entries.tolist()) < set(range(size))
+        ):
+            raise ValueError(
+                f"`shared` must list some, but not all, of the entries 0 to {size - 1} "
+                f"of η, but it is {shared!r}."
+            )
+        if entries.size and not self.intercept:
+            raise ValueError(
+                "`shared` entries of η are their intercepts, so `intercept` must be True."
+            )
+        return tuple(sorted(set(entries.tolist())))
+
+    def _read_errors(self, errors: Any, cluster: Any, weights: Any) -> Errors | None:
+        if errors not in (None, "model", "robust") or (errors == "model" and cluster is not None):
+            raise ValueError(
+                f'`errors` must be "robust", or without `cluster` "model", but it is {errors!r}.'
+            )
+        if cluster is None:
+            return Errors() if errors == "robust" else None
+        self.require_host("`cluster`", cluster)
+        rows = self.predictors.values.shape[0]
+        if self.predictors.table is None and is_name(cluster):
+            raise TypeError(f"`cluster` is {cluster!r}, but `x` is no table that could hold it.")
+        cluster = np.asarray(cluster) if isinstance(cluster, jax.Array) else cluster
+        codes = (self.predictors.table or Table({}, "x", rows)).levels(cluster, "cluster").codes
+        used = np.bincount(codes, None if weights is None else np.asarray(weights)) > 0
+        require("cluster", used.sum() > 1, "have two clusters or more", used.sum())
+        return Errors(np.maximum(used.cumsum() - 1, 0)[codes])

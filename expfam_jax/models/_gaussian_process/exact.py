@@ -1,0 +1,74 @@
+"""The marginal likelihood of a Gaussian process, from the Cholesky factor of its Gram matrix."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.linalg import cho_solve, solve_triangular
+
+from expfam_jax._core.arrays import dot
+from expfam_jax._core.xla import opaque
+from expfam_jax._special import HALF_LOG_TWO_PI
+from expfam_jax.kernels import Kernel
+from expfam_jax.kernels._matrices.gram import _gram
+
+_PANELS, _LEAST_PANEL = 6, 256
+
+
+class Posterior(NamedTuple):
+    mean: Array
+    coefficients: Array
+    log_likelihood: Array
+    error: Array
+    """The standard error of that, if it is an estimate."""
+    factor: Any
+
+
+@jax.jit
+def condition(kernel: Kernel, x: Array, y: Array, noise: Array, mean: Any) -> Posterior:
+    """A `mean` of None is fitted, by generalised least squares."""
+    matrix = _gram(kernel, x, None) + jnp.diag(jnp.broadcast_to(noise**2, y.shape))
+    factor = jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
+    centre = y.mean() if mean is None else mean
+    own, ones = cho_solve((factor, True), jnp.stack([y - centre, jnp.ones_like(y)], axis=1)).T
+    shift = own.sum() / ones.sum() if mean is None else 0
+    coefficients = own - shift * ones
+    # The likelihood is level in a fitted mean, but the chain rule is kept for higher derivatives.
+    value = _log_density(matrix, y - centre - shift, factor, coefficients)
+    return Posterior(centre + shift, coefficients, value, jnp.zeros_like(value), factor)
+
+
+@jax.custom_jvp
+def _log_density(matrix: Array, residuals: Array, factor: Array, solved: Array) -> Array:
+    """The last two arguments are functions of the first two, which carry the derivative."""
+    spread = jnp.log(jnp.diagonal(factor)).sum() + len(solved) * HALF_LOG_TWO_PI
+    return -dot(residuals, solved) / 2 - spread
+
+
+@_log_density.defjvp
+def _log_density_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """A third of the work of differentiating the factorisation."""
+    factor, solved = primals[2:]
+    weights = jnp.outer(solved, solved) - _lower_inverse(factor)
+    index = jnp.arange(len(solved))
+    weights *= (index[:, None] > index) + (index[:, None] == index) / 2
+    return _log_density(*primals), jnp.sum(weights * tangents[0]) - dot(solved, tangents[1])
+
+
+def _lower_inverse(factor: Array) -> Array:
+    """The lower triangle of (LLᵀ)⁻¹, in panels that skip most of the zeros of L."""
+    n = len(factor)
+    cuts = np.linspace(0, n, int(np.clip(n // _LEAST_PANEL, 1, _PANELS)) + 1).astype(int).tolist()
+    spans = list(zip(cuts, cuts[1:], strict=False))
+    units = (jnp.eye(n - a, b - a, dtype=factor.dtype) for a, b in spans)
+    panels = [
+        solve_triangular(factor[a:, a:], e, lower=True)
+        for (a, _), e in zip(spans, units, strict=True)
+    ]
+    rows = []
+    for i, (a, b) in enumerate(spans):
+        left = jnp.hstack([panel[len(panel) - (n - a) :] for panel in panels[: i + 1]])
+        rows.append(jnp.pad(dot(opaque(panels[i].T), left), ((0, 0), (0, n - b))))
+    return jnp.vstack(rows)

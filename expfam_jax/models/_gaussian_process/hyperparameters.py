@@ -1,0 +1,147 @@
+"""Choosing a kernel's hyperparameters and the noise by the marginal likelihood."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from expfam_jax._core.errors import Status
+from expfam_jax._core.pytree import Pytree, static
+from expfam_jax.kernels import Constant, Kernel
+from expfam_jax.kernels._kernel import checked_diagonal
+from expfam_jax.models._gaussian_process import exact, matrix_free
+
+# A fitted noise stays above this share of the spread of y, so that the factor exists.
+_LEAST_NOISE = 1e-4
+_SCANNED, _SAMPLED = 500, 2000
+_OPTIMIZER = optax.lbfgs(memory_size=20)
+
+
+class Unpack(Pytree):
+    """From a vector of logarithms to the kernel and the noise. Zeros give those that it holds."""
+
+    kernel: Kernel
+    noise: Array
+    floor: Array
+    """That of a fitted noise, and else None."""
+    optimize: bool = static()
+
+    @classmethod
+    def of(cls, kernel: Kernel, x: Array, spread: Any, noise: Any, optimize: bool) -> "Unpack":
+        if optimize:
+            size = float(jnp.mean(checked_diagonal(kernel, x)))
+            kernel = (Constant(spread**2 / (size or 1)) * kernel)._prepared(x.shape[1:], x.dtype)
+        if noise is None:
+            return cls(
+                kernel, jnp.asarray(spread / 3), jnp.asarray(_LEAST_NOISE * spread), optimize
+            )
+        return cls(kernel, noise, None, optimize)  # type: ignore[arg-type]
+
+    def names(self) -> list[str]:
+        """That of each entry of the vector."""
+        found: list[str] = []
+        if self.optimize:
+            _mapped(self.kernel, lambda name, value: found.extend([name] * value.size) or value)  # type: ignore[func-returns-value]
+        return found + ["noise"] * (self.floor is not None)
+
+    def __call__(self, u: Array) -> tuple[Kernel, Array]:
+        entries: Iterator[Array] = iter(jnp.exp(u))
+
+        def scaled(_: str, value: Array) -> Array:
+            return value * jnp.stack([next(entries) for _ in range(value.size)]).reshape(
+                value.shape
+            )
+
+        kernel = _mapped(self.kernel, scaled) if self.optimize else self.kernel
+        if self.floor is None:
+            return kernel, self.noise
+        return kernel, jnp.hypot(self.noise * next(entries), self.floor)
+
+
+def _mapped(kernel: Kernel, fn: Callable[[str, Array], Array]) -> Kernel:
+    """Apply `fn` to each hyperparameter of the library's kernels, however they are joined."""
+    own = {d.name: fn(d.name, getattr(kernel, d.name)) for d in kernel._domains}
+    parts = {n: _mapped(v, fn) for n, v in sorted(vars(kernel).items()) if isinstance(v, Kernel)}
+    return kernel._replace(**own, **parts)
+
+
+def choose(
+    unpack: Unpack,
+    x: Array,
+    y: Array,
+    mean: Any,
+    direct: bool,
+    limits: tuple[float, int],
+    on_step: Any,
+) -> tuple[Array, Status, int]:
+    """The logarithms, how the search ended, and its steps. Without a factor, a sample goes first."""
+    u = _best_start(*_sample(unpack, x, y, _SCANNED), mean)
+    u, status, steps = _ascend(
+        *_sample(unpack, x, y, len(y) if direct else _SAMPLED), mean, u, limits, on_step
+    )
+    if direct:
+        return u, status, steps
+    for more in range(1, limits[1] + 1):
+        step, length = matrix_free.scoring_step(unpack, u, x, y, mean)
+        u = optax.apply_updates(u, step)
+        if on_step is not None:
+            on_step(length)
+        if length**2 < 0.1 + 6 * len(u) / matrix_free.PROBES:  # the probes' own noise
+            return u, Status.OK, steps + more
+    return u, Status.MAX_STEPS, steps + limits[1]
+
+
+def _sample(unpack: Unpack, x: Array, y: Array, size: int) -> tuple[Unpack, Array, Array]:
+    if size >= len(y):
+        return unpack, x, y
+    rows = np.random.default_rng(0).choice(len(y), size, replace=False)
+    noise = unpack.noise[rows] if unpack.noise.ndim else unpack.noise
+    return unpack._replace(noise=noise), x[rows], y[rows]
+
+
+def _best_start(unpack: Unpack, x: Array, y: Array, mean: Any) -> Array:
+    """Far from the data's own scale the likelihood is level, so try lengthscales far and wide."""
+    lengths, noise = (np.array(unpack.names()) == name for name in ("lengthscale", "noise"))
+    powers = sorted(range(-12, 17), key=abs) if lengths.any() else [0]
+    starts = np.array([a * lengths + b * noise for a in powers for b in (0.0, -2.0)])
+    losses = [float(_loss(u, unpack, x, y, mean)) for u in starts]
+    return jnp.asarray(starts[np.argmin(np.nan_to_num(losses, nan=np.inf))])
+
+
+def _ascend(
+    unpack: Unpack, x: Array, y: Array, mean: Any, u: Array, limits: tuple[float, int], on_step: Any
+) -> tuple[Array, Status, int]:
+    state, last = _OPTIMIZER.init(u), np.inf
+    for steps in range(1, limits[1] + 1):
+        following, state = _step(u, state, unpack, x, y, mean)
+        value, grad = (np.asarray(optax.tree.get(state, name)) for name in ("value", "grad"))
+        if not np.isfinite(value):
+            return u, Status.STALLED, steps
+        u, slope = following, abs(grad).max()
+        if on_step is not None:
+            on_step(slope)
+        if slope <= limits[0] or last - value <= 1e-12:
+            # With next to no noise, rounding ends the search before the slope is level.
+            return u, Status.OK if slope <= limits[0] ** 0.5 else Status.STALLED, steps
+        last = value
+    return u, Status.MAX_STEPS, limits[1]
+
+
+@jax.jit
+def _loss(u: Array, unpack: Unpack, x: Array, y: Array, mean: Any) -> Array:
+    kernel, noise = unpack(u)
+    return -exact.condition(kernel, x, y, noise, mean).log_likelihood / len(y)
+
+
+@jax.jit
+def _step(u: Array, state: Any, *given: Any) -> tuple[Array, Any]:
+    def loss(u: Array) -> Array:
+        return _loss(u, *given)
+
+    value, grad = optax.value_and_grad_from_state(loss)(u, state=state)
+    updates, state = _OPTIMIZER.update(grad, state, u, value=value, grad=grad, value_fn=loss)
+    return optax.apply_updates(u, updates), state

@@ -1,0 +1,99 @@
+"""The same without the Gram matrix: conjugate gradients, and random probes for the determinant."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from expfam_jax._core.arrays import dot
+from expfam_jax._core.errors import ConvergenceError, Status
+from expfam_jax._special import HALF_LOG_TWO_PI
+from expfam_jax.kernels import Kernel
+from expfam_jax.kernels._matrices.matvec import _matvec
+from expfam_jax.models._gaussian_process.exact import Posterior
+from expfam_jax.models._ridge import cg
+from expfam_jax.models._ridge.fit import default_rank
+from expfam_jax.models._ridge.system import System
+
+PROBES = 30
+_TOLERANCE, _MOST_STEPS = 1e-6, 1000
+
+
+class Operator:
+    """K + noise² I, with its Nyström preconditioner M."""
+
+    def __init__(self, kernel: Kernel, x: Array, noise: Array) -> None:
+        ones = jnp.ones_like(x, shape=len(x))
+        self.system = System(kernel, x, ones, ones, jnp.asarray(noise**2))
+        self.preconditioner = cg._precondition(self.system, default_rank(len(x)))
+
+    def solve(self, columns: Array, on_step: Callable[[Any], Any] = lambda state: None) -> Array:
+        state = cg._start(self.system, columns, _TOLERANCE)
+        while cg._unfinished(state, _MOST_STEPS):
+            on_step(state := cg._step(self.system, self.preconditioner, state))
+        solved, (status, steps) = cg._finish(state)
+        if status != Status.OK:
+            raise ConvergenceError(
+                f"Conjugate gradients stopped after {steps} steps ({Status(int(status)).name}). "
+                'Raise `noise`, test the kernel with `check_psd`, or pass solver="cholesky".'
+            )
+        return solved
+
+    def condition(self, y: Array, mean: Any) -> tuple[Posterior, Array, Array]:
+        """Also K⁻¹z and M⁻¹z for probes z with the covariance M, whose product estimates K⁻¹."""
+        factor, values, _, shift = self.preconditioner
+        # A fixed seed, so that a call always gives the same answer.
+        signs = np.random.default_rng(0).choice([-1.0, 1.0], (len(y) + len(factor), PROBES))
+        probes = jnp.sqrt(shift) * signs[: len(y)] + dot(factor.T, signs[len(y) :])
+        centre, history = y.mean() if mean is None else mean, []
+        columns = jnp.column_stack([y - centre, jnp.ones_like(y), probes])
+        solved = self.solve(columns, lambda state: history.append((state.length, state.product)))
+        own, ones = solved[:, :2].T
+        moved = own.sum() / ones.sum() if mean is None else 0
+        coefficients, smoothed = own - moved * ones, self.preconditioner.smooth(probes) / shift
+        lengths, products = np.array(history)[..., 2:].transpose(1, 2, 0)
+        logs = np.array([*map(_mean_log, lengths, products)]) - np.log(shift)
+        samples = np.sum(probes * smoothed, axis=0) * logs
+        log_det = jnp.log1p(values / shift).sum() + len(y) * jnp.log(shift) + samples.mean()
+        value = -(dot(y - centre - moved, coefficients) + log_det) / 2 - len(y) * HALF_LOG_TWO_PI
+        error = samples.std(ddof=1) / (2 * PROBES**0.5)
+        return Posterior(centre + moved, coefficients, value, error, None), solved[:, 2:], smoothed
+
+
+def scoring_step(unpack: Any, u: Array, x: Array, y: Array, mean: Any) -> tuple[np.ndarray, float]:
+    """A step up the likelihood by the average information, and its length in standard errors."""
+    kernel, noise = unpack(u)
+    operator = Operator(kernel, x, noise)
+    posterior, solved, smoothed = operator.condition(y, mean)
+    images, grad = _derivatives(unpack, u, x, posterior.coefficients, solved, smoothed)
+    information = np.asarray(dot(images.T, operator.solve(images)) / 2)
+    # The ridge holds directions that the data leave open, such as two factors of one amplitude.
+    step = np.linalg.solve(information + np.eye(len(u)), grad)
+    return step / max(abs(step).max(), 1), float(step @ grad) ** 0.5
+
+
+@jax.jit
+def _derivatives(
+    unpack: Any, u: Array, x: Array, own: Array, solved: Array, smoothed: Array
+) -> Any:
+    def times(u: Array, v: Array) -> Array:
+        kernel, noise = unpack(u)
+        return _matvec(kernel, x, v, None) + noise**2 * v
+
+    images = jax.lax.map(
+        lambda t: jax.jvp(lambda u: times(u, own), (u,), (t,))[1], jnp.eye(len(u))
+    ).T
+    trace = jax.grad(lambda u: jnp.sum(solved * times(u, smoothed)))(u) / PROBES
+    return images, (dot(own, images) - trace) / 2
+
+
+def _mean_log(lengths: np.ndarray, products: np.ndarray) -> float:
+    """Gauss's rule for the logarithm of the operator, from the Lanczos matrix that CG implies."""
+    used = lengths > 0
+    lengths, ratios = lengths[used], products[used][1:] / products[used][:-1]
+    diagonal = 1 / lengths + np.append(0, ratios / lengths[:-1])
+    values, vectors = np.linalg.eigh(np.diag(diagonal) + np.diag(ratios**0.5 / lengths[:-1], -1))
+    return float(vectors[0] ** 2 @ np.log(values))

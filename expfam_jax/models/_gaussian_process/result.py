@@ -1,0 +1,118 @@
+"""A Gaussian process given its data."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.linalg import solve_triangular
+
+from expfam_jax._core.arrays import as_numbers, dot, is_staging, is_traced
+from expfam_jax._core.errors import Status
+from expfam_jax._core.labels import Labels, columns_by_name
+from expfam_jax._core.memory import require_room
+from expfam_jax._core.pytree import Pytree, static
+from expfam_jax._core.rounding import in_float64
+from expfam_jax.kernels import Kernel
+from expfam_jax.kernels._kernel import checked_diagonal
+from expfam_jax.kernels._matrices.gram import _gram, prepare
+from expfam_jax.models._gaussian_process.matrix_free import Operator
+from expfam_jax.models._shared.expansion import expansion
+
+_AT_ONCE, _BY_CG = 1024, 64
+
+
+class GaussianProcessFit(Pytree):
+    """The posterior of the function. Unless it was traced, its arrays are NumPy's, in float64.
+
+    Attributes:
+        kernel: The prior covariance, with its fitted hyperparameters.
+        noise: The standard deviation of y about the function.
+        mean: The prior mean, a constant.
+        x: The training points.
+        coefficients: The posterior mean is `mean` + Σᵢ kernel(z, x[i]) · coefficients[i].
+        log_marginal_likelihood: The log density of y.
+        likelihood_error: The standard error of that under "cg", where it is an estimate; else 0.
+        status: How the search for the hyperparameters ended.
+        steps: Of that search.
+        solver: "cholesky" or "cg".
+    """
+
+    kernel: Kernel
+    noise: Array
+    mean: Array
+    x: Array
+    coefficients: Array
+    log_marginal_likelihood: Array
+    likelihood_error: Array
+    status: Array
+    steps: Array
+    _factor: Any
+    solver: str = static()
+    _columns: Labels = static(default=None)
+
+    @property
+    def ok(self) -> Array:
+        """Whether the search converged, and the matrix could be solved with."""
+        return self.status == Status.OK
+
+    def predict(self, x: Any) -> Array:
+        """The function's posterior mean at each row of `x`."""
+        return self._at(x, lambda g, x: expansion(g.kernel, x, g.x, g.coefficients, g.mean))
+
+    def variance(self, x: Any) -> Array:
+        """The function's posterior variance at each row. For that of a new y, add `noise`²."""
+        return self._at(x, GaussianProcessFit._variance)
+
+    def covariance(self, x: Any) -> Array:
+        """The function's posterior covariance between the rows of `x`."""
+        return self._at(x, GaussianProcessFit._covariance)
+
+    def _at(self, x: Any, fn: Callable[[Any, Any], Any]) -> Any:
+        x = columns_by_name("x", x, self._columns)
+        if is_traced(self, x) or is_staging():
+            return fn(self, x)
+        return in_float64(fn, self, np.asarray(x, float) if self._is_points(x) else x)
+
+    def _is_points(self, x: Any) -> bool:
+        if isinstance(x, Pytree):
+            return False
+        if (shape := as_numbers("x", x).shape)[1:] != self.x.shape[1:]:
+            raise ValueError(
+                f"`x` must have the columns of the training points, of shape {self.x.shape}, but "
+                f"has shape {shape}. Give one row per point."
+            )
+        return True
+
+    def _halves(self, kernel: Kernel, points: Array) -> tuple[int, Callable[[Array], Any]]:
+        """For so many new points at a time, a and b with aᵀb = the variance that the data explain."""
+        if self._factor is not None:
+            return _AT_ONCE, lambda new: (_whitened(kernel, points, self._factor, new),) * 2
+        if is_traced(self) or is_staging():
+            raise TypeError('Variances of a fit with solver="cg" cannot be traced.')
+        operator = Operator(kernel, points, self.noise)
+        return _BY_CG, lambda new: (cross := _gram(kernel, points, new), operator.solve(cross))
+
+    def _variance(self, x: Any) -> Array:
+        kernel, new, points = prepare(self.kernel, x, self.x)
+        size, halves = self._halves(kernel, jnp.asarray(points))
+        parts = (
+            jnp.multiply(*halves(new[i : i + size])).sum(axis=0) for i in range(0, len(new), size)
+        )
+        return jnp.maximum(checked_diagonal(kernel, new) - jnp.concatenate(list(parts)), 0)
+
+    def _covariance(self, x: Any) -> Array:
+        kernel, new, points = prepare(self.kernel, x, self.x)
+        require_room(
+            "The covariance", (len(new), len(new) + len(self.x)), new.dtype, "Use `variance`.", 8
+        )
+        a, b = self._halves(kernel, jnp.asarray(points))[1](new)
+        explained = dot(a.T, b)
+        return _gram(kernel, new, None) - (explained + explained.T) / 2
+
+
+@jax.jit
+def _whitened(kernel: Kernel, points: Array, factor: Array, new: Array) -> Array:
+    return solve_triangular(factor.astype(new.dtype), _gram(kernel, points, new), lower=True)

@@ -1,0 +1,157 @@
+"""Support vector regression: the classifier's dual, with each point once on either side."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from expfam_jax._core.arrays import as_numbers, require_finite
+from expfam_jax._core.errors import Status, warn
+from expfam_jax._core.labels import Labels, columns_by_name, columns_of, require_same_rows
+from expfam_jax._core.progress import Progress
+from expfam_jax._core.pytree import Pytree, static
+from expfam_jax._core.rounding import computes_as_given, fits_as_given
+from expfam_jax.kernels import Kernel
+from expfam_jax.kernels._matrices.gram import prepare
+from expfam_jax.models._shared import gram_rows
+from expfam_jax.models._shared.checks import require_concrete, require_positive
+from expfam_jax.models._shared.expansion import expansion
+from expfam_jax.models._svm.fit import costs, svm_failure
+from expfam_jax.models._svm.pairs import _diagonal
+from expfam_jax.models._svm.smo import WORKING_SET, solve_dual
+
+
+class SVRFit(Pytree):
+    """The function f(z) = Σᵢ k(z, support_vectors[i]) · coefficients[i] + intercept.
+
+    Attributes:
+        kernel: The kernel.
+        support: The rows of the training points that lie on or outside the tube.
+        support_vectors: Those points.
+        coefficients: One for each.
+        intercept: The bias.
+        duality_gap: The primal objective less the dual, which bounds the error of both.
+        steps: Of SMO.
+        status: `Status.OK`, or else `MAX_STEPS` or `STALLED`.
+    """
+
+    kernel: Kernel
+    support: Any
+    support_vectors: Any
+    coefficients: Any
+    intercept: Any
+    duality_gap: Any
+    steps: Any
+    status: Any
+    _columns: Labels = static(default=None)
+
+    @property
+    def ok(self) -> Any:
+        """Whether it converged."""
+        return self.status == Status.OK
+
+    @computes_as_given
+    def predict(self, x: Any) -> Array:
+        """f at each row of `x`."""
+        x, terms = columns_by_name("x", x, self._columns), (self.coefficients, self.intercept)
+        return jnp.asarray(expansion(self.kernel, x, self.support_vectors, *terms, pad=True))
+
+
+@fits_as_given
+def svr(
+    k: Callable[[Array, Array], Any],
+    x: Any,
+    y: Any,
+    *,
+    C: float = 1.0,
+    epsilon: float = 0.1,
+    weights: Any = None,
+    tolerance: float = 1e-3,
+    max_steps: int | None = None,
+    cache_size: float = 200,
+    progress: bool = False,
+) -> SVRFit:
+    """Minimise ‖f‖²/2 + C Σᵢ weights[i] · max(|y[i] − f(x[i])| − epsilon, 0).
+
+    `epsilon` and `tolerance` are in the units of y. The other arguments, and what happens if it
+    does not converge, are as for `svm`.
+    """
+    require_concrete("svr", k, x, y, C, epsilon, weights, tolerance)
+    require_same_rows(x=x, y=y, weights=weights)
+    kernel, points, _ = prepare(k, x)
+    cost = costs(C, weights, np.ones(len(points)), points.dtype)
+    options = epsilon, tolerance, max_steps, cache_size, progress
+    model = fit_svr(kernel, np.asarray(points), y, cost, *options)
+    if not model.ok:
+        warn(svm_failure(model, "max_steps"), RuntimeWarning)
+    return jax.device_put(model._replace(_columns=columns_of(x)))
+
+
+def fit_svr(
+    kernel: Kernel,
+    x: np.ndarray,
+    y: Any,
+    cost: np.ndarray,
+    epsilon: float,
+    tolerance: float,
+    max_steps: int | None,
+    cache_size: float,
+    progress: bool,
+) -> SVRFit:
+    """`svr` for checked points, with NumPy arrays in the result and no warning."""
+    y = np.asarray(as_numbers("y", y), float)
+    if y.shape != (len(x),):
+        raise ValueError(
+            f"`y` must have one number for each point, shape ({len(x)},), but has {y.shape}."
+        )
+    require_finite("y", y)
+    if np.ndim(epsilon) or not 0 <= epsilon < np.inf:
+        raise ValueError(f"`epsilon` must be a finite number of at least 0, but it is {epsilon!r}.")
+    require_positive("tolerance", tolerance)
+    require_positive("cache_size", cache_size)
+    max_steps = max(10**6, 400 * len(x)) if max_steps is None else max_steps
+    require_positive("max_steps", max_steps, whole=True)
+    rows = np.flatnonzero(cost > 0)
+    x, centre, n = x[rows], np.median(y[rows]), len(rows)
+    gram: Any = gram_rows.Streamed(kernel, x, gram_rows.padded_size(n), WORKING_SET)
+    if gram_rows.fits(x, cache_size):
+        gram = gram_rows.Stored(gram_rows.whole_gram(kernel, x))
+    diagonal, sides = np.tile(np.asarray(_diagonal(kernel, x)), 2), np.repeat([1.0, -1.0], n)
+    with Progress("SVR", progress) as line:
+
+        def report(steps: int, violation: float) -> None:
+            line.update(f"step {steps:,}, violation {violation:.2g}")
+
+        targets, limits = (
+            np.tile(y[rows] - centre, 2) - epsilon * sides,
+            (float(tolerance), max_steps),
+        )
+        dual = solve_dual(
+            _Twice(gram, n), sides, np.tile(cost[rows], 2), diagonal, *limits, report, targets
+        )
+    coefficients = dual.beta.reshape(2, n).sum(axis=0)
+    used = coefficients != 0
+    used[0] |= not used.any()  # all points may lie in the tube, and a model needs one
+    numbers = (np.asarray(a, x.dtype) for a in (coefficients[used], centre + dual.bias, dual.gap))
+    coefficients, intercept, gap = numbers
+    counts = np.int32(dual.steps), np.int32(dual.status)
+    return SVRFit(
+        kernel, rows[used].astype(np.int32), x[used], coefficients, intercept, gap, *counts
+    )
+
+
+class _Twice:
+    """The Gram matrix of the points followed by the same points again."""
+
+    def __init__(self, gram: Any, count: int) -> None:
+        self._gram, self._count = gram, count
+
+    def block(self, rows: np.ndarray) -> np.ndarray:
+        distinct, place = np.unique(rows % self._count, return_inverse=True)
+        return self._gram.block(distinct)[np.ix_(place, place)]
+
+    def product(self, columns: np.ndarray, v: np.ndarray) -> np.ndarray:
+        return np.tile(self._gram.product(columns % self._count, v), 2)
