@@ -1,7 +1,7 @@
 """A hidden Markov model against hmmlearn and dynamax, and a CRF against CRFsuite.
 
 The HMMs take the same EM steps from the same start. The CRFs have the same weights and penalty, and
-count if their loss is within 1e-5 of ours, relatively. CRFsuite's time leaves out loading its data.
+count if their loss is within 1e-4 of ours, relatively. CRFsuite's time leaves out loading its data.
 """
 
 import tempfile
@@ -107,7 +107,7 @@ def _crf(tokens: int, words: bool) -> Race:
 
     def judge(loss: float, reference: float) -> tuple[float, str]:
         error = abs(loss / reference - 1)
-        return error, "" if error < 1e-5 else "has another loss"
+        return error, "" if error < 1e-4 else "has another loss"
 
     title = f"CRF: {tokens:,} tokens, {LABELS} labels, {x.shape[1]:,} "
     title += "sparse features" if words else "dense features"

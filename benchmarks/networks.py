@@ -1,7 +1,7 @@
 """The degree model against each of NEMtropy's solvers, on degrees with a power-law tail.
 
-An answer counts if it has the expected degrees to 1e-6, relatively. The first race is against NEMtropy's
-solvers alone. Its public `solve_tool`, in the second, ends with a check over all pairs of nodes.
+An answer counts if it has the expected degrees to 1e-6, relatively. The first race is against
+NEMtropy's solvers alone. Its public `solve_tool`, in the second, ends with a check over all pairs.
 """
 
 import contextlib

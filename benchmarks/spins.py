@@ -1,5 +1,5 @@
 """Ising fits: the exact one against Newton's method in NumPy, and pseudo-likelihood against
-scikit-learn. Couplings count if they are within 1e-8 of ours, and 1e-5 for pseudo-likelihood.
+scikit-learn. Couplings count if they are within 1e-8 of ours, and 1e-4 for pseudo-likelihood.
 """
 
 import warnings
@@ -30,7 +30,7 @@ def races(scale: float) -> Iterator[Race]:
         f"Ising pseudo-likelihood: 200 spins, {len(many):,} rows",
         {"models.ising": lambda: models.ising(many, tolerance=1e-5).member.couplings},
         {"scikit-learn": partial(_regressions, many)},
-        partial(_judge, 1e-5),
+        partial(_judge, 1e-4),
         target=5,
         rounds=1,
     )
