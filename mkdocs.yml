@@ -29,9 +29,9 @@ plugins:
             heading_level: 3
             # Only what private bases add. The rest is shown once, under the public base.
             inherited_members: [counts, covariance, estimate_log_partition, get_params, gibbs, glm,
-                                kernel_params, logits, marginals, mean, mode, probs, proportions,
-                                quantile, rate_matrix, ratio, scale_matrix, scale_tril, score,
-                                set_params, total]
+                                kernel_params, log_partition, logits, marginals, mean, mode, probs,
+                                proportions, quantile, rate_matrix, ratio, scale_matrix, scale_tril,
+                                score, set_params, total]
             line_length: 88
             members_order: source
             merge_init_into_class: true

@@ -134,7 +134,7 @@ class Objective:
             def product(u: np.ndarray) -> np.ndarray:
                 along = self.split(u)
                 images = over_parts(lambda part, own: part.product(own, *along), hessians)
-                image = self.split(sum(np.append(*image) for image in images))
+                image = self.split(np.sum([np.append(*image) for image in images], axis=0))
                 return np.append(*image) + self.alpha * np.append(*along)
 
             spreads = over_parts(lambda part, own: part.squares.T @ (own[3] * (1 - own[3])), found)
