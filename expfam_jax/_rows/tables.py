@@ -127,7 +127,7 @@ class Table:
         except (TypeError, ValueError):
             raise TypeError(
                 f"{label} must hold numbers, but starts with {column[:1].tolist()[0]!r}. Convert "
-                "it, or if it is categorical, give its target as {level: share}."
+                "it. In a calibration, a categorical column takes a target as {level: share}."
             ) from None
         if values.dtype.kind == "f" and not np.isfinite(values).all():
             row = np.argmin(np.isfinite(values))

@@ -28,7 +28,9 @@ def require_every_value(shares: np.ndarray, names: Sequence[Any], values: Sequen
         spins = list(dict.fromkeys(names[i] for i in absent[:, 0]))
         raise InfeasibleError(
             f"Spin {spins[0]!r} is never {values[absent[0, 1]]}, so its field would be infinite. "
-            f"Leave out, or merge the values of, such spins: {some(spins)}.",
+            f"Leave out, or merge the values of, such spins: {some(spins)}."
+            + " If the values count from 1, subtract 1."
+            * (not shares[:, 0].any() and values[0] == 0),
             constraints=spins,
         )
 

@@ -17,7 +17,7 @@ from expfam_jax._core.rounding import prefers_float64
 from expfam_jax._special import samplers
 from expfam_jax._special.functions.logistic import log_softmax_at, softmax_entropy, softmax_kl
 from expfam_jax.families._base import Definition, mix, trailing
-from expfam_jax.families._base.batching import broadcast_member, over_batch
+from expfam_jax.families._base.batching import broadcast_batches, broadcast_member, over_batch
 from expfam_jax.families._base.evaluation import evaluate
 from expfam_jax.families._base.parameters import Constraint, as_parameters
 from expfam_jax.families._distribution import Distribution
@@ -38,7 +38,8 @@ class Chain(Distribution):
     transition; such a member has no finite η.
 
     `fit` takes `num_states`, which defaults to the largest state plus one. It gives each step its
-    own `unary`, so it needs many paths.
+    own `unary`, so it needs many paths of one length, which show every state at every step and
+    every transition.
 
     Args:
         unary: Shape (..., T, S).
@@ -68,6 +69,15 @@ class Chain(Distribution):
                 f"to suit `unary`, but has shape {pairs}. For one matrix per member of a batch, "
                 "pass `pairwise[:, None]`."
             )
+        if len(pairs) == len(shape) == 3 and pairs[0] == shape[0] > 1:
+            raise ValueError(
+                f"The {pairs[0]} matrices of `pairwise` could go with the members or with the "
+                "steps. Pass `pairwise[:, None]` for the first, or `pairwise[None]` for the second."
+            )
+        if lengths is not None:
+            unary = _without_padding("unary", unary, lengths, 1)
+            if pairs[-3:-2] > (1,):
+                pairwise = _without_padding("pairwise", pairwise, lengths, 2)
         if pairs[-3:-2] == (0,):
             pairwise = np.zeros((states, states), int)
         elif pairs[-3:-2] == (1,):
@@ -84,7 +94,8 @@ class Chain(Distribution):
             require("lengths", used <= steps, f"be at most the {steps} steps of `unary`", used)
             if any(readable(a).min() == -np.inf for a in (self.unary, self.pairwise)):
                 possible = evaluate(self, "_log_partition") > -np.inf
-                require("unary", possible, "leave some path possible, together with `pairwise`")
+                cure = "Together with those of `pairwise`, its entries of −inf forbid them all."
+                require("unary", possible, "be such that some path is possible", cure=cure)
 
     @property
     def event_shape(self) -> Shape:
@@ -245,6 +256,15 @@ class Chain(Distribution):
         finite = jnp.where(weight < 1, m._log_partition() > -jnp.inf, p._kl(q) < jnp.inf)
         mixed = jax.tree.map(lambda a, b: jnp.where(trailing(finite, a.ndim), a, b), mixed, self)
         return mixed, jnp.zeros(self.batch_shape, bool)
+
+
+def _without_padding(name: str, potentials: Any, lengths: Any, ndim: int) -> Any:
+    """Zeros beyond each length, where a model's output may well be NaN."""
+    potentials, lengths = as_numbers(name, potentials), as_numbers("lengths", lengths)
+    broadcast_batches(**{name: potentials.shape[: -ndim - 1], "lengths": lengths.shape})
+    used = np.arange(potentials.shape[-ndim - 1]) + (ndim - 1) < lengths[..., None]
+    where = jnp.where if any(isinstance(a, Array) for a in (potentials, used)) else np.where
+    return where(trailing(used, used.ndim + ndim), potentials, 0)
 
 
 @jax.jit

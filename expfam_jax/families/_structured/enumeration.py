@@ -31,6 +31,7 @@ class Space:
 
     A spin's features are ±1 if `signed`, and else the indicators of all its values but the last.
     η holds a field for each feature, then a coupling for each two features of different spins.
+    Arrays that are kept hold 32 bits, since JAX shares a constant between its two precisions.
     """
 
     spins: int
@@ -61,7 +62,7 @@ class Space:
 
     @functools.cached_property
     def pairs(self) -> tuple[np.ndarray, ...]:
-        return np.nonzero(self.owners[:, None] < self.owners)
+        return tuple(np.int32(np.nonzero(self.owners[:, None] < self.owners)))  # type: ignore[arg-type]
 
     def features(self, codes: Any, dtype: Any) -> Array:
         return jnp.asarray(self.basis, dtype)[codes].reshape(*codes.shape[:-1], -1)
@@ -85,7 +86,9 @@ class Space:
                 "draws, `estimate_log_partition` for A, and models.ising or models.potts to fit."
             )
         counts = self.spins - self.spins // 2, self.spins // 2
-        return [np.array([*itertools.product(range(self.values), repeat=n)], int) for n in counts]
+        return [
+            np.array([*itertools.product(range(self.values), repeat=n)], np.int32) for n in counts
+        ]
 
 
 def energies(space: Space, eta: Array) -> Array:
@@ -195,5 +198,10 @@ def _products(space: Space) -> list[tuple[np.ndarray, np.ndarray]]:
         functions = np.tile((distinct >= 0).astype(np.int8), (len(half), 1))
         for spin, power in enumerate(powers):
             functions *= values[half[:, spin, None], distinct // power % space.values]
-        out.append((functions, index.reshape(never.shape)[np.ix_(place.ravel(), place.ravel())]))
+        out.append(
+            (
+                functions,
+                index.astype(np.int32).reshape(never.shape)[np.ix_(place.ravel(), place.ravel())],
+            )
+        )
     return out

@@ -128,19 +128,43 @@ def not_mixed(r_hat: Any, labels: Any, cure: str) -> ConvergenceError:
 
 
 @jax.jit(static_argnums=2)
-def anneal(energy: Energy, key: Array, chains: int, steps: Any) -> tuple[Estimate, Array]:
-    """Neal's annealed importance sampling from independent spins, and its effective sample size."""
-    dtype, d = energy.fields.dtype, energy.basis.shape[1]
-    alone = jax.nn.logsumexp(dot(energy.fields.reshape(-1, d), energy.basis.T), axis=1)
+def anneal(energy: Energy, key: Array, chains: int, steps: Any) -> tuple[Estimate, Array, Array]:
+    """Neal's annealed importance sampling from independent spins.
 
-    def step(t: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        codes = energy.sweep(state[0], jax.random.fold_in(key, t), (t / steps).astype(dtype))
-        z = energy.features(codes)
-        return codes, state[1] + jnp.sum(z * dot(energy.couplings, z), axis=0) / (2 * steps)
+    Also its effective sample size, and whether it has missed a phase. For that, other chains go the
+    opposite way from states with all spins alike. Each such start bounds A from below, as it gives
+    the part of A that lies about it.
+    """
+    (values, d), dtype = energy.basis.shape, energy.fields.dtype
+    spins, back = len(energy.fields) // d, max(chains // (2 * values), 8)
+    # About the mean feature, the couplings favour no value of a spin.
+    centre = jnp.tile(energy.basis.mean(axis=0), spins)
+    fields = energy.fields + dot(energy.couplings, centre)
+    constant = dot(centre, energy.fields + fields) / 2
+    energy = Energy(energy.basis - centre[:d], fields, energy.couplings)
+    alone = constant + jax.nn.logsumexp(dot(fields.reshape(-1, d), energy.basis.T), axis=1).sum()
 
-    start = jnp.zeros((len(alone), chains), np.int16), jnp.zeros(chains, dtype)
-    logs = lax.fori_loop(0, steps, step, start)[1]
-    weights = jnp.exp(logs - logs.max())
-    error = weights.std(ddof=1) / weights.mean() / chains**0.5
-    value = alone.sum() + logs.max() + jnp.log(weights.mean())
-    return Estimate(value, error), weights.sum() ** 2 / jnp.sum(weights**2)
+    def logs_from(codes: Array, key: Array, first: Any, coupling_at: Any) -> Array:
+        def step(t: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            own = jax.random.fold_in(key, t - first)
+            codes = energy.sweep(state[0], own, coupling_at(t).astype(dtype))
+            z = energy.features(codes)
+            rise = jnp.sum(z * dot(energy.couplings, z), axis=0) / (2 * steps)
+            return codes, state[1] + (t >= 0) * rise
+
+        return lax.fori_loop(first, steps, step, (codes, jnp.zeros(codes.shape[1], dtype)))[1]
+
+    def log_mean(logs: Array) -> tuple[Array, Array, Array]:
+        weights = jnp.exp(logs - logs.max())
+        error = weights.std(ddof=1) / weights.mean() / len(logs) ** 0.5
+        size = weights.sum() ** 2 / jnp.sum(weights**2)
+        return logs.max() + jnp.log(weights.mean()), error, size
+
+    forth_key, back_key = jax.random.split(key)
+    start = jnp.zeros((spins, chains), np.int16)
+    value, error, size = log_mean(logs_from(start, forth_key, 0, lambda t: t / steps))
+    start = jnp.tile(jnp.arange(values, dtype=np.int16).repeat(back), (spins, 1))
+    logs = logs_from(start, back_key, -steps // 4, lambda t: jnp.minimum(1 - t / steps, 1))
+    parts, errors, _ = jax.vmap(log_mean)(-logs.reshape(values, back))
+    missed = jnp.any(-parts > value + 6 * jnp.hypot(error, errors) + 0.02)
+    return Estimate(alone + value, error), size, missed

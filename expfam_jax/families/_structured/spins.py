@@ -116,20 +116,22 @@ class Spins(Distribution):
         """A and its standard error by annealed importance sampling, for any number of spins.
 
         Each chain starts from independent spins, and takes on the couplings over so many `steps`.
+        It cannot be differentiated. The gradient of A is the mean of φ, which `gibbs` gives.
 
         Raises:
-            ConvergenceError: A few chains carry nearly all the weight, so that the standard error
-                cannot be trusted. Under a transform the result is NaN.
+            ConvergenceError: A few chains carry nearly all the weight, or a check by annealing
+                backwards finds states that they missed. Under a transform the result is NaN.
         """
         require_key(key)
         chains, steps = as_count("chains", chains, 32), as_count("steps", steps)
-        (value, error), size = gibbs.anneal(self._energy(), key, chains, steps)
-        if not is_traced(size) and not size >= chains / 4:
+        (value, error), size, missed = gibbs.anneal(self._energy(), key, chains, steps)
+        if not is_traced(size) and (missed or not size >= chains / 4):
+            cause = "it missed some states" if missed else f"its chains count as only {size:.1f}"
             raise ConvergenceError(
-                f"The annealing has not mixed: its {chains} chains count as only {size:.1f}, so "
+                f"The annealing has not mixed: {cause}, so "
                 "neither A nor its error can be trusted. Raise `steps`."
             )
-        ok = (size >= chains / 4) & self._valid()
+        ok = (size >= chains / 4) & ~missed & self._valid()
         return Estimate(nan_unless(ok, value + self._constant()), nan_unless(ok, error))
 
     @property

@@ -50,7 +50,7 @@ def weighted(
             marked = np.arange(len(out)) == hub
             if out[hub] + into[hub] > total * (1 + _ROUNDING):
                 raise refuse(marked, sizes[0][hub] * (total - into[hub]))
-            rows += marked - 1
+            rows += marked - sizes[0][hub]
             columns += marked
     return rows, columns
 

@@ -82,7 +82,10 @@ def network(
     targets = out[members[0]], into[members[1]]
     sizes = np.bincount(classes[0]).astype(float), np.bincount(classes[1]).astype(float)
     ranks = (boundary.binary if edges == "binary" else boundary.weighted)(
-        sizes, *targets, same_nodes=kind != "bipartite", refuse=_refusal(out, classes[0], labels)
+        sizes,
+        *targets,
+        same_nodes=kind != "bipartite",
+        refuse=_refusal(out, classes[0], labels, edges),
     )
     if kind == "undirected":
         ranks = (ranks[0] + ranks[1],) * 2
@@ -113,14 +116,15 @@ def _same_total(name: str, into: np.ndarray, out: np.ndarray, tolerance: float) 
     return into if abs(sent - received) <= 2e-15 * sent else into * (sent / received)
 
 
-def _refusal(out: np.ndarray, classes: np.ndarray, labels: Labels) -> boundary.Refusal:
+def _refusal(out: np.ndarray, classes: np.ndarray, labels: Labels, edges: str) -> boundary.Refusal:
     def refuse(marked: np.ndarray, most: float) -> InfeasibleError:
         nodes = np.flatnonzero(marked[classes])
         names = nodes.tolist() if labels is None else [labels[i] for i in nodes]
         return InfeasibleError(
-            f"No graph has these degrees: the nodes {some(names)} ask for {out[nodes].sum():.12g} "
-            f"in all, but the other ends leave them at most {most:.12g}. No node links to itself. "
-            "If the degrees are sums of weights or of repeated edges, set `edges`.",
+            f"No graph has these degrees. Those of {some(names)} come to {out[nodes].sum():.12g}, "
+            f"but the other nodes leave room for at most {most:.12g}. No node links to itself."
+            + " If they are sums of weights, set `edges`."
+            * (edges == "binary"),
             constraints=names,
         )
 

@@ -12,10 +12,10 @@ from expfam_jax._rows.tables import near_match
 
 def read_degrees(name: str, given: Any, wanted: Labels = None) -> tuple[np.ndarray, Labels]:
     """The degrees, in the order of the `wanted` labels, and their own labels."""
-    if is_traced(given):
-        raise TypeError(f"`{name}` cannot be traced, since equal degrees must be found first.")
     labels = tuple(given) if isinstance(given, Mapping) else labels_of(given)
     listed = list(given.values()) if isinstance(given, Mapping) else given
+    if is_traced(listed):
+        raise TypeError(f"`{name}` cannot be traced, since equal degrees must be found first.")
     if columns_of(given) is not None or np.ndim(listed) != 1 or not len(listed):
         raise ValueError(
             f"`{name}` must be an array, a Series or a dict with one number for each node. For a "

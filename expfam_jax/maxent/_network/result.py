@@ -67,8 +67,7 @@ class Network(Pytree):
         p, q = [], []
         for end in range(2):
             own, their = self._classes[end], other._classes[end]
-            if self._labels[end] is not None and other._labels[end] is not None:
-                their = their[other._at("other", _objects(self._labels[end]), end)]
+            their = their[np.argsort(self._order("other", other._labels[end], end))]
             joint, member = classes_of(own, their)
             number = np.arange(len(member)) + end * (self.kind == "bipartite") * self.shape[0]
             shared = {"size": np.bincount(joint), "number": number}
@@ -122,6 +121,14 @@ class Network(Pytree):
     def _at(self, name: str, nodes: Any, end: int) -> np.ndarray:
         return positions(name, nodes, self._labels[end], self.shape[end])
 
+    def _order(self, name: str, labels: Labels, end: int) -> np.ndarray:
+        """Our position for each of another's nodes. Those without labels count from zero."""
+        numbers = range(self.shape[end])
+        ours, theirs = (numbers if each is None else each for each in (self._labels[end], labels))
+        if set(ours) != set(theirs) and tuple(numbers) in (tuple(ours), tuple(theirs)):
+            return np.array(numbers)
+        return self._at(name, np.fromiter(theirs, object if self._labels[end] else int), end)
+
     def _positions(self, i: Any, j: Any) -> tuple[np.ndarray, np.ndarray]:
         i, j = self._at("i", i, 0), self._at("j", j, 1)
         shape = np.broadcast_shapes(i.shape, j.shape)
@@ -150,11 +157,7 @@ class Network(Pytree):
             )
         ends = [i, j]
         for end, labels in enumerate([rows_of(graph), columns_of(graph)]):
-            if labels is not None and self._labels[end] is not None:
-                numbered = labels == tuple(range(len(labels))) and 0 not in self._labels[end]  # type: ignore[operator]
-                ends[end] = (
-                    ends[end] if numbered else self._at("graph", _objects(labels), end)[ends[end]]
-                )
+            ends[end] = self._order("graph", labels, end)[ends[end]]
         if self.kind == "undirected":
             ordered = sparse.csr_array((weight, tuple(ends)), self.shape)
             if (odd := np.transpose((ordered != ordered.T).nonzero())).size:
@@ -163,8 +166,3 @@ class Network(Pytree):
                     "each edge once, pass `graph + graph.T`."
                 )
         return *ends, weight
-
-
-def _objects(labels: Any) -> np.ndarray:
-    """A label may be a tuple."""
-    return np.fromiter(labels, object, len(labels))

@@ -35,6 +35,10 @@ def read(x: Any, terms: tuple[Term, ...] | None = None, without: Any = None) -> 
             row = np.searchsorted(values.indptr, finite.argmin(), "right") - 1
             raise ValueError(f"`x` must be finite, but row {row} is not. Fill such entries first.")
         return Features(values)
+    if isinstance(x, list) and x and isinstance(x[0], dict):
+        raise TypeError(
+            "`x` is a list of dicts. Pass a table of them, such as pandas.DataFrame(x)."
+        )
     values = np.asarray(as_numbers("x", x), float)
     if values.ndim != 2 or not values.size:
         raise ValueError(

@@ -75,6 +75,7 @@ def test_forbidden_transitions_leave_gradients_finite_and_a_divergence_infinite(
 def test_a_batch_of_unequal_lengths_is_its_members_cut_short():
     (_, pairwise), lengths = potentials("shared"), [4, 1, 3]
     unary = np.stack([potentials("shared", seed)[0] for seed in range(3)])
+    unary[1, 1:] = np.nan
     batch = families.Chain(unary, pairwise, lengths=lengths)
     for i, n in enumerate(lengths):
         paths, logs, a = listed(unary[i, :n], pairwise)
@@ -127,7 +128,8 @@ def test_the_monte_carlo_check_passes():
         (np.zeros(3), np.zeros((3, 3)), {}, "`unary` must have shape"),
         (np.zeros((4, 3)), np.zeros((4, 3, 3)), {}, "`pairwise` must have shape"),
         (np.full((4, 3), np.nan), np.zeros((3, 3)), {}, "finite or −inf"),
-        (np.zeros((4, 3)), np.full((3, 3), -np.inf), {}, "some path possible"),
+        (np.zeros((4, 3)), np.full((3, 3), -np.inf), {}, "some path is possible"),
+        (np.zeros((3, 4, 2)), np.zeros((3, 2, 2)), {}, "members or with the steps"),
         (np.zeros((4, 3)), np.zeros((3, 3)), {"lengths": 5}, "at most the 4 steps"),
     ],
 )

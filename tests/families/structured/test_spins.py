@@ -103,6 +103,32 @@ def test_annealing_finds_onsagers_value_within_its_error():
         lattice(8, 0.44).estimate_log_partition(KEY, steps=2)
 
 
+@pytest.mark.parametrize(
+    ("spins", "strength", "field"),
+    [(12, 10, 0.0), pytest.param(60, 4, 0.05, marks=pytest.mark.slow)],
+)
+def test_annealing_counts_every_phase(spins, strength, field):
+    """With all pairs alike, A is a sum over the counts of the three values."""
+    counts = np.array(
+        [(i, j, spins - i - j) for i in range(spins + 1) for j in range(spins + 1 - i)]
+    )
+    logs = special.gammaln(spins + 1) - special.gammaln(counts + 1).sum(1) + field * counts[:, 0]
+    exact = special.logsumexp(logs + strength / spins * special.comb(counts, 2).sum(1))
+    member = families.Potts(
+        np.tile([field, 0, 0], (spins, 1)), strength / spins * (1 - np.eye(spins))
+    )
+    value, error = member.estimate_log_partition(KEY, steps=3000)
+    assert abs(value - exact) < 3 * error < 0.3
+
+
+def test_a_fit_works_in_both_precisions_in_one_process():
+    x = np.random.default_rng(0).choice([-1, 1], (200, 3))
+    with jax.enable_x64(False):
+        assert_allclose(
+            families.Ising.fit(x).natural, jax.jit(families.Ising.fit)(x).natural, atol=1e-6
+        )
+
+
 def test_gibbs_draws_and_annealing_of_a_potts_model():
     member = potts(3)
     (states, logs, a), found = listed(member), member.gibbs(KEY, 12_800, thin=5)

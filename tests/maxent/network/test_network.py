@@ -82,6 +82,20 @@ def test_isolated_and_fully_linked_nodes_are_exact():
     assert maxent.network([0]).entropy() == maxent.network([2, 2, 2]).entropy() == 0
 
 
+@pytest.mark.parametrize("edges", ["integer", "real"])
+def test_two_nodes_put_all_their_strength_in_one_edge(edges):
+    assert_allclose(maxent.network([1, 1, 0], edges=edges).mean(0, [1, 2]), [1, 0], rtol=1e-9)
+
+
+def test_numbered_nodes_are_labels_too():
+    model, star = maxent.network({0: 2, 1: 1, 2: 1.5, 3: 1.5}), np.zeros((4, 4))
+    star[0, 1:] = star[1:, 0] = 1
+    assert model.log_prob(pd.DataFrame(star).iloc[::-1, ::-1]) == pytest.approx(
+        model.log_prob(star)
+    )
+    assert model.kl(maxent.network({3: 1.5, 0: 2, 1: 1, 2: 1.5})) < 1e-18
+
+
 def test_chances_entropy_and_kl_are_those_of_the_listed_graphs():
     p, q = maxent.network([3, 1.5, 1.5, 2]), maxent.network([1, 2, 1.2, 2])
     graphs = np.zeros((64, 4, 4))
@@ -139,8 +153,8 @@ def test_nodes_go_by_their_labels():
 @pytest.mark.parametrize(
     ("degrees", "options", "error", "message"),
     [
-        ({"a": 3, "b": 3, "c": 1, "d": 1}, {}, InfeasibleError, "'a', 'b' ask for 6 .* most 4"),
-        ([9, 1, 1], {"edges": "real"}, InfeasibleError, "nodes 0 ask for 9 .* most 2"),
+        ({"a": 3, "b": 3, "c": 1, "d": 1}, {}, InfeasibleError, "'a', 'b' come to 6, .* most 4"),
+        ([9, 1, 1], {"edges": "real"}, InfeasibleError, "of 0 come to 9, .* most 2"),
         ([1, 1], {"in_degrees": [1, 0]}, InfeasibleError, "one sum"),
         ([3], {"other_side": [2, 1]}, InfeasibleError, "at most 2"),
         ({"a": 1, "b": np.nan}, {}, ValueError, "node 'b'"),
