@@ -55,6 +55,8 @@ nav:
       - Exponential families: families.md
       - The catalogue: catalogue.md
       - Your own family: own-family.md
+      - Tails, truncation and censoring: tails.md
+      - Products, and NumPyro: products.md
       - Divergences: divergences.md
       - Conjugate priors: conjugacy.md
       - Generalised linear models: glm.md
@@ -77,7 +79,8 @@ nav:
       - Kernels: kernels.md
       - Feature maps and centring: features.md
       - Classifiers: classifiers.md
-      - Ridge and PCA: ridge-pca.md
+      - Regression and PCA: ridge-pca.md
+      - Gaussian processes: gaussian-processes.md
       - The kernel exponential family: kernel-family.md
       - Two-sample and independence tests: kernel-tests.md
   - Performance:
@@ -95,4 +98,5 @@ nav:
       - estimators: api/estimators.md
       - optimize: api/optimize.md
       - plot: api/plot.md
+      - interop: api/interop.md
       - Contributing: contributing.md

@@ -1,5 +1,6 @@
 """The marginal likelihood of a Gaussian process, from the Cholesky factor of its Gram matrix."""
 
+import itertools
 from typing import Any, NamedTuple
 
 import jax
@@ -61,7 +62,7 @@ def _lower_inverse(factor: Array) -> Array:
     """The lower triangle of (LLᵀ)⁻¹, in panels that skip most of the zeros of L."""
     n = len(factor)
     cuts = np.linspace(0, n, int(np.clip(n // _LEAST_PANEL, 1, _PANELS)) + 1).astype(int).tolist()
-    spans = list(zip(cuts, cuts[1:], strict=False))
+    spans = list(itertools.pairwise(cuts))
     units = (jnp.eye(n - a, b - a, dtype=factor.dtype) for a, b in spans)
     panels = [
         solve_triangular(factor[a:, a:], e, lower=True)

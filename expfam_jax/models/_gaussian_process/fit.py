@@ -82,7 +82,7 @@ def gaussian_process(
     if not is_traced(fit) and not fit.ok:
         warn(
             f"The search for the hyperparameters did not converge in {fit.steps} steps "
-            f"({Status(int(fit.status)).name}). Raise `max_steps`, or give `noise` or a simpler `k`.",
+            f"({Status(int(fit.status)).name}). Raise `max_steps`, or give `noise`.",
             RuntimeWarning,
         )
     return fit._replace(_columns=columns)
@@ -135,8 +135,8 @@ def _fit(
         solved &= pivots.min() > 1000 * jnp.finfo(x.dtype).eps * pivots.max()
     if not is_traced(solved) and not solved:
         raise ConvergenceError(
-            "The covariance of `y` is singular or indefinite, as with repeated points and no noise. "
-            "Raise `noise`, or test the kernel with `check_psd`."
+            "The covariance of `y` is singular or indefinite, as with repeated points and no "
+            "noise. Raise `noise`, or test the kernel with `check_psd`."
         )
     mean, coefficients, value = (nan_unless(solved, each) for each in found[:3])
     counts = jnp.where(solved, status, Status.STALLED).astype(np.int32), jnp.int32(steps)
@@ -157,7 +157,7 @@ def _checked(x: Array, y: Any, noise: Any, mean: Any) -> list[Any]:
             value = as_float(name, value, x.dtype, advice=None)
             if value.shape not in shapes:
                 raise ValueError(
-                    f"`{name}` must have shape {' or '.join(map(str, shapes))}, but has {value.shape}."
+                    f"`{name}` must have shape {' or '.join(map(str, shapes))}, not {value.shape}."
                 )
             require_finite(name, value)
         found.append(value)

@@ -78,7 +78,7 @@ def choose(
     limits: tuple[float, int],
     on_step: Any,
 ) -> tuple[Array, Status, int]:
-    """The logarithms, how the search ended, and its steps. Without a factor, a sample goes first."""
+    """The logarithms, the status and the steps. Without a factor, a sample goes first."""
     u = _best_start(*_sample(unpack, x, y, _SCANNED), mean)
     u, status, steps = _ascend(
         *_sample(unpack, x, y, len(y) if direct else _SAMPLED), mean, u, limits, on_step

@@ -87,7 +87,7 @@ class GaussianProcessFit(Pytree):
         return True
 
     def _halves(self, kernel: Kernel, points: Array) -> tuple[int, Callable[[Array], Any]]:
-        """For so many new points at a time, a and b with aᵀb = the variance that the data explain."""
+        """For so many new points at a time, a and b whose aᵀb is the variance explained."""
         if self._factor is not None:
             return _AT_ONCE, lambda new: (_whitened(kernel, points, self._factor, new),) * 2
         if is_traced(self) or is_staging():
