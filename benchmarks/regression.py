@@ -1,8 +1,8 @@
 """A GLM with factors against glum, a lasso path against glum and skglm, and a Gaussian process's
 likelihood with its gradient against tinygp and scikit-learn.
 
-Coefficients count if they are within 1e-4 of ours. Each peer has the loosest tolerance, in powers
-of ten, that gets there. Only our GLM's time includes standard errors.
+Coefficients count if they are within 1e-4 of ours. Each peer has a loose tolerance that still
+gets there, and we have our default. Only our GLM's time includes standard errors.
 """
 
 import warnings
@@ -48,7 +48,7 @@ def _factors(rows: int) -> Race:
         eta += 0.1 * rng.normal() * number + 0.2 * rng.normal(size=levels)[codes]
     table, y = pd.DataFrame(columns), rng.poisson(np.exp(eta))
     peer = glum.GeneralizedLinearRegressor(
-        family="poisson", alpha=0, drop_first=True, gradient_tol=1e-6
+        family="poisson", alpha=0, drop_first=True, gradient_tol=1e-4
     )
     return race(
         f"Poisson GLM: {rows:,} rows, 10 numbers, 10 factors with 310 levels",

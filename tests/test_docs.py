@@ -16,7 +16,9 @@ from tests.test_surface import exported, members
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 REFERENCE = sorted((ROOT / "docs" / "api").glob("*.md"))
-MARKS = dict.fromkeys(["conjugacy", "own-family", "kernel-family", "tails", "products"], pytest.mark.slow)
+MARKS = dict.fromkeys(
+    ["conjugacy", "own-family", "kernel-family", "tails", "products"], pytest.mark.slow
+)
 MARKS["README"] = pytest.mark.quick
 BLOCK = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", re.DOTALL | re.MULTILINE)
 

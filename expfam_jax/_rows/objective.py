@@ -153,11 +153,20 @@ class Objective:
         return newton_direction(x, grad, found.hessian, product)
 
 
-def pilot_of(rows: Rows) -> tuple[Rows, np.ndarray] | None:
-    """A sample that saves large dense data their first passes, and its index; or None."""
+def pilot_of(rows: Rows, *, factors: bool = False) -> tuple[Rows, np.ndarray] | None:
+    """A sample that saves many rows their first passes, and its index; or None.
+
+    Unless they are dense, it is only for a solver that can do without their rare `factors`' levels.
+    """
     k = rows.columns
     size = min(rows.count // 5, 500 * k, max(_PILOT_ENTRIES // max(k, 1), 60 * k))
-    worth = rows.dense and not rows.whole and rows.count * k > _SAMPLED_ENTRIES and size >= 60 * k
+    size = size if rows.dense else min(rows.count // 10, 200 * k)
+    worth = (
+        (rows.dense or factors)
+        and not rows.whole
+        and rows.count * k > _SAMPLED_ENTRIES
+        and size >= 60 * k
+    )
     return _sample(rows, size, keep=True) if worth else None
 
 

@@ -159,7 +159,7 @@ class Columns(Source):
 
 @dataclass(frozen=True, eq=False)
 class Subset(Source):
-    """The rows of dense `features` that `index` lists. See `subset`."""
+    """The rows of `features` that `index` lists. See `subset`."""
 
     features: Source
     index: np.ndarray
@@ -167,6 +167,10 @@ class Subset(Source):
     @property
     def shape(self) -> tuple[int, int]:
         return len(self.index), self.features.shape[1]
+
+    @property
+    def width(self) -> int:
+        return self.features.width
 
     def take(self, rows: Index) -> Source:
         return self.features.take(self.index[rows])

@@ -23,10 +23,9 @@ from expfam_jax.optimize._newton import Solved, damping
 from expfam_jax.optimize._products import Local, minimize_by_products
 from expfam_jax.optimize._proximal import least_subgradient, minimize_quadratic
 
-# With more columns, the Hessian covers only those in use and those that are about to be.
-_ALL_COLUMNS = 1000
 # A Hessian of k columns costs as much as k / this many passes.
 _COLUMNS_PER_PASS = 32
+_ROWS_PER_COLUMN = 40
 
 
 class Lasso:
@@ -66,6 +65,7 @@ class Lasso:
         self.working, self.hessian = np.arange(0), np.zeros((0, 0))
         self._last: Any = None
         self._previous: Any = None
+        self._miss: Any = None
         self._passes, self._error = 0, np.inf
         if not np.isfinite(self._smooth(self.x)[0]):
             raise solver.no_start()
@@ -74,7 +74,7 @@ class Lasso:
         """The least at which all coefficients are zero."""
         free, self.free = self.free, self.free & (np.arange(len(self.x)) == 0)
         self.solve(0.0, limits)
-        self.free, self.working = free, np.arange(0)
+        self.free, self.working, self._miss = free, np.arange(0), None
         pull = abs(self._smooth(self.x)[1] * free)[1:] * self.spread
         return float(
             pull.max(initial=0) * self.loss.spread / abs(self.unit) / self.ratio * (1 + 1e-9)
@@ -103,14 +103,20 @@ class Lasso:
             }
 
     def solve(self, alpha: float, limits: tuple[Any, Any], on_step: Any = None) -> Any:
-        size = np.append(0, abs(self.unit) / self.spread)
+        size, self._forms = np.append(0, abs(self.unit) / self.spread), 0
         self.slope = alpha * self.ratio * size / self.loss.spread
         self.ridge, self._error = alpha * (1 - self.ratio) * size**2 / self.loss.spread, np.inf
         noise = 4 * self.noise * np.append(1, 1 + abs(self.centre) / self.spread)
+        start = first = self.x
+        if self._miss is not None and (here := self(start)).grad.any():
+            # Along a path, the first step misses the answer by about what it did the last time.
+            first = self.x - here.curvature().direction
+            start = np.where(first * (first + self._miss) > 0, first + self._miss, first)
+            start = start if self(start).value < here.value else self.x
         result = minimize_by_products(
-            self, self.x, Stopping(limits[0], gradient_noise=noise, max_steps=limits[1]), on_step
+            self, start, Stopping(limits[0], gradient_noise=noise, max_steps=limits[1]), on_step
         )
-        self.x = result.x
+        self.x, self._miss = result.x, (result.x - first) * (self._miss is not None)
         return result
 
     def __call__(self, x: np.ndarray) -> Local:
@@ -155,7 +161,8 @@ class Lasso:
         slow = error > 0.2 * self._error and self._passes * _COLUMNS_PER_PASS > len(own)
         left_out = np.delete(abs(least), own).max(initial=0) > 0.1 * abs(least[own]).max(initial=0)
         if left_out or slow or len(own) < _COLUMNS_PER_PASS:
-            self._form(x, least, scores)
+            self._forms += 1
+            self._form(x, smooth, scores, sampled=self._forms <= 2)
         else:
             move, change = (x - self._previous[0])[own], (smooth - self._previous[1])[own]
             image = self.hessian @ move
@@ -165,22 +172,31 @@ class Lasso:
                 )
         self._previous, self._error = (x, smooth), error
 
-    def _form(self, x: np.ndarray, least: np.ndarray, scores: np.ndarray) -> None:
-        rows, columns = self.rows, np.arange(len(x) - 1)
-        if len(columns) > _ALL_COLUMNS:
-            count = (
-                1 << int(1.5 * np.count_nonzero(x) + 100).bit_length()
-            )  # few sizes, few programs
+    def _form(self, x: np.ndarray, smooth: np.ndarray, scores: np.ndarray, sampled: bool) -> None:
+        source, columns = self.source, np.arange(len(x) - 1)
+        # The Hessian covers only the columns in use, and those that are about to be.
+        count = 1 << int(1.5 * np.count_nonzero(x) + 50).bit_length()  # few sizes, few programs
+        if len(columns) > 1.5 * count:
+            pull = self.free * abs(smooth) * np.append(0, self.spread)
             columns = np.sort(
-                np.argsort(-np.where(x != 0, np.inf, abs(least))[1:], kind="stable")[:count]
+                np.argsort(-np.where(x != 0, np.inf, pull)[1:], kind="stable")[:count]
             )
             require_room("The Hessian", (len(columns),) * 2, float, "Raise `alpha`.", 16)
-            rows = Streamed(_some_columns(self.source, columns), padded=False)
         data = self.model.cases, self.unit * scores[:, None]
         each = self.rows.bare().fold(terms.derivatives, add, data, self.model.response)[1][1][
             :, 0, 0
         ]
         weights = np.nan_to_num(each) * self.model.cases.shares * (self.unit**2 / self.loss.spread)
+        # A sample of dense rows will do, unless the search is slow even with a new Hessian.
+        stride = max(len(weights) // (_ROWS_PER_COLUMN * len(columns) + 10_000), 1)
+        if self.rows.dense and stride > 1 and sampled:
+            index = np.sort(
+                np.random.default_rng(0).choice(len(weights), len(weights) // stride, False)
+            )
+            source, weights = source.take(index), weights[index] * stride
+        rows = Streamed(
+            source if len(columns) == len(x) - 1 else _some_columns(source, columns), padded=False
+        )
         mass, first, gram = sums_of(
             rows, Squares(), (weights, rows.full(0)), self._zeros(rows), GRAM
         )[0].second

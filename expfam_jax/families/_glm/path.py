@@ -51,7 +51,7 @@ def glm_path(
     offset: Any = None,
     exposure: Any = None,
     intercept: bool = True,
-    tolerance: float = 1e-6,
+    tolerance: float = 1e-5,
     max_steps: int = 200,
     progress: bool | Callable[[int, float], Any] = False,
     **known: Any,

@@ -54,7 +54,7 @@ class Setup:
 
     def __init__(self, model: Model, survey: terms.Survey, roles: Roles) -> None:
         rows, response, cases, _, alpha = model
-        scale, self.pilot = rows.run(scale_of, response, survey), pilot_of(rows)
+        scale, self.pilot = rows.run(scale_of, response, survey), pilot_of(rows, factors=True)
         roles = roles._replace(softness=roles.active * alpha**0.5 * scale.softness)
         frame = whiten(rows, cases.shares, roles, sample=self.pilot, exact=True)
         offsets: Any = (survey.offset,)

@@ -88,18 +88,15 @@ def gamma(a: Array, rate: Any) -> Tails:
         )
         far = -upper - log_gamma
         start = jnp.where(far > 1 + 10 * a, far + (a - 1) * jnp.log(far + 1), start)
-        one = jnp.ones_like(start)
-        inner = lambda y: gamma_tails(a, one, y)  # noqa: E731
-        return (
-            newton(inner, lambda y: gamma_log_density(a * one, one, y), (lower, upper), start)
-            / rate
-        )
+        inner = lambda a, y: gamma_tails(a, 1.0, y)  # noqa: E731
+        density = lambda a, y: gamma_log_density(a + 0 * y, jnp.ones_like(y), y)  # noqa: E731
+        return newton(inner, density, (lower, upper), start, shapes=(a,)) / rate
 
     return Tails(lambda x: gamma_tails(a, rate, x), inverse, 0)
 
 
 def beta(a: Array, b: Array) -> Tails:
-    def inner(x: Array) -> Pair:
+    def inner(a: Array, b: Array, x: Array) -> Pair:
         return beta_tails(a, b, x, 1 - x)
 
     def inverse(lower: Array, upper: Array) -> Array:
@@ -113,9 +110,9 @@ def beta(a: Array, b: Array) -> Tails:
             left < right, x * (1 + x * (b - 1) / (a + 1)), 1 - y * (1 + y * (a - 1) / (b + 1))
         )
         start = jnp.where(jnp.minimum(left, right) < 0.45, ends, 1 / (1 + jnp.exp(-logit)))
-        return newton(inner, lambda x: beta_log_density(a, b, x), (lower, upper), start, unit=True)
+        return newton(inner, beta_log_density, (lower, upper), start, unit=True, shapes=(a, b))
 
-    return Tails(inner, inverse, 0, 1)
+    return Tails(lambda x: inner(a, b, x), inverse, 0, 1)
 
 
 def inverse_gaussian(loc: Array, shape: Array, log_density: Any) -> Tails:

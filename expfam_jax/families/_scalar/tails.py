@@ -4,6 +4,7 @@ Chances travel as a pair of logarithms, of the lower and of the upper tail, so n
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -11,9 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from expfam_jax._core.xla import stored
 from expfam_jax._special.functions.normal_tails import Pair, both_tails, rough_normal_quantile
 
-_MOST_STEPS = 200
+_MOST_STEPS, _MANY = 200, 2**16
 
 
 class Tails(NamedTuple):
@@ -57,52 +59,70 @@ class Tails(NamedTuple):
 
 
 def newton(
-    inner: Callable[[Array], Pair],
-    log_density: Callable[[Array], Array],
+    inner: Callable[..., Pair],
+    log_density: Callable[..., Array],
     goal: Pair,
     start: Array,
     bracket: Any = None,
     *,
     unit: bool = False,
+    shapes: tuple[Array, ...] = (),
 ) -> Array:
     """Halley's method on the smaller tail's logarithm, against log |x|, or if `unit` the logit.
 
-    Steps that leave the bracket, and every second one of a slow search, bisect it instead.
+    Steps that leave the bracket, and every second one of a slow search, bisect it instead. If the
+    functions take `shapes` before x, and close over no array, the slowest entries finish apart.
     """
-    limits, rising = jnp.finfo(start.dtype), goal[0] < goal[1]
+    limits = jnp.finfo(start.dtype)
     low, high = bracket or (limits.tiny, 1 - limits.epsneg if unit else limits.max / 4)
     close = 1e-5 if limits.bits == 64 else 3e-3
 
-    def excess(x: Array) -> Pair:
-        lower, upper = inner(x)
+    def excess(x: Array, goal: Pair, shapes: Any) -> Pair:
+        (lower, upper), rising = inner(*shapes, x), goal[0] < goal[1]
         return jnp.where(rising, lower - goal[0], goal[1] - upper), jnp.where(rising, lower, upper)
 
-    def step(state: Any) -> Any:
-        x, low, high, done, steps = state
-        gap, tail = excess(x)
+    def step(goal: Pair, shapes: Any, state: Any) -> Any:
+        (x, low, high, done), steps = state
+        (gap, tail), rising = excess(x, goal, shapes), goal[0] < goal[1]
         low, high = jnp.where(gap < 0, x, low), jnp.where(gap > 0, x, high)
         stretch = x * (1 - x) if unit else x
-        density, bend = jax.jvp(log_density, (x,), (stretch,))
+        density, bend = jax.jvp(partial(log_density, *shapes), (x,), (stretch,))
+        gap, tail, density, bend = stored((gap, tail, density, bend))
         slope = jnp.sign(x) * jnp.exp(density + jnp.log(abs(stretch)) - tail)
         bend = gap / slope * (bend + (1 - 2 * x if unit else 1) - jnp.where(rising, slope, -slope))
         factor = jnp.exp(-gap / slope / jnp.clip(1 - bend / 2, 0.5, 2))
         new = x * factor / ((1 - x) + x * factor) if unit else x * factor
+        new, bend = stored((new, bend))
         met = (abs(gap) < close) & (abs(bend) < close) | (abs(new - x) <= limits.eps * abs(x))
         inside = (new > low) & (new < high) & ((steps < 8) | (steps % 2 == 1))
         middle = jnp.sign(x) * jnp.sqrt(abs(low)) * jnp.sqrt(abs(high))
         middle = jnp.where(high - low < abs(middle), low + (high - low) / 2, middle)
         new = jnp.where(gap == gap, jnp.where(met | inside, new, middle), np.nan)
         ended = met | ~((middle > low) & (middle < high) & (new == new))
-        return jnp.where(done, x, new), low, high, done | ended, steps + 1
+        return (jnp.where(done, x, new), low, high, done | ended), steps + 1
+
+    def search(given: Any, state: Any, left: int) -> Any:
+        def going(state: Any) -> Array:
+            return (jnp.sum(~state[0][3]) > left) & (state[1] < _MOST_STEPS)
+
+        return lax.while_loop(going, partial(step, *given), state)
 
     def solve(_: Any, x: Array) -> Array:
-        state = x, low + 0 * x, high + 0 * x, x != x, 0
-        x, _, _, done, _ = lax.while_loop(lambda s: ~s[3].all() & (s[4] < _MOST_STEPS), step, state)
-        return jnp.where(done, x, np.nan)
+        left = x.size // 32 if shapes and x.size >= _MANY else 0
+        state, steps = search((goal, shapes), ((x, low + 0 * x, high + 0 * x, x != x), 0), left)
+        found = jnp.where(state[3], state[0], np.nan)
+        if not left:
+            return found
+        slow = jnp.flatnonzero(~state[3], size=left)
+        given, state = jax.tree.map(
+            lambda a: jnp.broadcast_to(a, x.shape).ravel()[slow], ((goal, shapes), state)
+        )
+        state = search(given, (state, steps), 0)[0]
+        return found.ravel().at[slow].set(jnp.where(state[3], state[0], np.nan)).reshape(x.shape)
 
     start = lax.stop_gradient(jnp.clip(start + 0 * goal[0], low, high))
     return lax.custom_root(
-        lambda x: excess(x)[0], start, solve, lambda g, y: y / g(jnp.ones_like(y))
+        lambda x: excess(x, goal, shapes)[0], start, solve, lambda g, y: y / g(jnp.ones_like(y))
     )
 
 

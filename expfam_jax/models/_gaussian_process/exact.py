@@ -15,7 +15,7 @@ from expfam_jax._special import HALF_LOG_TWO_PI
 from expfam_jax.kernels import Kernel
 from expfam_jax.kernels._matrices.gram import _gram
 
-_PANELS, _LEAST_PANEL = 6, 256
+_PANELS, _LEAST_PANEL = 8, 256
 
 
 class Posterior(NamedTuple):
@@ -50,26 +50,21 @@ def _log_density(matrix: Array, residuals: Array, factor: Array, solved: Array) 
 
 @_log_density.defjvp
 def _log_density_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    """A third of the work of differentiating the factorisation."""
+    """This is several times quicker than differentiating the factorisation."""
     factor, solved = primals[2:]
-    weights = jnp.outer(solved, solved) - _lower_inverse(factor)
-    index = jnp.arange(len(solved))
-    weights *= (index[:, None] > index) + (index[:, None] == index) / 2
+    weights = (jnp.outer(solved, solved) - _inverse(factor)) / 2
     return _log_density(*primals), jnp.sum(weights * tangents[0]) - dot(solved, tangents[1])
 
 
-def _lower_inverse(factor: Array) -> Array:
-    """The lower triangle of (LLᵀ)⁻¹, in panels that skip most of the zeros of L."""
+def _inverse(factor: Array) -> Array:
+    """(LLᵀ)⁻¹ by Takahashi's recursion, panel by panel from the last."""
     n = len(factor)
     cuts = np.linspace(0, n, int(np.clip(n // _LEAST_PANEL, 1, _PANELS)) + 1).astype(int).tolist()
-    spans = list(itertools.pairwise(cuts))
-    units = (jnp.eye(n - a, b - a, dtype=factor.dtype) for a, b in spans)
-    panels = [
-        solve_triangular(factor[a:, a:], e, lower=True)
-        for (a, _), e in zip(spans, units, strict=True)
-    ]
-    rows = []
-    for i, (a, b) in enumerate(spans):
-        left = jnp.hstack([panel[len(panel) - (n - a) :] for panel in panels[: i + 1]])
-        rows.append(jnp.pad(dot(opaque(panels[i].T), left), ((0, 0), (0, n - b))))
-    return jnp.vstack(rows)
+    inverse = factor[:0, :0]
+    for a, b in reversed(list(itertools.pairwise(cuts))):
+        own = solve_triangular(factor[a:b, a:b], jnp.eye(b - a, dtype=factor.dtype), lower=True)
+        leaning = dot(factor[b:, a:b], own)
+        below = -dot(inverse, leaning)
+        corner = dot(opaque(own.T), own) - dot(opaque(leaning.T), below)
+        inverse = jnp.block([[corner, opaque(below.T)], [below, inverse]])
+    return inverse
