@@ -1,13 +1,13 @@
 """A GLM with factors against glum, a lasso path against glum and skglm, and a Gaussian process's
 likelihood with its gradient against tinygp and scikit-learn.
 
-Coefficients count if they are within 1e-4 of ours. Each peer has a loose tolerance that still
-gets there, and we have our default. Only our GLM's time includes standard errors.
+Coefficients count if they are within 1e-4 of the optimum. Each contender has a tolerance that ends
+near 1e-5 from it. Only our GLM's time includes standard errors.
 """
 
 import warnings
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from typing import Any
 
 import glum
@@ -38,6 +38,12 @@ def _judge(allowed: float, answer: Any, reference: Any) -> tuple[float, str]:
     return error, "" if error < allowed else "has another answer"
 
 
+def _near(optimum: Callable[[], Any]) -> Any:
+    """The optimum is found only after the first call has been timed."""
+    found = cache(optimum)
+    return lambda answer, _: _judge(1e-4, answer, found())
+
+
 def _factors(rows: int) -> Race:
     rng = np.random.default_rng(0)
     common, eta, columns = rng.normal(size=rows), np.zeros(rows), {}
@@ -52,9 +58,9 @@ def _factors(rows: int) -> Race:
     )
     return race(
         f"Poisson GLM: {rows:,} rows, 10 numbers, 10 factors with 310 levels",
-        {"models.glm": lambda: models.glm("poisson", table, y).coefficients},
+        {"models.glm": lambda: models.glm("poisson", table, y, tolerance=1e-6).coefficients},
         {"glum": lambda: peer.fit(table, y).coef_},
-        partial(_judge, 1e-4),
+        _near(lambda: models.glm("poisson", table, y, tolerance=1e-12).coefficients),
         target=2,
         rounds=2,
     )
@@ -88,7 +94,9 @@ def _path(rows: int) -> Race:
         f"Logistic lasso: {rows:,} × 500, {ALPHAS} penalties",
         {"models.glm_path": lambda: models.glm_path("bernoulli", x, y, alphas=alphas).coefficients},
         {"glum": with_glum, "skglm": with_skglm},
-        partial(_judge, 1e-4),
+        _near(
+            lambda: models.glm_path("bernoulli", x, y, alphas=alphas, tolerance=1e-10).coefficients
+        ),
         target=1.5,
         rounds=1,
     )

@@ -81,7 +81,11 @@ class GLM(Estimator):
                     f"{len(self.classes_)} classes. Use 'categorical'."
                 )
         weights = sample_weights(sample_weight, x[:, :0].astype(np.float64))
-        options = {"link": self.link, "errors": self.errors, "intercept": self.fit_intercept}
+        options: dict[str, Any] = {
+            "link": self.link,
+            "errors": self.errors,
+            "intercept": self.fit_intercept,
+        }
         options |= {
             "weights": weights,
             "offset": offset,

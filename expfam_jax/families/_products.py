@@ -148,7 +148,7 @@ def _unchecked(members: Sequence[Any], exponents: Sequence[Array], slopes: Any) 
         return _of_classes(pairs)
     family = first._own_family()
     eta = sum(t[..., None] * m._natural() for t, m in pairs)
-    eta += (sum(exponents) - 1)[..., None] * jnp.asarray(slopes, first._dtype())
+    eta += jnp.expand_dims(sum(exponents) - 1, -1) * jnp.asarray(slopes, first._dtype())
     inside = family._over(lambda f, eta: f._in_domain(eta), (eta, 1))
     member = first._from_natural(family, jnp.where(inside[..., None], eta, first._natural()))
     # The densities at any one point give the constant, and keep the digits that A would lose.
@@ -166,7 +166,7 @@ def _unchecked(members: Sequence[Any], exponents: Sequence[Array], slopes: Any) 
 def _by_partitions(member: NaturalMember, pairs: Sequence[Any], slopes: Any) -> Array:
     """A user's family may be unable to draw."""
     family, dtype = member._family, member._dtype()
-    x = jnp.zeros(family._event_shape or (), dtype)
+    x: Any = jnp.zeros(family._event_shape or (), dtype)
     if np.ndim(slopes):
         x = np.append(magnitudes(dtype)[12:-12], -magnitudes(dtype)[12:-12])
         supported = family._over(lambda f, x: f._in_support(x, dtype), (jnp.asarray(x), 0))

@@ -47,7 +47,7 @@ def to_numpyro(d: Distribution, *, support: Any = None) -> distributions.Distrib
 
 class Member(distributions.Distribution):
     pytree_data_fields: ClassVar = ("member", "_support")
-    arg_constraints: ClassVar = {}
+    arg_constraints: ClassVar[dict[str, Any]] = {}
 
     def __init__(self, member: Distribution, support: Any) -> None:
         self.member, self._support = member, support
@@ -124,15 +124,16 @@ def _support(d: Any) -> Any:
             o and not hasattr(base, n)
             for o, n in zip(d._open, ("lower_bound", "upper_bound"), strict=True)
         )
-        return _between(low, high, *open_ends, base.is_discrete)
+        return _between(low, high, open_ends, base.is_discrete)
     if isinstance(d, NaturalMember) and d._is_scalar() and not is_traced(d._family):
-        return _between(*(ends := d._support_ends()), *np.isinf(ends), d._is_discrete())
+        return _between((ends := d._support_ends())[0], ends[1], np.isinf(ends), d._is_discrete())
     return constraints.dependent(
         is_discrete=False, event_dim=0 if d._is_scalar() else len(d.event_shape)
     )
 
 
-def _between(low: Any, high: Any, no_low: bool, no_high: bool, discrete: bool) -> Any:
+def _between(low: Any, high: Any, open_ends: Any, discrete: bool) -> Any:
+    no_low, no_high = open_ends
     if discrete:
         return constraints.integer_interval(low, high)
     if no_low:

@@ -148,8 +148,9 @@ def test_entropy_is_exact_for_a_constant_h_and_otherwise_only_estimated():
 
 def test_what_does_not_follow_from_a_is_refused():
     d = user.normal().from_natural([0.0, -0.5])
+    pair = families.Family(log_partition=lambda e: e @ e / 2, statistic=lambda x: x, init=[0, 0])
     with pytest.raises(NotImplementedError, match="mean_parameters"):
-        d.mean()
+        pair.from_natural([0.0, 1.0]).mean()
     with pytest.raises(NotImplementedError, match="sampler="):
         d.sample(KEY)
 

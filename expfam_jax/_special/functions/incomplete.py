@@ -207,7 +207,7 @@ def _integral(log_ratio_at: Callable[[Array], Array], information: Array) -> Arr
     nodes, weights = (a.astype(information.dtype) for a in np.polynomial.legendre.leggauss(32))
     half = _REACH / 2 * lax.rsqrt(lax.stop_gradient(information))
 
-    def add(total: Array, node: Pair) -> tuple[Array, None]:
+    def add(total: Array, node: Any) -> tuple[Array, None]:
         return total + node[1] * jnp.exp(log_ratio_at(half * node[0])), None
 
     return jnp.log(half * lax.scan(add, jnp.zeros_like(half), (1 + nodes, weights))[0])

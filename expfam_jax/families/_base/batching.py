@@ -59,7 +59,7 @@ def as_index(index: Any, batch: Shape) -> tuple[Any, ...]:
     return parts
 
 
-def trailing(array: Array, ndim: int) -> Array:
+def trailing(array: Any, ndim: int) -> Array:
     """Append axes of length 1, up to `ndim`."""
     return array.reshape(array.shape + (1,) * (ndim - array.ndim))
 

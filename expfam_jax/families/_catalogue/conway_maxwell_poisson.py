@@ -89,7 +89,7 @@ class ConwayMaxwellPoisson(Distribution):
         """By Devroye's (1987) envelope for a log-concave mass."""
 
         def propose(key: Array, *given: Array) -> tuple[Array, Array]:
-            *parameters, mode, total = given
+            log_rate, decay, mode, total = given
             part, place, side, height = (
                 samplers.uniform(key, mode.shape, mode.dtype, i) for i in range(4)
             )
@@ -97,7 +97,9 @@ class ConwayMaxwellPoisson(Distribution):
             flat = part * (1 + width) < width
             away = total * jnp.where(flat, place * width, width - jnp.log(place))
             x = mode + jnp.where(side < 0.5, -1, 1) * jnp.round(away)
-            return x, jnp.log(height * jnp.where(flat, 1, place)) <= _logit(x, *parameters, mode)
+            return x, jnp.log(height * jnp.where(flat, 1, place)) <= _logit(
+                x, log_rate, decay, mode
+            )
 
         valid = self._valid()
         terms = jax.tree.map(lambda a: jnp.where(valid, jax.lax.stop_gradient(a), 1), self)._terms()

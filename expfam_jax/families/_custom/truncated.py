@@ -50,7 +50,7 @@ def truncate(d: Distribution, lower: Any = None, upper: Any = None) -> "Truncate
     ends = tuple(not is_traced(v) and bool(np.isinf(v).all()) for v in given.values())
     if isinstance(d, Truncated):
         ends = ends[0] and d._open[0], ends[1] and d._open[1]
-        d, low, high = d.base, jnp.maximum(low, d.lower), jnp.minimum(high, d.upper)
+        low, high, d = jnp.maximum(low, d.lower), jnp.minimum(high, d.upper), d.base
     member = Truncated._unchecked(
         base=broadcast_member(d, batch), lower=low, upper=high, _open=ends, _labels=d._labels
     )
@@ -96,13 +96,17 @@ class Truncated(Distribution):
     def _own_family(self) -> Family:
         inner = self.base._own_family()
         bare = inner._replace(_known={})
-        functions = {"log_partition": _a, "statistic": _phi, "support": _support, "domain": _domain}
+        functions: dict[str, Any] = {
+            "log_partition": _a,
+            "statistic": _phi,
+            "support": _support,
+            "domain": _domain,
+        }
         functions |= {"log_base": _log_h} if "log_base" in inner._functions else {}
         # The member is a better start for a fit than the family's own, which may be far outside.
         start = jax.lax.stop_gradient(self.base._natural()).reshape(-1, inner._size)[0]
-        family = Family._of(
-            Truncated, init=[0.0], **{n: Partial(f, bare) for n, f in functions.items()}
-        )
+        functions = {name: Partial(fn, bare) for name, fn in functions.items()}
+        family = Family._of(Truncated, init=[0.0], **functions)
         known = inner._known | {"lower": self.lower, "upper": self.upper}
         return family._replace(
             _known=known,

@@ -40,7 +40,7 @@ def of_observations(
     )
     nodes, weights = np.polynomial.hermite_e.hermegauss(_NODES)
 
-    def member_at(node: Array) -> Any:
+    def member_at(node: Any) -> Any:
         def one(response: Response, eta: Array, _: None) -> Any:
             return response.member(eta, dispersion)._attach(None), response.inside(eta)
 

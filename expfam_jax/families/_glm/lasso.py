@@ -45,6 +45,7 @@ class Lasso:
                 "`l1_ratio` needs a family with one linear predictor. For classes, fit each "
                 "against the rest, or leave `l1_ratio` at 0."
             )
+        self.origin: Any = 0.0
         self.source, self.origin = _near_zero(source) if intercept else (source, 0.0)
         self.rows, self.ratio = Streamed(self.source, padded=False), l1_ratio
         self.model, shares = model._replace(rows=self.rows), model.cases.shares
@@ -157,7 +158,7 @@ class Lasso:
     def _update(
         self, x: np.ndarray, smooth: np.ndarray, least: np.ndarray, scores: np.ndarray
     ) -> None:
-        own, error = self.working, np.linalg.norm(least)
+        own, error = self.working, float(np.linalg.norm(least))
         slow = error > 0.2 * self._error and self._passes * _COLUMNS_PER_PASS > len(own)
         left_out = np.delete(abs(least), own).max(initial=0) > 0.1 * abs(least[own]).max(initial=0)
         if left_out or slow or len(own) < _COLUMNS_PER_PASS:

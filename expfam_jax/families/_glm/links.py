@@ -170,7 +170,12 @@ class Tweedie(Response):
 
     @staticmethod
     def family_of(power: Any) -> Family:
-        functions = {"log_partition": _a, "statistic": _y, "inverse": _theta, "support": _occurs}
+        functions: Any = {
+            "log_partition": _a,
+            "statistic": _y,
+            "inverse": _theta,
+            "support": _occurs,
+        }
         family = Family._of(Distribution, init=[-1.0], domain=_is_negative, **functions)
         return family._replace(_known={"power": power})
 

@@ -23,6 +23,8 @@ from expfam_jax.families._glm.predictors import read_predictors
 from expfam_jax.families._glm.response import Response, response_of
 from expfam_jax.families._glm.sandwich import Errors
 
+_BY_POWER = {0.0: "normal", 1.0: "quasipoisson", 2.0: "gamma", 3.0: "inversegaussian"}
+
 
 class DesignWarning(UserWarning):
     """The columns leave some coefficients of a GLM undetermined."""
@@ -92,7 +94,8 @@ class Problem:
 
     def _read_name(self, family: Any, known: dict[str, Any], link: Any) -> tuple[Any, ...]:
         """The family, the class of its response if that is not the usual one, and the defaults."""
-        name, kind = inputs.plain_name(family), None
+        name = inputs.plain_name(family)
+        kind: Any = None
         if name == "tweedie":
             power = as_numbers("power", known.pop("power", np.nan)) * 1.0
             if power.ndim or is_traced(power) or not (power == 0 or 1 <= power < np.inf):
@@ -101,9 +104,7 @@ class Problem:
                     "power=1.5, y may be zero or positive."
                 )
             link = link or ("identity" if power == 0 else "log")
-            name = {0: "normal", 1: "quasipoisson", 2: "gamma", 3: "inversegaussian"}.get(
-                float(power)
-            )
+            name = _BY_POWER.get(float(power))
             family, kind = (
                 (name, None)
                 if name

@@ -43,7 +43,7 @@ def fit(start: Any, x: Array, sides: Array, weights: Array) -> tuple[Any, Array]
     family, shares = start._own_family(), weights / weights.sum()
     columns = (jnp.moveaxis(jnp.broadcast_to(a, x.shape), 0, -1) for a in (x, sides))
     given = (start._natural(), 1), *((a, 1) for a in columns)
-    eta, status = family._over(lambda f, *a: _solve(f, *a, shares), *given)
+    eta, status = family._over(lambda f, eta, x, sides: _solve(f, eta, x, sides, shares), *given)
     member = start._from_natural(family, eta)._map(lambda a: spoil_unless(status == Status.OK, a))
     if start._centred_to_fit:
         member = member._replace(loc=member.loc + origin)

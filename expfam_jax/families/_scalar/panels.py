@@ -60,7 +60,7 @@ def place(low: Array, high: Array, count: int = _NODES) -> Pair:
     return x, jnp.where(empty, -np.inf, jnp.log(half * weights) + jnp.log(abs(x)))
 
 
-def log_terms(density: LogDensity, x: Array, log_weights: Array, safe: Array) -> Array:
+def log_terms(density: LogDensity, x: Any, log_weights: Array, safe: Array) -> Array:
     """Log density plus weight. Negligible terms get a floor, and no gradient to overflow."""
     floor = -2 * depth(x)
     used = lax.stop_gradient(density(lax.stop_gradient(x)) + log_weights) > floor

@@ -5,7 +5,7 @@ from the rest, whose sum then equals their integral to rounding.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -43,7 +43,7 @@ def place(first: Array, last: Array) -> Pair:
     nodes, weights = (1 + nodes) / 2, weights / 2
 
     def along(values: np.ndarray) -> np.ndarray:
-        return trailing(values.ravel().astype(first.dtype), first.ndim + 1)  # type: ignore[arg-type, return-value]
+        return trailing(values.ravel().astype(first.dtype), first.ndim + 1)  # type: ignore[return-value]
 
     def panels(count: int) -> tuple[np.ndarray, np.ndarray]:
         return along((np.arange(count)[:, None] + nodes) / count), along(
@@ -65,7 +65,7 @@ def place(first: Array, last: Array) -> Pair:
     return x, jnp.where(short, each <= last, jnp.concatenate([widths, widths]))
 
 
-def reach(holds: Callable[[Array], Array], start: Array, direction: Array | float) -> Array:
+def reach(holds: Callable[[Array], Array], start: Array, direction: Any) -> Array:
     """The furthest whole number from `start` up to which a condition holds."""
 
     def halve(_: int, pair: Pair) -> Pair:
@@ -85,7 +85,7 @@ def find(mass: LogMass, hints: Array) -> Bulk:
     fixed = lambda k: lax.stop_gradient(mass(k))  # noqa: E731
     bits, hints = jnp.finfo(hints.dtype).nmant, lax.stop_gradient(hints)
     sizes = np.unique(np.append(np.arange(1, 256), np.round(2 ** np.arange(8, bits, 1 / 8))))
-    grid = np.concatenate([-sizes, [0], sizes]).astype(hints.dtype)
+    grid: Any = np.concatenate([-1 * sizes, [0], sizes]).astype(hints.dtype)
     grid = jnp.append(grid, jnp.where(jnp.isfinite(hints), hints, 0))
     values, sides = fixed(grid), np.array([-1, 1], grid.dtype)
     best = grid[values.argmax()]
@@ -93,7 +93,7 @@ def find(mass: LogMass, hints: Array) -> Bulk:
     mode = rises[fixed(rises).argmax()]
     mode = jnp.where(fixed(mode) > values.max(), mode, best)
 
-    def ends(level: Callable[[Array], Array]) -> Array:
+    def ends(level: Callable[[Array], Any]) -> Array:
         marked = jnp.where(values > level(grid), grid, mode)
         return reach(lambda k: fixed(k) > level(k), jnp.stack([marked.min(), marked.max()]), sides)
 

@@ -73,12 +73,12 @@ def gaussian_process(
     require_same_rows(x=x, y=y, noise=noise)
     require_choice("solver", solver, ("auto", "cholesky", "cg"))
     k, columns = as_kernel(k), columns_of(x)
-    options = bool(optimize), solver, as_limits(tolerance, max_steps), progress
+    options: Any = bool(optimize), solver, as_limits(tolerance, max_steps), progress
     if is_traced(k, x, y, noise, mean) or is_staging():
         return _fit(k, x, y, noise, mean, *options)._replace(_columns=columns)
     k._check_labels(columns)
     points = x if isinstance(x, Pytree) else np.array(as_numbers("x", x), float)
-    fit = in_float64(lambda k, *data: _fit(k, *data, *options), k, points, y, noise, mean)
+    fit = in_float64(lambda *given: _fit(*given, *options), k, points, y, noise, mean)
     if not is_traced(fit) and not fit.ok:
         warn(
             f"The search for the hyperparameters did not converge in {fit.steps} steps "

@@ -127,7 +127,7 @@ def _ascend(
         if slope <= limits[0] or last - value <= 1e-12:
             # With next to no noise, rounding ends the search before the slope is level.
             return u, Status.OK if slope <= limits[0] ** 0.5 else Status.STALLED, steps
-        last = value
+        last = float(value)
     return u, Status.MAX_STEPS, limits[1]
 
 

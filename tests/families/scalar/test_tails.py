@@ -42,6 +42,7 @@ SCIPY = {
     ),
 }
 SLOW = {
+    "GeneralizedInverseGaussian",
     "VonMises",
     "ConwayMaxwellPoisson",
     "InverseGamma",

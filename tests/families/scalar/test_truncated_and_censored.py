@@ -46,6 +46,7 @@ def test_a_truncated_family_fits_and_has_divergences():
     assert f.check_moments(d, KEY).ok
 
 
+@pytest.mark.slow
 def test_counts_keep_both_bounds():
     d, k = f.truncate(f.Poisson(2.0), 1, 4), np.arange(6)
     p = stats.poisson.pmf(k, 2) * ((k >= 1) & (k <= 4))

@@ -293,7 +293,7 @@ def test_a_negative_binomial_takes_exposures_in_its_count():
     rng, group = np.random.default_rng(0), np.arange(ROWS) % 2
     years = rng.uniform(1, 9, ROWS)
     y = rng.negative_binomial(2 * years, 1 / (1 + np.exp(0.5 * group)))
-    with pytest.raises(ValueError, match=r"no `offset`.*`total_count` proportional"):
+    with pytest.raises(ValueError, match=r"no `offset`.*link=.log."):
         models.glm("negative_binomial", group, y, total_count=2, offset=np.log(years))
     fit = models.glm("negative_binomial", group, y, total_count=2 * years)
     rates = np.bincount(group, y) / np.bincount(group, years)
@@ -352,7 +352,7 @@ def test_one_overlapping_pair_is_no_separation():
         ({"family": "poison"}, ValueError, "Did you mean 'poisson'"),
         ({"family": families.Poisson(1.0)}, TypeError, "`family` must be"),
         ({"max_steps": 1}, ConvergenceError, "MAX_STEPS"),
-        ({"link": "log"}, TypeError, "only the family's canonical link"),
+        ({"link": "probit"}, ValueError, "`link` cannot be 'probit'"),
         ({"wieghts": "w"}, TypeError, "`wieghts` is no option"),
         ({"family": "categorical", "y": [1, 2, 2, 1]}, ValueError, "class 0 never occurs"),
         ({"family": "categorical", "y": list("abba")}, TypeError, "takes any labels"),

@@ -52,7 +52,7 @@ def test_empty_and_collinear_levels_are_named(monkeypatch):
     with pytest.warns(models.DesignWarning, match="mainly by column 'shop=7'"):
         fit = models.glm("poisson", x, y * (np.arange(400) % 20 != 7))
     assert np.isinf(fit.standard_errors).tolist() == [term == "shop=7" for term in fit.terms]
-    with pytest.warns(models.DesignWarning, match="Collinear.*'size'"):
+    with pytest.warns(models.DesignWarning, match="Collinear.*'shop=10'"):
         fit = models.glm("poisson", x.assign(size=np.arange(400) % 20 > 9), y)
     assert_allclose(fit.standard_errors[0], models.glm("poisson", x, y).standard_errors[0])
 
