@@ -1,9 +1,9 @@
+# Read by Zensical.
 site_name: expfam_jax
 site_description: Exponential families, maximum entropy and kernels in JAX
 use_directory_urls: false  # so that site/index.html works without a server
 
 theme:
-  name: material
   font: false  # the default fonts come from another site
   features: [content.code.copy, navigation.footer, navigation.sections]
 

@@ -80,7 +80,7 @@ def _combined(what: str, members: Sequence[Distribution], exponents: Sequence[An
     broadcast_batches(p=first.batch_shape, q=last.batch_shape, exponent=np.shape(exponents[0]))
     member, log_normaliser, same, valid = _combine(members, exponents, _slopes(first))
     require_same_values(same, first)
-    require(what, valid, "have a finite integral", cure="Such a result is no distribution.")
+    require(what, valid, "be a multiple of a member", cure="Mostly it then has no finite integral.")
     return member._attach(first._own_family())._named(first._labels or last._labels), log_normaliser
 
 

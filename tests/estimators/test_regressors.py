@@ -27,6 +27,8 @@ def test_svr_takes_a_matrix_and_has_a_function(x64):
     expected = models.svr(kernels.RBF(), x, y, tolerance=1e-8).predict(new)
     fit = estimators.SVR(kernel="precomputed", tol=1e-8).fit(rbf_kernel(x, gamma=0.5), y)
     assert_allclose(fit.predict(rbf_kernel(new, x, gamma=0.5)), expected, atol=1e-6)
+    small = models.svr(kernels.RBF(), x, y * 1e-5, C=1e-5, epsilon=1e-6)
+    assert_allclose(small.predict(new) * 1e5, expected, atol=5e-3)
     assert_allclose(estimators.SVR(epsilon=50).fit(x, y).predict(new), (y.min() + y.max()) / 2)
 
 

@@ -64,7 +64,7 @@ def test_the_normaliser_has_derivatives():
 
 def test_what_is_no_member_is_refused():
     wide, narrow = f.Normal(0.0, 2.0), f.Normal(0.0, 1.0)
-    with pytest.raises(ValueError, match="`p / q` must have a finite integral"):
+    with pytest.raises(ValueError, match="`p / q` must be a multiple of a member"):
         f.divide(wide, narrow)
     assert np.isnan(jax.jit(f.divide)(wide, narrow)[1])
     with pytest.raises(TypeError, match="log h is not linear"):

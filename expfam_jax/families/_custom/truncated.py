@@ -45,6 +45,9 @@ def truncate(d: Distribution, lower: Any = None, upper: Any = None) -> "Truncate
     given = {name: d._by_name(value) for name, value in given.items()}
     dtype, weak = d._dtype(*given.values()), has_no_precision(*given.values())
     bounds = {name: as_float(name, value, dtype, advice=None) for name, value in given.items()}
+    for name, bound in bounds.items():
+        if not is_traced(bound):
+            require(name, ~np.isnan(bound), "not be NaN", bound, "Pass None for no bound.")
     batch = broadcast_batches(d=d.batch_shape, **{name: b.shape for name, b in bounds.items()})
     low, high = (stored(bound, batch, weak=weak) for bound in bounds.values())
     ends = tuple(not is_traced(v) and bool(np.isinf(v).all()) for v in given.values())

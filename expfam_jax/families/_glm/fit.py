@@ -107,7 +107,7 @@ def fit_glm(
     """Without `absorb`, even a factor of very many levels has its whole covariance."""
     alpha, l1_ratio = inputs.read_alpha(alpha), inputs.read_ratio(l1_ratio)
     sparse = l1_ratio > 0 and (is_traced(alpha) or alpha > 0)
-    if sparse or problem.fits_count or (problem.errors and problem.errors.groups()):
+    if sparse or problem.fits_count or (problem.errors and problem.errors.clusters is not None):
         problem.require_host("A fit with `l1_ratio`, `cluster` or no `total_count`", alpha)
     if is_traced(alpha) or not problem.on_host:
         problem.on_host = False
@@ -184,6 +184,13 @@ def _on_device(problem: Problem, alpha: Any, tolerance: Any, max_steps: Any) -> 
 def _report(figures: host.Figures, problem: Problem) -> None:
     status, x, intercept = Status(int(figures["status"])), problem.predictors, problem.intercept
     if status not in (Status.OK, Status.INFEASIBLE):
+        if problem.response.canonical is not problem.response:
+            raise ConvergenceError(
+                f"The GLM stopped short of a maximum after {int(figures['steps'])} steps "
+                f"({status.name}). Under this link, a fitted mean has likely reached the edge of "
+                "what the family allows, such as 0. Use a link that cannot: 'log' for positive "
+                "means, and 'logit' or 'probit' for chances. Or raise `max_steps`."
+            )
         raise ConvergenceError(
             f"The GLM stopped short of a maximum after {int(figures['steps'])} steps "
             f"({status.name}). The best η may lie on the edge of the family's domain, or span more "
@@ -212,6 +219,7 @@ def _report(figures: host.Figures, problem: Problem) -> None:
         )
         if marks[1:].any():
             cause, cure = listed(marks), "Set `alpha` above 0, or drop or merge such columns"
+            cure += ". If all levels of a factor are named, look at its first" * bool(x.factors)
         warn(
             f"Perfect separation: some rows are predicted exactly, mainly by {cause}, so the "
             "likelihood has no maximum. The coefficients that run off to infinity stand where the "

@@ -2,6 +2,7 @@
 
 import datetime
 import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -154,6 +155,19 @@ def _interaction(table: Table, given: Any, names: tuple[Any, ...], factors: Fact
     return Term(tuple(given), numeric, factor, tuple(table.levels(factor).names))
 
 
+def _require_lower_terms(interactions: tuple[Term, ...], factors: Factors) -> None:
+    """A factor's reference level is left to the term without that factor, which must be there."""
+    given = [Counter(term.name) for term in interactions]
+    for term in interactions:
+        for factor in (name for name in term.name if name in dict(factors)):
+            rest = tuple(name for name in term.name if name != factor)
+            if len(rest) > 1 and Counter(rest) not in given:
+                raise ValueError(
+                    f"`interactions` has {term.name!r}, so it needs {rest!r} too. Otherwise the "
+                    f"fit would depend on which level of {factor!r} comes first."
+                )
+
+
 def read_predictors(
     x: Any,
     others: dict[str, Any],
@@ -172,6 +186,7 @@ def read_predictors(
             known = {name: _levels(table, name) for name in names if not table.is_numeric(name)}
             factors = tuple((name, tuple(found.names)) for name, found in known.items())
             interactions = tuple(_interaction(table, each, names, factors) for each in interactions)
+            _require_lower_terms(interactions, factors)
         else:
             crossed = [(term.factor, term.levels) for term in interactions if term.levels]
             known = {

@@ -11,7 +11,6 @@ from expfam_jax._core.arrays import (
     as_numbers,
     float_dtype,
     is_traced,
-    require,
     require_finite,
     require_weights,
 )
@@ -83,8 +82,14 @@ class Problem:
         self.has_offset, self.has_exposure = offset is not None, exposure is not None
         offset = inputs.read_offset(offset, exposure, predictors, response)
         weights = inputs.with_trials(weights, family._replace(_known=common | varying))
-        self.cases = terms.Cases(y, weights, offset, varying)
         self.errors = self._read_errors(errors, cluster, weights)
+        if self.errors and weights is not None and not is_traced(weights) and np.any(weights % 1):
+            # They cannot count observations, so only their ratios matter.
+            self.require_host("A robust fit with weights that are not whole")
+            weights = np.asarray(weights, float) * (np.count_nonzero(weights) / np.sum(weights))
+            if cluster is None:
+                self.errors = Errors(np.arange(rows), rows=True)
+        self.cases = terms.Cases(y, weights, offset, varying)
         values = predictors.values if hasattr(predictors.values, "dtype") else None
         self.dtype = np.dtype(np.float32) if single else float_dtype(values, y)
 
@@ -168,5 +173,6 @@ class Problem:
         cluster = np.asarray(cluster) if isinstance(cluster, jax.Array) else cluster
         codes = (self.predictors.table or Table({}, "x", rows)).levels(cluster, "cluster").codes
         used = np.bincount(codes, None if weights is None else np.asarray(weights)) > 0
-        require("cluster", used.sum() > 1, "have two clusters or more", used.sum())
+        if used.sum() < 2:
+            raise ValueError("`cluster` must have two clusters or more with weight, but has one.")
         return Errors(np.maximum(used.cumsum() - 1, 0)[codes])

@@ -15,9 +15,11 @@ class Errors(NamedTuple):
 
     clusters: np.ndarray | None = None
     """A code for each row, which runs from zero over the clusters that have weight."""
+    rows: bool = False
+    """Whether those are only the rows, each with a sampling weight."""
 
     def groups(self) -> int:
-        return 0 if self.clusters is None else int(self.clusters.max()) + 1
+        return 0 if self.clusters is None or self.rows else int(self.clusters.max()) + 1
 
     def correction(self, count: Any, freedom: Any) -> Any:
         """For few clusters, as in statsmodels and Stata."""
@@ -58,7 +60,10 @@ def _times(picker: Any, source: Source) -> Any:
 def clustered(source: Source, errors: Errors, scores: np.ndarray, given: np.ndarray) -> np.ndarray:
     """For `scores` of shape (rows, k), over the columns [1, x]·given."""
     assert errors.clusters is not None
-    each = [group_sums(source, errors.clusters, errors.groups(), column) for column in scores.T]
+    each = [
+        group_sums(source, errors.clusters, errors.clusters.max() + 1, column)
+        for column in scores.T
+    ]
     total = np.zeros((given.shape[1] * len(each),) * 2)
     for parts in zip(*each, strict=True):
         sums = np.stack([part @ given[: part.shape[1]] for part in parts], axis=-1).reshape(

@@ -54,10 +54,15 @@ def require_scalar(member: Any) -> Any:
 
 def resolved(member: Any, value: Array) -> Array:
     if not is_traced(value) and member._numerical and jnp.isnan(value).any():
+        cure = (
+            " Or check that A suits φ, h and `support`. For a narrow support or several narrow "
+            "peaks, use `on_interval` with edges there."
+        )
         raise ConvergenceError(
-            "The quadrature failed: the mass that it found is not one, or the tails are too heavy "
-            "for this moment. Check that A suits φ, h and `support`. For a narrow support or "
-            "several narrow peaks, use `on_interval` with edges there. Or use float64."
+            "The quadrature failed: the tails are too heavy for this moment, which may be "
+            "infinite, or the mass that it found is not one."
+            + cure * getattr(member, "base", member)._user_defined
+            + " Or use float64." * (value.dtype == np.float32)
         )
     return value
 

@@ -82,7 +82,10 @@ def gaussian_process(
     if not is_traced(fit) and not fit.ok:
         warn(
             f"The search for the hyperparameters did not converge in {fit.steps} steps "
-            f"({Status(int(fit.status)).name}). Raise `max_steps`, or give `noise`.",
+            f"({Status(int(fit.status)).name}). "
+            + (
+                "Raise `max_steps`." if fit.status == Status.MAX_STEPS else "Give a larger `noise`."
+            ),
             RuntimeWarning,
         )
     return fit._replace(_columns=columns)
@@ -140,7 +143,7 @@ def _fit(
         )
     mean, coefficients, value = (nan_unless(solved, each) for each in found[:3])
     counts = jnp.where(solved, status, Status.STALLED).astype(np.int32), jnp.int32(steps)
-    rest = value, found.error, *counts, found.factor
+    rest = value, found.error, *counts, nan_unless(solved, found.factor) if direct else None
     return GaussianProcessFit(
         kernel, noise, mean, x, coefficients, *rest, "cholesky" if direct else "cg"
     )

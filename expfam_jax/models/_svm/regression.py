@@ -76,8 +76,8 @@ def svr(
 ) -> SVRFit:
     """Minimise ‖f‖²/2 + C Σᵢ weights[i] · max(|y[i] − f(x[i])| − epsilon, 0).
 
-    `epsilon` and `tolerance` are in the units of y. The other arguments, and what happens if it
-    does not converge, are as for `svm`.
+    `epsilon` is in the units of y. So is `tolerance`, but it is a share of the spread of y if that
+    is below 1. The other arguments, and what happens without convergence, are as for `svm`.
     """
     require_concrete("svr", k, x, y, C, epsilon, weights, tolerance)
     require_same_rows(x=x, y=y, weights=weights)
@@ -116,6 +116,7 @@ def fit_svr(
     require_positive("max_steps", max_steps, whole=True)
     rows = np.flatnonzero(cost > 0)
     x, centre, n = x[rows], np.median(y[rows]), len(rows)
+    tolerance *= min(y[rows].std() or 1, 1)
     gram: Any = gram_rows.Streamed(kernel, x, gram_rows.padded_size(n), WORKING_SET)
     if gram_rows.fits(x, cache_size):
         gram = gram_rows.Stored(gram_rows.whole_gram(kernel, x))
