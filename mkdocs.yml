@@ -49,43 +49,44 @@ nav:
       - Overview: index.md
       - The mathematics: mathematics.md
       - Precision and failure: precision.md
-      - Size limits: limits.md
-      - Compilation and its cache: compilation.md
-  - Families:
-      - Exponential families: families.md
+  - Work with distributions:
+      - Members and fitting: families.md
       - The catalogue: catalogue.md
       - Your own family: own-family.md
       - Tails, truncation and censoring: tails.md
-      - Products, and NumPyro: products.md
       - Divergences: divergences.md
-      - Conjugate priors: conjugacy.md
-      - Generalised linear models: glm.md
-      - Mixtures: mixtures.md
-      - Chains, HMMs and CRFs: chains.md
-      - Ising and Potts models: spins.md
-      - Natural gradients: natural-gradient.md
-  - Maximum entropy:
-      - Solving: maxent.md
+      - A density from its moments: densities.md
+      - A smooth density from points: kernel-family.md
+  - Weight a survey or a study:
       - Raking: raking.md
       - Survey estimates: estimates.md
       - Balancing: balancing.md
       - Soft and inequality constraints: constraints.md
       - When it is infeasible: infeasible.md
-      - Densities: densities.md
-      - Networks: networks.md
-      - Coming from ebal or survey: switching.md
       - Plots: plots.md
-  - Kernels:
-      - Kernels: kernels.md
-      - Feature maps and centring: features.md
-      - Classifiers: classifiers.md
-      - Regression and PCA: ridge-pca.md
+      - Coming from ebal or survey: switching.md
+      - Maximum entropy inside JAX: maxent.md
+  - Regress and classify:
+      - Generalised linear models: glm.md
       - Gaussian processes: gaussian-processes.md
-      - The kernel exponential family: kernel-family.md
+      - Kernel regression and PCA: ridge-pca.md
+      - Kernel classifiers: classifiers.md
+  - Model clusters, sequences and networks:
+      - Mixtures: mixtures.md
+      - Chains, HMMs and CRFs: chains.md
+      - Ising and Potts models: spins.md
+      - Networks: networks.md
+  - Do Bayesian inference:
+      - Conjugate priors: conjugacy.md
+      - Natural gradients: natural-gradient.md
+      - Products, and NumPyro: products.md
+  - Build and use kernels:
+      - Kernels and Gram matrices: kernels.md
+      - Feature maps and centring: features.md
       - Two-sample and independence tests: kernel-tests.md
-  - Performance:
+  - Run it fast:
       - Speed: speed.md
-      - Accuracy: accuracy.md
+      - Compilation and its cache: compilation.md
       - Many devices and large data: scale.md
       - GPU: gpu.md
   - Reference:
@@ -99,4 +100,6 @@ nav:
       - optimize: api/optimize.md
       - plot: api/plot.md
       - interop: api/interop.md
+      - Accuracy: accuracy.md
+      - Size limits: limits.md
       - Contributing: contributing.md
