@@ -87,7 +87,7 @@ def glm_path(
         rows, columns = problem.predictors.values.shape
         falling = np.geomspace(1, 1e-3 if rows > columns else 1e-2, as_count("alphas", alphas))
         y = np.asarray(problem.cases.y)
-    if np.all(y == y[0]) and problem.cases.offset is None and intercept:
+        if np.all(y == y[0]) and problem.cases.offset is None and intercept:
             raise ValueError("`y` is constant, so every penalty gives the same fit.")
         alphas = path.greatest_alpha() * falling
     order = np.argsort(-alphas, kind="stable")
