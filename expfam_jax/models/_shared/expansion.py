@@ -54,12 +54,8 @@ def expansion(
         return result + jnp.asarray(offset, dtype)
     new, vectors = np.asarray(new), np.asarray(coefficients, dtype)
     with jax.core.eval_context():  # concrete arguments may be constants of a traced function
-        if m <= gram_rows.TILE and n <= (4 * gram_rows.TILE if pad else gram_rows.TILE):
-            tiles = [
-                gram_rows.tile(kernel, new[i : i + gram_rows.TILE], points)
-                for i in range(0, n, gram_rows.TILE)
-            ]
-            values = np.einsum("ij,j...->i...", np.concatenate(tiles)[:n, :m], vectors)
+        if max(n, m) <= (gram_rows.TILED if pad else gram_rows.TILE):
+            values = np.einsum("ij,j...->i...", gram_rows.by_tiles(kernel, new, points), vectors)
         else:
             rows, columns = (
                 gram_rows.repeated(p, gram_rows.padded_size(len(p)) if pad else len(p))

@@ -7,13 +7,15 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import require
-from expfam_jax._core.devices import is_on_host
+from expfam_jax._core.devices import is_accelerated, is_on_host
 from expfam_jax.kernels import Kernel
 from expfam_jax.kernels._matrices.gram import _gram
 from expfam_jax.kernels._matrices.matvec import _matvec
 
 # Every smaller set of points is padded to this, and shares one compiled tile.
 TILE = 256
+# Up to so many points a side, a loop over that tile takes far less time than compiling a shape.
+TILED = 2048
 # A streamed product takes this many columns at a time.
 _COLUMNS = 128
 
@@ -72,8 +74,10 @@ def fits(x: np.ndarray, megabytes: float) -> bool:
 
 def whole_gram(kernel: Kernel, x: np.ndarray, size: int | None = None) -> np.ndarray:
     size = size or padded_size(len(x))
-    padded = tile(kernel, x, x) if size == TILE else _gram(kernel, repeated(x, size), None)
-    matrix = _finite(np.asarray(padded)[: len(x), : len(x)])
+    if size <= TILED and not is_accelerated():
+        matrix = _finite(by_tiles(kernel, x))
+    else:
+        matrix = _finite(np.asarray(_gram(kernel, repeated(x, size), None))[: len(x), : len(x)])
     if not kernel._symmetric:
         corner = matrix[:TILE, :TILE]
         if np.abs(corner - corner.T).max() > 1e-3 * np.abs(corner).max():
@@ -84,6 +88,22 @@ def whole_gram(kernel: Kernel, x: np.ndarray, size: int | None = None) -> np.nda
 def tile(kernel: Kernel, x: Any, y: Any) -> Array:
     """The Gram matrix of at most `TILE` points each, as the corner of one compiled shape."""
     return _gram(kernel, repeated(x, TILE), repeated(y, TILE))
+
+
+def by_tiles(kernel: Kernel, x: np.ndarray, y: Any = None) -> np.ndarray:
+    """The Gram matrix from that one shape. Without `y`, tiles below the diagonal are mirrored."""
+    other = x if y is None else np.asarray(y)
+    out = np.empty((len(x), len(other)), x.dtype)
+    for i in range(0, len(x), TILE):
+        starts = range(0, i + 1 if y is None else len(other), TILE)
+        # A whole row of tiles is under way before the first is awaited.
+        tiles = [tile(kernel, x[i : i + TILE], other[j : j + TILE]) for j in starts]
+        for j, values in zip(starts, tiles, strict=True):
+            place = out[i : i + TILE, j : j + TILE]
+            place[...] = np.asarray(values)[: len(place), : place.shape[1]]
+            if y is None and j < i:
+                out[j : j + TILE, i : i + TILE] = place.T
+    return out
 
 
 def checked_gram(kernel: Kernel, x: Array) -> Any:
