@@ -40,8 +40,8 @@ def summarize(
             require_weights("weights", weights, len(x))
         unit = float(weights.max()) if relative else 1.0
     # Blocks of one size, the last stepping back over rows that then have no weight.
-    size = min(len(x), max(1, _BLOCK_ENTRIES * len(x) // x.size))
-    total = None
+    size = min(len(x), 1 << max(1, _BLOCK_ENTRIES * len(x) // x.size).bit_length() >> 1)
+    total, unchecked = None, None
     with Progress("summarize" if evidence else "fit", progress) as line:
         for start in range(0, len(x), size):
             rows = slice(first := min(start, len(x) - size), first + size)
@@ -49,9 +49,12 @@ def summarize(
             block = family._as_rows(x[rows], dtype, first)
             scaled = as_float("weights", own / unit, dtype, advice=None, first_row=first)
             part, supported = summary.summarize(family, block, scaled, dtype, evidence)
-            summary.require_supported(block, supported, first)
-            part = part._replace(family=family)
-            total = part if total is None else total.merge(part)
+            total = part if total is None else summary.combine(total, part)
+            # The last block's verdict is read only now, so the host and the device work at once.
+            if unchecked:
+                summary.require_supported(*unchecked)
+            unchecked = block, supported, first
             line.update(f"{rows.stop:,} of {len(x):,} rows")
-    assert total is not None
-    return total
+    assert total is not None and unchecked is not None
+    summary.require_supported(*unchecked)
+    return total._replace(family=family)

@@ -197,7 +197,13 @@ def fit(
 @jax.jit
 def _merge(a: Summary, b: Summary) -> tuple[Summary, Array]:
     same = jnp.all(same_values(a.family, b.family))
-    a, b = a._replace(family=None), b._replace(family=None)
+    merged = combine(a._replace(family=None), b._replace(family=None))
+    return merged._replace(_usable=merged._usable & same), same
+
+
+@jax.jit
+def combine(a: Summary, b: Summary) -> Summary:
+    """Merge two summaries of one family, which they do not hold."""
     # Starting from the heavier one, a mean moves at most half way, which cannot cancel.
     heavy = jax.tree.map(lambda u, v: jnp.where(a.count >= b.count, u, v), a, b)
     light = jax.tree.map(lambda u, v: jnp.where(a.count >= b.count, v, u), a, b)
@@ -209,14 +215,13 @@ def _merge(a: Summary, b: Summary) -> tuple[Summary, Array]:
         (light._blocks, light._evidence),
         is_leaf=lambda node: isinstance(node, Block),
     )
-    merged = heavy._replace(
+    return heavy._replace(
         _blocks=blocks,
         _evidence=evidence,
         _count=count,
         _variety=heavy._variety.merge(light._variety, share),
-        _usable=a._usable & b._usable & same,
+        _usable=a._usable & b._usable,
     )
-    return merged, same
 
 
 @jax.jit

@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from expfam_jax._core.arrays import HIGHEST, dot
+from expfam_jax._core.arrays import dot
+from expfam_jax._core.devices import is_accelerated
 from expfam_jax._core.sums import weighted_sum
 from expfam_jax._core.xla import stored
 from expfam_jax._special import HALF_LOG_TWO_PI, exact_difference
@@ -23,10 +24,11 @@ from expfam_jax.families._custom.product import parts_of
 from expfam_jax.families._fitting.moments import Mean, Variety
 from expfam_jax.families._fitting.summary import Summary, _merge, summarize
 
-# A block's entries over all components: in cache on a CPU, and enough to fill an accelerator.
-_ENTRIES = {"cpu": 2**17}
-_ACCELERATOR_ENTRIES = 2**24
+# A block's size over all components: in cache on a CPU, and enough to fill an accelerator.
+_CPU_BYTES, _ACCELERATOR_ENTRIES = 2**20, 2**24
 _MIN_ROWS, _MAX_ROWS = 128, 2**16
+# The most columns for which a normal's triangular product is written out.
+_WRITTEN_OUT = 12
 
 
 class Rows(NamedTuple):
@@ -36,9 +38,9 @@ class Rows(NamedTuple):
     weights: Array
 
 
-def in_blocks(array: Array, components: int, width: int, filler: Array) -> Array:
+def in_blocks(array: Array, components: int, width: int, filler: Array, dtype: Any) -> Array:
     """Split the first axis into equal blocks, for rows that take `width` numbers a component."""
-    entries = _ENTRIES.get(jax.default_backend(), _ACCELERATOR_ENTRIES)
+    entries = _ACCELERATOR_ENTRIES if is_accelerated() else _CPU_BYTES // jnp.dtype(dtype).itemsize
     most = min(max(entries // (components * width), _MIN_ROWS), _MAX_ROWS)
     blocks = -(-len(array) // most)
     size = 64 * -(-len(array) // (64 * blocks))
@@ -50,8 +52,8 @@ def as_rows(x: Array, weights: Array, components: int) -> Rows:
     # A row without weight may be so far out that its score is not finite.
     filler, width = x[jnp.argmax(weights)], math.prod(x.shape[1:])
     x = jnp.where(trailing(weights > 0, x.ndim), x, filler)
-    weights = in_blocks(weights, components, width, jnp.zeros((), weights.dtype))
-    return Rows(in_blocks(x, components, width, filler), weights)
+    weights = in_blocks(weights, components, width, jnp.zeros((), weights.dtype), weights.dtype)
+    return Rows(in_blocks(x, components, width, filler, weights.dtype), weights)
 
 
 def detached(member: Distribution) -> Distribution:
@@ -146,9 +148,16 @@ def _normal_scorer(member: MultivariateNormal) -> Callable[[Array], Array]:
     constant = 0.5 * scale.log_det() + scale.size * HALF_LOG_TWO_PI
 
     def score(x: Array) -> Array:
-        z = dot(whitener, stored(x.T) - member.loc[..., None])
-        # Written out, a short sum vectorises along the rows.
-        squares = sum(jnp.unstack(z * z, axis=1)) if scale.size <= 32 else jnp.sum(z * z, axis=1)
+        columns, size = stored(x.T), scale.size
+        # Written out, short sums vectorise along the rows, and the product skips its zeros.
+        if size <= _WRITTEN_OUT:
+            centred = [columns[j] - member.loc[:, j, None] for j in range(size)]
+            rows = (
+                sum(whitener[:, i, j, None] * centred[j] for j in range(i + 1)) for i in range(size)
+            )
+            return -0.5 * sum(z * z for z in rows) - constant[:, None]
+        z = dot(whitener, columns - member.loc[..., None])
+        squares = sum(jnp.unstack(z * z, axis=1)) if size <= 32 else jnp.sum(z * z, axis=1)
         return -0.5 * squares - constant[:, None]
 
     return score
@@ -166,7 +175,7 @@ def _summaries(family: Family, x: Array, weights: Array) -> Summary:
     shares = weights / jnp.where(count > 0, count, 1)[:, None]
     blocks: tuple[Any, ...]
     if family._member is MultivariateNormal and not batch:
-        blocks = (_scatter(stored(x.T), shares),)
+        blocks = (_scatter(x, shares),)
     elif all(type(block) is Mean for block in jax.eval_shape(of_row, x[0])):
         sums = jax.vmap(weighted_sum, (0, None))
         means = (sums(shares, block.value) for block in jax.vmap(of_row)(x))
@@ -185,13 +194,15 @@ def _summaries(family: Family, x: Array, weights: Array) -> Summary:
     )
 
 
-def _scatter(columns: Array, shares: Array) -> Scatter:
-    """`Scatter.of` for each row of `shares`, with the points along the last axis."""
-    rough = dot(shares, columns.T)
-    centred = columns - rough[..., None]
-    weighted = centred * shares[:, None]
-    shift = weighted.sum(axis=-1)
-    second = symmetric(jnp.einsum("kib,kjb->kij", weighted, centred, precision=HIGHEST))
+def _scatter(x: Array, shares: Array) -> Scatter:
+    """`Scatter.of` for each row of `shares`."""
+    rough = dot(shares, x)
+    # One array is both factors of the product, and its row of ones gives the first moments.
+    columns = stored(jnp.pad(stored(x.T), ((0, 1), (0, 0)), constant_values=1))
+    centred = columns - jnp.pad(rough, ((0, 0), (0, 1)))[..., None]
+    root = stored(centred * stored(jnp.sqrt(shares))[:, None])
+    moments = dot(root, root.mT)
+    shift, second = moments[:, -1, :-1], symmetric(moments[:, :-1, :-1])
     value = second - outer(shift, shift)
     # Equal values must have a spread of exactly zero.
     differs = diagonal(value) > 256 * jnp.finfo(value.dtype).eps * diagonal(second)

@@ -124,7 +124,7 @@ def _scores(components: Distribution, x: Array) -> Array:
         scores = jax.vmap(lambda k: _component(components, k).log_prob(x))(jnp.arange(count))
         return scores.reshape(count, len(x), -1).sum(axis=-1).T
 
-    blocks = in_blocks(x, count, math.prod(x.shape[1:]), x[0])
+    blocks = in_blocks(x, count, math.prod(x.shape[1:]), x[0], components._dtype())
     return jax.lax.map(block, blocks).reshape(-1, count)[: len(x)]
 
 
