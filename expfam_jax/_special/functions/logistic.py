@@ -150,18 +150,19 @@ def _softmax_entropy_jvp(primals: tuple[Array], tangents: tuple[Array]) -> Pair:
 @jax.custom_jvp
 def softmax_kl(x: Array, y: Array) -> Array:
     """KL(softmax x ‖ softmax y) = log(1 + Σ p (exp u − 1 − u)), u the centred change in logits."""
-    x, x_lost = exact_difference(x, across(jnp.maximum, x))
-    y, y_lost = exact_difference(y, across(jnp.maximum, y))
+    # Unless it is stored, what belongs to a member is computed again for each of its classes.
+    x, x_lost = exact_difference(x, stored(across(jnp.maximum, x)))
+    y, y_lost = exact_difference(y, stored(across(jnp.maximum, y)))
     in_p, in_q = x > -jnp.inf, y > -jnp.inf
     weights = jnp.exp(x)
     change = jnp.where(in_p & in_q, (y - x) + (y_lost - x_lost), 0)
     inverse = 1 / total(weights)
     mean = total(weights * change) * inverse
-    p, u = weights * inverse, change - mean
 
     # p exp(u) = exp(y) exp(−mean) / Σ exp(x). Where that could overflow, nothing cancels.
-    near = mean > -20
-    tilted = jnp.exp(y) * jnp.where(near, jnp.exp(-mean) * inverse, inverse)
+    factor = jnp.where(mean > -20, jnp.exp(-mean) * inverse, inverse)
+    inverse, mean, factor = stored((inverse, mean, factor))
+    p, u, near, tilted = weights * inverse, change - mean, mean > -20, jnp.exp(y) * factor
     terms = jnp.where(in_p & (abs(u) < 0.5), p * expm1_gap(u, half=True), tilted - p * (1 + u))
     terms = total(jnp.where(in_p & ~in_q, jnp.inf, jnp.where(near, terms, tilted)))
     return jnp.where(near, log1p(terms), jnp.log(terms) - mean)[..., 0]
