@@ -1,89 +1,99 @@
-"""What a new user waits for: the import, and a first call on small data, each in a new process."""
+"""What a new user waits for: the import, and a first call on small data, each in a new process.
+
+Times are set against `import jax` in the same process, so that they compare across machines.
+"""
 
 import os
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from benchmarks.race import Entry, Race
 
-_SETUP = """
-import time, jax, jax.numpy as jnp, numpy as np, optax
-x = np.random.default_rng(0).gamma(3.0, size=(500, 3)).astype("float32")
-"""
-_LBFGS = """
-@jax.jit
-def run(x):
-    optimizer, dual = optax.lbfgs(), lambda m: jax.nn.logsumexp((x - 3.1) @ m)
-    def step(carry):
-        m, state = carry
-        value, grad = optax.value_and_grad_from_state(dual)(m, state=state)
-        updates, state = optimizer.update(grad, state, m, value=value, grad=grad, value_fn=dual)
-        return m + updates, state
-    unmet = lambda carry: optax.tree.get(carry[1], "count") < 10
-    return jax.lax.while_loop(unmet, step, (jnp.zeros(3), optimizer.init(jnp.zeros(3))))[0]
-jax.block_until_ready(run(x))
-"""
-# The parts are imported on first use, so each call pays for its own.
-_CALLS = {
-    "calibrate": "ef.maxent.calibrate(x, np.full(3, 3.1))",
-    "Normal.fit": "jax.block_until_ready(ef.families.Normal.fit(x[:, 0]))",
-    "Gamma.fit": "jax.block_until_ready(ef.families.Gamma.fit(x[:, 0]))",
-    "MultivariateNormal.fit": "jax.block_until_ready(ef.families.MultivariateNormal.fit(x))",
-    "gram": "jax.block_until_ready(ef.kernels.gram(ef.kernels.RBF(), x))",
-}
-_CALIBRATE = """
+
+class Job(NamedTuple):
+    call: str
+    imports: float | None = None
+    """The target, in imports of JAX."""
+    setup: str = "from expfam_jax import families, maxent, models"
+
+
+_SCRIPT = """
 import time
 start = time.perf_counter()
 import jax
-imported = time.perf_counter() - start
-import numpy as np
-from expfam_jax import maxent
-x, times = np.random.default_rng(0).gamma(3.0, size=(2500, 5)), [imported]
-for rows in (2000, 2500):
-    start = time.perf_counter()
-    maxent.calibrate(x[:rows], np.full(5, 3.1))
-    times.append(time.perf_counter() - start)
-print(*times)
+unit = time.perf_counter() - start
+import jax.numpy as jnp, numpy as np
+rng = np.random.default_rng(0)
+x, y = rng.gamma(3.0, size=(1000, 3)), rng.poisson(2.0, 1000)
+clusters = x[:, 0] * np.where(np.arange(1000) % 2, 1, 10)
+{setup}
+start = time.perf_counter()
+jax.block_until_ready({call})
+print(unit, time.perf_counter() - start)
 """
-_IMPORTS = ["import expfam_jax", "from expfam_jax import families, kernels, maxent"]
+_OWN_FAMILY = """
+from expfam_jax import families, models
+gamma = families.Family(
+    log_partition=lambda eta: jax.lax.lgamma(eta[0] + 1) - (eta[0] + 1) * jnp.log(-eta[1]),
+    statistic=lambda x: jnp.stack([jnp.log(x), x]),
+    init=[0.0, -1.0],
+    support=lambda x: x > 0,
+    domain=lambda eta: (eta[0] > -1) & (eta[1] < 0),
+)
+"""
+_BETA_KL = """
+from expfam_jax import families
+kl = lambda ab: families.kl(families.Beta(ab[0], ab[1]), families.Beta(2.0, 3.0))
+"""
+_GRID = """
+from sklearn import datasets, model_selection, svm
+from expfam_jax import estimators
+digits, grid = datasets.load_digits(return_X_y=True), {"C": [1, 10], "gamma": [1e-4, 1e-3]}
+search = lambda svc: model_selection.GridSearchCV(svc, grid).fit(*digits).best_score_
+"""
+JOBS = {
+    "Importing families, maxent and kernels": Job(
+        "exec('from expfam_jax import families, kernels, maxent')", 0.5, ""
+    ),
+    "Gamma.fit": Job("families.Gamma.fit(x[:, 0])", 0.5),
+    "calibrate": Job("maxent.calibrate(x, np.full(3, 3.1))", 1.5),
+    "A Poisson GLM": Job("models.glm('poisson', x, y)", 1.5),
+    "solve": Job("maxent.solve(x, np.full(3, 3.1))", 2.3),
+    "A normal mixture": Job(
+        "models.mixture(families.Normal, clusters, 2, key=jax.random.key(0))", 3.5
+    ),
+    "A mixture of a user's family": Job(
+        "models.mixture(gamma, clusters, 2, key=jax.random.key(0))", None, _OWN_FAMILY
+    ),
+    "The Hessian of a Beta kl": Job("jax.hessian(kl)(jnp.array([2.5, 3.5]))", None, _BETA_KL),
+    "A grid search of SVC on the digits": Job("search(estimators.SVC())", None, _GRID),
+    "The same with scikit-learn's SVC": Job("search(svm.SVC())", None, _GRID),
+}
 
 
 def races(scale: float) -> Iterator[Race]:
-    rounds = 3 if scale == 1 else 1
     with tempfile.TemporaryDirectory() as bytecode:
-        _seconds(bytecode, _IMPORTS[1])  # compiles the modules, as installing them does
-
-        def entry(name: str, code: str, *, ours: bool = True) -> Entry:
-            first, *rest = (_seconds(bytecode, code) for _ in range(rounds))
-            return Entry(name, ours, first, rest, rival=not ours)
-
-        runs = [_output(bytecode, _CALIBRATE).split() for _ in range(2 * rounds)]
-        jax, first, similar = ([float(run[i]) for run in runs] for i in range(3))
-        yield Race(
-            "The first calibrate of a process, on 2,000 rows",
-            [
-                Entry("calibrate", True, first[0], first[1:]),
-                Entry("import jax", False, jax[0], jax[1:], rival=True),
-            ],
-            1 / 1.5,
-            [f"the next, on 2,500 rows, takes {min(similar) * 1e3:.1f} ms"],
-        )
-        imports = [entry(code[:33], code) for code in _IMPORTS]
-        yield Race("Importing, after jax and optax", imports, None, ["target under 200 ms"])
-        peer = entry("a bare jitted optax.lbfgs loop", _LBFGS, ours=False)
-        calls = [entry(name, f"import expfam_jax as ef; {code}") for name, code in _CALLS.items()]
-    calls.sort(key=lambda entry: -entry.best)
-    yield Race("First calls on 500 rows, with the import", [*calls, peer], 1 / 1.5)
+        for title, job in JOBS.items():
+            # An untimed run compiles the modules, as installing them does.
+            _run(job._replace(call="None") if job.setup else job, bytecode)
+            units, times = zip(
+                *(_run(job, bytecode) for _ in range(3 if scale == 1 else 1)), strict=True
+            )
+            entries = [
+                Entry("first call", True, times[0], list(times[1:])),
+                Entry("import jax", False, units[0], list(units[1:]), rival=True),
+            ]
+            note = f"{min(times) / min(units):.2f} imports of JAX"
+            yield Race(f"New process: {title}", entries, job.imports and 1 / job.imports, [note])
 
 
-def _seconds(bytecode: str, code: str) -> float:
-    timed = f"{_SETUP}start = time.perf_counter()\n{code}\nprint(time.perf_counter() - start)"
-    return float(_output(bytecode, timed))
-
-
-def _output(bytecode: str, code: str) -> bytes:
+def _run(job: Job, bytecode: str) -> tuple[float, ...]:
     env = os.environ | {"PYTHONPYCACHEPREFIX": bytecode, "JAX_ENABLE_COMPILATION_CACHE": "false"}
     env.pop("PYTHONDONTWRITEBYTECODE", None)
-    return subprocess.check_output([sys.executable, "-c", code], env=env)
+    script = _SCRIPT.format(setup=job.setup, call=job.call)
+    return tuple(
+        map(float, subprocess.check_output([sys.executable, "-c", script], env=env).split())
+    )
