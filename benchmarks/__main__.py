@@ -8,6 +8,7 @@ import os
 import platform
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 SUITES = [
     "maxent_dense",
@@ -17,6 +18,7 @@ SUITES = [
     "family_values",
     "family_inverses",
     "family_draws",
+    "family_fits",
     "kernel_matrices",
     "kernel_models",
     "tails",
@@ -61,14 +63,19 @@ def main() -> None:
     for suite in options.suites or SUITES + ["gpu"] * (jax.default_backend() == "gpu"):
         for race in importlib.import_module(f"benchmarks.{suite}").races(options.scale):
             print(f"\n{race}", flush=True)
+            race.suite = suite
             races.append(race)
+        _save(options.output, machine, races)  # a failure in a later suite loses nothing
     print(f"\n{summary(races)}")
+    print(f"\nSaved {options.output}")
+
+
+def _save(path: Path, machine: dict[str, Any], races: list[Any]) -> None:
     results = [dataclasses.asdict(race) | {"ratio": race.ratio(race.entries[0])} for race in races]
-    options.output.parent.mkdir(parents=True, exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     # JSON has no NaN, which is the error of a peer that raised.
     plain = json.loads(json.dumps(results), parse_constant=lambda _: None)
-    options.output.write_text(json.dumps({"machine": machine, "races": plain}, indent=1) + "\n")
-    print(f"\nSaved {options.output}")
+    path.write_text(json.dumps({"machine": machine, "races": plain}, indent=1) + "\n")
 
 
 if __name__ == "__main__":

@@ -47,7 +47,7 @@ def _races(size: int, names: tuple[str, ...], dtype: str) -> Iterator[Race]:
                 {"expfam_jax": _compiled(ours, name, op, *given)},
                 {label: run for label, run in rivals.items() if run},
                 _judge,
-                target=1.5 if (name, op) == ("Gamma", "kl") else None,
+                target=1.5 if (name, op) == ("Gamma", "kl") else 0.95,
                 rounds=6,
                 beside=beside,
                 pause=0,

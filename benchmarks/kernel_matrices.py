@@ -14,7 +14,7 @@ from benchmarks.limits import Work
 from benchmarks.race import Race, in_fresh_process, peak_memory, race
 from expfam_jax import kernels
 
-_GRAM_TARGETS = {"float32": {3: 3, 64: 1.7, 784: 1.7}, "float64": {3: 2, 64: 1.7, 784: 1.1}}
+_GRAM_TARGETS = {"float32": {3: 3, 64: 2, 784: 1.7}, "float64": {3: 2, 64: 1.7, 784: 1.2}}
 _CHECKED_ROWS = 64
 
 

@@ -9,6 +9,7 @@ from sklearn.mixture import GaussianMixture
 
 from expfam_jax import ConvergenceError, InfeasibleError, Status, families, models
 from expfam_jax.families import Bernoulli, MultivariateNormal, Normal, Poisson
+from expfam_jax.models._mixture.passes import scorer
 from tests import shared
 from tests.families import user
 
@@ -53,6 +54,19 @@ def test_matches_scikit_learn_on_old_faithful(x64):
     np.testing.assert_allclose(ours.log_prob(x), peer.score_samples(x), rtol=1e-6)
     np.testing.assert_allclose(ours.responsibilities(x), peer.predict_proba(x)[:, order], atol=1e-6)
     np.testing.assert_array_equal(order[ours.predict(x)], peer.predict(x))
+
+
+@pytest.mark.parametrize("columns", [1, 12, 13, 33])
+def test_a_normals_scores_are_scipys_at_any_width(columns, x64):
+    rng = np.random.default_rng(0)
+    x, loc = rng.normal(size=(64, columns)), rng.normal(size=(2, columns))
+    roots = rng.normal(size=(2, columns, 2 * columns))
+    member = MultivariateNormal(loc, roots @ roots.mT)
+    scores = jax.jit(lambda member, x: scorer(member.family, member)(x))(member, x)
+    expected = [
+        stats.multivariate_normal(m, r @ r.T).logpdf(x) for m, r in zip(loc, roots, strict=True)
+    ]
+    np.testing.assert_allclose(scores, expected, rtol=1e-11)
 
 
 @pytest.mark.slow

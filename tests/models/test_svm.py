@@ -39,13 +39,23 @@ def test_weighted_scores_are_scikit_learns(classes, dtype):
 
 @pytest.mark.parametrize(("classes", "cache_size"), [(2, 200), (2, 1), (3, 8)])
 def test_working_sets_reach_the_optimum_within_the_cache(classes, cache_size, x64, monkeypatch):
-    sizes, gram = [], gram_rows._gram
-    monkeypatch.setattr(gram_rows, "_gram", lambda k, x, y: sizes.append(len(x)) or gram(k, x, y))
+    sizes, gram = [], gram_rows.whole_gram
+    monkeypatch.setattr(
+        gram_rows, "whole_gram", lambda k, x, *size: sizes.append(len(x)) or gram(k, x, *size)
+    )
     x, y = blobs(1200, classes)
     model = models.svm(K, x, y, tol=1e-5, cache_size=cache_size)
     assert (max(sizes) < len(x)) == (cache_size < 200)
     expected = reference(x, y).decision_function(x[:99])
     np.testing.assert_allclose(model.decision_function(x[:99]), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("rows", [256, 600, gram_rows.TILED + 1])
+def test_a_gram_matrix_is_the_same_from_tiles_or_whole(rows, x64):
+    x = blobs(rows)[0]
+    expected = rbf_kernel(x, gamma=0.5)
+    np.testing.assert_allclose(gram_rows.whole_gram(K, x), expected, atol=1e-13)
+    np.testing.assert_allclose(gram_rows.by_tiles(K, x[:257], x), expected[:257], atol=1e-13)
 
 
 def test_the_gap_is_the_primal_less_the_dual_even_when_cut_short(x64):
