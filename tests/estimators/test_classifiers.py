@@ -76,6 +76,13 @@ def test_stopping_short_warns(cls):
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 @pytest.mark.parametrize("estimator", [estimators.SVC(), estimators.KernelPerceptron()], ids=repr)
 def test_check_estimator(estimator):
-    # scikit-learn's SVC fails this too: gamma="scale" ignores the weights, and tol is loose.
-    expected = {"check_sample_weight_equivalence_on_dense_data": "as sklearn.svm.SVC"}
+    # scikit-learn's SVC fails these too: gamma="scale" ignores the weights, and tol is loose.
+    names = [f"check_sample_weight_equivalence_on_{kind}_data" for kind in ("dense", "sparse")]
+    expected = dict.fromkeys(names, "as sklearn.svm.SVC")
     check_estimator(estimator, expected_failed_checks=expected, on_skip=None)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+def test_with_a_fixed_gamma_and_a_tight_tolerance_no_check_fails():
+    check_estimator(estimators.SVC(gamma=0.1, tol=1e-10), on_skip=None)

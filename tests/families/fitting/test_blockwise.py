@@ -51,3 +51,10 @@ def test_a_bad_row_in_a_later_block_is_located(bad):
     x[2**20 + 5 :] = bad
     with pytest.raises(ValueError, match=r"x\[1048581\] is \S+ \(at least 1,048,571 entries"):
         families.Exponential.fit(x)
+
+
+def test_a_bad_row_in_the_last_block_is_located():
+    x = np.ones(9_000_000)
+    x[-1] = -1
+    with pytest.raises(ValueError, match=r"x\[8999999\] is -1"):
+        families.Exponential.fit(x)
