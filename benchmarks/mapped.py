@@ -33,7 +33,7 @@ def races(scale: float) -> Iterator[Race]:
             if not error < 1e-8:
                 raise SystemExit(f"{job} from a file is off by {error:.1e}")
             yield Race(
-                f"From a mapped file, {len(x):,} × {COLUMNS}, float64",
+                f"{job} from a mapped file, {len(x):,} × {COLUMNS}",
                 [Entry(job, True, first, rest, error, peak_bytes=peak)],
                 None,
                 [f"peak private memory of the process: {peak / 1e6:,.0f} MB; target under 1 GB"],

@@ -99,7 +99,7 @@ def _bootstrap(replicates: int, target: float | None) -> Race:
 
 
 def _growth(rows: int) -> Race:
-    """Our own time at two sizes; the smaller one stands as the peer."""
+    """Our own time at two sizes."""
 
     def contender(rows: int) -> dict[str, Callable[[], Any]]:
         rng = np.random.default_rng(0)
@@ -111,7 +111,8 @@ def _growth(rows: int) -> Race:
     def judge(mean: float, ours: float) -> tuple[float, str]:
         return abs(mean - 1.2), "" if abs(mean - 1.2) < 1e-8 else "missed the moments"
 
-    result = race("Growth with the rows of a table", contender(rows), contender(rows // 10), judge)
-    growth = 1 / result.ratio(result.entries[0])
+    title = f"Calibrating {rows:,} rows, 10 levels and 10 numeric columns"
+    result = race(title, contender(rows), {}, judge, beside=contender(rows // 10))
+    growth = result.entries[0].best / result.entries[1].best
     result.notes.append(f"ten times the rows took {growth:.1f} times as long; target at most 12")
     return result

@@ -99,7 +99,7 @@ def _many(rows: int) -> Race:
         return error, "" if error <= peers.TOLERANCE else "missed the moments"
 
     result = race(
-        f"{rows:,} rows, {rows // 50:,} levels and 20 numeric columns",
+        f"Calibrating {rows:,} rows, {rows // 50:,} levels and 20 numeric columns",
         {"maxent.calibrate": lambda: maxent.calibrate(table, targets).weights},
         {},
         judge,

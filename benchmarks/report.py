@@ -11,6 +11,8 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 
+from benchmarks.__main__ import SUITES
+
 DOCS = Path(__file__).parents[1] / "docs"
 _HEAD = """\
 | Job | Steady, ms | First call, ms | Fastest peer | Its time, ms | Speed | Target |
@@ -22,12 +24,26 @@ _SUMMED = {
     "family_inverses": "Mean to natural parameters",
     "family_draws": "A million draws",
 }
+_TOPICS = {
+    "Dense calibration": ["maxent_dense", "maxent_jobs"],
+    "Raking and surveys": ["raking", "surveys"],
+    "Densities, entropies and KL": ["family_values"],
+    "Mean to natural, and fitting": ["family_inverses", "family_fits"],
+    "Random draws": ["family_draws"],
+    "Distribution functions, quantiles": ["tails"],
+    "Regression": ["glm", "regression"],
+    "Mixtures": ["mixtures"],
+    "Chains, networks and spins": ["chains", "networks", "spins"],
+    "Gram matrices and products": ["kernel_matrices"],
+    "Kernel models": ["kernel_models"],
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
     parser.add_argument("results", type=Path, nargs="?", default="benchmarks/results/latest.json")
     races = json.loads(parser.parse_args().results.read_text())["races"]
+    races.sort(key=lambda race: SUITES.index(race["suite"]))
     table = _HEAD + "".join(f"| {' | '.join(row)} |\n" for row in _rows(races))
     page = DOCS / "speed.md"
     page.write_text(re.sub(r"^\| Job .*\n(\|.*\n)+", lambda _: table, page.read_text(), flags=re.M))
@@ -77,13 +93,13 @@ def _summed(title: str, races: list[Any]) -> list[str]:
 
 
 def _chart(races: list[Any]) -> None:
-    suites = list(dict.fromkeys(race["suite"] for race in races))
+    lines = {suite: line for line, suites in enumerate(_TOPICS.values()) for suite in suites}
     figure, axes = plt.subplots(figsize=(7.5, 5), layout="constrained")
     for race in races:
         colour = "tab:blue" if race["ratio"] >= 1 else "tab:red"
-        axes.plot(race["ratio"], suites.index(race["suite"]), "o", color=colour, alpha=0.5)
+        axes.plot(race["ratio"], lines[race["suite"]], "o", color=colour, alpha=0.5)
     axes.axvline(1, color="black", linewidth=1)
-    axes.set_yticks(range(len(suites)), suites)
+    axes.set_yticks(range(len(_TOPICS)), list(_TOPICS))
     axes.set(xscale="log", xlabel="The fastest peer's time over ours, once compiled")
     axes.xaxis.set_major_formatter("{x:,g}×")
     axes.invert_yaxis()

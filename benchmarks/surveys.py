@@ -83,13 +83,11 @@ def _raking(rows: int, target: float | None) -> Race:
             "svy": lambda: sample.weighting.rake(controls=counts, tol=TOLERANCE).data["rk_wgt"],
         },
         lambda weights, _: _verdict(_miss(table, margins, weights)),
-        target=target and 1.0,
+        target=target,
         rounds=100 if rows < 10_000 else 7,
         pause=0.002 if rows < 10_000 else 0.15,
     )
     result.entries += _in_r(table, margins, replicates=0)
-    ratio = result.entries[1].best / result.entries[0].best
-    result.notes.append(f"{ratio:.2f}× rimpy" + f"; target {target or 0:g}×" * bool(target))
     return result
 
 
@@ -130,7 +128,7 @@ def _groups(count: int, rows: int) -> Race:
         return maxent.calibrate(whole, targets, by="group").weights.reshape(count, rows)
 
     return race(
-        f"{count:,} groups of {rows:,} rows",
+        f"Calibrating {count:,} groups of {rows:,} rows",
         {"calibrate with by": ours},
         {
             "a loop of calibrate": lambda: [
