@@ -18,8 +18,8 @@ from expfam_jax._core.errors import Status
 from expfam_jax.families import Distribution, Family, Product
 from expfam_jax.families._base import trailing
 from expfam_jax.families._custom.product import parts_of
-from expfam_jax.families._fitting.summary import Summary, _solve
-from expfam_jax.models._mixture.passes import attached, merged
+from expfam_jax.families._fitting.summary import Summary, _solve, combine
+from expfam_jax.models._mixture.passes import attached
 
 # Between the ratios of successive divergences: ½ if the likelihood is bounded, and 1 if not.
 _BOUNDED = 0.75
@@ -40,7 +40,7 @@ def maximize(
         return old._replace(members=members), jnp.any(jnp.stack(collapsed))
 
     def towards_pooled(share: Array) -> tuple[Distribution, Array]:
-        blend = merged(family, _counted(summary, 1 - share), _counted(pooled, share))
+        blend = combine(_counted(summary, 1 - share), _counted(pooled, share))
         member, status = _solve(blend._replace(family=family))
         return member, status == Status.OK
 

@@ -22,7 +22,7 @@ from expfam_jax.families._base import batch_of, trailing
 from expfam_jax.families._catalogue.scatter import Scatter
 from expfam_jax.families._custom.product import parts_of
 from expfam_jax.families._fitting.moments import Mean, Variety
-from expfam_jax.families._fitting.summary import Summary, _merge, summarize
+from expfam_jax.families._fitting.summary import Summary, combine, summarize
 
 # A block's size over all components: in cache on a CPU, and enough to fill an accelerator.
 _CPU_BYTES, _ACCELERATOR_ENTRIES = 2**20, 2**24
@@ -69,10 +69,6 @@ def attached(member: Distribution, family: Family) -> Distribution:
     return member._attach(family)
 
 
-def merged(family: Family, a: Summary, b: Summary) -> Summary:
-    return _merge(a._replace(family=family), b._replace(family=family))[0]
-
-
 def pool(family: Family, rows: Rows) -> Summary:
     """The summary of all rows."""
     summary, _ = gather(family, rows, lambda x, weights: (weights[None], None))
@@ -111,7 +107,7 @@ def gather(
         return _summaries(family, block[0], weights), extra
 
     def add(a: Summary, b: Summary) -> Summary:
-        return jax.tree.map(lambda u, v: jnp.where(a.count == 0, u, v), b, merged(family, a, b))
+        return jax.tree.map(lambda u, v: jnp.where(a.count == 0, u, v), b, combine(a, b))
 
     def step(total: Summary, block: Any) -> tuple[Summary, Any]:
         summary, extra = one(block)
