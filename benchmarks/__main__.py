@@ -63,7 +63,6 @@ def main() -> None:
     for suite in options.suites or SUITES + ["gpu"] * (jax.default_backend() == "gpu"):
         for race in importlib.import_module(f"benchmarks.{suite}").races(options.scale):
             print(f"\n{race}", flush=True)
-            race.suite = suite
             races.append(race)
         _save(options.output, machine, races)  # a failure in a later suite loses nothing
     print(f"\n{summary(races)}")
