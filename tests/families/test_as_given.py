@@ -93,13 +93,17 @@ def test_errors_of_nearly_collinear_statistics():
         statistic=lambda x: jnp.stack([x, -gammaln(x + 1)]),
         init=[1.0, 1.0],
     )
-    x = np.random.default_rng(0).choice(200, 3000, p=special.softmax(phi @ [12, 3]))
-    fit = family.fit_with_errors(x)
-    weights = special.softmax(phi @ np.float64(fit.member.natural))
-    covariance = np.linalg.inv(3000 * np.cov(phi.T, aweights=weights, bias=True))
-    np.testing.assert_allclose(
-        fit.standard_errors["natural"], np.diag(covariance) ** 0.5, rtol=1e-3
-    )
+    # In float32 some of these have infinite errors, and others finite but wrong ones.
+    for seed in range(6):
+        x = np.random.default_rng(seed).choice(200, 3000, p=special.softmax(phi @ [12, 3]))
+        fit = family.fit_with_errors(x)
+        weights = special.softmax(phi @ np.float64(fit.member.natural))
+        covariance = np.linalg.inv(3000 * np.cov(phi.T, aweights=weights, bias=True))
+        np.testing.assert_allclose(
+            fit.standard_errors["natural"], np.diag(covariance) ** 0.5, rtol=1e-5
+        )
+    failed = family.fit_with_errors(np.zeros(3000, int))
+    assert np.isnan(failed.standard_errors["natural"]).all()
 
 
 @pytest.mark.parametrize(

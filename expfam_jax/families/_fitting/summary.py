@@ -118,10 +118,8 @@ class Summary(Pytree, Generic[Member]):
         member = member._attach(self.family)._named(self._labels)
         if member._user_defined and not is_traced(errors) and member._dtype() == np.float32:
             # Nearly collinear statistics leave a Fisher matrix that only float64 can invert.
-            lost = np.isinf(errors["natural"]).any(axis=-1, keepdims=True)
-            if lost.any():
-                wide = in_float64(_unit_errors, member)["natural"] / np.sqrt(self.count)
-                errors = {"natural": jnp.where(lost, wide.astype(np.float32), errors["natural"])}
+            wide = in_float64(_unit_errors, member)["natural"] / np.sqrt(self.count)
+            errors = {"natural": spoil_unless(status == Status.OK, jnp.asarray(wide, np.float32))}
         return FitResult(member, status, errors, self.count)
 
     def __repr__(self) -> str:
