@@ -8,6 +8,7 @@ import numpy as np
 
 from expfam_jax._core.devices import is_on_host
 from expfam_jax._core.errors import RoundedError
+from expfam_jax._core.memory import aligned
 
 HIGHEST = jax.lax.Precision.HIGHEST
 """For every product: a GPU otherwise multiplies float32 with ten bits."""
@@ -90,8 +91,9 @@ def as_float(
     array = as_numbers(name, value)
     if isinstance(array, jax.Array):
         return array if array.dtype == dtype and not array.weak_type else jnp.asarray(array, dtype)
+    cast = aligned(array.shape, dtype)  # a copy, since the caller may write to theirs
     with np.errstate(over="ignore"):
-        cast = array.astype(dtype)  # a copy: JAX may alias it, and the caller may write to theirs
+        cast[...] = array
     if dtype == np.float32 and array.dtype.itemsize >= 4 and array.dtype != dtype:
         fits = np.isfinite(cast) | ~np.isfinite(array)
         require(name, fits, "fit in float32", array, advice or X64_ADVICE, first_row)

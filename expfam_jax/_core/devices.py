@@ -2,13 +2,19 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
-from typing import Any
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import jax
 from jax.sharding import AbstractMesh, AxisType
 
 from expfam_jax._core.promotion import standard_promotion
+
+T = TypeVar("T")
+# Passes are bound by memory, which a few threads saturate.
+_MAX_THREADS = 8
 
 
 def is_accelerated() -> bool:
@@ -42,6 +48,30 @@ def mesh_of(*arrays: Any) -> AbstractMesh | None:
             if not mesh.empty and mesh.size > 1 and set(mesh.axis_types) == {AxisType.Auto}:
                 return mesh
     return None
+
+
+def threads() -> int:
+    """Within the cores that this process may use, and the usual OMP_NUM_THREADS limit."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    limit = os.environ.get("OMP_NUM_THREADS", "")
+    return max(1, min(cores or 1, int(limit) if limit.isdigit() else _MAX_THREADS, _MAX_THREADS))
+
+
+def in_threads(fn: Callable[[Any], T], items: Sequence[Any]) -> Iterator[T]:
+    """`map` over concrete arrays, in the caller's precision and on the caller's device.
+
+    XLA keeps a loop on one core, so calls from several threads use the rest. The first call
+    runs alone, since it may compile.
+    """
+    wide, device = jax.config.jax_enable_x64, jax.config.jax_default_device  # type: ignore[attr-defined]
+
+    def call(item: Any) -> T:
+        with jax.enable_x64(wide), jax.default_device(device), standard_promotion():
+            return jax.block_until_ready(fn(item))
+
+    yield from map(call, items[:1])
+    with ThreadPoolExecutor(threads()) as pool:
+        yield from pool.map(call, items[1:])
 
 
 def _default_device() -> Any:

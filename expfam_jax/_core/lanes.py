@@ -20,6 +20,7 @@ def in_groups(fn: Callable[..., Any], twin: Callable[..., Any], entries: int) ->
     Such a rule has no reverse mode, so derivatives are those of `twin`, which has the same values.
     """
     size = max(1, (_ACCELERATOR_ENTRIES if is_accelerated() else _CPU_ENTRIES) // max(entries, 1))
+    fn = jax.jit(fn)  # traced once, for the plain call and for the rule
     grouped = jax.custom_batching.custom_vmap(fn)
 
     @grouped.def_vmap

@@ -23,6 +23,10 @@ def device_memory() -> float:
     return min(limits)
 
 
+# JAX reads an array in place only if it starts at a multiple of this many bytes.
+ALIGNMENT = 64
+
+
 def require_room(what: str, shape: tuple[int, ...], dtype: Any, cure: str, copies: int = 1) -> None:
     """Raise MemoryError if `copies` of such an array are more than the device has."""
     needed = copies * math.prod(shape) * np.dtype(dtype).itemsize
@@ -31,3 +35,10 @@ def require_room(what: str, shape: tuple[int, ...], dtype: Any, cure: str, copie
             f"{what} of shape {shape} needs {needed / 1e9:,.1f} GB in {np.dtype(dtype)}, but there "
             f"are only {limit / 1e9:,.1f} GB. {cure}"
         )
+
+
+def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """An empty array that JAX can take over on a CPU, where it would copy one of NumPy's own."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    spare = np.empty(size + ALIGNMENT, np.uint8)
+    return spare[-spare.ctypes.data % ALIGNMENT :][:size].view(dtype).reshape(shape)

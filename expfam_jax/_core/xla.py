@@ -27,6 +27,13 @@ def opaque(tree: Tree) -> Tree:
     return lax.optimization_barrier(tree)
 
 
+def is_finite(x: Any) -> Any:
+    """For NumPy and JAX arrays. LLVM turns tests against ∞ and 0 into a dozen integer steps."""
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return x == x
+    return abs(x) <= jnp.finfo(x.dtype).max
+
+
 def reinterpret(x: Array, dtype: Any) -> Array:
     """The same bits as another type, with no derivative.
 

@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from expfam_jax._core.memory import ALIGNMENT, aligned
 from expfam_jax._rows import blocks
 
 Index = slice | np.ndarray
 
-# JAX reads an array in place only if it starts at a multiple of this many bytes.
-_ALIGNMENT = 64
 # A subset up to this many entries is copied, and a larger one is gathered on each pass.
 _COPIED_ENTRIES = 2_000_000
 
@@ -29,15 +28,9 @@ class Room(NamedTuple):
 
     def buffer(self, used: int, shape: tuple[int, ...], dtype: Any = float, axis: int = 0) -> Any:
         """An aligned array with the rows along `axis`, zero from row `used` to its block's end."""
-        out = _aligned((*shape[:axis], self.rows, *shape[axis:]), dtype)
+        out = aligned((*shape[:axis], self.rows, *shape[axis:]), dtype)
         out.swapaxes(0, axis)[used : used + -used % self.block] = 0
         return out
-
-
-def _aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    spare = np.empty(size + _ALIGNMENT, np.uint8)
-    return spare[-spare.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
 def _whole_lines(flat: np.ndarray) -> tuple[np.ndarray, int]:
@@ -45,8 +38,8 @@ def _whole_lines(flat: np.ndarray) -> tuple[np.ndarray, int]:
 
     What it gains lies on the same pages of memory, and is never used.
     """
-    step, line = flat.itemsize, _ALIGNMENT // flat.itemsize
-    offset = flat.ctypes.data % _ALIGNMENT // step
+    step, line = flat.itemsize, ALIGNMENT // flat.itemsize
+    offset = flat.ctypes.data % ALIGNMENT // step
     start = as_strided(flat, (offset + 1,), (-step,))[-1:]
     size = offset + len(flat)
     return as_strided(start, (size + -size % line,), (step,), writeable=False), offset
@@ -113,14 +106,14 @@ class Dense(Source):
         if abs(values.strides[0]) < abs(values.strides[1]):
             return super().chunk(rows, room)
         dtype = np.dtype(np.float32 if values.dtype == np.float32 else float)
-        line, part = _ALIGNMENT // dtype.itemsize, values[rows]
+        line, part = ALIGNMENT // dtype.itemsize, values[rows]
         size = room.rows * k + line
         if self.in_place and len(part) == room.rows:
             flat, offset = _whole_lines(values.reshape(-1))
             offset += rows.start * k
             if (first := min(offset // line * line, len(flat) - size)) >= 0:
                 return blocks.RowMajor(flat[first : first + size], offset - first, k)
-        flat = _aligned((size,), dtype)
+        flat = aligned((size,), dtype)
         flat[: part.size].reshape(part.shape)[...] = part
         flat[part.size : part.size + -len(part) % room.block * k] = 0
         return blocks.RowMajor(flat, 0, k)

@@ -1,13 +1,13 @@
 """Rows that lie on the host, and are handed to compiled calls a chunk at a time."""
 
 import functools
-import os
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import numpy as np
 
+from expfam_jax._core.devices import threads
 from expfam_jax._rows import sources
 from expfam_jax._rows.blocks import Chunk
 from expfam_jax._rows.fold import Merge, Pass, add, block_rows, fold_blocks
@@ -24,8 +24,6 @@ _ONLY_ENTRIES, _VIEW_ENTRIES, _COPY_ENTRIES = 2**21, 2**22, 2**19
 _CHUNK_ROWS = 2**16
 # Rows that must be copied are kept between passes if they have no more entries than this.
 _KEPT_ENTRIES = 2**22
-# Passes are bound by memory, which a few threads saturate.
-_MAX_THREADS = 8
 
 
 class Streamed(Eager):
@@ -164,10 +162,3 @@ def _program(fn: Pass, merge: Merge, room: Room) -> Any:
 
 def _values(block: Any, data: None, mask: Any) -> tuple[None, jax.Array]:
     return None, block.values
-
-
-def threads() -> int:
-    """Within the cores that this process may use, and the usual OMP_NUM_THREADS limit."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    limit = os.environ.get("OMP_NUM_THREADS", "")
-    return max(1, min(cores or 1, int(limit) if limit.isdigit() else _MAX_THREADS, _MAX_THREADS))

@@ -6,7 +6,7 @@ from expfam_jax._special.functions.differences import (
     product_difference,
 )
 from expfam_jax._special.functions.elementary import across, log1p, log_ratio, sum_rows
-from expfam_jax._special.functions.exponents import LOG_TWO, scaled_exp, split_log
+from expfam_jax._special.functions.exponents import LOG_TWO, log_positive, scaled_exp, split_log
 from expfam_jax._special.functions.gamma import HALF_LOG_TWO_PI, gamma_entropy, lgamma
 from expfam_jax._special.functions.gamma_ratios import inverse_digamma
 from expfam_jax._special.functions.logistic import log_or_minus_inf, logsumexp, softplus

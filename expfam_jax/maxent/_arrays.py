@@ -22,6 +22,8 @@ from expfam_jax._rows.whitening import whiten_source
 from expfam_jax.maxent import _targets
 
 FLOAT64_DOOR = "Use maxent.calibrate, which always works in float64, or turn on jax_enable_x64."
+# Up to so many entries, a decomposition takes less time than compiling the whitening.
+_SCREENED = 2**18
 
 
 def read_rows(features: Any, prior: Any, dtype: np.dtype) -> tuple[jax.Array, jax.Array | None]:
@@ -85,6 +87,8 @@ def _warn_if_narrow(rows: np.ndarray) -> None:
 def _refuse_if_nearly_collinear(exact: np.ndarray) -> None:
     """A cast can keep each column's spread, and still lose that of a mix of them."""
     n, k = exact.shape
+    if exact.size <= _SCREENED and _is_well_spread(exact):
+        return
     frame = whiten_source(Dense(exact), np.full(n, 1 / n), np.ones(k, bool))
     ulp = np.finfo(np.float32).eps * frame.size
     lost = np.abs(ulp[:, None] * frame.basis)
@@ -98,6 +102,13 @@ def _refuse_if_nearly_collinear(exact: np.ndarray) -> None:
             f"Columns {columns} of `features` are so nearly collinear that casting them to "
             f"float32 loses what tells them apart. {FLOAT64_DOOR}"
         )
+
+
+def _is_well_spread(exact: np.ndarray) -> bool:
+    """Whether every mix of the columns varies by a thousand roundings. It compiles nothing."""
+    ulp = np.finfo(np.float32).eps * abs(exact).max(axis=0)
+    scaled = (exact - exact.mean(axis=0)) / np.where(ulp > 0, ulp, 1)
+    return bool(np.linalg.svd(scaled, compute_uv=False).min() > 1000 * len(exact) ** 0.5)
 
 
 def shares_of(prior: jax.Array | None, features: jax.Array) -> jax.Array:

@@ -12,13 +12,11 @@ import jax
 import numpy as np
 
 from expfam_jax._core.arrays import Array
+from expfam_jax._core.compiling import is_slight
 from expfam_jax._core.devices import host_float64
 from expfam_jax._core.xla import quick_to_compile
 
 T = TypeVar("T")
-
-# On arrays up to this size, a call costs more than its arithmetic, which is not worth optimising.
-_SLIGHT = 5000
 
 
 class Driver(Protocol):
@@ -58,10 +56,8 @@ class Eager:
         return then() if test else otherwise()
 
     def run(self, fn: Callable[..., T], *arguments: Any) -> T:
-        leaves = jax.tree.leaves(arguments)
-        slight = max((getattr(leaf, "size", 1) for leaf in leaves), default=0) <= _SLIGHT
         with host_float64():
-            return jax.tree.map(np.asarray, _compiled(fn, slight)(*arguments))
+            return jax.tree.map(np.asarray, _compiled(fn, is_slight(arguments))(*arguments))
 
 
 @functools.cache

@@ -4,6 +4,7 @@ Each `where` also feeds its unused branch a harmless argument, or a gradient wou
 """
 
 import math
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -34,48 +35,53 @@ def ratio_gap(excess: Array, log: Array) -> Array:
     return jnp.where(near, log1p_gap(jnp.where(near, excess, 0)), excess - log)
 
 
-def itakura_saito(x: Array, y: Array, step: Array | None = None) -> Array:
-    """x/y − 1 − log(x/y), the Bregman divergence of −log. `step` is x − y, if known better."""
-    return _itakura_saito(*alike(x, y, x - y if step is None else step))
+def itakura_saito(x: Array, y: Array, step: Array | None = None, *, valid: bool = False) -> Array:
+    """x/y − 1 − log(x/y), the Bregman divergence of −log. `step` is x − y, if known better.
+
+    `valid` promises that x and y are positive normal numbers, and that there is no better `step`.
+    """
+    return _itakura_saito(valid, *alike(x, y, x - y if step is None else step))
 
 
-@jax.custom_jvp
-@jax.jit
-def _itakura_saito(x: Array, y: Array, step: Array) -> Array:
-    ratio, excess = elementary.split_ratio(x, y, step), step / y
-    far = jnp.where(excess == jnp.inf, excess, excess - ratio.value)
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+@jax.jit(static_argnums=0)
+def _itakura_saito(valid: bool, x: Array, y: Array, step: Array) -> Array:
+    ratio, excess = elementary.split_ratio(x, y, None if valid else step, valid=valid), step / y
+    far = jnp.where(not valid and excess == jnp.inf, excess, excess - ratio.value)
     return jnp.where(ratio.near, ratio.s * excess - ratio.tail, far)
 
 
 @_itakura_saito.defjvp
 def _itakura_saito_jvp(
-    primals: tuple[Array, ...], tangents: tuple[Array, ...]
+    valid: bool, primals: tuple[Array, ...], tangents: tuple[Array, ...]
 ) -> tuple[Array, Array]:
     (x, y, step), (dx, dy, dstep) = primals, tangents
     near, excess = abs(step) < 0.5 * y, step / y
     # Where x and y move together, only the step knows by how much they part.
     change = jnp.where(near, dstep, dx) / x - dy * (jnp.where(near, step / x, 1) / y)
-    return _itakura_saito(x, y, step), excess * change
+    return _itakura_saito(valid, x, y, step), excess * change
 
 
-def deviance(x: Array, y: Array, y_minus_x: Array) -> Array:
-    """x log(x/y) − x + y for positive x and y, the Bregman divergence of x log x."""
-    return _deviance(*alike(x, y, y_minus_x))
+def deviance(x: Array, y: Array, y_minus_x: Array, *, valid: bool = False) -> Array:
+    """x log(x/y) − x + y, the Bregman divergence of x log x. `valid` is as in `itakura_saito`."""
+    return _deviance(valid, *alike(x, y, y_minus_x))
 
 
-@jax.custom_jvp
-@jax.jit
-def _deviance(x: Array, y: Array, rise: Array) -> Array:
-    ratio = elementary.split_ratio(x, y, -rise)
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+@jax.jit(static_argnums=0)
+def _deviance(valid: bool, x: Array, y: Array, rise: Array) -> Array:
+    ratio = elementary.split_ratio(x, y, None if valid else -rise, valid=valid)
     return jnp.where(ratio.near, x * ratio.tail - rise * ratio.s, rise + x * ratio.value)
 
 
 @_deviance.defjvp
-def _deviance_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+def _deviance_jvp(
+    valid: bool, primals: tuple[Array, ...], tangents: tuple[Array, ...]
+) -> tuple[Array, Array]:
     (x, y, rise), (dx, dy, drise) = primals, tangents
     near = abs(rise) < 0.5 * y
     in_x = jnp.where(near, -log1p_gap(jnp.where(near, -rise, 0) / y), log_ratio(x, y))
-    return _deviance(x, y, rise), in_x * dx + rise / y * jnp.where(near, drise, dy)
+    return _deviance(valid, x, y, rise), in_x * dx + rise / y * jnp.where(near, drise, dy)
 
 
 def exact_difference(x: Array, y: Array) -> tuple[Array, Array]:

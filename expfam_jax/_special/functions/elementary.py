@@ -60,6 +60,13 @@ def across(op: Any, x: Array, term: Callable[[Array], Array] = lambda x: x) -> A
     return functools.reduce(op, map(term, jnp.split(x, x.shape[-1], axis=-1)))
 
 
+def exponent_of(bits: Array) -> Array:
+    """The signed integer above a float's mantissa. AVX2 can shift and convert only 32 bits so."""
+    if not is_double(bits):
+        return bits >> 23
+    return jax.lax.shift_right_logical(bits, np.int64(32)).astype(np.int32) >> 20
+
+
 class Ratio(NamedTuple):
     """log(x/y) = `value`, which is 2s + `tail` where x and y are `near`."""
 
@@ -69,8 +76,11 @@ class Ratio(NamedTuple):
     tail: Array
 
 
-def split_ratio(x: Array, y: Array, step: Array | None = None) -> Ratio:
-    """`step` is x − y, if the caller knows it better. Not for differentiation."""
+def split_ratio(x: Array, y: Array, step: Array | None = None, *, valid: bool = False) -> Ratio:
+    """`step` is x − y, if the caller knows it better. Not for differentiation.
+
+    `valid` promises positive normal numbers, as a member's arguments are, and saves the tests.
+    """
     x, y = jnp.broadcast_arrays(x, y)
     limits = np.finfo(x.dtype)
     integer = np.int64 if is_double(x) else np.int32
@@ -79,18 +89,19 @@ def split_ratio(x: Array, y: Array, step: Array | None = None) -> Ratio:
     moved = (high - low + (1 << limits.nmant - 1)) & -(1 << limits.nmant)
     to_one = (high & -(1 << limits.nmant)) - np.ones((), x.dtype).view(integer)
     a, b = (jax.lax.bitcast_convert_type(v - to_one, x.dtype) for v in (high, low + moved))
-    word = jax.lax.shift_right_logical(moved, integer(limits.bits - 32)).astype(np.int32)
-    e = (word >> limits.nmant - (limits.bits - 32)).astype(x.dtype)
+    e = exponent_of(moved).astype(x.dtype)
     near = e == 0
     if step is None:
         s = (a - b) / (a + b)
     else:
         s = jnp.where(near, 0.5 * step, a - b) / jnp.where(near, 0.5 * x + 0.5 * y, a + b)
     tail = s * (s * s) * atanh_series(s, 11 if is_double(x) else 5, 1)
-    regular = (jnp.minimum(x, y) >= limits.tiny) & (jnp.maximum(x, y) < np.inf)
-    extreme = jnp.where(jnp.minimum(x, y) < 0, np.nan, (x - y) * np.inf)
-    value = jnp.where(regular, e * math.log(2) + (2 * s + tail), extreme)
-    return Ratio(value, near & regular, s, tail)
+    value = e * math.log(2) + (2 * s + tail)
+    if valid:
+        return Ratio(value, near, s, tail)
+    regular = (x >= limits.tiny) & (x <= limits.max) & (y >= limits.tiny) & (y <= limits.max)
+    extreme = jnp.where((x < 0) | (y < 0), np.nan, (x - y) * np.inf)
+    return Ratio(jnp.where(regular, value, extreme), near & regular, s, tail)
 
 
 @jax.custom_jvp
@@ -124,6 +135,19 @@ _log1p.defjvps(lambda t, _, x: t / (1 + x))
 def log1p(x: Array) -> Array:
     """In float64, that of JAX 0.10 is a hundred roundings off near −0.41."""
     return _log1p(*alike(x))
+
+
+@jax.custom_jvp
+def log1p_unit(x: Array) -> Array:
+    """log(1 + x) for −1/2 ≤ x ≤ 1, where e is −1, 0 or 1, and so needs no look at the bits."""
+    above, below = x > math.sqrt(2) - 1, x < math.sqrt(0.5) - 1
+    shift = jnp.where(above, -1, jnp.where(below, 0.5, jnp.zeros_like(x)))  # 1 − 2ᵉ
+    s = (x + shift) / (x + (2 - shift))
+    whole = jnp.where(above, math.log(2), jnp.where(below, -math.log(2), jnp.zeros_like(x)))
+    return whole + s * atanh_series(s, 10 if is_double(x) else 5)
+
+
+log1p_unit.defjvps(lambda t, _, x: t / (1 + x))
 
 
 def alike(*values: Array | float) -> list[Array]:

@@ -6,7 +6,13 @@ from jax import Array
 
 from expfam_jax._core.xla import stored
 from expfam_jax._special.functions.differences import exact_difference, expm1_gap
-from expfam_jax._special.functions.elementary import across, atanh_series, is_double, log1p
+from expfam_jax._special.functions.elementary import (
+    across,
+    atanh_series,
+    is_double,
+    log1p,
+    log1p_unit,
+)
 
 Pair = tuple[Array, Array]
 
@@ -21,7 +27,7 @@ sigmoid.defjvps(lambda t, y, x: t * (y * sigmoid(-x)))  # JAX's y (1 − y) is 0
 
 @jax.custom_jvp
 def softplus(x: Array) -> Array:
-    return jnp.maximum(x, 0) + log1p(jnp.exp(-abs(x)))
+    return jnp.where(x > 0, x, 0) + log1p_unit(jnp.exp(-abs(x)))
 
 
 softplus.defjvps(lambda t, _, x: t * sigmoid(x))
@@ -49,7 +55,7 @@ def x_log_x(x: Array) -> Array:
 def logistic_entropy(x: Array) -> Array:
     """The entropy of one trial with log odds x."""
     odds = jnp.exp(-abs(x))
-    return log1p(odds) + abs(x) * odds / (1 + odds)
+    return log1p_unit(odds) + abs(x) * odds / (1 + odds)
 
 
 logistic_entropy.defjvps(lambda t, _, x: t * (-x * sigmoid(x) * sigmoid(-x)))
@@ -62,7 +68,7 @@ def logistic_kl(a: Array, b: Array, scale: Array | float = 1.0) -> Array:
     odds, other = jnp.exp(a), jnp.exp(jnp.where(b > 0, -b, b))
     q = 1 / (1 + odds)
     p, step = odds * q, b - a
-    far = jnp.where(b > 0, b, 0) + log1p((other - odds) * q) - p * step
+    far = jnp.where(b > 0, b, 0) + log1p_unit((other - odds) * q) - p * step
 
     near = abs(step) < 0.5
     step = jnp.where(near, step, 0)

@@ -24,6 +24,7 @@ from expfam_jax._core.counts import Shape
 from expfam_jax._core.memory import require_room
 from expfam_jax._core.pytree import Pytree, static
 from expfam_jax._core.rounding import require_clear_of
+from expfam_jax._core.xla import is_finite
 from expfam_jax.families._base import batching, introspection
 
 _OF_POINTS = {"statistic", "log_base", "support"}
@@ -155,14 +156,15 @@ class Definition(Pytree):
             raise ValueError(
                 f"`x` must hold at least one point{along}, but has shape {array.shape}."
             )
-        if not is_traced(array):
+        if rows:
+            require_finite("x", array, first_row)
+        elif not is_traced(array):
             host = readable(array)
-            require(
-                "x", host == host, "not be NaN", host, "Drop or fill such entries first.", first_row
-            )
+            require("x", host == host, "not be NaN", host, "Drop or fill such entries first.")
         if self._counted and not is_traced(array):
             must = "be a whole number from {} to {}, where all the mass is".format(*self._counted)
             cure = "Build the family with `support=` to say which points can occur."
+            host = readable(array)
             require("x", self._is_counted(host * 1), must, host, cure, first_row)
         if self._indexed and jnp.issubdtype(array.dtype, jnp.integer):
             if isinstance(array, np.ndarray):  # JAX would wrap a large one round to a valid index
@@ -175,7 +177,6 @@ class Definition(Pytree):
 
     def _as_rows(self, x: Any, dtype: np.dtype, first_row: int | None = None) -> Array:
         x = self._as_points(x, dtype, rows=True, first_row=first_row)
-        require_finite("x", x, first_row)
         batch = batching.batch_of(x, self._event_ndim(x.shape[1:]))[1:]
         for name, value in self._known.items():
             if not batching.broadcasts_to(value.shape, batch):
@@ -253,7 +254,7 @@ class Definition(Pytree):
         return self._over(lambda f, x: (f._phi(x, dtype), f._log_h(x, dtype)), (x, ndim))
 
     def _in_support(self, x: Array, dtype: Any) -> Array:
-        inside = jnp.all(jnp.isfinite(x) & (self._point(x) == x))
+        inside = jnp.all(is_finite(x) & (self._point(x) == x))
         if "support" in self._functions:
             inside &= jnp.all(self._call("support", self._point(x)))
         if self._counted:

@@ -19,6 +19,7 @@ from expfam_jax._core.arrays import (
 )
 from expfam_jax._core.counts import Shape
 from expfam_jax._core.labels import Labels, common_labels, labels_of, rows_of
+from expfam_jax._core.xla import is_finite
 from expfam_jax.families._base.batching import batch_of, broadcast_batches
 
 
@@ -30,10 +31,10 @@ class Constraint(NamedTuple):
     ndim: int = 0
 
 
-REAL = Constraint("be finite", lambda v: abs(v) < np.inf)
+REAL = Constraint("be finite", is_finite)
 # XLA reads a subnormal number as zero.
 POSITIVE = Constraint(
-    "be positive and finite", lambda v: (v >= np.finfo(v.dtype).tiny) & (v < np.inf)
+    "be positive and finite", lambda v: (v >= np.finfo(v.dtype).tiny) & is_finite(v)
 )
 
 

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Self
 import jax.numpy as jnp
 from jax import Array
 
-from expfam_jax._special import itakura_saito, log_ratio, samplers
+from expfam_jax._special import itakura_saito, log_positive, log_ratio, samplers
 from expfam_jax.families._catalogue import POSITIVE, Distribution, Family, Shape
 from expfam_jax.families._catalogue.gamma import Gamma
 from expfam_jax.families._scalar import formulas
@@ -59,10 +59,10 @@ class Exponential(Distribution):
         return samplers.exponential(key, shape, self.rate.dtype) / self.rate
 
     def _log_prob(self, x: Array, supported: Array) -> Array:
-        return jnp.log(self.rate) - self.rate * x
+        return log_positive(self.rate) - self.rate * x
 
     def _entropy(self) -> Array:
-        return 1 - jnp.log(self.rate)
+        return 1 - log_positive(self.rate)
 
     def _kl(self, other: Self) -> Array:
-        return itakura_saito(other.rate, self.rate)
+        return itakura_saito(other.rate, self.rate, valid=True)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 import jax.numpy as jnp
 from jax import Array
 
-from expfam_jax._special import HALF_LOG_TWO_PI, itakura_saito, product_difference
+from expfam_jax._special import HALF_LOG_TWO_PI, itakura_saito, log_positive, product_difference
 from expfam_jax._special.functions.inverse_gaussian import mean_log
 from expfam_jax._special.samplers import inverse_gaussian
 from expfam_jax.families._catalogue import POSITIVE, Definition, Distribution, Family, Shape
@@ -71,7 +71,11 @@ class InverseGaussian(Distribution):
     def _log_prob(self, x: Array, supported: Array) -> Array:
         shift = (x - self.loc) / self.loc
         square = shift * (shift * (self.concentration / x))
-        return 0.5 * (jnp.log(self.concentration) - square) - 1.5 * jnp.log(x) - HALF_LOG_TWO_PI
+        return (
+            0.5 * (log_positive(self.concentration) - square)
+            - 1.5 * log_positive(x)
+            - HALF_LOG_TWO_PI
+        )
 
     def _entropy(self) -> Array:
         log_shape = jnp.log(self.concentration)

@@ -10,6 +10,7 @@ from expfam_jax._core.rounding import require_resolved
 from expfam_jax._special import (
     HALF_LOG_TWO_PI,
     itakura_saito,
+    log_positive,
     product_difference,
     samplers,
 )
@@ -78,15 +79,17 @@ class Normal(Distribution):
         return self.loc + self.scale * samplers.normal(key, shape, self.loc.dtype)
 
     def _log_prob(self, x: Array, supported: Array) -> Array:
-        return -0.5 * ((x - self.loc) / self.scale) ** 2 - jnp.log(self.scale) - HALF_LOG_TWO_PI
+        return (
+            -0.5 * ((x - self.loc) / self.scale) ** 2 - log_positive(self.scale) - HALF_LOG_TWO_PI
+        )
 
     def _entropy(self) -> Array:
-        return jnp.log(self.scale) + (HALF_LOG_TWO_PI + 0.5)
+        return log_positive(self.scale) + (HALF_LOG_TWO_PI + 0.5)
 
     def _kl(self, other: Self) -> Array:
         shift = (self.loc - other.loc) / other.scale
         stretch = (self.scale - other.scale) / other.scale
-        return 0.5 * (shift**2 + stretch**2) + itakura_saito(self.scale, other.scale)
+        return 0.5 * (shift**2 + stretch**2) + itakura_saito(self.scale, other.scale, valid=True)
 
     def _mixed(self, other: Self, weight: Array) -> tuple[Self, Array]:
         scale, share, outside = mix_scales(weight, self.scale, other.scale, 2)
@@ -174,7 +177,7 @@ class LogNormal(Distribution):
     def _log_prob(self, x: Array, supported: Array) -> Array:
         high, low = split_log(x)
         z = ((high - self.loc) + low) / self.scale
-        return -0.5 * z * z - jnp.log(self.scale) - (high + low) - HALF_LOG_TWO_PI
+        return -0.5 * z * z - log_positive(self.scale) - (high + low) - HALF_LOG_TWO_PI
 
     def _entropy(self) -> Array:
         return self._normal()._entropy() + self.loc

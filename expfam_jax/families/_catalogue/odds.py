@@ -9,6 +9,7 @@ from jax import Array
 from expfam_jax._core.arrays import is_traced
 from expfam_jax._core.errors import RoundedError, nan_unless
 from expfam_jax._core.rounding import require_clear_of, require_resolved
+from expfam_jax._core.xla import is_finite
 from expfam_jax._special import log1p, log_or_minus_inf, softplus
 from expfam_jax._special.functions import logistic
 from expfam_jax.families._base.parameters import POSITIVE, REAL, Constraint
@@ -19,7 +20,7 @@ from expfam_jax.families._fitting import Mean
 OPEN_PROBABILITY = Constraint("lie strictly between 0 and 1", lambda v: POSITIVE.holds(v) & (v < 1))
 _PROBABILITY = Constraint("lie in [0, 1]", lambda v: (v >= 0) & (v <= 1))
 COUNT = Constraint(
-    "be a whole number, at least 0", lambda v: (v >= 0) & (v < np.inf) & (v == v.round())
+    "be a whole number, at least 0", lambda v: (v >= 0) & is_finite(v) & (v == v.round())
 )
 
 
@@ -169,4 +170,4 @@ class Odds(LogitsOrProbs):
 
 def finite_logits(logits: Array) -> Array:
     """The logits of a mixed member may be infinite. These give the same chances."""
-    return jnp.where(jnp.isinf(logits), jnp.sign(logits) * 1e30, logits)
+    return jnp.where(is_finite(logits), logits, jnp.sign(logits) * 1e30)

@@ -69,7 +69,7 @@ class Poisson(Distribution):
         return poisson_entropy(self.rate)
 
     def _kl(self, other: Self) -> Array:
-        return deviance(self.rate, other.rate, other.rate - self.rate)
+        return deviance(self.rate, other.rate, other.rate - self.rate, valid=True)
 
     def _mixed(self, other: Self, weight: Array) -> tuple[Self, Array]:
         """A geometric mean, as η rounds more coarsely than the rate. One too large is outside."""

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import is_traced, require
+from expfam_jax._core.compiling import jit_by_size
 from expfam_jax._core.errors import Status
 from expfam_jax._core.labels import Labels, common_labels
 from expfam_jax._core.pytree import Pytree
@@ -184,7 +185,7 @@ def summarize(
     return summary, supported
 
 
-@jax.jit(static_argnums=3)
+@jit_by_size(static_argnums=3)
 def fit(
     family: Definition, x: Array, weights: Array | None, dtype: np.dtype
 ) -> tuple[Any, Array, Array]:

@@ -5,8 +5,6 @@ its boundary or its conflict.
 """
 
 import functools
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -20,7 +18,6 @@ from expfam_jax._rows.blocks import rmatvec
 from expfam_jax._rows.objective import Coordinates, Objective
 from expfam_jax._rows.resident import Resident
 from expfam_jax._rows.sources import Room, Source
-from expfam_jax._rows.streamed import threads
 from expfam_jax.maxent._dual.links import Distance
 from expfam_jax.maxent._dual.penalty import DualPenalty
 from expfam_jax.maxent._dual.rounds import Settings
@@ -61,13 +58,6 @@ def padded_size(count: int) -> int:
 
 def stacked(links: list[Distance]) -> Distance:
     return jax.tree.map(lambda *each: np.array(each), *links)
-
-
-def in_threads(fn: Callable[[Any], None], parts: Sequence[Any]) -> None:
-    """The first call runs alone, since it may compile."""
-    list(map(fn, parts[:1]))
-    with ThreadPoolExecutor(threads()) as pool:
-        list(pool.map(fn, parts[1:]))
 
 
 def solve_on_shared_rows(

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from expfam_jax._core.devices import threads
 from expfam_jax._rows.sources import Coded
-from expfam_jax._rows.streamed import threads
 from expfam_jax.maxent._dual.cells import are_margins, joint_code
 from expfam_jax.maxent._dual.problem import Problem
 from expfam_jax.maxent._dual.rounds import Settings

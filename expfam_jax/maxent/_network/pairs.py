@@ -10,9 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from expfam_jax._core.arrays import Array
-from expfam_jax._core.devices import host_float64
+from expfam_jax._core.devices import host_float64, threads
 from expfam_jax._core.xla import quick_to_compile, stored
-from expfam_jax._rows.streamed import threads
 from expfam_jax.families import Bernoulli, Distribution, Exponential, Geometric
 
 EDGES: dict[str, type[Distribution]] = {

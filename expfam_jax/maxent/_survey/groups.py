@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from expfam_jax._core.devices import in_threads
 from expfam_jax._core.errors import Status
 from expfam_jax._rows import rounding
 from expfam_jax._rows.spelling import Spellings
@@ -198,5 +199,5 @@ def _together(
         for step in [max(_BATCH_ROWS // size, 1)]
         for start in range(0, len(each), step)
     ]
-    batch.in_threads(solve, batches)
+    list(in_threads(solve, batches))
     return parts

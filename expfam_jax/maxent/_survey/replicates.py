@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from expfam_jax._core.devices import in_threads
 from expfam_jax._core.memory import require_room
 from expfam_jax._core.progress import Progress
 from expfam_jax._rows.tables import Table
-from expfam_jax.maxent._dual.batch import in_threads
 from expfam_jax.maxent._inference.design import DesignOptions
 from expfam_jax.maxent._inference.estimate import Figure
 from expfam_jax.maxent._inference.intervals import Share, Uncertainty
@@ -107,7 +107,7 @@ def _calibrated(
         line.update(f"{first + len(priors):,} of {count:,}")
 
     with Progress("replicates", progress) as line:
-        in_threads(fill, range(0, count, LANES))
+        list(in_threads(fill, range(0, count, LANES)))
     out.flags.writeable = False
     return out
 

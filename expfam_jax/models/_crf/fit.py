@@ -9,13 +9,13 @@ import numpy as np
 
 from expfam_jax._core.arrays import as_numbers
 from expfam_jax._core.counts import as_limits
-from expfam_jax._core.devices import host_float64
+from expfam_jax._core.devices import host_float64, threads
 from expfam_jax._core.errors import ConvergenceError, Status
 from expfam_jax._core.labels import require_same_rows
 from expfam_jax._core.memory import require_room
 from expfam_jax._core.progress import reporting
 from expfam_jax._core.pytree import Pytree, static
-from expfam_jax._rows.streamed import MANY_COLUMNS, threads
+from expfam_jax._rows.streamed import MANY_COLUMNS
 from expfam_jax._rows.tables import Levels, Table, is_name, is_table, near_match
 from expfam_jax._rows.terms import Term
 from expfam_jax.families import Chain

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.devices import host_float64
-from expfam_jax._rows.streamed import threads
+from expfam_jax._core.devices import host_float64, threads
 from expfam_jax.families._structured import recursion
 from expfam_jax.optimize._products import Local, Product
 
