@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.arrays import X64_ADVICE, as_numbers, dot, float_dtype, is_traced, require
+from expfam_jax._core.arrays import X64_ADVICE, as_numbers, float_dtype, is_traced, require
 from expfam_jax._core.counts import Shape, as_count, as_shape
 from expfam_jax._core.labels import Labels, by_name, common_labels, rows_of
 from expfam_jax._core.pytree import Pytree, brief
@@ -34,9 +34,9 @@ from expfam_jax.families._base.parameters import (
     require_key,
 )
 from expfam_jax.families._fitting import FitResult, Mean, Summary, Tally
+from expfam_jax.families._fitting.fisher import covariance_factor
 from expfam_jax.families._scalar import methods, numerical
 from expfam_jax.families._scalar.tails import Tails
-from expfam_jax.optimize._factor import inverse_factor
 
 
 class Distribution(Pytree):
@@ -449,9 +449,7 @@ class Distribution(Pytree):
                 given = self._from_natural(family, eta)._arguments()
                 return {name: value for name, value in given.items() if name not in self._known}
 
-            fisher = jax.hessian(family._a)(eta)
-            factor = inverse_factor(fisher)
-            regular = jnp.sum(factor * dot(fisher, factor)) > family._size - 0.02
+            factor, regular = covariance_factor(family._a, eta)
             moves = jax.vmap(lambda step: jax.jvp(arguments, (eta,), (step,))[1])(factor.T)
             return {
                 name: jnp.where(regular, jnp.linalg.norm(move, axis=0), jnp.inf)

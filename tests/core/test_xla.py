@@ -83,3 +83,22 @@ def test_the_log1p_of_jax_loses_digits(x64):
     x = np.linspace(-0.4142, -0.41, 100)
     ours, theirs = (abs(f(x) / np.log1p(x) - 1).max() / 2.0**-52 for f in (log1p, jnp.log1p))
     assert ours < 4 < theirs
+
+
+def test_is_finite_agrees_with_numpy(dtype):
+    largest = np.finfo(dtype).max
+    x = np.array([0, -1, largest, -largest, np.inf, -np.inf, np.nan], dtype)
+    for values in x, np.arange(3), np.array([True, False]):
+        assert np.array_equal(jax.jit(xla.is_finite)(values), np.isfinite(values))
+        assert np.array_equal(xla.is_finite(values), np.isfinite(values))
+
+
+def test_a_range_that_ends_at_infinity_takes_more_instructions(tmp_path):
+    def code_size(name, finite):
+        options = {"xla_dump_to": str(tmp_path / name), "xla_backend_optimization_level": 3}
+        fn = jax.jit(lambda x: jnp.where((x >= 0) & finite(x), x, 1), compiler_options=options)
+        fn(np.ones(1024, np.float32))
+        return sum(file.stat().st_size for file in (tmp_path / name).glob("*.o"))
+
+    with jax._src.config.enable_compilation_cache(False):
+        assert code_size("plain", jnp.isfinite) > code_size("ours", xla.is_finite) > 0

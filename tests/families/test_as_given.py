@@ -126,3 +126,37 @@ def test_a_carry_passes_through_from_natural(member):
 def test_a_fit_that_float32_cannot_hold_is_refused():
     with pytest.raises(ValueError, match="`rate` must fit in float32"):
         F.Exponential.fit([1e300, 2e300])
+
+
+@pytest.mark.parametrize("width", [3.0, 0.3, 0.1])
+def test_errors_that_float32_cannot_resolve_are_widened_or_infinite(width):
+    t = np.linspace(1, 1 + width, 200)
+    phi = np.float32(np.c_[t, t * t])
+    family = F.Family(
+        log_partition=lambda eta: logsumexp(phi @ eta),
+        statistic=lambda i: jnp.asarray(phi)[i.astype(int)],
+        init=[0.0, 0.0],
+        support=lambda i: (i >= 0) & (i < 200),
+        event_shape=(),
+    )
+    x = np.float32(np.random.default_rng(0).integers(200, size=3000))
+
+    def exact(member):
+        weights = special.softmax(np.float64(phi) @ np.float64(member.natural))
+        return np.diag(np.linalg.inv(3000 * np.cov(phi.T, aweights=weights, bias=True))) ** 0.5
+
+    traced = jax.jit(family.fit_with_errors)(x)
+    errors = traced.standard_errors["natural"]
+    assert np.isinf(errors).all() == (width < 1)
+    assert width < 1 or np.allclose(errors, exact(traced.member), rtol=3e-3)
+    both = F.Product.fit_with_errors(np.c_[x, x], parts=[family, F.Poisson])
+    (errors,) = (value for name, value in both.standard_errors.items() if "natural" in name)
+    np.testing.assert_allclose(errors, exact(both.member.members[0]), rtol=1e-5)
+
+
+def test_a_catalogue_family_has_errors_where_float32_cannot_invert():
+    x = np.float32(np.random.default_rng(0).poisson(1000, 2000))
+    fit = F.ConwayMaxwellPoisson.fit_with_errors(x)
+    # Nearly normal, with variance mean / ν, whose relative error is √(2/n).
+    ratio = fit.standard_errors["decay"] / fit.member.decay
+    np.testing.assert_allclose(ratio, (2 / 2000) ** 0.5, rtol=0.01)

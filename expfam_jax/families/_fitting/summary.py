@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.arrays import is_traced, require
+from expfam_jax._core.arrays import is_traced, readable, require
 from expfam_jax._core.compiling import jit_by_size
 from expfam_jax._core.errors import Status
 from expfam_jax._core.labels import Labels, common_labels
@@ -35,8 +35,8 @@ class FitResult(Pytree, Generic[Member]):
         member: The fitted member; NaN where the fit failed.
         status: A `Status` for each member. INFEASIBLE means that the likelihood has no maximum.
         standard_errors: For each fitted argument of the member, by name, an array of its shape.
-            A family of your own has the one entry "natural", which is inf if its Fisher matrix
-            is singular within rounding.
+            A family of your own has the one entry "natural". They are inf if the Fisher matrix
+            is too nearly singular for the dtype.
         count: The total weight, which the standard errors take as the number of observations.
     """
 
@@ -117,10 +117,12 @@ class Summary(Pytree, Generic[Member]):
         self._require_weight()
         member, status, errors = _solve_with_errors(self)
         member = member._attach(self.family)._named(self._labels)
-        if member._user_defined and not is_traced(errors) and member._dtype() == np.float32:
-            # Nearly collinear statistics leave a Fisher matrix that only float64 can invert.
-            wide = in_float64(_unit_errors, member)["natural"] / np.sqrt(self.count)
-            errors = {"natural": spoil_unless(status == Status.OK, jnp.asarray(wide, np.float32))}
+        if not is_traced(errors) and member._dtype() == np.float32 and _in_doubt(member, errors):
+            root, ok = np.sqrt(self.count), status == Status.OK
+            errors = {
+                name: spoil_unless(ok, jnp.asarray(wide / root, np.float32))
+                for name, wide in in_float64(_unit_errors, member).items()
+            }
         return FitResult(member, status, errors, self.count)
 
     def __repr__(self) -> str:
@@ -128,6 +130,12 @@ class Summary(Pytree, Generic[Member]):
 
     def _require_weight(self) -> None:
         require("weights", self.count != 0, "be positive in at least one summarised row")
+
+
+def _in_doubt(member: Any, errors: dict[str, Array]) -> bool:
+    """Nearly collinear statistics leave a Fisher matrix that only float64 can invert."""
+    own = any(part._user_defined for part in member._independent_parts())
+    return own or any(np.isinf(readable(error)).any() for error in errors.values())
 
 
 def require_supported(x: Array, supported: Array, first_row: int | None = None) -> None:

@@ -160,8 +160,8 @@ def tile_shape(kernel: Kernel, n: int, m: int, features: int) -> tuple[int, int]
     """A tile within the limits, square if n = m, that covers the matrix with little overlap."""
     if is_accelerated():
         pairs = min(_ACCELERATOR_PAIRS, _ACCELERATOR_ELEMENTS // (1 if kernel._lean else features))
-    elif kernel._lean:  # with many features, preparing a tile's points needs more pairs to pay off
-        pairs = _TILE_PAIRS * (2 if features > 256 else 1)
+    elif kernel._lean:
+        pairs = _TILE_PAIRS
     else:
         pairs = max(1, min(_TILE_PAIRS, _TILE_ELEMENTS // features))
     short = min(n, m, math.isqrt(pairs))

@@ -10,6 +10,8 @@ from expfam_jax._special.functions.differences import (
     log_ratio,
     product_difference,
 )
+from expfam_jax._special.functions.elementary import log1p_unit
+from expfam_jax._special.functions.exponents import log_positive
 from expfam_jax._special.functions.gamma import lgamma, stirling_remainder
 
 pytestmark = pytest.mark.accuracy
@@ -59,3 +61,19 @@ def test_exact_difference_is_not_simplified_away_around_a_constant():
     x = np.random.default_rng(0).random(50, np.float32)
     rounded, lost = np.array(jax.jit(lambda x: exact_difference(x, jnp.float32(1e4)))(x), float)
     assert np.array_equal(rounded + lost, x.astype(float) - 1e4)
+
+
+@pytest.mark.quick
+def test_the_logarithms_of_a_known_range_are_right_to_three_roundings(dtype):
+    limits, rng = np.finfo(dtype), np.random.default_rng(0)
+    close = np.geomspace(limits.eps, 0.5, 50)
+    spread = np.exp(rng.uniform(np.log(limits.tiny), np.log(limits.max), 300))
+    x = np.r_[limits.tiny, limits.max, 1, 1 + close, 1 - close, spread].astype(dtype)
+    u = np.r_[-0.5, 0, 1, 1e-30, close, -close, rng.uniform(-0.5, 1, 300)].astype(dtype)
+    for ours, exact, at, slope in (
+        (log_positive, mp.log, x, 1 / x),
+        (log1p_unit, mp.log1p, u, 1 / (1 + u)),
+    ):
+        value, derivative = derivatives(ours, at, 2).T
+        assert_allclose(value, [float(exact(v)) for v in at.tolist()], rtol=3 * limits.eps)
+        assert_allclose(derivative, slope, rtol=3 * limits.eps, atol=limits.tiny)

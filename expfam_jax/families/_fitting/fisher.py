@@ -1,0 +1,34 @@
+"""The inverse of a Fisher matrix, for standard errors, and whether rounding has spared it."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from expfam_jax._core.arrays import dot
+from expfam_jax.optimize._factor import inverse_factor
+
+# The share by which a standard error may move when η moves by a few roundings.
+_STEADY = 3e-3
+
+
+def covariance_factor(log_partition: Callable[[Array], Array], eta: Array) -> tuple[Array, Array]:
+    """S with SSᵀ the inverse of A's Hessian at η, and whether it can be trusted.
+
+    How much cancels within A is unknown, so in float32 the matrix is also taken at points that
+    round differently.
+    """
+
+    def at(eta: Array) -> tuple[Array, Array]:
+        fisher = jax.hessian(log_partition)(eta)
+        factor = inverse_factor(fisher)
+        return factor, jnp.sum(factor * dot(fisher, factor)) > eta.size - 0.02
+
+    if eta.dtype == np.float64:
+        return at(eta)
+    shifts = np.outer([0, 3, -4, 7], 1 + np.arange(eta.size) % 3) * jnp.finfo(eta.dtype).eps
+    factors, regular = jax.lax.map(at, eta * (1 + shifts).astype(eta.dtype))
+    errors = jnp.linalg.norm(jax.lax.stop_gradient(factors), axis=-1)
+    return factors[0], regular[0] & jnp.all(abs(errors - errors[0]) <= _STEADY * errors[0])
