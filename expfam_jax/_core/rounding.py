@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from expfam_jax._core.arrays import as_numbers, is_staging, is_traced
-from expfam_jax._core.errors import RoundedError
+from expfam_jax._core.errors import RoundedError, nan_unless
 from expfam_jax._core.promotion import standard_promotion
 from expfam_jax._core.pytree import Pytree
 
@@ -26,19 +26,30 @@ _VISIBLE = 1e-3
 _INSPECTED = 2**16
 
 
-def require_resolved(name: str, points: Any, dtype: Any, unit_name: str, unit: Any) -> None:
-    """Refuse a cast that moves the points by a visible share of their `unit`."""
-    exact = narrowed_by(name, points, dtype)
-    if exact is None or is_traced(unit):
-        return
+def require_resolved(name: str, points: Any, dtype: Any, unit_name: str, unit: Any) -> Any:
+    """Refuse a cast that moves the points by a visible share of their `unit`.
+
+    If the unit is traced, that is not known yet, and the result is a mask for `spoil_if`.
+    """
+    if (exact := narrowed_by(name, points, dtype)) is None:
+        return None
     with np.errstate(invalid="ignore", over="ignore", divide="ignore"):
-        error, unit = np.abs(_as_read(exact, dtype) - exact), np.asarray(unit)
-        shares = np.where((unit > 0) & np.isfinite(error), error / unit, 0)
+        error = np.nan_to_num(np.abs(_as_read(exact, dtype) - exact), posinf=0)
+        if is_traced(unit):
+            moved = error.astype(dtype) > _VISIBLE * unit if error.any() else None
+            return None if moved is None else (moved & (unit > 0)).any()
+        shares = np.where(np.asarray(unit) > 0, error / np.asarray(unit), 0)
     if (worst := shares.max()) > _VISIBLE:
         raise RoundedError(
             f"Casting `{name}` to {np.dtype(dtype)} moves it by up to {worst:.3g} times "
             f"{unit_name}. Subtract any offset first, or use float64 with jax_enable_x64."
         )
+    return None
+
+
+def spoil_if(moved: Any, value: Any) -> Any:
+    """NaN if `require_resolved` would have refused, had the unit been concrete."""
+    return value if moved is None else nan_unless(~moved, value)
 
 
 def require_spread(name: str, points: Any, dtype: Any, share: float = 1.0) -> None:

@@ -36,13 +36,13 @@ def is_table(data: Any) -> bool:
     return isinstance(nw.from_native(data, pass_through=True), nw.DataFrame | nw.LazyFrame)
 
 
-def near_match(name: Any, known: Iterable[Any]) -> str:
+def near_match(name: Any, known: Iterable[Any], lead: str = "There are") -> str:
     """A sentence that suggests what was meant, or else lists what there is."""
     options = {str(option).strip().casefold(): option for option in known}
     close = difflib.get_close_matches(str(name).strip().casefold(), list(options), n=1)
     if close:
         return f"Did you mean {options[close[0]]!r}?"
-    return f"There are: {some(list(options.values()))}." if options else ""
+    return f"{lead}: {some(list(options.values()))}." if options else ""
 
 
 def some(names: list[Any], most: int = 8) -> str:

@@ -20,6 +20,7 @@ from expfam_jax._core.rounding import (
     prefers_float64,
     remembers_arguments,
     require_clear_of,
+    spoil_if,
 )
 from expfam_jax._special import across
 from expfam_jax.families._base import Definition, evaluation
@@ -140,8 +141,7 @@ class Distribution(Pytree):
         x = self._by_name(x)
         dtype = self._dtype(x)
         value = evaluation.log_prob(self, self._own_family()._as_points(x, dtype), dtype)
-        self._check_cast("x", x, dtype)
-        return value
+        return spoil_if(self._check_cast("x", x, dtype), value)
 
     @prefers_float64
     def mean(self) -> Array:
@@ -458,8 +458,11 @@ class Distribution(Pytree):
 
         return self._own_family()._over(one, (self._natural(), 1))
 
-    def _check_cast(self, name: str, points: Any, dtype: np.dtype) -> None:
-        """Refuse to cast the user's points to `dtype` if that loses what this member resolves."""
+    def _check_cast(self, name: str, points: Any, dtype: np.dtype) -> Any:
+        """Refuse to cast the user's points to `dtype` if that loses what this member resolves.
+
+        The result is that of `require_resolved`.
+        """
         if self._user_defined or "support" in self._own_family()._functions:
             require_clear_of(name, points, dtype, 0)
 

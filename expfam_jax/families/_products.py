@@ -80,7 +80,8 @@ def _combined(what: str, members: Sequence[Distribution], exponents: Sequence[An
     broadcast_batches(p=first.batch_shape, q=last.batch_shape, exponent=np.shape(exponents[0]))
     member, log_normaliser, same, valid = _combine(members, exponents, _slopes(first))
     require_same_values(same, first)
-    require(what, valid, "be a multiple of a member", cure="Mostly it then has no finite integral.")
+    cause = "Usually its integral is infinite, as for a wide normal divided by a narrow one."
+    require(what, valid, "be a multiple of a member of the family", cure=cause)
     return member._attach(first._own_family())._named(first._labels or last._labels), log_normaliser
 
 
@@ -92,9 +93,9 @@ def _slopes(member: Distribution) -> Any:
         slopes = _fitted_slopes(member)
     if slopes is None:
         raise TypeError(
-            f"Products, quotients and powers leave {member.family}, since its log h is not linear "
-            "in φ. Use a family that has log h as an entry of φ, such as one from `on_points` or "
-            "`on_interval`."
+            f"A product, quotient or power of members of {member.family} is not in that family, "
+            "since its log h is not linear in φ. Use a family that has log h as an entry of φ, "
+            "such as one from `on_points` or `on_interval`."
         )
     return np.asarray(slopes, float)
 

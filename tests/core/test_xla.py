@@ -93,12 +93,13 @@ def test_is_finite_agrees_with_numpy(dtype):
         assert np.array_equal(xla.is_finite(values), np.isfinite(values))
 
 
-def test_a_range_that_ends_at_infinity_takes_more_instructions(tmp_path):
-    def code_size(name, finite):
-        options = {"xla_dump_to": str(tmp_path / name), "xla_backend_optimization_level": 3}
+def test_llvm_tests_a_range_that_ends_at_infinity_by_class(tmp_path):
+    def by_class(name, finite):
+        options = {"xla_dump_to": str(tmp_path / name), "xla_dump_emitter_re": "llvm"}
+        options["xla_backend_optimization_level"] = 3
         fn = jax.jit(lambda x: jnp.where((x >= 0) & finite(x), x, 1), compiler_options=options)
         fn(np.ones(1024, np.float32))
-        return sum(file.stat().st_size for file in (tmp_path / name).glob("*.o"))
+        return any("is.fpclass" in file.read_text() for file in (tmp_path / name).glob("*.ll"))
 
     with jax._src.config.enable_compilation_cache(False):
-        assert code_size("plain", jnp.isfinite) > code_size("ours", xla.is_finite) > 0
+        assert by_class("plain", jnp.isfinite) and not by_class("ours", xla.is_finite)

@@ -238,7 +238,7 @@ def test_bad_input():
         (TypeError, "`family` must be", (Poisson(1.0), x), {}),
         (TypeError, "no option `restart`", (Poisson(1.0).family, x), {"restart": 2}),
         (ValueError, r"x\[1\] is -1", (Poisson, -x), {}),
-        (ValueError, "NaN", (Poisson, x * np.nan), {}),
+        (ValueError, r"x\[0\] is nan", (Poisson, x * np.nan), {}),
         (InfeasibleError, "no maximum", (Poisson, 0 * x), {}),
         (ValueError, "only 272 rows", (Poisson, x, 300), {}),
         (ValueError, "`components` must .* at least 1", (Poisson, x, 0), {}),

@@ -1,8 +1,9 @@
-"""The mean logarithm of an inverse Gaussian variable."""
+"""The mean logarithm of an inverse Gaussian variable, and the exponent of its density."""
 
 import functools
 import math
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -37,3 +38,21 @@ def _convergent(depth: int) -> tuple[list[float], list[float]]:
         for n in range(depth)
     ]
     return list(map(float, top)), list(map(float, bottom))
+
+
+@jax.custom_jvp
+def misfit(x: Array, loc: Array, shape: Array) -> Array:
+    """λ (x − μ)² / (2μ²x), as two factors that do not underflow where it counts."""
+    shift = (x - loc) / loc
+    return (shift * shape) * (shift * (4 / x)) / 8  # 1/x may be subnormal
+
+
+@misfit.defjvp
+def _misfit_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    """The product rule would cancel where x is far from μ."""
+    (x, loc, shape), (dx, dloc, dshape) = primals, tangents
+    shift, inverse = (x - loc) / loc, 1 / loc
+    in_x = (shift * (1 / x)) * (shape * (inverse + 1 / x)) / 2
+    in_loc = -(shift * inverse) * (shape * inverse)
+    change = in_x * dx + in_loc * dloc + misfit(x, loc, jnp.ones_like(shape)) * dshape
+    return misfit(x, loc, shape), change

@@ -52,9 +52,10 @@ def log_prob(member: Member, x: Array, dtype: np.dtype) -> Array:
         lambda f, x: (f._in_support(x, dtype), jnp.all(x == x)), (x, ndim)
     )
     x = jnp.where(trailing(supported, supported.ndim + ndim), x, member._safe_point(x))
-    value = jnp.where(supported, member._log_prob(x, supported), -jnp.inf)
+    value, ok = member._log_prob(x, supported), member._valid() & known
+    value = jnp.where(supported | ~ok, nan_unless(ok, value), -jnp.inf)  # NaN in the gradient too
     batching.assert_shape(value, batch)
-    return nan_unless(member._valid() & known, value)
+    return value
 
 
 @jax.jit(static_argnums=2)

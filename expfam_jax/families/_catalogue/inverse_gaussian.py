@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from expfam_jax._special import HALF_LOG_TWO_PI, itakura_saito, log_positive, product_difference
-from expfam_jax._special.functions.inverse_gaussian import mean_log
+from expfam_jax._special.functions.inverse_gaussian import mean_log, misfit
 from expfam_jax._special.samplers import inverse_gaussian
 from expfam_jax.families._catalogue import POSITIVE, Definition, Distribution, Family, Shape
 from expfam_jax.families._fitting import Information, found
@@ -69,13 +69,8 @@ class InverseGaussian(Distribution):
         return inverse_gaussian.draw(key, loc, concentration)
 
     def _log_prob(self, x: Array, supported: Array) -> Array:
-        shift = (x - self.loc) / self.loc
-        square = shift * (shift * (self.concentration / x))
-        return (
-            0.5 * (log_positive(self.concentration) - square)
-            - 1.5 * log_positive(x)
-            - HALF_LOG_TWO_PI
-        )
+        logs = 0.5 * log_positive(self.concentration) - 1.5 * log_positive(x)
+        return logs - misfit(x, self.loc, self.concentration) - HALF_LOG_TWO_PI
 
     def _entropy(self) -> Array:
         log_shape = jnp.log(self.concentration)
@@ -83,9 +78,8 @@ class InverseGaussian(Distribution):
         return (HALF_LOG_TWO_PI + 0.5) - 0.5 * log_shape + 1.5 * log_x
 
     def _kl(self, other: Self) -> Array:
-        shift = (self.loc - other.loc) / other.loc
-        square = shift * (shift * (other.concentration / self.loc))
-        return 0.5 * (square + itakura_saito(other.concentration, self.concentration))
+        stretch = itakura_saito(other.concentration, self.concentration, valid=True)
+        return misfit(self.loc, other.loc, other.concentration) + 0.5 * stretch
 
     @classmethod
     def _summarize(cls, family: Definition, x: Array, weights: Array) -> Any:

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import is_traced
-from expfam_jax._core.rounding import require_resolved
+from expfam_jax._core.rounding import require_resolved, spoil_if
 from expfam_jax._special import HALF_LOG_TWO_PI, Definite, samplers
 from expfam_jax._special.functions import matrices
 from expfam_jax.families._base import evaluate
@@ -57,7 +57,7 @@ class MultivariateNormal(MatrixMember):
         scale_tril: Any = None,
     ) -> None:
         self._assign_matrix((covariance_matrix, precision_matrix, scale_tril), loc=loc)
-        self._check_cast("loc", loc, self.loc.dtype)
+        self._set(loc=spoil_if(self._check_cast("loc", loc, self.loc.dtype), self.loc))
 
     @property
     def covariance_matrix(self) -> Array:
@@ -71,11 +71,13 @@ class MultivariateNormal(MatrixMember):
         """The covariance of x, of shape batch + (d, d)."""
         return evaluate(self, "_dense")
 
-    def _check_cast(self, name: str, points: Any, dtype: Any) -> None:
-        if not isinstance(points, Array) and not is_traced(self._matrix):
-            power = (0.5, -0.5, 1)[self._forms.index(self._form)]
-            unit = np.asarray(self._matrix).diagonal(axis1=-2, axis2=-1) ** power
-            require_resolved(name, points, dtype, "the scale", unit)
+    def _check_cast(self, name: str, points: Any, dtype: Any) -> Any:
+        if isinstance(points, Array):
+            return None
+        power = (0.5, -0.5, 1)[self._forms.index(self._form)]
+        matrix = self._matrix if is_traced(self._matrix) else np.asarray(self._matrix)
+        unit = matrix.diagonal(axis1=-2, axis2=-1) ** power
+        return require_resolved(name, points, dtype, "the scale", unit)
 
     @classmethod
     def _shared_family(cls, d: int) -> Family:

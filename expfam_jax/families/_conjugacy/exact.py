@@ -12,7 +12,12 @@ from expfam_jax._core.arrays import require
 from expfam_jax._core.counts import Shape
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._core.pytree import Pytree, brief, static
-from expfam_jax._core.rounding import prefers_float64, remembers_arguments, require_resolved
+from expfam_jax._core.rounding import (
+    prefers_float64,
+    remembers_arguments,
+    require_resolved,
+    spoil_if,
+)
 from expfam_jax.families._base import batch_of, broadcast_batches, spoil_unless, trailing
 from expfam_jax.families._base.batching import broadcasts_to
 from expfam_jax.families._base.parameters import as_parameters
@@ -112,10 +117,10 @@ class Conjugate(Pytree):
             x=batch_of(points, family._event_ndim(points.shape)),
             **{name: value.shape for name, value in model._known.items()},
         )
-        model._check_cast(x, dtype)
+        moved = model._check_cast(x, dtype)
         value, held = _predictive(model, points)
         require_held(held, dtype)
-        return value
+        return spoil_if(moved, value)
 
     def __repr__(self) -> str:
         known = "".join(f", {name}={brief(value)}" for name, value in self._known.items())
@@ -154,9 +159,10 @@ class Conjugate(Pytree):
             other = " If it is not known, use a NormalGamma prior." * (name == "scale")
             raise TypeError(f"{self._name} needs `{name}=`, in Conjugate or in this call.{other}")
 
-    def _check_cast(self, x: Any, dtype: np.dtype) -> None:
-        if "scale" in self._known:
-            require_resolved("x", x, dtype, "the scale", self._known["scale"])
+    def _check_cast(self, x: Any, dtype: np.dtype) -> Any:
+        if "scale" not in self._known:
+            return None
+        return require_resolved("x", x, dtype, "the scale", self._known["scale"])
 
     def _require_shapes(self, points: Shape, batch: Shape, what: str) -> None:
         self._require_known()
@@ -183,8 +189,9 @@ class Conjugate(Pytree):
             rows, weights = as_rows(family, x, weights, dtype)
             points = batch_of(rows, family._event_ndim(rows.shape[1:]))
             self._require_shapes(points, points[1:], "the points of `x`")
-            self._check_cast(x, dtype)
+            moved = self._check_cast(x, dtype)
             result, held, supported = _from_rows(step, self, rows, weights)
+            result = jax.tree.map(lambda leaf: spoil_if(moved, leaf), result)
             require_supported(rows, supported)
         require_held(held, dtype)
         return result

@@ -71,7 +71,9 @@ def require_same_values(
     """Refuse members whose family's arrays or known parameters are not the `same` as p's."""
     if same is not None:
         what = " and ".join(f"`{known}`" for known in p._own_family()._known) or "arrays"
-        require(name, same, f"be from a family that holds the same {what} as that of `{other}`")
+        cure = "Members that differ in that are from different exponential families."
+        must = f"be from a family that holds the same {what} as that of `{other}`"
+        require(name, same, must, cure=cure)
 
 
 @jax.jit

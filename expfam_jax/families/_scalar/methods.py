@@ -9,6 +9,7 @@ from jax import Array
 
 from expfam_jax._core.arrays import as_float, as_numbers, is_traced, readable, require
 from expfam_jax._core.errors import ConvergenceError, nan_unless
+from expfam_jax._core.rounding import spoil_if
 from expfam_jax._special import log1p, log_ratio
 from expfam_jax.families._base import broadcast_batches
 
@@ -26,8 +27,7 @@ def tail(member: Any, x: Any, *, upper: bool, log: bool) -> Array:
         )
     broadcast_batches(member=member.batch_shape, x=given.shape)
     value = _tail(member, as_float("x", x, dtype, advice=None), upper, log)
-    member._check_cast("x", x, dtype)
-    return resolved(member, value)
+    return spoil_if(member._check_cast("x", x, dtype), resolved(member, value))
 
 
 def quantile(member: Any, p: Any, upper: bool) -> Array:

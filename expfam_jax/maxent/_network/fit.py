@@ -121,8 +121,9 @@ def _refusal(out: np.ndarray, classes: np.ndarray, labels: Labels, edges: str) -
         nodes = np.flatnonzero(marked[classes])
         names = nodes.tolist() if labels is None else [labels[i] for i in nodes]
         return InfeasibleError(
-            f"No graph has these degrees. Those of {some(names)} come to {out[nodes].sum():.12g}, "
-            f"but the other nodes leave room for at most {most:.12g}. No node links to itself."
+            f"No graph has these degrees. Those of the node{'s' * (len(names) > 1)} {some(names)} "
+            f"come to {out[nodes].sum():.12g}, but the other nodes leave room for at most "
+            f"{most:.12g}. No node links to itself."
             + " If they are sums of weights, set `edges`."
             * (edges == "binary"),
             constraints=names,

@@ -158,7 +158,8 @@ def _require_levels(table: Table, key: Any, cells: Cells, found: Levels) -> None
     absent = [level for level, cell in cells.items() if level not in present and cell.lower > 0]
     if absent:
         spare = [name for name in found.names if name not in meant]
-        advice = near_match(absent[0], spare) if spare else "Merge it with another level."
+        lead = "The levels in the data with no target are"
+        advice = near_match(absent[0], spare, lead) if spare else "Merge it with another level."
         if twins := Spellings(present).readings(absent[0]):
             advice = f"It also has {twins[0]!r}. If they are one level, give it one entry."
         elif isinstance(absent[0], tuple) and absent[0][::-1] in Spellings(found.names):

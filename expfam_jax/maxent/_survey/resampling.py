@@ -30,6 +30,8 @@ class Scheme(NamedTuple):
 
 
 def refuse_unused(when: str, **options: Any) -> None:
+    if "mse" in options:
+        raise TypeError('There is no option `mse`. For R\'s mse=TRUE, pass centre="estimate".')
     if given := [name for name, value in options.items() if value is not None]:
         raise TypeError(f"`{given[0]}` has no meaning {when}. Leave it out.")
 

@@ -16,7 +16,7 @@ from expfam_jax._core.labels import (
     by_name,
 )
 from expfam_jax._core.pytree import Pytree, static
-from expfam_jax._core.rounding import computes_as_given, narrowed_by
+from expfam_jax._core.rounding import computes_as_given, narrowed_by, spoil_if
 from expfam_jax._special import log_or_minus_inf
 from expfam_jax.families import Categorical, Distribution
 from expfam_jax.families._base import require_key, trailing
@@ -106,10 +106,11 @@ def log_densities(fit: Any, x: Any) -> Array:
         raise ValueError(
             f"`x` must end in axes {row}, as in training, but has shape {points.shape}."
         )
+    moved = None
     if narrowed_by("x", x, dtype) is not None:
         each = np.expand_dims(np.asarray(x), len(batch))  # against every component
-        fit.components._check_cast("x", each, dtype)
-    return _scores(fit.components, points.reshape(-1, *row)).reshape(*batch, -1)
+        moved = fit.components._check_cast("x", each, dtype)
+    return spoil_if(moved, _scores(fit.components, points.reshape(-1, *row)).reshape(*batch, -1))
 
 
 def _component(components: Distribution, index: Array) -> Distribution:

@@ -175,3 +175,19 @@ def test_data_without_a_maximum(cls, value, known):
 def test_logarithmic_refuses_the_ends(given):
     with pytest.raises(ValueError, match=f"`{next(iter(given))}` must"):
         families.Logarithmic(**given)
+
+
+@pytest.mark.parametrize(
+    "point",
+    [(1, 1, 1e-6), (1, 1, 1e-8), (1e-10, 1e-20, 1e20), (1e-10, 1e30, 1e-10), (1, 1e-8, 1e30),
+     (1e20, 1, 1e20 + 1e15), (1e25, 1e-3, 1e-20), (1, 1, 1e20)],
+)  # fmt: skip
+def test_inverse_gaussian_far_from_its_mean(point):
+    m, c, x = given = np.float32(point)
+    (M, C, X), make = np.float64(given), families.InverseGaussian
+    misfit = C * (X - M) ** 2 / (2 * M * M * X)
+    value, slope = jax.jit(jax.value_and_grad(lambda m, c, x: make(m, c).log_prob(x)))(m, c, x)
+    np.testing.assert_allclose(value, 0.5 * np.log(C / (2 * np.pi * X**3)) - misfit, rtol=1e-5)
+    np.testing.assert_allclose(families.kl(make(x, c), make(m, c)), misfit, rtol=1e-5, atol=1e-30)
+    if 1e-8 < M < 1e8:
+        np.testing.assert_allclose(slope, C * (X - M) / M**3, rtol=1e-5)

@@ -154,7 +154,7 @@ def test_nodes_go_by_their_labels():
     ("degrees", "options", "error", "message"),
     [
         ({"a": 3, "b": 3, "c": 1, "d": 1}, {}, InfeasibleError, "'a', 'b' come to 6, .* most 4"),
-        ([9, 1, 1], {"edges": "real"}, InfeasibleError, "of 0 come to 9, .* most 2"),
+        ([9, 1, 1], {"edges": "real"}, InfeasibleError, "of the node 0 come to 9, .* most 2"),
         ([1, 1], {"in_degrees": [1, 0]}, InfeasibleError, "one sum"),
         ([3], {"other_side": [2, 1]}, InfeasibleError, "at most 2"),
         ({"a": 1, "b": np.nan}, {}, ValueError, "node 'b'"),

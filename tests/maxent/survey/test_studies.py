@@ -178,6 +178,12 @@ def test_what_a_design_cannot_support_is_named():
     for error, message, call in [
         (ValueError, "'rare' has no weight in replicate 6", lambda: r.mean("pay", by="kind")),
         (TypeError, "`cluster` has no meaning", lambda: r.mean("pay", cluster="district")),
+        (TypeError, "centre=", lambda: c.replicates("brr", columns=["pay"], mse=True)),
+        (
+            ValueError,
+            "with no target are: 'rare'",
+            lambda: calibrate({"kind": {"common": 0.9, "x": 0.1}}, data),
+        ),
         (TypeError, "Did you mean 'cluster'", lambda: c.mean("pay", clusters="district")),
         (TypeError, "`key` must be", lambda: c.replicates("bootstrap")),
         (ValueError, "from the prior", lambda: c.replicates("brr", columns=np.ones((220, 4)))),
