@@ -63,7 +63,7 @@ def main() -> None:
     for suite in options.suites or SUITES + ["gpu"] * (jax.default_backend() == "gpu"):
         for race in importlib.import_module(f"benchmarks.{suite}").races(options.scale):
             print(f"\n{race}", flush=True)
-            races.append(race)
+            races.append(dataclasses.replace(race, suite=suite))
         _save(options.output, machine, races)  # a failure in a later suite loses nothing
     print(f"\n{summary(races)}")
     print(f"\nSaved {options.output}")

@@ -44,6 +44,7 @@ class Race:
     notes: list[str] = field(default_factory=list)
     floor: tuple[float, str] | None = None
     """The least time that the hardware allows the first entry, and why."""
+    suite: str = ""
 
     def ratio(self, entry: Entry) -> float:
         peers = [e.best for e in self.entries if e.rival and not e.failure]

@@ -1,0 +1,162 @@
+"""Write the table and the chart of docs/speed.md from the JSON of one full run."""
+
+import argparse
+import json
+import re
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import matplotlib.pyplot as plt
+
+DOCS = Path(__file__).parents[1] / "docs"
+_HEAD = """\
+| Job | Steady, ms | First call, ms | Floor, ms | Fastest peer | Its time, ms | Speed |
+|---|--:|--:|--:|---|--:|--:|
+"""
+_TOPICS = {
+    "Calibration": ["maxent_dense", "maxent_jobs"],
+    "Raking and surveys": ["raking", "surveys"],
+    "Densities, entropies and KL": ["family_values"],
+    "Random draws": ["family_draws"],
+    "Fitting a family": ["family_inverses", "family_fits"],
+    "Distribution functions": ["tails"],
+    "Regression": ["glm", "regression"],
+    "Mixtures": ["mixtures"],
+    "Chains, networks and spins": ["chains", "networks", "spins"],
+    "Gram matrices and products": ["kernel_matrices"],
+    "Kernel models": ["kernel_models"],
+    "From a file": ["mapped"],
+}
+# These have too many races for a row each, so only their losses get one.
+_POOLED = "family_values", "family_draws", "family_inverses"
+_LOSS = 0.95
+
+
+class Result(NamedTuple):
+    """One of our entries in a race. Times are in seconds."""
+
+    suite: str
+    title: str
+    steady: float
+    first: float
+    floor: float | None
+    peer: str = ""
+    peer_time: float | None = None
+
+    @property
+    def speed(self) -> float:
+        return (self.peer_time or float("nan")) / self.steady
+
+    def row(self) -> list[str]:
+        times = map(_ms, (self.steady, self.first, self.floor))
+        return [self.title, *times, self.peer, _ms(self.peer_time), _times(self.speed)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
+    parser.add_argument("results", type=Path, nargs="?", default="benchmarks/results/latest.json")
+    races = json.loads(parser.parse_args().results.read_text())["races"]
+    if missing := set().union(*_TOPICS.values()) - {race["suite"] for race in races}:
+        parser.error(f"the run lacks {sorted(missing)}; run `make bench` with no suite named")
+    results = [result for race in races for result in _results(race)]
+    table = _HEAD + "".join(f"| {' | '.join(row)} |\n" for row in _rows(results))
+    page = DOCS / "speed.md"
+    page.write_text(re.sub(r"^\| Job .*\n(\|.*\n)+", lambda _: table, page.read_text(), flags=re.M))
+    _chart(results)
+
+
+def _results(race: Any) -> Iterator[Result]:
+    ours, suite = [entry for entry in race["entries"] if entry["ours"]], race["suite"]
+    # NumPy's draws and SciPy's densities are no part of a target, but they are peers.
+    peers = [
+        (_best(entry), entry["name"])
+        for entry in race["entries"]
+        if not entry["failure"] and (entry["rival"] or (suite in _POOLED and not entry["ours"]))
+    ]
+    time, name = min(peers, default=(None, ""))
+    for entry in ours:
+        title = race["title"] + f": {entry['name']}" * (len(ours) > 1)
+        if suite == "mapped":
+            title += f", in {entry['peak_bytes'] / 1e6:,.0f} MB"
+        floor = race["floor"] and race["floor"][0]
+        yield Result(suite, title, _best(entry), entry["first"], floor, name, time)
+
+
+def _rows(results: list[Result]) -> Iterator[list[str]]:
+    for topic, suites in _TOPICS.items():
+        yield [f"**{topic}**", *[""] * 6]
+        for suite in suites:
+            own = [result for result in results if result.suite == suite]
+            yield from _pooled(own) if suite in _POOLED else (result.row() for result in own)
+    yield ["**In a new process**", *[""] * 6]
+    for result in results:
+        if result.suite == "startup":
+            title, unit = result.title.removeprefix("New process: "), _ms(result.peer_time)
+            imports = f"{1 / result.speed:.1f} imports"
+            yield [title, "", _ms(result.steady), "", "(`import jax`)", unit, imports]
+
+
+def _pooled(results: list[Result]) -> Iterator[list[str]]:
+    """Titles start with the family, and those that agree after it are one job."""
+    jobs, results = defaultdict(list), [result for result in results if result.peer]
+    for result in results:
+        jobs[result.title.split(" ", 1)[1]].append(result)
+    for job, own in jobs.items():
+        if len(own) == 1:
+            yield own[0].row()
+            continue
+        steady, first, floor, theirs, speed = (
+            statistics.median(getattr(result, name) for result in own)
+            for name in ("steady", "first", "floor", "peer_time", "speed")
+        )
+        speeds, peers = [result.speed for result in own], {result.peer for result in own}
+        yield [
+            f"{len(own)} families, {job}",
+            *map(_ms, (steady, first, floor)),
+            ", ".join(sorted(peers, key=str.lower)),
+            _ms(theirs),
+            f"{_times(speed)} ({_times(min(speeds))} to {_times(max(speeds))})",
+        ]
+    yield from (result.row() for result in results if result.speed < _LOSS)
+
+
+def _chart(results: list[Result]) -> None:
+    figure, axes = plt.subplots(figsize=(7.5, 4.6), layout="constrained")
+    speeds = {
+        topic: [result.speed for result in results if result.suite in suites and result.peer]
+        for topic, suites in _TOPICS.items()
+    }
+    speeds = {topic: own for topic, own in speeds.items() if own}
+    for line, own in enumerate(speeds.values()):
+        colours = ["tab:blue" if speed >= 1 else "tab:orange" for speed in own]
+        axes.scatter(own, [line] * len(own), color=colours, alpha=0.6)
+    axes.axvline(1, color="black", linewidth=1)
+    axes.set_yticks(range(len(speeds)), list(speeds))
+    axes.set(xscale="log", xlabel="The fastest peer's time divided by ours, once compiled")
+    axes.xaxis.set_major_formatter("{x:,g}×")
+    axes.invert_yaxis()
+    axes.grid(alpha=0.25)
+    figure.savefig(DOCS / "speed.png", dpi=110)
+
+
+def _best(entry: Any) -> float:
+    return min([entry["first"], *entry["times"]])
+
+
+def _ms(seconds: float | None) -> str:
+    return _figure(seconds * 1e3) if seconds else ""
+
+
+def _times(speed: float) -> str:
+    return f"{_figure(speed)}×" if speed == speed else ""
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.{0 if value >= 20 else 1 if value >= 2 else 2 if value >= 0.01 else 3}f}"
+
+
+if __name__ == "__main__":
+    main()
