@@ -3,13 +3,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-accuracy test-all lint docs bench clean
+.PHONY: demo test test-long test-accuracy test-all lint docs bench clean
 
 demo: $(VENV)/.has-demo
 	@$(BIN)/python examples/demo.py
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile -m "not slow and not accuracy" $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile -m "not slow and not accuracy and not long" $(ARGS)
+
+test-long: $(VENV)/.has-test
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal -m "long and not slow and not accuracy" $(ARGS)
 
 # Nearly all are in one file, so they are shared out by test.
 test-accuracy: $(VENV)/.has-test

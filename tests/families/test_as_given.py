@@ -154,9 +154,37 @@ def test_errors_that_float32_cannot_resolve_are_widened_or_infinite(width):
     np.testing.assert_allclose(errors, exact(both.member.members[0]), rtol=1e-5)
 
 
+@pytest.mark.long
 def test_a_catalogue_family_has_errors_where_float32_cannot_invert():
     x = np.float32(np.random.default_rng(0).poisson(1000, 2000))
     fit = F.ConwayMaxwellPoisson.fit_with_errors(x)
     # Nearly normal, with variance mean / ν, whose relative error is √(2/n).
     ratio = fit.standard_errors["decay"] / fit.member.decay
     np.testing.assert_allclose(ratio, (2 / 2000) ** 0.5, rtol=0.01)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        F.Normal,
+        F.Laplace,
+        lambda loc, s: F.MultivariateNormalDiag([loc], s[None]),
+        lambda loc, s: F.MultivariateNormalIsotropic([loc], s),
+        lambda loc, s: F.MultivariateNormal([loc], s[None, None] ** 2),
+    ],
+)
+def test_a_traced_scale_does_not_hide_a_cast(make):
+    x = 1e9 + np.array([[-1.0], [0], [2]])
+    for loc, points in (1e9, x), (1e9 + 1, np.float32([[1e9]])):
+        total = jax.jit(lambda s, loc=loc, points=points: make(loc, s).log_prob(points).sum())
+        assert np.isnan(total(1.0))
+        np.testing.assert_allclose(
+            total(1e6), make(loc, np.array(1e6)).log_prob(points).sum(), 1e-6
+        )
+
+
+def test_a_point_that_is_nan_spoils_the_gradient():
+    for family in F.Exponential, F.Poisson, F.Bernoulli, lambda loc: F.Normal(loc, 1.0):
+        slope = jax.jit(jax.grad(lambda a, x, family=family: family(a).log_prob(x).sum()))
+        assert np.isnan(slope(2.0, jnp.array([1, np.nan])))
+        assert slope(2.0, jnp.array([1, np.inf])) == slope(2.0, jnp.array([1.0, -np.inf]))
