@@ -1,13 +1,29 @@
 """Sums over the rows of a device array that keep float32's digits, and leave shards in place."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 
-from expfam_jax._core.arrays import HIGHEST, dot
+from expfam_jax._core.arrays import HIGHEST
 from expfam_jax._core.devices import is_accelerated, mesh_of
 
 _RUN = 64
 _SHORT = 512
+
+
+@jax.jit(static_argnums=0)
+def contract(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
+    """`einsum` with every digit, for a product with a vector.
+
+    A CPU keeps every digit at DEFAULT. At HIGHEST, JAX 0.12 also keeps the order of the terms,
+    which makes such a product up to twenty times as slow.
+    """
+    reordered = partial(jnp.einsum, subscripts, precision=jax.lax.Precision.DEFAULT)
+    if b.dtype == jnp.float64:
+        return reordered(a, b)
+    exact = partial(jnp.einsum, subscripts, precision=HIGHEST)
+    return jax.lax.platform_dependent(a, b, cpu=reordered, default=exact)
 
 
 def pad_rows(*arrays: jax.Array) -> tuple[jax.Array, ...]:
@@ -27,18 +43,23 @@ def weighted_sum(weights: jax.Array, values: jax.Array) -> jax.Array:
         # XLA's tree of additions, which fuses with whatever computes the values.
         return jnp.sum(jnp.expand_dims(weights, range(1, values.ndim)) * values, axis=0)
     if len(weights) <= _SHORT:
-        return jnp.tensordot(weights, values, 1, precision=HIGHEST)
+        return contract("i,i...->...", weights, values)
     weights, values = pad_rows(weights, values)
     weights = weights.reshape(-1, _RUN)
     values = values.reshape(*weights.shape, *values.shape[1:])
-    return jnp.einsum("ri,ri...->r...", weights, values, precision=HIGHEST).sum(axis=0)
+    return contract("ri,ri...->r...", weights, values).sum(axis=0)
 
 
 def heaviest_row(weights: jax.Array, values: jax.Array) -> jax.Array:
     """`values[argmax(weights)]`. Sharded rows are summed, since an index would gather them."""
+    index = jnp.arange(len(weights))
+    if len(weights) <= _SHORT:
+        heaviest = jnp.argmax(weights)
+    else:  # two plain reductions vectorise, and argmax does not
+        heaviest = jnp.min(jnp.where(weights < weights.max(), len(index) - 1, index))
     if mesh_of(weights, values) is None:
-        return values[jnp.argmax(weights)]
-    chosen = jnp.arange(len(values)) == jnp.argmax(weights)
+        return values[heaviest]
+    chosen = jnp.arange(len(values)) == heaviest
     return jnp.sum(jnp.where(jnp.expand_dims(chosen, range(1, values.ndim)), values, 0), axis=0)
 
 
@@ -48,8 +69,8 @@ def row_products(values: jax.Array, vector: jax.Array) -> jax.Array:
     if vector.ndim == 1 and (is_accelerated() or mesh_of(values) is not None):
         return jnp.sum(values * vector, axis=1)
     if rows <= _SHORT or values.dtype == jnp.float64 or mesh_of(values) is not None:
-        return dot(values, vector)
+        return contract("ik,k...->i...", values, vector)
     runs = pad_rows(values)[0].reshape(-(-rows // _RUN), _RUN, columns)
     copies = jnp.broadcast_to(vector, (len(runs), *vector.shape))
-    products = jnp.einsum("rik,rk...->ri...", runs, copies, precision=HIGHEST)
+    products = contract("rik,rk...->ri...", runs, copies)
     return products.reshape(-1, *vector.shape[1:])[:rows]

@@ -1,6 +1,5 @@
 """The product of a Gram matrix with vectors, without the matrix."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import AbstractMesh, PartitionSpec
 
-from expfam_jax._core.arrays import as_float, as_numbers, dot, require_finite
+from expfam_jax._core.arrays import as_float, as_numbers, require_finite
 from expfam_jax._core.devices import mesh_of
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._core.labels import (
@@ -18,6 +17,7 @@ from expfam_jax._core.labels import (
 )
 from expfam_jax._core.meshes import on_any_mesh
 from expfam_jax._core.rounding import computes_as_given
+from expfam_jax._core.sums import contract
 from expfam_jax.kernels._kernel import Kernel
 from expfam_jax.kernels._matrices.gram import prepare, tile_shape
 from expfam_jax.kernels._points import finite_rows
@@ -86,7 +86,7 @@ def _by_rows(kernel: Kernel, x: Array, v: Array, y: Array) -> Array:
     def strip(rows: Array) -> Array:
         @jax.checkpoint
         def add(total: Array, block: tuple[Array, Array]) -> tuple[Array, None]:
-            return total + _product(kernel._block(rows, block[0]), block[1]), None
+            return total + contract("ij,j...->i...", kernel._block(rows, block[0]), block[1]), None
 
         return lax.scan(add, jnp.zeros((height, *v.shape[1:]), v.dtype), columns)[0]
 
@@ -104,7 +104,8 @@ def _by_halves(kernel: Kernel, x: Array, v: Array) -> Array:
     def both(pair: Any) -> tuple[Array, Array]:
         (rows, row_vectors), (columns, column_vectors) = pair
         tile = kernel._block(rows, columns)
-        return _product(tile, column_vectors), _product(row_vectors.T, tile).T
+        ours = contract("ij,j...->i...", tile, column_vectors)
+        return ours, contract("...i,ij->...j", row_vectors.T, tile).T
 
     @jax.checkpoint
     def add(total: Array, offset: Array) -> tuple[Array, None]:
@@ -113,13 +114,6 @@ def _by_halves(kernel: Kernel, x: Array, v: Array) -> Array:
         return total + ours + jnp.where(offset > 0, jnp.roll(theirs, offset, axis=0), 0), None
 
     return lax.scan(add, jnp.zeros_like(blocks[1]), np.arange(count // 2 + 1, dtype=np.int32))[0]
-
-
-def _product(a: Array, b: Array) -> Array:
-    """A CPU keeps every digit at DEFAULT. At HIGHEST, JAX 0.12 also keeps the order of the terms,
-    which makes a product with a vector four times as slow."""
-    reordered = functools.partial(jnp.matmul, precision=lax.Precision.DEFAULT)
-    return lax.platform_dependent(a, b, cpu=reordered, default=dot)
 
 
 def in_blocks(rows: Array, size: int, mode: str, count: int | None = None) -> Array:

@@ -25,7 +25,7 @@ from expfam_jax.families._fitting.moments import Mean, Variety
 from expfam_jax.families._fitting.summary import Summary, combine, summarize
 
 # A block's size over all components: in cache on a CPU, and enough to fill an accelerator.
-_CPU_BYTES, _ACCELERATOR_ENTRIES = 2**20, 2**24
+_CPU_BYTES, _ACCELERATOR_ENTRIES = 2**21, 2**24
 _MIN_ROWS, _MAX_ROWS = 128, 2**16
 # The most columns for which a normal's triangular product is written out.
 _WRITTEN_OUT = 12
