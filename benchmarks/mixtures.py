@@ -68,7 +68,7 @@ def _race(x: np.ndarray, means: np.ndarray, allowed: float) -> Race:
             {"scikit-learn": theirs},
             judge,
             target=10,
-            rounds=1,
+            rounds=3,
             # For each row and component, a triangular and a symmetric product.
             work=Work(STEPS * x.nbytes, STEPS * 2 * x.size * COLUMNS * COMPONENTS, x.dtype),
         )

@@ -95,7 +95,7 @@ def _rows(results: list[Result]) -> Iterator[list[str]]:
     for result in results:
         if result.suite == "startup":
             title, unit = result.title.removeprefix("New process: "), _ms(result.peer_time)
-            imports = f"{1 / result.speed:.1f} imports"
+            imports = f"{_figure(1 / result.speed)} imports"
             yield [title, "", _ms(result.steady), "", "(`import jax`)", unit, imports]
 
 
