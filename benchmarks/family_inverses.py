@@ -47,7 +47,7 @@ def _race(name: str, size: int, dtype: str) -> Race:
     theirs = jax.jit(lambda means: _FROM_EFAX[name](means.to_nat()))
     ours = functools.partial(jax.jit(family.natural_parameters), family.mean_parameters(eta))
     return race(
-        f"{name}, mean to natural, {size:,} values, {dtype}",
+        f"{name}, natural from mean parameters, {size:,} values, {dtype}",
         {"expfam_jax": ours},
         {"efax": functools.partial(theirs, means)},
         judge,

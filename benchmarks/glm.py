@@ -83,7 +83,7 @@ def _one(family: str, columns: str, x: np.ndarray, y: np.ndarray, target: float 
         return Work(passes * x.nbytes, x.size * (4 * passes + x.shape[1]))
 
     return race(
-        f"GLM, {family}, {len(x):,} × {x.shape[1]} {columns} columns, float64",
+        f"{family.title()} GLM: {len(x):,} rows, {x.shape[1]} {columns} columns",
         {"estimators.GLM, with its errors": lambda: coefficients(estimators.GLM(family))},
         {
             "scikit-learn newton-cholesky": loosest(

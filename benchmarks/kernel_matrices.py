@@ -49,7 +49,7 @@ def _gram(n: int, d: int, dtype: str) -> Race:
     x, k, exact = _problem(n, d, dtype)
     theirs = jax.jit(lambda x: tinygp.kernels.ExpSquared(float(k.lengthscale))(x, x))
     return race(
-        f"RBF Gram matrix, {n:,} × {d}, {dtype}",
+        f"RBF Gram matrix: {n:,} points in {d} dimensions, {dtype}",
         {"gram": lambda: kernels.gram(k, x)},
         {"scikit-learn": lambda: rbf_kernel(x, gamma=1 / d)},
         functools.partial(_judge, exact, dtype),
@@ -81,7 +81,7 @@ def _matvec(n: int, d: int, target: float) -> Race:
         "scikit-learn in blocks": lambda: _in_blocks(x, v),
     }
     return race(
-        f"RBF matvec, {n:,} × {d}, float32",
+        f"RBF matrix times a vector: {n:,} points in {d} dimensions, float32",
         {"matvec": lambda: kernels.matvec(k, x, v)},
         peers,
         functools.partial(_judge, exact @ v, "float32"),

@@ -20,7 +20,7 @@ Split = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 def races(scale: float) -> Iterator[Race]:
     yield _svm("MNIST", _split(*mnist(), 4000, scale), 3)
-    yield _svm("MAGIC", _split(*magic(), 15_216, scale), 1.5)
+    yield _svm("the MAGIC telescope data", _split(*magic(), 15_216, scale), 1.5)
     yield _ridge(_split(*magic(), 12_000, scale))
 
 
@@ -88,7 +88,7 @@ def _ridge(data: Split) -> Race:
         return cls(kernel="rbf", alpha=1.0).fit(x, y).predict(new)
 
     return race(
-        _title("Ridge on MAGIC", data),
+        _title("Kernel ridge on the MAGIC telescope data", data),
         {"estimators.KernelRidge": lambda: run(estimators.KernelRidge)},
         {"scikit-learn": lambda: run(sklearn.kernel_ridge.KernelRidge)},
         judge,

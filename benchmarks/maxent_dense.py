@@ -69,13 +69,13 @@ def _both(n: int, k: int, goals: tuple[float | None, ...]) -> Iterator[Race]:
     result = race(
         "",
         {
-            "calibrate from NumPy": lambda: maxent.calibrate(x, targets).weights,
+            "calibrate on a NumPy array": lambda: maxent.calibrate(x, targets).weights,
             "solve under jit": lambda: compiled(*on_device),
         },
         {
             "NumPy Newton": lambda: peers.numpy_newton(x, targets),
             "SciPy L-BFGS-B": lambda: peers.scipy_lbfgsb(x, targets),
-            "optax.lbfgs (data on device)": lambda: peers.optax_lbfgs(*on_device),
+            "optax.lbfgs": lambda: peers.optax_lbfgs(*on_device),
         },
         moment_judge(x, targets),
     )

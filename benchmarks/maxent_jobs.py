@@ -111,7 +111,7 @@ def _growth(rows: int) -> Race:
     def judge(mean: float, ours: float) -> tuple[float, str]:
         return abs(mean - 1.2), "" if abs(mean - 1.2) < 1e-8 else "missed the moments"
 
-    title = f"Calibrating {rows:,} rows, 10 levels and 10 numeric columns"
+    title = f"Calibrating {rows:,} rows on 10 numeric columns and a factor"
     result = race(title, contender(rows), {}, judge, beside=contender(rows // 10))
     growth = result.entries[0].best / result.entries[1].best
     result.notes.append(f"ten times the rows took {growth:.1f} times as long; target at most 12")

@@ -62,7 +62,7 @@ def _race(x: np.ndarray, means: np.ndarray, allowed: float) -> Race:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*did not converge")
         return race(
-            f"Normal mixture, {x.dtype}: {STEPS} steps, {len(x):,} × {COLUMNS}, "
+            f"Normal mixture, {x.dtype}: {STEPS} EM steps, {len(x):,} × {COLUMNS}, "
             f"{COMPONENTS} components",
             {"models.mixture": ours},
             {"scikit-learn": theirs},

@@ -48,12 +48,18 @@ def races(scale: float) -> Iterator[Race]:
         return error, "" if error < 1e-6 else "misses the degrees"
 
     methods = "newton", "quasinewton", "fixed-point"
-    title = f"Degree model: {nodes:,} nodes, {len(set(degrees))} distinct degrees"
+    title = f"A network of {nodes:,} nodes with given degrees"
     yield race(
-        f"{title}, solver alone",
+        f"{title}, against NEMtropy's private solver",
         {"maxent.network": ours},
         {f"NEMtropy, {method}": partial(nemtropy, method) for method in methods},
         judge,
         target=3,
     )
-    yield race(title, {"maxent.network": ours}, {"NEMtropy, solve_tool": public}, judge, target=3)
+    yield race(
+        f"{title}, against NEMtropy's public call",
+        {"maxent.network": ours},
+        {"NEMtropy, solve_tool": public},
+        judge,
+        target=3,
+    )

@@ -52,7 +52,8 @@ def _raking(rows: int, correlation: float, target: float | None) -> Race:
         return error, "" if np.abs(weights - ours).sum() < 1e-5 else "gave other weights"
 
     result = race(
-        f"Raking {rows:,} rows on six factors, {sum(LEVELS)} levels, correlation {correlation}",
+        f"Raking {rows:,} rows on six {'correlated' if correlation else 'independent'} factors "
+        f"with {sum(LEVELS)} levels in all",
         {"maxent.calibrate": lambda: maxent.calibrate(frame, margins).weights},
         {"np.bincount proportional fitting": lambda: peers.proportional_fitting(codes, shares)},
         judge,

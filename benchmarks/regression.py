@@ -57,7 +57,7 @@ def _factors(rows: int) -> Race:
         family="poisson", alpha=0, drop_first=True, gradient_tol=1e-4
     )
     return race(
-        f"Poisson GLM: {rows:,} rows, 10 numbers, 10 factors with 310 levels",
+        f"Poisson GLM: {rows:,} rows, 10 numeric columns, 10 factors with 310 levels",
         {"models.glm": lambda: models.glm("poisson", table, y, tolerance=1e-6).coefficients},
         {"glum": lambda: peer.fit(table, y).coef_},
         _near(lambda: models.glm("poisson", table, y, tolerance=1e-12).coefficients),
@@ -125,7 +125,7 @@ def _process(rows: int) -> Race:
 
     peer = GaussianProcessRegressor(1.0 * RBF() + WhiteKernel(), alpha=0, optimizer=None).fit(x, y)
     return race(
-        f"GP likelihood and gradient: {rows:,} × 4",
+        f"A Gaussian process's likelihood and gradient: {rows:,} × 4",
         {"models.gaussian_process": both(ours)},
         {
             "tinygp": both(with_tinygp),

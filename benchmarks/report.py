@@ -80,7 +80,7 @@ def _results(race: Any) -> Iterator[Result]:
     for entry in ours:
         title = race["title"] + f": {entry['name']}" * (len(ours) > 1)
         if suite == "mapped":
-            title += f", in {entry['peak_bytes'] / 1e6:,.0f} MB"
+            title += f", peak memory {entry['peak_bytes'] / 1e6:,.0f} MB"
         floor = race["floor"] and race["floor"][0]
         yield Result(suite, title, _best(entry), entry["first"], floor, name, time)
 
@@ -94,9 +94,8 @@ def _rows(results: list[Result]) -> Iterator[list[str]]:
     yield ["**In a new process**", *[""] * 6]
     for result in results:
         if result.suite == "startup":
-            title, unit = result.title.removeprefix("New process: "), _ms(result.peer_time)
-            imports = f"{_figure(1 / result.speed)} imports"
-            yield [title, "", _ms(result.steady), "", "(`import jax`)", unit, imports]
+            wait = f"{_ms(result.steady)} ({_figure(1 / result.speed)} imports)"
+            yield [result.title.removeprefix("New process: "), "", wait, *[""] * 4]
 
 
 def _pooled(results: list[Result]) -> Iterator[list[str]]:
@@ -125,8 +124,9 @@ def _pooled(results: list[Result]) -> Iterator[list[str]]:
 
 def _chart(results: list[Result]) -> None:
     figure, axes = plt.subplots(figsize=(7.5, 4.6), layout="constrained")
+    raced = [result for result in results if result.peer and not result.peer.startswith("our own")]
     speeds = {
-        topic: [result.speed for result in results if result.suite in suites and result.peer]
+        topic: [result.speed for result in raced if result.suite in suites]
         for topic, suites in _TOPICS.items()
     }
     speeds = {topic: own for topic, own in speeds.items() if own}
@@ -135,7 +135,7 @@ def _chart(results: list[Result]) -> None:
         axes.scatter(own, [line] * len(own), color=colours, alpha=0.6)
     axes.axvline(1, color="black", linewidth=1)
     axes.set_yticks(range(len(speeds)), list(speeds))
-    axes.set(xscale="log", xlabel="The fastest peer's time divided by ours, once compiled")
+    axes.set(xscale="log", xlabel="The fastest peer's time divided by ours (logarithmic scale)")
     axes.xaxis.set_major_formatter("{x:,g}×")
     axes.invert_yaxis()
     axes.grid(alpha=0.25)

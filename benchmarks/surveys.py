@@ -101,10 +101,10 @@ def _replicates(rows: int, count: int) -> Race:
         return maxent.calibrate(table, margins).replicates("bootstrap", **options).weights.T
 
     result = race(
-        f"{count} recalibrated replicates of {rows:,} rows",
+        f"{count} sets of replicate weights for {rows:,} rows, each calibrated",
         {"Calibration.replicates": ours},
         {
-            "a loop of calibrate": lambda: [
+            "our own calibrate in a loop": lambda: [
                 maxent.calibrate(table, margins, prior=q).weights for q in priors
             ]
         },
@@ -131,7 +131,7 @@ def _groups(count: int, rows: int) -> Race:
         f"Calibrating {count:,} groups of {rows:,} rows",
         {"calibrate with by": ours},
         {
-            "a loop of calibrate": lambda: [
+            "our own calibrate in a loop": lambda: [
                 c.weights for c in map(maxent.calibrate, tables, margins)
             ]
         },
