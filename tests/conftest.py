@@ -32,6 +32,14 @@ if not os.environ.get("CI"):
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 
 
+@pytest.fixture(scope="module", autouse=bool(os.environ.get("EXPFAM_TEST_OPTIMISED")))
+def release_programs():
+    """Each optimised program holds many memory maps, and XLA crashes at Linux's limit of 65,530."""
+    yield
+    jax.clear_caches()
+    gc.collect()
+
+
 @pytest.fixture(params=["float32", "float64"])
 def dtype(request):
     """Run the test in each precision, with x64 on for float64 only."""
