@@ -168,6 +168,9 @@ def test_a_users_base_with_an_edge_and_a_kernel_that_fails_beyond_it(x64):
     points = np.linspace(1e-9, 12, 8001)
     assert integrate.simpson(np.exp(fit.log_prob(points)), x=points) == pytest.approx(1, abs=1e-5)
     assert fit.log_prob(-1.0) == -np.inf
+    np.testing.assert_allclose(
+        fit.log_prob([-1.0, 2.0, 0.0]), [-np.inf, fit.log_prob(2.0), -np.inf]
+    )
     draws = fit.sample(jax.random.key(1), 1000)
     assert draws.dtype == np.float64 and draws.min() > 0
     with pytest.raises(ConvergenceError, match="base distribution a mass of"):

@@ -99,7 +99,12 @@ class KernelFamilyFit(Pytree):
             host = np.asarray(given)
             require("x", host == host, "not be NaN", host, "Drop or fill such entries first.")
         rows = as_float("x", given.reshape(-1, *event), float_dtype(x, self.natural), advice=None)
-        self.features.kernel._check_cast("x", given.reshape(len(rows), -1), rows.dtype)
+        points, inside = given.reshape(len(rows), -1), self.base.log_prob(rows) > -np.inf
+        if not is_traced(inside):  # where q is zero, the kernel need not be defined
+            index = np.where(inside, np.arange(len(rows)), np.argmax(np.asarray(inside)))
+            points = points[index]
+        if is_traced(inside) or inside.any():
+            self.features.kernel._check_cast("x", points, rows.dtype)
         return _log_prob(self, rows).reshape(batch_of(given, len(event)))
 
     def sample(self, key: Array, shape: int | Shape = ()) -> Array:
