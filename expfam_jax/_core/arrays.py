@@ -6,8 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.devices import is_on_host
 from expfam_jax._core.errors import RoundedError
+from expfam_jax._core.internals import is_transforming
 from expfam_jax._core.memory import aligned
 
 HIGHEST = jax.lax.Precision.HIGHEST
@@ -37,7 +39,7 @@ def is_traced(*trees: Any) -> bool:
 
 def is_staging() -> bool:
     """Whether an enclosing `jit` records even the work on concrete arrays."""
-    return is_traced(jax.device_put(np.False_))
+    return is_transforming() and is_traced(jax.device_put(np.False_))
 
 
 def as_numbers(name: str, value: Any) -> Any:
@@ -147,7 +149,7 @@ def require_finite(name: str, value: Any, first_row: int | None = None) -> None:
             require(name, finite, "be finite", data, "Drop or fill such entries first.", first_row)
 
 
-@jax.jit
+@compiled
 def _all_finite(value: jax.Array) -> jax.Array:
     return jnp.isfinite(value).all()
 

@@ -19,7 +19,7 @@ _MAX_THREADS = 8
 
 def is_accelerated() -> bool:
     """Whether work goes to a GPU or TPU, which wants far larger blocks than a CPU's cache."""
-    return _default_device().platform != "cpu"
+    return default_device().platform != "cpu"
 
 
 @contextlib.contextmanager
@@ -50,11 +50,15 @@ def mesh_of(*arrays: Any) -> AbstractMesh | None:
     return None
 
 
+def cores() -> int:
+    """Those that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def threads() -> int:
-    """Within the cores that this process may use, and the usual OMP_NUM_THREADS limit."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    """Within the `cores`, and the usual OMP_NUM_THREADS limit."""
     limit = os.environ.get("OMP_NUM_THREADS", "")
-    return max(1, min(cores or 1, int(limit) if limit.isdigit() else _MAX_THREADS, _MAX_THREADS))
+    return max(1, min(cores(), int(limit) if limit.isdigit() else _MAX_THREADS, _MAX_THREADS))
 
 
 def in_threads(fn: Callable[[Any], T], items: Sequence[Any]) -> Iterator[T]:
@@ -74,7 +78,7 @@ def in_threads(fn: Callable[[Any], T], items: Sequence[Any]) -> Iterator[T]:
         yield from pool.map(call, items[1:])
 
 
-def _default_device() -> Any:
+def default_device() -> Any:
     chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
     return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
 

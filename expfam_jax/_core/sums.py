@@ -6,13 +6,14 @@ import jax
 import jax.numpy as jnp
 
 from expfam_jax._core.arrays import HIGHEST
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.devices import is_accelerated, mesh_of
 
 _RUN = 64
 _SHORT = 512
 
 
-@jax.jit(static_argnums=0)
+@compiled(static_argnums=0)
 def contract(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
     """`einsum` with every digit, for a product with a vector.
 

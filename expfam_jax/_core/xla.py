@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from expfam_jax._core.compiling import compiled
+
 Tree = TypeVar("Tree")
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 
@@ -42,7 +44,7 @@ def reinterpret(x: Array, dtype: Any) -> Array:
     return lax.bitcast_convert_type(lax.stop_gradient(x) * opaque(jnp.ones((), x.dtype)), dtype)
 
 
-@jax.jit
+@compiled
 def threefry(seed: Array, a: Any, b: Array) -> tuple[Array, Array]:
     """Threefry-2x32 with 20 rounds (Salmon, Moraes, Dror and Shaw, 2011).
 
@@ -57,13 +59,3 @@ def threefry(seed: Array, a: Any, b: Array) -> tuple[Array, Array]:
             b = a ^ ((b << shift) | (b >> (32 - shift)))
         a, b = a + keys[group % 3], b + (keys[(group + 1) % 3] + group)
     return a, b
-
-
-def quick_to_compile(*, optimised: bool) -> dict[str, Any]:
-    """Compiler options for a CPU program that someone waits for. Each halves that wait."""
-    options: dict[str, Any] = {}
-    if jax.__version_info__ < (0, 11):  # later ones have no other emitters
-        options["xla_cpu_use_fusion_emitters"] = False
-    if not optimised:
-        options |= {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
-    return options

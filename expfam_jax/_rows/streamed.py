@@ -74,7 +74,8 @@ class Streamed(Eager):
         return rows
 
     def fold(self, fn: Pass, merge: Merge, data: Any, *arguments: Any) -> tuple[Any, Any]:
-        room, program = self._room, _program(fn, merge, self._room)
+        room = self._room
+        program = _program(fn, merge, room)
 
         def one(first: int) -> tuple[Any, Any]:
             start = max(0, min(first, self.count - room.rows))  # the last chunk overlaps
@@ -155,7 +156,7 @@ def _room_for(source: Source, block: int, *, alone: bool = True) -> Room:
     return Room(block if isinstance(source, Sparse) else max(rows, block), block)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1024)
 def _program(fn: Pass, merge: Merge, room: Room) -> Any:
     return functools.partial(fold_blocks, fn, merge, room.block, room.rows)
 

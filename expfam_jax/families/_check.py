@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import is_traced, require
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import as_count
 from expfam_jax._core.errors import warn
 from expfam_jax._core.pytree import Pytree, static
@@ -156,7 +157,7 @@ def check_moments(
     return report
 
 
-@jax.jit(static_argnums=5)
+@compiled(static_argnums=5)
 def _compare(
     member: Distribution, key: Array, counts: Array, rate: Array, threshold: Array, block: int
 ) -> tuple[dict[str, Any], Array]:

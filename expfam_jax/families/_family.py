@@ -16,6 +16,7 @@ from expfam_jax._core.arrays import (
     require,
     require_finite,
 )
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import Shape
 from expfam_jax._core.errors import Status, nan_unless
 from expfam_jax._core.labels import columns_by_name, columns_of, require_same_rows
@@ -383,20 +384,20 @@ def _rebuild(member: type[Distribution], sizes: Shape, known: dict[str, Array]) 
     return member._sized_family(*sizes)._replace(_known=known)
 
 
-@jax.jit
+@compiled
 def _start_is_inside(family: Family) -> Array:
     eta = family._start(family._dtype())
     return family._in_domain(eta) & jnp.isfinite(family._a(eta))
 
 
-@jax.jit(static_argnums=2)
+@compiled(static_argnums=2)
 def _derivative(family: Family, eta: Array, order: int) -> tuple[Array, Array]:
     fn = (Family._a, jax.grad(Family._a, 1), jax.hessian(Family._a, 1))[order]
     inside = family._over(Family._in_domain, (eta, 1))
     return spoil_unless(inside, family._over(fn, (eta, 1))), inside
 
 
-@jax.jit(static_argnums=2)
+@compiled(static_argnums=2)
 def _statistic(family: Family, x: Array, dtype: np.dtype) -> tuple[Array, Array]:
     def one(family: Family, x: Array) -> tuple[Array, Array]:
         supported = family._in_support(x, dtype)
@@ -405,7 +406,7 @@ def _statistic(family: Family, x: Array, dtype: np.dtype) -> tuple[Array, Array]
     return family._over(one, (x, family._event_ndim(x.shape)))
 
 
-@jax.jit(static_argnums=2)
+@compiled(static_argnums=2)
 def _log_base(family: Family, x: Array, dtype: np.dtype) -> Array:
     def one(family: Family, x: Array) -> Array:
         value = jnp.where(family._in_support(x, dtype), family._log_h(x, dtype), -jnp.inf)
@@ -414,7 +415,7 @@ def _log_base(family: Family, x: Array, dtype: np.dtype) -> Array:
     return family._over(one, (x, family._event_ndim(x.shape)))
 
 
-@jax.jit
+@compiled
 def _from_natural(family: Family, eta: Array) -> tuple[Distribution, Array]:
     inside = family._over(Family._in_domain, (eta, 1))
     if family._known:
@@ -424,7 +425,7 @@ def _from_natural(family: Family, eta: Array) -> tuple[Distribution, Array]:
     return member._map(lambda leaf: spoil_unless(inside, leaf))._attach(None), inside
 
 
-@jax.jit
+@compiled
 def _natural_parameters(family: Family, mu: Array) -> tuple[Array, Array]:
     eta, status = family._over(Family._invert, (mu, 1), (jnp.finfo(mu.dtype).eps * abs(mu), 1))
     return spoil_unless(status == Status.OK, eta), status

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import as_float, dot, is_traced, require, require_finite
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._core.rounding import prefers_float64
 from expfam_jax.families._base import broadcast_batches, same_values, spoil_unless
@@ -120,7 +121,7 @@ def _fitted_slopes(member: NaturalMember) -> np.ndarray | None:
     return np.where(abs(slopes - halves) < noise, halves, slopes)[:-1] if exact else None
 
 
-@jax.jit
+@compiled
 def _combine(members: Sequence[Any], exponents: Sequence[Any], slopes: Any) -> Any:
     dtype = members[0]._dtype(*jax.tree.leaves(members), *exponents)
     batch = np.broadcast_shapes(*(m.batch_shape for m in members), *map(np.shape, exponents))

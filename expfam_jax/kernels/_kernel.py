@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import as_float, as_numbers, is_staging, is_traced, require
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import Shape, as_count
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._core.labels import (
@@ -416,7 +417,7 @@ def _require_fine(kernel: Kernel, name: str, points: Any, dtype: Any) -> None:
         require_spread(name, points, dtype, 1e-3)
 
 
-@jax.jit
+@compiled
 def _images(kernel: Transformed, x: Array) -> Array:
     return jax.lax.map(functools.partial(kernel._evaluate, "transform"), x, batch_size=1024)
 
@@ -451,7 +452,7 @@ def checked_diagonal(kernel: Kernel, x: Array) -> Array:
     return nan_unless(finite_rows(x) & kernel._in_domain(), kernel._diagonal(x))
 
 
-@jax.jit
+@compiled
 def _score(kernel: Kernel, x: Array, y: Array) -> Array:
     ok = jnp.isfinite(x).all() & jnp.isfinite(y).all() & kernel._in_domain()
     return nan_unless(ok, kernel._pair(x, y))

@@ -16,7 +16,7 @@ from expfam_jax._core.arrays import (
     require_finite,
     require_weights,
 )
-from expfam_jax._core.compiling import jit_by_size
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.devices import is_on_host
 from expfam_jax._core.errors import ConvergenceError, InfeasibleError, Status
 from expfam_jax._core.lanes import in_groups
@@ -176,7 +176,7 @@ def _explained(solution: Solution, features: np.ndarray, rest: Any) -> Exception
     return not_converged(status, steps, cure)
 
 
-@jit_by_size(static_argnames=("plain", "optimizer"))
+@compiled(static_argnames=("plain", "optimizer"), effort="by size")
 def _solve(
     features: jax.Array, *rest: Any, plain: bool, optimizer: optax.GradientTransformation | None
 ) -> tuple[Solution, Fit]:

@@ -4,7 +4,6 @@ The solvers are written once, against `Driver`. Between its calls they only do a
 short vectors, with operators that NumPy's and JAX's arrays share.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
@@ -12,9 +11,8 @@ import jax
 import numpy as np
 
 from expfam_jax._core.arrays import Array
-from expfam_jax._core.compiling import is_slight
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.devices import host_float64
-from expfam_jax._core.xla import quick_to_compile
 
 T = TypeVar("T")
 
@@ -57,9 +55,4 @@ class Eager:
 
     def run(self, fn: Callable[..., T], *arguments: Any) -> T:
         with host_float64():
-            return jax.tree.map(np.asarray, _compiled(fn, is_slight(arguments))(*arguments))
-
-
-@functools.cache
-def _compiled(fn: Callable[..., T], slight: bool) -> Callable[..., T]:
-    return jax.jit(fn, compiler_options=quick_to_compile(optimised=not slight))
+            return jax.tree.map(np.asarray, compiled(fn, effort="least")(*arguments))

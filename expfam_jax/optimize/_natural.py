@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.tree_util import KeyPath, keystr
 
 from expfam_jax._core.arrays import as_numbers, dot, require
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.errors import nan_unless
 from expfam_jax.optimize._factor import inverse_factor
 
@@ -120,7 +121,7 @@ def _require_natural(name: str, family: Geometry, eta: Any) -> None:
         )
 
 
-@jax.jit
+@compiled
 def _step(family: Geometry, eta: Array, descent: Array) -> Array:
     solve = jnp.vectorize(_solve, signature="(k,k),(k)->(k)")
     fisher = family.fisher(eta).astype(eta.dtype)
@@ -138,7 +139,7 @@ def _solve(fisher: Array, vector: Array) -> Array:
     return lax.custom_linear_solve(lambda v: dot(fisher, v), vector, refined, symmetric=True)
 
 
-@jax.jit
+@compiled
 def _shorten(family: Geometry, eta: Array, step: Array) -> Array:
     step = step.astype(eta.dtype)
     sound = (jnp.isfinite(step).all(axis=-1) & jnp.isfinite(family.log_partition(eta)))[..., None]

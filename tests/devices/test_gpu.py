@@ -29,7 +29,7 @@ PATHS = {
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
     """Take the branches of a GPU."""
-    monkeypatch.setattr(devices, "_default_device", lambda: types.SimpleNamespace(platform="gpu"))
+    monkeypatch.setattr(devices, "default_device", lambda: types.SimpleNamespace(platform="gpu"))
     jax.clear_caches()
     yield
     jax.clear_caches()

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from expfam_jax._core.compiling import compiled
 from expfam_jax._special.functions import elementary, gamma
 from expfam_jax._special.functions.differences import log1p_gap, product_difference
 from expfam_jax._special.functions.elementary import is_double, log1p, polynomial, sum_rows
@@ -119,7 +120,7 @@ def _kl_curvature(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tu
     return _kl_slopes(*primals), jax.jvp(slopes, primals, tangents)[1]
 
 
-@jax.jit
+@compiled
 def _kl(a: Array, rest: Array, c: Array, other_rest: Array) -> Array:
     n = shift(a)
     b, other_b, e = (sum_rows(v) for v in (rest, other_rest, other_rest - rest))

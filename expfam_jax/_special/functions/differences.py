@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.xla import opaque, reinterpret
 from expfam_jax._special.functions import elementary
 from expfam_jax._special.functions.elementary import alike, is_double, log_ratio
@@ -44,7 +45,7 @@ def itakura_saito(x: Array, y: Array, step: Array | None = None, *, valid: bool 
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-@jax.jit(static_argnums=0)
+@compiled(static_argnums=0)
 def _itakura_saito(valid: bool, x: Array, y: Array, step: Array) -> Array:
     ratio, excess = elementary.split_ratio(x, y, None if valid else step, valid=valid), step / y
     far = jnp.where(not valid and excess == jnp.inf, excess, excess - ratio.value)
@@ -68,7 +69,7 @@ def deviance(x: Array, y: Array, y_minus_x: Array, *, valid: bool = False) -> Ar
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-@jax.jit(static_argnums=0)
+@compiled(static_argnums=0)
 def _deviance(valid: bool, x: Array, y: Array, rise: Array) -> Array:
     ratio = elementary.split_ratio(x, y, None if valid else -rise, valid=valid)
     return jnp.where(ratio.near, x * ratio.tail - rise * ratio.s, rise + x * ratio.value)
@@ -98,7 +99,7 @@ def product_difference(a: Array, b: Array, c: Array, d: Array | float) -> Array:
 
 
 @jax.custom_jvp
-@jax.jit
+@compiled
 def _product_difference(a: Array, b: Array, c: Array, d: Array) -> Array:
     (a1, a0), (b1, b0), (c1, c0), (d1, d0) = map(_halves, (a, b, c, d))
     # All products but those of two low halves are exact, so a fused multiply-add changes nothing.

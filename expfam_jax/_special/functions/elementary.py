@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.xla import reinterpret
 
 
@@ -105,7 +106,7 @@ def split_ratio(x: Array, y: Array, step: Array | None = None, *, valid: bool = 
 
 
 @jax.custom_jvp
-@jax.jit
+@compiled
 def _log_ratio(x: Array, y: Array) -> Array:
     return split_ratio(x, y).value
 
@@ -124,7 +125,7 @@ def log_sum(x: Array, small: Array) -> Array:
 
 
 @jax.custom_jvp
-@jax.jit
+@compiled
 def _log1p(x: Array) -> Array:
     return split_ratio(1 + x, jnp.ones_like(x), x).value
 

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from expfam_jax._core.compiling import compiled
 from expfam_jax._special.functions import elementary
 from expfam_jax._special.functions.differences import deviance, itakura_saito, product_difference
 from expfam_jax._special.functions.elementary import Ratio, is_double, log1p, log_ratio
@@ -19,7 +20,7 @@ HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-@jax.jit(static_argnums=1)
+@compiled(static_argnums=1)
 def lgamma(x: Array, order: int = 0) -> Array:
     """log Γ(x) or a derivative of it: order 1 is digamma, and 2 trigamma."""
     y = jnp.where(x < 1, x + 1, x)
@@ -33,7 +34,7 @@ def _lgamma_jvp(order: int, primals: tuple[Array], tangents: tuple[Array]) -> tu
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
-@jax.jit(static_argnums=(1, 2))
+@compiled(static_argnums=(1, 2))
 def stirling_remainder(x: Array, order: int = 0, from_one: bool = False) -> Array:
     """log Γ(x) − (x − ½) log x + x − ½ log 2π, or a derivative of it.
 
@@ -64,7 +65,7 @@ def gamma_entropy(a: Array, b: Array | float = 1.0) -> Array:
 
 
 @jax.custom_jvp
-@jax.jit
+@compiled
 def inverse_log_minus_digamma(gap: Array) -> Array:
     """The x with log x − digamma(x) = gap, for gap > 0."""
     # A start within 2%, written without a subtraction on either side of gap = 3.
@@ -92,7 +93,7 @@ def stirling_divergence(x: Array, y: Array, step: Array | None = None) -> Array:
 
 
 @jax.custom_jvp
-@jax.jit
+@compiled
 def gamma_log_density(a: Array, b: Array, x: Array) -> Array:
     """At shape a and rate b, from two logarithms."""
     small = a < 1

@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import HIGHEST
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.devices import is_accelerated, mesh_of
 from expfam_jax._special.functions.differences import product_difference, ratio_gap
 
@@ -49,7 +50,7 @@ def total(v: Array) -> Array:
     return jnp.sum(v, axis=-1) if v.shape[-1] > _SMALL else _add(jnp.unstack(v, axis=-1))
 
 
-@jax.jit
+@compiled
 def product(a: Array, b: Array) -> Array:
     if a.shape[-1] > _SMALL:
         return jnp.einsum("...ij,...jk->...ik", a, b, precision=HIGHEST)
@@ -68,7 +69,7 @@ def gram(a: Array) -> Array:
     return jnp.where(np.tri(a.shape[-1], dtype=bool), full, full.mT)
 
 
-@jax.jit
+@compiled
 def cholesky(a: Array) -> Array:
     """The lower factor of the symmetric part. It holds NaN if there is none."""
     size, a = a.shape[-1], symmetric(a)
@@ -83,7 +84,7 @@ def cholesky(a: Array) -> Array:
     return jnp.stack([entry for row in rows for entry in row], axis=-1).reshape(a.shape)
 
 
-@jax.jit
+@compiled
 def _solve_lower(lower: Array, b: Array) -> Array:
     """lower⁻¹ b. A matrix that serves many right-hand sides is inverted once."""
     size = lower.shape[-1]
@@ -144,7 +145,7 @@ def mirrors(a: Any) -> Any:
     return abs(a - a.swapaxes(-1, -2)) <= _ASYMMETRY * outer(root, root)
 
 
-@jax.jit
+@compiled
 def is_definite(a: Array) -> Array:
     """Whether each matrix is symmetric, with every pivot positive beyond its rounding."""
     a = jax.lax.stop_gradient(a)
@@ -263,7 +264,7 @@ def burg(
     return total(stretch + total(jnp.tril(e, -1) ** 2))
 
 
-@jax.jit
+@compiled
 def _refine(e: Array, lower: Array, step: Array) -> Array:
     """Rid a small e of the rounding of the two factors, by e + eᵀ + eeᵀ = lower⁻¹ step lower⁻ᵀ."""
     near = (total(total(e * e)) < 0.25)[..., None, None]

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from expfam_jax._core.compiling import compiled
 from expfam_jax._special.functions.elementary import is_double, log1p
 from expfam_jax._special.functions.gamma import HALF_LOG_TWO_PI
 
@@ -37,7 +38,7 @@ def mills(z: Array) -> Pair:
     return ratio, jnp.where(far, rest * ratio, 1 - a * close)
 
 
-@jax.jit
+@compiled
 def normal_tails(z: Array) -> Pair:
     size = jnp.where(z < 0, -z, z)
     return both_tails(jnp.log(mills(size)[0]) - z * z / 2 - HALF_LOG_TWO_PI, z < 0)
@@ -53,7 +54,7 @@ def rough_normal_quantile(lower: Array, upper: Array) -> Array:
     return jnp.where(lower < upper, -1, 1) * (t - top / bottom)
 
 
-@jax.jit
+@compiled
 def normal_quantile(lower: Array, upper: Array) -> Array:
     """From the logarithms of both tails."""
     sign = jnp.where(lower < upper, -1, 1)

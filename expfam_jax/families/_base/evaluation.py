@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import Shape
 from expfam_jax._core.errors import nan_unless
 from expfam_jax.families._base import batching
@@ -34,7 +35,7 @@ class Estimate(NamedTuple):
     standard_error: Array
 
 
-@jax.jit(static_argnums=1)
+@compiled(static_argnums=1)
 def evaluate(member: Member, hook: str) -> Array:
     member = member._cast(member._dtype())
     value = getattr(member, hook)()
@@ -42,7 +43,7 @@ def evaluate(member: Member, hook: str) -> Array:
     return spoil_unless(member._valid(), value)
 
 
-@jax.jit(static_argnums=2)
+@compiled(static_argnums=2)
 def log_prob(member: Member, x: Array, dtype: np.dtype) -> Array:
     member = member._cast(dtype)
     family = member._own_family()
@@ -58,7 +59,7 @@ def log_prob(member: Member, x: Array, dtype: np.dtype) -> Array:
     return value
 
 
-@jax.jit(static_argnums=2)
+@compiled(static_argnums=2)
 def sample(member: Member, key: Array, shape: Shape) -> Array:
     member, shape = member._cast(member._dtype()), shape + member.batch_shape
     x, valid = member._sample(key, shape), jnp.broadcast_to(member._valid(), shape)
@@ -69,7 +70,7 @@ def sample(member: Member, key: Array, shape: Shape) -> Array:
     return jnp.where(trailing(valid, x.ndim), x, -1)
 
 
-@jax.jit(static_argnums=3)
+@compiled(static_argnums=3)
 def estimate_entropy(member: Member, key: Array, counts: Array, block: int) -> Estimate:
     member = member._cast(member._dtype())
     dtype = member._dtype()

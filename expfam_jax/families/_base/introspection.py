@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import jax
 
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import Shape
 from expfam_jax._core.pytree import Pytree, static
 from expfam_jax._core.tracing import call_afresh, fingerprint
@@ -81,7 +82,7 @@ def raise_own_error(statistic: Function, shapes: list[Shape], dtype: Any) -> Non
 
 
 def output_shape(fn: Function, shape: Shape, dtype: Any) -> Shape:
-    return _call.eval_shape(fn, jax.ShapeDtypeStruct(shape, dtype)).shape
+    return jax.eval_shape(_call, fn, jax.ShapeDtypeStruct(shape, dtype)).shape
 
 
 def ignores_argument(fn: Function, shape: Shape, dtype: Any) -> bool:
@@ -90,6 +91,6 @@ def ignores_argument(fn: Function, shape: Shape, dtype: Any) -> bool:
     return not any(variable is jaxpr.invars[0] for variable in used)
 
 
-@jax.jit
+@compiled
 def _call(fn: Function, x: jax.Array) -> jax.Array:
     return jax.numpy.asarray(fn(x))

@@ -17,6 +17,7 @@ from expfam_jax._core.arrays import (
     readable,
     require,
 )
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import Shape
 from expfam_jax._core.labels import Labels, common_labels, labels_of, rows_of
 from expfam_jax._core.xla import is_finite
@@ -98,7 +99,7 @@ def require_key(key: Any) -> None:
         raise TypeError(f"`key` must be one random key, such as jax.random.key(0), not {key!r}.")
 
 
-@jax.jit(static_argnums=(1, 2))
+@compiled(static_argnums=(1, 2))
 def _stored(array: Array, shape: Shape, weak: bool) -> Array:
     # Writing into a Python zero is the public way to a weakly typed array.
     return (

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import dot, is_traced
+from expfam_jax._core.compiling import compiled
 from expfam_jax.families._base import introspection
 from expfam_jax.families._base.definition import Definition
 
@@ -37,7 +38,7 @@ def counted_range(family: Definition) -> tuple[int, int] | None:
     return None
 
 
-@jax.jit
+@compiled
 def _log_masses(family: Definition) -> tuple[Array, Array]:
     """At three η, since one might fit by chance."""
     dtype = family._dtype()

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import require
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import Shape
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._core.pytree import Pytree, brief, static
@@ -229,7 +230,7 @@ def _evidence(
     return nan_unless(ok & held, value), held | ~ok
 
 
-@jax.jit(static_argnums=0)
+@compiled(static_argnums=0)
 def _from_rows(
     step: Step, model: Conjugate, x: Array, weights: Array | None
 ) -> tuple[Any, Array, Array]:
@@ -241,7 +242,7 @@ def _from_rows(
     return *step(model._pair, model.prior, n, data, usable & model.prior._valid()), supported
 
 
-@jax.jit(static_argnums=(0, 3))
+@compiled(static_argnums=(0, 3))
 def _from_summary(
     step: Step, model: Conjugate, summary: Summary, dtype: np.dtype
 ) -> tuple[Any, Array, Array]:
@@ -252,7 +253,7 @@ def _from_summary(
     return *step(model._pair, model.prior, n, data, ok), same
 
 
-@jax.jit
+@compiled
 def _predictive(model: Conjugate, x: Array) -> tuple[Array, Array]:
     model, pair = cast(model, x.dtype), model._pair
     ndim, supported = model._family._event_ndim(x.shape), model._supports(x)

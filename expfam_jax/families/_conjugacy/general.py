@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import X64_ADVICE, as_numbers, is_traced, require
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.errors import PrecisionWarning, Status, nan_unless, warn
 from expfam_jax._core.pytree import Pytree
 from expfam_jax._core.rounding import prefers_float64, remembers_arguments
@@ -146,13 +147,13 @@ def _require_mode(family: Family, dtype: np.dtype, status: Array, claim: str) ->
     require_solved(family, dtype, status, claim, reason)
 
 
-@jax.jit
+@compiled
 def _mode(prior: ConjugatePrior) -> tuple[Array, Array]:
     mean = spoil_unless(prior._valid(), jnp.asarray(prior.mean, prior._dtype()))
     return _natural_parameters(prior.family, mean)
 
 
-@jax.jit(static_argnums=2)
+@compiled(static_argnums=2)
 def _update(
     prior: ConjugatePrior, summary: Summary, dtype: np.dtype
 ) -> tuple[tuple[Array, Array], Array, Array]:
@@ -167,7 +168,7 @@ def _update(
     return (spoil_unless(ok & held, mean), nan_unless(ok & held, count)), held | ~ok, same
 
 
-@jax.jit(static_argnums=2)
+@compiled(static_argnums=2)
 def _laplace(prior: ConjugatePrior, summary: Summary, dtype: np.dtype) -> tuple[Array, ...]:
     """Each normaliser is about exp(count (ηᵀmean − A(η))) / √det(count F(η) / 2π), at its mode.
 

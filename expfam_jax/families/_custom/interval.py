@@ -15,6 +15,7 @@ from jax import Array
 from jax.tree_util import Partial
 
 from expfam_jax._core.arrays import as_float, is_traced
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import Shape, as_count
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._special.samplers.bits import uniform
@@ -137,6 +138,7 @@ class _IntervalMember(TableMember):
         return self._edges
 
 
+@compiled(static_argnums=3)
 def _place(low: Array, high: Array, t: Array, step: float) -> tuple[Array, Array]:
     """The point for t, and the log of the length that one step there stands for."""
     s = math.pi / 2 * jnp.sinh(t)
@@ -151,7 +153,7 @@ def _place(low: Array, high: Array, t: Array, step: float) -> tuple[Array, Array
 def _tabulate(statistic: Any, log_base: Any, edges: np.ndarray, count: int) -> Table:
     step, low, high = 2 * _REACH / (count - 1), edges[:-1, None], edges[1:, None]
     t = ((np.arange(count) - count // 2) * step).astype(edges.dtype)
-    placed = jax.jit(_place, static_argnums=3)(low, high, t, step)
+    placed = _place(low, high, t, step)
     x, log_width = (np.asarray(a).ravel() for a in placed)
     features, log_h = map(np.asarray, tabulate(statistic, log_base, jnp.asarray(x)))
     # Nodes that overflow, or round onto an edge where φ is infinite, are left out. The domain then
@@ -162,7 +164,7 @@ def _tabulate(statistic: Any, log_base: Any, edges: np.ndarray, count: int) -> T
     return Table(*map(jnp.asarray, (x, features, log_h, log_mass)))
 
 
-@jax.jit
+@compiled
 def _is_resolved(table: Table, edges: Array, eta: Array) -> Array:
     weights = table.weights(eta)
     pieces = weights.reshape(len(edges) - 1, -1)

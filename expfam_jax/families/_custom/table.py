@@ -11,6 +11,7 @@ from jax import Array
 from jax.tree_util import Partial
 
 from expfam_jax._core.arrays import HIGHEST, as_float, dot, is_traced, require, require_finite
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
 from expfam_jax.families._base.batching import over_batch
@@ -65,7 +66,7 @@ def on_points(
 def tabulate(statistic: Any, log_base: Any, points: Array) -> tuple[Array, Array]:
     def at_points(name: str, fn: Any) -> Array:
         checked = as_function(name, fn)
-        return jax.jit(jax.vmap(lambda x: jnp.asarray(checked(x), x.dtype).ravel()))(points)
+        return compiled(jax.vmap(lambda x: jnp.asarray(checked(x), x.dtype).ravel()))(points)
 
     features = at_points("statistic", statistic)
     if log_base is None:

@@ -6,6 +6,7 @@ import jax
 from jax import Array
 
 from expfam_jax._core.arrays import require
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._core.labels import common_labels
 from expfam_jax._core.rounding import prefers_float64
@@ -76,7 +77,7 @@ def require_same_values(
         require(name, same, must, cure=cure)
 
 
-@jax.jit
+@compiled
 def _kl(p: Distribution, q: Distribution) -> tuple[Array, Array | None]:
     """The divergence, and where the families agree, or None if they cannot differ."""
     dtype = p._dtype(*jax.tree.leaves(q))

@@ -18,6 +18,7 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from expfam_jax._core.arrays import as_float, is_traced, require
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.errors import PrecisionWarning, nan_unless, warn
 from expfam_jax._core.rounding import prefers_float64
 from expfam_jax.families._base import POSITIVE, broadcast_batches, mix, same_values, trailing
@@ -108,13 +109,13 @@ def _checked(p: Distribution, q: Distribution, order: Any) -> Array:
     return outcome.value
 
 
-@jax.jit
+@compiled
 def _hellinger(distance: Array) -> Array:
     apart = distance != 0
     return jnp.where(apart, jnp.sqrt(-jnp.expm1(-jnp.where(apart, distance, 1))), 0)
 
 
-@jax.jit
+@compiled
 def _renyi(p: Distribution, q: Distribution, order: Array) -> _Outcome:
     p, q = p._cast(order.dtype), q._cast(order.dtype)
     same = same_values(p._own_family(), q._own_family())

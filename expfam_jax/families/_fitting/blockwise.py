@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import as_float, as_numbers, is_staging, is_traced, require_weights
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.devices import in_threads, is_accelerated
 from expfam_jax._core.progress import Progress
 from expfam_jax._core.xla import opaque
@@ -69,7 +70,7 @@ def summarize(
     return total._replace(family=family)
 
 
-@jax.jit(static_argnums=(3, 4, 5))
+@compiled(static_argnums=(3, 4, 5))
 def _in_runs(
     family: Definition, x: Array, weights: Array, dtype: np.dtype, evidence: bool, runs: int
 ) -> tuple[Summary, Array]:

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import is_traced, readable, require
-from expfam_jax._core.compiling import jit_by_size
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.errors import Status
 from expfam_jax._core.labels import Labels, common_labels
 from expfam_jax._core.pytree import Pytree
@@ -172,7 +172,7 @@ def shares(weights: Array | None, rows: int, dtype: np.dtype) -> tuple[Array, Ar
     return weights / jnp.sum(weights), count, usable
 
 
-@jax.jit(static_argnums=(3, 4))
+@compiled(static_argnums=(3, 4))
 def summarize(
     family: Definition, x: Array, weights: Array | None, dtype: np.dtype, evidence: bool = True
 ) -> tuple[Summary, Array]:
@@ -193,7 +193,7 @@ def summarize(
     return summary, supported
 
 
-@jit_by_size(static_argnums=3)
+@compiled(static_argnums=3, effort="by size")
 def fit(
     family: Definition, x: Array, weights: Array | None, dtype: np.dtype
 ) -> tuple[Any, Array, Array]:
@@ -201,14 +201,14 @@ def fit(
     return *_solve(summary._replace(family=family)), supported
 
 
-@jax.jit
+@compiled
 def _merge(a: Summary, b: Summary) -> tuple[Summary, Array]:
     same = jnp.all(same_values(a.family, b.family))
     merged = combine(a._replace(family=None), b._replace(family=None))
     return merged._replace(_usable=merged._usable & same), same
 
 
-@jax.jit
+@compiled
 def combine(a: Summary, b: Summary) -> Summary:
     """Merge two summaries of one family, which they do not hold."""
     # Starting from the heavier one, a mean moves at most half way, which cannot cancel.
@@ -231,7 +231,7 @@ def combine(a: Summary, b: Summary) -> Summary:
     )
 
 
-@jax.jit
+@compiled
 def _solve(summary: Summary) -> tuple[Any, Array]:
     varies = summary._variety.varies
     family = summary.family._spread(varies.shape, summary.count.dtype)
@@ -241,7 +241,7 @@ def _solve(summary: Summary) -> tuple[Any, Array]:
     return member._map(lambda leaf: spoil_unless(status == Status.OK, leaf))._attach(None), status
 
 
-@jax.jit
+@compiled
 def _solve_with_errors(summary: Summary) -> tuple[Any, Array, dict[str, Array]]:
     member, status = _solve(summary)
     errors = {
@@ -251,6 +251,6 @@ def _solve_with_errors(summary: Summary) -> tuple[Any, Array, dict[str, Array]]:
     return member, status, errors
 
 
-@jax.jit
+@compiled
 def _unit_errors(member: Any) -> dict[str, Array]:
     return dict(member._unit_errors())

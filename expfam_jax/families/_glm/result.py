@@ -15,6 +15,7 @@ from expfam_jax._core.arrays import (
     require,
     require_finite,
 )
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.devices import host_float64
 from expfam_jax._core.errors import PrecisionWarning, Status, warn
 from expfam_jax._core.labels import require_same_rows
@@ -406,7 +407,7 @@ class GLMFit(Pytree):
         return response.knowing(shared), cases._replace(shares=eta[:, 0]), eta
 
 
-@jax.jit
+@compiled
 def _members(
     response: Response, cases: Cases, eta: Array, dispersion: Array
 ) -> tuple[Distribution, Array]:

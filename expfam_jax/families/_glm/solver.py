@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from expfam_jax._core.arrays import Array, dot
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.errors import ConvergenceError, Status
 from expfam_jax._rows.fold import Rows, add
 from expfam_jax._rows.objective import Coordinates, Objective, pilot_of, reuse_for
@@ -225,7 +226,7 @@ def _sandwich(
     )
 
 
-@jax.jit(static_argnames=("intercept", "errors"))
+@compiled(static_argnames=("intercept", "errors"))
 def fit_resident(
     x: Array,
     response: Response,

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from expfam_jax import families
 from expfam_jax._core.arrays import Array, dot
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.devices import is_accelerated
 from expfam_jax._core.pytree import static
 from expfam_jax._rows.losses import Loss
@@ -172,7 +173,7 @@ def peak(_: Any, cases: Cases, mask: Array, response: Response, dispersion: Arra
     return _total(cases, mask, over_rows(one, response, cases)), None
 
 
-@jax.jit
+@compiled
 def means(_: Any, data: tuple[Cases, Array], mask: Any, response: Response) -> tuple[None, Any]:
     """Each row's prediction from its η, and whether that lies in the domain."""
     return None, over_rows(lambda r, eta, _: (r.mean(eta), r.inside(eta)), response, *data)

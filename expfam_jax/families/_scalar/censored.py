@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import as_numbers, dot, is_traced, readable, require
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.errors import Status
 from expfam_jax.families._base import spoil_unless
 from expfam_jax.families._base.batching import trailing
@@ -33,7 +34,7 @@ def read_sides(shape: tuple[int, ...], **masks: Any) -> Any:
     return right.astype(np.int8) - left.astype(np.int8)
 
 
-@jax.jit
+@compiled
 def fit(start: Any, x: Array, sides: Array, weights: Array) -> tuple[Any, Array]:
     """From the member that takes every row as exact. The result lacks a user's family."""
     start = jax.lax.stop_gradient(start._cast(weights.dtype))

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import as_float, as_numbers, is_traced, readable, require
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.errors import ConvergenceError, nan_unless
 from expfam_jax._core.rounding import spoil_if
 from expfam_jax._special import log1p, log_ratio
@@ -67,7 +67,7 @@ def resolved(member: Any, value: Array) -> Array:
     return value
 
 
-@jax.jit(static_argnums=(2, 3))
+@compiled(static_argnums=(2, 3))
 def _tail(member: Any, x: Array, upper: bool, log: bool) -> Array:
     member = member._cast(x.dtype)
     x = jnp.broadcast_to(x, jnp.broadcast_shapes(x.shape, member.batch_shape))
@@ -75,7 +75,7 @@ def _tail(member: Any, x: Array, upper: bool, log: bool) -> Array:
     return nan_unless(member._valid() & (x == x), value if log else jnp.exp(value))
 
 
-@jax.jit(static_argnums=2)
+@compiled(static_argnums=2)
 def _quantile(member: Any, p: Array, upper: bool) -> Array:
     member, eps = member._cast(p.dtype), jnp.finfo(p.dtype).eps
     p = jnp.broadcast_to(p, jnp.broadcast_shapes(p.shape, member.batch_shape))

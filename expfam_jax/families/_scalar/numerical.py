@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import dot, is_traced
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.memory import require_room
 from expfam_jax.families._base import Definition, evaluation
 from expfam_jax.families._base.batching import batch_leaves, with_leaves
@@ -79,7 +80,7 @@ def is_discrete(family: Definition) -> bool:
     return bool(np.any((whole < tolerance) & (between > 30 * tolerance)))
 
 
-@jax.jit
+@compiled
 def _misses(family: Definition) -> tuple[Array, Array]:
     dtype = family._dtype()
     start, steps = family._start(dtype), np.array([0, -0.3, 0.3, -3, 3], dtype)[:, None]

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import as_numbers, dot, is_traced, readable, require, require_finite
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import Shape, as_count
 from expfam_jax._core.labels import columns_of, common_labels, rows_of
 from expfam_jax._core.rounding import prefers_float64
@@ -267,7 +268,7 @@ def _without_padding(name: str, potentials: Any, lengths: Any, ndim: int) -> Any
     return where(trailing(used, used.ndim + ndim), potentials, 0)
 
 
-@jax.jit
+@compiled
 def _mode(chain: Chain) -> Array:
     chain = chain._cast(chain._dtype())
     return jnp.where(

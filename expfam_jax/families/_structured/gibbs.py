@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from expfam_jax._core.arrays import dot
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.errors import ConvergenceError
 from expfam_jax._core.pytree import Pytree
 from expfam_jax._rows.tables import some
@@ -89,7 +90,7 @@ def scattered(key: Array, spins: int, values: int, chains: int) -> Array:
     return (codes % values).astype(np.int16)
 
 
-@jax.jit(static_argnums=3)
+@compiled(static_argnums=3)
 def run(
     energy: Energy, codes: Array, key: Array, kept: int, burn_in: Any, thin: Any
 ) -> tuple[Array, Array]:
@@ -127,7 +128,7 @@ def not_mixed(r_hat: Any, labels: Any, cure: str) -> ConvergenceError:
     )
 
 
-@jax.jit(static_argnums=2)
+@compiled(static_argnums=2)
 def anneal(energy: Energy, key: Array, chains: int, steps: Any) -> tuple[Estimate, Array, Array]:
     """Neal's annealed importance sampling from independent spins.
 

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import as_numbers, dot, is_traced, readable, require, require_finite
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import Shape, as_count
 from expfam_jax._core.errors import ConvergenceError, InfeasibleError, Status, nan_unless
 from expfam_jax._core.labels import columns_of, common_labels, rows_of
@@ -400,7 +401,7 @@ class Potts(Spins):
         return self.fields[..., -1].sum(-1) + self.couplings[..., -1, -1].sum((-1, -2)) / 2
 
 
-solve = jax.jit(enumeration.solve, static_argnums=0)
+solve = compiled(enumeration.solve, static_argnums=0)
 
 
 def moments_of(space: Space, shares: np.ndarray) -> Array:
@@ -441,7 +442,7 @@ def _log_chance_of_best(space: Space, eta: Array) -> Array:
     return -jnp.log1p(rest.sum())
 
 
-@jax.jit
+@compiled
 def _mode(member: Spins) -> Array:
     member = member._cast(member._dtype())
     # No value of a spin is −2.

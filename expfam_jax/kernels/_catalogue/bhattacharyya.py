@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import as_float, as_numbers, is_traced, require
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import Shape
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._special.functions.matrices import most_at_once
@@ -180,13 +181,13 @@ def _with_logits(member: Distribution, fn: Any) -> Distribution:
     return jax.tree.map(one, member, is_leaf=lambda node: isinstance(node, ClassOdds))
 
 
-@jax.jit
+@compiled
 def _natural_rows(family: Family, members: Distribution) -> tuple[Array, Array]:
     same = same_values(members._own_family(), family)
     return spoil_unless(same, members.natural), same
 
 
-@jax.jit
+@compiled
 def _argument_rows(like: Distribution, members: Distribution) -> tuple[Array, Array]:
     same = same_values(members._own_family(), like._own_family())
     members = _with_logits(members._cast(members._dtype()), lambda v: jnp.maximum(v, _NEVER))

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import as_float, as_numbers, dot, is_traced, require
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import Shape
 from expfam_jax._core.errors import PrecisionWarning, nan_unless, warn
 from expfam_jax._special.functions.matrices import cholesky, invert_lower
@@ -110,7 +111,7 @@ def _require_one(member: Any) -> None:
         )
 
 
-@jax.jit(static_argnums=1)
+@compiled(static_argnums=1)
 def _whiten(member: Distribution, dtype: np.dtype) -> tuple[Distribution, Array, Array, Array]:
     """The member in `dtype`, μ, a W with WᵀW = F⁻¹, and the relative error of W(φ − μ)."""
     centred = member = member._cast(dtype)
@@ -127,7 +128,7 @@ def _whiten(member: Distribution, dtype: np.dtype) -> tuple[Distribution, Array,
     return member, mean, nan_unless(error < _MAX_ERROR, whitener), error
 
 
-@jax.jit
+@compiled
 def _supported(kernel: Fisher, x: Array) -> Array:
     family, x = kernel.member._own_family(), x.reshape(len(x), *kernel._event(x.size // len(x)))
     return jax.vmap(lambda point: family._in_support(point, x.dtype))(x)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from expfam_jax._core.arrays import as_float, is_traced
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import as_count
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._core.rounding import computes_as_given
@@ -43,7 +44,7 @@ def median_lengthscale(x: Any, *, max_points: int = 2000) -> Any:
     return float(unit * np.median(distances[distances > 0]))
 
 
-@jax.jit
+@compiled
 def _traced_median(x: jax.Array) -> jax.Array:
     unit = jnp.ptp(x, axis=0).max()
     distances = jax.lax.map(lambda row: jnp.linalg.norm((x - row) / unit, axis=1), x)

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from expfam_jax._core.arrays import as_numbers, is_traced
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import as_count
 from expfam_jax._core.errors import warn
 from expfam_jax._core.pytree import Pytree, static
@@ -93,7 +94,7 @@ def find_counterexample(
     return None
 
 
-@jax.jit
+@compiled
 def _matrices(kernel: Kernel, sets: Any) -> jax.Array:
     return jax.lax.map(lambda x: checked_block(kernel, x, x), sets)
 

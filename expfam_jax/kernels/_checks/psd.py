@@ -15,6 +15,7 @@ from expfam_jax._core.arrays import (
     require,
     require_finite,
 )
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._core.pytree import Pytree
 
@@ -95,7 +96,7 @@ def _check_on_host(given: np.ndarray, atol: float) -> PSDReport:
     return PSDReport(bool(ok), dtype.type(least), witness.astype(dtype), dtype.type(tolerance))
 
 
-@functools.partial(jax.jit, static_argnames="error")
+@compiled(static_argnames="error")
 def _check_traced(matrix: jax.Array, atol: jax.Array, error: float) -> PSDReport:
     fixed, atol = jax.lax.stop_gradient((matrix, atol))
     scaled, scale, tolerance = _equilibrate(jnp, fixed, atol, error, matrix.dtype)

@@ -1,6 +1,5 @@
 """Explicit maps φ with φ(x)ᵀφ(y) equal or close to k(x, y)."""
 
-import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -12,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import HIGHEST, as_numbers, is_traced, require
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import as_count
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._core.labels import (
@@ -92,7 +92,7 @@ def polynomial_features(k: Polynomial) -> FeatureMap:
     return PolynomialFeatures(k)
 
 
-@jax.jit
+@compiled
 def _monomials(kernel: Polynomial, x: Array) -> Array:
     """Expand (aᵀb)^degree by the multinomial theorem, where a = (√offset, √scale · x)."""
     choices = itertools.combinations_with_replacement(range(x.shape[1] + 1), kernel.degree)
@@ -195,7 +195,7 @@ def random_fourier_features(k: Kernel, x: Any, key: Array, *, size: int = 1024) 
     return _draw_map(kernel, key, origin, size)._replace(_columns=columns)
 
 
-@functools.partial(jax.jit, static_argnames="size")
+@compiled(static_argnames="size")
 def _draw_map(kernel: Kernel, key: Array, origin: Array, size: int) -> FourierFeatures:
     ok, variance = kernel._in_domain(), jnp.ones((), origin.dtype)
     while isinstance(kernel, Product):
@@ -233,7 +233,7 @@ def _spectrum(kernel: Any, key: Array, shape: tuple[int, int], dtype: Any) -> Ar
     return jax.random.normal(normal_key, shape, dtype) * spread / kernel.lengthscale
 
 
-@jax.jit
+@compiled
 def _waves(phi: FourierFeatures, x: Array) -> Array:
     phi = jax.tree.map(lambda leaf: leaf.astype(x.dtype), phi)
     phases = jnp.matmul((x - phi.origin).reshape(len(x), -1), phi.frequencies, precision=HIGHEST)

@@ -12,6 +12,7 @@ from jax.scipy.linalg import solve_triangular
 from jax.sharding import PartitionSpec
 
 from expfam_jax._core.arrays import dot, is_traced, require
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import as_count
 from expfam_jax._core.devices import mesh_of
 from expfam_jax._core.errors import nan_unless
@@ -95,7 +96,7 @@ class Partial(NamedTuple):
     diagonal: Array
 
 
-@functools.partial(jax.jit, static_argnames="rank")
+@compiled(static_argnames="rank")
 def pivoted_cholesky(kernel: Kernel, x: Array, scale: Array, key: Array, rank: int) -> Partial:
     """Factor the matrix scale[i] · k(x[i], x[j]) · scale[j]. Unused rows are 0, with pivot −1.
 
@@ -165,7 +166,7 @@ def _thin(core: Array, thresholds: Array, room: Array) -> tuple[Array, Array]:
     return jnp.tril(columns.T), accepted
 
 
-@functools.partial(jax.jit, static_argnames="rank")
+@compiled(static_argnames="rank")
 def _nystrom(kernel: Kernel, x: Array, key: Array, rank: int) -> tuple[Nystrom, Array, Array]:
     factor, pivots, residual, diagonal = pivoted_cholesky(
         *lax.stop_gradient((kernel, x)), jnp.ones(len(x), x.dtype), key, rank
@@ -193,7 +194,7 @@ def _as_cholesky_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     return lower, dot(lower, (jnp.tril(inner) + jnp.tril(inner, -1)) / 2)
 
 
-@jax.jit
+@compiled
 def _features(kernel: Kernel, x: Array, landmarks: Array, lower: Array, indices: Array) -> Array:
     cross = _gram(kernel, landmarks, x) * (indices >= 0)[:, None]
     return solve_triangular(lower.astype(x.dtype), cross, lower=True).T

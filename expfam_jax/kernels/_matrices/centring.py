@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from expfam_jax._core.arrays import as_float, as_numbers, require_finite
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import Shape
 from expfam_jax._core.labels import (
     columns_of,
@@ -44,7 +45,7 @@ def gram_centred_on_feature_mean(k: Callable[[Array, Array], Any], x: Any, y: An
     return _centred_gram(kernel, x, y)
 
 
-@jax.jit
+@compiled
 def _centred_gram(kernel: Kernel, x: Array, y: Array | None) -> Array:
     if isinstance(kernel, Linear):  # moving the points first cancels no digits
         origin = jax.lax.stop_gradient(x.mean(axis=0))

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.devices import is_accelerated
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._core.labels import (
@@ -71,7 +72,7 @@ def prepare(k: Any, x: Any, y: Any = None) -> tuple[Kernel, jax.Array, jax.Array
     return kernel, x, y
 
 
-@jax.jit
+@compiled
 def _gram(kernel: Kernel, x: jax.Array, y: jax.Array | None) -> jax.Array:
     # A user's function may close over a tracer, which a custom derivative would not see.
     return (_written if isinstance(kernel, Stationary) else _accumulated)(kernel, x, y)

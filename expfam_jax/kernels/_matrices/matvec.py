@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.sharding import AbstractMesh, PartitionSpec
 
 from expfam_jax._core.arrays import as_float, as_numbers, require_finite
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.devices import mesh_of
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._core.labels import (
@@ -50,7 +51,7 @@ def matvec(k: Callable[[Array, Array], Any], x: Any, v: Any, y: Any = None) -> A
     return _matvec(kernel, x, as_float("v", vectors, x.dtype, advice=None), y)
 
 
-@jax.jit
+@compiled
 def _matvec(kernel: Kernel, x: Array, v: Array, y: Array | None) -> Array:
     mesh = mesh_of(x, v, y)
     with jax.default_matmul_precision("highest"):  # for a user's products

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from expfam_jax._core.arrays import Array
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.devices import host_float64, threads
-from expfam_jax._core.xla import quick_to_compile, stored
+from expfam_jax._core.xla import stored
 from expfam_jax.families import Bernoulli, Distribution, Exponential, Geometric
 
 EDGES: dict[str, type[Distribution]] = {
@@ -134,7 +135,7 @@ class _Tiling:
 
     def run(self, fn: Callable[..., Any], options: tuple[Any, ...], i: int, j: int) -> Any:
         with host_float64():
-            return jax.tree.map(np.asarray, _program(fn, options)(self.rows[i], self.columns[j]))
+            return jax.tree.map(np.asarray, _on_tile(fn, options, self.rows[i], self.columns[j]))
 
     def sum(self, tile: Callable[[int, int], Any]) -> tuple[np.ndarray, np.ndarray]:
         def strip(i: int) -> Any:
@@ -169,10 +170,7 @@ def _variances(edges: str, pairs: Pairs) -> Array:
     return jnp.vectorize(second)(pairs.eta) * pairs.size * pairs.free
 
 
-@functools.cache
-def _program(fn: Callable[..., Any], options: tuple[Any, ...]) -> Callable[..., Any]:
-    def on_tile(rows: Array, columns: Array) -> Any:
-        ends = zip(rows[..., None], columns, strict=True)
-        return fn(*options, *(Pairs.of(Side(*a), Side(*b)) for a, b in ends))
-
-    return jax.jit(on_tile, compiler_options=quick_to_compile(optimised=True))
+@compiled(static_argnums=(0, 1), effort="quick")
+def _on_tile(fn: Callable[..., Any], options: tuple[Any, ...], rows: Array, columns: Array) -> Any:
+    ends = zip(rows[..., None], columns, strict=True)
+    return fn(*options, *(Pairs.of(Side(*a), Side(*b)) for a, b in ends))

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from expfam_jax._core.arrays import as_numbers
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import as_limits
 from expfam_jax._core.devices import host_float64, threads
 from expfam_jax._core.errors import ConvergenceError, Status
@@ -104,9 +105,9 @@ class CRFFit(Pytree):
         return np.array(out)[: len(unary)]
 
 
-_best_path = jax.jit(recursion.best_path)
-_marginals = jax.jit(jax.grad(recursion.log_partition))
-_added = jax.jit(lambda *chain: recursion.messages(*chain)[1])
+_best_path = compiled(recursion.best_path)
+_marginals = compiled(lambda *chain: jax.grad(recursion.log_partition)(*chain))
+_added = compiled(lambda *chain: recursion.messages(*chain)[1])
 
 
 def crf(

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.devices import host_float64, threads
 from expfam_jax.families._structured import recursion
 from expfam_jax.optimize._products import Local, Product
@@ -71,7 +72,7 @@ class Lanes:
         return scores, pairwise, self.first, self.used, bool(recursion.is_scalable(pairwise))
 
 
-@jax.jit(static_argnums=4)
+@compiled(static_argnums=4)
 def _gradient(scores: Array, pairwise: Array, first: Array, used: Array, scaled: bool) -> Any:
     unary = scores.reshape(*first.shape, -1).mT
     unary = jnp.where(used[:, None], unary, recursion.idle(len(pairwise), unary.dtype)[:, None])
@@ -79,12 +80,12 @@ def _gradient(scores: Array, pairwise: Array, first: Array, used: Array, scaled:
     return ((found.unary * used[:, None]).mT.reshape(scores.shape), found.pairwise), found.value
 
 
-@jax.jit(static_argnums=4)
+@compiled(static_argnums=4)
 def _hessian(scores: Array, pairwise: Array, first: Array, used: Array, scaled: bool) -> Any:
     return jax.linearize(lambda *a: _gradient(*a, first, used, scaled)[0], scores, pairwise)[1]
 
 
-@jax.jit
+@compiled
 def _apply(hessian: Any, scores: Array, pairwise: Array) -> Any:
     return hessian(scores, pairwise)
 

@@ -10,6 +10,7 @@ from jax import Array
 from jax.scipy.linalg import cho_solve, solve_triangular
 
 from expfam_jax._core.arrays import dot
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.xla import opaque
 from expfam_jax._special import HALF_LOG_TWO_PI
 from expfam_jax.kernels import Kernel
@@ -27,7 +28,7 @@ class Posterior(NamedTuple):
     factor: Any
 
 
-@jax.jit
+@compiled
 def condition(kernel: Kernel, x: Array, y: Array, noise: Array, mean: Any) -> Posterior:
     """A `mean` of None is fitted, by generalised least squares."""
     matrix = _gram(kernel, x, None) + jnp.diag(jnp.broadcast_to(noise**2, y.shape))

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
 
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.errors import Status
 from expfam_jax._core.pytree import Pytree, static
 from expfam_jax.kernels import Constant, Kernel
@@ -131,13 +131,13 @@ def _ascend(
     return u, Status.MAX_STEPS, limits[1]
 
 
-@jax.jit
+@compiled
 def _loss(u: Array, unpack: Unpack, x: Array, y: Array, mean: Any) -> Array:
     kernel, noise = unpack(u)
     return -exact.condition(kernel, x, y, noise, mean).log_likelihood / len(y)
 
 
-@jax.jit
+@compiled
 def _step(u: Array, state: Any, *given: Any) -> tuple[Array, Any]:
     def loss(u: Array) -> Array:
         return _loss(u, *given)

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import dot
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.errors import ConvergenceError, Status
 from expfam_jax._special import HALF_LOG_TWO_PI
 from expfam_jax.kernels import Kernel
@@ -75,7 +76,7 @@ def scoring_step(unpack: Any, u: Array, x: Array, y: Array, mean: Any) -> tuple[
     return step / max(abs(step).max(), 1), float(step @ grad) ** 0.5
 
 
-@jax.jit
+@compiled
 def _derivatives(
     unpack: Any, u: Array, x: Array, own: Array, solved: Array, smoothed: Array
 ) -> Any:

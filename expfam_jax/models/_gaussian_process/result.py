@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
 from expfam_jax._core.arrays import as_numbers, dot, is_staging, is_traced
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.errors import Status
 from expfam_jax._core.labels import Labels, columns_by_name
 from expfam_jax._core.memory import require_room
@@ -113,6 +113,6 @@ class GaussianProcessFit(Pytree):
         return _gram(kernel, new, None) - (explained + explained.T) / 2
 
 
-@jax.jit
+@compiled
 def _whitened(kernel: Kernel, points: Array, factor: Array, new: Array) -> Array:
     return solve_triangular(factor.astype(new.dtype), _gram(kernel, points, new), lower=True)

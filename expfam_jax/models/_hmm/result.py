@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import require
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import Shape, as_count
 from expfam_jax._core.errors import Status
 from expfam_jax._core.labels import Labels
@@ -108,11 +109,11 @@ class HMMFit(Pytree):
 
 _POSSIBLE = "be possible under the model"
 _CURE = "Look for NaN, a row outside the support, or a transition that the fit rules out."
-_marginals = jax.jit(jax.value_and_grad(recursion.log_partition))
-_best_path = jax.jit(recursion.best_path)
+_marginals = compiled(lambda *chain: jax.value_and_grad(recursion.log_partition)(*chain))
+_best_path = compiled(recursion.best_path)
 
 
-@jax.jit(static_argnums=3)
+@compiled(static_argnums=3)
 def _log_probs(unary: Array, pairwise: Array, first: Array, count: int) -> Array:
     def join(a: Any, b: Any) -> Any:
         return jnp.where(b[1], b[0], a[0] + b[0]), a[1] | b[1]
@@ -122,7 +123,7 @@ def _log_probs(unary: Array, pairwise: Array, first: Array, count: int) -> Array
     return sums[jnp.flatnonzero(jnp.roll(first, -1), size=count)]
 
 
-@jax.jit(static_argnums=2)
+@compiled(static_argnums=2)
 def _sample(fit: HMMFit, key: Array, steps: int) -> tuple[Array, Array]:
     unary = jnp.zeros_like(fit.initial, shape=(steps, len(fit.initial)))
     chain = Chain(unary.at[0].set(jnp.log(fit.initial)), jnp.log(fit.transitions))

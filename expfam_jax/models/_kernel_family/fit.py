@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from expfam_jax import maxent
 from expfam_jax._core.arrays import as_float, as_numbers, dot, float_dtype, is_traced, require
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import Shape, as_count, as_shape
 from expfam_jax._core.errors import ConvergenceError, Status, nan_unless
 from expfam_jax._core.labels import (
@@ -212,7 +213,7 @@ def _as_key(data: Array) -> Array:
     return jax.random.wrap_key_data(data, impl="threefry2x32")
 
 
-@jax.jit(static_argnames="rank")
+@compiled(static_argnames="rank")
 def _fit(
     kernel: Kernel,
     x: Array,
@@ -299,7 +300,7 @@ def _trimmed(fit: KernelFamilyFit) -> KernelFamilyFit:
     return fit._replace(natural=natural, _space=fit._space._replace(features=phi))
 
 
-@jax.jit
+@compiled
 def _log_prob(fit: KernelFamilyFit, x: Array) -> Array:
     def block(x: Array) -> Array:
         features, log_base = fit._space.evaluate(x)
@@ -310,7 +311,7 @@ def _log_prob(fit: KernelFamilyFit, x: Array) -> Array:
     return joined(lax.map(block, in_blocks(x, _BLOCK, "edge")), len(x))
 
 
-@jax.jit(static_argnums=2)
+@compiled(static_argnums=2)
 def _sample(fit: KernelFamilyFit, key: Array, count: int) -> Array:
     fit = lax.stop_gradient(fit)
     return fit._space.draw(fit.natural, fit._log_ceiling, key, count)

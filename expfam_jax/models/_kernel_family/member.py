@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.tree_util import Partial
 
 from expfam_jax._core.arrays import dot
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import Shape
 from expfam_jax.families import Family
 from expfam_jax.families._family import NaturalMember
@@ -53,7 +54,7 @@ class KernelMember(NaturalMember):
         return draws.swapaxes(0, 1).reshape(shape + self.event_shape).astype(self._eta.dtype)
 
 
-@jax.jit
+@compiled
 def _rule(space: Space, cube: Array, key: Array) -> tuple[Rule, Array]:
     nodes = space.nodes(cube, key)
     return space.rule(nodes), space.base.log_prob(nodes[0]).astype(nodes.dtype)

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import as_counts, as_float, is_traced, require, require_weights
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import as_count
 from expfam_jax._core.errors import ConvergenceError, Status, nan_unless, warn
 from expfam_jax._core.labels import columns_of, common_labels, require_same_rows
@@ -174,7 +175,7 @@ def _as_family(name: str, family: Any, x: Any, known: dict[str, Any]) -> Family:
     return family
 
 
-@jax.jit
+@compiled
 def _result(run: Run, pooled: Array, usable: Array, weights: Array, parameters: Any) -> Any:
     refusal = jnp.where(usable, pooled.max(), Status.INVALID_INPUT)
     exists, count = (refusal == Status.OK) & jnp.isfinite(run.value), weights.sum()

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.errors import Status
 from expfam_jax._core.lanes import in_groups
 from expfam_jax._special.functions.matrices import identity
@@ -75,7 +76,7 @@ class Run(NamedTuple):
     status: Array
 
 
-@jax.jit(static_argnums=3)
+@compiled(static_argnums=3)
 def prepare(family: Family, x: Array, weights: Array, components: int) -> tuple[Problem, Array]:
     """The problem, and which points can occur."""
     ndim = family._event_ndim(x.shape[1:])
@@ -88,7 +89,7 @@ def prepare(family: Family, x: Array, weights: Array, components: int) -> tuple[
     return Problem(rows, pooled, detached(member), status), supported
 
 
-@jax.jit(static_argnames=("latent", "components", "restarts", "max_steps", "report"))
+@compiled(static_argnames=("latent", "components", "restarts", "max_steps", "report"))
 def best_run(
     latent: type[Latent],
     family: Family,

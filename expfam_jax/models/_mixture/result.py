@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import require
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import Shape, as_shape
 from expfam_jax._core.errors import Status
 from expfam_jax._core.labels import (
@@ -117,7 +118,7 @@ def _component(components: Distribution, index: Array) -> Distribution:
     return components._map(lambda leaf: leaf[index])
 
 
-@jax.jit
+@compiled
 def _scores(components: Distribution, x: Array) -> Array:
     count = components.batch_shape[0]
 
@@ -129,7 +130,7 @@ def _scores(components: Distribution, x: Array) -> Array:
     return jax.lax.map(block, blocks).reshape(-1, count)[: len(x)]
 
 
-@jax.jit(static_argnums=3)
+@compiled(static_argnums=3)
 def _sample(components: Distribution, weights: Array, key: Array, shape: Shape) -> Array:
     label_key, key = jax.random.split(key)
     labels = Categorical(probs=jnp.append(weights, 0)).sample(label_key, shape)

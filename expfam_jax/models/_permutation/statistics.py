@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import is_traced, require
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import as_count
 from expfam_jax._core.errors import PrecisionWarning, nan_unless, warn
 from expfam_jax._core.labels import (
@@ -146,7 +147,7 @@ def _result(statistic: Array, null: Array, rounding: Array, imprecise: Array) ->
     return PermutationTest(statistic, p_value, null)
 
 
-@jax.jit
+@compiled
 def _mmd(kernel: Kernel, x: Array, y: Array, keys: Array) -> tuple[Array, ...]:
     size = max(_LEAST_PERMUTATIONS, _ENTRIES // (len(x) + len(y)))
     if len(keys) <= size:
@@ -178,7 +179,7 @@ def _mmd_at_once(kernel: Kernel, x: Array, y: Array, keys: Array) -> tuple[Array
     return statistics[0], statistics[1:], 8 * jnp.finfo(x.dtype).eps * size, imprecise
 
 
-@jax.jit
+@compiled
 def _hsic(k: Kernel, x: Array, k_y: Kernel, y: Array, keys: Array) -> tuple[Array, ...]:
     def centred(matrix: Array) -> Array:
         matrix -= matrix.mean(axis=0)
@@ -196,7 +197,7 @@ def _hsic(k: Kernel, x: Array, k_y: Kernel, y: Array, keys: Array) -> tuple[Arra
     return jnp.mean(a * b), jax.lax.map(permuted, keys), rounding, imprecise
 
 
-@jax.jit
+@compiled
 def _hsic_by_strips(k: Kernel, x: Array, k_y: Kernel, y: Array, keys: Array) -> tuple[Array, ...]:
     """`_hsic`, which computes a few rows of both matrices when it needs them."""
     n = len(x)

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from expfam_jax._core.arrays import dot
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.errors import Status
 from expfam_jax._core.progress import Progress
 from expfam_jax.kernels._features.nystrom import pivoted_cholesky
@@ -56,7 +57,7 @@ def by_cg(system: System, rank: int, tol: float, max_steps: int, line: Progress)
     return _judge(system, *_finish(state))
 
 
-@functools.partial(jax.jit, static_argnames="rank")
+@compiled(static_argnames="rank")
 def by_traced_cg(system: System, rank: int, tol: float, max_steps: int) -> Solved:
     """The same steps in a compiled loop. A derivative costs one more solve."""
     fixed = lax.stop_gradient(system)
@@ -78,13 +79,13 @@ def _apply(system: System, v: Array) -> Array:
     return system.scale * product.reshape(v.shape) + system.alpha * v
 
 
-@jax.jit
+@compiled
 def _judge(system: System, z: Array, outcome: tuple[Array, Array]) -> Solved:
     # The recurrence's residual falls on where the true one is held up by rounding.
     return system.judge(z, _apply(*lax.stop_gradient((system, z))), *outcome)
 
 
-@functools.partial(jax.jit, static_argnames="rank")
+@compiled(static_argnames="rank")
 def _precondition(system: System, rank: int) -> _Preconditioner:
     # A fixed key: the pivots change the number of steps, and the answer only within the tolerance.
     partial = pivoted_cholesky(system.kernel, system.x, system.scale[:, 0], jax.random.key(0), rank)
@@ -95,7 +96,7 @@ def _precondition(system: System, rank: int) -> _Preconditioner:
     return _Preconditioner(partial.factor, jnp.maximum(values, 0), vectors, shift)
 
 
-@jax.jit
+@compiled
 def _start(system: System, b: Array | None, tol: float) -> _State:
     b = system.b if b is None else b
     unit = jnp.where(b.any(axis=0), jnp.abs(b).max(axis=0), 1)
@@ -113,7 +114,7 @@ def _start(system: System, b: Array | None, tol: float) -> _State:
     )
 
 
-@jax.jit
+@compiled
 def _step(system: System, preconditioner: _Preconditioner, state: _State) -> _State:
     residual, active = state.residual, _norm(state.residual) > state.target
     smoothed = preconditioner.smooth(residual)
@@ -134,20 +135,20 @@ def _step(system: System, preconditioner: _Preconditioner, state: _State) -> _St
     )
 
 
-@jax.jit
+@compiled
 def _unfinished(state: _State, max_steps: int) -> Array:
     unmet = jnp.any(_norm(state.residual) > state.target)
     return unmet & ~state.breakdown & (state.steps < max_steps)
 
 
-@jax.jit
+@compiled
 def _finish(state: _State) -> tuple[Array, tuple[Array, Array]]:
     met = jnp.all(_norm(state.residual) <= state.target)
     status = jnp.where(state.breakdown, Status.STALLED, jnp.where(met, Status.OK, Status.MAX_STEPS))
     return state.solution * state.unit, (status.astype(np.int32), state.steps)
 
 
-@jax.jit
+@compiled
 def _excess(state: _State) -> Array:
     return jnp.max(_norm(state.residual) / state.target)
 

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from expfam_jax._core.arrays import is_traced
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.errors import Status
 from expfam_jax.kernels._matrices.gram import _gram
 from expfam_jax.models._ridge.system import Solved, System
@@ -46,7 +47,7 @@ def _factorise(system: System, gram: Array, groups: Groups) -> Solved:
     return system.judge(z, scale * (gram @ (scale * z)) + system.alpha * z, Status.OK, 0)
 
 
-@jax.jit(static_argnums=2)
+@compiled(static_argnums=2)
 def _compiled(system: System, gram: Array, groups: Groups) -> Solved:
     with jax.default_matmul_precision("highest"):
         return _factorise(system, gram, groups)

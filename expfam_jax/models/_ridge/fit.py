@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import as_float, as_numbers, require, require_finite, require_weights
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import as_count
 from expfam_jax._core.devices import mesh_of
 from expfam_jax._core.errors import ConvergenceError, Status, nan_unless, warn
@@ -209,7 +209,7 @@ def _fit(system: System, solved: Solved, direct: bool) -> RidgeFit:
     return RidgeFit(system.kernel, system.x, *solved, solver="cholesky" if direct else "cg")
 
 
-@jax.jit
+@compiled
 def _masked(system: System, fit: RidgeFit) -> RidgeFit:
     """A status and NaN for what an eager call would have refused."""
     kernel, x, _, weights, alpha = system

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import as_numbers, is_traced, require
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.devices import is_on_host
 from expfam_jax.kernels import Kernel
 from expfam_jax.kernels._matrices.gram import prepare
@@ -23,7 +24,7 @@ def is_staged(kernel: Kernel, x: Array, *others: Any) -> bool:
     return is_traced(_probe(kernel, np.zeros((1, *x.shape[1:]), x.dtype)))
 
 
-@jax.jit
+@compiled
 def _probe(kernel: Kernel, point: Any) -> Array:
     return kernel._diagonal(point)
 

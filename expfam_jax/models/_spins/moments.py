@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from expfam_jax._core.arrays import Array, dot
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.devices import host_float64
 from expfam_jax._core.errors import Status
 from expfam_jax._core.xla import opaque
@@ -100,7 +101,7 @@ def _over_chains(fn: Any, codes: Array, basis: Array, centre: Array) -> Any:
     return jax.tree.map(lambda a: a / len(codes), total)
 
 
-@jax.jit(static_argnums=0)
+@compiled(static_argnums=0)
 def _moments(space: Any, codes: Array, basis: Array, centre: Array) -> tuple[Array, Array, Array]:
     """The mean of φ, that mean's variance by the spread between chains, and the variance of φ."""
 
@@ -112,7 +113,7 @@ def _moments(space: Any, codes: Array, basis: Array, centre: Array) -> tuple[Arr
     return mean, (between - mean**2).clip(0) / (len(codes) - 1), (squares - mean**2).clip(0)
 
 
-@jax.jit(static_argnums=0)
+@compiled(static_argnums=0)
 def _covariance_product(
     space: Any, codes: Array, basis: Array, centre: Array, v: Array, mean: Array
 ) -> Array:

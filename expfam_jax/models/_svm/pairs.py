@@ -3,10 +3,10 @@
 import itertools
 from collections.abc import Iterator
 
-import jax
 import numpy as np
 from jax import Array
 
+from expfam_jax._core.compiling import compiled
 from expfam_jax.kernels import Kernel
 from expfam_jax.models._shared import gram_rows
 from expfam_jax.models._svm.smo import WHOLE, WORKING_SET
@@ -55,6 +55,6 @@ def pair_problems(
         yield rows, y, gram, diagonal[rows]
 
 
-@jax.jit
+@compiled
 def _diagonal(kernel: Kernel, x: Array) -> Array:
     return kernel._diagonal(x)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.errors import Status
 from expfam_jax.models._shared.gram_rows import Stored, aligned_square, zero_padded
 
@@ -121,7 +122,7 @@ def _on_device(block: np.ndarray, size: int) -> Array:
     return jax.device_put(padded)
 
 
-@jax.jit
+@compiled
 def _smo(gram: Array, vectors: Array, target: Array, limit: Array) -> tuple[Array, Array]:
     """Move β by between `down` and `up`, a pair at a time: the worst violator, and the partner
     that promises the largest fall of the objective. Padding has no room, so is never chosen."""
