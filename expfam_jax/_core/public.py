@@ -1,10 +1,65 @@
-"""Pickles name a class by its module, and must outlive a move of the private files."""
+"""A package's public names, each imported when it is first used.
 
+Pickles name a class by its module, and must outlive a move of the private files. So all that a
+package exports has that package as its module.
+"""
+
+import importlib
+import sys
+from collections.abc import Callable
 from typing import Any
+
+# For each name whose file has not been imported yet: its package, the name, and the file.
+_waiting: set[tuple[str, str, str]] = set()
 
 
 def publish(namespace: dict[str, Any]) -> None:
-    """Given a package's `globals()`, name it as the module of all that it exports."""
+    """Given the `globals()` of a package that has imported all that it exports."""
     for thing in map(namespace.get, namespace["__all__"]):
         if "._" in getattr(thing, "__module__", ""):
             thing.__module__ = namespace["__name__"]
+    _publish_imported()
+
+
+def publish_late(
+    package: str, files: dict[str, str]
+) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
+    """The `__getattr__` and `__dir__` of a package, given the names in each file."""
+    homes = {
+        name: file if file.startswith("expfam_jax.") else f"{package}.{file}"
+        for file, names in files.items()
+        for name in names.split()
+    }
+    _waiting.update((package, name, file) for name, file in homes.items())
+
+    def get(name: str) -> Any:
+        if name not in homes:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        thing = getattr(importlib.import_module(homes[name]), name)
+        _publish_imported()
+        return thing
+
+    return get, lambda: sorted({*vars(sys.modules[package]), *homes})
+
+
+def _publish_imported() -> None:
+    """A function's results are of classes that nobody need have asked for by name."""
+    for entry in list(_waiting):
+        package, name, file = entry
+        if (thing := getattr(sys.modules.get(file), name, None)) is not None:
+            thing.__module__ = package
+            setattr(sys.modules[package], name, thing)
+            _waiting.discard(entry)
+
+
+class Late:
+    """Stands for a module that is slow to import, until something in it is needed."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, attribute: str) -> Any:
+        if attribute.startswith("_"):
+            raise AttributeError(attribute)
+        value = vars(self)[attribute] = getattr(importlib.import_module(self._name), attribute)
+        return value

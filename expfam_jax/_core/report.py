@@ -1,10 +1,16 @@
 """Results as a table of columns."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import narwhals.stable.v2 as nw
 import numpy as np
+
+from expfam_jax._core.public import Late
+
+if TYPE_CHECKING:
+    import narwhals.stable.v2 as nw
+else:
+    nw = Late("narwhals.stable.v2")
 
 _SHOWN_ROWS = 60
 

@@ -6,13 +6,18 @@ array. Here the function is traced whenever it is passed in, and the trace is th
 
 import hashlib
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
+from expfam_jax._core.public import Late
 from expfam_jax._core.pytree import Pytree, static
+
+if TYPE_CHECKING:
+    from jax.extend import core
+else:
+    core = Late("jax.extend.core")
 
 _CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
 
@@ -20,9 +25,9 @@ _CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
 class Program:
     """A jaxpr without its constants, equal to another with the same values and derivatives."""
 
-    def __init__(self, jaxpr: Jaxpr, inputs: Any, outputs: Any) -> None:
+    def __init__(self, jaxpr: "core.Jaxpr", inputs: Any, outputs: Any) -> None:
         variables, names = [*jaxpr.constvars, *jaxpr.invars], jaxpr.debug_info.with_unknown_names()
-        self.jaxpr = Jaxpr([], variables, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, names)
+        self.jaxpr = core.Jaxpr([], variables, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, names)
         self.outputs, self.shapes = outputs, [getattr(v.aval, "shape", ()) for v in jaxpr.outvars]
         rules: list[Any] = []
         structure = _frozen(self.jaxpr, rules)
@@ -98,7 +103,7 @@ def call_afresh(function: Callable[..., Any], *args: Any, **options: Any) -> Any
 
 def _frozen(value: Any, rules: list[Any]) -> Hashable:
     """A key for a jaxpr or a part of one. Calls with a custom derivative are noted in `rules`."""
-    if isinstance(value, Jaxpr | ClosedJaxpr):
+    if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
         jaxpr: Any = getattr(value, "jaxpr", value)
         return _structure(jaxpr, rules), _frozen(getattr(value, "consts", []), rules)
     if isinstance(value, dict):
@@ -114,11 +119,11 @@ def _frozen(value: Any, rules: list[Any]) -> Hashable:
     return value if isinstance(value, Hashable) and not isinstance(value, jax.Array) else object()
 
 
-def _structure(jaxpr: Jaxpr, rules: list[Any]) -> Hashable:
+def _structure(jaxpr: "core.Jaxpr", rules: list[Any]) -> Hashable:
     numbers: dict[Any, int] = {}
 
     def atom(v: Any) -> Hashable:
-        if isinstance(v, Literal):
+        if isinstance(v, core.Literal):
             return v.aval, np.asarray(v.val).tobytes()
         return v.aval, numbers.setdefault(v, len(numbers))
 
@@ -137,7 +142,7 @@ def _structure(jaxpr: Jaxpr, rules: list[Any]) -> Hashable:
     return inputs, tuple(steps), tuple(map(atom, jaxpr.outvars))
 
 
-def _derivative(jaxpr: Jaxpr) -> Hashable:
+def _derivative(jaxpr: "core.Jaxpr") -> Hashable:
     """A custom rule shows only in the trace of a derivative."""
 
     def floats(*inputs: Any) -> list[Any]:

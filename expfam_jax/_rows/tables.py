@@ -9,12 +9,18 @@ from decimal import Decimal
 from itertools import starmap
 from numbers import Real
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import narwhals.stable.v2 as nw
+import jax
 import numpy as np
 
 from expfam_jax._core.arrays import as_numbers, require_weights
+from expfam_jax._core.public import Late
+
+if TYPE_CHECKING:
+    import narwhals.stable.v2 as nw
+else:
+    nw = Late("narwhals.stable.v2")
 
 _MISSING_CURE = (
     'Drop or fill such rows first. In a calibration and its estimates, missing="omit" uses the '
@@ -33,6 +39,8 @@ class Levels(NamedTuple):
 def is_table(data: Any) -> bool:
     if isinstance(data, Mapping):
         return not hasattr(data, "tocsr")  # SciPy's dok_array is a dict
+    if isinstance(data, np.ndarray | jax.Array | list | tuple | str | None):  # without an import
+        return False
     return isinstance(nw.from_native(data, pass_through=True), nw.DataFrame | nw.LazyFrame)
 
 

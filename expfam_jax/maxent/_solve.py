@@ -1,12 +1,11 @@
 """`solve`: maximum entropy on arrays, for use under jit, vmap and grad."""
 
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 from expfam_jax._core.arrays import (
     as_float,
@@ -22,6 +21,7 @@ from expfam_jax._core.errors import ConvergenceError, InfeasibleError, Status
 from expfam_jax._core.lanes import in_groups
 from expfam_jax._core.meshes import on_any_mesh
 from expfam_jax._core.promotion import standard_promotion
+from expfam_jax._core.public import Late
 from expfam_jax._core.rounding import computes_as_given
 from expfam_jax._core.sums import pad_rows
 from expfam_jax._rows import rounding
@@ -37,6 +37,11 @@ from expfam_jax.maxent._feasibility.failure import Naming, explain, not_converge
 from expfam_jax.maxent._solution import Solution, assemble
 from expfam_jax.maxent._weighting import pose, weigh_rows
 
+if TYPE_CHECKING:
+    import optax
+else:
+    optax = Late("optax")
+
 
 @on_any_mesh
 @computes_as_given
@@ -46,7 +51,7 @@ def solve(
     *,
     prior: Any = None,
     ratio_bounds: Any = None,
-    optimizer: optax.GradientTransformation | None = None,
+    optimizer: "optax.GradientTransformation | None" = None,
     tolerance: float = 1e-9,
     max_steps: int | None = None,
     throw: bool = True,
@@ -178,7 +183,7 @@ def _explained(solution: Solution, features: np.ndarray, rest: Any) -> Exception
 
 @compiled(static_argnames=("plain", "optimizer"), effort="by size")
 def _solve(
-    features: jax.Array, *rest: Any, plain: bool, optimizer: optax.GradientTransformation | None
+    features: jax.Array, *rest: Any, plain: bool, optimizer: "optax.GradientTransformation | None"
 ) -> tuple[Solution, Fit]:
     quick, full = (
         partial(_solve_one, plain=plain, optimizer=optimizer, differentiable=flag)
@@ -198,7 +203,7 @@ def _solve_one(
     max_steps: jax.Array,
     *,
     plain: bool,
-    optimizer: optax.GradientTransformation | None,
+    optimizer: "optax.GradientTransformation | None",
     differentiable: bool,
 ) -> tuple[Solution, Fit]:
     """The solution, and the fit less its weights, from which a failure can be explained."""

@@ -1,17 +1,29 @@
 """Minimising a convex function of a vector: one compiled step, and the rule that stops it."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 from expfam_jax._core.arrays import Array, dot
 from expfam_jax._core.errors import Status
+from expfam_jax._core.public import Late
 from expfam_jax.optimize._drivers import Driver
-from expfam_jax.optimize._newton import Metric, NewtonState, Solved, measure, newton_step
+from expfam_jax.optimize._newton import (
+    Metric,
+    NewtonState,
+    Solved,
+    first_state,
+    measure,
+    newton_step,
+)
+
+if TYPE_CHECKING:
+    import optax
+else:
+    optax = Late("optax")
 
 RUNNING = -1
 
@@ -134,7 +146,7 @@ def minimize(
             on_step(new.progress.error)
         return new, found.aux
 
-    newton: Any = newton_step(formed=formed).init(start)
+    newton = first_state(start, formed=formed)
     zeros = np.zeros(x.size, x.dtype)
     state = _State(newton, _Progress().typed(x.dtype), zeros, start, np.True_, np.True_)
     state, aux = driver.loop(lambda carry: carry[0].running, advance, (state, aux))
@@ -175,7 +187,7 @@ def _step(
 
 
 def minimize_with(
-    optimizer: optax.GradientTransformation, evaluate: Evaluate, x: Array, stopping: Stopping
+    optimizer: "optax.GradientTransformation", evaluate: Evaluate, x: Array, stopping: Stopping
 ) -> Minimum:
     """The same for any optax optimiser, which may call the function itself, so only traced."""
     optimizer = optax.with_extra_args_support(optimizer)
@@ -265,7 +277,7 @@ def _rounding(x: Array, scale: Array, stopping: Stopping) -> Array:
     return stopping.gradient_noise + own + limits.tiny
 
 
-def _holds_newton(state: optax.OptState) -> bool:
+def _holds_newton(state: "optax.OptState") -> bool:
     def is_newton(node: Any) -> bool:
         return isinstance(node, NewtonState)
 

@@ -2,17 +2,22 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax.flatten_util import ravel_pytree
 
 from expfam_jax._core.arrays import Array, dot
+from expfam_jax._core.public import Late
 from expfam_jax.optimize._factor import inverse_factor
 from expfam_jax.optimize._search import Search, narrow
+
+if TYPE_CHECKING:
+    import optax
+else:
+    optax = Late("optax")
 
 # Where the curvature vanishes, a coordinate's first trial moves by about this times 1 + |x|.
 _REACH = 30.0
@@ -80,26 +85,21 @@ def measure(hessian: Array, x: Array, grad: Array) -> Metric:
     return Metric(inverse_factor(hessian, damping(x, grad)), jnp.sqrt(abs(jnp.diagonal(hessian))))
 
 
-def newton_step(
-    reuse: Array | None = None, *, formed: bool = True
-) -> optax.GradientTransformationExtraArgs:
+def first_state(x: Array, *, formed: bool = True) -> NewtonState:
+    """If `formed`, Hessians will be matrices, and else of the type `Solved`."""
+    zero, zeros, ones = np.zeros((), x.dtype), np.zeros(x.size, x.dtype), np.ones(x.size, x.dtype)
+    metric = Metric(np.diag(ones) if formed else ones, ones)
+    search = Search(zero, zero, zero, np.int32(0))
+    return NewtonState(x, zero, zeros, metric, zeros, zeros, search, np.True_, np.False_)
+
+
+def newton_step(reuse: Array | None = None) -> "optax.GradientTransformationExtraArgs":
     """Newton's method for a vector, handed one evaluation at a time. It calls no objective.
 
     `update(grad, state, params, value=..., hessian=...)` takes the evaluation at `params`, accepts
     it or backtracks, and gives the move to the next point to evaluate. `hessian` is read only if
-    `state.refresh`; it is a matrix if `formed`, and else a `Solved`. With `reuse` (see `newton`)
-    of None, every evaluation brings one.
+    `state.refresh`. With `reuse` (see `newton`) of None, every evaluation brings one.
     """
-
-    def init(x: Array) -> NewtonState:
-        zero, zeros, ones = (
-            np.zeros((), x.dtype),
-            np.zeros(x.size, x.dtype),
-            np.ones(x.size, x.dtype),
-        )
-        metric = Metric(np.diag(ones) if formed else ones, ones)
-        search = Search(zero, zero, zero, np.int32(0))
-        return NewtonState(x, zero, zeros, metric, zeros, zeros, search, np.True_, np.False_)
 
     def update(
         grad: Array,
@@ -130,7 +130,7 @@ def newton_step(
         state = jax.lax.cond(passed | (state.search.trials == 0), accept, backtrack)
         return state.trial - params, state
 
-    return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
+    return optax.GradientTransformationExtraArgs(first_state, update)  # type: ignore[arg-type]
 
 
 def _with_hessian(state: NewtonState, hessian: Any) -> NewtonState:
@@ -187,7 +187,7 @@ def _bfgs(whitener: Array, move: Array, change: Array) -> Array:
     return jnp.where((curvature > 0.02) & (curvature < 50), updated, whitener)
 
 
-def newton(*, reuse: float = 0.0) -> optax.GradientTransformationExtraArgs:
+def newton(*, reuse: float = 0.0) -> "optax.GradientTransformationExtraArgs":
     """A Newton-type optimiser for smooth convex functions, with a line search.
 
     The gradient is preconditioned by the inverse Hessian, damped where that is singular.

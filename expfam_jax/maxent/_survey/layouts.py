@@ -6,14 +6,19 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import narwhals.stable.v2 as nw
 import numpy as np
 
+from expfam_jax._core.public import Late
 from expfam_jax._rows.spelling import Spellings, plain
 from expfam_jax._rows.tables import Table, is_missing, is_name, is_table, some
 from expfam_jax.maxent._targets import Sample
+
+if TYPE_CHECKING:
+    import narwhals.stable.v2 as nw
+else:
+    nw = Late("narwhals.stable.v2")
 
 Columns = dict[Any, list[Any]]
 Pairs = list[tuple[Any, Any]]
