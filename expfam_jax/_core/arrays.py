@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from expfam_jax._core.compiling import compiled
-from expfam_jax._core.devices import is_on_host
+from expfam_jax._core.devices import is_accelerated, is_on_host
 from expfam_jax._core.errors import RoundedError
 from expfam_jax._core.internals import is_transforming
 from expfam_jax._core.memory import aligned
@@ -83,16 +83,20 @@ def as_float(
     *,
     advice: str | None = X64_ADVICE,
     first_row: int | None = None,
+    to_pad: bool = False,
 ) -> jax.Array:
     """Convert to a JAX array of `dtype`, by default `float_dtype(value)`.
 
     Raises `RoundedError`, ending with `advice`, if the cast loses the spread of a column along the
-    first axis. Pass `advice=None` where that axis does not run over data.
+    first axis. Pass `advice=None` where that axis does not run over data. An array `to_pad` may
+    stay the caller's own, in NumPy, since `padded` copies it.
     """
     dtype = float_dtype(value) if dtype is None else np.dtype(dtype)
     array = as_numbers(name, value)
     if isinstance(array, jax.Array):
         return array if array.dtype == dtype and not array.weak_type else jnp.asarray(array, dtype)
+    if to_pad and array.dtype == dtype and array.size > _FETCHED and not is_accelerated():
+        return array  # type: ignore[return-value]
     cast = aligned(array.shape, dtype)  # a copy, since the caller may write to theirs
     with np.errstate(over="ignore"):
         cast[...] = array

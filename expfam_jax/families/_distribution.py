@@ -24,7 +24,13 @@ from expfam_jax._core.rounding import (
 )
 from expfam_jax._special import across
 from expfam_jax.families._base import Definition, evaluation
-from expfam_jax.families._base.batching import as_index, average, batch_of, spoil_unless
+from expfam_jax.families._base.batching import (
+    as_index,
+    average,
+    batch_of,
+    broadcast_batches,
+    spoil_unless,
+)
 from expfam_jax.families._base.bregman import bregman, mix
 from expfam_jax.families._base.evaluation import Estimate, evaluate, plan_blocks
 from expfam_jax.families._base.introspection import ignores_argument
@@ -34,6 +40,7 @@ from expfam_jax.families._base.parameters import (
     point_labels,
     require_key,
 )
+from expfam_jax.families._base.rows import over_rows
 from expfam_jax.families._fitting import FitResult, Mean, Summary, Tally
 from expfam_jax.families._fitting.fisher import covariance_factor
 from expfam_jax.families._scalar import methods, numerical
@@ -139,8 +146,11 @@ class Distribution(Pytree):
     def log_prob(self, x: Any) -> Array:
         """The log density or mass: −inf outside the support, and ValueError if x is NaN."""
         x = self._by_name(x)
-        dtype = self._dtype(x)
-        value = evaluation.log_prob(self, self._own_family()._as_points(x, dtype), dtype)
+        dtype, family = self._dtype(x), self._own_family()
+        points = family._as_points(x, dtype, to_pad=True)
+        given = self, (points, family._event_ndim(points.shape))
+        broadcast_batches(member=self.batch_shape, x=batch_of(*given[1]))
+        value = over_rows(lambda member, x: evaluation.log_prob(member, x, dtype), *given)
         return spoil_if(self._check_cast("x", x, dtype), value)
 
     @prefers_float64

@@ -21,14 +21,23 @@ from expfam_jax._core.counts import Shape
 from expfam_jax._core.errors import Status, nan_unless
 from expfam_jax._core.labels import columns_by_name, columns_of, require_same_rows
 from expfam_jax._core.meshes import on_any_mesh
+from expfam_jax._core.padding import padded, size_for, with_weights
 from expfam_jax._core.pytree import brief
 from expfam_jax._core.rounding import keeps_float64, prefers_float64
 from expfam_jax.families._base import Definition, spoil_unless
 from expfam_jax.families._base.introspection import Function, accepts
 from expfam_jax.families._base.parameters import has_no_precision, stored
+from expfam_jax.families._base.rows import over_rows
 from expfam_jax.families._base.support import counted_range
 from expfam_jax.families._distribution import Distribution
-from expfam_jax.families._fitting import FitResult, Summary, blockwise, finish, require_supported
+from expfam_jax.families._fitting import (
+    FitResult,
+    Summary,
+    blockwise,
+    finish,
+    require_rows,
+    require_supported,
+)
 from expfam_jax.families._fitting.inverse import found, require_solved, solve_for_natural
 from expfam_jax.families._fitting.summary import fit, summarize
 from expfam_jax.families._scalar import censored, methods, numerical
@@ -123,7 +132,7 @@ class Family(Definition):
         """φ(x), of shape (..., k). Outside the support: ValueError, or NaN under a transform."""
         dtype = self._dtype(x)
         x = self._as_points(x, dtype)
-        value, supported = _statistic(self, x, dtype)
+        value, supported = self._at_points(_statistic, x, dtype)
         require_supported(x, supported)
         return value
 
@@ -131,7 +140,7 @@ class Family(Definition):
     def log_base(self, x: Any) -> Array:
         """log h(x), and −inf outside the support."""
         dtype = self._dtype(x)
-        return _log_base(self, self._as_points(x, dtype), dtype)
+        return self._at_points(_log_base, self._as_points(x, dtype), dtype)
 
     @prefers_float64
     def from_natural(self, eta: Any) -> Distribution:
@@ -197,7 +206,9 @@ class Family(Definition):
         weights = as_weights(
             "weights", np.ones(len(x)) if weights is None else weights, dtype, len(x)
         )
-        member, status = censored.fit(start, x, censored.read_sides(x.shape, **masks), weights)
+        sides, size = censored.read_sides(x.shape, **masks), size_for(x, start, weights, masks)
+        rows = padded(x, size), padded(sides, size), padded(weights, size, 0)
+        member, status = censored.fit(start, *rows)
         claim = "The likelihood of `x{}` has no maximum"
         reason = "Too few distinct values are uncensored. Check that True marks the censored rows."
         require_solved(self, dtype, status, claim, reason, rows=True)
@@ -207,11 +218,11 @@ class Family(Definition):
         if blockwise.applies(self, x, weights, progress):
             return blockwise.summarize(self, x, weights, progress, relative=True).fit()
         dtype = self._dtype(x, weights)
-        x = self._as_rows(x, dtype)
+        x = self._as_rows(x, dtype, to_pad=True)
         if weights is not None:
             weights = as_weights("weights", weights, dtype, len(x))
-        member, status, supported = fit(self, x, weights, dtype)
-        require_supported(x, supported)
+        member, status, supported = fit(self, *with_weights(x, weights, self), dtype)
+        require_rows(x, supported)
         return finish(self, member, status)
 
     @on_any_mesh
@@ -243,11 +254,11 @@ class Family(Definition):
         if blockwise.applies(self, x, weights, progress):
             return blockwise.summarize(self, x, weights, progress, evidence=evidence)
         dtype = self._dtype(x, weights)
-        x = self._as_rows(x, dtype)
+        x = self._as_rows(x, dtype, to_pad=True)
         if weights is not None:
             weights = as_counts("weights", weights, dtype, len(x))
-        summary, supported = summarize(self, x, weights, dtype, evidence)
-        require_supported(x, supported)
+        summary, supported = summarize(self, *with_weights(x, weights, self), dtype, evidence)
+        require_rows(x, supported)
         return summary._replace(family=self)
 
     @property
@@ -277,6 +288,12 @@ class Family(Definition):
         family = cls._unchecked()
         family._store(member or NaturalMember, np.asarray(init), event_shape, **functions)
         return family
+
+    def _at_points(self, core: Callable[..., Any], x: Array, dtype: np.dtype) -> Any:
+        ndim, known = self._event_ndim(x.shape), tuple(self._known.values())
+        if any(value.ndim for value in known):
+            return core(self, x, dtype)
+        return over_rows(lambda x: core(self, x, dtype), (x, ndim))
 
     def _derivative(self, eta: Any, order: int) -> Array:
         eta = self._as_vectors("eta", eta)

@@ -148,7 +148,13 @@ class Definition(Pytree):
         return array
 
     def _as_points(
-        self, x: Any, dtype: np.dtype, *, rows: bool = False, first_row: int | None = None
+        self,
+        x: Any,
+        dtype: np.dtype,
+        *,
+        rows: bool = False,
+        first_row: int | None = None,
+        to_pad: bool = False,
     ) -> Array:
         array = as_numbers("x", x)
         if array.size == 0 or (rows and array.ndim == 0):
@@ -170,13 +176,17 @@ class Definition(Pytree):
             if isinstance(array, np.ndarray):  # JAX would wrap a large one round to a valid index
                 small = abs(array.astype(float)) < 2**31
                 require("x", small, "be an index below 2³¹", array, first_row=first_row)
-            return jnp.array(array)
+                return jax.device_put(np.array(array))
+            return array
         if rows and ("support" in self._functions or self._member._user_defined):
             require_clear_of("x", array, dtype, 0)
-        return as_float("x", array, dtype, advice=X64_ADVICE if rows else None, first_row=first_row)
+        advice = X64_ADVICE if rows else None
+        return as_float("x", array, dtype, advice=advice, first_row=first_row, to_pad=to_pad)
 
-    def _as_rows(self, x: Any, dtype: np.dtype, first_row: int | None = None) -> Array:
-        x = self._as_points(x, dtype, rows=True, first_row=first_row)
+    def _as_rows(
+        self, x: Any, dtype: np.dtype, first_row: int | None = None, *, to_pad: bool = False
+    ) -> Array:
+        x = self._as_points(x, dtype, rows=True, first_row=first_row, to_pad=to_pad)
         batch = batching.batch_of(x, self._event_ndim(x.shape[1:]))[1:]
         for name, value in self._known.items():
             if not batching.broadcasts_to(value.shape, batch):

@@ -14,6 +14,7 @@ from expfam_jax._core.errors import nan_unless
 from expfam_jax.families._base import batching
 from expfam_jax.families._base.batching import spoil_unless, trailing
 from expfam_jax.families._base.definition import Definition
+from expfam_jax.families._base.rows import over_rows
 
 
 class Member(Protocol):
@@ -35,8 +36,12 @@ class Estimate(NamedTuple):
     standard_error: Array
 
 
-@compiled(static_argnums=1)
 def evaluate(member: Member, hook: str) -> Array:
+    return over_rows(lambda member: _evaluate(member, hook), member)
+
+
+@compiled(static_argnums=1)
+def _evaluate(member: Member, hook: str) -> Array:
     member = member._cast(member._dtype())
     value = getattr(member, hook)()
     batching.assert_shape(value, (*member.batch_shape, ...))

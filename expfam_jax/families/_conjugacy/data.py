@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.arrays import as_counts, is_traced
+from expfam_jax._core.arrays import as_counts, is_traced, readable
 from expfam_jax._core.labels import require_same_rows
 from expfam_jax.families._base import same_definition
 from expfam_jax.families._family import Family
@@ -31,7 +31,7 @@ def require_summary(family: Family, summary: Summary, weights: Any) -> None:
 
 
 def require_held(held: Array, dtype: np.dtype) -> None:
-    if not is_traced(held) and not np.all(held):
+    if not is_traced(held) and not readable(held).all():
         where = f" of batch entry {np.argwhere(~np.asarray(held))[0].tolist()}" if held.ndim else ""
         raise ValueError(
             f"The posterior{where} does not fit in {dtype}: a parameter overflows, or a matrix is "

@@ -12,6 +12,7 @@ from expfam_jax._core.arrays import require
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import Shape
 from expfam_jax._core.errors import nan_unless
+from expfam_jax._core.padding import padded, with_weights
 from expfam_jax._core.pytree import Pytree, brief, static
 from expfam_jax._core.rounding import (
     prefers_float64,
@@ -22,11 +23,12 @@ from expfam_jax._core.rounding import (
 from expfam_jax.families._base import batch_of, broadcast_batches, spoil_unless, trailing
 from expfam_jax.families._base.batching import broadcasts_to
 from expfam_jax.families._base.parameters import as_parameters
+from expfam_jax.families._base.rows import over_rows
 from expfam_jax.families._conjugacy.data import as_rows, cast, require_held, require_summary
 from expfam_jax.families._conjugacy.pairs import PAIRS, Pair, family_under
 from expfam_jax.families._distribution import Distribution, require_member
 from expfam_jax.families._family import Family
-from expfam_jax.families._fitting.summary import Summary, require_supported, shares
+from expfam_jax.families._fitting.summary import Summary, require_rows, shares
 
 Step = Callable[[Pair, Distribution, Array, Any, Array], tuple[Any, Array]]
 
@@ -119,7 +121,11 @@ class Conjugate(Pytree):
             **{name: value.shape for name, value in model._known.items()},
         )
         moved = model._check_cast(x, dtype)
-        value, held = _predictive(model, points)
+        if model.prior.batch_shape or any(value.ndim for value in model._known.values()):
+            value, held = _predictive(model, points)
+        else:
+            ndim = family._event_ndim(points.shape)
+            value, held = over_rows(lambda x: _predictive(model, x), (points, ndim))
         require_held(held, dtype)
         return spoil_if(moved, value)
 
@@ -191,11 +197,20 @@ class Conjugate(Pytree):
             points = batch_of(rows, family._event_ndim(rows.shape[1:]))
             self._require_shapes(points, points[1:], "the points of `x`")
             moved = self._check_cast(x, dtype)
-            result, held, supported = _from_rows(step, self, rows, weights)
+            result, held, supported = _from_rows(step, *self._padded(rows, weights, len(points)))
             result = jax.tree.map(lambda leaf: spoil_if(moved, leaf), result)
-            require_supported(rows, supported)
+            require_rows(rows, supported)
         require_held(held, dtype)
         return result
+
+    def _padded(self, rows: Array, weights: Any, ndim: int) -> tuple[Self, Array, Any]:
+        """A known parameter may have a value for each row."""
+        rows, weights = with_weights(rows, weights, self)
+        known = {
+            name: padded(value, len(rows)) if value.ndim == ndim and len(value) > 1 else value
+            for name, value in self._known.items()
+        }
+        return self._replace(_known=known), rows, weights
 
     def _supports(self, x: Array) -> Array:
         family = self._family._replace(_known={n: self._known[n] for n in self._likelihood._known})

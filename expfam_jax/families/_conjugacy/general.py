@@ -10,6 +10,7 @@ from jax import Array
 from expfam_jax._core.arrays import X64_ADVICE, as_numbers, is_traced, require
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.errors import PrecisionWarning, Status, nan_unless, warn
+from expfam_jax._core.padding import with_weights
 from expfam_jax._core.pytree import Pytree
 from expfam_jax._core.rounding import prefers_float64, remembers_arguments
 from expfam_jax._special import log_growth
@@ -21,7 +22,7 @@ from expfam_jax.families._conjugacy.data import as_rows, cast, require_held, req
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family, _natural_parameters, as_family
 from expfam_jax.families._fitting import require_solved
-from expfam_jax.families._fitting.summary import Summary, require_supported, summarize
+from expfam_jax.families._fitting.summary import Summary, require_rows, summarize
 
 _CONSTRAINTS = {"mean": REAL._replace(ndim=1), "count": POSITIVE}
 # Rounding is worth a warning when it may pass both these nats and this share of the evidence.
@@ -131,8 +132,8 @@ class ConjugatePrior(Pytree):
         else:
             dtype = self._dtype(x, weights)
             rows, weights = as_rows(self.family, x, weights, dtype)
-            summary, supported = summarize(self.family, rows, weights, dtype)
-            require_supported(rows, supported)
+            summary, supported = summarize(self.family, *with_weights(rows, weights, self), dtype)
+            require_rows(rows, supported)
             summary = summary._replace(family=self.family)
         self._require_batches(x=summary._usable.shape)
         return summary, dtype

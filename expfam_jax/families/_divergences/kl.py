@@ -3,6 +3,7 @@
 import itertools
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from expfam_jax._core.arrays import require
@@ -12,6 +13,7 @@ from expfam_jax._core.labels import common_labels
 from expfam_jax._core.rounding import prefers_float64
 from expfam_jax.families._base import broadcast_batches
 from expfam_jax.families._base.definition import same_arrays, same_definition
+from expfam_jax.families._base.rows import over_rows
 from expfam_jax.families._distribution import Distribution, require_member
 
 
@@ -28,7 +30,7 @@ def kl(p: Distribution, q: Distribution) -> Array:
     """
     p, q = in_one_family(p, q)
     broadcast_batches(p=p.batch_shape, q=q.batch_shape)
-    value, same = _kl(p, q)
+    value, same = over_rows(_kl, p, q)
     require_same_values(same, p)
     return value
 
@@ -85,4 +87,6 @@ def _kl(p: Distribution, q: Distribution) -> tuple[Array, Array | None]:
     ours, theirs = p._own_family(), q._own_family()
     same = same_arrays(ours, theirs) & (p._kl_across_known or ours._knows_as(theirs))
     checked = ours._arrays() and not p._kl_across_known
-    return nan_unless(p._valid() & q._valid() & same, p._kl(q)), same if checked else None
+    valid = p._valid() & q._valid() & same
+    same = jnp.broadcast_to(same, valid.shape) if same.ndim else same
+    return nan_unless(valid, p._kl(q)), same if checked else None

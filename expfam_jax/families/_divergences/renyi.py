@@ -17,12 +17,13 @@ import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 
-from expfam_jax._core.arrays import as_float, is_traced, require
+from expfam_jax._core.arrays import as_float, is_traced, readable, require
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.errors import PrecisionWarning, nan_unless, warn
 from expfam_jax._core.rounding import prefers_float64
 from expfam_jax.families._base import POSITIVE, broadcast_batches, mix, same_values, trailing
 from expfam_jax.families._base.batching import batch_leaves, broadcast_member, with_leaves
+from expfam_jax.families._base.rows import over_rows
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._divergences.kl import in_one_family, kl, require_same_values
 
@@ -52,7 +53,7 @@ def renyi(p: Distribution, q: Distribution, order: Any) -> Array:
 @prefers_float64
 def bhattacharyya(p: Distribution, q: Distribution) -> Array:
     """The Bhattacharyya distance −log ∫ √(pq). The arguments are checked as by `renyi`."""
-    return _checked(p, q, 0.5) / 2
+    return over_rows(_halved, (_checked(p, q, 0.5), 0))
 
 
 @prefers_float64
@@ -61,13 +62,13 @@ def hellinger(p: Distribution, q: Distribution) -> Array:
 
     It has a corner at p = q, where its gradient is taken to be zero.
     """
-    return _hellinger(bhattacharyya(p, q))
+    return over_rows(_hellinger, (bhattacharyya(p, q), 0))
 
 
 @prefers_float64
 def jeffreys(p: Distribution, q: Distribution) -> Array:
     """KL(p ‖ q) + KL(q ‖ p). The arguments are checked as by `kl`."""
-    return kl(p, q) + kl(q, p)
+    return over_rows(_added, (kl(p, q), 0), (kl(q, p), 0))
 
 
 def log_overlap(p: Distribution, q: Distribution) -> Array:
@@ -95,18 +96,21 @@ def _checked(p: Distribution, q: Distribution, order: Any) -> Array:
         require("order", POSITIVE.holds(np.asarray(order)), POSITIVE.must, order)
     orders = {"order": order.shape} if order.ndim else {}
     broadcast_batches(p=p.batch_shape, q=q.batch_shape, **orders)
-    outcome = _renyi(p, q, order)
+    outcome = over_rows(_renyi, p, q, (order, 0), costly=True)
     require_same_values(outcome.same, p)
     wider = ", or use float64" if order.dtype == np.float32 else ""
     must = f"be computable in {order.dtype}, which has to hold the member at the mixed η"
     require("result", outcome.computed, must, cure=p._domain_cure or f"Rescale the members{wider}.")
-    if not is_traced(outcome.accurate) and not np.all(outcome.accurate):
+    if not is_traced(outcome.accurate) and not readable(outcome.accurate).all():
         warn(
             f"The members are so concentrated that rounding them to {order.dtype} distorts "
             f"their divergence. Rescale or decorrelate them{wider}.",
             PrecisionWarning,
         )
     return outcome.value
+
+
+_halved, _added = compiled(lambda a: a / 2), compiled(lambda a, b: a + b)
 
 
 @compiled
@@ -126,7 +130,12 @@ def _renyi(p: Distribution, q: Distribution, order: Array) -> _Outcome:
     values, accuracies = zip(*(_of_part(a, b, order) for a, b in pairs), strict=True)
     value = functools.reduce(operator.add, values)
     computed, accurate = ~jnp.isnan(value) | ~valid, jnp.all(jnp.stack(accuracies), axis=0)
-    return _Outcome(nan_unless(valid, value), same, computed, accurate)
+    return _Outcome(
+        nan_unless(valid, value),
+        jnp.broadcast_to(same, valid.shape) if same.ndim else same,
+        computed,
+        accurate,
+    )
 
 
 def _of_part(p: Distribution, q: Distribution, order: Array) -> tuple[Array, Array]:

@@ -2,5 +2,11 @@
 
 from expfam_jax.families._fitting.inverse import found, require_solved
 from expfam_jax.families._fitting.moments import Deviation, Information, Mean, log_divergence
-from expfam_jax.families._fitting.summary import FitResult, Summary, finish, require_supported
+from expfam_jax.families._fitting.summary import (
+    FitResult,
+    Summary,
+    finish,
+    require_rows,
+    require_supported,
+)
 from expfam_jax.families._fitting.tally import Tally

@@ -10,6 +10,7 @@ from jax import Array
 from expfam_jax._core.arrays import as_float, as_numbers, is_staging, is_traced, require_weights
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.devices import in_threads, is_accelerated
+from expfam_jax._core.padding import with_weights
 from expfam_jax._core.progress import Progress
 from expfam_jax._core.xla import opaque
 from expfam_jax.families._base import Definition
@@ -57,8 +58,9 @@ def summarize(
         own = (np.arange(size) >= start - first) * (1.0 if weights is None else weights[rows])
         block = family._as_rows(x[rows], dtype, first)
         scaled = as_float("weights", own / unit, dtype, advice=None, first_row=first)
-        part, supported = _in_runs(family, block, scaled, dtype, evidence, runs)
-        summary.require_supported(block, supported, first)
+        given = (block, scaled) if runs > 1 else with_weights(block, scaled)
+        part, supported = _in_runs(family, *given, dtype, evidence, runs)
+        summary.require_rows(block, supported, first)
         return part
 
     total, starts = None, range(0, len(x), size)

@@ -11,11 +11,12 @@ from expfam_jax._core.arrays import is_traced, readable, require
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.errors import Status
 from expfam_jax._core.labels import Labels, common_labels
+from expfam_jax._core.padding import first_rows
 from expfam_jax._core.pytree import Pytree
 from expfam_jax._core.rounding import in_float64, prefers_float64
 from expfam_jax._core.xla import opaque
 from expfam_jax._special import exact_difference
-from expfam_jax.families._base import batch_of, spoil_unless
+from expfam_jax.families._base import batch_of, spoil_unless, trailing
 from expfam_jax.families._base.definition import Definition, same_definition, same_values
 from expfam_jax.families._fitting.inverse import found, require_solved
 from expfam_jax.families._fitting.moments import Block, Variety
@@ -118,9 +119,9 @@ class Summary(Pytree, Generic[Member]):
         member, status, errors = _solve_with_errors(self)
         member = member._attach(self.family)._named(self._labels)
         if not is_traced(errors) and member._dtype() == np.float32 and _in_doubt(member, errors):
-            root, ok = np.sqrt(self.count), status == Status.OK
+            root = np.where(np.asarray(status) == Status.OK, np.sqrt(self.count), np.nan)
             errors = {
-                name: spoil_unless(ok, jnp.asarray(wide / root, np.float32))
+                name: jax.device_put(np.float32(wide / trailing(root, wide.ndim)))
                 for name, wide in in_float64(_unit_errors, member).items()
             }
         return FitResult(member, status, errors, self.count)
@@ -129,7 +130,9 @@ class Summary(Pytree, Generic[Member]):
         return f"Summary({self.family!r}, count={self.count})"
 
     def _require_weight(self) -> None:
-        require("weights", self.count != 0, "be positive in at least one summarised row")
+        if not is_traced(self.count):
+            must = "be positive in at least one summarised row"
+            require("weights", readable(self.count) != 0, must)
 
 
 def _in_doubt(member: Any, errors: dict[str, Array]) -> bool:
@@ -146,6 +149,11 @@ def require_supported(x: Array, supported: Array, first_row: int | None = None) 
     require("x", supported, "lie in the family's support", shown, cure, first_row)
 
 
+def require_rows(x: Array, supported: Array, first_row: int | None = None) -> None:
+    """`require_supported`, given the verdict on the padded rows."""
+    require_supported(x, first_rows(supported, len(x)), first_row)
+
+
 def finish(family: Definition, member: Any, status: Array) -> Any:
     member = member._attach(family)
     claim = "The likelihood of `x{}` has no maximum"
@@ -158,11 +166,17 @@ def finish(family: Definition, member: Any, status: Array) -> Any:
 
 
 def shares(weights: Array | None, rows: int, dtype: np.dtype) -> tuple[Array, Array, Array]:
-    """Weights that sum to one, the sum that they had, and whether they are allowed."""
+    """Weights that sum to one, the sum that they had, and whether they are allowed.
+
+    One number stands for so many rows of equal weight, which the padding follows.
+    """
     if weights is None:
         # As a constant, the compiler would spend half a minute on the argmax of a million.
         count = opaque(jnp.asarray(float(rows), dtype))
         return jnp.full(rows, 1 / count), count, jnp.array(True)
+    if not weights.ndim:
+        count, index = weights.astype(dtype), jax.lax.iota(np.int32, rows)
+        return jnp.where(index < weights, 1 / count, 0), count, jnp.array(True)
     largest = jax.lax.stop_gradient(jnp.max(weights))
     usable = jnp.all(weights >= 0) & (largest < jnp.inf)
     count = jnp.sum(weights)
@@ -177,7 +191,7 @@ def summarize(
     family: Definition, x: Array, weights: Array | None, dtype: np.dtype, evidence: bool = True
 ) -> tuple[Summary, Array]:
     """The summary without its family, whose arrays jit would copy, and which points can occur."""
-    equal = weights is None
+    equal = weights is None or not weights.ndim
     weights, count, usable = shares(weights, len(x), dtype)
     ndim = family._event_ndim(x.shape[1:])
     family = family._spread(batch_of(x[0], ndim), dtype)

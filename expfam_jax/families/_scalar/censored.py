@@ -26,8 +26,8 @@ def read_sides(shape: tuple[int, ...], **masks: Any) -> Any:
         if mask.shape not in (shape, shape[:1]):
             raise ValueError(f"`{name}` must have the shape of `x`, {shape}, but has {mask.shape}.")
         if not is_traced(mask):
-            host = readable(mask)
-            require(name, (host == 0) | (host == 1), "hold True and False", host)
+            mask = readable(mask)
+            require(name, (mask == 0) | (mask == 1), "hold True and False", mask)
         read.append(trailing(mask, len(shape)) != 0)
     left, right = read
     require("left_censored", ~(left & right), "be False where `right_censored` is True")

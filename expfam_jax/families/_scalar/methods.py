@@ -12,6 +12,7 @@ from expfam_jax._core.errors import ConvergenceError, nan_unless
 from expfam_jax._core.rounding import spoil_if
 from expfam_jax._special import log1p, log_ratio
 from expfam_jax.families._base import broadcast_batches
+from expfam_jax.families._base.rows import over_rows
 
 
 def tail(member: Any, x: Any, *, upper: bool, log: bool) -> Array:
@@ -26,7 +27,8 @@ def tail(member: Any, x: Any, *, upper: bool, log: bool) -> Array:
             "Drop or fill such entries first.",
         )
     broadcast_batches(member=member.batch_shape, x=given.shape)
-    value = _tail(member, as_float("x", x, dtype, advice=None), upper, log)
+    points = as_float("x", x, dtype, advice=None), 0
+    value = over_rows(lambda *given: _tail(*given, upper, log), member, points, costly=True)
     return spoil_if(member._check_cast("x", x, dtype), resolved(member, value))
 
 
@@ -37,9 +39,9 @@ def quantile(member: Any, p: Any, upper: bool) -> Array:
         host = readable(given)
         require("p", (host >= 0) & (host <= 1), "lie in [0, 1]", host, "Divide percentages by 100.")
     broadcast_batches(member=member.batch_shape, p=given.shape)
-    return resolved(
-        member, _quantile(member, as_float("p", p, member._dtype(p), advice=None), bool(upper))
-    )
+    chances = as_float("p", p, member._dtype(p), advice=None), 0
+    value = over_rows(lambda *given: _quantile(*given, bool(upper)), member, chances, costly=True)
+    return resolved(member, value)
 
 
 def require_scalar(member: Any) -> Any:
@@ -53,7 +55,7 @@ def require_scalar(member: Any) -> Any:
 
 
 def resolved(member: Any, value: Array) -> Array:
-    if not is_traced(value) and member._numerical and jnp.isnan(value).any():
+    if not is_traced(value) and member._numerical and np.isnan(readable(value)).any():
         cure = (
             " Or check that A suits φ, h and `support`. For a narrow support or several narrow "
             "peaks, use `on_interval` with edges there."

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.arrays import as_float, require
+from expfam_jax._core.arrays import as_float, is_traced, require
 from expfam_jax._core.memory import require_room
 from expfam_jax._core.rounding import computes_as_given
 from expfam_jax.families import Distribution, Family
@@ -70,7 +69,7 @@ def hmm(
 
     initial, usable = _as_chances("initial", initial, (k,), job.dtype)
     transitions, valid = _as_chances("transitions", transitions, (k, k), job.dtype)
-    job.problem = job.problem._replace(given=Given(jnp.asarray(first), initial, transitions))
+    job.problem = job.problem._replace(given=Given(first, initial, transitions))
     free = (k - 1) * (k + 1) - sum((a == 0).sum() for a in (initial, transitions) if a is not None)
     even: Any = np.full(k, 1 / k)
     usual = (
@@ -84,7 +83,7 @@ def hmm(
         even,
     )
     options = key, restarts, tolerance, max_steps, progress
-    found = job.run(Markov, shares, free, *options, usable & valid)
+    found = job.run(Markov, shares, free, *options, (usable, valid))
     shares = found.pop("shares")
     return HMMFit(initial=shares.initial, transitions=shares.transitions, **found)
 
@@ -95,8 +94,9 @@ def _as_chances(name: str, value: Any, shape: tuple[int, ...], dtype: Any) -> tu
     chances = as_float(name, value, dtype, advice=None)
     if chances.shape != shape:
         raise ValueError(f"`{name}` must have shape {shape}, but has shape {chances.shape}.")
+    chances = chances if is_traced(chances) else np.asarray(chances)
     require(name, chances >= 0, "hold chances", chances)
     totals = chances.sum(axis=-1)
     whole = abs(totals - 1) < 1e-5
     require(name, whole, "sum to 1" + " in each row" * (len(shape) > 1), totals)
-    return chances / totals[..., None], jnp.all(chances >= 0) & whole.all()
+    return chances / totals[..., None], (chances >= 0).all() & whole.all()

@@ -11,7 +11,7 @@ from expfam_jax._core.xla import stored
 from expfam_jax.families import Distribution, Family, Summary
 from expfam_jax.families._structured import recursion
 from expfam_jax.models._mixture.em import Latent, Problem
-from expfam_jax.models._mixture.passes import Rows, gather, scorer
+from expfam_jax.models._mixture.passes import gather, scorer
 
 
 class Shares(NamedTuple):
@@ -31,8 +31,11 @@ class Markov(Latent):
     """Components that follow one another in a Markov chain."""
 
     @staticmethod
-    def clusters(family: Family, rows: Rows, components: int, key: Array, lane: Array) -> Summary:
+    def clusters(
+        family: Family, problem: Problem, components: int, key: Array, lane: Array
+    ) -> Summary:
         """Every fourth start cuts time into stretches, to find regimes that k-means cannot see."""
+        rows = problem.rows
 
         def weigh(x: Array, weights: Array, stretch: Array) -> tuple[Array, None]:
             return (stretch == jnp.arange(components)[:, None]) * weights, None
@@ -42,7 +45,7 @@ class Markov(Latent):
             stretch = place / jnp.count_nonzero(rows.weights) * components // 1
             return gather(family, (*rows, stretch), weigh)[0]
 
-        by_value = partial(Latent.clusters, family, rows, components, key, lane)
+        by_value = partial(Latent.clusters, family, problem, components, key, lane)
         return jax.lax.cond(lane % 4 == 3, by_time, by_value)
 
     @staticmethod

@@ -1,6 +1,6 @@
 """A fitted hidden Markov model: the likelihood of a sequence, and the states behind it."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +12,14 @@ from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import Shape, as_count
 from expfam_jax._core.errors import Status
 from expfam_jax._core.labels import Labels
+from expfam_jax._core.padding import can_pad, padded, unpadded
 from expfam_jax._core.pytree import Pytree, static
-from expfam_jax._core.rounding import computes_as_given
+from expfam_jax._core.rounding import computes_as_given, spoil_if
 from expfam_jax._special import log_or_minus_inf
 from expfam_jax.families import Chain, Distribution
 from expfam_jax.families._base import require_key
 from expfam_jax.families._structured import recursion
-from expfam_jax.models._mixture.result import emit, log_densities
+from expfam_jax.models._mixture.result import emit, log_densities, read_rows
 from expfam_jax.models._shared.sequences import as_lengths, first_steps
 
 
@@ -61,28 +62,33 @@ class HMMFit(Pytree):
     @computes_as_given
     def log_prob(self, x: Any, *, lengths: Any = None) -> Array:
         """The log density of the sequence, or with `lengths` that of each."""
-        unary, pairwise, first = self._potentials(x, lengths)
-        sums = _log_probs(unary, pairwise, first, int(first.sum()))
-        return sums[0] if lengths is None else sums
+        steps, first = self._steps(x, lengths)
+        ends, sums = np.flatnonzero(np.roll(first, -1)), _running_sums(steps)
+        sums = (np.asarray(sums) if can_pad(sums) else sums)[ends[0] if lengths is None else ends]
+        return jax.device_put(sums)
 
     @computes_as_given
     def responsibilities(self, x: Any, *, lengths: Any = None) -> Array:
         """Each state's chance at each step, given its whole sequence: shape (rows, states)."""
-        value, chances = _marginals(*self._potentials(x, lengths))
-        require("x", value > -np.inf, _POSSIBLE, cure=_CURE)
-        return jnp.where(value > -np.inf, chances, jnp.nan)
+        steps, first = self._steps(x, lengths)
+        chances, possible = _marginals(steps)
+        require("x", possible, _POSSIBLE, cure=_CURE)
+        return unpadded(chances, len(first))
 
     @computes_as_given
     def predict(self, x: Any, *, lengths: Any = None) -> Array:
         """The likeliest path of states, by Viterbi's algorithm."""
-        path = _best_path(*self._potentials(x, lengths))
-        require("x", path[0] >= 0, _POSSIBLE, cure=_CURE)
-        return path
+        steps, first = self._steps(x, lengths)
+        path, possible = _best_path(steps)
+        require("x", possible, _POSSIBLE, cure=_CURE)
+        return unpadded(path, len(first))
 
     @computes_as_given
     def posterior(self, x: Any) -> Chain:
         """The law of one sequence's states, with exact draws, entropy and pair marginals."""
-        return Chain(*self._potentials(x, None)[:2])
+        steps, first = self._steps(x, None)
+        unary, pairwise, _ = _potentials(steps)
+        return Chain(unpadded(unary, len(first)), pairwise)
 
     def sample(self, key: Array, steps: int) -> tuple[Array, Array]:
         """A sequence of so many steps, and the states that emitted it."""
@@ -90,17 +96,20 @@ class HMMFit(Pytree):
         require_key(key)
         return _sample(self, key, as_count("steps", steps))
 
-    def _potentials(self, x: Any, lengths: Any) -> tuple[Array, Array, np.ndarray]:
+    def _steps(self, x: Any, lengths: Any) -> tuple["_Steps", np.ndarray]:
+        """Also a mark on the first step of each sequence."""
         self._require_one()
-        scores = log_densities(self, x)
-        if scores.ndim != 2:
+        rows, batch, moved = read_rows(self, x)
+        if len(batch) != 1:
             raise ValueError(
                 f"`x` must have one row of shape {self._row_shape} for each step, but has shape "
                 f"{np.shape(x)}. Put several sequences end to end, and pass their `lengths`."
             )
-        first = first_steps(as_lengths(lengths, len(scores)))
-        unary = scores + jnp.where(first[:, None], log_or_minus_inf(self.initial), 0)
-        return unary, log_or_minus_inf(self.transitions), first
+        first = first_steps(as_lengths(lengths, batch[0]))
+        model = self.components, self.initial, self.transitions
+        return _Steps(
+            *model, rows, padded(first, len(rows), True), np.int32(len(first)), moved
+        ), first
 
     def _require_one(self) -> None:
         if self.initial.ndim != 1:
@@ -109,18 +118,50 @@ class HMMFit(Pytree):
 
 _POSSIBLE = "be possible under the model"
 _CURE = "Look for NaN, a row outside the support, or a transition that the fit rules out."
-_marginals = compiled(lambda *chain: jax.value_and_grad(recursion.log_partition)(*chain))
-_best_path = compiled(recursion.best_path)
 
 
-@compiled(static_argnums=3)
-def _log_probs(unary: Array, pairwise: Array, first: Array, count: int) -> Array:
+class _Steps(NamedTuple):
+    """A model and its padded rows. Each row after `count` is an idle sequence of its own."""
+
+    components: Distribution
+    initial: Array
+    transitions: Array
+    x: Array
+    first: Any
+    count: Any
+    moved: Any
+
+
+@compiled
+def _potentials(steps: _Steps) -> tuple[Array, Array, Array]:
+    scores = spoil_if(steps.moved, log_densities(steps.components, steps.x))
+    unary = scores + jnp.where(steps.first[:, None], log_or_minus_inf(steps.initial), 0)
+    own = jax.lax.iota(np.int32, len(unary))[:, None] < steps.count
+    unary = jnp.where(own, unary, recursion.idle(len(steps.initial), unary.dtype))
+    return unary, log_or_minus_inf(steps.transitions), steps.first
+
+
+@compiled
+def _marginals(steps: _Steps) -> tuple[Array, Array]:
+    value, chances = jax.value_and_grad(recursion.log_partition)(*_potentials(steps))
+    return jnp.where(value > -np.inf, chances, jnp.nan), value > -np.inf
+
+
+@compiled
+def _best_path(steps: _Steps) -> tuple[Array, Array]:
+    path = recursion.best_path(*_potentials(steps))
+    return path, path[0] >= 0
+
+
+@compiled
+def _running_sums(steps: _Steps) -> Array:
+    """The log density of each sequence up to each step. In a tree, float32 does not drift."""
+
     def join(a: Any, b: Any) -> Any:
         return jnp.where(b[1], b[0], a[0] + b[0]), a[1] | b[1]
 
-    # Summed in a tree, so that float32 does not drift.
-    sums = jax.lax.associative_scan(join, (recursion.messages(unary, pairwise, first)[1], first))[0]
-    return sums[jnp.flatnonzero(jnp.roll(first, -1), size=count)]
+    added = recursion.messages(*_potentials(steps))[1]
+    return jax.lax.associative_scan(join, (added, steps.first))[0]
 
 
 @compiled(static_argnums=2)

@@ -13,13 +13,15 @@ from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import as_count
 from expfam_jax._core.errors import ConvergenceError, Status, nan_unless, warn
 from expfam_jax._core.labels import columns_of, common_labels, require_same_rows
+from expfam_jax._core.padding import padded, size_for
 from expfam_jax._core.progress import Progress
 from expfam_jax._core.pytree import Pytree
 from expfam_jax.families import Distribution, Family
 from expfam_jax.families._base import require_key, same_definition, same_values
-from expfam_jax.families._fitting import finish, require_supported
+from expfam_jax.families._fitting import finish, require_rows
 from expfam_jax.models._mixture.em import Latent, Run, best_run, prepare
 from expfam_jax.models._mixture.passes import attached, detached
+from expfam_jax.models._mixture.start import Sample
 
 _RESTARTS = 4
 _TOLERANCE = {"float32": 1e-7, "float64": 1e-10}
@@ -39,17 +41,19 @@ class Job:
         self.family = family = _as_family(name, family, x, known)
         self.components = as_count(self.parts, components, 1)
         self.dtype = family._dtype(x, weights)
-        x = family._as_rows(x, self.dtype)
+        x = family._as_rows(x, self.dtype, to_pad=True)
         if self.components > len(x):
             raise ValueError(f"`{self.parts}` is {components}, but `x` has only {len(x)} rows.")
         if weights is None:
-            weights = jnp.ones(len(x), self.dtype)
+            weights = np.ones(len(x), self.dtype)
         else:
             weights = as_counts("weights", weights, self.dtype, len(x))
             require_weights("weights", weights, len(x))
-        self.weights, self.shape = weights, x.shape
-        self.problem, supported = prepare(family, x, weights, self.components)
-        require_supported(x, supported)
+        size = size_for(x, family, weights, width=self.components)
+        self.weights, self.shape = padded(weights, size, 0), x.shape
+        given = padded(x, size), self.weights, Sample.of(x.shape, self.components, self.dtype)
+        self.problem, supported = prepare(family, *given, self.components)
+        require_rows(x, supported)
         finish(family, attached(self.problem.member, family), self.problem.status)
 
     def run(
@@ -62,26 +66,30 @@ class Job:
         tolerance: Any,
         max_steps: Any,
         progress: bool,
-        usable: Any = True,
+        usable: Any = (),
     ) -> dict[str, Any]:
-        """The fields of the result. `shares` go with `init`, and have so many `parameters`."""
+        """The fields of the result. `shares` go with `init`, and have so many `parameters`.
+
+        `usable` holds the outcomes of checks on values that may be traced.
+        """
         family, problem, dtype = self.family, self.problem, self.dtype
         max_steps = as_count("max_steps", max_steps, 1)
         tolerance = _TOLERANCE[dtype.name] if tolerance is None else tolerance
         limit = as_float("tolerance", tolerance, dtype)
         if limit.ndim:
             raise ValueError(f"`tolerance` must be one number, but has shape {limit.shape}.")
-        require("tolerance", (limit >= 0) & (limit < np.inf), "be finite and at least 0", limit)
-        origin, usable = key, usable & (limit >= 0)
+        if not is_traced(limit):
+            must = "be finite and at least 0"
+            require("tolerance", np.bool_(0 <= float(limit) < np.inf), must, limit)
+        origin, usable = key, [*usable]
         if self.init is None:
             require_key(key)
             restarts = as_count("restarts", _RESTARTS if restarts is None else restarts, 1)
         elif restarts not in (None, 1):
             raise ValueError("`init` is the one start, so there can be no `restarts`. Drop either.")
         else:
-            member, valid = self._start()
-            origin = member, jax.tree.map(lambda a: jnp.asarray(a, dtype), shares)
-            restarts, usable = None, usable & valid
+            origin, valid = self._start(shares)
+            restarts, usable = None, usable + valid
         with Progress(self.name, progress) as line:
 
             def tell(step: Any, value: Any) -> None:
@@ -93,7 +101,7 @@ class Job:
             if report:
                 jax.effects_barrier()
         parameters += self.components * family._size * problem.status.size
-        found = _result(run, problem.status, usable, self.weights, parameters)
+        found = _result(run, problem.status, usable, limit, self.weights, parameters)
         if not is_traced(found):
             self._report(found)
         components = attached(found["components"], family)._named(self.columns)
@@ -103,8 +111,8 @@ class Job:
             "_columns": self.columns,
         }
 
-    def _start(self) -> tuple[Distribution, Array]:
-        """The member of `init` in the form that a fit has, and whether it can be used."""
+    def _start(self, shares: Any) -> tuple[Any, list[Array]]:
+        """The member of `init` with its shares, and the outcomes of its checks."""
         member, family = self.init, self.family
         if not isinstance(member, Distribution):
             raise TypeError(
@@ -120,14 +128,10 @@ class Job:
                 f"`init` must have batch shape {batch}, an entry for each {self.parts[:-1]}, but "
                 f"has {member.batch_shape}."
             )
-        same = jnp.all(same_values(theirs, family))
+        origin, same, inside = _as_start(family, member, self.problem.member, self.dtype, shares)
         require("init", same, "be from a family with the same known parameters and arrays")
-        form: Any = jax.tree.structure(self.problem.member)
-        if form != jax.tree.structure(detached(member)):
-            member = family._member._from_natural(family._spread(batch, self.dtype), member.natural)
-        inside = member._valid()
         require("init", inside, "have finite natural parameters", cure="Move it off the boundary.")
-        return detached(member)._cast(self.dtype), same & inside.all()
+        return origin, [same, inside]
 
     def _report(self, found: dict[str, Any]) -> None:
         status, steps, parts = Status(int(found["status"])), int(found["steps"]), self.parts
@@ -175,8 +179,26 @@ def _as_family(name: str, family: Any, x: Any, known: dict[str, Any]) -> Family:
     return family
 
 
+@compiled(static_argnums=3)
+def _as_start(
+    family: Family, member: Distribution, like: Distribution, dtype: np.dtype, shares: Any
+) -> Any:
+    """In the form that a fit has; whether it is of that family; and where it is in the domain."""
+    same = jnp.all(same_values(member._own_family(), family))
+    form: Any = jax.tree.structure(like)
+    if form != jax.tree.structure(detached(member)):
+        member = family._member._from_natural(
+            family._spread(member.batch_shape, dtype), member.natural
+        )
+    shares = jax.tree.map(lambda a: jnp.asarray(a, dtype), shares)
+    return (detached(member)._cast(dtype), shares), same, member._valid()
+
+
 @compiled
-def _result(run: Run, pooled: Array, usable: Array, weights: Array, parameters: Any) -> Any:
+def _result(
+    run: Run, pooled: Array, checks: list[Array], tolerance: Array, weights: Array, parameters: Any
+) -> Any:
+    usable = jnp.stack([tolerance >= 0, *map(jnp.all, checks)]).all()
     refusal = jnp.where(usable, pooled.max(), Status.INVALID_INPUT)
     exists, count = (refusal == Status.OK) & jnp.isfinite(run.value), weights.sum()
     member, shares, value, history = jax.tree.map(

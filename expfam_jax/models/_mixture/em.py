@@ -16,7 +16,7 @@ from expfam_jax.families._catalogue.scatter import Scatter
 from expfam_jax.families._fitting.summary import _solve
 from expfam_jax.models._mixture.guard import maximize
 from expfam_jax.models._mixture.passes import Rows, as_rows, detached, expect, pool
-from expfam_jax.models._mixture.start import start
+from expfam_jax.models._mixture.start import Sample, start
 
 # The roundings of a row's log p by which the mean log-likelihood may seem to fall.
 _ROUNDINGS = 128
@@ -31,6 +31,7 @@ class Problem(NamedTuple):
     pooled: Summary
     member: Distribution
     status: Array
+    sample: Sample
     given: Any = None
     """What the latent law needs besides."""
 
@@ -39,9 +40,11 @@ class Latent:
     """The law of the rows' components: here independent draws, whose `shares` are their chances."""
 
     @staticmethod
-    def clusters(family: Family, rows: Rows, components: int, key: Array, lane: Array) -> Summary:
+    def clusters(
+        family: Family, problem: Problem, components: int, key: Array, lane: Array
+    ) -> Summary:
         """Where the restart with the number `lane` begins."""
-        return start(family, rows, components, key, lane % 2 == 1)
+        return start(family, problem.rows, problem.sample, components, key, lane % 2 == 1)
 
     @staticmethod
     def start(problem: Problem, counts: Array, key: Array) -> Any:
@@ -76,8 +79,10 @@ class Run(NamedTuple):
     status: Array
 
 
-@compiled(static_argnums=3)
-def prepare(family: Family, x: Array, weights: Array, components: int) -> tuple[Problem, Array]:
+@compiled(static_argnums=4)
+def prepare(
+    family: Family, x: Array, weights: Array, sample: Sample, components: int
+) -> tuple[Problem, Array]:
     """The problem, and which points can occur."""
     ndim = family._event_ndim(x.shape[1:])
     supported = family._over(lambda f, x: f._in_support(x, weights.dtype), (x, ndim))
@@ -86,7 +91,7 @@ def prepare(family: Family, x: Array, weights: Array, components: int) -> tuple[
     member, status = _solve(pooled._replace(family=family))
     usable = supported.all() & jnp.all((weights >= 0) & (weights < jnp.inf)) & (weights.max() > 0)
     status = jnp.where(usable, status, Status.INVALID_INPUT)
-    return Problem(rows, pooled, detached(member), status), supported
+    return Problem(rows, pooled, detached(member), status, sample), supported
 
 
 @compiled(static_argnames=("latent", "components", "restarts", "max_steps", "report"))
@@ -108,7 +113,7 @@ def best_run(
         return _iterate(latent, family, problem, None, member, shares, tolerance, max_steps, report)
 
     def seeded(family: Family, problem: Problem, tolerance: Array, key: Array, lane: Array) -> Run:
-        clusters = latent.clusters(family, problem.rows, components, key, lane)
+        clusters = latent.clusters(family, problem, components, key, lane)
         first = _copies(problem.member, components), latent.start(problem, clusters.count, key)
         return _iterate(latent, family, problem, clusters, *first, tolerance, max_steps, report)
 

@@ -38,12 +38,21 @@ class Rows(NamedTuple):
     weights: Array
 
 
-def in_blocks(array: Array, components: int, width: int, filler: Array, dtype: Any) -> Array:
-    """Split the first axis into equal blocks, for rows that take `width` numbers a component."""
+def most_rows(components: int, width: int, dtype: Any) -> int:
+    """Of a block, for rows that take `width` numbers a component."""
     entries = _ACCELERATOR_ENTRIES if is_accelerated() else _CPU_BYTES // jnp.dtype(dtype).itemsize
-    most = min(max(entries // (components * width), _MIN_ROWS), _MAX_ROWS)
-    blocks = -(-len(array) // most)
-    size = 64 * -(-len(array) // (64 * blocks))
+    return min(max(entries // (components * width), _MIN_ROWS), _MAX_ROWS)
+
+
+def block_shape(rows: int, most: int) -> tuple[int, int]:
+    """The number of equal blocks, and the rows of each."""
+    blocks = -(-rows // most)
+    return blocks, 64 * -(-rows // (64 * blocks))
+
+
+def in_blocks(array: Array, components: int, width: int, filler: Array, dtype: Any) -> Array:
+    """Split the first axis into equal blocks."""
+    blocks, size = block_shape(len(array), most_rows(components, width, dtype))
     padding = jnp.broadcast_to(filler, (blocks * size - len(array), *array.shape[1:]))
     return jnp.concatenate([array, padding]).reshape(blocks, size, *array.shape[1:])
 

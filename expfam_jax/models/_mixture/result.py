@@ -1,6 +1,7 @@
 """A fitted mixture, as a density and as a clustering."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,6 +17,7 @@ from expfam_jax._core.labels import (
     Labels,
     by_name,
 )
+from expfam_jax._core.padding import first_rows, padded, reshaped, size_for, unpadded
 from expfam_jax._core.pytree import Pytree, static
 from expfam_jax._core.rounding import computes_as_given, narrowed_by, spoil_if
 from expfam_jax._special import log_or_minus_inf
@@ -60,7 +62,7 @@ class MixtureFit(Pytree):
     @computes_as_given
     def log_prob(self, x: Any) -> Array:
         """The log density or mass: −inf outside the support."""
-        return jax.nn.logsumexp(self._joint(x), axis=-1)
+        return self._at(x, _log_prob, any_row=True)
 
     @computes_as_given
     def responsibilities(self, x: Any) -> Array:
@@ -68,13 +70,12 @@ class MixtureFit(Pytree):
 
         Where x has no density: ValueError, or NaN under a transform.
         """
-        return jax.nn.softmax(self._possible(x), axis=-1)
+        return self._at(x, _chances)
 
     @computes_as_given
     def predict(self, x: Any) -> Array:
         """The likeliest component. Where x has no density: ValueError, or −1 under a transform."""
-        joint = self._possible(x)
-        return jnp.where(joint.max(axis=-1) > -jnp.inf, joint.argmax(axis=-1), -1)
+        return self._at(x, _likeliest)
 
     def sample(self, key: Array, shape: int | Shape = ()) -> Array:
         """Draws, shaped `shape` + the shape of a row."""
@@ -82,23 +83,24 @@ class MixtureFit(Pytree):
         require_key(key)
         return _sample(self.components, self.weights, key, as_shape(shape))
 
-    def _joint(self, x: Any) -> Array:
+    def _at(self, x: Any, fn: Callable[[Array], Array], *, any_row: bool = False) -> Array:
+        """`fn` of the log of each component's share times its density, along a last axis."""
         self._require_one()
-        return log_densities(self, x) + log_or_minus_inf(self.weights)
-
-    def _possible(self, x: Any) -> Array:
-        joint = self._joint(x)
-        possible = joint.max(axis=-1) != -np.inf
-        require("x", possible, "be possible under some component", cure="Drop such rows.")
-        return joint
+        rows, batch, moved = read_rows(self, x)
+        value, possible = _of_joint(fn, self.components, self.weights, rows, moved)
+        count = math.prod(batch)
+        if not any_row:
+            possible = first_rows(possible, count).reshape(batch)
+            require("x", possible, "be possible under some component", cure="Drop such rows.")
+        return unpadded(value, count, batch)
 
     def _require_one(self) -> None:
         if self.weights.ndim != 1:
             raise ValueError("This is a batch of fits. Call its methods inside `jax.vmap`.")
 
 
-def log_densities(fit: Any, x: Any) -> Array:
-    """Those of each of a fit's components, along a last axis."""
+def read_rows(fit: Any, x: Any) -> tuple[Array, Shape, Any]:
+    """The padded rows along one axis, the batch shape that they had, and a mask for `spoil_if`."""
     x = by_name("x", x, fit._columns) if fit._row_shape else x
     dtype, row = fit.components._dtype(x), fit._row_shape
     points = fit.components._own_family()._as_points(x, dtype)
@@ -111,15 +113,36 @@ def log_densities(fit: Any, x: Any) -> Array:
     if narrowed_by("x", x, dtype) is not None:
         each = np.expand_dims(np.asarray(x), len(batch))  # against every component
         moved = fit.components._check_cast("x", each, dtype)
-    return spoil_if(moved, _scores(fit.components, points.reshape(-1, *row)).reshape(*batch, -1))
+    rows = points if len(batch) == 1 else reshaped(points, (-1, *row))
+    return padded(rows, size_for(rows, fit, width=fit.components.batch_shape[0])), batch, moved
+
+
+@compiled(static_argnums=0)
+def _of_joint(
+    fn: Callable[[Array], Array], components: Distribution, weights: Array, x: Array, moved: Any
+) -> tuple[Array, Array]:
+    joint = spoil_if(moved, log_densities(components, x)) + log_or_minus_inf(weights)
+    return fn(joint), joint.max(axis=-1) != -np.inf
+
+
+def _log_prob(joint: Array) -> Array:
+    return jax.nn.logsumexp(joint, axis=-1)
+
+
+def _chances(joint: Array) -> Array:
+    return jax.nn.softmax(joint, axis=-1)
+
+
+def _likeliest(joint: Array) -> Array:
+    return jnp.where(joint.max(axis=-1) > -jnp.inf, joint.argmax(axis=-1), -1)
 
 
 def _component(components: Distribution, index: Array) -> Distribution:
     return components._map(lambda leaf: leaf[index])
 
 
-@compiled
-def _scores(components: Distribution, x: Array) -> Array:
+def log_densities(components: Distribution, x: Array) -> Array:
+    """Of shape (rows, components)."""
     count = components.batch_shape[0]
 
     def block(x: Array) -> Array:

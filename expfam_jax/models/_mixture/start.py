@@ -1,15 +1,21 @@
 """A mixture's start: k-means on standardised statistics of a sample of the rows."""
 
+import math
+from typing import Any, Self
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from expfam_jax import families
 from expfam_jax._core.arrays import dot
+from expfam_jax._core.counts import Shape
+from expfam_jax._core.pytree import Pytree, static
 from expfam_jax._special import samplers
 from expfam_jax.families import Family, Summary
 from expfam_jax.families._fitting import Deviation
-from expfam_jax.models._mixture.passes import Rows, gather
+from expfam_jax.models._mixture.passes import Rows, block_shape, gather, most_rows
 
 _SAMPLE, _SAMPLE_PER_COMPONENT = 4096, 64
 _CANDIDATES = 4
@@ -25,15 +31,35 @@ _BY_POINT = (
 )
 
 
-def start(family: Family, rows: Rows, components: int, key: Array, by_rank: Array) -> Summary:
+class Sample(Pytree):
+    """The rows that a start looks at. They depend on the data's own rows, and not on padding."""
+
+    count: Array
+    room: int | None = static()
+    """The most that are drawn from any number of rows, or None if all rows are used."""
+
+    @classmethod
+    def of(cls, shape: Shape, components: int, dtype: Any) -> Self:
+        """A whole number of the blocks that rows of this shape would fill."""
+        most = most_rows(components, math.prod(shape[1:]), dtype)
+        blocks, size = block_shape(shape[0], most)
+        least = max(_SAMPLE, _SAMPLE_PER_COMPONENT * components)
+        count = size * min(blocks, -(-least // size))
+        longest = block_shape(most, most)[1]
+        room = longest if most >= 2 * least else least + longest
+        return cls(np.int32(count), room if count < blocks * size else None)  # type: ignore[arg-type]
+
+
+def start(
+    family: Family, rows: Rows, sample: Sample, components: int, key: Array, by_rank: Array
+) -> Summary:
     """The summaries of clusters. Ranks suit skewed statistics, whose small values run together."""
     x, weights = rows.x.reshape(-1, *rows.x.shape[2:]), rows.weights.reshape(-1)
     size, dtype = rows.x.shape[1], weights.dtype
-    wanted = size * -(-max(_SAMPLE, _SAMPLE_PER_COMPONENT * components) // size)
     sample_key, key = jax.random.split(key)
-    if wanted < len(x):
-        drawn = jax.random.choice(sample_key, len(x), (wanted,), p=weights)
-        x, weights = x[drawn], jnp.ones(wanted, dtype)
+    if sample.room is not None:
+        drawn = jax.random.choice(sample_key, len(x), (sample.room,), p=weights)
+        x, weights = x[drawn], (jax.lax.iota(np.int32, sample.room) < sample.count).astype(dtype)
     features = x
     if family._member not in _BY_POINT:
         features = family._over(lambda f, x: f._phi(x, dtype), (x, family._event_ndim(x.shape[1:])))
@@ -41,14 +67,18 @@ def start(family: Family, rows: Rows, components: int, key: Array, by_rank: Arra
     features = jnp.where(by_rank, jax.vmap(_ranks, (1, None), 1)(features, weights), features)
     spread = Deviation.of(weights / weights.sum(), features)
     features = spread.mean.offset(features) / jnp.where(spread.scale > 0, spread.scale, 1)
-    labels = _k_means(features, weights, components, key)
+    labels = _k_means(features, weights, sample.count, components, key)
 
     def weigh(x: Array, weights: Array, labels: Array) -> tuple[Array, None]:
         return _memberships(labels, weights, components), None
 
     size = len(x) if x.size * components <= _ONE_BLOCK else size
-    blocks = tuple(a.reshape(-1, size, *a.shape[1:]) for a in (x, weights, labels))
-    return gather(family, blocks, weigh)[0]
+    spare = -len(x) % size
+    given = (
+        jnp.pad(a, [(0, spare)] + [(0, 0)] * (a.ndim - 1), "edge" if a is x else "constant")
+        for a in (x, weights, labels)
+    )
+    return gather(family, tuple(a.reshape(-1, size, *a.shape[1:]) for a in given), weigh)[0]
 
 
 def _ranks(column: Array, weights: Array) -> Array:
@@ -61,7 +91,7 @@ def _memberships(labels: Array, weights: Array, components: int) -> Array:
     return jnp.where(labels == jnp.arange(components)[:, None], weights, 0)
 
 
-def _k_means(points: Array, weights: Array, components: int, key: Array) -> Array:
+def _k_means(points: Array, weights: Array, count: Array, components: int, key: Array) -> Array:
     """Greedy k-means++, then a few of Lloyd's steps."""
 
     def distances(centres: Array) -> Array:
@@ -69,7 +99,11 @@ def _k_means(points: Array, weights: Array, components: int, key: Array) -> Arra
 
     def seed(nearest: Array, key: Array) -> tuple[Array, Array]:
         first = jnp.isinf(nearest[0])
-        waits = samplers.exponential(key, (_CANDIDATES, len(points)), weights.dtype)
+        # Each candidate has `count` of these, however many points follow as padding.
+        waits = samplers.exponential(key, (_CANDIDATES * 2 * len(points),), weights.dtype)
+        waits = jax.vmap(lambda i: jax.lax.dynamic_slice_in_dim(waits, i * count, len(points)))(
+            jax.lax.iota(np.int32, _CANDIDATES)
+        )
         candidates = points[jnp.argmax(weights * jnp.where(first, 1, nearest) / waits, axis=1)]
         after = jnp.minimum(nearest, distances(candidates))
         best = jnp.where(first, 0, jnp.argmin(dot(after, weights)))
