@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 SUITES = [
+    "scripts",
+    "first_calls",
     "maxent_dense",
     "raking",
     "surveys",
@@ -29,7 +31,6 @@ SUITES = [
     "networks",
     "spins",
     "mapped",
-    "startup",
 ]
 
 
@@ -44,15 +45,22 @@ def main() -> None:
     if unknown := set(options.suites) - {*SUITES, "gpu"}:
         parser.error(f"unknown suites {sorted(unknown)}; choose from {SUITES}")
 
+    # A forced kernel, as some containers set, would slow the peers' products.
+    for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
+        os.environ.pop(name, None)
+    # Steady races also report a first call, which here always includes compiling.
+    os.environ["EXPFAM_JAX_CACHE"] = "off"
     # Memory is measured in child processes, which need their share of a GPU.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     import jax
+    from threadpoolctl import threadpool_info
 
     jax.config.update("jax_enable_x64", True)
     machine = {
         "device": jax.devices()[0].device_kind,
         "cores": os.cpu_count(),
         "platform": platform.machine(),
+        "blas": "/".join(sorted({pool.get("architecture", "") for pool in threadpool_info()})),
         "python": platform.python_version(),
     } | {name: version(name) for name in ("jax", "optax", "numpy", "scipy")}
     print(", ".join(f"{key} {value}" for key, value in machine.items()))

@@ -1,7 +1,7 @@
 """Each public fit's first call in a new process, beside its steady call.
 
-The machine has run the same script before, with 2% fewer rows. A first call's time includes whatever
-it imports, but not `import expfam_jax`.
+The machine has run the same script before, with 2% fewer rows. A first call's time includes
+whatever it imports, but not `import expfam_jax`.
 """
 
 import json

@@ -4,6 +4,8 @@ All start from uniform weights and stop when every moment is within `TOLERANCE` 
 of its target.
 """
 
+import inspect
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -45,6 +47,12 @@ def numpy_newton(x: np.ndarray, targets: np.ndarray) -> np.ndarray:
             step /= 2
         scores, value = scores + step * change, trial
     return weights
+
+
+NUMPY_NEWTON = f"TOLERANCE = {TOLERANCE}\n" + "".join(
+    map(inspect.getsource, (standardised, _softmax, numpy_newton))
+)
+"""As a script's text, which imports nothing but NumPy."""
 
 
 def scipy_lbfgsb(x: np.ndarray, targets: np.ndarray) -> np.ndarray:

@@ -29,6 +29,10 @@ class Entry:
     peak_bytes: int | None = None
     rival: bool = False
     """Whether the ratio is taken against it."""
+    system: float = 0.0
+    """The part of the best call that its threads spent in the kernel, mostly on fresh memory."""
+    very_first: float | None = None
+    """The first call on a machine that has no stored program."""
 
     @property
     def best(self) -> float:
@@ -56,7 +60,12 @@ class Race:
             verdict = f"  {e.failure}" if e.failure else f"{self.ratio(e):7.2f}×"
             times = f"{e.best * 1e3:8,.2f} ms{e.first * 1e3:10,.0f} ms"
             error = f"{e.error:10.1e}".replace("nan", "   ")
-            lines.append(f"  {e.name:34}{times}{error}{verdict.replace('nan×', '')}".rstrip())
+            line = f"  {e.name:34}{times}{error}{verdict.replace('nan×', '')}".rstrip()
+            if e.system > max(0.2 * e.best, 0.01):
+                line += f"  system {e.system * 1e3:,.0f} ms"
+            if e.very_first is not None:
+                line += f"  very first {e.very_first * 1e3:,.0f} ms"
+            lines.append(line)
         if self.floor is not None:
             seconds, cause = self.floor
             share = seconds / self.entries[0].best
@@ -80,11 +89,14 @@ def race(
     pause: float = 0.15,
     work: Work | Callable[[], Work] | None = None,
 ) -> Race:
-    """Run every contender once, then in turn for some rounds, so that all meet the same noise.
+    """Run every contender once, then in turn for two spells of calls that follow one another.
+
+    A machine may take freed memory back during a pause, so that the next call pays to get it
+    again. Within a spell there is no pause, and the best of all `rounds` counts.
 
     `judge(answer, our_answer)` gives an error, and a reason if the answer does not count. A wrong
-    answer of ours stops the run. A peer ten times slower than the best peer is repeated only once,
-    and not at all if its call takes ten seconds.
+    answer of ours stops the run. A peer ten times slower than the best peer has only one spell,
+    and none if its call takes ten seconds.
     Those `beside` are shown, but are no part of the ratio. If finding the `work` takes a call of
     ours, pass a function, so that the first call is not warmed.
     """
@@ -107,17 +119,25 @@ def race(
             raise SystemExit(f"{title}: {name} {entry.failure} (error {entry.error:.1e})")
         entries.append(entry)
     result = Race(title, entries, target)
-    for _ in range(rounds):
+    for _ in range(2):
         for entry in entries:
-            if entry.failure or ((entry.times or entry.best > 10) and result.ratio(entry) < 0.1):
+            slow = result.ratio(entry) < 0.1
+            if entry.failure or ((entry.times or entry.best > 10) and slow):
                 continue
             time.sleep(pause)  # BLAS threads spin on after a call, at the next contender's cost
-            start = time.perf_counter()
-            jax.block_until_ready(contenders[entry.name]())
-            entry.times.append(time.perf_counter() - start)
+            for _ in range(2 if slow else max(2, (rounds + 1) // 2)):
+                _time(entry, contenders[entry.name])
     if work is not None:
         result.floor = (work() if callable(work) else work).floor()
     return result
+
+
+def _time(entry: Entry, run: Callable[[], Any]) -> None:
+    system, start = resource.getrusage(resource.RUSAGE_SELF).ru_stime, time.perf_counter()
+    jax.block_until_ready(run())
+    entry.times.append(time.perf_counter() - start)
+    if entry.times[-1] <= min(entry.times):
+        entry.system = resource.getrusage(resource.RUSAGE_SELF).ru_stime - system
 
 
 def in_fresh_process(fn: Callable[..., Any], *arguments: Any) -> Any:

@@ -1,5 +1,6 @@
 import gc
 import os
+import tempfile
 from pathlib import Path
 
 import jax
@@ -30,14 +31,19 @@ jax.config.update("jax_traceback_in_locations_limit", 0)
 if not os.environ.get("CI"):
     jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parents[1] / ".jax_cache"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+# A run's workers and child processes share programs, but leave the user's own folder alone.
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    _programs = tempfile.TemporaryDirectory()
+    os.environ["EXPFAM_JAX_CACHE"] = _programs.name
 
 
-@pytest.fixture(scope="module", autouse=bool(os.environ.get("EXPFAM_TEST_OPTIMISED")))
-def release_programs():
-    """Each optimised program holds many memory maps, and XLA crashes at Linux's limit of 65,530."""
-    yield
+@pytest.fixture
+def patch_traced(monkeypatch):
+    """`monkeypatch.setattr` for what a compiled function reads, which is no part of its key."""
+    monkeypatch.setenv("EXPFAM_JAX_CACHE", "off")
     jax.clear_caches()
-    gc.collect()
+    yield monkeypatch.setattr
+    jax.clear_caches()
 
 
 @pytest.fixture(params=["float32", "float64"])

@@ -12,6 +12,7 @@ import os
 import platform
 import sys
 import types
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -124,6 +125,8 @@ class _Walk:
             return _name(kind), *map(self.describe, value)
         if isinstance(value, jax.tree_util.PyTreeDef):
             return "tree", self.describe(value.node_data()), *map(self.describe, value.children())
+        if getattr(kind, "__dataclass_params__", None) and not isinstance(value, type):
+            return _name(kind), *(self.describe(getattr(value, f.name)) for f in fields(value))
         if kind is functools.partial or kind is jax.tree_util.Partial:
             return _name(kind), self.describe((value.func, value.args, value.keywords))
         if kind is types.MethodType:

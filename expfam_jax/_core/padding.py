@@ -82,7 +82,7 @@ def padded(rows: Any, size: int, fill: Any = None) -> Any:
     if fill is None:
         fill = given[: size - len(given)] if size <= 2 * len(given) else given[0]
     out[len(given) :] = fill
-    return _placed_as(rows, out)
+    return placed_as(rows, out)
 
 
 def with_weights(x: Any, weights: Any, *others: Any) -> tuple[Any, Any]:
@@ -91,6 +91,11 @@ def with_weights(x: Any, weights: Any, *others: Any) -> tuple[Any, Any]:
     if weights is None:
         return padded(x, size), np.int32(len(x)) if can_pad(x, others) else None
     return padded(x, size), padded(weights, size, 0)
+
+
+def own_rows(size: int, count: Any) -> jax.Array:
+    """Within a compiled function: which of so many rows come before the padding."""
+    return jax.lax.iota(np.int32, size) < count
 
 
 def first_rows(array: Any, count: int) -> Any:
@@ -105,18 +110,19 @@ def unpadded(array: Any, count: int, batch: tuple[int, ...] | None = None) -> An
     cut = first_rows(array, count)
     if batch not in (None, (count,)):
         cut = reshaped(cut, (*batch, *array.shape[1:]))  # type: ignore[misc]
-    return cut if isinstance(cut, jax.Array) else jax.device_put(_placed_as(array, cut))
+    return cut if isinstance(cut, jax.Array) else jax.device_put(placed_as(array, cut))
 
 
 def reshaped(array: Any, shape: tuple[int, ...]) -> Any:
     """In NumPy where possible."""
     return (
-        _placed_as(array, np.asarray(array).reshape(shape))
+        placed_as(array, np.asarray(array).reshape(shape))
         if can_pad(array)
         else array.reshape(shape)
     )
 
 
-def _placed_as(original: Any, array: np.ndarray) -> Any:
+def placed_as(original: Any, array: np.ndarray) -> Any:
+    """On the device to which the `original` is committed, if any."""
     committed = getattr(original, "committed", False)
     return jax.device_put(array, original.sharding) if committed else array

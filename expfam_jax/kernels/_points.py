@@ -14,6 +14,7 @@ from expfam_jax._core.arrays import (
     require,
     require_finite,
 )
+from expfam_jax._core.padding import can_pad
 from expfam_jax._core.rounding import require_spread
 
 
@@ -51,6 +52,13 @@ def as_point_sets(x: Any, y: Any) -> tuple[jax.Array, jax.Array | None]:
 
 def finite_rows(points: jax.Array) -> jax.Array:
     return jnp.isfinite(points).reshape(len(points), -1).all(axis=1)
+
+
+def centre_of(points: jax.Array) -> jax.Array:
+    """Their mean, with no derivative."""
+    if not can_pad(points):
+        return jax.lax.stop_gradient(points.mean(axis=0))
+    return jax.device_put(np.asarray(points).mean(axis=0, dtype=np.float64).astype(points.dtype))
 
 
 def checked_points(name: str, value: Any) -> Any:

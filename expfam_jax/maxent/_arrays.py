@@ -14,7 +14,9 @@ from expfam_jax._core.arrays import (
     readable,
     require_finite,
 )
+from expfam_jax._core.devices import is_on_host
 from expfam_jax._core.errors import PrecisionWarning, RoundedError, warn
+from expfam_jax._core.padding import own_rows, reshaped
 from expfam_jax._core.public import Late
 from expfam_jax._rows import rounding
 from expfam_jax._rows.sources import Dense
@@ -31,12 +33,18 @@ FLOAT64_DOOR = "Use maxent.calibrate, which always works in float64, or turn on 
 _SCREENED = 2**18
 
 
-def read_rows(features: Any, prior: Any, dtype: np.dtype) -> tuple[jax.Array, jax.Array | None]:
+def read_rows(
+    features: Any, prior: Any, dtype: np.dtype, *, to_pad: bool = False
+) -> tuple[jax.Array, jax.Array | None]:
     """Check and convert the features and the prior."""
     given = as_numbers("features", features)
-    features = as_float("features", given, dtype, advice=FLOAT64_DOOR)
+    features = as_float("features", given, dtype, advice=FLOAT64_DOOR, to_pad=to_pad)
     require_finite("features", features)
-    features = _targets.as_matrix("features", features)
+    features = _targets.as_matrix(
+        "features",
+        reshaped(features, (-1, 1)) if features.ndim == 1 and len(features) else features,
+    )
+    features = features if to_pad else jax.device_put(features)
     if isinstance(given, np.ndarray) and given.dtype.itemsize > dtype.itemsize and given.size:
         _refuse_if_nearly_collinear(given.reshape(features.shape))
     elif dtype == np.float32 and not is_traced(features):
@@ -75,7 +83,8 @@ def _labels_within(targets: Any) -> list[list[str]]:
 
 def _some_rows(features: jax.Array) -> np.ndarray:
     """Up to a thousand of those that this process holds."""
-    rows = readable(features.addressable_shards[0].data)
+    rows = features if is_on_host(features) else readable(features.addressable_shards[0].data)
+    rows = np.asarray(rows) if is_on_host(rows) else rows
     return np.asarray(rows[:: -(-len(rows) // 1000)], np.float64)
 
 
@@ -121,5 +130,7 @@ def _is_well_spread(exact: np.ndarray) -> bool:
 def shares_of(prior: jax.Array | None, features: jax.Array) -> jax.Array:
     if prior is None:
         return jnp.full(len(features), 1 / len(features), features.dtype)
+    if not prior.ndim:  # so many rows of equal weight, and then padding
+        return jnp.where(own_rows(len(features), prior), 1 / prior.astype(features.dtype), 0)
     prior = prior / jax.lax.stop_gradient(prior.max())  # first, so that the sum cannot overflow
     return prior / prior.sum()

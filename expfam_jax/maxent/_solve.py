@@ -20,6 +20,7 @@ from expfam_jax._core.devices import is_on_host
 from expfam_jax._core.errors import ConvergenceError, InfeasibleError, Status
 from expfam_jax._core.lanes import in_groups
 from expfam_jax._core.meshes import on_any_mesh
+from expfam_jax._core.padding import can_pad, unpadded, with_weights
 from expfam_jax._core.promotion import standard_promotion
 from expfam_jax._core.public import Late
 from expfam_jax._core.rounding import computes_as_given
@@ -41,6 +42,8 @@ if TYPE_CHECKING:
     import optax
 else:
     optax = Late("optax")
+
+_COPIED = 2**21
 
 
 @on_any_mesh
@@ -91,22 +94,27 @@ def solve(
     given = features, targets, prior, ratio_bounds
     if optimizer is None and _has_soft(targets) and is_on_host(features) and not is_traced(given):
         return _solve_soft(*given, settings, dtype, throw)
-    features, prior = read_rows(features, prior, dtype)
+    features, prior = read_rows(features, prior, dtype, to_pad=True)
 
-    def convert(name: str, value: Any) -> jax.Array:
+    def convert(name: str, value: Any) -> Any:
         advice = FLOAT64_DOOR if name == "targets.rows" else None
-        return as_float(name, value, dtype, advice=advice)
+        array = as_float(name, value, dtype, advice=advice)
+        return np.asarray(array) if can_pad(array) else array  # NumPy's checks compile nothing
 
     bounds = _targets.array_bounds(targets, features.shape[1], convert)
     limits = None if ratio_bounds is None else _targets.ratio_limits(ratio_bounds, convert)
+    # A second copy of many rows would take more memory than all the rest.
+    large = isinstance(features, jax.Array) and features.size > _COPIED
+    rows = (features, prior) if large else with_weights(features, prior, bounds, limits)
     solution, fit = _solve(
-        features, bounds, prior, limits, tolerance, settings.max_steps,
+        rows[0], bounds, rows[1], limits, tolerance, settings.max_steps,
         plain=_targets.is_plain(targets), optimizer=optimizer,
     )  # fmt: skip
+    solution = solution._replace(weights=unpadded(solution.weights, len(features)))
     # Under grad alone the status is concrete, but the weights are not.
     if not throw or is_traced(solution) or solution.status.item() == Status.OK:
         return solution
-    if not features.is_fully_addressable:
+    if not getattr(features, "is_fully_addressable", True):
         raise _unexplained(Status(solution.status.item()), solution.steps.item())
     raise _explained(solution, np.asarray(features), (fit, bounds, prior, limits))
 
@@ -231,7 +239,7 @@ def _solve_one(
         fixed.lower if plain else fixed.nearest(total_of(rows, stop(shares))),
         stop(link),
         relaxed=not plain,
-        uniform=prior is None,
+        uniform=prior is None or not prior.ndim,
         settings=Settings(stop(tolerance), jnp.where(flaw, 1, max_steps), optimizer=optimizer),
     )
     end = solver.run(solver.start())

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from expfam_jax._core.padding import padded, padded_size
 from expfam_jax.optimize._cg import conjugate_gradients
 from expfam_jax.optimize._drivers import Eager
 from expfam_jax.optimize._loop import Evaluation, Guess, Minimum, Stopping, minimize
@@ -52,8 +53,14 @@ def minimize_by_products(
         tolerance=stopping.tolerance / terms**0.5, gradient_noise=stopping.gradient_noise / terms
     )
 
+    # Entries that are never moved keep the number of compiled steps small.
+    count, size = len(x), padded_size(len(x))
+    if np.ndim(stopping.gradient_noise):
+        stopping = stopping._replace(gradient_noise=padded(stopping.gradient_noise, size, 0))
+
     def evaluate(x: np.ndarray, hessian: bool) -> Evaluation:
         nonlocal last
+        x = x[:count]
         if not np.array_equal(x, last[0]):  # the Hessian is asked for once a point is accepted
             last = x, look(x)
         local, grad = last[1], last[1].grad / terms
@@ -64,8 +71,13 @@ def minimize_by_products(
                 diagonal, product = solved
                 scaled = diagonal / terms, lambda v: product(v) / terms
                 solved = newton_direction(x, grad, *scaled, stopping.tolerance)
-        return Evaluation(np.float64(local.value / terms), grad, solved, local)
+        if hessian:
+            direction, length, diagonal = solved
+            solved = Solved(padded(direction, size, 0), length, padded(diagonal, size, 1))
+        return Evaluation(np.float64(local.value / terms), padded(grad, size, 0), solved, local)
 
+    x = padded(x, size, 0)
     guess = Guess(x, Solved(x, x.sum(), x + 1), False)
     tell = on_step and (lambda error: on_step(error * terms**0.5))
-    return minimize(Eager(), evaluate, x, stopping, reuse=0.0, guess=guess, on_step=tell)
+    found = minimize(Eager(), evaluate, x, stopping, reuse=0.0, guess=guess, on_step=tell)
+    return found._replace(x=found.x[:count], whitener=found.whitener[:count])

@@ -11,7 +11,7 @@ from jax.tree_util import Partial
 
 from expfam_jax import models
 from expfam_jax.kernels import RBF, from_features, from_function, gram, matvec
-from expfam_jax.kernels._matrices import gram as gram_module
+from expfam_jax.kernels._matrices import tiles as gram_module
 
 SLOPE = 1.0
 X = np.arange(4, dtype=np.float32)

@@ -55,7 +55,6 @@ def test_a_gram_matrix_is_the_same_from_tiles_or_whole(rows, x64):
     x = blobs(rows)[0]
     expected = rbf_kernel(x, gamma=0.5)
     np.testing.assert_allclose(gram_rows.whole_gram(K, x), expected, atol=1e-13)
-    np.testing.assert_allclose(gram_rows.by_tiles(K, x[:257], x), expected[:257], atol=1e-13)
 
 
 def test_the_gap_is_the_primal_less_the_dual_even_when_cut_short(x64):

@@ -19,7 +19,8 @@ _NUMERICAL = 256
 def over_rows(core: Callable[..., Any], *operands: Any, costly: bool = False) -> Any:
     """`core` of members, and of arrays given as (array, axes in one point).
 
-    Their batches must broadcast. Each array in the result must have the whole batch as its first axes, or else no axis.
+    Their batches must broadcast. Each array in the result must have the whole batch as its first
+    axes, or else no axis.
     """
     values = [a[0] if isinstance(a, tuple) else a for a in operands]
     batches = [batch_of(*a) if isinstance(a, tuple) else a.batch_shape for a in operands]

@@ -11,7 +11,7 @@ from expfam_jax._core.arrays import is_traced, readable, require
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.errors import Status
 from expfam_jax._core.labels import Labels, common_labels
-from expfam_jax._core.padding import first_rows
+from expfam_jax._core.padding import first_rows, own_rows
 from expfam_jax._core.pytree import Pytree
 from expfam_jax._core.rounding import in_float64, prefers_float64
 from expfam_jax._core.xla import opaque
@@ -175,8 +175,8 @@ def shares(weights: Array | None, rows: int, dtype: np.dtype) -> tuple[Array, Ar
         count = opaque(jnp.asarray(float(rows), dtype))
         return jnp.full(rows, 1 / count), count, jnp.array(True)
     if not weights.ndim:
-        count, index = weights.astype(dtype), jax.lax.iota(np.int32, rows)
-        return jnp.where(index < weights, 1 / count, 0), count, jnp.array(True)
+        count = weights.astype(dtype)
+        return jnp.where(own_rows(rows, weights), 1 / count, 0), count, jnp.array(True)
     largest = jax.lax.stop_gradient(jnp.max(weights))
     usable = jnp.all(weights >= 0) & (largest < jnp.inf)
     count = jnp.sum(weights)

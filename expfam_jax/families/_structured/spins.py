@@ -402,14 +402,15 @@ class Potts(Spins):
 
 
 solve = compiled(enumeration.solve, static_argnums=0)
+unpack = compiled(Space.unpack, static_argnums=0)
 
 
-def moments_of(space: Space, shares: np.ndarray) -> Array:
+def moments_of(space: Space, shares: np.ndarray) -> Any:
     """The mean of φ, from `boundary.pair_shares`."""
     basis = space.basis
     second = np.einsum("ivjw,va,wb->iajb", shares, basis, basis, optimize=True)
     first = (np.einsum("iviv->iv", shares) @ basis).ravel()
-    return space.pack(jnp.asarray(first), jnp.asarray(second.reshape(space.width, -1)))
+    return np.append(first, second.reshape(space.width, -1)[space.pairs])
 
 
 def flat_spins(space: Space, direction: Array, names: Sequence[Any]) -> InfeasibleError:

@@ -21,6 +21,7 @@ from expfam_jax._core.labels import (
     columns_of,
 )
 from expfam_jax._core.memory import require_room
+from expfam_jax._core.padding import padded, reshaped, size_for, unpadded
 from expfam_jax._core.pytree import Pytree, static
 from expfam_jax._core.rounding import (
     computes_as_given,
@@ -32,8 +33,9 @@ from expfam_jax.kernels._catalogue import stationary
 from expfam_jax.kernels._catalogue.dot_product import Polynomial
 from expfam_jax.kernels._catalogue.featurewise import Laplacian
 from expfam_jax.kernels._kernel import Constant, Kernel, Product
-from expfam_jax.kernels._matrices.gram import _gram, gram, prepare
-from expfam_jax.kernels._points import as_point_sets
+from expfam_jax.kernels._matrices.gram import gram, prepare
+from expfam_jax.kernels._matrices.padded import padded_gram
+from expfam_jax.kernels._points import as_point_sets, centre_of
 
 _SMOOTHNESS: dict[type, float] = {
     stationary.Matern12: 0.5,
@@ -72,11 +74,11 @@ class PolynomialFeatures(FeatureMap):
 
     def _transform(self, x: Any) -> Array:
         kernel, x, _ = prepare(self.kernel, x)
-        x, degree = x.reshape(len(x), -1), self.kernel.degree
+        x, degree = reshaped(x, (len(x), -1)), self.kernel.degree
         size = math.comb(x.shape[1] + degree, degree)
         require_room("The table of monomials", (size, degree), np.int32, "Use the kernel.", 4)
         require_room("The feature matrix", (len(x), size), x.dtype, _TOO_LARGE, copies=2)
-        return _monomials(kernel, x)
+        return unpadded(_monomials(kernel, padded(x, size_for(x, kernel, width=size))), len(x))
 
 
 def polynomial_features(k: Polynomial) -> FeatureMap:
@@ -116,7 +118,13 @@ class SampleFeatures(FeatureMap):
             require_spread(name, points, x.dtype)
             self.kernel._check_cast(name, points, x.dtype)
         matrix = gram(self.kernel, x, self.points.astype(x.dtype))
-        return jnp.matmul(matrix, self.projection.astype(x.dtype), precision=HIGHEST)
+        size = size_for(matrix, self)
+        return unpadded(_projected(padded(matrix, size), self.projection), len(x))
+
+
+@compiled
+def _projected(matrix: Array, projection: Array) -> Array:
+    return jnp.matmul(matrix, projection.astype(matrix.dtype), precision=HIGHEST)
 
 
 @fits_as_given
@@ -133,7 +141,7 @@ def sample_features(k: Callable[[Array, Array], Any], x: Any) -> FeatureMap:
     columns, (kernel, x, _) = columns_of(x), prepare(k, x)
     cure = "Use a subset of the points, or `random_fourier_features`."
     require_room("The eigendecomposition", (len(x), len(x)), np.float64, cure, copies=5)
-    computed = _gram(kernel, x, None)
+    computed = padded_gram(kernel, x, None)
     if is_traced(computed):
         raise TypeError(
             "`sample_features` cannot be traced, since the rank decides its shape. Build the map "
@@ -155,7 +163,7 @@ def sample_features(k: Callable[[Array, Array], Any], x: Any) -> FeatureMap:
     vectors = vectors[:, kept]
     signs = np.sign(vectors[abs(vectors).argmax(axis=0), np.arange(len(kept))])
     projection = vectors * (signs / np.sqrt(values[kept]))
-    return SampleFeatures(kernel, x, jnp.asarray(projection, x.dtype), _columns=columns)
+    return SampleFeatures(kernel, x, jax.device_put(projection.astype(x.dtype)), _columns=columns)
 
 
 class FourierFeatures(FeatureMap):
@@ -171,7 +179,7 @@ class FourierFeatures(FeatureMap):
                 require_resolved(name, points, x.dtype, "the lengthscale", unit)
         shape = (len(x), 2 * self.frequencies.shape[1])
         require_room("The feature matrix", shape, x.dtype, _TOO_LARGE, copies=2)
-        return _waves(self, x)
+        return unpadded(_waves(self, padded(x, size_for(x, self, width=shape[1]))), len(x))
 
 
 @fits_as_given
@@ -191,7 +199,7 @@ def random_fourier_features(k: Kernel, x: Any, key: Array, *, size: int = 1024) 
     if (size := as_count("size", size)) % 2:
         raise ValueError(f"`size` must be even, for cosines and sines in pairs, but it is {size}.")
     columns, (kernel, x, _) = columns_of(x), prepare(k, x)
-    origin = jax.lax.stop_gradient(x.mean(axis=0))
+    origin = centre_of(x)
     return _draw_map(kernel, key, origin, size)._replace(_columns=columns)
 
 

@@ -20,10 +20,13 @@ from expfam_jax._core.labels import (
     columns_of,
 )
 from expfam_jax._core.memory import require_room
+from expfam_jax._core.padding import can_pad, first_rows, own_rows, padded, size_for, unpadded
 from expfam_jax._core.rounding import fits_as_given
 from expfam_jax.kernels._features.maps import FeatureMap
 from expfam_jax.kernels._kernel import Kernel, checked_diagonal
-from expfam_jax.kernels._matrices.gram import _gram, prepare
+from expfam_jax.kernels._matrices.gram import prepare
+from expfam_jax.kernels._matrices.padded import corner, in_identity, pair_sizes
+from expfam_jax.kernels._matrices.tiles import _gram
 
 # A round draws this many proposals, and accepts at most a block of them.
 _PROPOSALS, _BLOCK = 128, 64
@@ -51,15 +54,23 @@ class Nystrom(FeatureMap):
         kernel, x, _ = prepare(self.kernel, x, self.landmarks)
         cure, landmarks = "Map the points in batches.", self.landmarks.astype(x.dtype)
         require_room("The features", (len(x), len(self.indices)), x.dtype, cure, copies=2)
-        return _features(kernel, x, landmarks, self._lower, self.indices)
+        if not can_pad(self, x):
+            return _features(kernel, x, landmarks, self._lower, self.indices)
+        rank, (height, width) = len(self.indices), pair_sizes(len(x), len(self.indices))
+        given = (
+            padded(landmarks, width),
+            in_identity(self._lower, width),
+            padded(self.indices, width, -1),
+        )
+        return jax.device_put(corner(_features(kernel, padded(x, height), *given), len(x), rank))
 
     def _trimmed(self) -> Self:
         """Without the unused slots, which are kept so that a new rank does not compile anew."""
-        used = slice(max(1, np.count_nonzero(np.asarray(self.indices) >= 0)))
+        used = max(1, np.count_nonzero(np.asarray(self.indices) >= 0))
         return self._replace(
-            landmarks=self.landmarks[used],
-            indices=self.indices[used],
-            _lower=self._lower[used, used],
+            landmarks=unpadded(self.landmarks, used),
+            indices=unpadded(self.indices, used),
+            _lower=jax.device_put(corner(self._lower, used, used)),
         )
 
 
@@ -76,14 +87,17 @@ def nystrom(k: Callable[[Array, Array], Any], x: Any, key: Array, *, rank: int =
             indefinite. Traced, a bad value gives NaN features.
     """
     columns, (kernel, x, _) = columns_of(x), prepare(k, x)
-    rank = min(as_count("rank", rank), len(x))
+    rank = as_count("rank", rank)
+    size = size_for(x, kernel, key, width=rank)
+    rank = min(rank, size)
     require_room("The Nyström factor", (rank, len(x)), x.dtype, "Lower `rank`.", copies=2)
-    result, left, valid = _nystrom(kernel, x, key, rank)
+    result, left, valid = _nystrom(kernel, padded(x, size), np.int32(len(x)), key, rank)
     result = result._replace(_columns=columns)
     if is_traced(result):
         return result
     cure = "The kernel is indefinite or not finite on these points; see `check_psd`."
-    require("residual", valid, "not be negative on the Gram matrix's diagonal", left, cure)
+    must = "not be negative on the Gram matrix's diagonal"
+    require("residual", first_rows(valid, len(x)), must, left, cure)
     return result._trimmed()
 
 
@@ -96,14 +110,17 @@ class Partial(NamedTuple):
     diagonal: Array
 
 
-@compiled(static_argnames="rank")
-def pivoted_cholesky(kernel: Kernel, x: Array, scale: Array, key: Array, rank: int) -> Partial:
-    """Factor the matrix scale[i] · k(x[i], x[j]) · scale[j]. Unused rows are 0, with pivot −1.
+def pivoted_cholesky(
+    kernel: Kernel, x: Array, scale: Array, key: Array, rank: Any, room: int
+) -> Partial:
+    """Factor the matrix scale[i] · k(x[i], x[j]) · scale[j], up to a `rank` that may be traced.
+
+    The factor has `room` rows. Unused ones are 0, with pivot −1.
 
     Rejection thins a batch of proposals to just the pivots that drawing one at a time would give,
     so the work on all n points is matrix products.
     """
-    n, block = len(x), min(_BLOCK, rank)
+    n, block = len(x), min(_BLOCK, room)
     diagonal = checked_diagonal(kernel, x) * scale**2
     floor = _FLOOR * jnp.finfo(x.dtype).eps * jnp.abs(diagonal)
 
@@ -119,8 +136,8 @@ def pivoted_cholesky(kernel: Kernel, x: Array, scale: Array, key: Array, rank: i
         points, known, scales = x[proposed], factor[:, proposed], scale[proposed]
         core = _gram(kernel, points, points) * scales[:, None] * scales - dot(known.T, known)
         thresholds = jax.random.uniform(thin, proposed.shape, x.dtype) * residual[proposed]
-        room = jnp.minimum(block, rank - count)
-        lower, accepted = _thin(core, jnp.maximum(thresholds, floor[proposed]), room)
+        most = jnp.minimum(block, rank - count)
+        lower, accepted = _thin(core, jnp.maximum(thresholds, floor[proposed]), most)
         residual = residual.at[proposed].min(jnp.diag(core))
 
         order = jnp.argsort(~accepted, stable=True)[:block]
@@ -135,10 +152,10 @@ def pivoted_cholesky(kernel: Kernel, x: Array, scale: Array, key: Array, rank: i
         pivots = lax.dynamic_update_slice_in_dim(pivots, jnp.where(live, chosen, -1), count, 0)
         return factor, pivots, residual, count + live.sum(dtype=np.int32), rounds + 1
 
-    empty = jnp.zeros((rank + block, n), x.dtype), jnp.full(rank + block, -1, np.int32)
+    empty = jnp.zeros((room + block, n), x.dtype), jnp.full(room + block, -1, np.int32)
     start = *empty, diagonal, np.int32(0), np.int32(0)
     factor, pivots, residual, _, _ = lax.while_loop(unfinished, extend, start)
-    return Partial(factor[:rank], pivots[:rank], residual, diagonal)
+    return Partial(factor[:room], pivots[:room], residual, diagonal)
 
 
 def _on_own_points(fn: Callable[..., Array], shared: Any, points: Array, axis: int) -> Array:
@@ -167,9 +184,12 @@ def _thin(core: Array, thresholds: Array, room: Array) -> tuple[Array, Array]:
 
 
 @compiled(static_argnames="rank")
-def _nystrom(kernel: Kernel, x: Array, key: Array, rank: int) -> tuple[Nystrom, Array, Array]:
+def _nystrom(
+    kernel: Kernel, x: Array, count: Array, key: Array, rank: int
+) -> tuple[Nystrom, Array, Array]:
+    """Of the first `count` points."""
     factor, pivots, residual, diagonal = pivoted_cholesky(
-        *lax.stop_gradient((kernel, x)), jnp.ones(len(x), x.dtype), key, rank
+        *lax.stop_gradient((kernel, x)), own_rows(len(x), count).astype(x.dtype), key, rank, rank
     )
     landmarks, live = x[pivots], (pivots >= 0)[:, None] & (pivots >= 0)
     lower = jnp.where(live, jnp.tril(factor[:, pivots].T), jnp.eye(rank, dtype=bool))

@@ -20,8 +20,9 @@ from expfam_jax._core.memory import require_room
 from expfam_jax._core.rounding import computes_as_given, fits_as_given
 from expfam_jax.kernels._catalogue.dot_product import Linear
 from expfam_jax.kernels._kernel import Kernel, Unary, as_kernel
-from expfam_jax.kernels._matrices.gram import _gram, prepare
+from expfam_jax.kernels._matrices.gram import prepare
 from expfam_jax.kernels._matrices.matvec import _matvec
+from expfam_jax.kernels._matrices.tiles import _gram
 from expfam_jax.kernels._points import as_point_sets
 
 

@@ -17,10 +17,13 @@ from expfam_jax._core.labels import (
     require_same_rows,
 )
 from expfam_jax._core.meshes import on_any_mesh
+from expfam_jax._core.padding import can_pad, padded, unpadded
 from expfam_jax._core.rounding import computes_as_given
 from expfam_jax._core.sums import contract
 from expfam_jax.kernels._kernel import Kernel
-from expfam_jax.kernels._matrices.gram import prepare, tile_shape
+from expfam_jax.kernels._matrices.gram import prepare
+from expfam_jax.kernels._matrices.padded import pair_sizes
+from expfam_jax.kernels._matrices.tiles import tile_shape
 from expfam_jax.kernels._points import finite_rows
 
 
@@ -48,7 +51,19 @@ def matvec(k: Callable[[Array, Array], Any], x: Any, v: Any, y: Any = None) -> A
             f"but has shape {vectors.shape}."
         )
     require_finite("v", vectors)
-    return _matvec(kernel, x, as_float("v", vectors, x.dtype, advice=None), y)
+    return unpadded(
+        padded_matvec(kernel, x, as_float("v", vectors, x.dtype, advice=None), y), len(x)
+    )
+
+
+def padded_matvec(kernel: Kernel, x: Any, v: Any, y: Any) -> Array:
+    """The product, followed by the rows of any padding."""
+    if not can_pad(kernel, x, v, y):
+        return _matvec(kernel, x, v, y)
+    height, width = pair_sizes(len(x), len(v))
+    return _matvec(
+        kernel, padded(x, height), padded(v, width, 0), y if y is None else padded(y, width)
+    )
 
 
 @compiled

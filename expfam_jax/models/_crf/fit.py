@@ -14,6 +14,7 @@ from expfam_jax._core.devices import host_float64, threads
 from expfam_jax._core.errors import ConvergenceError, Status
 from expfam_jax._core.labels import require_same_rows
 from expfam_jax._core.memory import require_room
+from expfam_jax._core.padding import padded, size_for
 from expfam_jax._core.progress import reporting
 from expfam_jax._core.pytree import Pytree, static
 from expfam_jax._rows.streamed import MANY_COLUMNS
@@ -93,15 +94,11 @@ class CRFFit(Pytree):
         return values @ self.weights
 
     def _run(self, fn: Callable[..., Any], x: Any, lengths: Any) -> np.ndarray:
-        """Padded to a power of two, so that a new sentence seldom waits for the compiler."""
+        """Padded, so that a new sentence seldom waits for the compiler."""
         unary = self._unary(x)
-        first, spare = (
-            first_steps(as_lengths(lengths, len(unary))),
-            (1 << max(len(unary), 32).bit_length()) - len(unary),
-        )
-        padded = np.pad(unary, ((0, spare), (0, 0)))
+        first, size = first_steps(as_lengths(lengths, len(unary))), size_for(unary)
         with host_float64():
-            out = fn(padded, self.transitions, np.pad(first, (0, spare), constant_values=True))
+            out = fn(padded(unary, size, 0), self.transitions, padded(first, size, True))
         return np.array(out)[: len(unary)]
 
 

@@ -11,11 +11,14 @@ from jax import Array
 
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.devices import host_float64, threads
+from expfam_jax._core.padding import padded_sizes
 from expfam_jax.families._structured import recursion
 from expfam_jax.optimize._products import Local, Product
 
 # Fewer tokens than this are not worth a thread.
 _TOKENS_PER_THREAD = 4096
+# A token costs about as much as so many rows of a simple fit.
+_TOKEN = 16
 
 
 class Lanes:
@@ -35,7 +38,8 @@ class Lanes:
         within = np.arange(lengths.sum()) - offsets.repeat(lengths)
         step, lane = position.repeat(lengths) + within, lane.repeat(lengths)
         # Few shapes, so that folds of one data set share their programs.
-        shape = 16 * (step.max() // 16 + 1), 4 * (lane.max() // 4 + 1) if lane.any() else 1
+        counts = [int(step.max()) + 1, int(lane.max()) + 1][: 1 + lane.any()]
+        shape = (*padded_sizes(*counts, width=_TOKEN, degree=len(counts)), 1)[:2]
         rows, self.used, self.first = (
             np.zeros(shape, int),
             np.zeros(shape, bool),
@@ -57,14 +61,15 @@ class Lanes:
         return float(value), self.x.T @ nodes, np.asarray(pairs), nodes
 
     def hessian(self, weights: np.ndarray, pairwise: np.ndarray) -> Any:
-        """In the potentials, as a linear map."""
+        """In the potentials: the point, and the arrays of the linear map there."""
+        chain = self._chain(weights, pairwise, np.float32)
         with host_float64():
-            return _hessian(*self._chain(weights, pairwise, np.float32))
+            return _hessian(*chain), *chain
 
     def product(self, hessian: Any, weights: np.ndarray, pairwise: np.ndarray) -> Any:
         scores = self.rough @ np.float32(weights * self.size)
         with host_float64():
-            nodes, pairs = _apply(hessian, scores, np.float32(pairwise))
+            nodes, pairs = _apply((scores, np.float32(pairwise)), *hessian)
         return np.float64(self.rough.T @ np.asarray(nodes)) * self.size, np.asarray(pairs)
 
     def _chain(self, weights: np.ndarray, pairwise: np.ndarray, dtype: Any) -> tuple[Any, ...]:
@@ -80,14 +85,23 @@ def _gradient(scores: Array, pairwise: Array, first: Array, used: Array, scaled:
     return ((found.unary * used[:, None]).mT.reshape(scores.shape), found.pairwise), found.value
 
 
-@compiled(static_argnums=4)
-def _hessian(scores: Array, pairwise: Array, first: Array, used: Array, scaled: bool) -> Any:
+def _linear(scores: Array, pairwise: Array, first: Array, used: Array, scaled: bool) -> Any:
     return jax.linearize(lambda *a: _gradient(*a, first, used, scaled)[0], scores, pairwise)[1]
 
 
-@compiled
-def _apply(hessian: Any, scores: Array, pairwise: Array) -> Any:
-    return hessian(scores, pairwise)
+@compiled(static_argnums=4)
+def _hessian(scores: Array, pairwise: Array, first: Array, used: Array, scaled: bool) -> Any:
+    """Only the map's arrays, since its structure is a trace, which no stored program can hold."""
+    return jax.tree.leaves(_linear(scores, pairwise, first, used, scaled))
+
+
+@compiled(static_argnums=6)
+def _apply(
+    along: Any, arrays: Any, scores: Array, pairwise: Array, first: Array, used: Array, scaled: bool
+) -> Any:
+    """The map is traced again for its structure alone, and the compiler drops the rest."""
+    structure = jax.tree.structure(_linear(scores, pairwise, first, used, scaled))
+    return jax.tree.unflatten(structure, arrays)(*along)
 
 
 class Objective:

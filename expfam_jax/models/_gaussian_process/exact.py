@@ -11,10 +11,11 @@ from jax.scipy.linalg import cho_solve, solve_triangular
 
 from expfam_jax._core.arrays import dot
 from expfam_jax._core.compiling import compiled
+from expfam_jax._core.padding import own_rows, padded, size_for
 from expfam_jax._core.xla import opaque
 from expfam_jax._special import HALF_LOG_TWO_PI
 from expfam_jax.kernels import Kernel
-from expfam_jax.kernels._matrices.gram import _gram
+from expfam_jax.kernels._matrices.tiles import _gram
 
 _PANELS, _LEAST_PANEL = 8, 256
 
@@ -28,25 +29,45 @@ class Posterior(NamedTuple):
     factor: Any
 
 
+class Data(NamedTuple):
+    """The points after `count` are padding: independent of all others, with a variance of one."""
+
+    x: Array
+    y: Array
+    count: Any
+
+    @classmethod
+    def of(cls, x: Any, y: Any, *others: Any) -> "Data":
+        size = size_for(x, y, others, degree=3)
+        return cls(padded(x, size), padded(y, size, 0), np.int32(len(y)))
+
+    def along(self, noise: Any) -> Any:
+        """A noise for each point gets one for the padding too."""
+        return padded(noise, len(self.y)) if noise.ndim else noise
+
+
 @compiled
-def condition(kernel: Kernel, x: Array, y: Array, noise: Array, mean: Any) -> Posterior:
+def condition(kernel: Kernel, data: Data, noise: Array, mean: Any) -> Posterior:
     """A `mean` of None is fitted, by generalised least squares."""
-    matrix = _gram(kernel, x, None) + jnp.diag(jnp.broadcast_to(noise**2, y.shape))
+    (x, y, count), kept = data, own_rows(len(data.y), data.count)
+    matrix = jnp.where(kept & kept[:, None], _gram(kernel, x, None), 0)
+    matrix += jnp.diag(jnp.where(kept, noise**2, 1))
     factor = jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
-    centre = y.mean() if mean is None else mean
-    own, ones = cho_solve((factor, True), jnp.stack([y - centre, jnp.ones_like(y)], axis=1)).T
+    centre = y.sum() / count if mean is None else mean
+    columns = jnp.where(kept[:, None], jnp.stack([y - centre, jnp.ones_like(y)], axis=1), 0)
+    own, ones = cho_solve((factor, True), columns).T
     shift = own.sum() / ones.sum() if mean is None else 0
     coefficients = own - shift * ones
     # The likelihood is level in a fitted mean, but the chain rule is kept for higher derivatives.
     value = _log_density(matrix, y - centre - shift, factor, coefficients)
+    value -= count.astype(value.dtype) * HALF_LOG_TWO_PI
     return Posterior(centre + shift, coefficients, value, jnp.zeros_like(value), factor)
 
 
 @jax.custom_jvp
 def _log_density(matrix: Array, residuals: Array, factor: Array, solved: Array) -> Array:
-    """The last two arguments are functions of the first two, which carry the derivative."""
-    spread = jnp.log(jnp.diagonal(factor)).sum() + len(solved) * HALF_LOG_TWO_PI
-    return -dot(residuals, solved) / 2 - spread
+    """Less its constant. The first two arguments determine the rest, and carry the derivative."""
+    return -dot(residuals, solved) / 2 - jnp.log(jnp.diagonal(factor)).sum()
 
 
 @_log_density.defjvp

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -15,15 +16,18 @@ from expfam_jax._core.arrays import (
     require,
     require_finite,
 )
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import as_limits
 from expfam_jax._core.errors import ConvergenceError, Status, nan_unless, warn
 from expfam_jax._core.labels import columns_of, require_same_rows
 from expfam_jax._core.memory import device_memory, require_room
+from expfam_jax._core.padding import first_rows, own_rows
 from expfam_jax._core.progress import reporting
 from expfam_jax._core.pytree import Pytree
 from expfam_jax._core.rounding import in_float64
 from expfam_jax.kernels._kernel import as_kernel
 from expfam_jax.kernels._matrices.gram import prepare
+from expfam_jax.kernels._matrices.padded import corner
 from expfam_jax.models._gaussian_process import exact, hyperparameters
 from expfam_jax.models._gaussian_process.matrix_free import Operator
 from expfam_jax.models._gaussian_process.result import GaussianProcessFit
@@ -113,13 +117,16 @@ def _fit(
         require_room(
             "The Gram matrix", (n, n), x.dtype, 'Pass solver="cg".', _COPIES if optimize else 4
         )
-    elif noise is not None and (noise.ndim or not noise > 0):
+    elif noise is not None and (noise.ndim or not float(noise) > 0):
         raise ValueError(
             'Without a factor, `noise` must be one positive number. Or pass solver="cholesky".'
         )
     status, steps = Status.OK, 0
     if optimize or noise is None:
-        spread = float(y.std() if mean is None else jnp.sqrt(jnp.mean((y - mean) ** 2)))
+        values = np.asarray(y)
+        spread = float(
+            values.std() if mean is None else np.mean((values - float(mean)) ** 2) ** 0.5
+        )
         if not spread > 0:
             raise ValueError(
                 "`y` is constant, so nothing can be fitted. Give `noise` and optimize=False."
@@ -129,24 +136,36 @@ def _fit(
             u, status, steps = hyperparameters.choose(unpack, x, y, mean, direct, limits, on_step)
         kernel, noise = unpack(u)
     if direct:
-        found = exact.condition(kernel, x, y, noise, mean)
+        data = exact.Data.of(x, y, kernel, noise, mean)
+        found, solved = _condition(kernel, data, data.along(noise), mean)
+        factor = found.factor if len(data.y) == n else corner(found.factor, n, n)
+        found = found._replace(coefficients=first_rows(found.coefficients, n), factor=factor)
     else:
         found = Operator(kernel, x, noise).condition(y, mean)[0]
-    solved = jnp.isfinite(found.log_likelihood) & jnp.all(noise >= 0)
-    if direct:  # a pivot of this size is mostly rounding
-        pivots = jnp.diagonal(found.factor) ** 2
-        solved &= pivots.min() > 1000 * jnp.finfo(x.dtype).eps * pivots.max()
+        solved = np.isfinite(found.log_likelihood)
     if not is_traced(solved) and not solved:
         raise ConvergenceError(
             "The covariance of `y` is singular or indefinite, as with repeated points and no "
             "noise. Raise `noise`, or test the kernel with `check_psd`."
         )
-    mean, coefficients, value = (nan_unless(solved, each) for each in found[:3])
-    counts = jnp.where(solved, status, Status.STALLED).astype(np.int32), jnp.int32(steps)
-    rest = value, found.error, *counts, nan_unless(solved, found.factor) if direct else None
+    ended = jnp.where(solved, status, Status.STALLED) if is_traced(solved) else np.asarray(status)
+    mean, coefficients, value, error, factor = found
+    rest = value, error, ended.astype(np.int32), np.asarray(steps, np.int32), factor
     return GaussianProcessFit(
         kernel, noise, mean, x, coefficients, *rest, "cholesky" if direct else "cg"
     )
+
+
+@compiled
+def _condition(kernel: Any, data: exact.Data, noise: Array, mean: Any) -> tuple[Any, Array]:
+    """The posterior, which is NaN unless it could be solved for, and whether it could."""
+    found, kept = exact.condition(kernel, data, noise, mean), own_rows(len(data.y), data.count)
+    pivots = jnp.diagonal(found.factor) ** 2
+    least, most = pivots.min(where=kept, initial=np.inf), pivots.max(where=kept, initial=0)
+    solved = jnp.isfinite(found.log_likelihood) & jnp.all(noise >= 0)
+    solved &= least > 1000 * jnp.finfo(pivots.dtype).eps * most  # a smaller one is mostly rounding
+    spoiled = jax.tree.map(lambda each: nan_unless(solved, each), found)
+    return spoiled._replace(error=found.error), solved
 
 
 def _checked(x: Array, y: Any, noise: Any, mean: Any) -> list[Any]:
@@ -164,6 +183,6 @@ def _checked(x: Array, y: Any, noise: Any, mean: Any) -> list[Any]:
                 )
             require_finite(name, value)
         found.append(value)
-    if noise is not None:
-        require("noise", found[1] >= 0, "not be negative", found[1])
+    if noise is not None and not is_traced(found[1]):
+        require("noise", np.asarray(found[1]) >= 0, "not be negative", found[1])
     return found

@@ -1,24 +1,30 @@
 """Choosing a kernel's hyperparameters and the noise by the marginal likelihood."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array
 
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.errors import Status
+from expfam_jax._core.public import Late
 from expfam_jax._core.pytree import Pytree, static
 from expfam_jax.kernels import Constant, Kernel
-from expfam_jax.kernels._kernel import checked_diagonal
+from expfam_jax.kernels._matrices.padded import diagonal
 from expfam_jax.models._gaussian_process import exact, matrix_free
+
+if TYPE_CHECKING:
+    import optax
+else:
+    optax = Late("optax")
 
 # A fitted noise stays above this share of the spread of y, so that the factor exists.
 _LEAST_NOISE = 1e-4
 _SCANNED, _SAMPLED = 500, 2000
-_OPTIMIZER = optax.lbfgs(memory_size=20)
+_MEMORY = 20
 
 
 class Unpack(Pytree):
@@ -33,12 +39,10 @@ class Unpack(Pytree):
     @classmethod
     def of(cls, kernel: Kernel, x: Array, spread: Any, noise: Any, optimize: bool) -> "Unpack":
         if optimize:
-            size = float(jnp.mean(checked_diagonal(kernel, x)))
+            size = float(diagonal(kernel, x).mean())
             kernel = (Constant(spread**2 / (size or 1)) * kernel)._prepared(x.shape[1:], x.dtype)
         if noise is None:
-            return cls(
-                kernel, jnp.asarray(spread / 3), jnp.asarray(_LEAST_NOISE * spread), optimize
-            )
+            return cls(kernel, *np.array([spread / 3, _LEAST_NOISE * spread]), optimize)  # type: ignore[call-arg]
         return cls(kernel, noise, None, optimize)  # type: ignore[arg-type]
 
     def names(self) -> list[str]:
@@ -48,6 +52,7 @@ class Unpack(Pytree):
             _mapped(self.kernel, lambda name, value: found.extend([name] * value.size) or value)  # type: ignore[func-returns-value]
         return found + ["noise"] * (self.floor is not None)
 
+    @compiled
     def __call__(self, u: Array) -> tuple[Kernel, Array]:
         entries: Iterator[Array] = iter(jnp.exp(u))
 
@@ -80,14 +85,13 @@ def choose(
 ) -> tuple[Array, Status, int]:
     """The logarithms, the status and the steps. Without a factor, a sample goes first."""
     u = _best_start(*_sample(unpack, x, y, _SCANNED), mean)
-    u, status, steps = _ascend(
-        *_sample(unpack, x, y, len(y) if direct else _SAMPLED), mean, u, limits, on_step
-    )
+    sample = _sample(unpack, x, y, len(y) if direct else _SAMPLED)
+    u, status, steps = _ascend(*sample, mean, u, limits, on_step)
     if direct:
         return u, status, steps
     for more in range(1, limits[1] + 1):
         step, length = matrix_free.scoring_step(unpack, u, x, y, mean)
-        u = optax.apply_updates(u, step)
+        u = u + step
         if on_step is not None:
             on_step(length)
         if length**2 < 0.1 + 6 * len(u) / matrix_free.PROBES:  # the probes' own noise
@@ -95,33 +99,33 @@ def choose(
     return u, Status.MAX_STEPS, steps + limits[1]
 
 
-def _sample(unpack: Unpack, x: Array, y: Array, size: int) -> tuple[Unpack, Array, Array]:
-    if size >= len(y):
-        return unpack, x, y
-    rows = np.random.default_rng(0).choice(len(y), size, replace=False)
-    noise = unpack.noise[rows] if unpack.noise.ndim else unpack.noise
-    return unpack._replace(noise=noise), x[rows], y[rows]
+def _sample(unpack: Unpack, x: Any, y: Any, size: int) -> tuple[Unpack, exact.Data]:
+    rows: Any = (
+        np.random.default_rng(0).choice(len(y), size, replace=False) if size < len(y) else ...
+    )
+    data, noise = exact.Data.of(np.asarray(x)[rows], np.asarray(y)[rows]), np.asarray(unpack.noise)
+    return unpack._replace(noise=data.along(noise[rows]) if noise.ndim else noise), data
 
 
-def _best_start(unpack: Unpack, x: Array, y: Array, mean: Any) -> Array:
+def _best_start(unpack: Unpack, data: exact.Data, mean: Any) -> np.ndarray:
     """Far from the data's own scale the likelihood is level, so try lengthscales far and wide."""
     lengths, noise = (np.array(unpack.names()) == name for name in ("lengthscale", "noise"))
     powers = sorted(range(-12, 17), key=abs) if lengths.any() else [0]
     starts = np.array([a * lengths + b * noise for a in powers for b in (0.0, -2.0)])
-    losses = [float(_loss(u, unpack, x, y, mean)) for u in starts]
-    return jnp.asarray(starts[np.argmin(np.nan_to_num(losses, nan=np.inf))])
+    losses = [float(_loss(u, unpack, data, mean)) for u in starts]
+    return starts[np.argmin(np.nan_to_num(losses, nan=np.inf))]
 
 
 def _ascend(
-    unpack: Unpack, x: Array, y: Array, mean: Any, u: Array, limits: tuple[float, int], on_step: Any
+    unpack: Unpack, data: exact.Data, mean: Any, u: Any, limits: tuple[float, int], on_step: Any
 ) -> tuple[Array, Status, int]:
-    state, last = _OPTIMIZER.init(u), np.inf
+    state, last = _first_state(u), np.inf
     for steps in range(1, limits[1] + 1):
-        following, state = _step(u, state, unpack, x, y, mean)
-        value, grad = (np.asarray(optax.tree.get(state, name)) for name in ("value", "grad"))
+        following, state, *found = _step(u, state, unpack, data, mean)
+        value, grad = map(np.asarray, found)
         if not np.isfinite(value):
             return u, Status.STALLED, steps
-        u, slope = following, abs(grad).max()
+        u, slope = np.asarray(following), abs(grad).max()
         if on_step is not None:
             on_step(slope)
         if slope <= limits[0] or last - value <= 1e-12:
@@ -132,16 +136,32 @@ def _ascend(
 
 
 @compiled
-def _loss(u: Array, unpack: Unpack, x: Array, y: Array, mean: Any) -> Array:
+def _loss(u: Array, unpack: Unpack, data: exact.Data, mean: Any) -> Array:
     kernel, noise = unpack(u)
-    return -exact.condition(kernel, x, y, noise, mean).log_likelihood / len(y)
+    return -exact.condition(kernel, data, noise, mean).log_likelihood / data.count
 
 
 @compiled
-def _step(u: Array, state: Any, *given: Any) -> tuple[Array, Any]:
+def _first_state(u: Array) -> list[Array]:
+    """Between steps the state is only its arrays, so that optax need not be imported."""
+    return _arrays(optax.lbfgs(memory_size=_MEMORY).init(u))
+
+
+@compiled
+def _step(u: Array, arrays: list[Array], *given: Any) -> tuple[Array, list[Array], Array, Array]:
+    """The next point and state, and the loss and its gradient there."""
+
     def loss(u: Array) -> Array:
         return _loss(u, *given)
 
+    optimizer = optax.lbfgs(memory_size=_MEMORY)
+    state = jax.tree.unflatten(jax.tree.structure(optimizer.init(u)), arrays)
     value, grad = optax.value_and_grad_from_state(loss)(u, state=state)
-    updates, state = _OPTIMIZER.update(grad, state, u, value=value, grad=grad, value_fn=loss)
-    return optax.apply_updates(u, updates), state
+    updates, state = optimizer.update(grad, state, u, value=value, grad=grad, value_fn=loss)
+    found = (optax.tree.get(state, name) for name in ("value", "grad"))
+    return optax.apply_updates(u, updates), _arrays(state), *found  # type: ignore[return-value]
+
+
+def _arrays(state: Any) -> list[Array]:
+    """None is weakly typed, or the second step would compile again."""
+    return [jax.lax.convert_element_type(leaf, leaf.dtype) for leaf in jax.tree.leaves(state)]

@@ -11,12 +11,13 @@ from jax import Array
 from expfam_jax._core.arrays import dot
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.errors import ConvergenceError, Status
+from expfam_jax._core.padding import padded
 from expfam_jax._special import HALF_LOG_TWO_PI
 from expfam_jax.kernels import Kernel
 from expfam_jax.kernels._matrices.matvec import _matvec
+from expfam_jax.kernels._matrices.tiles import _gram
 from expfam_jax.models._gaussian_process.exact import Posterior
 from expfam_jax.models._ridge import cg
-from expfam_jax.models._ridge.fit import default_rank
 from expfam_jax.models._ridge.system import System
 
 PROBES = 30
@@ -24,44 +25,59 @@ _TOLERANCE, _MOST_STEPS = 1e-6, 1000
 
 
 class Operator:
-    """K + noise² I, with its Nyström preconditioner M."""
+    """K + noise² I, with its Nyström preconditioner M. Its methods take and give no padding."""
 
-    def __init__(self, kernel: Kernel, x: Array, noise: Array) -> None:
-        ones = jnp.ones_like(x, shape=len(x))
-        self.system = System(kernel, x, ones, ones, jnp.asarray(noise**2))
-        self.preconditioner = cg._precondition(self.system, default_rank(len(x)))
+    def __init__(self, kernel: Kernel, x: Array, noise: Any) -> None:
+        self.count, ones = len(x), np.ones(len(x), x.dtype)
+        self.system = System(kernel, x, ones, ones, np.asarray(noise) ** 2).padded()  # type: ignore[arg-type]
+        self.preconditioner = cg.precondition(self.system, len(x), cg.default_rank(len(x)))
 
-    def solve(self, columns: Array, on_step: Callable[[Any], Any] = lambda state: None) -> Array:
-        state = cg._start(self.system, columns, _TOLERANCE)
+    def padded(self, columns: Any) -> Any:
+        return padded(columns, len(self.system.x), 0)
+
+    def solve(self, columns: Any, on_step: Callable[[Any], Any] = lambda state: None) -> np.ndarray:
+        state = cg._start(self.system, self.padded(columns), _TOLERANCE)
         while cg._unfinished(state, _MOST_STEPS):
             on_step(state := cg._step(self.system, self.preconditioner, state))
         solved, (status, steps) = cg._finish(state)
-        if status != Status.OK:
+        if int(status) != Status.OK:
             raise ConvergenceError(
                 f"Conjugate gradients stopped after {steps} steps ({Status(int(status)).name}). "
                 'Raise `noise`, test the kernel with `check_psd`, or pass solver="cholesky".'
             )
-        return solved
+        return np.asarray(solved)[: self.count]
 
-    def condition(self, y: Array, mean: Any) -> tuple[Posterior, Array, Array]:
+    def explain(self, new: Any, fn: Callable[..., Array]) -> Array:
+        """`fn` of the kernel, the new points, their covariances with the old, and those solved."""
+        kernel, x = self.system[:2]
+        cross = np.asarray(_gram(kernel, x, new))[: self.count]
+        return compiled(fn)(kernel, new, self.padded(cross), self.padded(self.solve(cross)))
+
+    def condition(self, y: Any, mean: Any) -> tuple[Posterior, np.ndarray, np.ndarray]:
         """Also K⁻¹z and M⁻¹z for probes z with the covariance M, whose product estimates K⁻¹."""
-        factor, values, _, shift = self.preconditioner
+        y, (factor, values, _, shift) = np.asarray(y), map(np.asarray, self.preconditioner)
+        factor = factor[: cg.default_rank(len(y)), : len(y)]
         # A fixed seed, so that a call always gives the same answer.
         signs = np.random.default_rng(0).choice([-1.0, 1.0], (len(y) + len(factor), PROBES))
-        probes = jnp.sqrt(shift) * signs[: len(y)] + dot(factor.T, signs[len(y) :])
-        centre, history = y.mean() if mean is None else mean, []
-        columns = jnp.column_stack([y - centre, jnp.ones_like(y), probes])
+        probes = np.sqrt(shift) * signs[: len(y)] + factor.T @ signs[len(y) :]
+        centre, history = y.mean() if mean is None else float(mean), []
+        columns = np.column_stack([y - centre, np.ones_like(y), probes])
         solved = self.solve(columns, lambda state: history.append((state.length, state.product)))
         own, ones = solved[:, :2].T
         moved = own.sum() / ones.sum() if mean is None else 0
-        coefficients, smoothed = own - moved * ones, self.preconditioner.smooth(probes) / shift
+        smoothed = np.asarray(_smooth(self.preconditioner, self.padded(probes)))[: len(y)] / shift
+        coefficients = own - moved * ones
         lengths, products = np.array(history)[..., 2:].transpose(1, 2, 0)
         logs = np.array([*map(_mean_log, lengths, products)]) - np.log(shift)
         samples = np.sum(probes * smoothed, axis=0) * logs
-        log_det = jnp.log1p(values / shift).sum() + len(y) * jnp.log(shift) + samples.mean()
-        value = -(dot(y - centre - moved, coefficients) + log_det) / 2 - len(y) * HALF_LOG_TWO_PI
+        log_det = np.log1p(values / shift).sum() + len(y) * np.log(shift) + samples.mean()
+        value = -((y - centre - moved) @ coefficients + log_det) / 2 - len(y) * HALF_LOG_TWO_PI
         error = samples.std(ddof=1) / (2 * PROBES**0.5)
-        return Posterior(centre + moved, coefficients, value, error, None), solved[:, 2:], smoothed
+        figures = map(np.asarray, (centre + moved, coefficients, value, error))
+        return Posterior(*figures, None), solved[:, 2:], smoothed  # type: ignore[call-arg]
+
+
+_smooth = compiled(cg._Preconditioner.smooth)
 
 
 def scoring_step(unpack: Any, u: Array, x: Array, y: Array, mean: Any) -> tuple[np.ndarray, float]:
@@ -69,8 +85,9 @@ def scoring_step(unpack: Any, u: Array, x: Array, y: Array, mean: Any) -> tuple[
     kernel, noise = unpack(u)
     operator = Operator(kernel, x, noise)
     posterior, solved, smoothed = operator.condition(y, mean)
-    images, grad = _derivatives(unpack, u, x, posterior.coefficients, solved, smoothed)
-    information = np.asarray(dot(images.T, operator.solve(images)) / 2)
+    vectors = map(operator.padded, (posterior.coefficients, solved, smoothed))
+    images, grad = map(np.asarray, _derivatives(unpack, u, operator.system.x, *vectors))
+    information = images[: len(y)].T @ operator.solve(images[: len(y)]) / 2
     # The ridge holds directions that the data leave open, such as two factors of one amplitude.
     step = np.linalg.solve(information + np.eye(len(u)), grad)
     return step / max(abs(step).max(), 1), float(step @ grad) ** 0.5

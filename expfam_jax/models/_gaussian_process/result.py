@@ -13,11 +13,14 @@ from expfam_jax._core.compiling import compiled
 from expfam_jax._core.errors import Status
 from expfam_jax._core.labels import Labels, columns_by_name
 from expfam_jax._core.memory import require_room
+from expfam_jax._core.padding import can_pad, own_rows, padded, padded_size, size_for
 from expfam_jax._core.pytree import Pytree, static
 from expfam_jax._core.rounding import in_float64
 from expfam_jax.kernels import Kernel
 from expfam_jax.kernels._kernel import checked_diagonal
-from expfam_jax.kernels._matrices.gram import _gram, prepare
+from expfam_jax.kernels._matrices.gram import prepare
+from expfam_jax.kernels._matrices.padded import corner, in_identity
+from expfam_jax.kernels._matrices.tiles import _gram
 from expfam_jax.models._gaussian_process.matrix_free import Operator
 from expfam_jax.models._shared.expansion import expansion
 
@@ -86,33 +89,56 @@ class GaussianProcessFit(Pytree):
             )
         return True
 
-    def _halves(self, kernel: Kernel, points: Array) -> tuple[int, Callable[[Array], Any]]:
-        """For so many new points at a time, a and b whose aᵀb is the variance explained."""
-        if self._factor is not None:
-            return _AT_ONCE, lambda new: (_whitened(kernel, points, self._factor, new),) * 2
-        if is_traced(self) or is_staging():
-            raise TypeError('Variances of a fit with solver="cg" cannot be traced.')
-        operator = Operator(kernel, points, self.noise)
-        return _BY_CG, lambda new: (cross := _gram(kernel, points, new), operator.solve(cross))
+    def _explainer(self, kernel: Kernel, points: Any) -> tuple[int, Callable[..., Array]]:
+        """For so many new points at a time, a function of them and of `_variances` or the like."""
+        if self._factor is None:
+            if is_traced(self) or is_staging():
+                raise TypeError('Variances of a fit with solver="cg" cannot be traced.')
+            operator = Operator(kernel, points, self.noise)
+            return _BY_CG, operator.explain
+        count, size, factor = len(points), size_for(points, self, degree=3), self._factor
+        given = (
+            padded(points, size),
+            np.int32(count),
+            factor if size == count else in_identity(factor, size),
+        )
+        return _AT_ONCE, lambda new, fn: _by_factor(kernel, *given, new, fn)
 
-    def _variance(self, x: Any) -> Array:
+    def _variance(self, x: Any) -> Any:
         kernel, new, points = prepare(self.kernel, x, self.x)
-        size, halves = self._halves(kernel, jnp.asarray(points))
+        size, explain = self._explainer(kernel, points)
+        if not can_pad(self, new):
+            return jnp.concatenate(
+                [explain(new[i : i + size], _variances) for i in range(0, len(new), size)]
+            )
+        new, size = np.asarray(new), min(size, padded_size(len(new), len(self.x) / 8))
         parts = (
-            jnp.multiply(*halves(new[i : i + size])).sum(axis=0) for i in range(0, len(new), size)
+            explain(padded(new[i : i + size], size), _variances) for i in range(0, len(new), size)
         )
-        return jnp.maximum(checked_diagonal(kernel, new) - jnp.concatenate(list(parts)), 0)
+        return np.concatenate(list(parts))[: len(new)]
 
-    def _covariance(self, x: Any) -> Array:
+    def _covariance(self, x: Any) -> Any:
         kernel, new, points = prepare(self.kernel, x, self.x)
-        require_room(
-            "The covariance", (len(new), len(new) + len(self.x)), new.dtype, "Use `variance`.", 8
-        )
-        a, b = self._halves(kernel, jnp.asarray(points))[1](new)
-        explained = dot(a.T, b)
-        return _gram(kernel, new, None) - (explained + explained.T) / 2
+        count, size = len(new), size_for(new, self, degree=2)
+        require_room("The covariance", (size, size + len(self.x)), new.dtype, "Use `variance`.", 8)
+        matrix = self._explainer(kernel, points)[1](padded(new, size), _covariances)
+        return matrix if size == count else corner(matrix, count, count)
 
 
-@compiled
-def _whitened(kernel: Kernel, points: Array, factor: Array, new: Array) -> Array:
-    return solve_triangular(factor.astype(new.dtype), _gram(kernel, points, new), lower=True)
+def _variances(kernel: Kernel, new: Array, a: Array, b: Array) -> Array:
+    """aᵀb is the covariance that the data explain."""
+    return jnp.maximum(checked_diagonal(kernel, new) - jnp.sum(a * b, axis=0), 0)
+
+
+def _covariances(kernel: Kernel, new: Array, a: Array, b: Array) -> Array:
+    explained = dot(a.T, b)
+    return _gram(kernel, new, None) - (explained + explained.T) / 2
+
+
+@compiled(static_argnums=5)
+def _by_factor(
+    kernel: Kernel, points: Array, count: Any, factor: Array, new: Array, fn: Any
+) -> Array:
+    cross = jnp.where(own_rows(len(points), count)[:, None], _gram(kernel, points, new), 0)
+    whitened = solve_triangular(factor.astype(new.dtype), cross, lower=True)
+    return fn(kernel, new, whitened, whitened)

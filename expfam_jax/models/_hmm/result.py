@@ -12,7 +12,7 @@ from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import Shape, as_count
 from expfam_jax._core.errors import Status
 from expfam_jax._core.labels import Labels
-from expfam_jax._core.padding import can_pad, padded, unpadded
+from expfam_jax._core.padding import can_pad, own_rows, padded, unpadded
 from expfam_jax._core.pytree import Pytree, static
 from expfam_jax._core.rounding import computes_as_given, spoil_if
 from expfam_jax._special import log_or_minus_inf
@@ -136,7 +136,7 @@ class _Steps(NamedTuple):
 def _potentials(steps: _Steps) -> tuple[Array, Array, Array]:
     scores = spoil_if(steps.moved, log_densities(steps.components, steps.x))
     unary = scores + jnp.where(steps.first[:, None], log_or_minus_inf(steps.initial), 0)
-    own = jax.lax.iota(np.int32, len(unary))[:, None] < steps.count
+    own = own_rows(len(unary), steps.count)[:, None]
     unary = jnp.where(own, unary, recursion.idle(len(steps.initial), unary.dtype))
     return unary, log_or_minus_inf(steps.transitions), steps.first
 

@@ -20,14 +20,15 @@ from expfam_jax._core.labels import (
     common_labels,
 )
 from expfam_jax._core.memory import require_room
+from expfam_jax._core.padding import own_rows, padded, size_for, unpadded
 from expfam_jax._core.progress import Progress
 from expfam_jax._core.pytree import Pytree, static
 from expfam_jax._core.rounding import computes_as_given, fits_as_given
 from expfam_jax.families import Distribution, MultivariateNormal, Normal
-from expfam_jax.families._base import batch_of, require_key
+from expfam_jax.families._base import average, batch_of, require_key
 from expfam_jax.families._distribution import require_member
 from expfam_jax.kernels import Kernel
-from expfam_jax.kernels._features.nystrom import Nystrom, nystrom
+from expfam_jax.kernels._features.nystrom import Nystrom, _nystrom, nystrom
 from expfam_jax.kernels._matrices.gram import prepare
 from expfam_jax.kernels._matrices.matvec import in_blocks, joined
 from expfam_jax.kernels._points import Domain
@@ -77,7 +78,7 @@ class KernelFamilyFit(Pytree):
     def member(self) -> Distribution:
         """The density as a member of a `Family` with statistic φ, built anew on each access."""
         self._require_one()
-        cube = jnp.asarray(sobol(self._nodes, self._space.loc.size))
+        cube = jax.device_put(sobol(self._nodes, self._space.loc.size))
         family = family_of(self._space, cube, _as_key(self._key_data), self._tolerance)
         return family.from_natural(self.natural)._named(self._columns)
 
@@ -100,13 +101,15 @@ class KernelFamilyFit(Pytree):
             host = np.asarray(given)
             require("x", host == host, "not be NaN", host, "Drop or fill such entries first.")
         rows = as_float("x", given.reshape(-1, *event), float_dtype(x, self.natural), advice=None)
-        points, inside = given.reshape(len(rows), -1), self.base.log_prob(rows) > -np.inf
+        points, inside = given.reshape(len(rows), -1), self.base.log_prob(rows)
+        inside = (inside if is_traced(inside) else np.asarray(inside)) > -np.inf
         if not is_traced(inside):  # where q is zero, the kernel need not be defined
             index = np.where(inside, np.arange(len(rows)), np.argmax(np.asarray(inside)))
             points = points[index]
         if is_traced(inside) or inside.any():
             self.features.kernel._check_cast("x", points, rows.dtype)
-        return _log_prob(self, rows).reshape(batch_of(given, len(event)))
+        values = _log_prob(self, padded(rows, size_for(rows, self, width=len(self.natural))))
+        return unpadded(values, len(rows), batch_of(given, len(event)))
 
     def sample(self, key: Array, shape: int | Shape = ()) -> Array:
         """Independent draws by rejection, shaped `shape` + that of a point. No gradient flows."""
@@ -168,7 +171,8 @@ def kernel_family(
     """
     columns, (kernel, x, _) = columns_of(x), prepare(k, x)
     require_key(key)
-    rank, nodes = min(as_count("rank", rank, 1), len(x)), as_count("nodes", nodes, 16)
+    size = size_for(x, kernel, key, base, alpha, tolerance)
+    rank, nodes = min(as_count("rank", rank, 1), size), as_count("nodes", nodes, 16)
     if nodes & (nodes - 1) or nodes > 2**23:
         raise ValueError(f"`nodes` must be a power of two, up to 2**23, but it is {nodes}.")
     alpha, tolerance = _positive("alpha", alpha, x), _positive("tolerance", tolerance, x)
@@ -179,14 +183,14 @@ def kernel_family(
     require_room("The nodes' feature table", (SETS * nodes, rank), x.dtype, cure, copies=3)
     with Progress("kernel_family", progress and not is_traced(kernel, x, key, alpha)) as line:
         line.update(f"fitting {rank:,} features on {nodes:,} nodes")
-        cube = sobol(nodes, x.size // len(x))
-        fit, found = _fit(kernel, x, key, alpha, base, cube, tolerance, rank)
+        cube, rows = sobol(nodes, x.size // len(x)), (padded(x, size), np.int32(len(x)))
+        fit, found = _fit(kernel, *rows, key, alpha, base, cube, tolerance, rank)
         if progress and not is_traced(fit):
             line.update(f"{rank:,} features on {nodes:,} nodes, error {float(fit.error):.2g}")
     fit = fit._replace(_columns=columns)
     if is_traced(fit):
         return fit
-    if not fit.ok:
+    if int(fit.status) != Status.OK:
         nystrom(kernel, x, key, rank=rank)  # it raises for a kernel that is at fault
         raise _diagnose(fit, found)
     return _trimmed(fit)
@@ -206,7 +210,8 @@ def _require_base(base: Distribution, x: Array) -> None:
             f"shape {base.batch_shape} and event shape {event}."
         )
     cure = "Drop such points, or choose another `base`."
-    require("x", jnp.isfinite(base.log_prob(x)), "lie in the support of `base`", x, cure)
+    if not is_traced(values := base.log_prob(x)):
+        require("x", np.isfinite(values), "lie in the support of `base`", x, cure)
 
 
 def _as_key(data: Array) -> Array:
@@ -217,6 +222,7 @@ def _as_key(data: Array) -> Array:
 def _fit(
     kernel: Kernel,
     x: Array,
+    count: Array,
     key: Array,
     alpha: Array,
     base: Distribution | None,
@@ -226,16 +232,17 @@ def _fit(
 ) -> tuple[KernelFamilyFit, _Diagnostics]:
     landmark_key, node_key = jax.random.split(key)
     key_data = jax.random.bits(node_key, (2,), np.uint32)  # NumPy can hold this, and not a key
-    normal = MultivariateNormal.fit(x.reshape(len(x), -1))
+    own = own_rows(len(x), count).astype(x.dtype)
+    normal = MultivariateNormal.fit(x.reshape(len(x), -1), own)
     loc, root = normal.loc, normal.scale_tril
     if base is None:
         base = normal if x.ndim == 2 else Normal(loc[0], root[0, 0])
-    space = Space(nystrom(kernel, x, landmark_key, rank=rank), base, loc, root)
+    space = Space(_nystrom(kernel, x, count, landmark_key, rank)[0], base, loc, root)
     rule = space.rule(space.nodes(cube, _as_key(key_data)))
     features, log_base = space.evaluate(x)
 
     base_log_mass = jax.nn.logsumexp(rule.log_mass[0])
-    targets = maxent.Soft(features.mean(axis=0), jnp.sqrt(alpha / len(x)))
+    targets = maxent.Soft(average(own, features) / count, jnp.sqrt(alpha / count))
     prior = jnp.exp(rule.log_mass[0] - base_log_mass)
     solution = maxent.solve(rule.features[0], targets, prior=prior)
     eta = solution.multipliers
@@ -296,7 +303,7 @@ def _diagnose(fit: KernelFamilyFit, found: _Diagnostics) -> Exception:
 
 def _trimmed(fit: KernelFamilyFit) -> KernelFamilyFit:
     phi = fit.features._trimmed()
-    natural = fit.natural[: len(phi.indices)]
+    natural = unpadded(fit.natural, len(phi.indices))
     return fit._replace(natural=natural, _space=fit._space._replace(features=phi))
 
 

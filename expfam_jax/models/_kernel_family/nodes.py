@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
 from expfam_jax._core.arrays import dot
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import Shape
 from expfam_jax._core.pytree import Pytree
 from expfam_jax.families import Distribution
@@ -18,20 +19,33 @@ from expfam_jax.families._base import trailing
 from expfam_jax.families._custom.table import sum_over_rows
 from expfam_jax.kernels._features.nystrom import Nystrom
 from expfam_jax.kernels._kernel import checked_diagonal
-from expfam_jax.kernels._matrices.gram import _gram
+from expfam_jax.kernels._matrices.tiles import _gram
 
 SETS = 3
 """One set of nodes to fit on, and two to check on."""
 
 _BITS = 23  # what float32 holds, with one to spare for the middle of a cell
-_PROPOSALS = 4096
+_PROPOSALS, _STORED = 4096, 2**17
 # A node sees a landmark if the kernel between them is this share of its peak.
 _SEEN = 0.9
 
 
+def sobol(count: int, dimension: int) -> Any:
+    """Independently scrambled sets of points in the unit cube, as integers.
+
+    A few are a program's constant, which loads in a hundredth of the time that SciPy imports in.
+    """
+    with jax.core.eval_context():
+        return (_stored_sobol if count * dimension <= _STORED else _sobol)(count, dimension)
+
+
+@compiled(static_argnums=(0, 1))
+def _stored_sobol(count: int, dimension: int) -> Array:
+    return jnp.asarray(_sobol(count, dimension))
+
+
 @functools.lru_cache(maxsize=4)
-def sobol(count: int, dimension: int) -> np.ndarray:
-    """Independently scrambled sets of points in the unit cube, as integers."""
+def _sobol(count: int, dimension: int) -> np.ndarray:
     from scipy.stats import qmc  # slow to import
 
     sets = [qmc.Sobol(dimension, bits=_BITS, seed=seed).random(count) for seed in range(SETS)]

@@ -11,6 +11,7 @@ from jax import Array
 from expfam_jax import families
 from expfam_jax._core.arrays import dot
 from expfam_jax._core.counts import Shape
+from expfam_jax._core.padding import own_rows
 from expfam_jax._core.pytree import Pytree, static
 from expfam_jax._special import samplers
 from expfam_jax.families import Family, Summary
@@ -59,7 +60,7 @@ def start(
     sample_key, key = jax.random.split(key)
     if sample.room is not None:
         drawn = jax.random.choice(sample_key, len(x), (sample.room,), p=weights)
-        x, weights = x[drawn], (jax.lax.iota(np.int32, sample.room) < sample.count).astype(dtype)
+        x, weights = x[drawn], own_rows(sample.room, sample.count).astype(dtype)
     features = x
     if family._member not in _BY_POINT:
         features = family._over(lambda f, x: f._phi(x, dtype), (x, family._event_ndim(x.shape[1:])))

@@ -23,8 +23,10 @@ from expfam_jax._core.progress import Progress
 from expfam_jax._core.pytree import Pytree, static
 from expfam_jax._core.rounding import computes_as_given, fits_as_given
 from expfam_jax.kernels import Kernel
-from expfam_jax.kernels._matrices.gram import _gram, prepare
-from expfam_jax.kernels._matrices.matvec import _matvec
+from expfam_jax.kernels._matrices.gram import prepare
+from expfam_jax.kernels._matrices.matvec import padded_matvec
+from expfam_jax.kernels._matrices.tiles import _gram
+from expfam_jax.kernels._points import centre_of
 from expfam_jax.models._pca.lanczos import basis_size, largest_eigenpairs
 from expfam_jax.models._shared.checks import require_choice, require_positive
 from expfam_jax.models._shared.expansion import expansion, is_staged
@@ -78,7 +80,7 @@ class PCAFit(Pytree):
         """The coordinates of each row of `x`, in memory linear in the points."""
         x = columns_by_name("x", x, self._columns)
         kernel = self.kernel if self._origin is None else Shifted(self.kernel, self._origin)
-        return jnp.asarray(expansion(kernel, x, self.x, self._coefficients, self._offset))
+        return jax.device_put(expansion(kernel, x, self.x, self._coefficients, self._offset))
 
 
 @fits_as_given
@@ -132,7 +134,7 @@ def fit_pca(
     """`kernel_pca`, which returns its warning for the caller to issue."""
     kernel, x, _ = prepare(k, x)
     if is_affine(kernel):  # centring undoes a shift, and without one it cancels the digits
-        kernel = Shifted(kernel, jax.lax.stop_gradient(x.mean(axis=0)))
+        kernel = Shifted(kernel, centre_of(x))
     n, staged = len(x), is_staged(kernel, x)
     if components is not None and not (isinstance(components, Integral) and 1 <= components <= n):
         raise ValueError(
@@ -198,7 +200,7 @@ def _iterate(
     def apply(block: np.ndarray) -> np.ndarray:
         # An extra, constant column spares the means a pass and a compilation.
         columns = np.column_stack([block - block.mean(axis=0), np.full(n, 1 / n)])
-        image = np.asarray(_matvec(kernel, x, columns.astype(x.dtype), None), np.float64)
+        image = np.asarray(padded_matvec(kernel, x, columns.astype(x.dtype), None), np.float64)[:n]
         require("K @ v", np.isfinite(image).all(axis=1), "be finite", cure=NOT_FINITE)
         means[:] = image[:, -1]
         return image[:, :-1] - image[:, :-1].mean(axis=0)

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -21,8 +20,8 @@ from expfam_jax._core.rounding import computes_as_given, fits_as_given
 from expfam_jax.kernels import Kernel
 from expfam_jax.kernels._matrices.gram import prepare
 from expfam_jax.models._shared.checks import encode, require_concrete, require_positive
-from expfam_jax.models._shared.expansion import expansion
-from expfam_jax.models._shared.gram_rows import Stored, Streamed, fits, padded_size, whole_gram
+from expfam_jax.models._shared.expansion import expansion, labels_at
+from expfam_jax.models._shared.gram_rows import Stored, Streamed, fits, room_for, whole_gram
 
 # The points between two updates of every score.
 _BLOCK = 256
@@ -62,17 +61,17 @@ class PerceptronFit(Pytree):
     @computes_as_given
     def decision_function(self, x: Any) -> Array:
         """The scores, of shape (n, classes); for two classes (n,), positive for the second."""
-        return jnp.asarray(self._scores(x))
+        return jax.device_put(self._scores(x))
 
     @computes_as_given
     def predict(self, x: Any) -> Array:
         """The class with the highest score."""
-        return jnp.asarray(self.classes)[self._winners(x)]
+        return labels_at(self.classes, self._winners(x))
 
     def _scores(self, x: Any) -> Any:
         x = columns_by_name("x", x, self._columns)
         scores = expansion(
-            self.kernel, x, self.support_vectors, self.coefficients, self.intercept, pad=True
+            self.kernel, x, self.support_vectors, self.coefficients, self.intercept, sparse=True
         )
         return scores[:, 0] if len(self.classes) == 2 else scores
 
@@ -141,7 +140,7 @@ def fit_perceptron(
     if fits(x, cache_size):
         gram = Stored(whole_gram(kernel, x))
     else:
-        gram = Streamed(kernel, x, padded_size(n), _BLOCK)
+        gram = Streamed(kernel, x, room_for(n), _BLOCK)
     positive = np.arange(len(classes)) if len(classes) > 2 else np.array([1])
     y = np.where(codes[:, None] == positive, 1.0, -1.0)
     counts, scores, best = np.zeros((3, *y.shape))

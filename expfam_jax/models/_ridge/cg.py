@@ -1,6 +1,7 @@
 """Conjugate gradients for (S K S + alpha) z = b, with a Nyström preconditioner and without K."""
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -11,11 +12,15 @@ from jax import Array, lax
 from expfam_jax._core.arrays import dot
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.errors import Status
+from expfam_jax._core.padding import can_pad, unpadded
 from expfam_jax._core.progress import Progress
 from expfam_jax.kernels._features.nystrom import pivoted_cholesky
 from expfam_jax.kernels._kernel import checked_diagonal
 from expfam_jax.kernels._matrices.matvec import _matvec
 from expfam_jax.models._ridge.system import Solved, System
+
+# The preconditioner's default rank is this times √n, up to a number of entries in all.
+_RANK_PER_ROOT, _FACTOR_ENTRIES = 7, 2**26
 
 
 class _Preconditioner(NamedTuple):
@@ -47,21 +52,35 @@ class _State(NamedTuple):
     """That of the last step, or zero."""
 
 
+def default_rank(n: int) -> int:
+    return min(n, max(64, min(_RANK_PER_ROOT * math.isqrt(n), _FACTOR_ENTRIES // n)))
+
+
+def precondition(padded: System, count: int, rank: int) -> _Preconditioner:
+    """With room for the default rank of any `count` of points that is padded to this size."""
+    size, room = len(padded.x), rank
+    if rank == default_rank(count) and can_pad(padded):
+        room = max(rank, default_rank(size), default_rank(size * 8 // 9))
+    return _precondition(padded, np.int32(rank), room)
+
+
 def by_cg(system: System, rank: int, tol: float, max_steps: int, line: Progress) -> Solved:
     """The steps in a loop on the host, which reports and which Ctrl-C stops."""
     line.update(f"building a preconditioner of rank {rank}")
-    preconditioner, state = _precondition(system, rank), _start(system, None, tol)
+    count, system = len(system.x), system.padded()
+    preconditioner, state = precondition(system, count, rank), _start(system, None, tol)
     while _unfinished(state, max_steps):
         state = _step(system, preconditioner, state)
         line.update(f"step {state.steps}, residual at {_excess(state):.2g} times its target")
-    return _judge(system, *_finish(state))
+    coefficients, status, steps = _judge(system, *_finish(state))
+    return unpadded(coefficients, count), status, steps
 
 
 @compiled(static_argnames="rank")
 def by_traced_cg(system: System, rank: int, tol: float, max_steps: int) -> Solved:
     """The same steps in a compiled loop. A derivative costs one more solve."""
     fixed = lax.stop_gradient(system)
-    step = functools.partial(_step, fixed, _precondition(fixed, rank))
+    step = functools.partial(_step, fixed, _precondition(fixed, rank, rank))
 
     def solve(_: Any, b: Array) -> Any:
         start = _start(fixed, b, tol)
@@ -85,12 +104,13 @@ def _judge(system: System, z: Array, outcome: tuple[Array, Array]) -> Solved:
     return system.judge(z, _apply(*lax.stop_gradient((system, z))), *outcome)
 
 
-@compiled(static_argnames="rank")
-def _precondition(system: System, rank: int) -> _Preconditioner:
+@compiled(static_argnames="room")
+def _precondition(system: System, rank: Any, room: int) -> _Preconditioner:
     # A fixed key: the pivots change the number of steps, and the answer only within the tolerance.
-    partial = pivoted_cholesky(system.kernel, system.x, system.scale[:, 0], jax.random.key(0), rank)
+    given = system.kernel, system.x, system.scale[:, 0], jax.random.key(0)
+    partial = pivoted_cholesky(*given, rank, room)
     values, vectors = jnp.linalg.eigh(dot(partial.factor, partial.factor.T))
-    shift = system.alpha + jnp.maximum(partial.residual, 0).mean()
+    shift = system.alpha + jnp.maximum(partial.residual, 0).sum() / (system.weights > 0).sum()
     # With a smaller shift, rounding would make the inverse indefinite.
     shift = jnp.maximum(shift, 32 * jnp.finfo(values.dtype).eps * values[-1])
     return _Preconditioner(partial.factor, jnp.maximum(values, 0), vectors, shift)

@@ -11,7 +11,7 @@ from jax import Array, lax
 from expfam_jax._core.arrays import is_traced
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.errors import Status
-from expfam_jax.kernels._matrices.gram import _gram
+from expfam_jax.kernels._matrices.tiles import _gram
 from expfam_jax.models._ridge.system import Solved, System
 from expfam_jax.models._shared.gram_rows import checked_gram
 

@@ -1,9 +1,9 @@
 """Kernel ridge regression."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -22,12 +22,13 @@ from expfam_jax._core.labels import (
 )
 from expfam_jax._core.memory import device_memory, require_room
 from expfam_jax._core.meshes import on_any_mesh
+from expfam_jax._core.padding import can_pad
 from expfam_jax._core.progress import Progress
 from expfam_jax._core.pytree import Pytree, static
 from expfam_jax._core.rounding import computes_as_given, fits_as_given
 from expfam_jax.kernels import Kernel
 from expfam_jax.kernels._matrices.gram import prepare
-from expfam_jax.models._ridge.cg import by_cg, by_traced_cg
+from expfam_jax.models._ridge.cg import by_cg, by_traced_cg, default_rank
 from expfam_jax.models._ridge.cholesky import by_cholesky
 from expfam_jax.models._ridge.system import Solved, System
 from expfam_jax.models._shared.checks import require_choice, require_positive
@@ -37,8 +38,6 @@ from expfam_jax.models._shared.expansion import expansion, is_staged
 _DIRECT_POINTS = 4000
 # Factorising n points takes about as long as n / this many steps.
 _POINTS_PER_STEP = 200
-# The preconditioner's default rank is this times √n, up to a number of entries in all.
-_RANK_PER_ROOT, _FACTOR_ENTRIES = 7, 2**26
 
 
 class RidgeFit(Pytree):
@@ -77,7 +76,7 @@ class RidgeFit(Pytree):
     def predict(self, x: Any) -> Array:
         """f at each row of `x`, in memory linear in the points."""
         x = columns_by_name("x", x, self._columns)
-        return jnp.asarray(expansion(self.kernel, x, self.x, self.coefficients, self.intercept))
+        return jax.device_put(expansion(self.kernel, x, self.x, self.coefficients, self.intercept))
 
 
 @fits_as_given
@@ -186,23 +185,23 @@ def fit_with_intercept(
     """The fit to y, less the multiple of the fit to ones that makes the coefficients sum to 0."""
     points = prepare(k, x)[1]
     y, weights, alpha = _checked_data(y, alpha, weights, len(points), points.dtype)
+    xp: Any = np if can_pad(y, weights, alpha) else jnp
+    y, weights, alpha = map(xp.asarray, (y, weights, alpha))
     columns = y.reshape(len(y), -1)
     centre, outputs = weights / weights.sum() @ columns, columns.shape[1]
-    both = jnp.hstack([columns - centre, jnp.ones_like(columns[:, : alpha.size])])
+    both = xp.hstack([columns - centre, xp.ones_like(columns[:, : alpha.size])])
     fit, warning = fit_ridge(
-        k, x, both, jnp.tile(alpha, 2) if alpha.size > 1 else alpha, weights, *options
+        k, x, both, xp.tile(alpha, 2) if alpha.size > 1 else alpha, weights, *options
     )
-    own, ones = fit.coefficients[:, :outputs], fit.coefficients[:, outputs:]
+    solved = np.asarray(fit.coefficients) if can_pad(fit.coefficients) else fit.coefficients
+    own, ones = solved[:, :outputs], solved[:, outputs:]
     shift = own.sum(axis=0) / ones.sum(axis=0)
     coefficients, intercept = (
         (own - shift * ones).reshape(y.shape),
         (centre + shift).reshape(y.shape[1:]),
     )
+    coefficients, intercept = jax.device_put((coefficients, intercept))
     return fit._replace(coefficients=coefficients, _intercept=intercept), warning
-
-
-def default_rank(n: int) -> int:
-    return min(n, max(64, min(_RANK_PER_ROOT * math.isqrt(n), _FACTOR_ENTRIES // n)))
 
 
 def _fit(system: System, solved: Solved, direct: bool) -> RidgeFit:

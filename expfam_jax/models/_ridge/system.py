@@ -6,6 +6,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.errors import Status
+from expfam_jax._core.padding import padded, size_for
 from expfam_jax.kernels import Kernel
 
 # A solution that leaves this share of y as its true residual is mostly rounding.
@@ -38,6 +39,12 @@ class System(NamedTuple):
     @property
     def b(self) -> Array:
         return self.scale * self.y.reshape(len(self.y), -1)
+
+    def padded(self) -> "System":
+        """With points of no weight, whose coefficients are zero."""
+        size = size_for(self.x, self, degree=2)
+        y, weights = padded(self.y, size, 0), padded(self.weights, size, 0)
+        return self._replace(x=padded(self.x, size), y=y, weights=weights)
 
     def coefficients(self, z: Array) -> Array:
         return (self.scale * z).reshape(self.y.shape)

@@ -12,7 +12,8 @@ from expfam_jax._core.compiling import compiled
 from expfam_jax._core.devices import is_on_host
 from expfam_jax.kernels import Kernel
 from expfam_jax.kernels._matrices.gram import prepare
-from expfam_jax.kernels._matrices.matvec import _matvec
+from expfam_jax.kernels._matrices.matvec import _matvec, padded_matvec
+from expfam_jax.kernels._matrices.padded import by_tiles
 from expfam_jax.kernels._members import reads_members
 from expfam_jax.models._shared import gram_rows
 
@@ -30,12 +31,12 @@ def _probe(kernel: Kernel, point: Any) -> Array:
 
 
 def expansion(
-    k: Kernel, new: Any, points: Any, coefficients: Any, offset: Any = 0, *, pad: bool = False
+    k: Kernel, new: Any, points: Any, coefficients: Any, offset: Any = 0, *, sparse: bool = False
 ) -> Any:
     """Σⱼ k(new[i], points[j]) · coefficients[j] + offset; in NumPy if all lie on the host.
 
-    Small sizes share one compilation. With `pad` so do similar large ones, which suits a model
-    whose number of points differs from fit to fit.
+    The number of points of a `sparse` model differs widely from fit to fit, so all of up to a few
+    thousand share one program.
     """
     if not reads_members(k, new) and (shape := as_numbers("x", new).shape)[1:] != points.shape[1:]:
         raise ValueError(
@@ -47,22 +48,24 @@ def expansion(
     if coefficients.size == 0:
         return np.zeros((n, 0), dtype)
     arrays = new, points, coefficients, offset
-    # A padded model cannot have been fitted under a trace, so its function captures no tracer.
-    staged = is_traced(kernel, arrays) if pad else is_staged(kernel, *arrays)
+    # A sparse model cannot have been fitted under a trace, so its function captures no tracer.
+    staged = is_traced(kernel, arrays) if sparse else is_staged(kernel, *arrays)
     if staged or not all(map(is_on_host, arrays)):
         result = _matvec(kernel, new, jnp.asarray(coefficients, dtype), points)
         require("result", jnp.isfinite(result), "be finite", result, gram_rows.NOT_FINITE)
         return result + jnp.asarray(offset, dtype)
     new, vectors = np.asarray(new), np.asarray(coefficients, dtype)
     with jax.core.eval_context():  # concrete arguments may be constants of a traced function
-        if max(n, m) <= (gram_rows.TILED if pad else gram_rows.TILE):
-            values = np.einsum("ij,j...->i...", gram_rows.by_tiles(kernel, new, points), vectors)
+        if max(n, m) <= (gram_rows.TILED if sparse else gram_rows.TILE):
+            matrix = by_tiles(kernel, new, points, (gram_rows.TILE,) * 2, mirror=False)
+            values = np.einsum("ij,j...->i...", matrix, vectors)
         else:
-            rows, columns = (
-                gram_rows.repeated(p, gram_rows.padded_size(len(p)) if pad else len(p))
-                for p in (new, points)
-            )
-            padded = gram_rows.zero_padded(vectors, len(columns))
-            values = np.asarray(_matvec(kernel, rows, padded, columns))[:n]
+            values = np.asarray(padded_matvec(kernel, new, vectors, points))[:n]
     require("result", np.isfinite(values), "be finite", values, gram_rows.NOT_FINITE)
     return values + np.asarray(offset, dtype)
+
+
+def labels_at(classes: Any, index: Any) -> Array:
+    if isinstance(index, np.ndarray) and not is_traced(classes):
+        return jax.device_put(np.asarray(classes)[index])
+    return jnp.asarray(classes)[index]

@@ -8,13 +8,15 @@ from jax import Array
 
 from expfam_jax._core.arrays import require
 from expfam_jax._core.devices import is_accelerated, is_on_host
+from expfam_jax._core.padding import padded, padded_size
 from expfam_jax.kernels import Kernel
-from expfam_jax.kernels._matrices.gram import _gram
 from expfam_jax.kernels._matrices.matvec import _matvec
+from expfam_jax.kernels._matrices.padded import SIDE, by_tiles
+from expfam_jax.kernels._matrices.tiles import _gram
 
 # Every smaller set of points is padded to this, and shares one compiled tile.
 TILE = 256
-# Up to so many points a side, a loop over that tile takes far less time than compiling a shape.
+# Up to so many points a side, a loop over that tile takes far less time than compiling another.
 TILED = 2048
 # A streamed product takes this many columns at a time.
 _COLUMNS = 128
@@ -45,7 +47,7 @@ class Streamed:
 
     def __init__(self, kernel: Kernel, x: np.ndarray, size: int, block_size: int) -> None:
         self._kernel, self._x, self._block_size = kernel, x, block_size
-        self._padded = jax.device_put(repeated(x, size))
+        self._padded = jax.device_put(padded(x, size))
 
     def block(self, rows: np.ndarray) -> np.ndarray:
         return whole_gram(self._kernel, self._x[rows], self._block_size)
@@ -54,8 +56,8 @@ class Streamed:
         total = np.zeros((len(self._x), *v.shape[1:]))
         for start in range(0, len(columns), _COLUMNS):
             part = slice(start, start + _COLUMNS)
-            points = repeated(self._x[columns[part]], _COLUMNS)
-            vectors = zero_padded(v[part], _COLUMNS).astype(points.dtype)
+            points = padded(self._x[columns[part]], _COLUMNS)
+            vectors = padded(v[part].astype(points.dtype), _COLUMNS, 0)
             total += np.asarray(_matvec(self._kernel, self._padded, vectors, points))[: len(total)]
         return _finite(total)
 
@@ -73,11 +75,12 @@ def fits(x: np.ndarray, megabytes: float) -> bool:
 
 
 def whole_gram(kernel: Kernel, x: np.ndarray, size: int | None = None) -> np.ndarray:
-    size = size or padded_size(len(x))
-    if size <= TILED and not is_accelerated():
-        matrix = _finite(by_tiles(kernel, x))
+    """`size` is that of other matrices with which it should share a program."""
+    size = size or room_for(len(x))
+    if is_accelerated():
+        matrix = _finite(np.asarray(_gram(kernel, padded(x, size), None))[: len(x), : len(x)])
     else:
-        matrix = _finite(np.asarray(_gram(kernel, repeated(x, size), None))[: len(x), : len(x)])
+        matrix = _finite(by_tiles(kernel, x, None, _tile_for(size), mirror=True))
     if not kernel._symmetric:
         corner = matrix[:TILE, :TILE]
         if np.abs(corner - corner.T).max() > 1e-3 * np.abs(corner).max():
@@ -85,32 +88,13 @@ def whole_gram(kernel: Kernel, x: np.ndarray, size: int | None = None) -> np.nda
     return matrix
 
 
-def tile(kernel: Kernel, x: Any, y: Any) -> Array:
-    """The Gram matrix of at most `TILE` points each, as the corner of one compiled shape."""
-    return _gram(kernel, repeated(x, TILE), repeated(y, TILE))
-
-
-def by_tiles(kernel: Kernel, x: np.ndarray, y: Any = None) -> np.ndarray:
-    """The Gram matrix from that one shape. Without `y`, tiles below the diagonal are mirrored."""
-    other = x if y is None else np.asarray(y)
-    out = np.empty((len(x), len(other)), x.dtype)
-    for i in range(0, len(x), TILE):
-        starts = range(0, i + 1 if y is None else len(other), TILE)
-        # A whole row of tiles is under way before the first is awaited.
-        tiles = [tile(kernel, x[i : i + TILE], other[j : j + TILE]) for j in starts]
-        for j, values in zip(starts, tiles, strict=True):
-            place = out[i : i + TILE, j : j + TILE]
-            place[...] = np.asarray(values)[: len(place), : place.shape[1]]
-            if y is None and j < i:
-                out[j : j + TILE, i : i + TILE] = place.T
-    return out
-
-
 def checked_gram(kernel: Kernel, x: Array) -> Any:
     """The Gram matrix, checked to be finite and symmetric; in NumPy for points on the host."""
-    n, small = len(x), len(x) <= TILE and is_on_host(x)
-    matrix: Any = tile(kernel, x, x) if small else _gram(kernel, x, None)
-    matrix = np.asarray(matrix)[:n, :n] if is_on_host(x) else matrix
+    matrix: Any
+    if is_on_host(x):
+        matrix = by_tiles(kernel, x, None, _tile_for(len(x)), mirror=kernel._symmetric, exact=True)
+    else:
+        matrix = _gram(kernel, x, None)
     require("K", matrix.__array_namespace__().isfinite(matrix), "be finite", matrix, NOT_FINITE)
     if not kernel._symmetric:
         slack = np.finfo(x.dtype).eps ** 0.5 * abs(matrix).max()
@@ -119,21 +103,13 @@ def checked_gram(kernel: Kernel, x: Array) -> Any:
     return matrix
 
 
-def padded_size(n: int) -> int:
-    """n rounded up to two significant digits, or to one below 1,000."""
-    unit = 10 ** max(2, len(str(n)) - 2)
-    return TILE if n <= TILE else -(-n // unit) * unit
+def room_for(n: int) -> int:
+    """Every small set of points gets the size of one tile."""
+    return TILE if n <= TILE else padded_size(n, degree=2)
 
 
-def zero_padded(v: Any, size: int) -> Any:
-    padded = np.zeros((size, *v.shape[1:]), v.dtype)
-    padded[: len(v)] = v
-    return padded
-
-
-def repeated(x: Any, size: int) -> Any:
-    """Padding with the points themselves stays inside any kernel's domain."""
-    return x if len(x) == size else np.asarray(x)[np.arange(size) % len(x)]
+def _tile_for(n: int) -> tuple[int, int]:
+    return (TILE, TILE) if n <= TILED else (SIDE, SIDE)
 
 
 def _finite(values: np.ndarray) -> np.ndarray:

@@ -23,9 +23,9 @@ def fit(data: Data, alpha: float) -> tuple[np.ndarray, np.ndarray, Status]:
     with host_float64():
         penalty = Partial(_penalty, space.pairs, metric) if alpha else None
         eta, status, flattest = spins.solve(space, spins.moments_of(space, data.shares), penalty)
-        if status == Status.INFEASIBLE:
+        if int(status) == Status.INFEASIBLE:
             raise spins.flat_spins(space, flattest, data.names)
-        fields, couplings = space.unpack(eta)
+        fields, couplings = spins.unpack(space, eta)
     return np.array(fields), np.array(couplings), Status(int(status))
 
 

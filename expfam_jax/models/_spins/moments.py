@@ -11,7 +11,7 @@ from expfam_jax._core.compiling import compiled
 from expfam_jax._core.devices import host_float64
 from expfam_jax._core.errors import Status
 from expfam_jax._core.xla import opaque
-from expfam_jax.families._structured import gibbs
+from expfam_jax.families._structured import gibbs, spins
 from expfam_jax.models._spins.data import Data, features
 from expfam_jax.optimize._cg import conjugate_gradients
 
@@ -48,10 +48,9 @@ def fit(
     kept = max(-(-draws // CHAINS), gibbs.LEAST_SWEEPS)
     with host_float64():
         while True:
-            fields, couplings = map(np.array, space.unpack(jnp.asarray(eta)))
+            fields, couplings = map(np.array, spins.unpack(space, eta))
             fields -= data.mean @ couplings
-            key, start_key, own = jax.random.split(key, 3)
-            start = gibbs.scattered(start_key, space.spins, space.values, CHAINS)
+            key, start, own = _scatter(space, key)
             energy = gibbs.Energy(data.basis, fields, couplings)  # type: ignore[arg-type]
             codes, r_hat = gibbs.run(energy, start, own, kept, _BURN_IN * thin, thin)
             r_hat = np.array(r_hat)
@@ -60,7 +59,12 @@ def fit(
             if not lag < 4 and thin < _MOST_THINNING:
                 thin = min(thin * int(np.clip(np.nan_to_num(lag / 2, nan=8), 2, 8)), _MOST_THINNING)
                 continue
-            sample = space, codes.transpose(2, 0, 1), data.basis, data.mean
+            sample = (
+                space,
+                jax.device_put(np.asarray(codes).transpose(2, 0, 1)),
+                data.basis,
+                data.mean,
+            )
             mean, noise, variance = map(np.asarray, _moments(*sample))
             grad = mean - target + ridge * eta
             error, mixed = float(abs(grad).max()), r_hat.max() <= gibbs.MIXED
@@ -74,6 +78,13 @@ def fit(
                 status = Status.OK if matched else Status.MAX_STEPS
                 return Matched(fields, couplings, status if mixed else Status.STALLED, error, r_hat)
             eta, steps = eta - _step(sample, grad, mean, variance, ridge), steps + 1
+
+
+@compiled(static_argnums=0)
+def _scatter(space: Any, key: Array) -> tuple[Array, Array, Array]:
+    """The next key, the chains' first states, and their key."""
+    key, start_key, own = jax.random.split(key, 3)
+    return key, gibbs.scattered(start_key, space.spins, space.values, CHAINS), own
 
 
 def _step(sample: Any, grad: Any, mean: Any, variance: Any, ridge: Any) -> np.ndarray:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -24,7 +23,7 @@ from expfam_jax._core.rounding import computes_as_given, fits_as_given
 from expfam_jax.kernels import Kernel
 from expfam_jax.kernels._matrices.gram import prepare
 from expfam_jax.models._shared.checks import encode, require_concrete, require_positive
-from expfam_jax.models._shared.expansion import expansion
+from expfam_jax.models._shared.expansion import expansion, labels_at
 from expfam_jax.models._svm.pairs import pair_problems
 from expfam_jax.models._svm.smo import Dual, solve_dual
 
@@ -67,17 +66,17 @@ class SVMFit(Pytree):
     def decision_function(self, x: Any) -> Array:
         """The scores, of shape (n, pairs), or (n,) for two classes."""
         scores = self._scores(x)
-        return jnp.asarray(scores[:, 0] if len(self.classes) == 2 else scores)
+        return jax.device_put(scores[:, 0] if len(self.classes) == 2 else scores)
 
     @computes_as_given
     def predict(self, x: Any) -> Array:
         """The class that wins the most pairs; the first of them in a tie."""
-        return jnp.asarray(self.classes)[self._votes(self._scores(x)).argmax(axis=1)]
+        return labels_at(self.classes, self._votes(self._scores(x)).argmax(axis=1))
 
     def _scores(self, x: Any) -> Any:
         x = columns_by_name("x", x, self._columns)
         return expansion(
-            self.kernel, x, self.support_vectors, self.coefficients, self.intercept, pad=True
+            self.kernel, x, self.support_vectors, self.coefficients, self.intercept, sparse=True
         )
 
     def _votes(self, scores: Any) -> Any:

@@ -4,10 +4,9 @@ import itertools
 from collections.abc import Iterator
 
 import numpy as np
-from jax import Array
 
-from expfam_jax._core.compiling import compiled
 from expfam_jax.kernels import Kernel
+from expfam_jax.kernels._matrices.padded import diagonal as diagonal_of
 from expfam_jax.models._shared import gram_rows
 from expfam_jax.models._svm.smo import WHOLE, WORKING_SET
 
@@ -19,8 +18,8 @@ def pair_problems(
 ]:
     """Each pair's rows, labels, Gram matrix and its diagonal, for points sorted by class."""
     shared = gram_rows.whole_gram(kernel, x) if gram_rows.fits(x, cache_size) else None
-    diagonal = np.asarray(_diagonal(kernel, x)) if shared is None else shared.diagonal()
-    largest = gram_rows.padded_size(int(np.sort(counts)[-2:].sum()))
+    diagonal = diagonal_of(kernel, x) if shared is None else shared.diagonal()
+    largest = gram_rows.room_for(int(np.sort(counts)[-2:].sum()))
     spans = [slice(end - n, end) for end, n in zip(np.cumsum(counts), counts, strict=True)]
     # Pairs take turns in one square. What an earlier one leaves in its padding is never chosen.
     scratch = (
@@ -53,8 +52,3 @@ def pair_problems(
         else:
             gram = gram_rows.Streamed(kernel, points, size, WORKING_SET)
         yield rows, y, gram, diagonal[rows]
-
-
-@compiled
-def _diagonal(kernel: Kernel, x: Array) -> Array:
-    return kernel._diagonal(x)

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -16,11 +15,11 @@ from expfam_jax._core.pytree import Pytree, static
 from expfam_jax._core.rounding import computes_as_given, fits_as_given
 from expfam_jax.kernels import Kernel
 from expfam_jax.kernels._matrices.gram import prepare
+from expfam_jax.kernels._matrices.padded import diagonal as diagonal_of
 from expfam_jax.models._shared import gram_rows
 from expfam_jax.models._shared.checks import require_concrete, require_positive
 from expfam_jax.models._shared.expansion import expansion
 from expfam_jax.models._svm.fit import costs, svm_failure
-from expfam_jax.models._svm.pairs import _diagonal
 from expfam_jax.models._svm.smo import WORKING_SET, solve_dual
 
 
@@ -57,7 +56,7 @@ class SVRFit(Pytree):
     def predict(self, x: Any) -> Array:
         """f at each row of `x`."""
         x, terms = columns_by_name("x", x, self._columns), (self.coefficients, self.intercept)
-        return jnp.asarray(expansion(self.kernel, x, self.support_vectors, *terms, pad=True))
+        return jax.device_put(expansion(self.kernel, x, self.support_vectors, *terms, sparse=True))
 
 
 @fits_as_given
@@ -117,10 +116,10 @@ def fit_svr(
     rows = np.flatnonzero(cost > 0)
     x, centre, n = x[rows], np.median(y[rows]), len(rows)
     tolerance *= min(y[rows].std() or 1, 1)
-    gram: Any = gram_rows.Streamed(kernel, x, gram_rows.padded_size(n), WORKING_SET)
+    gram: Any = gram_rows.Streamed(kernel, x, gram_rows.room_for(n), WORKING_SET)
     if gram_rows.fits(x, cache_size):
         gram = gram_rows.Stored(gram_rows.whole_gram(kernel, x))
-    diagonal, sides = np.tile(np.asarray(_diagonal(kernel, x)), 2), np.repeat([1.0, -1.0], n)
+    diagonal, sides = np.tile(diagonal_of(kernel, x), 2), np.repeat([1.0, -1.0], n)
     with Progress("SVR", progress) as line:
 
         def report(steps: int, violation: float) -> None:

@@ -15,7 +15,8 @@ from jax import Array, lax
 
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.errors import Status
-from expfam_jax.models._shared.gram_rows import Stored, aligned_square, zero_padded
+from expfam_jax._core.padding import padded
+from expfam_jax.models._shared.gram_rows import Stored, aligned_square
 
 WORKING_SET = 512
 # A problem of up to this size is its own working set.
@@ -77,7 +78,7 @@ def solve_dual(
         elif block is None or not whole:
             block = _on_device(gram.block(rows), size)
         down, up = (low - beta)[rows].astype(dtype), (high - beta)[rows].astype(dtype)
-        vectors = zero_padded(np.column_stack([residual[rows], down, up]).astype(dtype), size).T
+        vectors = padded(np.column_stack([residual[rows], down, up]).astype(dtype), size, 0).T
         target = max(0.9 * tol, 0.9 * noise, 0 if whole else _REDUCTION * violation)
         limit = np.int32(min(_ROUND_STEPS, max_steps - steps))
         move, taken = jax.device_get(_smo(block, vectors, dtype.type(target), limit))
