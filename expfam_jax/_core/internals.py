@@ -1,12 +1,13 @@
 """What keeping programs needs of JAX that has no public name. `tests/core` pins each."""
 
 import contextlib
+import copyreg
 import math
 from collections.abc import Hashable, Iterator
 from typing import Any
 
 import jax
-from jax._src import config, core, util
+from jax._src import config, core, layout, util
 from jax._src.lax.linalg import initialize_lapack
 from jax._src.lib import xla_client
 from jax._src.tree_util import _HashableCallableShim
@@ -25,6 +26,12 @@ _IDLE = (
     "jax_traceback_",
     "jax_transfer_guard",
 )
+
+# A program's pickle would hold a copy of this marker, which JAX 0.12 tells from the original. The
+# results of a loaded program could then not meet other arrays in a trace.
+for _name, _marker in vars(layout).items():
+    if _marker is layout.Layout.AUTO:
+        copyreg.pickle(type(_marker), lambda _, name=_name: name)  # type: ignore[misc]
 
 
 def is_transforming() -> bool:

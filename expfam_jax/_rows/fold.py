@@ -45,7 +45,7 @@ class Rows(Driver, Protocol):
         """The same rows with no columns, for a pass that needs only their data."""
 
     def full(self, value: Array) -> Array:
-        """This value in each row."""
+        """This value in each row that counts, and zero in any other."""
 
 
 def add(a: Any, b: Any) -> Any:

@@ -60,7 +60,7 @@ class Resident(Traced):
         return Resident(self.values[: self.count, :0], self.mask)
 
     def full(self, value: Any) -> jax.Array:
-        return jnp.full(self.count, value, self.dtype)
+        return jnp.where(self._mask(), jnp.asarray(value, self.dtype), 0)
 
     def _mask(self) -> jax.Array:
         return jnp.ones(self.count, bool) if self.mask is None else self.mask

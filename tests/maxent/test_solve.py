@@ -102,6 +102,17 @@ def test_hard_columns(name, dtype):
     np.testing.assert_allclose(s.weights, weights, atol=close(dtype) / 10)
 
 
+@pytest.mark.parametrize(("rows", "excluded"), [(40, 3), (600, 0), (600, 100)])
+def test_redundant_columns_are_met_beside_rows_that_do_not_count(rows, excluded, dtype):
+    x = np.eye(3, dtype=dtype)[np.arange(rows + excluded) % 3]
+    prior = (np.arange(len(x)) < rows).astype(dtype)
+    weights = prior * np.exp(x @ [-1, -0.5, 0.7])
+    weights /= weights.sum()
+    for solve in maxent.solve, jax.jit(maxent.solve):
+        s = solve(x, (weights @ x).astype(dtype), prior=prior)
+        np.testing.assert_allclose(s.weights, weights, atol=close(dtype) / 10)
+
+
 def test_a_boundary_target_is_met(dtype):
     x = np.c_[np.eye(3)[np.arange(40) % 3][:, :2], tilted()[0][:, 0]]
     weights = softmax(np.where(np.arange(40) % 3 == 2, -np.inf, x[:, 2]))

@@ -69,16 +69,15 @@ def test_balanced_classes_count_weights_as_rows():
     assert_allclose(weighted.decision_function(X), repeated.decision_function(X), atol=1e-3)
 
 
-def test_permutations_in_parts_are_those_made_at_once(monkeypatch):
+def test_permutations_in_parts_are_those_made_at_once(patch_traced):
     x, y = X[:19].T.astype(np.float32)
-    keys = jax.random.split(KEY, 70)
-    whole = statistics._mmd_at_once, statistics._hsic
-    monkeypatch.setattr(statistics, "_ENTRIES", 400)
-    parts = statistics._mmd, statistics._hsic_by_strips
-    cases = (RBF(), x, y, keys), (RBF(), x, RBF(), y, keys)
-    for ours, reference, arguments in zip(parts, whole, cases, strict=True):
-        for got, want in zip(ours(*arguments), jax.jit(reference)(*arguments), strict=True):
-            assert_allclose(got, want, atol=1e-6)
+    options = {"key": KEY, "permutations": 70}
+    whole = [test(RBF(), x, y, **options) for test in (models.mmd, models.hsic)]
+    patch_traced(statistics, "_ENTRIES", 400)
+    jax.clear_caches()
+    parts = [test(RBF(), x, y, **options) for test in (models.mmd, models.hsic)]
+    for got, want in zip(jax.tree.leaves(parts), jax.tree.leaves(whole), strict=True):
+        assert_allclose(got, want, atol=1e-6)
 
 
 @pytest.mark.slow
