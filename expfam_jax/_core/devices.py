@@ -64,8 +64,7 @@ def threads() -> int:
 def in_threads(fn: Callable[[Any], T], items: Sequence[Any]) -> Iterator[T]:
     """`map` over concrete arrays, in the caller's precision and on the caller's device.
 
-    XLA keeps a loop on one core, so calls from several threads use the rest. The first call
-    runs alone, since it may compile.
+    XLA keeps a loop on one core, so calls from several threads use the rest.
     """
     wide, device = jax.config.jax_enable_x64, jax.config.jax_default_device  # type: ignore[attr-defined]
 
@@ -73,9 +72,8 @@ def in_threads(fn: Callable[[Any], T], items: Sequence[Any]) -> Iterator[T]:
         with jax.enable_x64(wide), jax.default_device(device), standard_promotion():
             return jax.block_until_ready(fn(item))
 
-    yield from map(call, items[:1])
     with ThreadPoolExecutor(threads()) as pool:
-        yield from pool.map(call, items[1:])
+        yield from pool.map(call, items)
 
 
 def default_device() -> Any:

@@ -12,6 +12,11 @@ from expfam_jax._core.devices import is_accelerated
 _CPU_ENTRIES, _ACCELERATOR_ENTRIES = 100_000, 2**26
 
 
+def group_size(entries: int) -> int:
+    """How many lanes run side by side, if each works on so many entries."""
+    return max(1, (_ACCELERATOR_ENTRIES if is_accelerated() else _CPU_ENTRIES) // max(entries, 1))
+
+
 def in_groups(fn: Callable[..., Any], twin: Callable[..., Any], entries: int) -> Callable[..., Any]:
     """`fn`, whose working arrays have so many `entries`, with a rule of its own for vmap.
 
@@ -19,7 +24,7 @@ def in_groups(fn: Callable[..., Any], twin: Callable[..., Any], entries: int) ->
     the lanes. Groups halve the time of a bootstrap on a CPU, and keep the memory flat.
     Such a rule has no reverse mode, so derivatives are those of `twin`, which has the same values.
     """
-    size = max(1, (_ACCELERATOR_ENTRIES if is_accelerated() else _CPU_ENTRIES) // max(entries, 1))
+    size = group_size(entries)
     fn = jax.jit(fn)  # traced once, for the plain call and for the rule
     grouped = jax.custom_batching.custom_vmap(fn)
 

@@ -3,7 +3,6 @@
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.scipy.linalg import solve_triangular
 
 # Up to this size LAPACK gains little, costs several times the work under vmap, and imports SciPy.
 _SMALL = 33
@@ -44,7 +43,9 @@ def _inverse_cholesky(matrix: Array) -> Array:
 
 def _by_lapack(matrix: Array) -> Array:
     identity = jnp.eye(len(matrix), dtype=matrix.dtype)
-    return solve_triangular(jax.lax.linalg.cholesky(matrix), identity, lower=True)
+    return jax.lax.linalg.triangular_solve(
+        jax.lax.linalg.cholesky(matrix), identity, left_side=True, lower=True
+    )
 
 
 def _by_elimination(matrix: Array) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 from expfam_jax._core.arrays import Array, dot
 from expfam_jax._core.errors import Status
 from expfam_jax._core.public import Late
-from expfam_jax.optimize._drivers import Driver
+from expfam_jax.optimize._drivers import Driver, Eager
 from expfam_jax.optimize._newton import (
     Metric,
     NewtonState,
@@ -64,6 +64,14 @@ class Stopping(NamedTuple):
     forgiven: Any = 0.0
     floor: Any = -float("inf")
     max_steps: Any = 200
+
+    def typed(self, size: int) -> "Stopping":
+        """In NumPy and in one form, so that all eager solves of a size share their step."""
+        fields = {n: np.float64(v) for n, v in self._asdict().items()}
+        fields |= {n: np.full(size, fields[n]) for n in ("gradient_noise", "forgiven")}
+        return Stopping(**fields)._replace(
+            checked_elsewhere=np.bool_(self.checked_elsewhere), max_steps=np.int64(self.max_steps)
+        )
 
 
 class Guess(NamedTuple):
@@ -125,6 +133,7 @@ def minimize(
     `guess` may be tried first, and is given up if it may be much worse than x. `aux` has the shapes
     of an evaluation's. An eager driver tells `on_step` the error after each step.
     """
+    stopping = stopping.typed(x.size) if isinstance(driver, Eager) else stopping
     formed = guess is None or not isinstance(guess.hessian, Solved)
     start = x if guess is None else driver.branch(guess.usable, lambda: guess.x, lambda: x)
     spare = (

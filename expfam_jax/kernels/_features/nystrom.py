@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.scipy.linalg import solve_triangular
 from jax.sharding import PartitionSpec
 
 from expfam_jax._core.arrays import dot, is_traced, require
@@ -146,7 +145,9 @@ def pivoted_cholesky(
         rows = _on_own_points(lambda a, b: _gram(*a, b), (kernel, x[chosen]), x, axis=0)
         rows = rows * scale[chosen, None] * scale
         rows = jnp.where(live[:, None], rows - dot(known[:, order].T, factor), 0)
-        rows = _on_own_points(functools.partial(solve_triangular, lower=True), lower, rows, axis=1)
+        rows = _on_own_points(
+            functools.partial(jax.scipy.linalg.solve_triangular, lower=True), lower, rows, axis=1
+        )
         residual = (residual - jnp.sum(rows**2, axis=0)).at[jnp.where(live, chosen, n)].set(0)
         factor = lax.dynamic_update_slice_in_dim(factor, rows, count, 0)
         pivots = lax.dynamic_update_slice_in_dim(pivots, jnp.where(live, chosen, -1), count, 0)
@@ -210,11 +211,13 @@ def _as_cholesky(matrix: Array, lower: Array) -> Array:
 @_as_cholesky.defjvp
 def _as_cholesky_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     lower = _as_cholesky(*primals)
-    inner = solve_triangular(lower, solve_triangular(lower, tangents[0], lower=True).T, lower=True)
+    inner = jax.scipy.linalg.solve_triangular(
+        lower, jax.scipy.linalg.solve_triangular(lower, tangents[0], lower=True).T, lower=True
+    )
     return lower, dot(lower, (jnp.tril(inner) + jnp.tril(inner, -1)) / 2)
 
 
 @compiled
 def _features(kernel: Kernel, x: Array, landmarks: Array, lower: Array, indices: Array) -> Array:
     cross = _gram(kernel, landmarks, x) * (indices >= 0)[:, None]
-    return solve_triangular(lower.astype(x.dtype), cross, lower=True).T
+    return jax.scipy.linalg.solve_triangular(lower.astype(x.dtype), cross, lower=True).T

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy import special
 
 from expfam_jax._core.devices import host_float64
 from expfam_jax._core.memory import require_room
@@ -159,7 +158,7 @@ class Estimate:
         return _elementwise(jnp.negative, self)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
-        fn = getattr(jnp, ufunc.__name__, None) or getattr(special, ufunc.__name__, None)
+        fn = getattr(jnp, ufunc.__name__, None) or getattr(jax.scipy.special, ufunc.__name__, None)
         real = "d" * ufunc.nin + "->d" in ufunc.types
         if options or fn is None or method != "__call__" or not real or ufunc.signature:
             return NotImplemented

@@ -7,17 +7,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.linalg import cho_solve, solve_triangular
 
 from expfam_jax._core.arrays import dot
-from expfam_jax._core.compiling import compiled
 from expfam_jax._core.padding import own_rows, padded, size_for
 from expfam_jax._core.xla import opaque
 from expfam_jax._special import HALF_LOG_TWO_PI
 from expfam_jax.kernels import Kernel
+from expfam_jax.kernels._catalogue.distances import UNROLLED_FEATURES
+from expfam_jax.kernels._kernel import checked_block
 from expfam_jax.kernels._matrices.tiles import _gram
 
 _PANELS, _LEAST_PANEL = 8, 256
+# Up to so many points, tiles save little memory and make a derivative slower.
+_ONE_BLOCK = 1500
 
 
 class Posterior(NamedTuple):
@@ -46,19 +48,25 @@ class Data(NamedTuple):
         return padded(noise, len(self.y)) if noise.ndim else noise
 
 
-@compiled
-def condition(kernel: Kernel, data: Data, noise: Array, mean: Any) -> Posterior:
-    """A `mean` of None is fitted, by generalised least squares."""
+def condition(
+    kernel: Kernel, data: Data, noise: Array, mean: Any, *, slope_only: bool = False
+) -> Posterior:
+    """A `mean` of None is fitted, by generalised least squares.
+
+    The likelihood is level in that mean. If only its slope is wanted, holding the mean still spares
+    the derivative of the factorisation, which is most of the work.
+    """
     (x, y, count), kept = data, own_rows(len(data.y), data.count)
-    matrix = jnp.where(kept & kept[:, None], _gram(kernel, x, None), 0)
-    matrix += jnp.diag(jnp.where(kept, noise**2, 1))
+    small = kernel._lean and len(x) <= _ONE_BLOCK and x.size // len(x) <= UNROLLED_FEATURES
+    matrix = checked_block(kernel, x, x) if small else _gram(kernel, x, None)
+    matrix = jnp.where(kept & kept[:, None], matrix, 0) + jnp.diag(jnp.where(kept, noise**2, 1))
     factor = jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
     centre = y.sum() / count if mean is None else mean
     columns = jnp.where(kept[:, None], jnp.stack([y - centre, jnp.ones_like(y)], axis=1), 0)
-    own, ones = cho_solve((factor, True), columns).T
+    own, ones = jax.scipy.linalg.cho_solve((factor, True), columns).T
     shift = own.sum() / ones.sum() if mean is None else 0
     coefficients = own - shift * ones
-    # The likelihood is level in a fitted mean, but the chain rule is kept for higher derivatives.
+    shift = jax.lax.stop_gradient(shift) if slope_only else shift
     value = _log_density(matrix, y - centre - shift, factor, coefficients)
     value -= count.astype(value.dtype) * HALF_LOG_TWO_PI
     return Posterior(centre + shift, coefficients, value, jnp.zeros_like(value), factor)
@@ -84,7 +92,9 @@ def _inverse(factor: Array) -> Array:
     cuts = np.linspace(0, n, int(np.clip(n // _LEAST_PANEL, 1, _PANELS)) + 1).astype(int).tolist()
     inverse = factor[:0, :0]
     for a, b in reversed(list(itertools.pairwise(cuts))):
-        own = solve_triangular(factor[a:b, a:b], jnp.eye(b - a, dtype=factor.dtype), lower=True)
+        own = jax.scipy.linalg.solve_triangular(
+            factor[a:b, a:b], jnp.eye(b - a, dtype=factor.dtype), lower=True
+        )
         leaning = dot(factor[b:, a:b], own)
         below = -dot(inverse, leaning)
         corner = dot(opaque(own.T), own) - dot(opaque(leaning.T), below)

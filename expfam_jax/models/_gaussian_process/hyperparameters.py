@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.compiling import compiled
+from expfam_jax._core.devices import in_threads
 from expfam_jax._core.errors import Status
 from expfam_jax._core.public import Late
 from expfam_jax._core.pytree import Pytree, static
@@ -112,7 +113,7 @@ def _best_start(unpack: Unpack, data: exact.Data, mean: Any) -> np.ndarray:
     lengths, noise = (np.array(unpack.names()) == name for name in ("lengthscale", "noise"))
     powers = sorted(range(-12, 17), key=abs) if lengths.any() else [0]
     starts = np.array([a * lengths + b * noise for a in powers for b in (0.0, -2.0)])
-    losses = [float(_loss(u, unpack, data, mean)) for u in starts]
+    losses = list(map(float, in_threads(lambda u: _loss(u, unpack, data, mean), list(starts))))
     return starts[np.argmin(np.nan_to_num(losses, nan=np.inf))]
 
 
@@ -138,7 +139,7 @@ def _ascend(
 @compiled
 def _loss(u: Array, unpack: Unpack, data: exact.Data, mean: Any) -> Array:
     kernel, noise = unpack(u)
-    return -exact.condition(kernel, data, noise, mean).log_likelihood / data.count
+    return -exact.condition(kernel, data, noise, mean, slope_only=True).log_likelihood / data.count
 
 
 @compiled

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.linalg import solve_triangular
 
 from expfam_jax._core.arrays import as_numbers, dot, is_staging, is_traced
 from expfam_jax._core.compiling import compiled
@@ -140,5 +140,5 @@ def _by_factor(
     kernel: Kernel, points: Array, count: Any, factor: Array, new: Array, fn: Any
 ) -> Array:
     cross = jnp.where(own_rows(len(points), count)[:, None], _gram(kernel, points, new), 0)
-    whitened = solve_triangular(factor.astype(new.dtype), cross, lower=True)
+    whitened = jax.scipy.linalg.solve_triangular(factor.astype(new.dtype), cross, lower=True)
     return fn(kernel, new, whitened, whitened)

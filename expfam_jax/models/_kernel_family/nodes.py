@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.scipy.linalg import solve_triangular
 
 from expfam_jax._core.arrays import dot
 from expfam_jax._core.compiling import compiled
@@ -184,7 +183,9 @@ class Space(Pytree):
     def _weigh(self, x: Array) -> tuple[Array, Array]:
         """φ, and the log of q's ratio to the proposal."""
         features, log_base = self.evaluate(x)
-        t = solve_triangular(self.root, (x.reshape(len(x), -1) - self.loc).T, lower=True)
+        t = jax.scipy.linalg.solve_triangular(
+            self.root, (x.reshape(len(x), -1) - self.loc).T, lower=True
+        )
         log_volume = jnp.log(jnp.diagonal(self.root)).sum()
         return features, log_base + 1.5 * jnp.log(2 + t**2).sum(axis=0) + log_volume
 

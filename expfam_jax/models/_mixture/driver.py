@@ -19,7 +19,7 @@ from expfam_jax._core.pytree import Pytree
 from expfam_jax.families import Distribution, Family
 from expfam_jax.families._base import require_key, same_definition, same_values
 from expfam_jax.families._fitting import finish, require_rows
-from expfam_jax.models._mixture.em import Latent, Run, best_run, prepare
+from expfam_jax.models._mixture.em import Latent, Plan, Run, best_run, prepare
 from expfam_jax.models._mixture.passes import attached, detached
 from expfam_jax.models._mixture.start import Sample
 
@@ -96,8 +96,8 @@ class Job:
                 line.update(f"step {int(step):,}, mean log-likelihood {float(value):.7g}")
 
             report = tell if progress and not is_traced(problem, origin, limit) else None
-            sizes = self.components, restarts, max_steps
-            run = best_run(latent, family, problem, origin, limit, *sizes, report)
+            plan = Plan(latent, self.components, max_steps, report)
+            run = best_run(plan, family, problem, limit, origin, restarts)
             if report:
                 jax.effects_barrier()
         parameters += self.components * family._size * problem.status.size

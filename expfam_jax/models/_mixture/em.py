@@ -1,15 +1,19 @@
 """Expectation–maximisation: the loop, and the choice among restarts."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from expfam_jax._core.compiling import compiled
+from expfam_jax._core.devices import in_threads, is_accelerated
 from expfam_jax._core.errors import Status
-from expfam_jax._core.lanes import in_groups
+from expfam_jax._core.lanes import group_size, in_groups
+from expfam_jax._core.padding import can_pad
 from expfam_jax._special.functions.matrices import identity
 from expfam_jax.families import Distribution, Family, Summary
 from expfam_jax.families._catalogue.scatter import Scatter
@@ -94,59 +98,95 @@ def prepare(
     return Problem(rows, pooled, detached(member), status, sample), supported
 
 
-@compiled(static_argnames=("latent", "components", "restarts", "max_steps", "report"))
+class Plan(NamedTuple):
+    """What all runs share that is no array."""
+
+    latent: type[Latent]
+    components: int
+    max_steps: int
+    report: Callable[[Any, Any], None] | None
+
+
 def best_run(
-    latent: type[Latent],
+    plan: Plan,
     family: Family,
     problem: Problem,
-    origin: Any,
     tolerance: Array,
-    components: int,
+    origin: Any,
     restarts: int | None,
-    max_steps: int,
-    report: Callable[[Any, Any], None] | None = None,
 ) -> Run:
     """`origin` is a key, or without `restarts` the member and shares to start from."""
-
-    def given(family: Family, problem: Problem, tolerance: Array, origin: Any) -> Run:
-        member, shares = origin
-        return _iterate(latent, family, problem, None, member, shares, tolerance, max_steps, report)
-
-    def seeded(family: Family, problem: Problem, tolerance: Array, key: Array, lane: Array) -> Run:
-        clusters = latent.clusters(family, problem, components, key, lane)
-        first = _copies(problem.member, components), latent.start(problem, clusters.count, key)
-        return _iterate(latent, family, problem, clusters, *first, tolerance, max_steps, report)
-
+    given = plan, family, problem, tolerance, origin
     if restarts is None:
-        return in_groups(given, _no_derivative, 1)(family, problem, tolerance, origin)
-    lanes = jnp.arange(restarts)
-    keys = jax.vmap(jax.random.fold_in, (None, 0))(origin, lanes)
+        return _from_start(*given)
     # Side by side, the restarts of a chain would each take both its recursions.
-    entries = problem.rows.x.size * components if latent is Latent else 2**62
-    grouped = in_groups(seeded, _no_derivative, entries)
-    runs = jax.vmap(grouped, (None, None, None, 0, 0))(family, problem, tolerance, keys, lanes)
+    entries = problem.rows.x.size * plan.components if plan.latent is Latent else 2**62
+    alone = group_size(entries) == 1 and not is_accelerated() and plan.report is None
+    if alone and can_pad(given[1:]):
+        runs = in_threads(lambda lane: _restart(*given, lane), np.arange(restarts))
+        return _best_of(plan, problem, list(runs))
+    return _together(*given, restarts, entries)
+
+
+@compiled(static_argnums=0)
+def _from_start(plan: Plan, *given: Any) -> Run:
+    def run(family: Family, problem: Problem, tolerance: Array, origin: Any) -> Run:
+        return _iterate(plan, family, problem, None, *origin, tolerance)
+
+    return in_groups(run, _no_derivative, 1)(*given)
+
+
+@compiled(static_argnums=0)
+def _restart(
+    plan: Plan, family: Family, problem: Problem, tolerance: Array, key: Array, lane: Array
+) -> Run:
+    latent, key = plan.latent, jax.random.fold_in(key, lane)
+    clusters = latent.clusters(family, problem, plan.components, key, lane)
+    first = _copies(problem.member, plan.components), latent.start(problem, clusters.count, key)
+    return _iterate(plan, family, problem, clusters, *first, tolerance)
+
+
+@compiled(static_argnums=(0, 5, 6))
+def _together(
+    plan: Plan,
+    family: Family,
+    problem: Problem,
+    tolerance: Array,
+    key: Array,
+    restarts: int,
+    entries: int,
+) -> Run:
+    grouped = in_groups(partial(_restart, plan), _no_derivative, entries)
+    lanes = jax.vmap(grouped, (None, None, None, None, 0))
+    return _best(plan, problem, lanes(family, problem, tolerance, key, jnp.arange(restarts)))
+
+
+@compiled(static_argnums=0)
+def _best_of(plan: Plan, problem: Problem, runs: list[Run]) -> Run:
+    return _best(plan, problem, jax.tree.map(lambda *leaves: jnp.stack(leaves), *runs))
+
+
+def _best(plan: Plan, problem: Problem, runs: Run) -> Run:
     # A collapse can make the likelihood as high as it likes, so the count of them comes first.
-    faults = jnp.where(jnp.isfinite(runs.value), runs.collapsed.sum(axis=1), components + 1)
+    faults = jnp.where(jnp.isfinite(runs.value), runs.collapsed.sum(axis=1), plan.components + 1)
     best = jnp.argmax(jnp.where(faults == faults.min(), runs.value, -jnp.inf))
     run = jax.tree.map(lambda leaf: leaf[best], runs)
-    order, shares = latent.sort(problem, run.shares)
+    order, shares = plan.latent.sort(problem, run.shares)
     member = jax.tree.map(lambda leaf: leaf[order], run.member)
     return run._replace(member=member, shares=shares, collapsed=run.collapsed[order])
 
 
 def _iterate(
-    latent: type[Latent],
+    plan: Plan,
     family: Family,
     problem: Problem,
     clusters: Summary | None,
     member: Distribution,
     shares: Any,
     tolerance: Array,
-    max_steps: int,
-    report: Callable[[Any, Any], None] | None,
 ) -> Run:
     """Step 0 is the start: the fit to `clusters` if there are any, or else `member`."""
-    dtype, components = tolerance.dtype, len(jax.tree.leaves(shares)[0])
+    (latent, components, max_steps, report), dtype = plan, tolerance.dtype
 
     def step(state: tuple[Run, Summary, Any]) -> tuple[Run, Summary, Any]:
         run, summary, shares = state

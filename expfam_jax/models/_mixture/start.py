@@ -65,7 +65,10 @@ def start(
     if family._member not in _BY_POINT:
         features = family._over(lambda f, x: f._phi(x, dtype), (x, family._event_ndim(x.shape[1:])))
     features = features.reshape(len(x), -1)
-    features = jnp.where(by_rank, jax.vmap(_ranks, (1, None), 1)(features, weights), features)
+    ranks = jax.vmap(_ranks, (1, None), 1)
+    features = jax.lax.cond(
+        by_rank, ranks, lambda features, _: features, features.astype(dtype), weights
+    )
     spread = Deviation.of(weights / weights.sum(), features)
     features = spread.mean.offset(features) / jnp.where(spread.scale > 0, spread.scale, 1)
     labels = _k_means(features, weights, sample.count, components, key)
