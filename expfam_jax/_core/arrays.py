@@ -1,5 +1,6 @@
 """Turning what users pass into floating arrays, and refusing values that are not allowed."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,9 +9,10 @@ import numpy as np
 
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.devices import is_accelerated, is_on_host
-from expfam_jax._core.errors import RoundedError
+from expfam_jax._core.errors import RoundedError, Status
 from expfam_jax._core.internals import is_transforming
 from expfam_jax._core.memory import aligned
+from expfam_jax._core.padding import can_pad
 
 HIGHEST = jax.lax.Precision.HIGHEST
 """For every product: a GPU otherwise multiplies float32 with ten bits."""
@@ -115,6 +117,20 @@ def readable(value: Any) -> Any:
         return np.asarray(value)
     # An enclosing jit would stage the checks, and so hide their outcome.
     return np.asarray(value) if value.is_fully_addressable and is_staging() else value
+
+
+def on_host(fn: Callable[..., Any], *arrays: Any) -> Any:
+    """A little work in operators that NumPy and JAX share, which eagerly compiles nothing.
+
+    The result is a JAX array if any of the arrays is.
+    """
+    if not any(isinstance(a, jax.Array) for a in arrays) or not can_pad(arrays):
+        return fn(*arrays)
+    return jax.device_put(fn(*map(np.asarray, arrays)))
+
+
+def is_ok(status: Any) -> Any:
+    return on_host(lambda status: status == Status.OK, status)
 
 
 def require(

@@ -162,7 +162,7 @@ def _options(effort: Effort, leaves: list[Any]) -> dict[str, Any]:
     return options
 
 
-def _type(leaf: Any) -> Hashable:
+def _type(leaf: Any) -> Any:
     """What `jax.jit` tells apart."""
     if not hasattr(leaf, "dtype"):
         return type(leaf)

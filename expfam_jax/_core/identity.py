@@ -137,9 +137,8 @@ class _Walk:
             return self._function(value)
         if (function := internals.unwrapped(value)) is not value:
             return "wrapped", self.describe(function)
-        if kind is jax.sharding.SingleDeviceSharding:  # the device is a part of `_machine`
-            return "one device", value.memory_kind
-        if kind is Layout or (kind.__name__ == "KeyTy" and repr(value) in _KEYS):
+        known_key = kind.__name__ == "KeyTy" and repr(value) in _KEYS
+        if known_key or isinstance(value, Layout | jax.sharding.Sharding):
             return repr(value)
         return _name(value)
 

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from expfam_jax._core.devices import is_on_host
-from expfam_jax._core.internals import is_transforming
+from expfam_jax._core.internals import is_debugging, is_transforming
 from expfam_jax._core.memory import aligned
 
 # The sizes in each factor of ten, and up to how many entries so few will do.
@@ -53,7 +53,7 @@ def _next_size(rows: int, steps: int, most_unit: int) -> int:
 
 def can_pad(*trees: Any) -> bool:
     """Whether the call is eager, and the host can read its arrays at little cost."""
-    return not is_transforming() and all(map(_is_near, jax.tree.leaves(trees)))
+    return not (is_transforming() or is_debugging()) and all(map(_is_near, jax.tree.leaves(trees)))
 
 
 def _is_near(leaf: Any) -> bool:

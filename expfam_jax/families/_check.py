@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.arrays import is_traced, require
+from expfam_jax._core.arrays import is_traced, on_host, require
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import as_count
 from expfam_jax._core.errors import warn
@@ -56,13 +56,17 @@ class MomentReport(Pytree):
         Each member needs a judged mean, and every entry, judged or not, must be within the
         threshold. `conclusive` says whether all were judged.
         """
-        tested = jnp.all(jnp.any(self.judged[..., : self.size], axis=-1))
-        return tested & ~jnp.any(self.failed) & jnp.all(abs(self.z) <= self.threshold)
+
+        def verdict(judged: Array, failed: Array, z: Array) -> Array:
+            tested = judged[..., : self.size].any(axis=-1).all()
+            return tested & ~failed.any() & (abs(z) <= self.threshold).all()
+
+        return on_host(verdict, self.judged, self.failed, self.z)
 
     @property
     def conclusive(self) -> Array:
         """Whether the verdict stands without more draws: an entry failed, or all were judged."""
-        return jnp.any(self.failed) | jnp.all(self.judged)
+        return on_host(lambda failed, judged: failed.any() | judged.all(), self.failed, self.judged)
 
     def __repr__(self) -> str:
         if is_traced(self) or not isinstance(self.z, Array | np.ndarray):
@@ -152,7 +156,9 @@ def check_moments(
         false_alarm_rate=float(false_alarm_rate),
         threshold=threshold,
     )
-    if not is_traced(report) and not report.failed.any() and not report.judged.any():
+    if not is_traced(report) and not any(
+        np.asarray(a).any() for a in (report.failed, report.judged)
+    ):
         warn(f"{num_samples:,} draws are too few to judge any moment. Raise `num_samples`.")
     return report
 

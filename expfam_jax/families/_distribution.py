@@ -346,6 +346,10 @@ class Distribution(Pytree):
         """`shape` includes the batch axes."""
         return self._draw("sampler", key, shape)
 
+    def _draws_by_row(self) -> bool:
+        """Whether more rows leave the draws of the first as they are, which allows padding."""
+        return not (self._user_defined or self._numerical)
+
     def _sample_statistic(self, key: Array, shape: Shape) -> Array:
         family, dtype = self._own_family(), self._dtype()
         if "statistic_sampler" in family._functions:

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from expfam_jax._core.arrays import dot
+from expfam_jax._core.arrays import dot, is_ok
 from expfam_jax._core.errors import Status, nan_unless
 from expfam_jax._core.pytree import Pytree
 from expfam_jax._core.sums import row_products
@@ -41,7 +41,7 @@ class Solution(Pytree):
 
     @property
     def ok(self) -> jax.Array:
-        return self.status == Status.OK
+        return is_ok(self.status)
 
 
 def assemble(

@@ -67,7 +67,7 @@ class Stopping(NamedTuple):
 
     def typed(self, size: int) -> "Stopping":
         """In NumPy and in one form, so that all eager solves of a size share their step."""
-        fields = {n: np.float64(v) for n, v in self._asdict().items()}
+        fields: Any = {n: np.float64(v) for n, v in self._asdict().items()}
         fields |= {n: np.full(size, fields[n]) for n in ("gradient_noise", "forgiven")}
         return Stopping(**fields)._replace(
             checked_elsewhere=np.bool_(self.checked_elsewhere), max_steps=np.int64(self.max_steps)

@@ -64,11 +64,13 @@ def gamma_factors(
     return raised_gamma(key, concentration, shape), gamma_boost(key, concentration, shape)
 
 
-def raised_gamma(key: Array, concentration: Array, shape: Shape) -> Array:
+def raised_gamma(key: Array, concentration: Array, shape: Shape, *, paired: bool = False) -> Array:
     """A draw at this shape, or at one more if it is below one."""
     a = jnp.where(concentration < 1, concentration + 1, concentration)
     a = jnp.where((a >= 1) & (a < jnp.inf), a, 1)
-    accepted = first_accepted(key, _propose_gamma, jax.lax.stop_gradient(a), shape=shape)
+    accepted = first_accepted(
+        key, _propose_gamma, jax.lax.stop_gradient(a), shape=shape, paired=paired
+    )
     return _gamma_from_normal(jnp.broadcast_to(a, shape), accepted)
 
 

@@ -1,5 +1,6 @@
 """The compiled work behind a member's methods: cast it, call a hook, and mark what is invalid."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -11,10 +12,15 @@ from jax import Array
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import Shape
 from expfam_jax._core.errors import nan_unless
+from expfam_jax._core.padding import can_pad, padded_size, unpadded
+from expfam_jax._special.samplers.rejection import only_first
 from expfam_jax.families._base import batching
 from expfam_jax.families._base.batching import spoil_unless, trailing
 from expfam_jax.families._base.definition import Definition
 from expfam_jax.families._base.rows import over_rows
+
+# Padding must not take the number of entries past what 32 bits can count.
+_MOST_PADDED = 2**27
 
 
 class Member(Protocol):
@@ -22,6 +28,9 @@ class Member(Protocol):
 
     @property
     def batch_shape(self) -> Shape: ...
+    @property
+    def event_shape(self) -> Shape: ...
+    def _draws_by_row(self) -> bool: ...
     def _own_family(self) -> Definition: ...
     def _dtype(self) -> np.dtype: ...
     def _cast(self, dtype: np.dtype) -> Self: ...
@@ -64,10 +73,36 @@ def log_prob(member: Member, x: Array, dtype: np.dtype) -> Array:
     return value
 
 
-@compiled(static_argnums=2)
 def sample(member: Member, key: Array, shape: Shape) -> Array:
+    whole = shape + member.batch_shape
+    if not (
+        whole
+        and whole[0] > 1
+        and 0 < math.prod(whole) < _MOST_PADDED
+        and member._draws_by_row()
+        and can_pad(member, key)
+        and _counts(key)
+    ):
+        return _sample(member, key, shape, None)
+    count = np.int32(whole[0])
+    if not shape:
+        return over_rows(lambda member: _sample(member, key, (), count), member, costly=True)
+    size = padded_size(whole[0], max(math.prod(whole[1:] + member.event_shape), 1))
+    return unpadded(_sample(member, key, (size, *shape[1:]), count), whole[0])
+
+
+def _counts(key: Array) -> bool:
+    """Whether the bits that JAX draws for an entry depend only on its place."""
+    plain = key.dtype == np.uint32 and jax.config.jax_default_prng_impl == "threefry2x32"  # type: ignore[attr-defined]
+    return (plain or str(key.dtype) == "key<fry>") and jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
+
+
+@compiled(static_argnums=2)
+def _sample(member: Member, key: Array, shape: Shape, count: Array | None) -> Array:
+    """The rows after `count`, if there is one, are padding."""
     member, shape = member._cast(member._dtype()), shape + member.batch_shape
-    x, valid = member._sample(key, shape), jnp.broadcast_to(member._valid(), shape)
+    with only_first(count, shape[0] if shape else 1):
+        x, valid = member._sample(key, shape), jnp.broadcast_to(member._valid(), shape)
     batching.assert_shape(x, (*shape, ...))
     if jnp.issubdtype(x.dtype, jnp.floating):
         return spoil_unless(valid, x)

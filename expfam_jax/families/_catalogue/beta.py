@@ -95,7 +95,7 @@ class Beta(Distribution):
         """(f, g, b) such that the odds of a draw are f exp(b) / g."""
         both = jnp.stack([self.alpha, self.beta])
         both = jnp.expand_dims(both, range(1, 1 + len(shape) - self.alpha.ndim))
-        first, second = samplers.raised_gamma(key, both, (2, *shape))
+        first, second = samplers.raised_gamma(key, both, (2, *shape), paired=True)
         boost = samplers.gamma_boost(key, self.alpha, shape)
         return first, second, boost - samplers.gamma_boost(key, self.beta, shape, 1)
 

@@ -102,6 +102,9 @@ class Product(Distribution):
     def _sample(self, key: Array, shape: Shape) -> Array:
         return self._row([member._sample(k, shape) for member, k in self._with_keys(key)], shape)
 
+    def _draws_by_row(self) -> bool:
+        return all(member._draws_by_row() for member in self.members)
+
     def _sample_statistic(self, key: Array, shape: Shape) -> Array:
         return self._row([m._sample_statistic(k, shape) for m, k in self._with_keys(key)], shape)
 

@@ -10,7 +10,15 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from expfam_jax._core.arrays import HIGHEST, as_float, dot, is_traced, require, require_finite
+from expfam_jax._core.arrays import (
+    HIGHEST,
+    as_float,
+    dot,
+    is_traced,
+    on_host,
+    require,
+    require_finite,
+)
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import Shape
 from expfam_jax._special import samplers
@@ -52,7 +60,7 @@ def on_points(
     first = np.unique(np.asarray(points), axis=0, return_index=True)[1]
     cure = "Count a repeated point through `log_base`."
     require("points", np.isin(np.arange(len(points)), first), "be distinct", points, cure)
-    points = points[first]  # in order, for the search in `_is_listed`
+    points = on_host(lambda a: a[first], points)  # in order, for the search in `_is_listed`
     features, log_h = tabulate(statistic, log_base, points)
     usable = np.isfinite(features).all(axis=1) & np.isfinite(log_h)
     cure = "Leave out points that cannot occur."

@@ -9,6 +9,7 @@ from jax import Array
 from jax.tree_util import Partial
 
 from expfam_jax._core.arrays import as_float, is_traced, readable, require
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import Shape
 from expfam_jax._core.pytree import Pytree, static
 from expfam_jax._core.rounding import prefers_float64
@@ -107,7 +108,7 @@ class Truncated(Distribution):
         }
         functions |= {"log_base": _log_h} if "log_base" in inner._functions else {}
         # The member is a better start for a fit than the family's own, which may be far outside.
-        start = jax.lax.stop_gradient(self.base._natural()).reshape(-1, inner._size)[0]
+        start = _first_natural(self.base)
         functions = {name: Partial(fn, bare) for name, fn in functions.items()}
         family = Family._of(Truncated, init=[0.0], **functions)
         known = inner._known | {"lower": self.lower, "upper": self.upper}
@@ -178,6 +179,9 @@ class Truncated(Distribution):
     def _tails(self) -> Tails:
         cut = _Cut(self)
         return Tails(cut.inner, cut.inverse, cut.low, cut.high, self._is_discrete())
+
+    def _draws_by_row(self) -> bool:
+        return False
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         side, u = samplers.uniform(key, (2, *shape), self.lower.dtype)
@@ -288,3 +292,9 @@ def _log_h(bare: Any, x: Array, **known: Array) -> Array:
 def _support(bare: Any, x: Array, **known: Array) -> Array:
     inside = (x >= known["lower"]) & (x <= known["upper"])
     return inside & _base(bare, known)._in_support(x, x.dtype)
+
+
+@compiled
+def _first_natural(base: Distribution) -> Array:
+    eta = jax.lax.stop_gradient(base._natural())
+    return eta.reshape(-1, eta.shape[-1])[0]

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.arrays import is_traced, readable, require
+from expfam_jax._core.arrays import is_ok, is_traced, readable, require
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.errors import Status
 from expfam_jax._core.labels import Labels, common_labels
@@ -48,7 +48,7 @@ class FitResult(Pytree, Generic[Member]):
 
     @property
     def ok(self) -> Array:
-        return self.status == Status.OK
+        return is_ok(self.status)
 
     def __repr__(self) -> str:
         if not isinstance(self.status, jax.Array) or is_traced(self):

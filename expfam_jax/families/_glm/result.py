@@ -11,6 +11,7 @@ from expfam_jax._core.arrays import (
     as_float,
     dot,
     float_dtype,
+    is_ok,
     is_traced,
     require,
     require_finite,
@@ -102,7 +103,7 @@ class GLMFit(Pytree):
 
     @property
     def ok(self) -> Array:
-        return self.status == Status.OK
+        return is_ok(self.status)
 
     @property
     def terms(self) -> tuple[str, ...]:

@@ -10,7 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.arrays import as_numbers, dot, is_traced, readable, require, require_finite
+from expfam_jax._core.arrays import (
+    as_numbers,
+    dot,
+    is_traced,
+    on_host,
+    readable,
+    require,
+    require_finite,
+)
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import Shape, as_count
 from expfam_jax._core.labels import columns_of, common_labels, rows_of
@@ -94,7 +102,7 @@ class Chain(Distribution):
             used = readable(self.lengths)
             require("lengths", used <= steps, f"be at most the {steps} steps of `unary`", used)
             if any(readable(a).min() == -np.inf for a in (self.unary, self.pairwise)):
-                possible = evaluate(self, "_log_partition") > -np.inf
+                possible = on_host(lambda a: a > -np.inf, evaluate(self, "_log_partition"))
                 cure = "Together with those of `pairwise`, its entries of −inf forbid them all."
                 require("unary", possible, "be such that some path is possible", cure=cure)
 
@@ -200,6 +208,9 @@ class Chain(Distribution):
     def _variance(self) -> Array:
         squares = (np.arange(self.unary.shape[-1]) - self._mean()[..., None]) ** 2
         return jnp.sum(self._marginals() * squares.astype(self.unary.dtype), axis=-1)
+
+    def _draws_by_row(self) -> bool:
+        return False
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         batch, (steps,) = self.batch_shape, self.event_shape

@@ -236,6 +236,9 @@ class Spins(Distribution):
     def _variance(self) -> Array:
         return jnp.sum(self._marginals() * (self._points() - self._mean()[..., None]) ** 2, axis=-1)
 
+    def _draws_by_row(self) -> bool:
+        return False
+
     def _sample(self, key: Array, shape: Shape) -> Array:
         count = math.prod(shape[: len(shape) - len(self.batch_shape)])
         uniforms = samplers.uniform(key, (*self.batch_shape, count, 2), self.fields.dtype)

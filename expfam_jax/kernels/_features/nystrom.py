@@ -65,7 +65,7 @@ class Nystrom(FeatureMap):
 
     def _trimmed(self) -> Self:
         """Without the unused slots, which are kept so that a new rank does not compile anew."""
-        used = max(1, np.count_nonzero(np.asarray(self.indices) >= 0))
+        used = max(1, int(np.count_nonzero(np.asarray(self.indices) >= 0)))
         return self._replace(
             landmarks=unpadded(self.landmarks, used),
             indices=unpadded(self.indices, used),

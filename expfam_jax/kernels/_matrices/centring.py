@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import as_float, as_numbers, require_finite
@@ -17,11 +18,13 @@ from expfam_jax._core.labels import (
     labels_of,
 )
 from expfam_jax._core.memory import require_room
+from expfam_jax._core.padding import can_pad, own_rows, padded, placed_as
 from expfam_jax._core.rounding import computes_as_given, fits_as_given
 from expfam_jax.kernels._catalogue.dot_product import Linear
 from expfam_jax.kernels._kernel import Kernel, Unary, as_kernel
 from expfam_jax.kernels._matrices.gram import prepare
 from expfam_jax.kernels._matrices.matvec import _matvec
+from expfam_jax.kernels._matrices.padded import WHOLE, corner, pair_sizes
 from expfam_jax.kernels._matrices.tiles import _gram
 from expfam_jax.kernels._points import as_point_sets
 
@@ -43,25 +46,36 @@ def gram_centred_on_feature_mean(k: Callable[[Array, Array], Any], x: Any, y: An
     kernel, x, y = prepare(k, x, y)
     shape, cure = (len(x if y is None else y), len(x)), "Centre the vectors of `matvec` instead."
     require_room("The centred Gram matrix", shape, x.dtype, cure, copies=2)
-    return _centred_gram(kernel, x, y)
+    count = np.int32(len(x))
+    if not can_pad(kernel, x, y) or math.prod(shape) > WHOLE:
+        return _centred_gram(kernel, x, y, count)
+    height, width = pair_sizes(*shape)
+    matrix = _centred_gram(kernel, padded(x, width), y if y is None else padded(y, height), count)
+    return jax.device_put(placed_as(matrix, corner(matrix, *shape)))
 
 
 @compiled
-def _centred_gram(kernel: Kernel, x: Array, y: Array | None) -> Array:
+def _centred_gram(kernel: Kernel, x: Array, y: Array | None, count: Array) -> Array:
+    """About the first `count` points of x."""
+    own = own_rows(len(x), count)
+
+    def mean(values: Array) -> Array:
+        return jnp.sum(values, axis=-1, where=own) / count
+
     if isinstance(kernel, Linear):  # moving the points first cancels no digits
-        origin = jax.lax.stop_gradient(x.mean(axis=0))
+        origin = jax.lax.stop_gradient(mean(x.T))
         x, y = x - origin, None if y is None else y - origin
     if y is None:
         matrix = _gram(kernel, x, None)
-        rows = matrix.mean(axis=1)
-        columns = rows if kernel._symmetric else matrix.mean(axis=0)
+        rows = mean(matrix)
+        columns = rows if kernel._symmetric else mean(matrix.T)
     else:
-        matrix, share = _gram(kernel, y, x), jnp.full(len(x), 1 / len(x), x.dtype)
-        rows, times = matrix.mean(axis=1), functools.partial(_matvec, kernel, x, y=None)
+        matrix, share = _gram(kernel, y, x), own.astype(x.dtype) / count
+        rows, times = mean(matrix), functools.partial(_matvec, kernel, x, y=None)
         columns = (
             times(share) if kernel._symmetric else jax.linear_transpose(times, share)(share)[0]
         )
-    return matrix - (rows[:, None] + columns) + columns.mean()
+    return matrix - (rows[:, None] + columns) + mean(columns)
 
 
 class PointCentred(Unary):

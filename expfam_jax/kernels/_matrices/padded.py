@@ -16,8 +16,8 @@ from expfam_jax.kernels._matrices.tiles import _gram
 
 SIDE = 472
 """That of a large matrix's tiles. A side of 512 would put a whole column in one cache set."""
-# Beyond so many entries, cutting a padded matrix to size costs more than a loop over tiles.
-_WHOLE = 2**21
+WHOLE = 2**21
+"""Beyond so many entries, cutting a padded matrix to size costs more than a loop over tiles."""
 # An entry's cost beside that of a row of a fit.
 _ENTRY = 1 / 6
 
@@ -28,9 +28,9 @@ def pair_sizes(n: int, m: int) -> list[int]:
 
 def padded_gram(kernel: Kernel, x: Array, y: Array | None) -> Array:
     n, m = len(x), len(x if y is None else y)
-    if not can_pad(kernel, x, y) or (n * m > _WHOLE and is_accelerated()):
+    if not can_pad(kernel, x, y) or (n * m > WHOLE and is_accelerated()):
         return _gram(kernel, x, y)
-    if n * m > _WHOLE:
+    if n * m > WHOLE:
         matrix = by_tiles(kernel, x, y, _tile_shape(n, m), mirror=kernel._symmetric, exact=True)
     else:
         height, width = pair_sizes(n, m)
@@ -82,7 +82,7 @@ def by_tiles(
             np.fill_diagonal(own, np.asarray(_diagonal(kernel, rows[i]))[: len(own)])
 
     places = [(i, j) for i in rows for j in columns if j <= i or not mirror]
-    list((in_threads if out.size > _WHOLE // 2 else map)(fill, places))  # type: ignore[operator]
+    list((in_threads if out.size > WHOLE // 2 else map)(fill, places))  # type: ignore[operator]
     return out
 
 

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from expfam_jax import kernels
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.devices import host_float64
 from expfam_jax._core.memory import require_room
 from expfam_jax._rows.sources import as_array
@@ -40,7 +41,7 @@ class KernelColumns(NamedTuple):
         scale = np.where(numeric & (spread > 0), spread, 1)
         with host_float64():
             kernel = kernels.RBF(len(terms) ** 0.5) if kernel is True else kernel
-            key = jax.random.key(0) if key is None else key
+            key = _default_key() if key is None else key
             features = kernels.nystrom(kernel, (points - centre) / scale, key, rank=rank)
         return cls(terms, centre, scale, jax.tree.map(np.asarray, features))
 
@@ -49,3 +50,6 @@ class KernelColumns(NamedTuple):
         with host_float64():
             values = np.array(np.asarray(self.features.transform(points)).T)
         return {f"kernel feature {j}": column for j, column in enumerate(values)}
+
+
+_default_key = compiled(lambda: jax.random.key(0))

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from expfam_jax._core.arrays import is_traced, require
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import as_shape
 from expfam_jax.maxent._density.input import Request
 from expfam_jax.maxent._density.quadrature import Cells
@@ -78,7 +79,7 @@ class Density:
         if is_traced(key):
             raise TypeError("`key` is traced, but a Density runs eagerly. Sample outside jit.")
         shape = as_shape(list(shape) if np.iterable(shape) else shape)
-        rng = np.random.default_rng(np.asarray(jax.random.bits(key, (4,), np.uint32)))
+        rng = np.random.default_rng(np.asarray(_seed(key)))
         (low, high), count = self._cells, math.prod(shape)
         ceiling, kept = self._tops + 0.25, [low[:0]]
         while (missing := count - sum(map(len, kept))) > 0:
@@ -155,3 +156,6 @@ class Density:
 
 def _in_blocks(function: Callable[[np.ndarray], np.ndarray], x: np.ndarray) -> np.ndarray:
     return np.concatenate([[], *(function(x[i : i + _BLOCK]) for i in range(0, len(x), _BLOCK))])
+
+
+_seed = compiled(lambda key: jax.random.bits(key, (4,), np.uint32))

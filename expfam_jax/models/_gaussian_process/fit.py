@@ -142,7 +142,7 @@ def _fit(
         found = found._replace(coefficients=first_rows(found.coefficients, n), factor=factor)
     else:
         found = Operator(kernel, x, noise).condition(y, mean)[0]
-        solved = np.isfinite(found.log_likelihood)
+        solved = np.isfinite(float(found.log_likelihood))
     if not is_traced(solved) and not solved:
         raise ConvergenceError(
             "The covariance of `y` is singular or indefinite, as with repeated points and no "
@@ -150,7 +150,8 @@ def _fit(
         )
     ended = jnp.where(solved, status, Status.STALLED) if is_traced(solved) else np.asarray(status)
     mean, coefficients, value, error, factor = found
-    rest = value, error, ended.astype(np.int32), np.asarray(steps, np.int32), factor
+    counts: tuple[Any, Any] = ended.astype(np.int32), np.asarray(steps, np.int32)
+    rest = value, error, *counts, factor
     return GaussianProcessFit(
         kernel, noise, mean, x, coefficients, *rest, "cholesky" if direct else "cg"
     )

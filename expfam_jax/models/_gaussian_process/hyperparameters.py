@@ -108,7 +108,7 @@ def _sample(unpack: Unpack, x: Any, y: Any, size: int) -> tuple[Unpack, exact.Da
     return unpack._replace(noise=data.along(noise[rows]) if noise.ndim else noise), data
 
 
-def _best_start(unpack: Unpack, data: exact.Data, mean: Any) -> np.ndarray:
+def _best_start(unpack: Unpack, data: exact.Data, mean: Any) -> Any:
     """Far from the data's own scale the likelihood is level, so try lengthscales far and wide."""
     lengths, noise = (np.array(unpack.names()) == name for name in ("lengthscale", "noise"))
     powers = sorted(range(-12, 17), key=abs) if lengths.any() else [0]

@@ -73,8 +73,8 @@ class Operator:
         log_det = np.log1p(values / shift).sum() + len(y) * np.log(shift) + samples.mean()
         value = -((y - centre - moved) @ coefficients + log_det) / 2 - len(y) * HALF_LOG_TWO_PI
         error = samples.std(ddof=1) / (2 * PROBES**0.5)
-        figures = map(np.asarray, (centre + moved, coefficients, value, error))
-        return Posterior(*figures, None), solved[:, 2:], smoothed  # type: ignore[call-arg]
+        figures: Any = centre + moved, coefficients, value, error
+        return Posterior._make([*map(np.asarray, figures), None]), solved[:, 2:], smoothed
 
 
 _smooth = compiled(cg._Preconditioner.smooth)

@@ -8,9 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.arrays import as_numbers, dot, is_staging, is_traced
+from expfam_jax._core.arrays import as_numbers, dot, is_ok, is_staging, is_traced
 from expfam_jax._core.compiling import compiled
-from expfam_jax._core.errors import Status
 from expfam_jax._core.labels import Labels, columns_by_name
 from expfam_jax._core.memory import require_room
 from expfam_jax._core.padding import can_pad, own_rows, padded, padded_size, size_for
@@ -59,7 +58,7 @@ class GaussianProcessFit(Pytree):
     @property
     def ok(self) -> Array:
         """Whether the search converged, and the matrix could be solved with."""
-        return self.status == Status.OK
+        return is_ok(self.status)
 
     def predict(self, x: Any) -> Array:
         """The function's posterior mean at each row of `x`."""
@@ -111,9 +110,9 @@ class GaussianProcessFit(Pytree):
             return jnp.concatenate(
                 [explain(new[i : i + size], _variances) for i in range(0, len(new), size)]
             )
-        new, size = np.asarray(new), min(size, padded_size(len(new), len(self.x) / 8))
+        rows, size = np.asarray(new), min(size, padded_size(len(new), len(self.x) / 8))
         parts = (
-            explain(padded(new[i : i + size], size), _variances) for i in range(0, len(new), size)
+            explain(padded(rows[i : i + size], size), _variances) for i in range(0, len(new), size)
         )
         return np.concatenate(list(parts))[: len(new)]
 

@@ -91,7 +91,7 @@ def hmm(
 def _as_chances(name: str, value: Any, shape: tuple[int, ...], dtype: Any) -> tuple[Any, Any]:
     if value is None:
         return None, True
-    chances = as_float(name, value, dtype, advice=None)
+    chances: Any = as_float(name, value, dtype, advice=None)
     if chances.shape != shape:
         raise ValueError(f"`{name}` must have shape {shape}, but has shape {chances.shape}.")
     chances = chances if is_traced(chances) else np.asarray(chances)

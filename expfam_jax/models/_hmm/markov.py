@@ -21,7 +21,7 @@ class Shares(NamedTuple):
 
 
 class Given(NamedTuple):
-    first: Array
+    first: Any
     """In the shape of the rows' weights. Each row of padding is a sequence of its own."""
     initial: Array | None
     transitions: Array | None

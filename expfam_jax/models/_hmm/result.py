@@ -7,10 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.arrays import require
+from expfam_jax._core.arrays import is_ok, require
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import Shape, as_count
-from expfam_jax._core.errors import Status
 from expfam_jax._core.labels import Labels
 from expfam_jax._core.padding import can_pad, own_rows, padded, unpadded
 from expfam_jax._core.pytree import Pytree, static
@@ -57,7 +56,7 @@ class HMMFit(Pytree):
     @property
     def ok(self) -> Array:
         """Whether EM converged, with no state collapsed."""
-        return self.status == Status.OK
+        return is_ok(self.status)
 
     @computes_as_given
     def log_prob(self, x: Any, *, lengths: Any = None) -> Array:

@@ -9,7 +9,16 @@ import numpy as np
 from jax import Array, lax
 
 from expfam_jax import maxent
-from expfam_jax._core.arrays import as_float, as_numbers, dot, float_dtype, is_traced, require
+from expfam_jax._core.arrays import (
+    as_float,
+    as_numbers,
+    dot,
+    float_dtype,
+    is_ok,
+    is_traced,
+    on_host,
+    require,
+)
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import Shape, as_count, as_shape
 from expfam_jax._core.errors import ConvergenceError, Status, nan_unless
@@ -62,7 +71,7 @@ class KernelFamilyFit(Pytree):
 
     @property
     def ok(self) -> Array:
-        return self.status == Status.OK
+        return is_ok(self.status)
 
     @property
     def features(self) -> Nystrom:
@@ -102,11 +111,11 @@ class KernelFamilyFit(Pytree):
             require("x", host == host, "not be NaN", host, "Drop or fill such entries first.")
         rows = as_float("x", given.reshape(-1, *event), float_dtype(x, self.natural), advice=None)
         points, inside = given.reshape(len(rows), -1), self.base.log_prob(rows)
-        inside = (inside if is_traced(inside) else np.asarray(inside)) > -np.inf
+        inside = on_host(lambda values: values > -np.inf, inside)
         if not is_traced(inside):  # where q is zero, the kernel need not be defined
             index = np.where(inside, np.arange(len(rows)), np.argmax(np.asarray(inside)))
             points = points[index]
-        if is_traced(inside) or inside.any():
+        if is_traced(inside) or np.asarray(inside).any():
             self.features.kernel._check_cast("x", points, rows.dtype)
         values = _log_prob(self, padded(rows, size_for(rows, self, width=len(self.natural))))
         return unpadded(values, len(rows), batch_of(given, len(event)))
@@ -211,7 +220,7 @@ def _require_base(base: Distribution, x: Array) -> None:
         )
     cure = "Drop such points, or choose another `base`."
     if not is_traced(values := base.log_prob(x)):
-        require("x", np.isfinite(values), "lie in the support of `base`", x, cure)
+        require("x", np.isfinite(np.asarray(values)), "lie in the support of `base`", x, cure)
 
 
 def _as_key(data: Array) -> Array:

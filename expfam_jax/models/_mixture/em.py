@@ -123,7 +123,7 @@ def best_run(
     entries = problem.rows.x.size * plan.components if plan.latent is Latent else 2**62
     alone = group_size(entries) == 1 and not is_accelerated() and plan.report is None
     if alone and can_pad(given[1:]):
-        runs = in_threads(lambda lane: _restart(*given, lane), np.arange(restarts))
+        runs = in_threads(lambda lane: _restart(*given, np.int32(lane)), range(restarts))
         return _best_of(plan, problem, list(runs))
     return _together(*given, restarts, entries)
 
@@ -131,7 +131,7 @@ def best_run(
 @compiled(static_argnums=0)
 def _from_start(plan: Plan, *given: Any) -> Run:
     def run(family: Family, problem: Problem, tolerance: Array, origin: Any) -> Run:
-        return _iterate(plan, family, problem, None, *origin, tolerance)
+        return _iterate(plan, family, problem, None, origin[0], origin[1], tolerance)
 
     return in_groups(run, _no_derivative, 1)(*given)
 

@@ -9,10 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.arrays import require
+from expfam_jax._core.arrays import is_ok, require
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import Shape, as_shape
-from expfam_jax._core.errors import Status
 from expfam_jax._core.labels import (
     Labels,
     by_name,
@@ -57,7 +56,7 @@ class MixtureFit(Pytree):
     @property
     def ok(self) -> Array:
         """Whether EM converged, with no component collapsed."""
-        return self.status == Status.OK
+        return is_ok(self.status)
 
     @computes_as_given
     def log_prob(self, x: Any) -> Array:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.arrays import require
+from expfam_jax._core.arrays import on_host, require
 from expfam_jax._core.counts import as_count
 from expfam_jax._core.errors import Status, warn
 from expfam_jax._core.labels import (
@@ -72,7 +72,7 @@ class PCAFit(Pytree):
     @property
     def ok(self) -> Array:
         """Whether the solver converged and the kernel did not prove indefinite."""
-        return (self.status == Status.OK) & ~self.indefinite
+        return on_host(lambda a, b: (a == Status.OK) & ~b, self.status, self.indefinite)
 
     @computes_as_given
     @on_any_mesh

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from expfam_jax._core.arrays import is_ok
 from expfam_jax._core.errors import Status, warn
 from expfam_jax._core.labels import (
     Labels,
@@ -56,7 +57,7 @@ class PerceptronFit(Pytree):
     @property
     def ok(self) -> Any:
         """Whether the training points were separated."""
-        return self.status == Status.OK
+        return is_ok(self.status)
 
     @computes_as_given
     def decision_function(self, x: Any) -> Array:

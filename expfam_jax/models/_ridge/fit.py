@@ -8,7 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.arrays import as_float, as_numbers, require, require_finite, require_weights
+from expfam_jax._core.arrays import (
+    as_float,
+    as_numbers,
+    is_ok,
+    require,
+    require_finite,
+    require_weights,
+)
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import as_count
 from expfam_jax._core.devices import mesh_of
@@ -69,7 +76,7 @@ class RidgeFit(Pytree):
     @property
     def ok(self) -> Array:
         """Whether the system was solved."""
-        return self.status == Status.OK
+        return is_ok(self.status)
 
     @computes_as_given
     @on_any_mesh

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.arrays import as_numbers, is_traced, require, require_weights
+from expfam_jax._core.arrays import as_numbers, is_ok, is_traced, require, require_weights
 from expfam_jax._core.counts import as_count, as_limits
 from expfam_jax._core.errors import ConvergenceError, Status
 from expfam_jax._core.labels import columns_of, require_same_rows
@@ -46,7 +46,7 @@ class SpinFit(Pytree):
     @property
     def ok(self) -> bool:
         """Whether the method converged."""
-        return self.status == Status.OK
+        return is_ok(self.status)
 
 
 def ising(

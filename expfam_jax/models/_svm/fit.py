@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.arrays import as_numbers, require, require_weights
+from expfam_jax._core.arrays import as_numbers, is_ok, require, require_weights
 from expfam_jax._core.errors import Status, warn
 from expfam_jax._core.labels import (
     Labels,
@@ -60,7 +60,7 @@ class SVMFit(Pytree):
     @property
     def ok(self) -> Any:
         """Whether every pair converged."""
-        return self.status == Status.OK
+        return is_ok(self.status)
 
     @computes_as_given
     def decision_function(self, x: Any) -> Array:

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.arrays import as_numbers, require_finite
-from expfam_jax._core.errors import Status, warn
+from expfam_jax._core.arrays import as_numbers, is_ok, require_finite
+from expfam_jax._core.errors import warn
 from expfam_jax._core.labels import Labels, columns_by_name, columns_of, require_same_rows
 from expfam_jax._core.progress import Progress
 from expfam_jax._core.pytree import Pytree, static
@@ -50,7 +50,7 @@ class SVRFit(Pytree):
     @property
     def ok(self) -> Any:
         """Whether it converged."""
-        return self.status == Status.OK
+        return is_ok(self.status)
 
     @computes_as_given
     def predict(self, x: Any) -> Array:
