@@ -1,11 +1,9 @@
 """The degree model against each of NEMtropy's solvers, on degrees with a power-law tail.
 
-An answer counts if it has the expected degrees to 1e-6, relatively. The first race is against
-NEMtropy's solvers alone. Its public `solve_tool`, in the second, ends with a check over all pairs.
+An answer counts if it has the expected degrees to 1e-6, relatively. NEMtropy's solvers are called
+alone, since its public `solve_tool` spends nearly all its time on a closing check over all pairs.
 """
 
-import contextlib
-import io
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -33,12 +31,6 @@ def races(scale: float) -> Iterator[Race]:
             graph._solve_problem("chung_lu", "cm_exp", method, max_steps=1000)
         return chances_of(graph)
 
-    def public() -> Chances:
-        graph = UndirectedGraph(degree_sequence=degrees)
-        with contextlib.redirect_stdout(io.StringIO()):
-            graph.solve_tool("cm_exp", "fixed-point", "chung_lu", max_steps=1000)
-        return chances_of(graph)
-
     def chances_of(graph: UndirectedGraph) -> Chances:
         return lambda i: (everyone != i) / (1 + 1 / (graph.x[i] * graph.x))
 
@@ -50,16 +42,9 @@ def races(scale: float) -> Iterator[Race]:
     methods = "newton", "quasinewton", "fixed-point"
     title = f"A network of {nodes:,} nodes with given degrees"
     yield race(
-        f"{title}, against NEMtropy's private solver",
+        title,
         {"maxent.network": ours},
         {f"NEMtropy, {method}": partial(nemtropy, method) for method in methods},
-        judge,
-        target=3,
-    )
-    yield race(
-        f"{title}, against NEMtropy's public call",
-        {"maxent.network": ours},
-        {"NEMtropy, solve_tool": public},
         judge,
         target=3,
     )

@@ -164,9 +164,11 @@ def summary(races: list[Race]) -> str:
     """One line for each race that has a target."""
     lines = [f"{'Job':76}{'ours':>11}{'peer':>11}{'speed':>8}{'target':>8}"]
     for race in (race for race in races if race.target is not None):
-        ours, ratio = race.entries[0].best * 1e3, race.ratio(race.entries[0])
+        entry = race.entries[0]
+        ours, ratio = entry.best * 1e3, race.ratio(entry)
         figures = f"{ours:8,.1f} ms{ours * ratio:8,.1f} ms{ratio:7.2f}×{race.target:7.2f}×"
-        lines.append(
-            f"{race.title[:75]:76}{figures}  {'met' if ratio >= race.target else 'MISSED'}"
-        )
+        line = f"{race.title[:75]:76}{figures}  {'met' if ratio >= race.target else 'MISSED':6}"
+        if entry.very_first is not None:
+            line += f"  very first run {entry.very_first * 1e3:,.0f} ms"
+        lines.append(line.rstrip())
     return "\n".join(lines)

@@ -1,8 +1,8 @@
 """A GLM with factors against glum, a lasso path against glum and skglm, and a Gaussian process's
 likelihood with its gradient against tinygp and scikit-learn.
 
-Coefficients count if they are within 1e-4 of the optimum. Each contender has a tolerance that ends
-near 1e-5 from it. Only our GLM's time includes standard errors.
+Coefficients count if they are within 1e-4 of the optimum. Ours have their default tolerance, and
+each peer one that ends near 1e-5 from it. Only our GLM's time includes standard errors.
 """
 
 import warnings
@@ -58,7 +58,7 @@ def _factors(rows: int) -> Race:
     )
     return race(
         f"Poisson GLM: {rows:,} rows, 10 numeric columns, 10 factors with 310 levels",
-        {"models.glm": lambda: models.glm("poisson", table, y, tolerance=1e-6).coefficients},
+        {"models.glm": lambda: models.glm("poisson", table, y).coefficients},
         {"glum": lambda: peer.fit(table, y).coef_},
         _near(lambda: models.glm("poisson", table, y, tolerance=1e-12).coefficients),
         target=2,

@@ -1,4 +1,4 @@
-"""Write the table and the chart of docs/speed.md from the JSON of one full run."""
+"""Write the tables and the chart of docs/speed.md from the JSON of one full run."""
 
 import argparse
 import json
@@ -12,10 +12,8 @@ from typing import Any, NamedTuple
 import matplotlib.pyplot as plt
 
 DOCS = Path(__file__).parents[1] / "docs"
-_HEAD = """\
-| Job | Steady, ms | First call, ms | Floor, ms | Fastest peer | Its time, ms | Speed |
-|---|--:|--:|--:|---|--:|--:|
-"""
+# Each table's head stays as the page has it, and is known by its first cell.
+_TABLE = r"^(\| {} \|.*\n\|-.*\n)(\|.*\n)*"
 _TOPICS = {
     "Calibration": ["maxent_dense", "maxent_jobs"],
     "Raking and surveys": ["raking", "surveys"],
@@ -45,44 +43,69 @@ class Result(NamedTuple):
     floor: float | None
     peer: str = ""
     peer_time: float | None = None
+    systems: tuple[float, float] = 0.0, 0.0
+    """Our time in the kernel, and the peer's."""
 
     @property
     def speed(self) -> float:
         return (self.peer_time or float("nan")) / self.steady
 
     def row(self) -> list[str]:
-        times = map(_ms, (self.steady, self.first, self.floor))
-        return [self.title, *times, self.peer, _ms(self.peer_time), _times(self.speed)]
+        ours, theirs = map(_with_system, (self.steady, self.peer_time), self.systems)
+        times = ours, _ms(self.first), _ms(self.floor)
+        return [self.title, *times, self.peer, theirs, _times(self.speed)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
     parser.add_argument("results", type=Path, nargs="?", default="benchmarks/results/latest.json")
     races = json.loads(parser.parse_args().results.read_text())["races"]
-    if missing := set().union(*_TOPICS.values()) - {race["suite"] for race in races}:
+    if missing := {"scripts", "first_calls"}.union(*_TOPICS.values()) - {
+        race["suite"] for race in races
+    }:
         parser.error(f"the run lacks {sorted(missing)}; run `make bench` with no suite named")
     results = [result for race in races for result in _results(race)]
-    table = _HEAD + "".join(f"| {' | '.join(row)} |\n" for row in _rows(results))
-    page = DOCS / "speed.md"
-    page.write_text(re.sub(r"^\| Job .*\n(\|.*\n)+", lambda _: table, page.read_text(), flags=re.M))
+    _fill("Script", (_script(race) for race in races if race["suite"] == "scripts"))
+    _fill("Call", (_first_call(race) for race in races if race["suite"] == "first_calls"))
+    _fill("Job", _rows(results))
     _chart(results)
+
+
+def _fill(first_cell: str, rows: Iterator[list[str]]) -> None:
+    page, body = DOCS / "speed.md", "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    table = re.compile(_TABLE.format(first_cell), re.M)
+    page.write_text(table.sub(lambda found: found[1] + body, page.read_text()))
+
+
+def _script(race: Any) -> list[str]:
+    ours, peer, *precise = race["entries"]
+    seconds = [_best(entry) for entry in (ours, peer, *precise)]
+    speeds = [_times(theirs / seconds[0]) for theirs in seconds[1:]]
+    times = [f"{value:.2f}" for value in (seconds[0], ours["very_first"], seconds[1])]
+    return [race["title"], *times[:2], peer["name"], times[2], speeds[0], "".join(speeds[1:])]
+
+
+def _first_call(race: Any) -> list[str]:
+    (entry,) = race["entries"]
+    return [race["title"], *map(_ms, (_best(entry), entry["first"], entry["very_first"]))]
 
 
 def _results(race: Any) -> Iterator[Result]:
     ours, suite = [entry for entry in race["entries"] if entry["ours"]], race["suite"]
     # NumPy's draws and SciPy's densities are no part of a target, but they are peers.
     peers = [
-        (_best(entry), entry["name"])
+        (_best(entry), entry["name"], entry["system"])
         for entry in race["entries"]
         if not entry["failure"] and (entry["rival"] or (suite in _POOLED and not entry["ours"]))
     ]
-    time, name = min(peers, default=(None, ""))
+    time, name, system = min(peers, default=(None, "", 0.0))
     for entry in ours:
         title = race["title"] + f": {entry['name']}" * (len(ours) > 1)
         if suite == "mapped":
             title += f", peak memory {entry['peak_bytes'] / 1e6:,.0f} MB"
         floor = race["floor"] and race["floor"][0]
-        yield Result(suite, title, _best(entry), entry["first"], floor, name, time)
+        systems = entry["system"], system
+        yield Result(suite, title, _best(entry), entry["first"], floor, name, time, systems)
 
 
 def _rows(results: list[Result]) -> Iterator[list[str]]:
@@ -91,11 +114,6 @@ def _rows(results: list[Result]) -> Iterator[list[str]]:
         for suite in suites:
             own = [result for result in results if result.suite == suite]
             yield from _pooled(own) if suite in _POOLED else (result.row() for result in own)
-    yield ["**In a new process**", *[""] * 6]
-    for result in results:
-        if result.suite == "startup":
-            wait = f"{_ms(result.steady)} ({_figure(1 / result.speed)} imports)"
-            yield [result.title.removeprefix("New process: "), "", wait, *[""] * 4]
 
 
 def _pooled(results: list[Result]) -> Iterator[list[str]]:
@@ -127,7 +145,7 @@ def _chart(results: list[Result]) -> None:
     raced = [result for result in results if result.peer and not result.peer.startswith("our own")]
     speeds = {
         topic: [result.speed for result in raced if result.suite in suites]
-        for topic, suites in _TOPICS.items()
+        for topic, suites in ({"Whole scripts": ["scripts"]} | _TOPICS).items()
     }
     speeds = {topic: own for topic, own in speeds.items() if own}
     for line, own in enumerate(speeds.values()):
@@ -148,6 +166,11 @@ def _best(entry: Any) -> float:
 
 def _ms(seconds: float | None) -> str:
     return _figure(seconds * 1e3) if seconds else ""
+
+
+def _with_system(seconds: float | None, system: float) -> str:
+    large = seconds and system > max(0.2 * seconds, 0.01)
+    return _ms(seconds) + (f" ({_ms(system)} system)" if large else "")
 
 
 def _times(speed: float) -> str:

@@ -1,7 +1,8 @@
 """Whole scripts, each a new process that imports, reads its data from a file, fits and answers.
 
 Every script has run before on this machine, with 2% fewer rows. That run is its "very first",
-for which we had no stored program. Both sides have their default options, in float64.
+for which we had no stored program. Both sides have their default options, in float64. A peer whose
+defaults give fewer digits than ours is also timed with a tolerance that gives as many.
 """
 
 import json
@@ -31,6 +32,8 @@ class Script(NamedTuple):
     theirs: str
     within: float
     target: float
+    precise: str = ""
+    """Where the peer's defaults stop well short of ours, the options with which it does not."""
 
 
 def _labelled(rng: np.random.Generator, n: int, k: int) -> Data:
@@ -77,8 +80,8 @@ answer = np.append(fit.params[1:], fit.bse[1:])
         "Logistic GLM", (1_000_000, 50), _labelled, _GLM.format("[]"),
         "scikit-learn", """
 from sklearn.linear_model import LogisticRegression
-answer = LogisticRegression(C=np.inf).fit(x, y).coef_
-""", 2e-3, 1.2,
+answer = LogisticRegression(alpha=0, **options).fit(x, y).coef_
+""", 2e-3, 1.2, "tol=1e-7",
     ),
     Script(
         "calibrate, a mild tilt", (1_000_000, 50), _tilted, """
@@ -95,8 +98,8 @@ fit = models.mixture(families.MultivariateNormal, x, 5, key=jax.random.key(0))
 answer = float(fit.log_likelihood) / len(x)
 """, "scikit-learn", """
 from sklearn.mixture import GaussianMixture
-answer = GaussianMixture(5, random_state=0).fit(x).lower_bound_
-""", 2e-3, 1.0,
+answer = GaussianMixture(5, random_state=0, **options).fit(x).lower_bound_
+""", 2e-3, 1.0, "tol=1e-10, max_iter=1000",
     ),
     Script(
         "Gaussian process", (500, 2), _surface, """
@@ -121,6 +124,7 @@ answer = SVC(gamma=0.1).fit(x, y).decision_function(x[:100] + 0.1)
 _FRAME = """
 import numpy as np
 x, y = (np.load({folder!r} + "/" + name) for name in ("x.npy", "y.npy"))
+options = dict({options})
 {code}
 print(np.ravel(answer).tolist())
 """
@@ -133,7 +137,10 @@ def races(scale: float) -> Iterator[Race]:
 
 
 def _race(script: Script, rows: int, folder: Path, whole: bool) -> Race:
-    codes = [_FRAME.format(folder=str(folder), code=code) for code in (script.ours, script.theirs)]
+    sides = {"expfam_jax": (script.ours, ""), script.peer: (script.theirs, "")}
+    if script.precise:
+        sides[f"{script.peer}, as precise"] = script.theirs, script.precise
+    codes = [_FRAME.format(folder=str(folder), code=c, options=o) for c, o in sides.values()]
     x, y = script.data(np.random.default_rng(0), rows, script.shape[1])
 
     def save(count: int) -> None:
@@ -146,16 +153,15 @@ def _race(script: Script, rows: int, folder: Path, whole: bool) -> Race:
     cache = str(folder / "programs")
     very_first = [run_python(code, cache).seconds for code in codes]
     save(rows)
-    entries, answers = [], []
-    for name, code, cold in zip(("expfam_jax", script.peer), codes, very_first, strict=True):
+    title, entries, reference = f"{script.title}, {rows:,} × {script.shape[1]}", [], None
+    for name, code, cold in zip(sides, codes, very_first, strict=True):
         runs = [run_python(code, cache) for _ in range(_ROUNDS)]
-        times, ours = [run.seconds for run in runs], not entries
-        entry = Entry(name, ours, times[0], times[1:], rival=not ours, very_first=cold)
+        times, answer = [run.seconds for run in runs], np.array(json.loads(runs[0].output))
+        reference = answer if reference is None else reference
+        entry = Entry(name, not entries, times[0], times[1:], rival=name == script.peer)
+        entry.error, entry.very_first = float(abs(answer - reference).max()), cold
         entry.system = min(runs, key=lambda run: run.seconds).system
+        if not entry.error <= script.within:
+            raise SystemExit(f"{title}: the answer of {name} differs by {entry.error:.1e}")
         entries.append(entry)
-        answers.append(np.array(json.loads(runs[0].output)))
-    title = f"{script.title}, {rows:,} × {script.shape[1]}"
-    entries[1].error = float(abs(answers[0] - answers[1]).max())
-    if not entries[1].error <= script.within:
-        raise SystemExit(f"{title}: the answers differ by {entries[1].error:.1e}")
     return Race(title, entries, script.target if whole else None)

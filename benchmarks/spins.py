@@ -28,7 +28,7 @@ def races(scale: float) -> Iterator[Race]:
     many = _draws(200, int(100_000 * scale))
     yield race(
         f"Ising pseudo-likelihood: 200 spins, {len(many):,} rows",
-        {"models.ising": lambda: models.ising(many, tolerance=1e-5).member.couplings},
+        {"models.ising": lambda: models.ising(many).member.couplings},
         {"scikit-learn": partial(_regressions, many)},
         partial(_judge, 1e-4),
         target=5,

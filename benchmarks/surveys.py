@@ -73,7 +73,7 @@ def _raking(rows: int, target: float | None) -> Race:
     named = {n: {str(level): share for level, share in m.items()} for n, m in margins.items()}
     strict = {"convergence": {"absolute": TOLERANCE / 4}, "max_weight": 1e6}
     result = race(
-        f"Raking {rows:,} rows on five margins",
+        f"Raking {rows:,} rows on five small margins, with at most 1,200 distinct rows",
         {"maxent.calibrate": lambda: maxent.calibrate(frame, margins).weights},
         {
             "rimpy": lambda: rimpy.rake(frame, margins, convergence_threshold=TOLERANCE)["weight"],

@@ -4,6 +4,7 @@ import ast
 import collections
 import functools
 import graphlib
+import importlib
 import inspect
 import pickle
 import subprocess
@@ -73,6 +74,28 @@ def test_public_names_are_pickled_by_their_public_module():
         if not inspect.ismodule(thing):
             assert f"{thing.__module__}.{thing.__name__}" == f"expfam_jax.{path}"
             assert pickle.loads(pickle.dumps(thing)) is thing
+
+
+@pytest.mark.parametrize("package", ["families", "kernels", "maxent", "models", "optimize"])
+def test_type_checkers_see_the_names_that_are_imported_late(package):
+    tree = ast.parse(FILES[package, "__init__"].read_text(encoding="utf-8"))
+    (block,) = (node.body for node in tree.body if isinstance(node, ast.If))
+    homes = {alias.name: node.module for node in block for alias in node.names}
+    module = importlib.import_module(f"expfam_jax.{package}")
+    assert sorted(homes) == sorted(module.__all__) == [n for n in dir(module) if n[0] != "_"]
+    for name, home in homes.items():
+        assert getattr(module, name) is getattr(importlib.import_module(home), name)
+
+
+def test_a_call_imports_what_it_needs_and_its_result_has_a_public_class():
+    script = """
+import sys
+from expfam_jax import models
+fit = models.glm("poisson", [0.0, 1.0, 2.0], [1, 0, 4])
+assert type(fit).__module__ == "expfam_jax.models"
+assert not {"narwhals", "expfam_jax.kernels", "expfam_jax.families._check"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=PACKAGE.parent)
 
 
 @pytest.mark.quick
