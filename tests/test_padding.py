@@ -43,6 +43,10 @@ TRACEABLE = {
     "batch": lambda key, x, y, w: [
         (d := F.Gamma(w, 2.0)).entropy(), F.kl(d, F.Gamma(1.0, w)), F.hellinger(d, F.Gamma(2, 1))
     ],
+    "maps": lambda key, x, y, w: [
+        (f := F.Poisson(1.0).family).fisher(y[:, None]), f.from_natural(y[:, None]),
+        f.natural_parameters(w[:, None]), F.multiply(F.Normal(y, w), F.Normal(0.0, 1.0)),
+    ],
     "solve": lambda key, x, y, w: maxent.solve(x, np.array([1.0, 1.2])).weights,
     "mixture": lambda key, x, y, w: latent(models.mixture(F.Normal, x, 2, key=key, max_steps=2), x),
     "hmm": lambda key, x, y, w: latent(models.hmm(F.Normal, x, 2, key=key, max_steps=2), x),
@@ -62,6 +66,12 @@ TRACEABLE = {
 EAGER = {
     "draws": lambda key, x, y, w: F.Gamma(2.0, 3.0).sample(key, len(x)),
     "fitted process": lambda key, x, y, w: process(models.gaussian_process(K, x, y), x),
+    "glm": lambda key, x, y, w: [
+        str(f := models.glm("gamma", jax.device_put(x), w, link="log", offset=y)),
+        f.predict(jax.device_put(x), offset=y),
+        f.distribution(x, offset=y),
+    ],
+    "estimates": lambda key, x, y, w: (c := maxent.calibrate(x, [1, 1])).mean(y) / c.mean(w),
     "svm": lambda key, x, y, w: ((f := models.svm(K, x, y > 0)).ok, f.predict(x)),
     "svr": lambda key, x, y, w: models.svr(K, x, y).predict(x),
     "pca": lambda key, x, y, w: models.kernel_pca(K, x, components=2).transform(x),
@@ -136,6 +146,21 @@ def test_a_large_gram_matrix_is_put_together_from_tiles(n, m, x64):
     if y is None:
         assert_array_equal(matrix, matrix.T)
         assert_array_equal(matrix.diagonal(), 1)
+
+
+def test_a_prediction_s_gradient_is_tied_to_no_device():
+    x, y, _ = data(20, np.float32)
+    fit = models.kernel_ridge(K, x, y)
+    assert not jax.grad(lambda z: fit.predict(z).sum())(x).committed
+
+
+def test_a_family_s_own_table_is_not_cut_with_the_batch():
+    points = np.arange(9.0)
+    family = F.Product(F.on_points(lambda x: x, points).from_natural([0.0]), F.Poisson(1.0)).family
+    eta = np.array([[0.1, 0], [0.2, 0], [-0.3, 0]], np.float32)
+    weights = np.exp(eta[:, :1] * points)
+    means = family.from_natural(eta).mean()[:, 0]
+    assert_allclose(means, weights @ points / weights.sum(axis=1), rtol=1e-5)
 
 
 def test_an_error_counts_only_the_caller_s_rows():

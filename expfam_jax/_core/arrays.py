@@ -119,6 +119,11 @@ def readable(value: Any) -> Any:
     return np.asarray(value) if value.is_fully_addressable and is_staging() else value
 
 
+def as_jax(array: Any) -> jax.Array:
+    """`jnp.asarray` would compile, and `jax.device_put` would tie a gradient to one device."""
+    return array if isinstance(array, jax.Array) else jax.device_put(array)
+
+
 def on_host(fn: Callable[..., Any], *arrays: Any) -> Any:
     """A little work in operators that NumPy and JAX share, which eagerly compiles nothing.
 

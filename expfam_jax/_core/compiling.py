@@ -4,6 +4,7 @@ An eager call looks for its program in this process, then in the `store`, and on
 """
 
 import functools
+import itertools
 import logging
 import threading
 from collections import OrderedDict
@@ -24,7 +25,10 @@ older and quicker emitters, and "least" does both."""
 _SLIGHT = 6000
 # Each 1.5 kB of a program may hold a memory map, and Linux ends a process at 65,530 of them.
 _HELD_BYTES, _LEAST_BYTES = 2**25, 2**15
+# A compilation leaves some hundred kilobytes of traces behind, which are dropped after so many.
+_TRACED = 512
 
+_compilations = itertools.count(1)
 _log = logging.getLogger("expfam_jax")
 
 
@@ -133,6 +137,8 @@ def _obtain(request: Request, leaves: list[Any]) -> store.Code:
     identity = None if folder is None else identify(request, device)
     if folder and identity and (code := store.read(folder, identity, device)):
         return code
+    if next(_compilations) % _TRACED == 0:
+        internals.forget_traces()
     name, outputs = _name(request.fn), []
     _log.info("Compiling %s%s", name, "" if identity else ", which will not be stored")
 

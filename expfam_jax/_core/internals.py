@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 from jax._src import config, core, layout, util
+from jax._src.interpreters import partial_eval
 from jax._src.lax.linalg import initialize_lapack
 from jax._src.lib import xla_client
 from jax._src.tree_util import _HashableCallableShim
@@ -76,6 +77,14 @@ def unwrapped(value: Any) -> Any:
 def clear_with_jax(cache: Any) -> None:
     """Have `jax.clear_caches` call its `cache_clear`."""
     util.register_cache(cache, "expfam_jax")
+
+
+def forget_traces() -> None:
+    """JAX keeps a trace of each of its own functions for every shape that it has ever seen.
+
+    No program is dropped with them.
+    """
+    partial_eval.trace_to_jaxpr.cache_clear()  # type: ignore[attr-defined]
 
 
 def link(serialized: bytes) -> None:

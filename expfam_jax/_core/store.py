@@ -46,7 +46,7 @@ def folder() -> Path | None:
     if chosen.lower() in _OFF:
         return None
     try:
-        path = Path(chosen or platformdirs.user_cache_dir("expfam_jax", False)).expanduser()
+        path = _absolute(chosen or platformdirs.user_cache_dir("expfam_jax", False))
         path.mkdir(0o700, parents=True, exist_ok=True)
         if _is_private(path.stat()):
             return path
@@ -56,7 +56,8 @@ def folder() -> Path | None:
             logging.WARNING,
         )
     except (OSError, RuntimeError) as error:
-        _report_once(f"Compiled programs are not kept: {error}", logging.INFO)
+        message = f"Compiled programs are not kept: {error}. Set {VARIABLE} to a folder, or to off."
+        _report_once(message, logging.WARNING if chosen else logging.INFO)
     return None
 
 
@@ -103,6 +104,12 @@ def write(folder: Path, identity: Identity, executable: Any, outputs: Any) -> in
             part.unlink()
         return None
     return len(content)
+
+
+@functools.cache
+def _absolute(name: str) -> Path:
+    """It stays the same when the process changes its working directory."""
+    return Path(name).expanduser().absolute()
 
 
 def _make_room(folder: Path, allowed: int) -> None:

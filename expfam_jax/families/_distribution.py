@@ -348,7 +348,7 @@ class Distribution(Pytree):
 
     def _draws_by_row(self) -> bool:
         """Whether more rows leave the draws of the first as they are, which allows padding."""
-        return not (self._user_defined or self._numerical)
+        return not self._user_defined
 
     def _sample_statistic(self, key: Array, shape: Shape) -> Array:
         family, dtype = self._own_family(), self._dtype()

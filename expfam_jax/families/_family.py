@@ -1,6 +1,7 @@
 """A family as users see it: methods that check their arguments, and take any batch axes."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar, Self, SupportsIndex
 
 import jax
@@ -147,7 +148,9 @@ class Family(Definition):
         """The member, or batch of members, with natural parameters η."""
         array = self._as_vectors("eta", eta)
         weak = has_no_precision(eta, *self._arrays())
-        member, inside = _from_natural(self, stored(array, array.shape, weak=weak))
+        member, inside = self._by_rows(
+            partial(_from_natural, self), stored(array, array.shape, weak=weak), 1
+        )
         _require_inside(self, array, inside)
         member = member._attach(self)
         return member._in_form(self._form) if self._form and is_traced(array) else member
@@ -160,7 +163,8 @@ class Family(Definition):
             InfeasibleError: μ is outside the family's means, or within rounding of their boundary.
             ConvergenceError: The solver stopped without finding η.
         """
-        eta, status = _natural_parameters(self, self._as_vectors("mu", mu))
+        mu = self._as_vectors("mu", mu)
+        eta, status = self._by_rows(partial(_natural_parameters, self), mu, 1, costly=True)
         reason = "They lie outside the family's means, or within rounding of their boundary."
         require_solved(self, eta.dtype, status, "No member has the mean parameters `mu{}`", reason)
         return eta
@@ -290,16 +294,21 @@ class Family(Definition):
         return family
 
     def _at_points(self, core: Callable[..., Any], x: Array, dtype: np.dtype) -> Any:
-        ndim, known = self._event_ndim(x.shape), tuple(self._known.values())
-        if any(value.ndim for value in known):
-            return core(self, x, dtype)
-        return over_rows(lambda x: core(self, x, dtype), (x, ndim))
+        return self._by_rows(lambda x: core(self, x, dtype), x, self._event_ndim(x.shape))
+
+    def _by_rows(
+        self, core: Callable[[Array], Any], values: Array, ndim: int, costly: bool = False
+    ) -> Any:
+        """Padded, unless known parameters have batch axes of their own."""
+        if any(value.ndim for value in self._known.values()):
+            return core(values)
+        return over_rows(core, (values, ndim), costly=costly)
 
     def _derivative(self, eta: Any, order: int) -> Array:
         eta = self._as_vectors("eta", eta)
         if order == 2:
             self._require_room(eta.shape[:-1])
-        value, inside = _derivative(self, eta, order)
+        value, inside = self._by_rows(lambda eta: _derivative(self, eta, order), eta, 1)
         _require_inside(self, eta, inside)
         return value
 

@@ -1,5 +1,6 @@
 """Products, quotients and powers of members, which are sums of their natural parameters."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from expfam_jax._core.errors import nan_unless
 from expfam_jax._core.rounding import prefers_float64
 from expfam_jax.families._base import broadcast_batches, same_values, spoil_unless
 from expfam_jax.families._base.batching import broadcast_member
+from expfam_jax.families._base.rows import over_rows
 from expfam_jax.families._catalogue.binomial import Bernoulli
 from expfam_jax.families._catalogue.conway_maxwell_poisson import ConwayMaxwellPoisson
 from expfam_jax.families._catalogue.generalized_inverse_gaussian import GeneralizedInverseGaussian
@@ -79,7 +81,11 @@ def _closed(name: str, member: Distribution) -> Distribution:
 def _combined(what: str, members: Sequence[Distribution], exponents: Sequence[Any]) -> Scaled:
     first, last = members[0], members[-1]
     broadcast_batches(p=first.batch_shape, q=last.batch_shape, exponent=np.shape(exponents[0]))
-    member, log_normaliser, same, valid = _combine(members, exponents, _slopes(first))
+    core = functools.partial(_combine, exponents=exponents, slopes=_slopes(first))
+    if np.ndim(exponents[0]):
+        member, log_normaliser, same, valid = core(members)
+    else:
+        member, log_normaliser, same, valid = over_rows(lambda *padded: core(padded), *members)
     require_same_values(same, first)
     cause = "Usually its integral is infinite, as for a wide normal divided by a narrow one."
     require(what, valid, "be a multiple of a member of the family", cure=cause)
@@ -135,7 +141,7 @@ def _combine(members: Sequence[Any], exponents: Sequence[Any], slopes: Any) -> A
     return (
         member._map(lambda a: spoil_unless(valid, a))._attach(None),
         nan_unless(valid, value),
-        same,
+        jnp.broadcast_to(same, batch) if same.ndim else same,
         valid,
     )
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from expfam_jax._core.arrays import (
     as_float,
+    as_jax,
     as_numbers,
     as_weights,
     is_traced,
@@ -44,7 +45,7 @@ def read_rows(
         "features",
         reshaped(features, (-1, 1)) if features.ndim == 1 and len(features) else features,
     )
-    features = features if to_pad else jax.device_put(features)
+    features = features if to_pad else as_jax(features)
     if isinstance(given, np.ndarray) and given.dtype.itemsize > dtype.itemsize and given.size:
         _refuse_if_nearly_collinear(given.reshape(features.shape))
     elif dtype == np.float32 and not is_traced(features):

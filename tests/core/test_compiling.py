@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax._src.interpreters import partial_eval
 
 import expfam_jax
 from expfam_jax import families
@@ -85,6 +86,16 @@ def test_programs_that_are_dropped_give_their_memory_maps_back(monkeypatch):
         counts.append(maps())
     assert counts[1] - counts[0] < 50
     assert len(traces) == 59, "the program in constant use was kept"
+
+
+def test_the_traces_of_old_shapes_are_dropped_too(monkeypatch):
+    monkeypatch.setattr(compiling, "_TRACED", 5)
+    (total, _), (own, traces) = counted(lambda x, _: jnp.sin(x).sum()), counted(lambda x, _: -x)
+    own = jax.jit(own)
+    for n in range(1, 20):
+        total(np.ones(n)), own(1.0)
+    assert partial_eval.trace_to_jaxpr.cache_info().currsize < 50
+    assert len(traces) == 1, "a user's function keeps its program"
 
 
 def test_thousands_of_sizes_need_a_few_programs():

@@ -195,9 +195,17 @@ def test_a_full_or_read_only_disk_costs_a_compilation(step, code, folder, compil
     assert set(folder.iterdir()) == files
 
 
-def test_a_folder_that_cannot_be_made_costs_a_compilation(folder, compiles):
+def test_a_folder_that_cannot_be_made_costs_a_compilation(folder, compiles, caplog):
     folder.write_text("a file is in the way")
-    assert compiles(fit) == 1
+    assert compiles(fit) == 1 and "WARNING" in caplog.text
+
+
+def test_a_relative_folder_stays_where_it_was(folder, compiles, monkeypatch):
+    monkeypatch.chdir(folder.parent)
+    monkeypatch.setenv(store.VARIABLE, folder.name)
+    fit()
+    monkeypatch.chdir(folder)
+    assert not compiles(fit)
 
 
 def test_processes_that_race_or_are_killed_leave_it_usable(folder):

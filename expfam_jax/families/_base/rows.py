@@ -41,11 +41,21 @@ def over_rows(core: Callable[..., Any], *operands: Any, costly: bool = False) ->
     result = core(*values)
     if size == rows:
         return result
-    return jax.tree.map(lambda a: unpadded(a, rows) if a.ndim else a, result)
+
+    def cut(part: Any) -> Any:
+        if _is_member(part):  # which may hold a family's arrays too
+            return part._map(cut)
+        return unpadded(part, rows) if part.ndim else part
+
+    return jax.tree.map(cut, result, is_leaf=_is_member)
+
+
+def _is_member(value: Any) -> bool:
+    return hasattr(value, "_map")
 
 
 def _leaves(value: Any) -> list[Any]:
-    return [value] if isinstance(value, np.ndarray | jax.Array) else batch_leaves(value)
+    return batch_leaves(value) if _is_member(value) else [value]
 
 
 def _is_worth_copying(leaf: Any, costly: bool) -> bool:

@@ -130,11 +130,13 @@ def finish(problem: Problem, figures: host.Figures) -> GLMFit:
     else:
         ok = figures["status"] == Status.OK
         figures = jax.tree.map(lambda v: nan_unless(ok, v) if v.dtype == dtype else v, figures)
-    if problem.on_host and isinstance(x.values, jax.Array):
-        figures = jax.tree.map(
-            lambda v: jnp.asarray(v, dtype if v.dtype == float else None), figures
-        )
     fit = _assemble(figures, problem)
+    if problem.on_host and isinstance(x.values, jax.Array):
+        moved = jax.tree.map(
+            lambda v: jax.device_put(v.astype(dtype) if v.dtype == float else v),
+            fit._replace(_response=None),
+        )
+        fit = moved._replace(_response=fit._response)
     fit._warn_if_cancelling(fit.coefficients.dtype)
     return fit
 

@@ -13,6 +13,7 @@ from expfam_jax._core.arrays import (
     float_dtype,
     is_ok,
     is_traced,
+    on_host,
     require,
     require_finite,
 )
@@ -31,6 +32,7 @@ from expfam_jax._rows.terms import Term
 from expfam_jax.families import Distribution
 from expfam_jax.families._base.batching import spoil_unless
 from expfam_jax.families._base.parameters import as_parameters
+from expfam_jax.families._base.rows import over_rows as padded_rows
 from expfam_jax.families._glm import inputs, intervals, terms
 from expfam_jax.families._glm.links import link_of
 from expfam_jax.families._glm.predictors import Factors, Predictors, labels_of, read_predictors
@@ -116,9 +118,11 @@ class GLMFit(Pytree):
     @property
     def aic(self) -> Array:
         """Akaike's criterion. A dispersion counts as a parameter, as in R."""
-        parameters = self.count - self.degrees_of_freedom + self._response.dispersed
-        parameters += self._fits_count
-        return 2 * (parameters - self.log_likelihood)
+        more, figures = (
+            self._response.dispersed + self._fits_count,
+            (self.count, self.degrees_of_freedom, self.log_likelihood),
+        )
+        return on_host(lambda count, freedom, value: 2 * (count - freedom + more - value), *figures)
 
     @on_any_mesh
     def predict(self, x: Any, *, offset: Any = None, exposure: Any = None, **known: Any) -> Array:
@@ -130,10 +134,7 @@ class GLMFit(Pytree):
         """
         predictors, response, cases = self._read(x, offset, known, exposure)
         if isinstance(predictors.values, jax.Array) or is_traced(self, cases):
-            response, *data = self._on_device(predictors, response, cases)
-            mean, inside = means(None, data, None, response)[1]
-            require("x", inside, _OUTSIDE, cure=_OUTSIDE_CURE)
-            return spoil_unless(inside, mean)
+            return self._on_device(_means, predictors, response, cases)
         return self._means(predictors, response, cases)
 
     def residuals(
@@ -254,9 +255,8 @@ class GLMFit(Pytree):
     ) -> Distribution:
         """The fitted distribution of y at each row, as a batch of members. See `predict`."""
         self._require_likelihood()
-        response, cases, eta = self._on_device(*self._read(x, offset, known, exposure))
-        member, inside = _members(response, cases, eta, jnp.asarray(self.dispersion, eta.dtype))
-        require("x", inside, _OUTSIDE, cure=_OUTSIDE_CURE)
+        predictors, response, cases = self._read(x, offset, known, exposure)
+        member = self._on_device(_members, predictors, response, cases)
         return member._attach(response.family)
 
     def table(self, level: float = 0.95) -> Report:
@@ -390,25 +390,46 @@ class GLMFit(Pytree):
         shared = {name: value * 1.0 for name, value in shared.items()}
         return predictors, self._response.knowing(shared), Cases(None, None, offset, varying)
 
-    def _on_device(
-        self, predictors: Predictors, response: Response, cases: Cases
-    ) -> tuple[Response, Cases, Array]:
+    def _on_device(self, fn: Any, predictors: Predictors, response: Response, cases: Cases) -> Any:
+        """`_means` or `_members`, as JAX arrays."""
         values = predictors.values
         dtype = float_dtype(values if hasattr(values, "dtype") else np.zeros(0), self.coefficients)
         if isinstance(values, jax.Array) or is_traced(self):
             self._warn_if_cancelling(dtype)
             x = as_float("x", predictors.array(self._has_intercept), dtype)
-            stacked = self._stacked(jnp).astype(dtype)
-            eta = dot(x, stacked[1:]) + stacked[0]
+            linear = self.intercept, self.coefficients
         else:  # the product may cancel, so it is cast only afterwards
-            eta = jnp.asarray(self._eta_on_host(predictors), dtype)
-        shared, cases = jax.tree.map(
-            lambda a: jnp.asarray(a, dtype), (response.family._known, cases)
-        )
-        return response.knowing(shared), cases._replace(shares=eta[:, 0]), eta
+            x, linear = as_float("x", self._eta_on_host(predictors), dtype, advice=None), None
+        leaves, tree = jax.tree.flatten((x, cases))
+
+        def core(*padded: Array) -> Any:
+            return _at_rows(
+                fn, response, linear, self.dispersion, *jax.tree.unflatten(tree, padded)
+            )
+
+        found, inside = padded_rows(core, *((a, a.ndim - 1) for a in leaves))
+        require("x", inside, _OUTSIDE, cure=_OUTSIDE_CURE)
+        return found
 
 
-@compiled
+@compiled(static_argnums=0)
+def _at_rows(
+    fn: Any, response: Response, linear: Any, dispersion: Any, x: Array, cases: Cases
+) -> Any:
+    """x is η itself, unless there are an intercept and coefficients."""
+    given = linear, dispersion, response.family._known, cases
+    linear, dispersion, shared, cases = jax.tree.map(lambda a: jnp.asarray(a, x.dtype), given)
+    if linear is not None:
+        intercept, coefficients = linear
+        x = dot(x, coefficients.reshape(-1, intercept.size)) + intercept.ravel()
+    return fn(response.knowing(shared), cases._replace(shares=x[:, 0]), x, dispersion)
+
+
+def _means(response: Response, cases: Cases, eta: Array, _: Array) -> tuple[Array, Array]:
+    mean, inside = means(None, [cases, eta], None, response)[1]
+    return spoil_unless(inside, mean), inside
+
+
 def _members(
     response: Response, cases: Cases, eta: Array, dispersion: Array
 ) -> tuple[Distribution, Array]:

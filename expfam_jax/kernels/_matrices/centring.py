@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.arrays import as_float, as_numbers, require_finite
+from expfam_jax._core.arrays import as_float, as_numbers, on_host, require_finite
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import Shape
 from expfam_jax._core.labels import (
@@ -107,7 +107,7 @@ class PointCentred(Unary):
             )
         require_finite("point", point)
         prepared = super()._prepared(shape, dtype)._replace(point=point)
-        prepared.kernel._check_cast("point", self.point[None], dtype)
+        prepared.kernel._check_cast("point", on_host(lambda p: p[None], self.point), dtype)
         return prepared
 
     def _in_domain(self) -> Array:
@@ -136,7 +136,8 @@ def kernel_centred_on_point(
     labels = labels_of(point) if x is None else columns_of(x)
     if point is None:
         points = as_point_sets(x, None)[0]
-        point = points[0] + (points - points[0]).mean(axis=0)
+        # NumPy sums in a tree only along the last axis in memory.
+        point = on_host(lambda a: a[0] + (a - a[0]).T.copy().mean(axis=-1), points)
     point = as_numbers("point", point)
     if point.ndim > 1 or not point.size:
         raise ValueError(

@@ -50,12 +50,6 @@ class Solved(NamedTuple):
     """The intercept, and the multipliers of the whitened columns less their targets."""
 
 
-def padded_size(count: int) -> int:
-    """Two sizes for each doubling, so that few are ever compiled."""
-    step = max(1 << max(count - 1, 1).bit_length() >> 2, 64)
-    return -(-count // step) * step
-
-
 def stacked(links: list[Distance]) -> Distance:
     return jax.tree.map(lambda *each: np.array(each), *links)
 

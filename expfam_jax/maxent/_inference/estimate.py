@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.devices import host_float64
 from expfam_jax._core.memory import require_room
 from expfam_jax._core.report import Report
@@ -235,6 +236,11 @@ def collect(
     return Estimate(values, errors, tuple(groups), *rest, tuple(names))
 
 
+@compiled(static_argnums=(0, 1))
+def _with_slopes(fn: Callable[..., Any], varied: tuple[int, ...], arrays: list[Any]) -> Any:
+    return fn(*arrays), jax.grad(lambda *a: fn(*a).sum(), varied)(*arrays)
+
+
 def _elementwise(fn: Callable[..., Any], *operands: Any) -> Estimate:
     estimates = {j: e for j, e in enumerate(operands) if isinstance(e, Estimate)}
     if len({e._sample for e in estimates.values()}) > 1:
@@ -251,9 +257,8 @@ def _elementwise(fn: Callable[..., Any], *operands: Any) -> Estimate:
         for j, a in enumerate(operands)
     ]
     with host_float64():
-        arrays = [jnp.asarray(a, float) for a in given]
-        values = np.asarray(fn(*arrays), float)
-        slopes = jax.grad(lambda *a: fn(*a).sum(), tuple(places))(*arrays)
+        found, slopes = _with_slopes(fn, tuple(places), [np.asarray(a, float) for a in given])
+    values = np.asarray(found, float)
 
     def figure(i: int) -> Figure:
         pairs = zip(places, map(np.asarray, slopes), strict=True)

@@ -152,7 +152,7 @@ def _together(
     active, errors = np.ones(k, bool), np.zeros(k)
 
     def solve(chosen: list[int]) -> None:
-        size = batch.padded_size(len(rows[chosen[0]]))
+        size = _room(len(rows[chosen[0]]))
         padded = np.resize(chosen, max(_BATCH_ROWS // size, 1))
         index, log_prior = (
             np.zeros((len(padded), size), np.intp),
@@ -191,7 +191,7 @@ def _together(
     by_size: dict[int, list[int]] = {}
     for i, own in enumerate(rows):
         if len(own) <= _LARGEST:
-            by_size.setdefault(batch.padded_size(len(own)), []).append(i)
+            by_size.setdefault(_room(len(own)), []).append(i)
     batches = [
         each[start : start + step]
         for size, each in by_size.items()
@@ -201,3 +201,9 @@ def _together(
     ]
     list(in_threads(solve, batches))
     return parts
+
+
+def _room(rows: int) -> int:
+    """Two sizes for each doubling, since only groups of one size are solved side by side."""
+    step = max(1 << max(rows - 1, 1).bit_length() >> 2, 64)
+    return -(-rows // step) * step

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from expfam_jax._core.padding import padded_size
 from expfam_jax._rows import passes
 from expfam_jax._rows.sources import subset
 from expfam_jax._rows.whitening import whiten_source
@@ -41,7 +42,7 @@ class Recalibration:
         small = 0 < columns <= batch.MOST_COLUMNS and self._count * columns <= _MOST_ENTRIES
         if not small or problem.loose.any():
             return
-        fit, spare = weighting.fit, (0, batch.padded_size(self._count) - self._count)
+        fit, spare = weighting.fit, (0, padded_size(self._count, LANES) - self._count)
         frame = whiten_source(source, self._by_cell(abs(weighting.weights)), problem.constrained)
         # Along a direction in which the rows do not vary, all weights meet the targets alike.
         white = passes.scores(source, fit.centre, np.column_stack([frame.basis, fit.multipliers]))

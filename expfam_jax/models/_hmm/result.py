@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.arrays import is_ok, require
+from expfam_jax._core.arrays import as_jax, is_ok, require
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import Shape, as_count
 from expfam_jax._core.labels import Labels
@@ -64,7 +64,7 @@ class HMMFit(Pytree):
         steps, first = self._steps(x, lengths)
         ends, sums = np.flatnonzero(np.roll(first, -1)), _running_sums(steps)
         sums = (np.asarray(sums) if can_pad(sums) else sums)[ends[0] if lengths is None else ends]
-        return jax.device_put(sums)
+        return as_jax(sums)
 
     @computes_as_given
     def responsibilities(self, x: Any, *, lengths: Any = None) -> Array:

@@ -11,6 +11,7 @@ from jax import Array, lax
 from expfam_jax import maxent
 from expfam_jax._core.arrays import (
     as_float,
+    as_jax,
     as_numbers,
     dot,
     float_dtype,
@@ -87,7 +88,7 @@ class KernelFamilyFit(Pytree):
     def member(self) -> Distribution:
         """The density as a member of a `Family` with statistic φ, built anew on each access."""
         self._require_one()
-        cube = jax.device_put(sobol(self._nodes, self._space.loc.size))
+        cube = as_jax(sobol(self._nodes, self._space.loc.size))
         family = family_of(self._space, cube, _as_key(self._key_data), self._tolerance)
         return family.from_natural(self.natural)._named(self._columns)
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.arrays import on_host, require
+from expfam_jax._core.arrays import as_jax, on_host, require
 from expfam_jax._core.counts import as_count
 from expfam_jax._core.errors import Status, warn
 from expfam_jax._core.labels import (
@@ -80,7 +80,7 @@ class PCAFit(Pytree):
         """The coordinates of each row of `x`, in memory linear in the points."""
         x = columns_by_name("x", x, self._columns)
         kernel = self.kernel if self._origin is None else Shifted(self.kernel, self._origin)
-        return jax.device_put(expansion(kernel, x, self.x, self._coefficients, self._offset))
+        return as_jax(expansion(kernel, x, self.x, self._coefficients, self._offset))
 
 
 @fits_as_given

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.arrays import is_ok
+from expfam_jax._core.arrays import as_jax, is_ok
 from expfam_jax._core.errors import Status, warn
 from expfam_jax._core.labels import (
     Labels,
@@ -62,7 +62,7 @@ class PerceptronFit(Pytree):
     @computes_as_given
     def decision_function(self, x: Any) -> Array:
         """The scores, of shape (n, classes); for two classes (n,), positive for the second."""
-        return jax.device_put(self._scores(x))
+        return as_jax(self._scores(x))
 
     @computes_as_given
     def predict(self, x: Any) -> Array:

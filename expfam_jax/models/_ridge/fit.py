@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import (
     as_float,
+    as_jax,
     as_numbers,
     is_ok,
     require,
@@ -83,7 +83,7 @@ class RidgeFit(Pytree):
     def predict(self, x: Any) -> Array:
         """f at each row of `x`, in memory linear in the points."""
         x = columns_by_name("x", x, self._columns)
-        return jax.device_put(expansion(self.kernel, x, self.x, self.coefficients, self.intercept))
+        return as_jax(expansion(self.kernel, x, self.x, self.coefficients, self.intercept))
 
 
 @fits_as_given
@@ -207,7 +207,7 @@ def fit_with_intercept(
         (own - shift * ones).reshape(y.shape),
         (centre + shift).reshape(y.shape[1:]),
     )
-    coefficients, intercept = jax.device_put((coefficients, intercept))
+    coefficients, intercept = as_jax(coefficients), as_jax(intercept)
     return fit._replace(coefficients=coefficients, _intercept=intercept), warning
 
 

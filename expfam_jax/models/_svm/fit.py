@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.arrays import as_numbers, is_ok, require, require_weights
+from expfam_jax._core.arrays import as_jax, as_numbers, is_ok, require, require_weights
 from expfam_jax._core.errors import Status, warn
 from expfam_jax._core.labels import (
     Labels,
@@ -66,7 +66,7 @@ class SVMFit(Pytree):
     def decision_function(self, x: Any) -> Array:
         """The scores, of shape (n, pairs), or (n,) for two classes."""
         scores = self._scores(x)
-        return jax.device_put(scores[:, 0] if len(self.classes) == 2 else scores)
+        return as_jax(scores[:, 0] if len(self.classes) == 2 else scores)
 
     @computes_as_given
     def predict(self, x: Any) -> Array:

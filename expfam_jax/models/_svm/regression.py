@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.arrays import as_numbers, is_ok, require_finite
+from expfam_jax._core.arrays import as_jax, as_numbers, is_ok, require_finite
 from expfam_jax._core.errors import warn
 from expfam_jax._core.labels import Labels, columns_by_name, columns_of, require_same_rows
 from expfam_jax._core.progress import Progress
@@ -56,7 +56,7 @@ class SVRFit(Pytree):
     def predict(self, x: Any) -> Array:
         """f at each row of `x`."""
         x, terms = columns_by_name("x", x, self._columns), (self.coefficients, self.intercept)
-        return jax.device_put(expansion(self.kernel, x, self.support_vectors, *terms, sparse=True))
+        return as_jax(expansion(self.kernel, x, self.support_vectors, *terms, sparse=True))
 
 
 @fits_as_given
