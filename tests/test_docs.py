@@ -86,8 +86,8 @@ def test_reference_shows_what_private_bases_add():
 @pytest.mark.slow
 def test_cache_recipe_gives_hits_in_a_second_process(tmp_path):
     page = (ROOT / "docs" / "compilation.md").read_text()
-    recipe = re.search(r"```sh\n(.*?)```", page, re.DOTALL)[1]
-    script = "from expfam_jax import maxent; maxent.solve([1, 2, 3], 2.5)"
+    recipe = re.search(r"```sh\n(export JAX_.*?)```", page, re.DOTALL)[1]
+    script = "import jax; from expfam_jax import families; jax.jit(families.Normal.fit)([1.0, 3.0])"
     command = ["sh", "-c", f'{recipe}exec "$0" -c "$1"', sys.executable, script]
     env = os.environ | {"HOME": str(tmp_path), "JAX_LOG_COMPILES": "1"}
     first, second = (

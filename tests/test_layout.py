@@ -94,6 +94,7 @@ from expfam_jax import models
 fit = models.glm("poisson", [0.0, 1.0, 2.0], [1, 0, 4])
 assert type(fit).__module__ == "expfam_jax.models"
 assert not {"narwhals", "expfam_jax.kernels", "expfam_jax.families._check"} & set(sys.modules)
+assert models.glm("rayleigh", [0.0, 1.0, 2.0], [1.0, 1.2, 1.5]).ok, "a name not yet imported"
 """
     subprocess.run([sys.executable, "-c", script], check=True, cwd=PACKAGE.parent)
 

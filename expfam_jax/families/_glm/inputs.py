@@ -15,11 +15,7 @@ from expfam_jax.families._glm.links import link_of
 from expfam_jax.families._glm.predictors import Predictors
 from expfam_jax.families._glm.response import Response
 
-_CLASSES = {
-    name.lower(): kind
-    for name, kind in vars(families).items()
-    if isinstance(kind, type) and issubclass(kind, Distribution) and hasattr(kind, "_constraints")
-} | {"gaussian": families.Normal}
+_NAMES = {name.lower(): name for name in families.__all__} | {"gaussian": "Normal"}
 _WITHOUT_CLASS = "tweedie", "quasipoisson", "quasibinomial"
 
 
@@ -29,10 +25,15 @@ def plain_name(family: Any) -> str | None:
 
 def family_class(family: Any) -> type[Distribution] | None:
     """The class of the catalogue that a name, a class or a family stands for."""
-    if isinstance(family, str):
-        return _CLASSES.get(plain_name(family) or "")
     kind = family._member if isinstance(family, Family) else family
-    return kind if any(kind is known for known in _CLASSES.values()) else None
+    name = _NAMES.get(plain_name(family) or getattr(kind, "__name__", "").lower())
+    found = getattr(families, name) if name else None
+    listed = (
+        isinstance(found, type)
+        and issubclass(found, Distribution)
+        and hasattr(found, "_constraints")
+    )
+    return found if listed and (isinstance(family, str) or found is kind) else None
 
 
 def require_known_names(family: Any, known: dict[str, Any]) -> None:
@@ -78,9 +79,8 @@ def require_every_class(family: Family, y: Any) -> None:
 def read_family(family: Any, y: Any, known: dict[str, Any]) -> Family:
     if isinstance(family, str):
         if family_class(family) is None:
-            raise ValueError(
-                f"There is no family {family!r}. {near_match(family, [*_CLASSES, *_WITHOUT_CLASS])}"
-            )
+            names = [*filter(family_class, _NAMES), *_WITHOUT_CLASS]
+            raise ValueError(f"There is no family {family!r}. {near_match(family, names)}")
         family = family_class(family)
     if isinstance(family, type) and issubclass(family, Distribution):
         if family is families.Binomial:
