@@ -137,7 +137,7 @@ def test_permutations_are_those_of_jax(x64):
     assert_allclose(test.null, [np.cov(x[:, 0], y[i], ddof=0)[0, 1] ** 2 for i in orders])
 
 
-@pytest.mark.parametrize(("n", "m"), [(1500, None), (1500, 1600), (3, 800_000), (9000, 300)])
+@pytest.mark.parametrize(("n", "m"), [(2100, None), (2100, 2000), (5, 900_000), (15_000, 300)])
 def test_a_large_gram_matrix_is_put_together_from_tiles(n, m, x64):
     points = np.random.default_rng(0).normal(size=(max(n, m or 0), 9))
     x, y = points[:n], None if m is None else points[:m] + 0.5

@@ -14,6 +14,9 @@ from expfam_jax._core.devices import is_on_host
 from expfam_jax._core.internals import is_debugging, is_transforming
 from expfam_jax._core.memory import aligned
 
+PASSES = 32
+"""A factor on the `width` of an iterative fit, which passes over its rows many times."""
+
 # The sizes in each factor of ten, and up to how many entries so few will do.
 _COARSE = (2, 35_000), (6, 150_000)
 _LEAST = 16

@@ -22,7 +22,7 @@ from expfam_jax._core.counts import Shape
 from expfam_jax._core.errors import Status, nan_unless
 from expfam_jax._core.labels import columns_by_name, columns_of, require_same_rows
 from expfam_jax._core.meshes import on_any_mesh
-from expfam_jax._core.padding import padded, size_for, with_weights
+from expfam_jax._core.padding import PASSES, padded, size_for, with_weights
 from expfam_jax._core.pytree import brief
 from expfam_jax._core.rounding import keeps_float64, prefers_float64
 from expfam_jax.families._base import Definition, spoil_unless
@@ -210,7 +210,10 @@ class Family(Definition):
         weights = as_weights(
             "weights", np.ones(len(x)) if weights is None else weights, dtype, len(x)
         )
-        sides, size = censored.read_sides(x.shape, **masks), size_for(x, start, weights, masks)
+        sides, size = (
+            censored.read_sides(x.shape, **masks),
+            size_for(x, start, weights, masks, width=PASSES),
+        )
         rows = padded(x, size), padded(sides, size), padded(weights, size, 0)
         member, status = censored.fit(start, *rows)
         claim = "The likelihood of `x{}` has no maximum"

@@ -16,7 +16,7 @@ from expfam_jax.kernels._matrices.tiles import _gram
 
 SIDE = 472
 """That of a large matrix's tiles. A side of 512 would put a whole column in one cache set."""
-WHOLE = 2**21
+WHOLE = 2**22
 """Beyond so many entries, cutting a padded matrix to size costs more than a loop over tiles."""
 # An entry's cost beside that of a row of a fit.
 _ENTRY = 1 / 6
@@ -82,7 +82,7 @@ def by_tiles(
             np.fill_diagonal(own, np.asarray(_diagonal(kernel, rows[i]))[: len(own)])
 
     places = [(i, j) for i in rows for j in columns if j <= i or not mirror]
-    list((in_threads if out.size > WHOLE // 2 else map)(fill, places))  # type: ignore[operator]
+    list((in_threads if out.size > WHOLE // 4 else map)(fill, places))  # type: ignore[operator]
     return out
 
 

@@ -13,7 +13,7 @@ from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import as_count
 from expfam_jax._core.errors import ConvergenceError, Status, nan_unless, warn
 from expfam_jax._core.labels import columns_of, common_labels, require_same_rows
-from expfam_jax._core.padding import padded, size_for
+from expfam_jax._core.padding import PASSES, padded, size_for
 from expfam_jax._core.progress import Progress
 from expfam_jax._core.pytree import Pytree
 from expfam_jax.families import Distribution, Family
@@ -49,7 +49,7 @@ class Job:
         else:
             weights = as_counts("weights", weights, self.dtype, len(x))
             require_weights("weights", weights, len(x))
-        size = size_for(x, family, weights, width=self.components)
+        size = size_for(x, family, weights, width=self.components * PASSES)
         self.weights, self.shape = padded(weights, size, 0), x.shape
         given = padded(x, size), self.weights, Sample.of(x.shape, self.components, self.dtype)
         self.problem, supported = prepare(family, *given, self.components)
