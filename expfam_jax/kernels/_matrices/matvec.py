@@ -95,7 +95,7 @@ def _local(kernel: Kernel, x: Array, v: Array, y: Array | None) -> Array:
 
 
 def _by_rows(kernel: Kernel, x: Array, v: Array, y: Array) -> Array:
-    height, width = tile_shape(kernel, len(x), len(y), x.size // len(x))
+    height, width = map(_whole_vectors, tile_shape(kernel, len(x), len(y), x.size // len(x)))
     columns = in_blocks(y, width, "edge"), in_blocks(v, width, "constant")
 
     @jax.checkpoint
@@ -113,7 +113,7 @@ def _by_halves(kernel: Kernel, x: Array, v: Array) -> Array:
     """Each tile serves its mirror image too. With an odd number of blocks, pairing each with the
     next half of them in a ring meets every pair once."""
     count = -(-len(x) // tile_shape(kernel, len(x), len(x), x.size // len(x))[0]) | 1
-    size = -(-len(x) // count)
+    size = _whole_vectors(-(-len(x) // count))
     blocks = in_blocks(x, size, "edge", count), in_blocks(v, size, "constant", count)
 
     @jax.checkpoint
@@ -130,6 +130,11 @@ def _by_halves(kernel: Kernel, x: Array, v: Array) -> Array:
         return total + ours + jnp.where(offset > 0, jnp.roll(theirs, offset, axis=0), 0), None
 
     return lax.scan(add, jnp.zeros_like(blocks[1]), np.arange(count // 2 + 1, dtype=np.int32))[0]
+
+
+def _whole_vectors(side: int) -> int:
+    """A tile with an odd side can take half as long again."""
+    return side + -side % 8 if side > 64 else side
 
 
 def in_blocks(rows: Array, size: int, mode: str, count: int | None = None) -> Array:
