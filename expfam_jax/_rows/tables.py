@@ -39,9 +39,17 @@ class Levels(NamedTuple):
 def is_table(data: Any) -> bool:
     if isinstance(data, Mapping):
         return not hasattr(data, "tocsr")  # SciPy's dok_array is a dict
-    if isinstance(data, np.ndarray | jax.Array | list | tuple | str | None):  # without an import
-        return False
-    return isinstance(nw.from_native(data, pass_through=True), nw.DataFrame | nw.LazyFrame)
+    return as_frame(data) is not None
+
+
+def as_frame(data: Any) -> Any:
+    """The narwhals frame of a pandas, Polars or Arrow table, or else None."""
+    if isinstance(data, np.ndarray | jax.Array | list | tuple | str | Real | None):
+        return None  # without an import
+    if (arrow := sys.modules.get("pyarrow")) and isinstance(data, arrow.RecordBatch):
+        data = arrow.table(data)
+    frame = nw.from_native(data, pass_through=True)
+    return frame if isinstance(frame, nw.DataFrame | nw.LazyFrame) else None
 
 
 def near_match(name: Any, known: Iterable[Any], lead: str = "There are") -> str:
@@ -80,8 +88,8 @@ class Table:
         if isinstance(data, Mapping):
             self._require_one_order(data)
         else:
-            frame = nw.from_native(data)
-            self._index = nw.maybe_get_index(frame)
+            frame = as_frame(data)
+            self._index = index_of(data)
             if isinstance(frame, nw.LazyFrame):
                 raise TypeError(f"`{argument}` is lazy. Collect it first.")
             data, rows = {name: frame.get_column(name) for name in frame.columns}, len(frame)
@@ -244,7 +252,7 @@ class Table:
         else:
             column, label = name, f"`{argument}`"
         if not is_name(name):
-            self._require_order(_index_of(column), label, f"`{self.argument}`")
+            self._require_order(index_of(column), label, f"`{self.argument}`")
         column = _as_column(column)
         if column.shape != (self.rows,):
             raise ValueError(
@@ -257,7 +265,7 @@ class Table:
         """The first pandas Series in a dict gives the table its index."""
         first = ""
         for name, column in columns.items():
-            index = _index_of(column)
+            index = index_of(column)
             self._require_order(index, f"Column {name!r} of `{self.argument}`", first)
             if self._index is None:
                 self._index, first = index, f"column {name!r}"
@@ -348,9 +356,9 @@ def _counts_rows(index: Any) -> bool:
     return index.dtype.kind in "iu" and np.array_equal(index, np.arange(len(index)))
 
 
-def _index_of(column: Any) -> Any:
-    series = nw.from_native(column, series_only=True, pass_through=True)
-    return nw.maybe_get_index(series) if isinstance(series, nw.Series) else None
+def index_of(value: Any) -> Any:
+    """The index of a pandas table or Series, or else None."""
+    return value.index if hasattr(type(value), "iloc") else None
 
 
 def _as_column(column: Any) -> Any:
@@ -412,8 +420,10 @@ def _missing(column: Any) -> np.ndarray | None:
         )
     if type(column) is np.ndarray and column.dtype.kind in "biuU":
         return None
-    if column.dtype == object:
-        return np.array(list(map(is_missing, column.tolist())))
+    if column.dtype == object or hasattr(column.dtype, "na_object"):
+        null = getattr(column.dtype, "na_object", None)  # that of a StringDType may be text
+        missing = np.array(list(map(is_missing, column.tolist())))
+        return missing | (column == null) if isinstance(null, str) else missing
     return np.ma.getmaskarray(column) | np.asarray(column != column)
 
 
@@ -484,7 +494,7 @@ def _encode_array(values: np.ndarray) -> Levels:
                 np.subtract(values, low, dtype=np.intp, casting="unsafe") if low else values,
                 range(low, high + 1),
             )
-    if values.dtype == object:
+    if values.dtype.kind in "OT":
         seen: dict[Any, int] = {}
         codes = np.array([seen.setdefault(v, len(seen)) for v in values.tolist()])
         return _sorted(codes, list(seen))

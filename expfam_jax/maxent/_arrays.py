@@ -1,6 +1,6 @@
 """Checking and converting the arrays that `solve` and `family` are given."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,17 +17,12 @@ from expfam_jax._core.arrays import (
 )
 from expfam_jax._core.devices import is_on_host
 from expfam_jax._core.errors import PrecisionWarning, RoundedError, warn
+from expfam_jax._core.labels import columns_of
 from expfam_jax._core.padding import own_rows, reshaped
-from expfam_jax._core.public import Late
 from expfam_jax._rows import rounding
 from expfam_jax._rows.sources import Dense
 from expfam_jax._rows.whitening import whiten_source
 from expfam_jax.maxent import _targets
-
-if TYPE_CHECKING:
-    import narwhals.stable.v2 as nw
-else:
-    nw = Late("narwhals.stable.v2")
 
 FLOAT64_DOOR = "Use maxent.calibrate, which always works in float64, or turn on jax_enable_x64."
 # Up to so many entries, a decomposition takes less time than compiling the whitening.
@@ -67,12 +62,7 @@ def require_same_order(features: Any, targets: Any) -> None:
 
 
 def _labels(value: Any) -> list[str]:
-    if isinstance(value, np.ndarray | jax.Array | float | int):  # without an import
-        return []
-    frame = nw.from_native(value, eager_only=True, pass_through=True)
-    if isinstance(frame, nw.DataFrame):
-        return list(map(str, frame.columns))
-    return list(map(str, value.keys())) if hasattr(value, "keys") else []
+    return list(map(str, value.keys() if hasattr(value, "keys") else columns_of(value) or ()))
 
 
 def _labels_within(targets: Any) -> list[list[str]]:

@@ -9,6 +9,7 @@ import polars as pl
 import pyarrow as pa
 import pytest
 import scipy.sparse
+from numpy.dtypes import StringDType
 
 from expfam_jax import maxent
 from expfam_jax._rows.tables import Table
@@ -67,6 +68,9 @@ def with_null(values):
     [
         np.array(["2020-01-01", "NaT", "2020-01-02"], "M8[ns]"),
         np.array([1, "NaT", 2], "m8[D]"),
+        pd.Series(pd.to_timedelta([1, None, 2], "D")),
+        *(np.array(["a", na, "b"], StringDType(na_object=na)) for na in (None, np.nan, pd.NA, "?")),
+        pl.Series([1, np.nan, 2], dtype=pl.Float16, strict=False),
         [DAYS[0], pd.NaT, DAYS[1]],
         pd.Series([1.0, np.nan, 2.0], dtype="Sparse[float]"),
         with_null(["a", None]),
@@ -104,12 +108,20 @@ def test_times_as_levels(column):
     assert names == [DAYS[1], DAYS[0]] and codes.tolist() == [1, 0, 1]
 
 
+@pytest.mark.parametrize("null", [None, np.nan, pd.NA, "?"])
+def test_null_strings_can_be_omitted(null):
+    data = {"x": np.array(["b", null, "a", "a"], StringDType(na_object=null))}
+    c = maxent.calibrate(data, {"x": {"a": 0.5, "b": 0.5}}, missing="omit")
+    np.testing.assert_allclose(c.weights[0], c.weights[2:].sum(), rtol=1e-8)
+    assert c.proportions("x", missing="omit").groups == ("a", "b")
+
+
 def test_a_dok_array_is_a_matrix():
     c = maxent.calibrate(scipy.sparse.dok_array(np.array([[0.0], [1.0]])), [0.25])
     np.testing.assert_allclose(c.weights, [0.75, 0.25], rtol=1e-8)
 
 
-@pytest.mark.parametrize("form", [pd.DataFrame, pl.DataFrame, pa.table])
+@pytest.mark.parametrize("form", [pd.DataFrame, pl.DataFrame, pa.table, pa.record_batch])
 def test_solve_refuses_targets_in_another_order(form):
     columns = {"a": [0.0, 1.0, 0.0], "b": [0.0, 0.0, 1.0]}
     means = pd.Series({"b": 0.2, "a": 0.3})

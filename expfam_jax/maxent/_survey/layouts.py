@@ -6,19 +6,13 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from expfam_jax._core.public import Late
 from expfam_jax._rows.spelling import Spellings, plain
-from expfam_jax._rows.tables import Table, is_missing, is_name, is_table, some
+from expfam_jax._rows.tables import Table, as_frame, index_of, is_missing, is_name, is_table, some
 from expfam_jax.maxent._targets import Sample
-
-if TYPE_CHECKING:
-    import narwhals.stable.v2 as nw
-else:
-    nw = Late("narwhals.stable.v2")
 
 Columns = dict[Any, list[Any]]
 Pairs = list[tuple[Any, Any]]
@@ -316,8 +310,8 @@ def _columns(frame: Any, *, with_index: bool) -> Columns:
     """A small table as lists, without empty rows and columns. An index of labels comes first."""
     if isinstance(frame, Mapping):
         columns = {header: list(values) for header, values in frame.items()}
-    elif (index := nw.maybe_get_index(nw.from_native(frame))) is None:
-        columns = nw.from_native(frame, eager_only=True).to_dict(as_series=False)
+    elif (index := index_of(frame)) is None:
+        columns = as_frame(frame).to_dict(as_series=False)
         if len(columns) == 1:
             columns = _records(*columns.values()) or columns
     else:

@@ -85,6 +85,7 @@ def test_counts_of_each_library(form):
         LONG,
         pl.DataFrame(LONG.to_dict("list")),
         pa.table(LONG.to_dict("list")),
+        pa.record_batch(LONG.to_dict("list")),
         LONG.to_dict("list"),
         LONG.astype(str).to_dict("records"),
         LONG.set_index(["variable", "level"])["value"],

@@ -40,6 +40,8 @@ FORMS = {
     "polars": pl.DataFrame,
     "polars categories": lambda c: pl.DataFrame(c).cast({"region": pl.Categorical}),
     "arrow": pa.table,
+    "arrow batch": pa.record_batch,
+    "strings": lambda c: c | {"region": c["region"].astype("T")},
     "arrow chunks": lambda c: pa.concat_tables(
         pa.table(c | {"region": pa.array(c["region"]).dictionary_encode()}).slice(i, 300)
         for i in (0, 300)
