@@ -115,6 +115,10 @@ class Call:
     def in_other_units(self, a, b):
         return self.inputs | self.units(self.inputs, a, b)
 
+    def near_and_far(self):
+        shifts = self.units and self.shifts and self.under("units").uses
+        return [self.inputs, self.in_other_units(1, 1e9)] if shifts else [self.inputs]
+
     def allowed(self, *, float32=False):
         single = float32 or not jax.config.jax_enable_x64
         return max(self.tolerance, 2e-4) if single else self.tolerance

@@ -15,8 +15,7 @@ from tests.laws.table import each
 @pytest.mark.parametrize("x64", [False, True], ids=["float32", "float64"])
 @each("storage")
 def test_a_pickle_opens_in_the_other_precision(call, x64):
-    cases = [call.inputs] + [call.in_other_units(1, 1e9)] * bool(call.units and call.shifts)
-    for inputs in cases:
+    for inputs in call.near_and_far():
         with jax.enable_x64(x64):
             result = call.build(inputs)
             wanted, stored = (

@@ -38,8 +38,7 @@ def test_an_object_is_the_same_under_a_transform(call, dtype):
 
 @each(where=lambda call: call.pytree)
 def test_an_object_is_its_leaves(call, dtype):
-    cases = [call.inputs] + [call.in_other_units(1, 1e9)] * bool(call.units and call.shifts)
-    for inputs in cases:
+    for inputs in call.near_and_far():
         result = call.build(inputs)
         assert_same(call.use(rebuilt(result), inputs), call.use(result, inputs), 1e-6)
 
