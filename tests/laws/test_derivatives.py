@@ -17,7 +17,7 @@ def traceable(call):
 def projected(results, xp):
     """One number for each use: a fixed combination of its floating entries."""
     totals = []
-    for arrays in results.values():
+    for _, arrays in sorted(results.items()):  # as JAX orders a dict
         floating = [xp.ravel(a) for a in arrays if a.dtype.kind == "f"]
         flat = xp.concatenate([xp.zeros(1), *floating])
         totals.append(xp.sum(flat * np.cos(1.0 + np.arange(len(flat))).astype(flat.dtype)))
@@ -60,9 +60,11 @@ def test_gradients_are_finite_differences(call, dtype):
     for name, value in floats.items():
         move = direction(value, rng)
         terms = (np.asarray(jacobians[name], float) * move).reshape(len(results), -1)
-        wanted = dict(zip(call.uses, slope(call, name, move), strict=True))
+        wanted = dict(zip(sorted(call.uses), slope(call, name, move), strict=True))
         share = max(10 * call.allowed(), 1e-6)
         noise = np.maximum(call.tolerance / STEP, share / 100) * sizes
         for use, row, floor in zip(results, terms, noise, strict=True):
             room = share * np.abs(row).sum() + floor
-            assert abs(row.sum() - wanted[use]) <= room, f"{use} in {name}: {row.sum()}, {wanted}"
+            assert abs(row.sum() - wanted[use]) <= room, (
+                f"{use} in {name}: {row.sum()}, {wanted[use]}"
+            )
