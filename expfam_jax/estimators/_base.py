@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
@@ -40,17 +41,20 @@ class Estimator(BaseEstimator):
     ) -> Any:
         """Return `x`, or `x` and `y` if that is given. float32 stays; the rest becomes float64."""
         self._columns = columns_of(x)
-        checked = validate_data(self, x, y, dtype=_FLOATS, ensure_all_finite=False, **options)
+        checked = validate_data(
+            self, as_table(x), y, dtype=_FLOATS, ensure_all_finite=False, **options
+        )
         if scan:
             require_finite_input(checked[0] if isinstance(checked, tuple) else checked)
         return checked
 
-    def _new_input(self, x: Any, dtype: Any = None) -> np.ndarray:
+    def _new_input(self, x: Any, dtype: Any = None, **options: Any) -> Any:
         """Check points to predict at. They are widened to `dtype` if that is wider."""
         check_is_fitted(self)
+        x = as_table(x)
         if not hasattr(self, "feature_names_in_"):  # scikit-learn checks only names that are text
             x = columns_by_name("X", x, self._columns)
-        x = validate_data(self, x, dtype=_FLOATS, ensure_all_finite=False, reset=False)
+        x = validate_data(self, x, dtype=_FLOATS, ensure_all_finite=False, reset=False, **options)
         require_finite_input(x)
         return x if dtype is None else x.astype(np.promote_types(x.dtype, dtype), copy=False)
 
@@ -147,9 +151,15 @@ class KernelEstimator(Estimator):
         return as_kernel(self.kernel)
 
 
-def require_paired(X: Any, y: Any, sample_weight: Any = None) -> None:
+def require_paired(X: Any, y: Any, sample_weight: Any = None, **others: Any) -> None:
     """A step of a pipeline may number its rows afresh, so that alone is no fault."""
-    require_same_rows(renumbered=True, X=X, y=y, sample_weight=sample_weight)
+    require_same_rows(renumbered=True, X=X, y=y, sample_weight=sample_weight, **others)
+
+
+def as_table(x: Any) -> Any:
+    """scikit-learn reads the names of an Arrow table, but not those of a record batch."""
+    arrow = sys.modules.get("pyarrow")
+    return arrow.table(x) if arrow and isinstance(x, arrow.RecordBatch) else x
 
 
 def _dense(x: Any) -> Any:
@@ -181,9 +191,9 @@ def sample_weights(sample_weight: Any, x: np.ndarray) -> np.ndarray | None:
     return weights
 
 
-def require_finite_input(x: np.ndarray) -> None:
+def require_finite_input(x: Any) -> None:
     try:
-        require_finite("X", x)
+        require_finite("X.data" if sparse.issparse(x) else "X", x.data if sparse.issparse(x) else x)
     except ValueError as error:
         raise ValueError(f"Input X contains NaN or infinity. {error}") from None
 

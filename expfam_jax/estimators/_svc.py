@@ -1,17 +1,20 @@
 """`models.svm` as a scikit-learn classifier."""
 
+import warnings
 from typing import Any, Self
 
 import numpy as np
+from sklearn import config_context
 from sklearn.base import clone
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.model_selection import StratifiedKFold
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
 from expfam_jax._core.errors import warn
-from expfam_jax.estimators._base import KernelClassifier, precision_of, sample_weights
+from expfam_jax.estimators._base import KernelClassifier, as_table, precision_of, sample_weights
 from expfam_jax.kernels import Linear
 from expfam_jax.kernels._matrices.gram import prepare
 from expfam_jax.models._shared.checks import require_choice, require_positive
@@ -20,6 +23,19 @@ from expfam_jax.models._svm.fit import SVMFit, balanced, costs, fit_svm, svm_fai
 
 def _has_probabilities(svc: "SVC") -> bool:
     return not isinstance(svc.probability, str) and bool(svc.probability)
+
+
+def _folds(codes: np.ndarray, weights: np.ndarray | None) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Up to five, of which each trains on every class. So a class's only row is never held out."""
+    used = np.ones(len(codes), bool) if weights is None else weights > 0
+    counts, fold = np.bincount(codes, used), np.zeros(len(codes), int)
+    if (splits := int(min(5, counts.max()))) > 1:
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # of a small class
+            parts = list(StratifiedKFold(splits).split(codes[used], codes[used]))
+        for i, (_, test) in enumerate(parts):
+            fold[np.flatnonzero(used)[test]] = i
+    kept = counts[codes] <= 1
+    return [(np.flatnonzero((fold != i) | kept), np.flatnonzero(fold == i)) for i in range(splits)]
 
 
 class SVC(KernelClassifier):
@@ -110,14 +126,16 @@ class SVC(KernelClassifier):
             warn(svm_failure(model, "max_iter"), ConvergenceWarning)
         if _has_probabilities(self):
             plain = clone(self).set_params(probability=False)
-            self._calibrated = CalibratedClassifierCV(plain, ensemble=False).fit(X, labels, weights)
+            platt = CalibratedClassifierCV(plain, cv=_folds(codes, weights), ensemble=False)
+            with config_context(enable_metadata_routing=False):  # the weights have arrived
+                self._calibrated = platt.fit(as_table(X), labels, weights)
         return self
 
     @available_if(_has_probabilities)
     def predict_proba(self, X: Any) -> np.ndarray:
         """With `probability=True`, each class's probability by Platt's scaling."""
         check_is_fitted(self, "_calibrated")
-        return self._calibrated.predict_proba(X)
+        return self._calibrated.predict_proba(as_table(X))
 
     @available_if(_has_probabilities)
     def predict_log_proba(self, X: Any) -> np.ndarray:

@@ -2,10 +2,13 @@ import inspect
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose
 from scipy import sparse
-from sklearn import decomposition, kernel_ridge, svm
+from sklearn import clone, config_context, decomposition, kernel_ridge, svm
+from sklearn.calibration import CalibratedClassifierCV
+from sklearn.pipeline import make_pipeline
 
 from expfam_jax import estimators
 from expfam_jax.kernels import RBF
@@ -57,3 +60,35 @@ def test_numbered_columns_and_indexes_are_labels():
     for call in (ridge.score, ridge.fit, estimators.SVC().fit):
         with pytest.raises(ValueError, match="another order"):
             call(table, pd.Series(Y)[::-1])
+
+
+@pytest.mark.parametrize("counts", [(4, 4), (1, 1), (1, 9), (2, 1, 6)])
+def test_probabilities_from_small_classes(counts):
+    y = np.repeat(np.arange(len(counts)), counts)
+    x = np.eye(3)[y] * 4 + X[: len(y), :1] / 9
+    chances = estimators.SVC(probability=True, kernel="linear").fit(x, y).predict_proba(x)
+    assert_allclose(chances.sum(axis=1), 1)
+    assert np.array_equal(chances.argmax(axis=1), y)
+
+
+def test_probabilities_with_routed_weights():
+    weights = np.where(np.arange(30) < 6, 0, X[:, 0])
+    plain = estimators.SVC(kernel="linear", tol=1e-9)
+    wanted = CalibratedClassifierCV(plain, ensemble=False).fit(X[6:], Y[6:], weights[6:])
+    with config_context(enable_metadata_routing=True):
+        ours = clone(plain).set_params(probability=True).set_fit_request(sample_weight=True)
+        pipeline = make_pipeline(ours).fit(X, Y, sample_weight=weights)
+    assert_allclose(pipeline.predict_proba(X), wanted.predict_proba(X), atol=1e-5)
+
+
+@pytest.mark.parametrize("name", estimators.__all__)
+def test_a_record_batch_is_a_table(name):
+    table = pd.DataFrame(X * [1, 9], columns=["a", "b"])
+    found = []
+    for x in (table, pa.RecordBatch.from_pandas(table)):
+        ours = getattr(estimators, name)().fit(x, (X[:, 1] > 1.5) * 1)
+        found.append((ours.transform if name == "KernelPCA" else ours.predict)(x))
+        assert ours.feature_names_in_.tolist() == ["a", "b"]
+    assert_allclose(*found, atol=1e-9)
+    with pytest.raises(ValueError, match="order"):
+        (ours.transform if name == "KernelPCA" else ours.predict)(x.select(["b", "a"]))

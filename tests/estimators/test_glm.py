@@ -1,11 +1,17 @@
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 import statsmodels.api as sm
 from numpy.testing import assert_allclose
+from scipy import sparse
+from sklearn import config_context
 from sklearn.datasets import load_iris
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import r2_score
 from sklearn.model_selection import cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
 from expfam_jax import estimators, models
@@ -89,3 +95,57 @@ def test_a_family_of_ones_own():
     ours = estimators.GLM(user.rayleigh()).fit(x, y)
     # The square of a Rayleigh variable is exponential.
     assert_allclose(ours.coef_, -estimators.GLM("gamma").fit(x, y**2).coef_)
+
+
+RNG = np.random.default_rng(0)
+X = pd.DataFrame(RNG.normal(size=(60, 2)) * (RNG.random((60, 2)) < 0.5), columns=["a", "b"])
+YEARS = pd.Series(RNG.integers(5, 9, 60))
+Y = pd.Series(RNG.binomial(YEARS, 0.4))
+
+
+@pytest.mark.parametrize(
+    "name", ["y", "sample_weight", "offset", "exposure", "cluster", "total_count"]
+)
+def test_a_shuffled_index_is_refused(name):
+    ours = estimators.GLM("binomial" if name == "total_count" else "poisson")
+    given = {"y": Y} | {name: YEARS}
+    ours.fit(X, **given)
+    calls = [(ours.fit, given)] + [(ours.score, given)] * (name != "cluster")
+    calls += [(ours.predict, {name: YEARS})] * (name in ("offset", "exposure", "total_count"))
+    for call, arguments in calls[::-1]:
+        with pytest.raises(ValueError, match=f"`{name}` has the index of `X` in another order"):
+            call(X, **arguments | {name: YEARS[::-1]})
+
+
+def test_weights_need_a_kind_for_errors():
+    theirs = sm.WLS(Y, sm.add_constant(X), YEARS).fit()
+    ours = estimators.GLM(weight_kind="precision").fit(X, Y, YEARS)
+    assert_allclose(ours.standard_errors_, theirs.bse[1:])
+    ours = estimators.GLM().fit(X, Y, YEARS)
+    assert_allclose(ours.coef_, theirs.params[1:])
+    assert ours._repr_html_()
+    with pytest.raises(ValueError, match="weight_kind"):
+        ours.standard_errors_  # noqa: B018
+    unweighted = estimators.GLM(weight_kind="sampling").fit(X, Y)
+    assert_allclose(unweighted.standard_errors_, sm.OLS(Y, sm.add_constant(X)).fit().HC0_se[1:])
+
+
+def test_an_exposure_is_routed():
+    with config_context(enable_metadata_routing=True):
+        ours = estimators.GLM("poisson").set_fit_request(exposure=True)
+        ours.set_score_request(exposure=True).set_predict_request(exposure=True)
+        pipeline = make_pipeline(StandardScaler(), ours)
+        scores = cross_val_score(pipeline, X, Y, cv=2, params={"exposure": YEARS})
+        found = pipeline.fit(X, Y, exposure=YEARS).predict(X, exposure=YEARS)
+    x = sm.add_constant(X)
+    assert_allclose(found, sm.Poisson(Y, x, exposure=YEARS).fit(disp=0).predict())
+    half = sm.Poisson(Y[30:], x[30:], exposure=YEARS[30:]).fit(disp=0)
+    assert_allclose(scores[0], r2_score(Y[:30], half.predict(x[:30], exposure=YEARS[:30])))
+
+
+@pytest.mark.parametrize("options", [{}, {"alpha": 0.01, "l1_ratio": 0.5}])
+@pytest.mark.parametrize("form", [sparse.csr_array, sparse.csc_matrix, pa.RecordBatch.from_pandas])
+def test_sparse_rows_and_record_batches(form, options):
+    ours, dense = (estimators.GLM("poisson", **options).fit(x, Y) for x in (form(X), X))
+    assert_allclose(ours.standard_errors_, dense.standard_errors_)
+    assert_allclose(ours.predict(form(X)), dense.predict(X))

@@ -13,7 +13,7 @@ from expfam_jax._core.memory import require_room
 from expfam_jax._rows.fold import add
 from expfam_jax._rows.sources import Source
 from expfam_jax._rows.whitening import Roles
-from expfam_jax.families._glm import solver, terms
+from expfam_jax.families._glm import solver, terms, unseen
 from expfam_jax.families._glm.sandwich import Errors, group_sums
 from expfam_jax.optimize._newton import Solved, damping
 from expfam_jax.optimize._products import Local, minimize_by_products
@@ -66,28 +66,38 @@ def fit(
     status = Status.INFEASIBLE if flat.any() or runs.any() else result.status
     verdict = solver.Verdict(np.int32(status), flat @ (x - start)[:size], flat)
     inverse, leaning = np.linalg.inv(complement + flat), blocks.cross / blocks.diagonal[:, None]
-    meat, own = None, 1 / blocks.diagonal + np.sum(leaning @ inverse * leaning, axis=1)
-    if errors is not None:
-        meat, own = problem.sandwich(x, errors, blocks, inverse)
-
     cases, scores = problem.at(x)
     means = solver.means_of(model._replace(cases=cases), setup.loss, scores)
+    middle, own = None, 1 / blocks.diagonal + np.sum(leaning @ inverse * leaning, axis=1)
+    unknown = np.zeros(count, bool)
+    if errors is not None:
+        meat, squares, robust = problem.sandwich(x, errors, blocks, inverse)
+        whole = complement + flat, meat, flat + problem.pinned, means, errors
+        middle = solver.middle_of(
+            setup, model, *whole, lambda f: problem.information(x, leaning, f)
+        )
+        through, lone = leaning @ inverse, problem.lone_levels(errors, squares / blocks.diagonal)
+        lost = lone / blocks.diagonal + np.sum(through @ middle.unseen * through, axis=1)
+        unknown, own = lost > unseen.SHARE * own, robust
     more = np.sum((1 - problem.ridge / blocks.diagonal)[levels.fitted]) - np.trace(problem.pinned)
     moved = abs(setup.design.given @ problem.pinned).max(axis=1) * setup.design.size
     design = setup.design._replace(collinear=setup.design.collinear | (moved > 1e-6))
-    given = design, setup.ridge, x[:size], complement, verdict, means, model.count, meat, more
+    given = design, setup.ridge, x[:size], complement, verdict, means, model.size, middle, more
     figures = solver.corrected(model.rows.run(solver.conclude, *given), errors)
     factor = (
         figures["dispersion"]
         if errors is None
-        else errors.correction(model.count, figures["degrees_of_freedom"])
+        else errors.correction(model.size.count, figures["degrees_of_freedom"])
     )
-    level_errors = abs(problem.unit) * np.sqrt(own * factor / scale.spread / model.count)
+    level_errors = abs(problem.unit) * np.sqrt(own * factor / scale.spread / model.size.total)
     runs |= abs(leaning @ flat).max(axis=1) > 1e-6
     collinear = abs(leaning @ problem.pinned).max(axis=1) > 1e-6
+    unknown &= ~(runs | collinear)
+    level_errors = np.where(collinear | unknown, np.nan, np.where(runs, np.inf, level_errors))
     of_levels = {
         "coefficients": problem.unit * x[size:, None],
-        "errors": np.where(collinear, np.nan, np.where(runs, np.inf, level_errors))[:, None],
+        "errors": level_errors[:, None],
+        "unseen": unknown,
         "collinear": collinear,
         "separating": runs,
     }
@@ -148,12 +158,14 @@ class _Problem:
 
         return Local(found.value + self.ridge * (own @ own) / 2, grad, solved)
 
-    def blocks(self, x: np.ndarray, information: str = "expected") -> _Blocks:
+    def blocks(self, x: np.ndarray, information: str = "expected", factors: Any = 1.0) -> _Blocks:
+        """With `factors` on the rows' weights."""
         cases, found, derivatives = self._look(x)
         loss = self.setup.loss._replace(information=information)
         if information != "expected":
             derivatives = self._derivatives(cases, found.aux[0], terms.observed)
-        curvatures = np.nan_to_num(derivatives[1][:, 0, 0]) * self.weights * self.unit**2
+        curvatures = np.nan_to_num(derivatives[1][:, 0, 0]) * self.weights * factors * self.unit**2
+        cases = cases._replace(shares=cases.shares * factors)
         rest = self.setup.objective_of(self.model._replace(cases=cases), loss=loss)(
             x[: self.size], True
         )
@@ -164,14 +176,32 @@ class _Problem:
         diagonal = np.where(fitted, np.maximum(sums[:, 0] + self.ridge, 1e-300), 1)
         return _Blocks(rest.hessian, sums @ self.given * fitted[:, None], diagonal)
 
+    def information(self, x: np.ndarray, leaning: np.ndarray, factors: np.ndarray) -> np.ndarray:
+        """Of the other columns less their `leaning` on the levels, with `factors` on the rows."""
+        rest, cross, diagonal = self.blocks(x, factors=factors)
+        mixed, own = cross.T @ leaning, leaning.T * (diagonal - self.ridge) @ leaning
+        return rest - self.setup.ridge.hessian - mixed - mixed.T + own
+
+    def lone_levels(self, errors: Errors, squares: np.ndarray) -> np.ndarray:
+        """Those that lie within one cluster, or whose mean `squares` of scores vanish."""
+        lone, used = squares <= 1e-9 * squares.mean(), self.weights > 0
+        if errors.clusters is not None:
+            codes, clusters = self.levels.codes[used], errors.clusters[used]
+            any_one = np.zeros(len(lone), clusters.dtype)
+            any_one[codes] = clusters
+            lone |= np.bincount(codes, any_one[codes] != clusters, len(lone)) == 0
+        return lone & self.levels.fitted
+
     def sandwich(self, x: np.ndarray, errors: Errors, blocks: _Blocks, inverse: np.ndarray) -> Any:
-        """The meat for the complement, and each level's variance."""
+        """The meat for the complement, that of each level alone, and each level's variance."""
         from scipy import sparse  # late, since it is slow to import
 
-        shares, count, codes = self.model.cases.shares, self.model.count, self.levels.codes
+        shares, size, codes = self.model.cases.shares, self.model.size, self.levels.codes
         scores = self._look(x)[2][0][:, 0] * self.unit / np.sqrt(self.setup.design.scale.spread)
         alone = errors.clusters is None
-        scores = np.nan_to_num(scores) * (np.sqrt(shares) if alone else shares * np.sqrt(count))
+        scores = np.nan_to_num(scores) * np.sqrt(
+            size.squared(shares) if alone else shares**2 * size.total
+        )
         groups = np.arange(len(codes)) if errors.clusters is None else errors.clusters
         within = sparse.csr_array(
             (scores * self.levels.fitted[codes], (groups, codes)),
@@ -183,13 +213,10 @@ class _Problem:
             part, start = within[start : start + len(sums)], start + len(sums)
             left = sums @ self.given - part @ leaning
             meat, mixed = meat + left.T @ left, mixed + part.T @ left
-        through = leaning @ inverse
-        variances = (within**2).sum(axis=0) / blocks.diagonal**2 + np.sum(
-            through @ meat * through, axis=1
-        )
-        return meat, np.maximum(
-            variances - 2 * np.sum(mixed * through, axis=1) / blocks.diagonal, 0
-        )
+        through, squares = leaning @ inverse, (within**2).sum(axis=0)
+        variances = squares / blocks.diagonal**2 + np.sum(through @ meat * through, axis=1)
+        variances -= 2 * np.sum(mixed * through, axis=1) / blocks.diagonal
+        return meat, squares, np.maximum(variances, 0)
 
     def _look(self, x: np.ndarray) -> Any:
         if not np.array_equal(x, self._last[0]):

@@ -10,6 +10,7 @@ import numpy as np
 from expfam_jax._core.arrays import (
     as_float,
     is_traced,
+    on_host,
     require_finite,
 )
 from expfam_jax._core.counts import as_limits
@@ -19,10 +20,11 @@ from expfam_jax._core.progress import reporting
 from expfam_jax._core.rounding import computes_as_given
 from expfam_jax._rows.resident import Resident
 from expfam_jax._rows.tables import some
-from expfam_jax.families._glm import dispersion, host, inputs, solver
+from expfam_jax.families._glm import dispersion, host, inputs, solver, unseen
 from expfam_jax.families._glm.predictors import labels_of
 from expfam_jax.families._glm.problem import DesignWarning, Problem
 from expfam_jax.families._glm.result import GLMFit
+from expfam_jax.families._glm.weights import UNSTATED
 
 
 @on_any_mesh
@@ -35,6 +37,7 @@ def glm(
     link: str | None = None,
     interactions: Any = (),
     weights: Any = None,
+    weight_kind: str | None = None,
     offset: Any = None,
     exposure: Any = None,
     errors: str | None = None,
@@ -60,15 +63,19 @@ def glm(
             `total_count` fits that too. For Normal, Gamma and InverseGaussian, all rows share a
             dispersion.
         x: Shape (rows, columns), dense or sparse, or a table. `y`, `weights`, `offset` and the
-            known parameters may then be names, and all other columns are the predictors. A text
-            or categorical column is a factor, whose first level is the reference. Without an
-            intercept, the first factor keeps all its levels.
+            known parameters may then be its columns, by name or as Series, and all other columns
+            are the predictors. A text or categorical column is a factor, whose first level is the
+            reference. Without an intercept, the first factor keeps all its levels.
         y: One point of the family per row.
         link: "identity", "log", "sqrt", "inverse" or "inverse_squared"; for chances "logit",
             "probit", "cloglog", "log" or "identity". The default is the canonical link, but "log"
             for "tweedie" and for a fitted `total_count`.
         interactions: Groups of a table's predictors to multiply, as in [("age", "region")].
-        weights: How many observations each row stands for. A row with no trials stands for none.
+        weights: Of each row's term in the loss. A row with no weight or no trials is left out.
+        weight_kind: "frequency" if a row stands for so many identical observations, "precision" if
+            its variance is the dispersion over its weight, or "sampling" for inverse chances of
+            selection, which get robust errors. Without it, a weighted fit has no errors, tests or
+            intervals.
         offset: Added to η.
         exposure: Multiplies the mean, under the log link, or the hazard under "cloglog".
         errors: "robust" for sandwich errors, which hold where the family's variance is wrong.
@@ -91,7 +98,9 @@ def glm(
     rows = {"weights": weights, "offset": offset, "exposure": exposure, "cluster": cluster}
     form = {"link": link, "interactions": interactions, "shared": shared, "errors": errors}
     limits = as_limits(tolerance, max_steps)
-    problem = Problem(family, x, y, known, intercept=intercept, **rows, **form)
+    problem = Problem(
+        family, x, y, known, intercept=intercept, weight_kind=weight_kind, **rows, **form
+    )
     return fit_glm(problem, limits, alpha, l1_ratio, progress)
 
 
@@ -172,7 +181,8 @@ def _on_device(problem: Problem, alpha: Any, tolerance: Any, max_steps: Any) -> 
     cases = jax.tree.map(lambda a: as_float("offset", a, dtype, advice=None), rest)._replace(y=y)
     alpha, tolerance = jnp.asarray(alpha, dtype), jnp.asarray(tolerance, dtype)
     options = alpha, problem.intercept, tolerance, jnp.int32(max_steps), problem.errors
-    figures = solver.fit_resident(values, response, cases, *options)
+    kind = "frequency" if problem.weight_kind == UNSTATED else problem.weight_kind
+    figures = solver.fit_resident(values, response, cases, *options, kind)
     if not is_traced(figures["status"]):
         if figures["status"] == Status.INVALID_INPUT:
             require_finite("x", values)
@@ -203,6 +213,8 @@ def _report(figures: host.Figures, problem: Problem) -> None:
     def listed(marks: Any) -> str:
         names = labels_of(x.names or range(x.values.shape[1]), x.factors, intercept, x.interactions)
         chosen = [names[j] for j in np.flatnonzero(np.asarray(marks)[1:])]
+        if not chosen:
+            return "the intercept"
         text = f"column{'s' * (len(chosen) > 1)} {some(chosen)} of `x`"
         return f"{text} and the intercept" if marks[0] and intercept else text
 
@@ -228,11 +240,26 @@ def _report(figures: host.Figures, problem: Problem) -> None:
             f"solver stopped, and their standard errors are inf. {cure}.",
             DesignWarning,
         )
-    if np.isnan(figures["dispersion"]):
+    stated = problem.weight_kind != UNSTATED
+    if np.any(edge := figures.get("edge", False)):
+        fixed = ""
+        if stated and np.any(figures["unseen"]):
+            fixed = f", and are NaN for {listed(figures['unseen'])}"
+        warn(
+            "The likelihood is greatest where some fitted means are at the edge of what the family "
+            f"allows, such as 0: {np.sum(edge):,} of them, first in row {np.argmax(edge)}. "
+            f"Standard errors take those means as known{fixed}. To stay inside, use link='log' for "
+            "counts or 'logit' for chances.",
+            DesignWarning,
+        )
+    elif np.any(figures["unseen"]):
+        unit = "cluster" if problem.errors and problem.errors.groups() else "row"
+        unseen.warn_of(listed(figures["unseen"]), unit, DesignWarning)
+    if stated and np.isnan(figures["dispersion"]):
         warn(
             f"{float(figures['count']):g} observations leave no degrees of freedom for the "
-            "dispersion, so it and the standard errors are NaN. `weights` count observations; "
-            "if only their ratios matter, scale them to sum to the number of those above zero.",
+            "dispersion, so it and the standard errors are NaN. Use fewer columns, or if the "
+            "weights do not count observations, another `weight_kind`.",
             DesignWarning,
         )
 
@@ -240,15 +267,22 @@ def _report(figures: host.Figures, problem: Problem) -> None:
 def _assemble(figures: host.Figures, problem: Problem) -> GLMFit:
     response, x, robust = problem.response, problem.predictors, problem.errors
     response = jax.tree.map(np.asarray, response) if problem.on_host else response
-    figures = {n: v for n, v in figures.items() if n not in ("collinear", "separating")}
+    figures = {n: v for n, v in figures.items() if n not in (*solver.MARKS, "edge")}
     coefficients, errors = figures.pop("coefficients"), figures.pop("errors")
     if response.core._size == 1:
         coefficients, errors = coefficients[:, 0], errors[:, 0]
+    withheld = {"_standard_errors": errors[1:], "_intercept_error": errors[0]}
+    withheld |= {f"_{name}": figures.pop(name) for name in ("covariance", "overdispersion")}
+    if problem.weight_kind == UNSTATED:
+        withheld = dict.fromkeys(withheld)
+    if problem.weight_kind == "sampling":  # such rows have no likelihood
+        figures["log_likelihood"] = on_host(lambda value: value * np.nan, figures["log_likelihood"])
     return GLMFit._unchecked(
         coefficients=coefficients[1:], intercept=coefficients[0],
-        standard_errors=errors[1:], intercept_error=errors[0],
+        _count=figures.pop("count"), _degrees_of_freedom=figures.pop("degrees_of_freedom"),
         _response=response, _names=x.names, _factors=x.factors, _interactions=x.interactions,
         _has_intercept=problem.intercept, _has_offset=problem.has_offset,
         _has_exposure=problem.has_exposure, _fits_count=problem.fits_count,
-        _clusters=None if robust is None else robust.groups(), **figures,
+        _clusters=None if robust is None else robust.groups(), _weight_kind=problem.weight_kind,
+        **withheld, **figures,
     )  # fmt: skip

@@ -19,6 +19,7 @@ from expfam_jax.families._glm import absorbed, solver, terms
 from expfam_jax.families._glm.lasso import Lasso
 from expfam_jax.families._glm.problem import Problem
 from expfam_jax.families._glm.response import Response
+from expfam_jax.families._glm.weights import Size
 
 Figures = dict[str, Any]
 _CURES = {
@@ -115,9 +116,14 @@ def _model(problem: Problem, source: Source, alpha: Any) -> tuple[solver.Model, 
     response, cases = jax.tree.map(np.asarray, (problem.response, problem.cases))
     rows = Streamed.near_zero(source) if problem.intercept else Streamed(source)
     rows.wide = False  # standard errors need the whole Hessian
-    count = np.float64(rows.count if cases.shares is None else cases.shares.sum(dtype=np.float64))
-    shares = rows.full(1 / count) if cases.shares is None else cases.shares / count
-    model = solver.Model(rows, response, cases._replace(shares=shares), count, np.float64(alpha))
+    if cases.shares is None:
+        count = np.float64(rows.count)
+        shares, size = rows.full(1 / count), Size(count, count, True)
+    else:
+        total = cases.shares.sum(dtype=np.float64)
+        shares = np.divide(cases.shares, total, dtype=np.float64)
+        size = Size.of(cases.shares, total, problem.weight_kind)
+    model = solver.Model(rows, response, cases._replace(shares=shares), size, np.float64(alpha))
     survey = solver.survey_of(model)
     if survey.unsupported:
         require_support(rows, response, model.cases)

@@ -155,6 +155,16 @@ def read_offset(offset: Any, exposure: Any, x: Predictors, response: Response) -
     return logs if total is None else total + logs
 
 
+def read_precisions(weights: Any, x: Predictors, *, zero: bool) -> Any:
+    """Of rows to predict at. One number stands for all of them, unless it names a column."""
+    if isinstance(weights, int | np.integer) and not (x.table and weights in x.table.names):
+        weights = float(weights)
+    values = _per_row("weights", weights, x, 1)[:, 0]
+    good, must = (values >= 0, "not be negative") if zero else (values > 0, "be positive")
+    require("weights", good, must, values)
+    return values
+
+
 def _per_row(name: str, value: Any, x: Predictors, size: int) -> Any:
     array, rows = x.vector(name, value), x.values.shape[0]
     if array.shape != (rows, size) and not (size == 1 and array.shape in ((), (rows,))):

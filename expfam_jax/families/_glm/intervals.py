@@ -17,35 +17,37 @@ _ENTRIES, _NODES = 2**20, 25
 
 
 def errors_of_eta(x: Predictors, intercept: bool, covariance: np.ndarray) -> np.ndarray:
+    """NaN for a row that involves a coefficient with no finite variance."""
     source, fitted = x.source, x.fitted(intercept)
     step, parts = max(_ENTRIES // (len(fitted) + 1), 1), []
+    unknown = ~np.isfinite(covariance.diagonal())
+    covariance = np.where(unknown | unknown[:, None], 0, covariance)
     for start in range(0, source.shape[0], step):
         rows = sources.as_array(source.take(slice(start, start + step)))[:, fitted]
-        rows = np.column_stack([np.ones(len(rows)), rows])
-        parts.append(np.sum(rows @ covariance * rows, axis=1))
+        rows = np.column_stack([np.full(len(rows), float(intercept)), rows])
+        variances = np.sum(rows @ covariance * rows, axis=1)
+        parts.append(np.where(rows[:, unknown].any(axis=1), np.nan, variances))
     return np.sqrt(np.concatenate(parts).clip(0))
 
 
 def of_observations(
     _: Any,
-    data: tuple[Cases, Array, Array],
+    data: tuple[Cases, Array, Array, Array],
     mask: Array,
     response: Response,
-    dispersion: Array,
     chance: Array,
 ) -> tuple[None, Array]:
     """Quantiles of the mixture of the members over the normal error of each row's η."""
-    cases, eta, error = jax.tree.map(
+    cases, eta, error, dispersion = jax.tree.map(
         lambda a: jnp.where(mask.reshape(-1, *[1] * (a.ndim - 1)), a, a[0]), data
     )
     nodes, weights = np.polynomial.hermite_e.hermegauss(_NODES)
 
     def member_at(node: Any) -> Any:
-        def one(response: Response, eta: Array, _: None) -> Any:
+        def one(response: Response, eta: Array, dispersion: Array) -> Any:
             return response.member(eta, dispersion)._attach(None), response.inside(eta)
 
-        member, inside = over_rows(one, response, cases, eta + node * error[:, None])
-        return member, inside
+        return over_rows(one, response, cases._replace(y=dispersion), eta + node * error[:, None])
 
     members, inside = jax.vmap(member_at)(nodes)
     central = jax.tree.map(lambda a: a[_NODES // 2], members)

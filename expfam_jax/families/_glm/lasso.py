@@ -90,13 +90,12 @@ class Lasso:
                 self.x[0] * self.unit - (self.centre + self.origin) @ slopes, slopes
             )
             means = solver.means_of(self.model, self.loss, self._smooth(self.x)[2])
-            freedom = self.model.count - np.count_nonzero(slopes) - self.free[0]
+            freedom = self.model.size.count - np.count_nonzero(slopes) - self.free[0]
             none = np.zeros(len(coefficients), bool)
-            yield self.rows.run(solver.totals, means, self.model.count, freedom) | {
+            yield self.rows.run(solver.totals, means, self.model.size, freedom) | {
                 "coefficients": coefficients[:, None],
                 "errors": np.full((len(none), 1), np.nan),
-                "collinear": none,
-                "separating": none,
+                **dict.fromkeys(solver.MARKS, none),
                 "covariance": None,
                 "_cancellation": np.float64(0),
                 "status": np.int32(Status(int(result.status))),

@@ -124,6 +124,35 @@ class Linked(Response):
         return _CANONICAL[self.family._member] == "logit"
 
 
+class Barrier(Linked):
+    """For a link that reaches the edge of the family's means at a finite η, such as a rate of 0.
+
+    Nothing in the loss of a y on that edge keeps its η inside, so a logarithmic barrier does.
+    """
+
+    height: Any = 0.0
+
+    @classmethod
+    def around(cls, response: Response) -> "Barrier | None":
+        """None if the link has no such edge."""
+        if not isinstance(response, Linked) or response.family._member is families.Normal:
+            return None
+        edged = ("identity", "log") if response._binary else ("identity", "sqrt")
+        return cls._unchecked(**vars(response)) if response.name in edged else None
+
+    def gap(self, eta: Array, y: Array) -> Array:
+        """From η to the edge on which y lies; inf if it lies on none."""
+        lower = jnp.where((y == 0) & (self.name != "log"), eta[0], jnp.inf)
+        if not self._binary:
+            return lower
+        full = y == self.family._known.get("total_count", 1)
+        return jnp.where(full, (self.name != "log") - eta[0], lower)
+
+    def loss(self, eta: Array, y: Array) -> Array:
+        gap = self.gap(eta, y)
+        return super().loss(eta, y) - self.height * jnp.log(jnp.where(gap < jnp.inf, gap, 1))
+
+
 def with_link(response: Response, link: Any) -> Response:
     member = response.family._member
     if link is None or link == "canonical" or link == _CANONICAL.get(member):

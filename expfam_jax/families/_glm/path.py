@@ -48,6 +48,7 @@ def glm_path(
     link: str | None = None,
     interactions: Any = (),
     weights: Any = None,
+    weight_kind: str | None = None,
     offset: Any = None,
     exposure: Any = None,
     intercept: bool = True,
@@ -71,6 +72,7 @@ def glm_path(
         "For a ridge, call `glm`.",
     )
     options = {"weights": weights, "offset": offset, "exposure": exposure, "link": link}
+    options["weight_kind"] = weight_kind
     problem = Problem(
         family, x, y, known, intercept=intercept, interactions=interactions, **options
     )

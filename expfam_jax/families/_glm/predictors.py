@@ -64,7 +64,7 @@ class Predictors(NamedTuple):
 
     def vector(self, name: str, value: Any) -> Any:
         """Numbers, or those in the column of the table that `value` names."""
-        if self.table is not None and (_names_column(name, value) or np.ndim(value) == 1):
+        if self.table is not None and (names_column(name, value) or np.ndim(value) == 1):
             return value if is_traced(value) else self.table.numbers(value, name)
         if isinstance(value, str):
             raise TypeError(f"`{name}` is {value!r}, but `x` is no table that could hold it.")
@@ -82,7 +82,7 @@ class Predictors(NamedTuple):
             ) from error
 
 
-def _names_column(argument: str, value: Any) -> bool:
+def names_column(argument: str, value: Any) -> bool:
     """An integer is a number wherever one number may stand for all rows."""
     return isinstance(value, str) or (argument in ("y", "weights", "cluster") and is_name(value))
 
@@ -174,12 +174,12 @@ def read_predictors(
     names: tuple[Any, ...] | None = None,
     factors: Factors = (),
     interactions: Any = (),
+    taken: Any = (),
 ) -> Predictors:
-    """All columns of a table but those that `others` name; or a fit's `names` and `factors`."""
+    """All columns of a table but those `taken`; or a fit's `names` and `factors`."""
     require_same_rows(x=x, **others, renumbered=True)
     if is_table(x):
         table = Table(x, "x")
-        taken = [value for name, value in others.items() if _names_column(name, value)]
         _require_unambiguous(others, [name for name in table.names if name not in (names or ())])
         if names is None:
             names = tuple(name for name in table.names if name not in taken)

@@ -21,6 +21,8 @@ from expfam_jax.families._glm import inputs, links, terms
 from expfam_jax.families._glm.predictors import read_predictors
 from expfam_jax.families._glm.response import Response, response_of
 from expfam_jax.families._glm.sandwich import Errors
+from expfam_jax.families._glm.series import taken_from
+from expfam_jax.families._glm.weights import UNSTATED, read_kind, unstated
 
 _BY_POWER = {0.0: "normal", 1.0: "quasipoisson", 2.0: "gamma", 3.0: "inversegaussian"}
 
@@ -40,6 +42,7 @@ class Problem:
         known: dict[str, Any],
         *,
         weights: Any = None,
+        weight_kind: Any = None,
         offset: Any = None,
         exposure: Any = None,
         intercept: bool = True,
@@ -52,7 +55,7 @@ class Problem:
     ) -> None:
         if not isinstance(intercept, bool | np.bool_):
             raise TypeError(f"`intercept` must be True or False, but it is {intercept!r}.")
-        self.intercept = bool(intercept)
+        self.intercept, self.weight_kind = bool(intercept), read_kind(weight_kind, weights)
         family, kind, known, link = self._read_name(family, dict(known), link)
         others = {
             "y": y,
@@ -83,12 +86,6 @@ class Problem:
         offset = inputs.read_offset(offset, exposure, predictors, response)
         weights = inputs.with_trials(weights, family._replace(_known=common | varying))
         self.errors = self._read_errors(errors, cluster, weights)
-        if self.errors and weights is not None and not is_traced(weights) and np.any(weights % 1):
-            # They cannot count observations, so only their ratios matter.
-            self.require_host("A robust fit with weights that are not whole")
-            weights = np.asarray(weights, float) * (np.count_nonzero(weights) / np.sum(weights))
-            if cluster is None:
-                self.errors = Errors(np.arange(rows), rows=True)
         self.cases = terms.Cases(y, weights, offset, varying)
         values = predictors.values if hasattr(predictors.values, "dtype") else None
         self.dtype = np.dtype(np.float32) if single else float_dtype(values, y)
@@ -128,16 +125,10 @@ class Problem:
         return family, kind, known, link
 
     def _read_columns(self, x: Any, others: dict[str, Any], interactions: Any, names: Any) -> Any:
-        predictors, y = read_predictors(x, others, interactions=interactions), others["y"]
-        if is_name(label := getattr(y, "name", None)) and label in (predictors.names or ()):
-            same = np.array_equal(predictors.response(y), x[label])
-            if same:
-                predictors = read_predictors(x, others | {"y": label}, interactions=interactions)
-            warn(
-                f"`y` is column {label!r}, which is a predictor too.{' It was left out.' * same} "
-                f"Pass y={label!r}, or drop that column from `x`.",
-                DesignWarning,
-            )
+        named, doubts = taken_from(x, others)
+        predictors = read_predictors(x, others, interactions=interactions, taken=named)
+        for doubt in doubts:
+            warn(doubt, DesignWarning)
         if not (predictors.values.shape[1] or self.intercept):
             raise ValueError(
                 "`x` has no columns and `intercept` is False, which leaves nothing to fit."
@@ -164,8 +155,15 @@ class Problem:
             raise ValueError(
                 f'`errors` must be "robust", or without `cluster` "model", but it is {errors!r}.'
             )
+        if self.weight_kind == UNSTATED and (errors is not None or cluster is not None):
+            raise unstated("Standard errors depend")
+        if errors == "model" and self.weight_kind == "sampling":
+            raise ValueError(
+                '`errors` cannot be "model" with sampling weights, which need robust errors. Leave '
+                "it out, or if the weights are precisions, say so in `weight_kind`."
+            )
         if cluster is None:
-            return Errors() if errors == "robust" else None
+            return Errors() if errors == "robust" or self.weight_kind == "sampling" else None
         self.require_host("`cluster`", cluster)
         rows = self.predictors.values.shape[0]
         if self.predictors.table is None and is_name(cluster):

@@ -1,5 +1,6 @@
 """A fitted GLM: its figures, its predictions and its printed summary."""
 
+from operator import truediv
 from typing import Any
 
 import jax
@@ -33,26 +34,38 @@ from expfam_jax.families import Distribution
 from expfam_jax.families._base.batching import spoil_unless
 from expfam_jax.families._base.parameters import as_parameters
 from expfam_jax.families._base.rows import over_rows as padded_rows
-from expfam_jax.families._glm import inputs, intervals, terms
-from expfam_jax.families._glm.links import link_of
+from expfam_jax.families._glm import inputs, intervals, summary, terms
 from expfam_jax.families._glm.predictors import Factors, Predictors, labels_of, read_predictors
 from expfam_jax.families._glm.response import Response
 from expfam_jax.families._glm.terms import Cases, means, over_rows
+from expfam_jax.families._glm.weights import UNSTATED, unstated
 
 _OUTSIDE = "give an η in the family's domain"
 _OUTSIDE_CURE = "The model does not reach so far beyond the rows that it was fitted to."
 
 
+def _if_stated(name: str) -> Any:
+    """A figure that only the kind of the weights settles."""
+
+    def read(fit: "GLMFit") -> Array:
+        fit._require_kind(f"`{name}` depends")
+        return getattr(fit, f"_{name}")
+
+    return property(read)
+
+
 class GLMFit(Pytree):
     """The result of `glm`; it prints as a summary. It holds JAX arrays only if it was given them.
 
-    Where η has k > 1 entries, coefficients and errors have a last axis of that length.
+    Where η has k > 1 entries, coefficients and errors have a last axis of that length. With
+    weights of no `weight_kind`, the errors, `covariance`, `overdispersion`, `count` and
+    `degrees_of_freedom` raise a ValueError, and the other figures are those of frequency weights.
 
     Attributes:
         coefficients: One per column, and per level of a factor but its reference. See `terms`.
         intercept: Zero if none was fitted.
         standard_errors: Of the coefficients. NaN for collinear columns, inf for separating ones,
-            and NaN under an L1 penalty.
+            and NaN under an L1 penalty or where robust errors cannot see the variance.
         intercept_error: The intercept's standard error.
         covariance: Of the intercept and then the coefficients, flattened. None under an L1
             penalty, and with a factor of more than 2,000 levels.
@@ -61,8 +74,9 @@ class GLMFit(Pytree):
             if the family's variance is right. Else None.
         deviance: Twice the log-likelihood short of a perfect fit, at dispersion 1. It is NaN for
             a family in which one observation can have any likelihood.
-        log_likelihood: With a dispersion, at deviance / count. NaN for a quasi-likelihood.
-        count: The total weight, of the rows that have trials.
+        log_likelihood: With a dispersion, at deviance / count. NaN for a quasi-likelihood and for
+            sampling weights.
+        count: Of the observations: the rows with weight and trials, or their total frequency.
         degrees_of_freedom: `count` less the parameters, or their effective number under a ridge.
         status: A `Status`; INFEASIBLE stands for separation.
         steps: Of the solver, over all rows.
@@ -70,14 +84,14 @@ class GLMFit(Pytree):
 
     coefficients: Array
     intercept: Array
-    standard_errors: Array
-    intercept_error: Array
-    covariance: Array
+    _standard_errors: Array
+    _intercept_error: Array
+    _covariance: Array
     dispersion: Array
     deviance: Array
     log_likelihood: Array
-    count: Array
-    degrees_of_freedom: Array
+    _count: Array
+    _degrees_of_freedom: Array
     status: Array
     steps: Array
     _cancellation: Array
@@ -91,12 +105,25 @@ class GLMFit(Pytree):
     """Whether the errors are those of a survey's design, which has no likelihood."""
     _widened: Array = None
     """For tests and intervals: each error corrected for leverage, and its degrees of freedom."""
-    overdispersion: Array = None
+    _overdispersion: Array = None
     _interactions: tuple[Term, ...] = static(default=())
     _has_exposure: bool = static(default=False)
     _fits_count: bool = static(default=False)
     _clusters: int | None = static(default=None)
     """Their number for clustered errors, and zero for other robust ones."""
+    _weight_kind: str = static(default="frequency")
+
+    standard_errors = _if_stated("standard_errors")
+    intercept_error = _if_stated("intercept_error")
+    covariance = _if_stated("covariance")
+    count = _if_stated("count")
+    degrees_of_freedom = _if_stated("degrees_of_freedom")
+    overdispersion = _if_stated("overdispersion")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """An older pickle holds those figures under their public names."""
+        kinds = vars(GLMFit)
+        self._set(**{"_" * isinstance(kinds.get(n), property) + n: v for n, v in state.items()})
 
     @property
     def total_count(self) -> Array:
@@ -120,7 +147,7 @@ class GLMFit(Pytree):
         """Akaike's criterion. A dispersion counts as a parameter, as in R."""
         more, figures = (
             self._response.dispersed + self._fits_count,
-            (self.count, self.degrees_of_freedom, self.log_likelihood),
+            (self._count, self._degrees_of_freedom, self.log_likelihood),
         )
         return on_host(lambda count, freedom, value: 2 * (count - freedom + more - value), *figures)
 
@@ -143,20 +170,25 @@ class GLMFit(Pytree):
         y: Any,
         kind: str = "deviance",
         *,
+        weights: Any = None,
         offset: Any = None,
         exposure: Any = None,
         **known: Any,
     ) -> np.ndarray:
-        """Of the `kind` "deviance", "pearson" or "response", at unit weight and dispersion.
+        """Of the `kind` "deviance", "pearson" or "response", at unit dispersion.
 
-        The other arguments are those of `predict`.
+        The first two are multiplied by the root of `weights`, the rows' precisions, which a fit
+        with precision weights needs. The other arguments are those of `predict`.
         """
         kinds = "response", "pearson", "deviance"
         if kind not in kinds:
             raise ValueError(f"`kind` must be one of {kinds}, but it is {kind!r}.")
         self._require_one_predictor("Residuals")
-        require_same_rows(x=x, y=y, renumbered=True)
+        require_same_rows(x=x, y=y, weights=weights, renumbered=True)
         predictors, response, cases = self._read(x, offset, known, exposure)
+        root = (
+            1 if kind == "response" else np.sqrt(self._precisions(predictors, weights, zero=True))
+        )
         y, rows = np.asarray(predictors.response(y)), Streamed(predictors.source).bare()
         inputs.require_one_point_per_row(response.family, y, rows.count)
         cases = cases._replace(y=y, shares=rows.full(1))
@@ -168,7 +200,7 @@ class GLMFit(Pytree):
         )
         found = rows.fold(terms.residuals, add, [cases, self._eta_on_host(predictors)], response)[1]
         require("x", np.isfinite(found[0]), _OUTSIDE, cure=_OUTSIDE_CURE)
-        return np.copysign(found[kinds.index(kind)], found[0])
+        return root * np.copysign(found[kinds.index(kind)], found[0])
 
     def interval(
         self,
@@ -176,6 +208,7 @@ class GLMFit(Pytree):
         level: float = 0.95,
         *,
         observation: bool = False,
+        weights: Any = None,
         offset: Any = None,
         exposure: Any = None,
         **known: Any,
@@ -183,35 +216,40 @@ class GLMFit(Pytree):
         """The lower and the upper end of a confidence interval for the mean at each row.
 
         With `observation`, the interval is for a new y there, and allows for the error of the
-        coefficients as well as for y's own spread. The other arguments are those of `predict`.
+        coefficients as well as for y's own spread. `weights` are then as for `distribution`. The
+        other arguments are those of `predict`.
         """
         from scipy import special  # late, since it is slow to import
 
         require("level", 0 < level < 1, "lie between 0 and 1", level)
         self._require_one_predictor("Intervals")
-        if self.covariance is None or not np.isfinite(self.covariance).all():
+        self._require_kind("Intervals depend")
+        if self.covariance is None:
             raise ValueError(
                 "Intervals need the coefficients' covariance, which a fit lacks under an L1 "
-                "penalty, with over 2,000 levels in a factor, or after a DesignWarning."
+                "penalty, or with over 2,000 levels in a factor."
             )
+        if weights is not None and not observation:
+            raise ValueError("`weights` are those of new observations, so pass `observation=True`.")
+        require_same_rows(x=x, weights=weights, renumbered=True)
         predictors, response, cases = self._read(x, offset, known, exposure)
         eta, rows = self._eta_on_host(predictors), Streamed(predictors.source).bare()
-        widening, freedom = self._widening()
-        error = widening * intervals.errors_of_eta(
-            predictors, self._has_intercept, np.asarray(self.covariance, float)
-        )
-        reach, dispersion = special.stdtrit(freedom, (1 + level) / 2), float(self.dispersion)
+        covariance = np.asarray(self.covariance, float)
+        error = intervals.errors_of_eta(predictors, self._has_intercept, covariance)
+        must = "involve only terms with a finite standard error"
+        require("x", np.isfinite(error), must, cure="The fit's DesignWarning names the others.")
+        reach = special.stdtrit(summary.freedom_of(self), (1 + level) / 2)
         if observation and response.quadratic:
-            error = np.sqrt(error**2 + dispersion)
+            error = np.sqrt(error**2 + np.asarray(self._dispersions(predictors, weights), float))
         elif observation:
             self._require_likelihood()
             self._means(predictors, response, cases)
             # Student's t has heavier tails than the normal error that is mixed over.
             stretch = reach / special.ndtri((1 + level) / 2)
-            options = response, np.float64(dispersion * stretch**2), np.float64((1 - level) / 2)
-            ends = rows.fold(
-                intervals.of_observations, add, [cases, eta, error * stretch], *options
-            )[1]
+            spread = np.asarray(self._dispersions(predictors, weights), float) * stretch**2
+            data = [cases, eta, error * stretch, spread + 0 * error]
+            options = response, np.float64((1 - level) / 2)
+            ends = rows.fold(intervals.of_observations, add, data, *options)[1]
             return ends[:, 0], ends[:, 1]
         low, high = (
             self._means(predictors, response, cases, eta + sign * reach * error[:, None])
@@ -231,14 +269,28 @@ class GLMFit(Pytree):
                 "Tweedie and quasi-likelihood fits give a mean and a variance, but no distribution."
             )
 
-    def _widening(self) -> tuple[float, float]:
-        """A factor on the errors for tests and intervals, and their degrees of freedom."""
-        freedom = float(self.degrees_of_freedom)
-        if self._clusters:
-            return 1.0, self._clusters - 1
-        if self._clusters is not None:
-            return (float(self.count) / freedom) ** 0.5 if freedom > 0 else np.nan, freedom
-        return 1.0, freedom if self._response.dispersed or self._by_design else np.inf
+    def _require_kind(self, what: str) -> None:
+        if self._weight_kind == UNSTATED:
+            raise unstated(what)
+
+    def _precisions(self, x: Predictors, weights: Any, *, zero: bool = False) -> Any:
+        """Those of some rows, which may be `zero` if that is set."""
+        if weights is None and self._weight_kind == "precision":
+            raise ValueError(
+                "The fit had precision weights, so pass `weights`; 1 stands for a row of weight 1."
+            )
+        return 1.0 if weights is None else inputs.read_precisions(weights, x, zero=zero)
+
+    def _dispersions(self, x: Predictors, weights: Any) -> Array:
+        """One for all rows, or one for each."""
+        if not self._response.dispersed:
+            if weights is not None:
+                raise ValueError("`weights` divide the dispersion, and this family has none.")
+            return self.dispersion
+        if not is_traced(self.dispersion) and np.isnan(self.dispersion):
+            self._require_kind("The dispersion depends")
+        precisions = self._precisions(x, weights)
+        return self.dispersion if weights is None else on_host(truediv, self.dispersion, precisions)
 
     def _means(
         self, predictors: Predictors, response: Response, cases: Cases, eta: Any = None
@@ -251,43 +303,30 @@ class GLMFit(Pytree):
 
     @on_any_mesh
     def distribution(
-        self, x: Any, *, offset: Any = None, exposure: Any = None, **known: Any
+        self, x: Any, *, weights: Any = None, offset: Any = None, exposure: Any = None, **known: Any
     ) -> Distribution:
-        """The fitted distribution of y at each row, as a batch of members. See `predict`."""
+        """The fitted distribution of y at each row, as a batch of members. See `predict`.
+
+        `weights` are the rows' precisions, which divide the dispersion. A fit with precision
+        weights needs them if its family has one.
+        """
         self._require_likelihood()
+        require_same_rows(x=x, weights=weights, renumbered=True)
         predictors, response, cases = self._read(x, offset, known, exposure)
+        dispersion = self._dispersions(predictors, weights)
+        cases = cases._replace(y=None if weights is None else dispersion)
         member = self._on_device(_members, predictors, response, cases)
         return member._attach(response.family)
 
     def table(self, level: float = 0.95) -> Report:
         """A dict of columns with each term's estimate, Wald test and interval at this `level`.
 
-        They use Student's t where the dispersion is estimated or the errors are robust or a
-        survey's, and else the normal distribution.
+        They use Student's t where the dispersion is estimated, and else the normal distribution.
+        With robust errors or a survey's, they use t on the column `degrees_of_freedom`.
         """
-        from scipy import special  # late, since it is slow to import
-
         require("level", 0 < level < 1, "lie between 0 and 1", level)
-        k, skip = self._response.core._size, int(not self._has_intercept)
-        names = ["intercept", *self.terms][skip:]
-        estimate = np.asarray(self._stacked(np), float)[skip:].ravel()
-        error = np.append(self.intercept_error, self.standard_errors).astype(float)[skip * k :]
-        widening, freedom = self._widening()
-        spread, freedom = (
-            (widening * error, freedom) if self._widened is None else self._widened[:, skip * k :]
-        )
-        with np.errstate(all="ignore"):
-            statistic, reach = estimate / error, special.stdtrit(freedom, (1 + level) / 2) * spread
-            p_value = 2 * special.stdtr(freedom, -abs(estimate / spread))
-        return Report(
-            term=names if k == 1 else [f"{name}[{j}]" for name in names for j in range(k)],
-            estimate=estimate,
-            standard_error=error,
-            statistic=statistic,
-            p_value=p_value,
-            lower=estimate - reach,
-            upper=estimate + reach,
-        )
+        self._require_kind("Tests depend")
+        return summary.table(self, level)
 
     def to_frame(self, backend: str = "pandas", *, level: float = 0.95) -> Any:
         """The `table` as a data frame of "pandas", "polars" or "pyarrow"."""
@@ -296,45 +335,7 @@ class GLMFit(Pytree):
     def __repr__(self) -> str:
         if is_traced(self) or getattr(self.status, "shape", None) != ():
             return super().__repr__()
-        member, status = self._response.family._member, Status(int(self.status))
-        title = "GLM" if member._mean is Distribution._mean else f"{member.__name__} GLM"
-        if not self._response.has_likelihood:
-            title = f"{type(self._response.canonical).__name__} GLM"
-        if self._response.canonical is not self._response:
-            title += f" with the {link_of(self._response)} link"
-        ending = "separated, no maximum" if status == Status.INFEASIBLE else status.name
-        if self._by_design:
-            return (
-                f"{title} on {self.count:,.10g} rows: {ending}\n{self.table()}\n"
-                f"design-based errors on {self.degrees_of_freedom:,.7g} degrees of freedom"
-            )
-        deviance = "undefined" if np.isnan(self.deviance) else f"{self.deviance:.6g}"
-        dispersion = f", dispersion {self.dispersion:.6g}" * self._response.dispersed
-        return (
-            f"{title} on {self.count:,.10g} observations: {ending}\n{self.table()}\n"
-            f"deviance {deviance} on {self.degrees_of_freedom:,.7g} degrees of freedom"
-            f"{dispersion}\nlog-likelihood {self.log_likelihood:.6g}, AIC {self.aic:.6g}"
-        ).removesuffix("\nlog-likelihood nan, AIC nan") + self._notes()
-
-    def _notes(self) -> str:
-        notes, excess = (
-            [f"total_count {self.total_count:.6g}"] if self._fits_count else [],
-            self.overdispersion,
-        )
-        if self._clusters is not None:
-            notes.append(
-                "robust errors" + f", on {self._clusters:,} clusters" * bool(self._clusters)
-            )
-        if excess is not None and np.isfinite(excess):
-            notes.append(
-                f"overdispersion {excess:.3g} (Pearson's statistic over its degrees of freedom)"
-            )
-            if self._clusters is None and excess > 1.1 + 3 * (2 / self.degrees_of_freedom) ** 0.5:
-                notes.append(
-                    f"The counts vary more than this family allows, so the errors should be about "
-                    f'{excess**0.5:.1f} times as large. Pass errors="robust".'
-                )
-        return "".join(f"\n{note}" for note in notes)
+        return summary.text(self)
 
     def _warn_if_cancelling(self, dtype: np.dtype) -> None:
         if is_traced(self) or np.ndim(self.status) or self.status.item() != Status.OK:
@@ -433,9 +434,11 @@ def _means(response: Response, cases: Cases, eta: Array, _: Array) -> tuple[Arra
 def _members(
     response: Response, cases: Cases, eta: Array, dispersion: Array
 ) -> tuple[Distribution, Array]:
-    def one(response: Response, eta: Array, _: None) -> tuple[Distribution, Array]:
+    """`cases.y` holds each row's own dispersion, if they differ."""
+
+    def one(response: Response, eta: Array, own: Array) -> tuple[Distribution, Array]:
         inside = response.inside(eta)
-        member = response.member(spoil_unless(inside, eta), dispersion)
+        member = response.member(spoil_unless(inside, eta), dispersion if own is None else own)
         return member._attach(None), inside
 
     return over_rows(one, response, cases, eta)

@@ -15,11 +15,9 @@ class Errors(NamedTuple):
 
     clusters: np.ndarray | None = None
     """A code for each row, which runs from zero over the clusters that have weight."""
-    rows: bool = False
-    """Whether those are only the rows, each with a sampling weight."""
 
     def groups(self) -> int:
-        return 0 if self.clusters is None or self.rows else int(self.clusters.max()) + 1
+        return 0 if self.clusters is None else int(self.clusters.max()) + 1
 
     def correction(self, count: Any, freedom: Any) -> Any:
         """For few clusters, as in statsmodels and Stata."""

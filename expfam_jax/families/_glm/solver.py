@@ -1,5 +1,6 @@
 """Fitting a GLM on any rows with the library's one solver, and what its minimum tells."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,18 +15,22 @@ from expfam_jax._rows.objective import Coordinates, Objective, pilot_of, reuse_f
 from expfam_jax._rows.resident import Resident
 from expfam_jax._rows.rounding import epsilon
 from expfam_jax._rows.whitening import Frame, Roles, gain_limit, whiten
-from expfam_jax.families._glm import terms
+from expfam_jax.families._glm import terms, unseen
 from expfam_jax.families._glm.design import Design, Ridge, Scale, scale_of
+from expfam_jax.families._glm.links import Barrier
 from expfam_jax.families._glm.refine import refine
 from expfam_jax.families._glm.response import Response
 from expfam_jax.families._glm.sandwich import Errors, clustered
+from expfam_jax.families._glm.weights import Size
 from expfam_jax.optimize._implicit import implicit_root
-from expfam_jax.optimize._loop import Evaluation, Stopping, minimize
+from expfam_jax.optimize._loop import Evaluation, Minimum, Stopping, minimize
 
 # Sums of raw squares lose the square of this factor, which standard errors can still spare.
 _GAIN = 300.0
 # A direction of no return is followed this many times further, to see that the loss stays down.
 _PROBE = 4.0
+# The last leaves a mean about so far from its edge, where the errors still keep seven digits.
+_BARRIERS = 1e-3, 1e-5, 1e-7, 1e-9
 
 
 class Model(NamedTuple):
@@ -34,8 +39,7 @@ class Model(NamedTuple):
     rows: Rows
     response: Response
     cases: terms.Cases
-    count: Array
-    """The total weight."""
+    size: Size
     alpha: Array
 
 
@@ -90,6 +94,13 @@ class Setup:
             model.rows, loss, model.cases, *given, () if size == (1,) else size, self.free
         )
 
+    def information(self, model: Model, x: Array, kind: str, *, penalised: bool = False) -> Array:
+        """A Hessian at x, of a kind that `terms.Likelihood` names."""
+        ridge = self.ridge if penalised else Ridge(0 * self.ridge.hessian)
+        return self.objective_of(model, ridge, self.loss._replace(information=kind))(
+            x, True
+        ).hessian
+
     def stopping(self, tolerance: Array, max_steps: Array) -> Stopping:
         # Without a dispersion, the likelihood itself says what is small.
         unit = 1 if self.loss.response.dispersed else self.loss.spread**0.5
@@ -125,7 +136,22 @@ def fit(
         x = implicit_root(lambda x: final(x, False).grad, x)
     end, model = final(x, True), live or model
     fixed = end if live is None else jax.lax.stop_gradient(end)
-    verdict = _judge(objective, start, result.x, fixed, result.status)
+    verdict, edge = _judge(objective, start, result.x, fixed, result.status), {}
+    if (barrier := Barrier.around(response)) is not None and source is None:
+        # Beside the endless curvature at an edge, every other direction would pass for flat.
+        stiff = jnp.trace(fixed.hessian) > x.size * epsilon(x) ** -0.25
+        verdict = verdict._replace(
+            status=jnp.where(stiff & (verdict.status != Status.OK), Status.STALLED, verdict.status)
+        )
+    elif barrier is not None and verdict.status != Status.OK:
+        model, result = _behind_barrier(setup, model._replace(response=barrier), stopping, on_step)
+        x, final = result.x, setup.objective_of(model)
+        end = final(x, True)
+        capped = end._replace(hessian=setup.information(model, x, "capped", penalised=True))
+        verdict = _judge(final, start, x, capped, result.status)
+        data, unit = [cases, setup.loss.eta(end.aux[0])], abs(design.scale.whitener[0, 0])
+        gaps = rows.bare().fold(terms.gaps, add, data, model.response)[1]
+        edge = {"edge": (gaps < _BARRIERS[-1] ** 0.5 * unit) & (cases.shares > 0)}
 
     refined = {}
 
@@ -137,14 +163,30 @@ def fit(
 
     refines = response.quadratic and source is not None and verdict.status == Status.OK
     means = means_of(model, final.loss, end.aux[0], refining if refines else None)
-    bread, meat = (
-        (end.hessian, None)
-        if errors is None
-        else _sandwich(setup, model, final, x, end, source, errors)
-    )
-    given = design, final.penalty, x, bread, verdict, means, model.count, meat, 0.0, setup.free
-    figures = corrected(rows.run(conclude, *given), errors)
-    return figures | refined | {"status": verdict.status, "steps": result.steps}
+    bread, middle = end.hessian, None
+    if errors is not None:
+        bread, middle = _sandwich(setup, model, final, x, end, source, errors, verdict, means)
+    given = design, final.penalty, x, bread, verdict, means, model.size, middle, 0.0, setup.free
+    figures = corrected(rows.run(conclude, *given, np.True_ if edge else None), errors)
+    return figures | refined | edge | {"status": verdict.status, "steps": result.steps}
+
+
+def _behind_barrier(
+    setup: Setup, model: Model, stopping: Stopping, on_step: Any
+) -> tuple[Model, Minimum]:
+    """Reach a maximum on the edge of the domain from inside, as the barrier falls."""
+    x, steps, loss = setup.start, np.int32(0), setup.loss._replace(information="convex")
+    for height in _BARRIERS:
+        model = model._replace(response=model.response._replace(height=height * loss.spread))
+        objective = setup.objective_of(model, loss=loss)
+        limits = stopping._replace(max_steps=stopping.max_steps - steps)
+        if height > _BARRIERS[-1]:
+            limits = limits._replace(tolerance=height)
+        found = minimize(model.rows, objective, x, limits, aux=objective.aux(), on_step=on_step)
+        x, steps = found.x, steps + found.steps
+        if found.status != Status.OK:
+            break
+    return model, found._replace(steps=steps)
 
 
 class Means(NamedTuple):
@@ -164,7 +206,8 @@ def means_of(model: Model, loss: Any, scores: Array, refining: Any = None) -> Me
     if not response.has_likelihood:
         likelihood = likelihood * np.nan
     elif response.dispersed:
-        likelihood = bare.fold(terms.peak, add, model.cases, response, deviance)[0] - 0.5
+        peak = bare.fold(terms.peak, add, model.cases, response, deviance, model.size)[0]
+        likelihood = (peak - 0.5) * (model.size.count / model.size.total)
     return Means(
         deviance,
         likelihood,
@@ -173,10 +216,10 @@ def means_of(model: Model, loss: Any, scores: Array, refining: Any = None) -> Me
     )
 
 
-def totals(means: Means, count: Array, freedom: Array) -> dict[str, Array]:
-    deviance, likelihood, pearson, excess = means
+def totals(means: Means, size: Size, freedom: Array) -> dict[str, Array]:
+    (deviance, likelihood, pearson, excess), count = means, size.count
     per_freedom, dispersion = (
-        count / jnp.where(freedom > 1e-6 * count, freedom, jnp.nan),
+        size.total / jnp.where(freedom > 1e-6 * count, freedom, jnp.nan),
         jnp.ones_like(deviance),
     )
     if pearson is not None:
@@ -185,8 +228,8 @@ def totals(means: Means, count: Array, freedom: Array) -> dict[str, Array]:
     return {
         "dispersion": dispersion,
         "overdispersion": None if excess is None else excess * per_freedom,
-        "deviance": deviance * count,
-        "log_likelihood": likelihood * count,
+        "deviance": deviance * size.total,
+        "log_likelihood": likelihood * size.total,
         "count": count,
         "degrees_of_freedom": freedom,
     }
@@ -202,31 +245,77 @@ def corrected(figures: dict[str, Array], errors: Errors | None) -> dict[str, Arr
     }
 
 
+class Middle(NamedTuple):
+    """Of a sandwich."""
+
+    meat: Array
+    """The mean square of the scores."""
+    unseen: Array
+    """The part of the Hessian whose variance they do not show."""
+
+
 def _sandwich(
-    setup: Setup, model: Model, final: Any, x: Array, end: Evaluation, source: Any, errors: Errors
-) -> tuple[Array, Array]:
-    """The loss's own Hessian, and the mean square of the scores."""
+    setup: Setup,
+    model: Model,
+    final: Objective,
+    x: Array,
+    end: Evaluation,
+    source: Any,
+    errors: Errors,
+    verdict: "Verdict",
+    means: Means,
+) -> tuple[Array, Middle]:
+    """The loss's own Hessian, and what lies between two of its inverses."""
 
-    def information(kind: str, ridge: Ridge) -> Array:
-        return setup.objective_of(model, ridge, setup.loss._replace(information=kind))(
-            x, True
-        ).hessian
+    def information(kind: str, shares: Array) -> Array:
+        return setup.information(model._replace(cases=cases._replace(shares=shares)), x, kind)
 
-    response, scale = model.response, setup.design.scale
-    bread = (
-        end.hessian if response.canonical is response else information("observed", final.penalty)
-    )
+    response, cases, scale, bread = model.response, model.cases, setup.design.scale, end.hessian
+    if response.canonical is not response:
+        bread = information("observed", cases.shares) + final.penalty.hessian  # type: ignore[attr-defined]
     if errors.clusters is None:
-        return bread, information("scores", Ridge(0 * final.penalty.hessian))
-    data = model.cases, end.aux[0].reshape(model.rows.count, -1) @ scale.whitener.T
-    slopes = model.rows.bare().fold(terms.derivatives, add, data, response)[1][0]
-    scores = np.nan_to_num(slopes) @ scale.whitener * model.cases.shares[:, None]
-    return bread, clustered(source, errors, scores, setup.design.given) * (
-        model.count / scale.spread
+        meat = information("scores", model.size.squared(cases.shares))
+    else:
+        data = cases, end.aux[0].reshape(model.rows.count, -1) @ scale.whitener.T
+        slopes = model.rows.bare().fold(terms.derivatives, add, data, response)[1][0]
+        scores = np.nan_to_num(slopes) @ scale.whitener * cases.shares[:, None]
+        meat = clustered(source, errors, scores, setup.design.given)
+        meat *= model.size.total / scale.spread
+    if (free := setup.free) is not None:
+        meat = meat * (free & free[:, None])
+    given = bread + verdict.flat, meat, verdict.flat, means, errors
+    return bread, middle_of(
+        setup, model, *given, lambda f: information("expected", cases.shares * f)
     )
 
 
-@compiled(static_argnames=("intercept", "errors"))
+def middle_of(
+    setup: Setup,
+    model: Model,
+    hessian: Array,
+    meat: Array,
+    flat: Array,
+    means: Means,
+    errors: Errors,
+    information: Callable[[np.ndarray], np.ndarray],
+) -> Middle:
+    """`information` is the Hessian of the rows alone, with a factor on each."""
+    idle = setup.ridge.hessian + flat
+    if setup.free is not None:
+        idle = idle + np.diag(~setup.free)
+    usual = model.size.total / model.size.count
+    usual = usual if means.dispersion is None else usual * means.dispersion
+    lost, least = model.rows.run(unseen.without_scores, hessian, meat, idle, usual)
+    if errors.clusters is not None:
+        # With few clusters, the scores vanish in some directions merely for want of rank.
+        fitted = setup.design.given.any(axis=0).sum() * len(setup.design.scale.eta)
+        lost = lost * (2 * fitted <= errors.groups())
+        if least < 1e-3 or model.alpha > 0:
+            lost = lost + unseen.within_one_cluster(information, errors.clusters)
+    return Middle(meat, lost)
+
+
+@compiled(static_argnames=("intercept", "errors", "kind"))
 def fit_resident(
     x: Array,
     response: Response,
@@ -236,15 +325,16 @@ def fit_resident(
     tolerance: Array,
     max_steps: Array,
     errors: Errors | None,
+    kind: str,
 ) -> dict[str, Array]:
     """The same under any transform. `cases.shares` holds the weights as given, or None."""
     weights = jnp.ones_like(x, shape=len(x)) if cases.shares is None else cases.shares
-    count, active = weights.sum(), np.arange(max(x.shape[1], 1)) < x.shape[1]
+    total, active = weights.sum(), np.arange(max(x.shape[1], 1)) < x.shape[1]
     x = x if active.all() else jnp.zeros_like(weights)[:, None]
-    given = response, cases._replace(shares=weights / count), count, alpha
+    given = response, cases._replace(shares=weights / total), Size.of(weights, total, kind), alpha
     model = Model(Resident(jax.lax.stop_gradient(x)), *jax.lax.stop_gradient(given))
     survey = survey_of(model)
-    valid = (survey.unsupported == 0) & (alpha >= 0) & jnp.all(weights >= 0) & (count > 0)
+    valid = (survey.unsupported == 0) & (alpha >= 0) & jnp.all(weights >= 0) & (total > 0)
     for leaf in jax.tree.leaves((x, given[1:])):
         valid &= jnp.all(jnp.isfinite(leaf))
     roles = Roles.of(active, None)._replace(centred=intercept)
@@ -261,12 +351,16 @@ def fit_resident(
     return only(figures, active) | {"status": status}
 
 
+MARKS = "collinear", "separating", "unseen"
+"""Figures that flag terms for a warning."""
+
+
 def only(figures: dict[str, Array], active: np.ndarray) -> dict[str, Array]:
     """Leave out the columns that were not fitted."""
     if active.all():
         return figures
     kept = np.flatnonzero(np.append(True, active))
-    each = {n: figures[n][kept] for n in ("coefficients", "errors", "collinear", "separating")}
+    each = {n: figures[n][kept] for n in ("coefficients", "errors", *MARKS)}
     if figures["covariance"] is None:
         return figures | each
     k = each["errors"].shape[1]
@@ -330,27 +424,39 @@ def conclude(
     hessian: Array,
     verdict: Verdict,
     means: Means,
-    count: Array,
-    meat: Array,
+    sample: Size,
+    middle: Middle | None,
     more: Array,
     free: Array = None,
+    edge: Array = None,
 ) -> dict[str, Array]:
-    """The figures in the caller's units, with `more` parameters than x has. `meat` may be None."""
+    """The figures in the caller's units, with `more` parameters than x has.
+
+    `edge` is given if some rows' means may lie on the edge of their domain.
+    """
     scale, flat = design.scale, verdict.flat
     inverse = jnp.linalg.inv(hessian + flat)
     if free is not None:
         inverse, more = inverse * (free & free[:, None]), more - jnp.sum(~free)
-    figures = totals(means, count, count - (x.size + more - jnp.sum(inverse * ridge.hessian)))
-    dispersion = figures["dispersion"]
-    if meat is not None:
-        inverse, dispersion = dot(inverse, dot(meat, inverse)), 1
+    parameters = x.size + more - jnp.sum(inverse * ridge.hessian)
+    figures = totals(means, sample, sample.count - parameters)
+    dispersion, k = figures["dispersion"], len(scale.whitener)
 
     # Relative to the columns' sizes, so that no square of a size is formed.
     back = jnp.kron(design.given * design.size[:, None], scale.whitener / jnp.sqrt(scale.spread))
-    covariance = dot(back, dot(inverse, back.T)) * (dispersion / count)
-    lost = jnp.sum(dot(back, flat) ** 2, axis=1) > epsilon(x) ** 0.5 * jnp.sum(back**2, axis=1)
-    k = len(scale.whitener)
-    undefined = jnp.where(jnp.repeat(design.collinear, k), jnp.nan, jnp.where(lost, jnp.inf, 0))
+    influence, usual = dot(back, inverse), jnp.sum(back**2, axis=1)
+    unknown = jnp.zeros(len(back), bool)
+    if edge is not None:
+        unknown = jnp.sum(influence * back, axis=1) < 1e3 * _BARRIERS[-1] * usual
+    if middle is None:
+        covariance = dot(influence, back.T) * (dispersion / sample.total)
+    else:
+        covariance = dot(influence, dot(middle.meat, influence.T)) / sample.total + 0 * dispersion
+        unknown |= unseen.is_unseen(influence, hessian + flat, middle.unseen)
+    lost = jnp.sum(dot(back, flat) ** 2, axis=1) > epsilon(x) ** 0.5 * usual
+    collinear = jnp.repeat(design.collinear, k)
+    unknown &= ~(lost | collinear)
+    undefined = jnp.where(collinear | unknown, jnp.nan, jnp.where(lost, jnp.inf, 0))
     undefined, size = undefined.astype(x.dtype), jnp.repeat(design.size, k)
     variance = jnp.diagonal(covariance)
     errors = jnp.sqrt(jnp.where(variance == 0, 1, variance)) * (variance != 0) / size + undefined
@@ -362,5 +468,6 @@ def conclude(
         "errors": errors.reshape(-1, k),
         "covariance": covariance / size / size[:, None] + (undefined + undefined[:, None]),
         "collinear": design.collinear,
+        "unseen": unknown.reshape(-1, k).any(axis=1),
         "separating": design.culprits(verdict.runaway),
     }

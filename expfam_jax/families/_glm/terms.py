@@ -14,9 +14,12 @@ from expfam_jax._core.pytree import static
 from expfam_jax._rows.losses import Loss
 from expfam_jax.families._base.batching import trailing
 from expfam_jax.families._glm.response import Response
+from expfam_jax.families._glm.weights import Size
 
 # With more entries in η, a row's Hessian may take megabytes, so few rows are formed at a time.
 _MANY_ENTRIES, _FEW_ROWS = 16, 4
+# A row at the edge of its domain has endless curvature. It may count as this many typical rows.
+_CAP = 100.0
 
 
 class Cases(NamedTuple):
@@ -49,7 +52,8 @@ class Likelihood(Loss):
     whitener: Array
     spread: Array
     information: str = static(default="expected")
-    """What `curvatures` gives: that, the "observed" Hessian, or the square of the "scores"."""
+    """What `curvatures` gives: that, the same "capped", the "observed" Hessian, its "convex" part,
+    or the square of the "scores"."""
 
     def __call__(self, scores: Array, data: Cases, mask: Array) -> Array:
         def one(response: Response, eta: Array, y: Array) -> Array:
@@ -61,7 +65,10 @@ class Likelihood(Loss):
 
     def curvatures(self, scores: Array, data: Cases, mask: Array) -> Array:
         each = over_rows(_INFORMATION[self.information], self.response, data, self.eta(scores))
-        each, s = _weighted(data.shares * mask, each) / self.spread, self.whitener
+        s = self.whitener
+        if self.information == "capped":
+            each = jnp.minimum(each, _CAP * self.spread / s[0, 0] ** 2)
+        each = _weighted(data.shares * mask, each) / self.spread
         if len(s) == 1:
             each = each if self.information == "observed" else jnp.maximum(each, 0)
             return each[:, 0, 0] * s[0, 0] ** 2
@@ -74,7 +81,9 @@ class Likelihood(Loss):
 
 _INFORMATION: dict[str, Callable[[Response, Array, Array], Array]] = {
     "expected": lambda r, eta, y: r.curvature(eta),
+    "capped": lambda r, eta, y: r.curvature(eta),
     "observed": lambda r, eta, y: jax.jacfwd(r.slope)(eta, y),
+    "convex": lambda r, eta, y: jax.jacfwd(r.slope)(eta, y),
     "scores": lambda r, eta, y: jnp.outer(r.slope(eta, y), r.slope(eta, y)),
 }
 
@@ -163,14 +172,21 @@ def misfit(_: Any, data: tuple[Cases, Array], mask: Array, loss: Likelihood) -> 
     return _total(cases, mask, over_rows(one, loss.response, cases, loss.eta(scores))), None
 
 
-def peak(_: Any, cases: Cases, mask: Array, response: Response, dispersion: Array) -> Any:
-    """The mean of log p(y) if each row's mean were its y."""
+def peak(_: Any, cases: Cases, mask: Array, response: Response, deviance: Array, size: Size) -> Any:
+    """The mean over the observations of log p(y) if each one's mean were its y.
 
-    def one(response: Response, _: None, y: Array) -> Array:
+    The dispersion is the mean `deviance`, over a row's relative precision if it has one.
+    """
+
+    def one(response: Response, dispersion: Array, y: Array) -> Array:
         eta = response.core._call("inverse", response.core._phi(y, y.dtype))
         return response.canonical.member(eta, dispersion)._log_prob(y, jnp.array(True))
 
-    return _total(cases, mask, over_rows(one, response, cases)), None
+    cases, precision = cases._replace(offset=None), jnp.ones_like(cases.shares)
+    if not size.repeats:
+        precision = jnp.where(cases.shares > 0, cases.shares * size.count, 1)
+        cases = cases._replace(shares=(cases.shares > 0) / size.count)
+    return _total(cases, mask, over_rows(one, response, cases, deviance / precision)), None
 
 
 @compiled
@@ -189,6 +205,11 @@ def observed(_: Any, data: tuple[Cases, Array], mask: Any, response: Response) -
     return None, over_rows(
         lambda r, *a: (r.slope(*a), _INFORMATION["observed"](r, *a)), response, *data
     )
+
+
+def gaps(_: Any, data: tuple[Cases, Array], mask: Any, response: Response) -> Any:
+    """For a `Barrier`, how far each row's η is from the edge on which its y lies."""
+    return None, over_rows(lambda r, eta, y: r.gap(eta, y), response, *data)
 
 
 def residuals(_: Any, data: tuple[Cases, Array], mask: Any, response: Response) -> Any:

@@ -9,10 +9,11 @@ import numpy as np
 from expfam_jax._rows.fold import add
 from expfam_jax._rows.streamed import Streamed
 from expfam_jax._rows.tables import Table, as_names, is_name, some
-from expfam_jax.families._glm import terms
+from expfam_jax.families._glm import terms, unseen
 from expfam_jax.families._glm.fit import fit_glm
-from expfam_jax.families._glm.problem import Problem
+from expfam_jax.families._glm.problem import DesignWarning, Problem
 from expfam_jax.families._glm.result import GLMFit
+from expfam_jax.maxent._inference.design import Design
 from expfam_jax.maxent._inference.estimate import Figure
 from expfam_jax.maxent._survey.domains import Domains
 
@@ -60,14 +61,21 @@ class WeightedFit:
         self._family, self._intercept = family, intercept
         self._y, self._offset, trials = numbers.values()
         self._known = {} if trials is None else {"total_count": trials}
-        self._mass = weights[self.rows].mean()
+        self._weights = weights[self.rows]
+        self._mass = self._weights.mean()
         self.fit = self.under(weights)
 
     def under(self, weights: np.ndarray) -> GLMFit:
         """With these weights, one for each row of the table."""
         rows = {"weights": weights[self.rows] / self._mass, "offset": self._offset}
         problem = Problem(
-            self._family, self._x, self._y, self._known, intercept=self._intercept, **rows
+            self._family,
+            self._x,
+            self._y,
+            self._known,
+            intercept=self._intercept,
+            weight_kind="frequency",
+            **rows,
         )
         if problem.fits_count:
             raise TypeError("A survey's negative binomial needs `total_count`. Or use 'poisson'.")
@@ -94,11 +102,35 @@ class WeightedFit:
 
     def leverage(self) -> np.ndarray:
         """Of each row, per unit of its weight."""
-        variances, axes = np.linalg.eigh(self.fit.covariance / (self.fit.dispersion * self._mass))
         out, curvatures = np.zeros(len(self.rows)), self._derivatives[1]
-        for along in self._along((axes * abs(variances) ** 0.5).T):
+        for along in self._along(self._whitener.T):
             out[self.rows] += np.einsum("ia,iab,ib->i", along, curvatures, along)
         return out
+
+    def unless_single(self, design: Design, leverage: np.ndarray) -> np.ndarray:
+        """For each coefficient zero; or NaN, with a warning, if it rests on a single unit.
+
+        Such a unit has a `leverage` of 1 or more.
+        """
+        root, sampled = self._whitener, design.left[design.strata] > 0
+        if not np.any(sampled & (leverage > 1 - 1e-6)):
+            return np.zeros(len(root))
+        units, white = design.units[self.rows], np.stack(list(self._along(root.T)), axis=-1)
+        pulled = self._derivatives[1] @ white * self._weights[:, None, None]
+
+        def information(factors: np.ndarray) -> np.ndarray:
+            return np.tensordot(white * factors[:, None, None], pulled, ((0, 1), (0, 1)))
+
+        lost = unseen.within_one_cluster(information, units, sampled[: units.max() + 1])
+        unknown = unseen.is_unseen(root, np.eye(len(root)), lost)
+        if unknown.any():
+            marks = unknown.reshape(len(self.fit.terms) + 1, -1).any(axis=1)
+            names = [
+                n for n, mark in zip(("intercept", *self.fit.terms), marks, strict=True) if mark
+            ]
+            unit = "row" if design.count == len(self.rows) else "cluster"
+            unseen.warn_of(some(names), unit, DesignWarning)
+        return np.where(unknown, np.nan, 0)
 
     def with_errors(self, figures: list[Figure], freedom: int) -> GLMFit:
         fit, deviations = self.fit, np.array([figure.deviations for figure in figures])
@@ -107,10 +139,19 @@ class WeightedFit:
         left = max(freedom - np.size(fit.coefficients) + (not self._intercept), 1)
         widened = np.array([(u.spread, min(u.freedom, left)) for _, _, u in figures]).T
         return fit._replace(
-            covariance=covariance, intercept_error=errors[0], standard_errors=errors[1:],
-            log_likelihood=np.float64(np.nan), degrees_of_freedom=np.float64(left),
+            _covariance=covariance, _intercept_error=errors[0], _standard_errors=errors[1:],
+            log_likelihood=np.float64(np.nan), _degrees_of_freedom=np.float64(left),
             _by_design=True, _widened=widened,
         )  # fmt: skip
+
+    @cached_property
+    def _whitener(self) -> np.ndarray:
+        """S, for which SSᵀ is the inverse of the Hessian."""
+        inverse = self.fit.covariance / (self.fit.dispersion * self._mass)
+        sizes = np.sqrt(np.diagonal(inverse))
+        sizes = np.where(sizes > 0, sizes, 1)  # so that the columns' units cost no digits
+        variances, axes = np.linalg.eigh(inverse / sizes / sizes[:, None])
+        return sizes[:, None] * axes * abs(variances) ** 0.5
 
     @cached_property
     def _read(self) -> Any:

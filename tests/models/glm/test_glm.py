@@ -123,7 +123,7 @@ def test_offsets_weights_and_ridge(family):
     rng, x, eta = simulated()
     offset, weights = rng.normal(size=ROWS), rng.integers(0, 4, ROWS)
     y = rng.poisson(np.exp(eta + offset))
-    fit = models.glm(family, x, y, offset=offset, weights=weights)
+    fit = models.glm(family, x, y, offset=offset, weights=weights, weight_kind="frequency")
     theirs = reference(sm.families.Poisson, x, y, offset=offset, freq_weights=weights)
     assert_matches(fit, theirs)
     assert_allclose(fit.log_likelihood, theirs.llf)
@@ -133,7 +133,9 @@ def test_offsets_weights_and_ridge(family):
 
     ridge = models.glm(family, x, y, weights=weights, alpha=0.3)
     peer = PoissonRegressor(alpha=0.3, solver="newton-cholesky", tol=1e-13).fit(x, y, weights)
-    assert_allclose(whole(ridge)[0], np.append(peer.intercept_, peer.coef_), rtol=1e-8)
+    assert_allclose(
+        [ridge.intercept, *ridge.coefficients], np.append(peer.intercept_, peer.coef_), rtol=1e-8
+    )
 
 
 @pytest.mark.slow
@@ -279,14 +281,6 @@ def test_rows_without_trials_are_no_observations():
     assert_matches(models.glm("binomial", x, y, total_count=trials), theirs)
     with pytest.raises(ValueError, match="0 in every row"):
         models.glm("binomial", x, 0 * y, total_count=0)
-
-
-def test_precision_weights_scaled_as_the_manual_says():
-    (_, x, y), weights = simulated(6, 1), np.array([1, 0, 2, 0, 3, 1])
-    y, kept = np.cos(9 * y), weights > 0
-    fit = models.glm("normal", x, y, weights=weights * kept.sum() / weights.sum())
-    theirs = sm.WLS(y[kept], sm.add_constant(x[kept]), weights[kept]).fit()
-    assert_allclose(whole(fit), [theirs.params, theirs.bse])
 
 
 def test_a_negative_binomial_takes_exposures_in_its_count():

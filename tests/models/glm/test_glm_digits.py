@@ -45,7 +45,7 @@ def test_digits_over_many_blocks_with_weights_an_offset_and_a_factor():
     x, odd, weights = 1e4 * i, i % 2, i % 3
     y = 3 + 2 * x + odd + 1e-4 * np.sin(i**2)
     table = {"x": x, "parity": np.array(["even", "odd"])[odd]}
-    fit = models.glm("normal", table, y, weights=weights, offset=x / 2)
+    fit = models.glm("normal", table, y, weights=weights, weight_kind="frequency", offset=x / 2)
     small = np.repeat(y - 2 * x - 3 - odd, weights)  # exact, and with nothing left to cancel
     theirs = sm.OLS(small, np.repeat(np.c_[i * 0 + 1, x, odd], weights, axis=0)).fit(method="qr")
     ours = np.append(fit.intercept, fit.coefficients)

@@ -1,7 +1,6 @@
 """Links, families without a likelihood, sandwich errors and intervals, against statsmodels."""
 
 import pickle
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -126,15 +125,6 @@ def test_an_interaction_needs_the_terms_below_it():
     table = {"u": X[:, 0], "a": np.where(GROUPS % 2, "p", "q"), "b": np.where(GROUPS % 3, "y", "n")}
     with pytest.raises(ValueError, match=r"needs \('u', 'b'\) too"):
         models.glm("poisson", table, COUNTS, interactions=[("u", "a", "b")])
-
-
-@pytest.mark.filterwarnings("ignore:cov_type not fully supported")
-def test_only_the_ratios_of_sampling_weights_matter():
-    model = sm.GLM(COUNTS, sm.add_constant(X), F.Poisson(), var_weights=YEARS)
-    fit = partial(models.glm, "poisson", X, COUNTS, weights=YEARS / YEARS.sum())
-    assert_allclose(errors(fit(errors="robust")), model.fit(cov_type="HC0").bse, rtol=1e-6)
-    clustered = model.fit(cov_type="cluster", cov_kwds={"groups": GROUPS})
-    assert_allclose(errors(fit(cluster=GROUPS)), clustered.bse, rtol=1e-6)
 
 
 def test_intervals_for_means_and_for_observations():

@@ -29,12 +29,15 @@ def table(rows, levels):
         ("poisson", {"alpha": 0.01, "intercept": False}),
         ("gamma", {"link": "log", "errors": "robust"}),
         ("gamma", {"link": "log", "cluster": np.arange(400) % 37}),
+        ("gamma", {"link": "log", "weight_kind": "precision"}),
+        ("gamma", {"link": "log", "weight_kind": "precision", "cluster": np.arange(400) % 37}),
+        ("poisson", {"weight_kind": "sampling"}),
     ],
 )
 def test_it_is_the_ordinary_fit(family, options, monkeypatch):
     x, mean, rng = table(400, 20)
     y = rng.poisson(mean) if family == "poisson" else rng.gamma(3, mean)
-    options = options | {"weights": rng.integers(3, size=400)}
+    options = {"weights": rng.integers(3, size=400), "weight_kind": "frequency"} | options
     whole = models.glm(family, x, y, **options)
     monkeypatch.setattr(host, "MANY_COLUMNS", 10)
     fit = models.glm(family, x, y, **options)
@@ -43,6 +46,23 @@ def test_it_is_the_ordinary_fit(family, options, monkeypatch):
         assert_allclose(
             getattr(fit, name), getattr(whole, name), rtol=1e-6, atol=1e-7, err_msg=name
         )
+
+
+@pytest.mark.parametrize("clusters", [20, 4, 2, 0])
+def test_levels_within_a_cluster_lose_the_same_errors(clusters, monkeypatch):
+    x, mean, rng = table(400, 20)
+    y, options = rng.poisson(mean) + 1, {"errors": "robust"}
+    if clusters:
+        options = {"cluster": np.arange(400) % clusters}
+    else:
+        x, y = x[:381][(x.index[:381] % 20 != 7) | (x.index[:381] == 7)], y[:363]
+    fits = []
+    for many in (2000, 10):
+        monkeypatch.setattr(host, "MANY_COLUMNS", many)
+        with pytest.warns(models.DesignWarning, match="shop=.*unknown"):
+            fits.append(models.glm("poisson", x, y, **options))
+    assert np.isnan(fits[0].standard_errors).sum() == (19 if clusters else 1)
+    assert_allclose(*([fit.intercept_error, *fit.standard_errors] for fit in fits), rtol=1e-6)
 
 
 def test_empty_and_collinear_levels_are_named(monkeypatch):

@@ -1,0 +1,104 @@
+"""A `GLMFit`'s table of tests, and its printed summary."""
+
+from typing import Any
+
+import numpy as np
+
+from expfam_jax._core.errors import Status
+from expfam_jax._core.report import Report
+from expfam_jax.families import Distribution
+from expfam_jax.families._glm.links import link_of
+from expfam_jax.families._glm.weights import UNSTATED
+
+
+def freedom_of(fit: Any) -> float:
+    """Of the Student's t of its tests and intervals."""
+    if fit._clusters:
+        return fit._clusters - 1.0
+    if fit._clusters is None and not (fit._response.dispersed or fit._by_design):
+        return np.inf
+    return float(fit.degrees_of_freedom)
+
+
+def table(fit: Any, level: float) -> Report:
+    from scipy import special  # late, since it is slow to import
+
+    columns = _estimates(fit)
+    estimate = columns["estimate"]
+    error = np.append(fit.intercept_error, fit.standard_errors).astype(float)
+    freedom = np.full(len(error), freedom_of(fit))
+    with np.errstate(all="ignore"):
+        if fit._widened is not None:
+            freedom = _allowing_for(error, *np.asarray(fit._widened, float))
+        error, freedom = (each[len(each) - len(estimate) :] for each in (error, freedom))
+        statistic, reach = estimate / error, special.stdtrit(freedom, (1 + level) / 2) * error
+    columns |= {"standard_error": error, "statistic": statistic}
+    if fit._by_design or fit._clusters is not None:
+        columns["degrees_of_freedom"] = freedom
+    p_value = 2 * special.stdtr(freedom, -abs(statistic))
+    return Report(columns, p_value=p_value, lower=estimate - reach, upper=estimate + reach)
+
+
+def _allowing_for(error: np.ndarray, spread: np.ndarray, freedom: np.ndarray) -> np.ndarray:
+    """The degrees of freedom that give `error` the 95% interval that `spread` has on `freedom`."""
+    from scipy import special
+
+    fewer = special.stdtridf(0.975, special.stdtrit(freedom, 0.975) * spread / error)
+    return np.where(spread > error * (1 + 1e-12), fewer, freedom)
+
+
+def _estimates(fit: Any) -> Report:
+    k, skip = fit._response.core._size, int(not fit._has_intercept)
+    names = ["intercept", *fit.terms][skip:]
+    return Report(
+        term=names if k == 1 else [f"{name}[{j}]" for name in names for j in range(k)],
+        estimate=np.asarray(fit._stacked(np), float)[skip:].ravel(),
+    )
+
+
+def text(fit: Any) -> str:
+    response, status = fit._response, Status(int(fit.status))
+    member = response.family._member
+    title = "GLM" if member._mean is Distribution._mean else f"{member.__name__} GLM"
+    if not response.has_likelihood:
+        title = f"{type(response.canonical).__name__} GLM"
+    if response.canonical is not response:
+        title += f" with the {link_of(response)} link"
+    ending = "separated, no maximum" if status == Status.INFEASIBLE else status.name
+    deviance = "undefined" if np.isnan(fit.deviance) else f"{fit.deviance:.6g}"
+    if fit._weight_kind == UNSTATED:
+        return (
+            f"{title} on weighted rows: {ending}\n{_estimates(fit)}\ndeviance {deviance}\nFor "
+            'errors and tests, pass a `weight_kind`: "frequency", "precision" or "sampling".'
+        )
+    if fit._by_design:
+        return f"{title} on {fit.count:,.10g} rows: {ending}\n{fit.table()}\ndesign-based errors"
+    kind = f", with {fit._weight_kind} weights" * (fit._weight_kind != "frequency")
+    residual = "residual " * bool(fit._clusters)
+    lines = [
+        f"{title} on {fit.count:,.10g} observations{kind}: {ending}",
+        repr(fit.table()),
+        f"deviance {deviance} on {fit.degrees_of_freedom:,.7g} {residual}degrees of freedom"
+        + f", dispersion {fit.dispersion:.6g}" * response.dispersed,
+    ]
+    if not np.isnan(fit.log_likelihood):
+        lines.append(f"log-likelihood {fit.log_likelihood:.6g}, AIC {fit.aic:.6g}")
+    return "\n".join(lines + _notes(fit))
+
+
+def _notes(fit: Any) -> list[str]:
+    notes, excess = [], fit.overdispersion
+    if fit._fits_count:
+        notes.append(f"total_count {fit.total_count:.6g}")
+    if fit._clusters is not None:
+        notes.append("robust errors" + f", on {fit._clusters:,} clusters" * bool(fit._clusters))
+    if excess is not None and np.isfinite(excess):
+        notes.append(
+            f"overdispersion {excess:.3g} (Pearson's statistic over its degrees of freedom)"
+        )
+        if fit._clusters is None and excess > 1.1 + 3 * (2 / fit.degrees_of_freedom) ** 0.5:
+            notes.append(
+                "The counts vary more than this family allows, so the errors should be about "
+                f'{excess**0.5:.1f} times as large. Pass errors="robust".'
+            )
+    return notes

@@ -1,0 +1,137 @@
+"""Errors that the data cannot show, maxima on an edge, and tables whose columns agree."""
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.api as sm
+import statsmodels.formula.api as smf
+from numpy.testing import assert_allclose
+from scipy import optimize, stats
+
+from expfam_jax import maxent, models
+
+RNG = np.random.default_rng(0)
+GROUP = np.repeat(list("abcdef"), 10)
+TABLE = pd.DataFrame({"g": GROUP, "u": RNG.normal(size=60), "y": RNG.poisson(4, 60)})
+CODES = np.arange(60) // 10
+
+
+def errors(fit):
+    return np.append(fit.intercept_error, fit.standard_errors)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("normal", {}),
+        ("normal", {"alpha": 1e-3}),
+        ("poisson", {"intercept": False}),
+        (
+            "poisson",
+            {"link": "sqrt", "weights": np.exp(TABLE["u"].to_numpy()), "weight_kind": "sampling"},
+        ),
+    ],
+)
+@pytest.mark.parametrize("cluster", [GROUP, CODES // 2], ids=["itself", "coarser"])
+def test_a_factor_within_clusters_has_no_errors(family, options, cluster):
+    with pytest.warns(models.DesignWarning, match="'g=b'.*unknown.*single cluster"):
+        fit = models.glm(family, TABLE[["g", "y"]], "y", cluster=cluster, **options)
+    assert np.isnan(fit.standard_errors).all() and np.isnan(fit.table()["p_value"]).all()
+
+
+@pytest.mark.parametrize("scale", [1, 1e9])
+def test_the_other_errors_stand_beside_fixed_effects(scale):
+    table = TABLE.assign(u=TABLE["u"] * scale)
+    with pytest.warns(models.DesignWarning, match="'g=f' of `x` and the intercept are unknown"):
+        fit = models.glm("normal", table, "y", cluster=GROUP)
+    theirs = smf.ols("y ~ g + u", TABLE).fit(cov_type="cluster", cov_kwds={"groups": CODES})
+    assert_allclose(errors(fit), [np.nan] * 6 + [theirs.bse["u"] / scale])
+
+
+def test_one_treated_cluster_or_row_has_no_error():
+    for treated, options in (
+        (CODES == 2, {"cluster": GROUP}),
+        (TABLE.index == 2, {"errors": "robust"}),
+    ):
+        x = np.column_stack([TABLE["u"], treated])
+        with pytest.warns(models.DesignWarning, match="of column 1 of `x` are unknown"):
+            fit = models.glm("normal", x, TABLE["y"], **options)
+        assert np.isnan(errors(fit)).tolist() == [False, False, True]
+        assert np.isfinite(fit.interval(x[:2])).all()
+        with pytest.raises(ValueError, match=r"finite standard error, but x\[2"):
+            fit.interval(x)
+    traced = jax.jit(lambda x: models.glm("normal", x, TABLE["y"].to_numpy(), errors="robust"))
+    assert_allclose(errors(traced(x)), errors(fit), rtol=1e-4)
+
+
+@pytest.mark.parametrize("clusters", [2, 3, 6])
+def test_few_clusters_alone_are_no_fault(clusters):
+    x, groups = np.random.default_rng(1).normal(size=(60, 8)), CODES % clusters
+    theirs = sm.OLS(TABLE["y"], sm.add_constant(x)).fit(
+        cov_type="cluster", cov_kwds={"groups": groups}
+    )
+    assert_allclose(errors(models.glm("normal", x, TABLE["y"], cluster=groups)), theirs.bse)
+
+
+@pytest.mark.parametrize("empty", "af")
+@pytest.mark.parametrize("family", ["poisson", "bernoulli"])
+def test_a_group_of_zeros_under_the_identity_link(family, empty):
+    y = (TABLE["y"] if family == "poisson" else TABLE["y"] > 3) * (empty != GROUP) * 1
+    with pytest.warns(models.DesignWarning, match="at the edge.*10 of them"):
+        fit = models.glm(family, {"g": GROUP}, y, link="identity")
+    mean = y.groupby(GROUP).mean().to_numpy()
+    variance = (mean if family == "poisson" else mean * (1 - mean)) / 10
+    assert fit.ok
+    assert_allclose(fit.predict({"g": list("abcdef")}), mean, atol=1e-7)
+    wanted = [variance[0] ** 0.5 or np.nan, *np.sqrt(variance[0] + variance[1:])]
+    assert_allclose(errors(fit), wanted, rtol=1e-6)
+
+
+def test_a_risk_of_one_beside_a_risk_of_zero():
+    y = np.where(GROUP == "b", 1, np.where(GROUP == "c", 0, TABLE["y"] > 3))
+    with pytest.warns(models.DesignWarning) as caught:
+        fit = models.glm("bernoulli", {"g": GROUP}, y, link="log")
+    assert "mainly by column 'g=c' of" in str(caught[0].message) and "edge" in str(
+        caught[1].message
+    )
+    risk = np.bincount(CODES, y)[[0, 3]] / 10
+    assert_allclose(
+        fit.standard_errors[1:3], [np.inf, np.sqrt(np.sum(1 / risk - 1) / 10)], rtol=1e-6
+    )
+
+
+def test_a_line_that_touches_zero():
+    u = np.linspace(0, 1, 60)
+    y = np.random.default_rng(0).poisson(np.maximum(10 * u - 2, 0))
+    with pytest.warns(models.DesignWarning, match="1 of them, first in row 0"):
+        fit = models.glm("poisson", u, y, link="identity")
+    theirs = optimize.minimize(
+        lambda b: -stats.poisson.logpmf(y, b[0] + b[1] * u).sum(),
+        [1, 1],
+        bounds=[(1e-12, 9)] * 2,
+        tol=1e-14,
+    )
+    assert_allclose([fit.intercept, *fit.coefficients], theirs.x, atol=1e-5)
+
+
+def surveyed(**design):
+    c = maxent.calibrate(TABLE.assign(w=np.exp(TABLE["u"] / 2)), {}, prior="w")
+    return c.glm("normal", "y", ["u"], **design)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: models.glm("poisson", TABLE[5:17], "y", errors="robust"),
+        lambda: models.glm("normal", TABLE[["u", "y"]], "y", cluster=GROUP, intercept=False),
+        surveyed,
+        lambda: surveyed(cluster="g", intercept=False),
+    ],
+)
+def test_the_columns_of_a_table_agree(make):
+    table = make().table(0.9)
+    t, error = stats.t(table["degrees_of_freedom"]), table["standard_error"]
+    assert_allclose(table["statistic"], table["estimate"] / error)
+    assert_allclose(table["p_value"], 2 * t.sf(abs(table["statistic"])))
+    assert_allclose(table["upper"], table["estimate"] + t.ppf(0.95) * error)
