@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import difflib
+import re
 import sys
 from collections.abc import Hashable, Iterable, Mapping
 from decimal import Decimal
@@ -16,16 +17,17 @@ import numpy as np
 
 from expfam_jax._core.arrays import as_numbers, require_weights
 from expfam_jax._core.public import Late
+from expfam_jax._rows.spelling import plain
 
 if TYPE_CHECKING:
     import narwhals.stable.v2 as nw
 else:
     nw = Late("narwhals.stable.v2")
 
-_MISSING_CURE = (
-    'Drop or fill such rows first. In a calibration and its estimates, missing="omit" uses the '
-    "rows that answered."
-)
+_DROP = "Drop or fill such rows first."
+OMIT = 'Pass missing="omit" to use the rows that answered, or drop or fill the others.'
+MOST_STAGES = 8
+"""Of a design. A longer list is a column's values."""
 _TIMES = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)
 
 
@@ -46,8 +48,11 @@ def as_frame(data: Any) -> Any:
     """The narwhals frame of a pandas, Polars or Arrow table, or else None."""
     if isinstance(data, np.ndarray | jax.Array | list | tuple | str | Real | None):
         return None  # without an import
-    if (arrow := sys.modules.get("pyarrow")) and isinstance(data, arrow.RecordBatch):
-        data = arrow.table(data)
+    if (arrow := sys.modules.get("pyarrow")) and isinstance(data, arrow.RecordBatch | arrow.Table):
+        # Arrow reads several blank headers as they are, which narwhals refuses.
+        data, names = arrow.table(data), data.column_names
+        if names.count("") > 1:
+            data = data.rename_columns([name or f"Unnamed: {i}" for i, name in enumerate(names)])
     frame = nw.from_native(data, pass_through=True)
     return frame if isinstance(frame, nw.DataFrame | nw.LazyFrame) else None
 
@@ -76,6 +81,10 @@ class Table:
     _frozen = False
     """Whether the fit is over, so that what is read now is no part of it."""
     _added: Mapping[Any, Any] = MappingProxyType({})
+    _cure = _DROP
+    """For a missing value."""
+    _indexes: tuple[tuple[str, Any], ...] = ()
+    """The pandas indexes of the arguments that go with its rows, and what to call them."""
 
     def __init__(self, data: Any, argument: str, rows: int | None = None) -> None:
         self.argument, self._origin, self._read = argument, data, {}
@@ -127,7 +136,7 @@ class Table:
     def numbers(self, name: Any, argument: str = "") -> np.ndarray:
         """A column of finite numbers in its own dtype, without a copy where possible."""
         column, label = self._find(name, argument)
-        _refuse_missing(column, label)
+        refuse_missing_rows(_missing(column), label, self._cure)
         if _is_arrow_dictionary(column):
             codes, names = self.levels(name, argument)
             column = np.array(names)[codes]
@@ -141,13 +150,15 @@ class Table:
         try:
             values = as_numbers(argument, column)
         except (TypeError, ValueError):
+            cells = column.tolist()
+            row = next((i for i, cell in enumerate(cells) if isinstance(plain(cell), str)), 0)
             raise TypeError(
-                f"{label} must hold numbers, but starts with {column[:1].tolist()[0]!r}. Convert "
-                "it. In a calibration, a categorical column takes a target as {level: share}."
+                f"{label} must hold numbers, but has {cells[row]!r} in row {row}. Convert it. In "
+                "a calibration, a categorical column takes a target as {level: share}."
             ) from None
         if values.dtype.kind == "f" and not np.isfinite(values).all():
-            row = np.argmin(np.isfinite(values))
-            raise ValueError(f"{label} is {values[row]} in row {row}. {_MISSING_CURE}")
+            row = int(np.argmin(np.isfinite(values)))
+            raise ValueError(f"{label} is {values[row]} in row {row}. {_DROP}")
         return values
 
     def levels(self, name: Any, argument: str = "") -> Levels:
@@ -155,11 +166,12 @@ class Table:
         if parts := self.crossing(name):
             return _crossed([self.levels(part, argument) for part in parts])
         column, label = self._find(name, argument)
-        _refuse_missing(column, label)
+        refuse_missing_rows(_missing(column), label, self._cure)
         found = _encode(column)
         # An Arrow dictionary can hold a null of its own, which its column does not count.
         if _is_arrow_dictionary(column):
-            refuse_missing_rows(np.array(list(map(is_missing, found.names)))[found.codes], label)
+            nulls = np.array(list(map(is_missing, found.names)))
+            refuse_missing_rows(nulls[found.codes], label, self._cure)
         return found
 
     def weights(self, name: Any, argument: str) -> np.ndarray | None:
@@ -196,6 +208,23 @@ class Table:
         added = {**self._added, **columns}
         return self._with(_columns=self._columns | added, _added=added)
 
+    def advising_omit(self) -> "Table":
+        """For the columns that missing="omit" applies to."""
+        return self._with(_cure=OMIT)
+
+    def paired_with(self, **arguments: Any) -> "Table":
+        """This table, once the pandas arguments that go with its rows agree with each other.
+
+        Those that are read later are held to them too. A list may hold one for each stage.
+        """
+        table = self
+        for name, given in arguments.items():
+            for value in given[:MOST_STAGES] if isinstance(given, list | tuple) else [given]:
+                if (index := index_of(value)) is not None:
+                    table._require_order(index, f"`{name}`")
+                    table = table._with(_indexes=(*table._indexes, (f"`{name}`", index)))
+        return table
+
     def current(self) -> "Table":
         """The caller's table as it is now, provided that the columns which were read still are."""
         if self._origin is None or not self._columns:
@@ -219,7 +248,9 @@ class Table:
                 f"`{self.argument}` has been changed in place since the weights were fitted: its "
                 "rows, or a column that they depend on. Fit them again, or change a copy."
             )
-        return self._with(_columns=self._columns | now._columns, _index=now._index, _frozen=True)
+        others = tuple(pair for pair in self._indexes if not pair[1].equals(self._index))
+        columns = self._columns | now._columns
+        return self._with(_columns=columns, _index=now._index, _indexes=others, _frozen=True)
 
     def __getstate__(self) -> dict[str, Any]:
         table = self
@@ -242,7 +273,8 @@ class Table:
         """The column as a narwhals series or a NumPy vector, and what to call it."""
         if is_name(name):
             if name not in self._columns:
-                advice = near_match(name, self._columns) or "Pass the values themselves."
+                advice = self._misread(name) or near_match(name, self._columns)
+                advice = advice or "Pass the values themselves."
                 raise ValueError(f"`{self.argument}` has no column {name!r}. {advice}")
             column, label = self._columns[name], f"Column {name!r} of `{self.argument}`"
             if self._read is not None and not self._frozen:
@@ -252,7 +284,7 @@ class Table:
         else:
             column, label = name, f"`{argument}`"
         if not is_name(name):
-            self._require_order(index_of(column), label, f"`{self.argument}`")
+            self._require_order(index_of(column), label)
         column = _as_column(column)
         if column.shape != (self.rows,):
             raise ValueError(
@@ -261,31 +293,48 @@ class Table:
             )
         return column, label
 
+    def _misread(self, name: Any) -> str:
+        """How the reading of a file lost the header `name`, if that shows."""
+        if not isinstance(name, str) or not self._columns:
+            return ""
+        first = str(self.names[0])
+        if len(self._columns) == 1 and name in re.split(r"\s*[,;|\t]\s*", first):
+            return f"Its only column is {first!r}. Name the separator when reading the file."
+        top = [_as_column(c)[:10] for c in self._columns.values() if not isinstance(c, _Gathered)]
+        if self._index is not None:
+            top += [self._index[:10].get_level_values(i) for i in range(self._index.nlevels)]
+        if any(
+            isinstance(cell, str) and cell == name for cells in top for cell in np.asarray(cells)
+        ):
+            return (
+                f"A row holds that name, as if the title {first!r} stood above the header. Skip "
+                "the lines above the header when reading the file."
+            )
+        return ""
+
     def _require_one_order(self, columns: Mapping[Any, Any]) -> None:
         """The first pandas Series in a dict gives the table its index."""
-        first = ""
         for name, column in columns.items():
             index = index_of(column)
-            self._require_order(index, f"Column {name!r} of `{self.argument}`", first)
-            if self._index is None:
-                self._index, first = index, f"column {name!r}"
+            self._require_order(index, f"Column {name!r} of `{self.argument}`")
+            if index is not None and not any(index.equals(known) for _, known in self._indexes):
+                self._indexes += ((f"column {name!r}", index),)
+                self._index = index if self._index is None else self._index
 
-    def _require_order(self, index: Any, label: str, owner: str) -> None:
+    def _require_order(self, index: Any, label: str) -> None:
         """Values go by position, which must not contradict a pandas index of the same labels."""
-        ours = self._index
-        if ours is None or index is None or len(index) != len(ours) or index.equals(ours):
-            return
-        if index.nlevels != ours.nlevels:
-            return
-        shared = index.isin(ours)
-        # An index that only counts the rows says nothing, unless the other rearranges it.
-        if not shared.all() and (_counts_rows(index) or _counts_rows(ours)):
-            return
-        if index[shared].tolist() != ours[shared].tolist():
-            raise ValueError(
-                f"{label} has the index of {owner}, but in another order. Reindex it, or pass its "
-                "`.to_numpy()` to go by position."
-            )
+        for owner, ours in (*self._indexes, (f"`{self.argument}`", self._index)):
+            if index is not None and ours is not None and _contradicts(index, ours):
+                raise ValueError(
+                    f"{label} has the index of {owner}, but in another order. Reindex it, or pass "
+                    "its `.to_numpy()` to go by position."
+                )
+
+
+def require_one_order(**arguments: Any) -> None:
+    """For arguments that are paired row by row, and of which none is a `Table`."""
+    if any(index_of(value) is not None for value in arguments.values()):
+        Table({}, "", 1).paired_with(**arguments)
 
 
 class Current:
@@ -349,6 +398,16 @@ class Answers(Table):
 def _length(column: Any) -> tuple[int, ...]:
     # An Arrow array has no shape, and NumPy would convert it to find one.
     return (len(column),) if hasattr(column, "null_count") else np.shape(column)[:1]
+
+
+def _contradicts(index: Any, other: Any) -> bool:
+    if len(index) != len(other) or index.equals(other) or index.nlevels != other.nlevels:
+        return False
+    shared = index.isin(other)
+    # An index that only counts the rows says nothing, unless the other rearranges it.
+    if not shared.all() and (_counts_rows(index) or _counts_rows(other)):
+        return False
+    return bool(index[shared].tolist() != other[shared].tolist())
 
 
 def _counts_rows(index: Any) -> bool:
@@ -427,17 +486,12 @@ def _missing(column: Any) -> np.ndarray | None:
     return np.ma.getmaskarray(column) | np.asarray(column != column)
 
 
-def _refuse_missing(column: Any, label: str) -> None:
-    if (missing := _missing(column)) is not None:
-        refuse_missing_rows(missing, label)
-
-
-def refuse_missing_rows(missing: np.ndarray, label: str) -> None:
-    if missing.any():
+def refuse_missing_rows(missing: np.ndarray | None, label: str, cure: str = _DROP) -> None:
+    if missing is not None and missing.any():
         count = np.count_nonzero(missing)
         more = f" and {count - 1:,} more" if count > 1 else ""
         raise ValueError(
-            f"{label} is missing (null or NaN) in row {np.argmax(missing)}{more}. {_MISSING_CURE}"
+            f"{label} is missing (null or NaN) in row {np.argmax(missing)}{more}. {cure}"
         )
 
 

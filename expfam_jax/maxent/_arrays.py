@@ -17,10 +17,11 @@ from expfam_jax._core.arrays import (
 )
 from expfam_jax._core.devices import is_on_host
 from expfam_jax._core.errors import PrecisionWarning, RoundedError, warn
-from expfam_jax._core.labels import columns_of
+from expfam_jax._core.labels import Labels, columns_of, labels_of
 from expfam_jax._core.padding import own_rows, reshaped
 from expfam_jax._rows import rounding
 from expfam_jax._rows.sources import Dense
+from expfam_jax._rows.tables import require_one_order
 from expfam_jax._rows.whitening import whiten_source
 from expfam_jax.maxent import _targets
 
@@ -50,26 +51,23 @@ def read_rows(
     return features, prior
 
 
-def require_same_order(features: Any, targets: Any) -> None:
-    """Columns go by position here, which must not contradict labels that both sides carry."""
-    ours = _labels(features)
-    for theirs in _labels_within(targets):
-        if ours != theirs and set(ours) & set(theirs):
+def require_same_order(features: Any, targets: Any, prior: Any) -> None:
+    """Rows and columns go by position here, which must not contradict labels on both sides."""
+    require_one_order(features=features, prior=prior)
+    ours = list(map(str, columns_of(features) or ()))
+    for labels in _labels_within(targets) if ours else ():
+        if ours != (theirs := list(map(str, labels or ()))) and set(ours) & set(theirs):
             raise ValueError(
                 f"`features` has the columns {ours}, but `targets` has {theirs}. Put them in one "
                 "order, or use maxent.calibrate, which goes by name."
             )
 
 
-def _labels(value: Any) -> list[str]:
-    return list(map(str, value.keys() if hasattr(value, "keys") else columns_of(value) or ()))
-
-
-def _labels_within(targets: Any) -> list[list[str]]:
+def _labels_within(targets: Any) -> list[Labels]:
     if isinstance(targets, _targets.Sample):
-        return [_labels(targets.rows)]
+        return [columns_of(targets.rows)]
     parts = vars(targets).values() if isinstance(targets, _targets.RELAXED) else [targets]
-    return [_labels(part) for part in parts]
+    return [tuple(part) if isinstance(part, dict) else labels_of(part) for part in parts]
 
 
 def _some_rows(features: jax.Array) -> np.ndarray:

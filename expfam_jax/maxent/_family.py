@@ -11,7 +11,7 @@ from expfam_jax._core.arrays import dot, float_dtype
 from expfam_jax.families import Family
 from expfam_jax.families._custom.table import row_logits, sum_over_rows
 from expfam_jax.families._family import NaturalMember
-from expfam_jax.maxent._arrays import read_rows, shares_of
+from expfam_jax.maxent._arrays import read_rows, require_same_order, shares_of
 
 
 def family(features: Any, *, prior: Any = None) -> Family:
@@ -21,6 +21,7 @@ def family(features: Any, *, prior: Any = None) -> Family:
     a member: its probabilities are the weights, and its A is the solution's `log_partition`. That
     does not hold under `ratio_bounds`, whose clipped weights lie outside the family.
     """
+    require_same_order(features, None, prior)
     features, prior = read_rows(features, prior, float_dtype(features, prior))
     if features.shape[1] == 0:
         raise ValueError("`features` must have at least one column to make a family.")

@@ -89,7 +89,7 @@ def solve(
         raise TypeError(
             f"`optimizer` must be an optax optimiser like optax.lbfgs(), but it is {optimizer!r}."
         )
-    require_same_order(features, targets)
+    require_same_order(features, targets, prior)
     dtype = float_dtype(features, *jax.tree.leaves(targets), prior)
     given = features, targets, prior, ratio_bounds
     if optimizer is None and _has_soft(targets) and is_on_host(features) and not is_traced(given):

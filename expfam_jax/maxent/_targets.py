@@ -15,6 +15,7 @@ from expfam_jax._core.arrays import (
 )
 from expfam_jax._core.pytree import Pytree, static
 from expfam_jax._core.sums import weighted_sum
+from expfam_jax._rows.tables import require_one_order
 from expfam_jax.maxent._dual.penalty import Bounds
 
 Convert = Callable[[str, Any], Array]
@@ -47,7 +48,8 @@ class Soft(Pytree):
 class Total(Pytree):
     """A column's total over the population, where a bare number would be its mean.
 
-    `value` is a number, an `Interval`, a `Within` or a `Soft`. For `calibrate` only.
+    `value` is a number, an `Interval`, a `Within` or a `Soft`. Around a margin, it says that the
+    margin holds counts. For `calibrate` only.
     """
 
     value: Any
@@ -134,6 +136,8 @@ def bounds_of(
             )
         totals = bounds_of(name, target.value, shape, convert, None)
         return Bounds(*(part / population for part in totals))
+    if isinstance(target, RELAXED):
+        require_one_order(**{f"{name}.{field}": part for field, part in vars(target).items()})
     if isinstance(target, Interval):
         lower = read(".lower", _or(target.lower, -np.inf), shared=True, finite=False)
         upper = read(".upper", _or(target.upper, np.inf), shared=True, finite=False)
@@ -176,6 +180,7 @@ def ratio_limits(ratio_bounds: Any, convert: Convert) -> tuple[Array, Array]:
 def _sample_mean(sample: Sample, k: int, convert: Convert) -> Array:
     if sample.columns is not None:
         raise ValueError("`columns` picks from a table. For an array, pass just those columns.")
+    require_one_order(**{"targets.rows": sample.rows, "targets.weights": sample.weights})
     rows = as_matrix("targets.rows", convert("targets.rows", sample.rows))
     if rows.shape[1] != k:
         raise ValueError(

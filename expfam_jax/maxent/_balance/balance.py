@@ -80,6 +80,7 @@ def balance(
         InfeasibleError: An arm cannot reach the moments. The message names it.
     """
     settings, table = Settings.checked(tolerance, max_steps), Table(data, "data")
+    table = table.paired_with(treatment=treatment, prior=prior)
     if not isinstance(estimand, str) or estimand.lower() not in ("att", "atc", "ate"):
         raise ValueError(f'`estimand` must be "att", "atc" or "ate", but it is {estimand!r}.')
     estimand, arms = estimand.lower(), table.levels(treatment, "treatment")

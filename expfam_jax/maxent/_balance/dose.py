@@ -24,6 +24,7 @@ from expfam_jax.maxent._feasibility.failure import Naming, require_reachable
 from expfam_jax.maxent._inference.design import Design, DesignOptions
 from expfam_jax.maxent._inference.estimate import Estimate, Figure, collect
 from expfam_jax.maxent._inference.regression import Regression
+from expfam_jax.maxent._survey.domains import Domains
 from expfam_jax.maxent._weighting import Weighting, weigh_rows
 
 _MOST_DEGREE = 6
@@ -58,6 +59,7 @@ def balance_dose(
         InfeasibleError: The covariates leave the dose too little freedom.
     """
     settings, table = Settings.checked(tolerance, max_steps), Table(data, "data")
+    table = table.paired_with(treatment=treatment, prior=prior)
     degree, covariates = as_count("degree", degree), as_names("covariates", covariates)
     require("degree", degree <= _MOST_DEGREE, f"be at most {_MOST_DEGREE}", np.array(degree))
     if is_name(treatment) and treatment in covariates:
@@ -167,7 +169,14 @@ class DoseResponse:
             )
         return out
 
-    def curve(self, outcome: Any, at: Any = None, **design: Unpack[DesignOptions]) -> Estimate:
+    def curve(
+        self,
+        outcome: Any,
+        at: Any = None,
+        *,
+        missing: str = "raise",
+        **design: Unpack[DesignOptions],
+    ) -> Estimate:
         """The mean outcome if every row had each dose in `at`, by a weighted polynomial fit.
 
         The errors allow for the fitted weights, and differences between doses carry theirs.
@@ -175,11 +184,17 @@ class DoseResponse:
         Args:
             outcome: A column's name, or one value per row.
             at: A dose or a list, within the range observed. By default, the nine deciles.
+            missing: With "omit", the curve is fitted to the rows that have an outcome.
             **design: As in `Calibration.mean`.
         """
         weighting, weights, powers = self._weighting, self.weights, self._powers
         weighting.require_unchanged()
-        values, plan = self._table.numbers(outcome, "outcome"), Design.of(self._table, design)
+        table = self._table.paired_with(outcome=outcome, **design)
+        values, answered = Domains(table, None, None, missing).numbers(outcome, "outcome")
+        plan, used = Design.of(table, design), weights * answered
+        if weighting.prior is None:
+            plan.require_prior([slice(None)])
+        seen = np.unique(self._doses[used > 0])
         if at is None:
             at = np.unique(np.quantile(self._doses[weighting.shares > 0], np.arange(1, 10) / 10))
         at = _targets.as_float64("at", at)
@@ -187,13 +202,17 @@ class DoseResponse:
         observed = f"lie within the observed doses, {powers.low:g} to {powers.high:g}"
         require("at", (at >= powers.low) & (at <= powers.high), observed, at)
         rows, wanted = powers(self._doses), powers(at.ravel())
-        inverse = np.linalg.inv((rows.T * weights) @ rows)
-        coefficients = inverse @ ((weights * values) @ rows)
+        if len(seen) <= rows.shape[1] and not answered.all():
+            raise ValueError(
+                f"`outcome` is known at only {len(seen)} doses, too few for the curve."
+            )
+        inverse = np.linalg.inv((rows.T * used) @ rows)
+        coefficients = inverse @ ((used * values) @ rows)
         residuals, known = values - rows @ coefficients, len(self._offsets)
         absorbed = self._regression.leverage.of_units(plan.units, plan.count)
 
         def figure(i: int) -> Figure:
-            reach = rows @ (inverse @ wanted[i])
+            reach = answered * (rows @ (inverse @ wanted[i]))
             own, slopes = self._regression.fit(reach * residuals)
             # The targets are estimated too: the means, and those about which products are formed.
             degree = rows.shape[1] - 1

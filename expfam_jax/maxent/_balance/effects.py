@@ -23,6 +23,7 @@ from expfam_jax.maxent._feasibility.failure import Naming
 from expfam_jax.maxent._inference.design import Design, DesignOptions
 from expfam_jax.maxent._inference.estimate import Estimate, Figure, collect
 from expfam_jax.maxent._inference.regression import Regression
+from expfam_jax.maxent._survey.domains import Domains
 from expfam_jax.maxent._weighting import (
     changed_in_place,
     fingerprint_of,
@@ -171,6 +172,7 @@ class Balance:
         by: Any = None,
         scale: str = "difference",
         adjust: Sequence[Any] = (),
+        missing: str = "raise",
         **design: Unpack[DesignOptions],
     ) -> Estimate:
         """The weighted mean of `outcome` in the treated arm, less that in the control arm.
@@ -188,6 +190,8 @@ class Balance:
                 logarithmic scale.
             adjust: Further columns. A weighted regression in each arm, on these and on the
                 balanced terms, corrects its mean for their imbalance.
+            missing: With "omit", each arm's mean is over its rows that have an outcome. They keep
+                their weights.
             **design: As in `Calibration.mean`.
         """
         treated = self._treated if treated is None else treated
@@ -206,7 +210,9 @@ class Balance:
                 raise ValueError(f"`{argument}` must name an arm, but it is {arm!r}. {advice}")
         if treated == control:
             raise ValueError(f"`treated` and `control` are both {control!r}. Name two arms.")
-        return self._estimate(outcome, [(treated, control)], None, by, scale, adjust, design)
+        return self._estimate(
+            outcome, [(treated, control)], None, by, scale, adjust, missing, design
+        )
 
     def contrasts(
         self,
@@ -215,11 +221,12 @@ class Balance:
         by: Any = None,
         scale: str = "difference",
         adjust: Sequence[Any] = (),
+        missing: str = "raise",
         **design: Unpack[DesignOptions],
     ) -> Estimate:
         """The `effect` between every two arms; the group (a, b) holds a less b."""
         pairs = [(b, a) for a, b in itertools.combinations(self.arms, 2)]
-        return self._estimate(outcome, pairs, ["arm", "versus"], by, scale, adjust, design)
+        return self._estimate(outcome, pairs, ["arm", "versus"], by, scale, adjust, missing, design)
 
     def means(
         self,
@@ -227,18 +234,19 @@ class Balance:
         *,
         by: Any = None,
         adjust: Sequence[Any] = (),
+        missing: str = "raise",
         **design: Unpack[DesignOptions],
     ) -> Estimate:
         """The weighted mean of `outcome` in each arm, with standard errors as in `effect`."""
         arms = [(arm,) for arm in self.arms]
-        return self._estimate(outcome, arms, ["arm"], by, "difference", adjust, design)
+        return self._estimate(outcome, arms, ["arm"], by, "difference", adjust, missing, design)
 
     def weigh(self, rows: Any, *, treatment: Any = None, prior: Any = None) -> np.ndarray:
         """The weights that each arm's fitted rule gives to new rows, on the scale of `weights`.
 
         `treatment` and `prior` default to the columns that `balance` was given.
         """
-        table = Table(rows, "rows")
+        table = Table(rows, "rows").paired_with(treatment=treatment, prior=prior)
         for argument, given, fitted in (
             ("treatment", treatment, self._treatment),
             ("prior", prior, self._prior),
@@ -317,19 +325,23 @@ class Balance:
         by: Any,
         scale: str,
         adjust: Sequence[Any],
+        missing: str,
         options: DesignOptions,
     ) -> Estimate:
         """Each of `compared` is one arm or two. Without `headings`, there is just one."""
         self._require_unchanged()
         scale = as_choice("scale", scale, ("difference", "risk_ratio", "odds_ratio"))
-        values = self._table.numbers(outcome, "outcome").astype(np.float64)
-        design, (codes, subgroups, names) = Design.of(self._table, options), self._subgroups(by)
+        table = self._table.paired_with(outcome=outcome, **options)
+        values, answered = Domains(table, None, None, missing).numbers(outcome, "outcome")
+        design, (codes, subgroups, names) = Design.of(table, options), self._subgroups(by)
+        if self._prior is None:
+            design.require_prior([self._reference > 0, *(a.rows for a in self._arms.values())])
         means = self._means(design, as_names("adjust", adjust), outcome)
 
         def figure(i: int) -> Figure:
             subgroup, arms = i // len(compared), compared[i % len(compared)]
             where = f" in subgroup {subgroups[subgroup]!r}" * bool(names)
-            return means.figure(values, arms, codes == subgroup, scale, where)
+            return means.figure(values, arms, codes == subgroup, answered, scale, where)
 
         labels = [(*s, *arms[: len(headings or ())]) for s in subgroups for arms in compared]
         names = names + (headings or [])

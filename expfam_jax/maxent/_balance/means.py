@@ -1,5 +1,6 @@
 """The arms' weighted means, how they depend on the rows, and their contrasts."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,15 +41,22 @@ class ArmMeans(NamedTuple):
     """Whether the regressions correct the means for what is left unbalanced."""
 
     def figure(
-        self, values: np.ndarray, arms: tuple[Any, ...], member: np.ndarray, scale: str, where: str
+        self,
+        values: np.ndarray,
+        arms: tuple[Any, ...],
+        subgroup: np.ndarray,
+        answered: np.ndarray,
+        scale: str,
+        where: str,
     ) -> Figure:
-        """One arm's mean over the rows in `member`, or the first's contrast with the second."""
+        """One arm's mean in a subgroup, or the first's contrast with the second."""
+        member, figure = subgroup & answered, partial(self.design.figure, rows=subgroup)
         means = [self._linearised(values, name, member, f"Arm {name!r}{where}") for name in arms]
         if len(arms) == 1:
             own = (self.weights * member)[self.arms[arms[0]].rows]
-            return self.design.figure(*means[0], share=Share.of(own) if is_binary(values) else None)
+            return figure(*means[0], share=Share.of(own) if is_binary(values) else None)
         if scale == "difference":
-            return self.design.figure(means[0][0] - means[1][0], means[0][1].less(means[1][1]))
+            return figure(means[0][0] - means[1][0], means[0][1].less(means[1][1]))
         logs, odds = [], scale == "odds_ratio"
         for name, (mean, influence) in zip(arms, means, strict=True):
             if not (mean > 0 and (mean < 1 or not odds)):
@@ -58,9 +66,7 @@ class ArmMeans(NamedTuple):
                 )
             rest = 1 - mean * odds
             logs.append((np.log(mean / rest), influence.times(1 / (mean * rest))))
-        log, deviations, own = self.design.figure(
-            logs[0][0] - logs[1][0], logs[0][1].less(logs[1][1])
-        )
+        log, deviations, own = figure(logs[0][0] - logs[1][0], logs[0][1].less(logs[1][1]))
         return Figure(np.exp(log), np.exp(log) * deviations, own._replace(origin=(log, np.exp)))
 
     def _linearised(
@@ -71,7 +77,7 @@ class ArmMeans(NamedTuple):
         own = self.weights[rows]
         weights[rows] = own * member[rows]
         if not (mass := weights.sum()) > 0:
-            raise ValueError(f"{what} has no weight, and so no mean. Merge or drop that subgroup.")
+            raise ValueError(f"{what} has no weight in the rows with an outcome, and so no mean.")
         mean = weights @ values / mass
         residuals, absorbed = (member * (values - mean) / mass)[rows], np.zeros(design.count)
         if weighting is not None:

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from expfam_jax._core.arrays import require, require_finite
+from expfam_jax._rows.tables import require_one_order
 from expfam_jax.maxent._dual.penalty import Bounds
 from expfam_jax.maxent._targets import Sample, array_bounds, as_float64
 
@@ -117,6 +118,7 @@ def _read_support(support: Any) -> np.ndarray:
 def _read_points(sample: Sample, box: np.ndarray) -> np.ndarray:
     if sample.columns is not None:
         raise ValueError("`columns` is for calibrate. Pass `Sample` just the points' columns.")
+    require_one_order(**{"targets.rows": sample.rows, "targets.weights": sample.weights})
     points = as_float64("targets.rows", sample.rows)
     allowed = [(), (1,)] if len(box) == 1 else [(len(box),)]
     if not (points.ndim and len(points) and points.shape[1:] in allowed):

@@ -3,18 +3,17 @@
 import functools
 import itertools
 import zlib
+from collections.abc import Iterable
 from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
 from expfam_jax._core.choices import as_choice
 from expfam_jax._core.errors import warn
-from expfam_jax._rows.tables import Levels, Table, is_name, near_match
+from expfam_jax._rows.tables import MOST_STAGES, Levels, Table, is_name, near_match
 from expfam_jax.maxent._inference.estimate import Figure
 from expfam_jax.maxent._inference.intervals import Share, Uncertainty
 
-# A longer list is taken for a column's values.
-_MOST_STAGES = 8
 _LONELY = ("raise", "certainty", "adjust", "average")
 
 
@@ -94,6 +93,7 @@ class Design:
         self._unit, self.names = "row" if cluster is None else "cluster", first.names
         self._table, self._cluster = table, clusters[0]
         self.stages: list[_Stage] = []
+        self._sampled: list[np.ndarray] = []
         outer = first.codes
         for name, size, layer in itertools.zip_longest(clusters, sizes, [None, *layers[1:]]):
             above, owners = (
@@ -101,11 +101,14 @@ class Design:
             )
             units, parents = _nested(table, name, "cluster", above)
             drawn, named = np.bincount(parents), None if self.stages else first.names
-            left = 1 - _sampled_share(table, size, above, named, drawn)
-            self.stages.append(_Stage(units, parents, drawn, left, owners))
+            sampled = _sampled_share(table, size, above, named, drawn)
+            self._sampled.append(sampled)
+            self.stages.append(_Stage(units, parents, drawn, 1 - sampled, owners))
             outer = units
         self.units, self.strata, self.drawn, self.left, _ = self.stages[0]
         self.count = len(self.strata)
+        self.counts_all = len(sizes) == len(clusters) and all(size is not None for size in sizes)
+        """Whether every stage has an `fpc`, so that the `weights` estimate the population."""
         self.alone = (self.drawn == 1) & (self.left > 0)
         """The strata whose variance the sample does not show."""
         adjusted = self.lonely == "adjust" and len(self.drawn) > 1
@@ -122,7 +125,7 @@ class Design:
         for name in options.keys() - DesignOptions.__annotations__:
             advice = near_match(name, DesignOptions.__annotations__)
             raise TypeError(f"`{name}` is no option, and no part of a design. {advice}")
-        return cls(table, **options)
+        return cls(table.paired_with(**options), **options)
 
     @property
     def checksum(self) -> int:
@@ -130,6 +133,22 @@ class Design:
         arrays = (part for stage in self.stages for part in stage[:4])
         start = zlib.crc32(self.lonely.encode() * bool(self.alone.any()))
         return functools.reduce(lambda crc, a: zlib.crc32(a.tobytes(), crc), arrays, start)
+
+    def weights(self) -> np.ndarray:
+        """One over each row's chance of being drawn, as far as `fpc` gives it."""
+        pairs = zip(self.stages, self._sampled, strict=True)
+        chances = [sampled[stage.parents][stage.units] for stage, sampled in pairs if sampled.any()]
+        return 1 / functools.reduce(np.multiply, chances, np.ones(len(self.units)))
+
+    def require_prior(self, groups: Iterable[Any]) -> None:
+        """For weights that were fitted with none, and so took the rows of each group as alike."""
+        weights = self.weights()
+        if any(np.ptp(weights[rows]) > 1e-12 * weights.max() for rows in groups):
+            raise ValueError(
+                "`fpc` says that the rows had unequal chances of being drawn, but they were "
+                "balanced with no `prior`. Pass the design weights as `prior`: in each stratum, "
+                "its units in the population over its units in the sample."
+            )
 
     def describe(self, unit: int) -> str:
         row = int(np.argmax(self.units == unit))
@@ -157,15 +176,33 @@ class Design:
         warn(f"{message} (NaN).")
         return np.nan
 
-    def deviations(self, terms: np.ndarray) -> np.ndarray:
+    def reached(self, rows: np.ndarray | None) -> np.ndarray:
+        """A mask of the strata that stand in for a lonely one: those that a domain lies in."""
+        if rows is None or not self.alone.any():
+            return np.ones(len(self.drawn), bool)
+        return np.bincount(self.strata[self.units[rows]], minlength=len(self.drawn)) > 0
+
+    def unless_lonely(self, reached: np.ndarray) -> float:
+        """Zero; or NaN, with a warning, if no other stratum was `reached` to stand in."""
+        if self.lonely == "certainty" or not reached.any() or not self.alone[reached].all():
+            return 0.0
+        if self.lonely == "adjust" and reached.sum() > 1:
+            return 0.0
+        warn(
+            f"An estimate rests only on strata with a single {self._unit}, such as "
+            f"{self.names[reached.argmax()]!r}, so its standard error is unknown (NaN)."
+        )
+        return np.nan
+
+    def deviations(self, terms: np.ndarray, reached: np.ndarray) -> np.ndarray:
         """Numbers whose squares add up to the variance of the sum of one term per row.
 
         A stage adds what the `fpc` before it took away.
         """
-        found, reach = list[np.ndarray](), np.ones(len(self.drawn))
+        found, reach, widening = list[np.ndarray](), np.ones(len(self.drawn)), 1.0
         if self.lonely == "average":
-            reach = reach * len(self.drawn) / np.count_nonzero(~self.alone)
-        fallback = np.full(len(self.drawn), terms.sum() / self.count)
+            widening = reached.sum() / max(np.count_nonzero(reached & ~self.alone), 1)
+        fallback = reached * terms.sum() / max(self.drawn[reached].sum(), 1)
         for units, parents, drawn, left, owners in self.stages:
             if owners is not None:
                 reach, fallback = reach[owners], fallback[owners]
@@ -176,9 +213,9 @@ class Design:
             # A lone unit is measured from the mean of all, or later of its parent's peers.
             if self.lonely == "adjust" or (found and self.lonely != "certainty"):
                 means = np.where(drawn > 1, means, fallback)
-            factor = reach * left * drawn / np.maximum(drawn - 1, 1)
+            factor = widening * reach * left * drawn / np.maximum(drawn - 1, 1)
             found.append(np.sqrt(factor)[parents] * (sums - means[parents]))
-            reach, fallback = (reach * (1 - left))[parents], means[parents]
+            reach, fallback, widening = (reach * (1 - left))[parents], means[parents], 1.0
         return np.concatenate(found)
 
     def influence(
@@ -210,12 +247,21 @@ class Design:
         outside: Any = (),
         share: Share | None = None,
         shift: float = 0.0,
+        rows: np.ndarray | None = None,
     ) -> Figure:
-        """`outside` are deviations that do not come from the sample."""
-        deviations, passed_on = self.deviations(influence.terms), np.sum(np.square(outside))
-        corrected = np.maximum(
-            deviations @ deviations, np.sum(self.deviations(influence.corrected) ** 2)
-        )
+        """`outside` are deviations that do not come from the sample.
+
+        `rows` is a mask of a domain, if no other row has a term.
+        """
+        reached = self.reached(rows)
+        deviations = self.deviations(influence.terms, reached)
+        widened = self.deviations(influence.corrected, reached)
+        corrected = np.maximum(deviations @ deviations, widened @ widened)
+        passed_on = np.sum(np.square(outside))
+        if not np.isnan(corrected):
+            deviations, corrected = (
+                v + self.unless_lonely(reached) for v in (deviations, corrected)
+            )
         freedom = self.effective_freedom(influence)
         if passed_on > 0:
             freedom /= max(corrected / (corrected + passed_on), 1e-6) ** 2
@@ -241,7 +287,7 @@ def _by_stage(table: Table, given: Any) -> list[Any]:
     if isinstance(given, tuple) and all(map(is_name, given)) and given in table.names:
         return [given]
     one_per_row = len(given) == table.rows and np.ndim(given[0]) == 0
-    return [given] if one_per_row or len(given) > _MOST_STAGES else list(given)
+    return [given] if one_per_row or len(given) > MOST_STAGES else list(given)
 
 
 def _sampled_share(

@@ -9,6 +9,7 @@ from expfam_jax._core.arrays import as_numbers
 from expfam_jax._core.labels import Labels, columns_of, rows_of
 from expfam_jax._core.memory import require_room
 from expfam_jax._core.pytree import Pytree, static
+from expfam_jax._rows.tables import require_one_order
 from expfam_jax.families._base import require_key
 from expfam_jax.maxent._network import draws, pairs
 from expfam_jax.maxent._network.nodes import classes_of, positions
@@ -130,6 +131,7 @@ class Network(Pytree):
         return self._at(name, np.fromiter(theirs, object if self._labels[end] else int), end)
 
     def _positions(self, i: Any, j: Any) -> tuple[np.ndarray, np.ndarray]:
+        require_one_order(i=i, j=j)
         i, j = self._at("i", i, 0), self._at("j", j, 1)
         shape = np.broadcast_shapes(i.shape, j.shape)
         require_room("The result", shape, float, "Ask for fewer pairs at a time.", 5)

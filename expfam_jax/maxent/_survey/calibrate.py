@@ -45,7 +45,8 @@ def calibrate(
             a crossed margin. Any number may be an `Interval`, a `Within` or a `Soft`. Another
             table, or a `Sample` of one, stands for its own means and shares. A margin may also be
             a Series, a (level, count) table or a cross-tabulation, and all of them together one
-            long table (variable, level, value).
+            long table (variable, level, value). A header such as "count" or "percent" gives the
+            unit; without one, a total of 1 means shares and of 100 percentages.
         prior: Design weights, one per row, or the name of their column. Uniform by default.
         population: What `population_weights` add up to, and what a `Total` is spread over.
         by: A column of groups, each calibrated by itself. `targets`, `population` and
@@ -88,6 +89,7 @@ def calibrate(
     else:
         source = array_features("data", data)
         table = Table({}, "data", source.shape[0])
+    table = table.paired_with(data=data, prior=prior, by=by, household=household)
     design_weights = table.weights(prior, "prior")
     members = None if household is None else table.levels(household, "household").codes
 

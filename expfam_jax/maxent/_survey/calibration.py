@@ -15,10 +15,10 @@ from expfam_jax.maxent import _report
 from expfam_jax.maxent._dual import links
 from expfam_jax.maxent._inference.design import Design, DesignOptions
 from expfam_jax.maxent._inference.regression import Regression
-from expfam_jax.maxent._survey import resampling
+from expfam_jax.maxent._survey import households, resampling
 from expfam_jax.maxent._survey.groups import rows_by_level
 from expfam_jax.maxent._survey.linearised import Linearised, regression_of
-from expfam_jax.maxent._survey.part import Part, within
+from expfam_jax.maxent._survey.part import Part, size_of, started_from, with_shares, within
 from expfam_jax.maxent._survey.replicates import Replicates
 from expfam_jax.maxent._survey.statistics import Statistics
 from expfam_jax.maxent._weighting import changed_in_place
@@ -39,6 +39,8 @@ class Calibration(Statistics):
 
     _by: Any = None
     _households: np.ndarray | None = None
+    _redone: "tuple[int, Calibration] | None" = None
+    """The checksum of the last design that gave the prior, and the calibration from that prior."""
 
     def __init__(
         self, parts: list[Part], table: Table, by: Any, households: np.ndarray | None
@@ -59,7 +61,7 @@ class Calibration(Statistics):
     @property
     def population_weights(self) -> np.ndarray:
         """The weights scaled to sum to `population`, or to average one if that is unknown."""
-        return self.weights * (self.population or len(self.weights))
+        return self.weights * (size_of(self._parts) or len(self.weights))
 
     @cached_property
     def excluded(self) -> np.ndarray:
@@ -106,7 +108,8 @@ class Calibration(Statistics):
         """
         self._require_unchanged()
         relaxed, tables = any(p.weighting.problem.loose.any() for p in self._parts), []
-        for weighting, naming, *_, group in self._parts:
+        for part in self._parts:
+            weighting, naming, group = part.weighting, part.naming, part.group
             scale = passes.spread(weighting.problem.features)
             own = _report.moment_columns(weighting, naming.labels, scale, relaxed)
             tables.append({"group": [group] * len(scale)} | own if self._grouped else own)
@@ -136,7 +139,7 @@ class Calibration(Statistics):
             columns: The names of replicate weights that came with the data, or an array of them
                 with a row for each row. They take the place of the design.
             scale: With `columns`, the factor on the squared deviations: one number, or one for
-                each column. By default it is that of `method`.
+                each column. By default it is that of `method`; a stratified jackknife has none.
             fay: With "brr", Fay's coefficient, such as 0.5.
             centre: Deviations are from the replicates' "mean" or from the full sample's
                 "estimate". The default is "mean", but for "successive-difference".
@@ -149,6 +152,7 @@ class Calibration(Statistics):
         """
         self._require_unchanged()
         missing = as_choice("missing", missing, ("raise", "omit"))
+        own = self._under(design) if columns is None else self
         if columns is None:
             resampling.refuse_unused("without `columns`", scale=scale, fay=fay)
             scheme = resampling.from_design(method, self._design(design), key, count)
@@ -157,7 +161,8 @@ class Calibration(Statistics):
             scheme = resampling.from_columns(method, self._table, columns, scale, fay)
         default = "estimate" if scheme.method == "successive-difference" else "mean"
         centre = as_choice("centre", centre or default, ("mean", "estimate"))
-        given = self._parts, self._table, self.weights, self.population, self._households
+        table = self._table.paired_with(columns=columns, **design)
+        given = own._parts, table, own.weights, own.population, self._households
         return Replicates(*given, scheme, centre, missing, progress)
 
     def weigh(self, rows: Any, *, prior: Any = None) -> np.ndarray:
@@ -207,7 +212,7 @@ class Calibration(Statistics):
         return "\n".join(lines)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_regressions"}
+        return {n: v for n, v in vars(self).items() if n not in ("_regressions", "_redone")}
 
     @property
     def _grouped(self) -> bool:
@@ -235,6 +240,22 @@ class Calibration(Statistics):
         if options.get("cluster") is None and self._households is not None:
             options = options | {"cluster": self._households}
         return Design.of(self._table, options)
+
+    def _under(self, options: DesignOptions) -> "Calibration":
+        """Without a prior, the design weights are those that `fpc` implies."""
+        if options.get("fpc") is None or self._parts[0].prior_total is not None:
+            return self
+        self._require_unchanged()
+        design, redone = self._design(options), self._redone
+        if redone is None or redone[0] != design.checksum:
+            prior: Any = design.weights()
+            if self._households is not None:
+                prior = households.shared(prior, self._households)
+            parts = with_shares([started_from(p, prior, design.counts_all) for p in self._parts])
+            other = Calibration(parts, vars(self)["_table"], self._by, self._households)
+            other._token = self._token
+            self._redone = redone = design.checksum, other
+        return redone[1]
 
     def _errors(self, options: DesignOptions) -> Linearised:
         self._require_unchanged()

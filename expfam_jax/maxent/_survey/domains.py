@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from expfam_jax._core.choices import as_choice
-from expfam_jax._rows.tables import Answers, Levels, Table, is_name, refuse_missing_rows
+from expfam_jax._rows.tables import OMIT, Answers, Levels, Table, is_name, refuse_missing_rows
 
 
 class Domains:
@@ -64,7 +64,7 @@ class Domains:
         missing = self._table.missing(name, argument) & self.rows
         label = f"Column {name!r} of `data`" if is_name(name) else f"`{argument}`"
         if not self._omit:
-            refuse_missing_rows(missing, label)
+            refuse_missing_rows(missing, label, OMIT)
         if np.array_equal(missing, self.rows):
             raise ValueError(f"{label} is missing in every row, so there is nothing to estimate.")
         return self.rows & ~missing

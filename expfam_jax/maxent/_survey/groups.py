@@ -27,7 +27,9 @@ from expfam_jax.maxent._survey.part import (
     as_population,
     new_rows,
     relative_bounds,
+    size_of,
     solve_part,
+    with_shares,
     within,
 )
 from expfam_jax.maxent._weighting import Weighting
@@ -82,6 +84,7 @@ def solve_groups(
         given = targets[i], None if prior is None else prior[own], sizes[i], options, households
         with within(f"group {names[i]!r}, whose rows are counted by themselves"):
             parts[i] = solve_part(table.take(own), *given, homes[i])
+            size_of(parts[i : i + 1])  # it sets the group's share
 
     known = [part.size_is_known for part in parts]
     if any(known) and not all(known):
@@ -89,9 +92,8 @@ def solve_groups(
             f"The population of group {names[known.index(True)]!r} is known, but not that of "
             f"{names[known.index(False)]!r}. Give counts, or `population`, for all groups or none."
         )
-    masses = np.array([part.population or len(own) for part, own in zip(parts, rows, strict=True)])
-    each = zip(parts, rows, (masses / masses.sum()).tolist(), names, strict=True)
-    return [part._replace(rows=own, share=share, group=name) for part, own, share, name in each]
+    each = zip(with_shares(parts), rows, names, strict=True)
+    return [part._replace(rows=own, group=name) for part, own, name in each]
 
 
 def rows_by_level(levels: Levels) -> list[np.ndarray]:

@@ -59,6 +59,8 @@ def add_targets(
     """Put the constraints on households after those on persons."""
     try:
         request = read_targets(table.take(heads(members)), targets, None, None, rescale)
+        if request.doubt:
+            raise ValueError(f"In `targets`: {request.doubt}")
     except (ValueError, TypeError) as error:
         raise type(error)(str(error).replace("`targets", "`household_targets")) from None
     own, (lower, upper, error_) = Naming.of(request.terms), request.bounds

@@ -101,9 +101,16 @@ class Linearised:
                 gap = (lower[roomy] + upper[roomy]) / 2 - weighting.fit.moments[roomy]
                 shift += part.share * float(slopes[roomy] @ gap)
             outside.append(part.share * (error * slopes)[error > 0])
+        is_total = not centred and leverage is None
         leverage = self._leverage if leverage is None else leverage
         influence = self.design.influence(
             terms + unknown, abs(self.weights) * rows, leverage, centred=centred
         )
         options = {"outside": np.concatenate(outside), "share": share, "shift": shift}
+        # Calibration spreads a domain's error over all rows, and so does a total's known size.
+        spreads = any(
+            part.weighting.problem.constrained.any() or (part.size_is_known and is_total)
+            for part in self.parts
+        )
+        options["rows"] = None if spreads else rows != 0
         return self.design.figure(value, influence.plus(of_sizes), **options)  # type: ignore[arg-type]

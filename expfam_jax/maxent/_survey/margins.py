@@ -13,7 +13,8 @@ from expfam_jax._rows.tables import Levels, Table, is_name, is_table, near_match
 from expfam_jax._rows.terms import Term, features_of, matched
 from expfam_jax.maxent._dual.penalty import Bounds
 from expfam_jax.maxent._survey import layouts
-from expfam_jax.maxent._survey.totals import Cells, Open, read_totals, without_sums
+from expfam_jax.maxent._survey.headers import Margin, Unit
+from expfam_jax.maxent._survey.totals import Open, read_totals, without_sums
 from expfam_jax.maxent._targets import (
     RELAXED,
     Interval,
@@ -36,12 +37,17 @@ class Request(NamedTuple):
     population: float | None
     units: list[float]
     """For each term, what its shares or its mean were multiplied by in the user's targets."""
+    counted: frozenset[Any] = frozenset()
+    """The margins that were in counts."""
+    doubt: str | None = None
+    """Why the `population` may be none."""
 
     def as_targets(self, moments: np.ndarray) -> dict[Any, Any]:
         values, out = iter(moments.tolist()), dict[Any, Any]()
         for term, unit in zip(self.terms, self.units, strict=True):
             if term.factor is not None:
-                out[term.name] = {level: next(values) * unit for level in term.levels}
+                own = {level: next(values) * unit for level in term.levels}
+                out[term.name] = Margin(own, Unit.TOTALS) if term.name in self.counted else own
             else:
                 out[term.name] = next(values) if unit == 1 else Total(next(values) * unit)
         return out
@@ -58,7 +64,7 @@ def read_targets(
 
     known = {key: table.levels(key) for key, target in targets.items() if _is_labelled(target)}
     margins = {key: _cells(table, key, targets[key], found) for key, found in known.items()}
-    totals, population = read_totals(margins, rescale, table.rows, population)
+    totals, counted, population, doubt = read_totals(margins, rescale, table.rows, population)
 
     terms, parts, units = [], list[Any](), []
     for key, target in targets.items():
@@ -67,13 +73,17 @@ def read_targets(
             parts += [end / totals[key] for cell in margins[key].values() for end in cell]
             units.append(totals[key])
         else:
+            if doubt and isinstance(target, Total):
+                raise ValueError(doubt)
             parts += bounds_of(f"targets[{key!r}]", target, (), as_float64, population)
             terms.append(Term(key, (key,)))
             units.append(population or 1.0 if isinstance(target, Total) else 1.0)
     for key, cells in margins.items():
         _require_levels(table, key, cells, known[key])
     bounds = Bounds(*np.array(parts, float).reshape(-1, 3).T)
-    return Request(terms, features_of(table, terms, known), bounds, population, units)
+    return Request(
+        terms, features_of(table, terms, known), bounds, population, units, counted, doubt
+    )
 
 
 def _is_labelled(target: Any) -> bool:
@@ -93,10 +103,11 @@ def _entries(name: str, target: Any, read: Callable[[Any], dict[Any, Any]]) -> d
             raise ValueError(
                 f"`{name}` must give a width for just its levels, but differs in {some(odd)}."
             )
-    return {
+    entries = {
         label: target._replace(**{field: values[label] for field, values in fields.items()})
         for label in first
     }
+    return Margin(entries, getattr(first, "unit", None))
 
 
 def _by_column(table: Table, targets: Any, prior: Any) -> Any:
@@ -122,16 +133,16 @@ def _by_column(table: Table, targets: Any, prior: Any) -> Any:
     return targets
 
 
-def _cells(table: Table, key: Any, target: Any, found: Levels) -> Cells:
+def _cells(table: Table, key: Any, target: Any, found: Levels) -> Margin:
     """A margin's bounds by level, in its own units."""
     name = f"targets[{key!r}]"
     as_named = type(target) is dict and target.keys() == {*found.names}
     if as_named and all(type(v) in _NUMBERS and 0 <= v < math.inf for v in target.values()):
-        return {level: Bounds(value, value, 0.0) for level, value in target.items()}
+        return Margin({level: Bounds(value, value, 0.0) for level, value in target.items()})
     parts = list(key) if isinstance(key, tuple) and key not in table.names else [key]
     labels = zip(*found.names, strict=True) if len(parts) > 1 else [found.names]
     levels = [Spellings(names) for names in labels]
-    target = target.value if isinstance(target, Total) else target
+    stated, target = (Unit.TOTALS, target.value) if isinstance(target, Total) else (None, target)
     entries = _entries(name, target, lambda given: layouts.by_level(name, given, parts, levels))
     cells = {}
     for level, value in entries.items():
@@ -147,10 +158,10 @@ def _cells(table: Table, key: Any, target: Any, found: Levels) -> Cells:
         if cell.upper < 0:
             raise ValueError(f"`{name}[{level!r}]` must not be negative, but it is {cell.upper}.")
         cells[level] = Open(*cell) if isinstance(value, Interval) else cell
-    return without_sums(key, cells, levels)
+    return Margin(without_sums(key, cells, levels), stated or getattr(entries, "unit", None))
 
 
-def _require_levels(table: Table, key: Any, cells: Cells, found: Levels) -> None:
+def _require_levels(table: Table, key: Any, cells: Margin, found: Levels) -> None:
     if cells.keys() == {*found.names}:
         return
     meant = matched(found, cells, key, table)

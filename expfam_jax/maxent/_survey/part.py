@@ -45,6 +45,8 @@ class Part(NamedTuple):
     share: float = 1.0
     """Of the weight of the whole sample."""
     group: Any = None
+    doubt: str | None = None
+    """Why the size of the population is unknown, if the margins may or may not give it."""
 
 
 def solve_part(
@@ -58,10 +60,15 @@ def solve_part(
 ) -> Part:
     """`members` numbers each row's household, and the prior has been checked."""
     population, terms, fills, homes = as_population(population), None, None, None
+    doubt = None
     if isinstance(data, Table):
-        table = Answers(data) if options.omit else data
+        table = Answers(data) if options.omit else data.advising_omit()
         request = read_targets(table, targets, options.prior, population, options.rescale)
-        terms, features, bounds, population, _ = request
+        terms, features, bounds, population = request[:4]
+        if request.doubt and (prior is None or not np.isclose(prior.sum(), population or 0)):
+            doubt, population = request.doubt, None
+            if household_targets is not None or (options.ratio_bounds and prior is not None):
+                raise ValueError(doubt)
         naming = Naming.of(terms)._replace(as_targets=request.as_targets)
         if isinstance(table, Answers):
             fills = nonresponse.fills_for(request)
@@ -89,7 +96,39 @@ def solve_part(
     known = terms, features.shape, options.prior, prior_total
     read_rows = partial(new_rows, *known, fills=fills, homes=homes)
     sized = population is not None
-    return Part(weighting, naming, read_rows, population or prior_total, sized, prior_total)
+    size = None if doubt else population or prior_total
+    return Part(weighting, naming, read_rows, size, sized, prior_total, doubt=doubt)
+
+
+def started_from(part: Part, prior: np.ndarray, sizes: bool) -> Part:
+    """Solve again a part that had no prior. With `sizes`, the prior sums to a population."""
+    weighting, problem, prior = part.weighting, part.weighting.problem, prior[part.rows]
+    if np.ptp(prior) > 0:
+        if problem.ratio_bounds is not None:
+            raise ValueError(
+                "`fpc` gives the rows unequal design weights, which `ratio_bounds` knew nothing "
+                "of. Pass those weights to calibrate as `prior`."
+            )
+        with within("the calibration from the design weights that `fpc` gives"):
+            given = weighting.features, problem.bounds, prior, None, Settings(), part.naming
+            weighting = weigh_rows(*given, problem.distance)
+    total = float(prior.sum())
+    size = part.population or (total if sizes and not part.doubt else None)
+    return part._replace(weighting=weighting, population=size, prior_total=total)
+
+
+def with_shares(parts: list[Part]) -> list[Part]:
+    """Each group's share follows its population, or else its prior, or else its rows."""
+    masses = [p.population or p.prior_total or len(p.weighting.weights) for p in parts]
+    shares = (np.array(masses) / sum(masses)).tolist()
+    return [part._replace(share=share) for part, share in zip(parts, shares, strict=True)]
+
+
+def size_of(parts: list[Part]) -> float | None:
+    """That of the population, for what depends on it."""
+    if parts[0].doubt:
+        raise ValueError(parts[0].doubt)
+    return parts[0].population and sum(part.population or 0 for part in parts)
 
 
 def as_population(value: Any) -> float | None:
@@ -154,6 +193,7 @@ def new_rows(
         features = features_of(table if fills is None else answers, terms)
         if fills is not None:
             features = nonresponse.filled(features, terms, answers.absent, fills)
+    table = table.paired_with(rows=rows)
     weights = table.weights(prior_column if prior is None else prior, "prior")
     if (weights is None) != (prior_total is None):
         raise ValueError("Pass `prior` for new rows if, and only if, the calibration had one.")

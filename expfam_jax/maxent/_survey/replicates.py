@@ -14,7 +14,7 @@ from expfam_jax.maxent._inference.estimate import Figure
 from expfam_jax.maxent._inference.intervals import Share, Uncertainty
 from expfam_jax.maxent._survey import households
 from expfam_jax.maxent._survey.glm import WeightedFit
-from expfam_jax.maxent._survey.part import Part, within
+from expfam_jax.maxent._survey.part import Part, size_of, within
 from expfam_jax.maxent._survey.recalibration import LANES, Recalibration
 from expfam_jax.maxent._survey.resampling import Scheme, refuse_unused
 from expfam_jax.maxent._survey.statistics import Statistics
@@ -54,7 +54,7 @@ class Replicates(Statistics):
     @property
     def population_weights(self) -> np.ndarray:
         """The weights on the scale of the calibration's `population_weights`."""
-        return self.weights * (self.population or len(self.weights))
+        return self.weights * (size_of(self._parts) or len(self.weights))
 
     def __repr__(self) -> str:
         rows, count = self.weights.shape
@@ -90,6 +90,8 @@ def _calibrated(
 
     if scheme.design is None:
         _require_around_prior(scheme, units, prior)
+        if scheme.check is not None:
+            scheme.check()
 
     def fill(first: int) -> None:
         priors = out[first : first + LANES]
@@ -194,5 +196,6 @@ class _Replicated:
         if (design := self._design) is not None:
             loads = abs(self.weights) * rows * sizes
             freedom = min(freedom, design.effective_freedom(design.influence(loads, loads, 0.0)))
+            deviations += design.unless_lonely(design.reached(rows))
         spread = float(np.linalg.norm(deviations))
         return Figure(float(value), deviations, Uncertainty(spread, freedom, share))

@@ -14,9 +14,12 @@ from expfam_jax._core.labels import by_name
 from expfam_jax._rows.tables import Table, is_name, is_table
 from expfam_jax.families._base.parameters import require_key
 from expfam_jax.maxent._inference.design import Design
+from expfam_jax.maxent._survey import layouts
 from expfam_jax.maxent._targets import as_float64
 
 _MOST_REPLICATES = 10_000
+_SEEN = 2**21
+"""The most weights from which the structure of given replicates is judged."""
 
 
 class Scheme(NamedTuple):
@@ -27,6 +30,8 @@ class Scheme(NamedTuple):
     """A replicate's weight in each row: a multiple of the prior if there is a `design`."""
     describe: Callable[[int], str]
     design: Design | None
+    check: Callable[[], None] | None = None
+    """Raises unless the default `scales` suit the weights."""
 
 
 def refuse_unused(when: str, **options: Any) -> None:
@@ -117,7 +122,7 @@ def from_columns(method: str, table: Table, columns: Any, scale: Any, fay: Any) 
     elif np.ndim(columns) == 2:
         columns = dict(enumerate(np.asarray(columns).T))
     elif np.ndim(columns) == 1 and all(map(is_name, columns)):
-        columns = {name: name for name in columns}
+        columns = layouts.as_dict("columns", ((name, name) for name in columns))
     if not isinstance(columns, dict) or len(columns) < 2:
         raise ValueError(
             "`columns` must list at least two replicate weights, by name or as a table."
@@ -126,6 +131,8 @@ def from_columns(method: str, table: Table, columns: Any, scale: Any, fay: Any) 
     if method != "brr" or scale is not None:
         refuse_unused('unless the method is "brr", and there is no `scale`', fay=fay)
     require("fay", fay is None or 0 <= fay < 1, "be at least 0 and below 1", fay)
+    checks = {"jackknife": _require_one_stratum, "brr": _require_halves}
+    check = checks.get(method) if scale is None and fay is None else None
     if scale is None:
         scale = {
             "jackknife": (count - 1) / count,
@@ -141,6 +148,53 @@ def from_columns(method: str, table: Table, columns: Any, scale: Any, fay: Any) 
     def weights(i: int) -> np.ndarray:
         return table.numbers(columns[names[i]], f"columns[{names[i]!r}]").astype(np.float64)
 
-    return Scheme(
-        method, scales * np.ones(count), weights, lambda i: f"replicate {names[i]!r}", None
-    )
+    def describe(i: int) -> str:
+        return f"replicate {names[i]!r}"
+
+    check = check and partial(check, weights, count)
+    return Scheme(method, scales * np.ones(count), weights, describe, None, check)
+
+
+def _require_halves(weights: Callable[[int], np.ndarray], count: int) -> None:
+    if not (_times_left_out(weights, count)[0] % count).any():
+        raise ValueError(
+            "`columns` leave no row out, so they are no plain half-samples. Pass the file's `fay` "
+            "coefficient, such as 0.5, or its `scale`."
+        )
+
+
+def _require_one_stratum(weights: Callable[[int], np.ndarray], count: int) -> None:
+    """The default factor is that of a jackknife without strata, which leaves each unit out once.
+
+    Within each stratum the replicates' deviations cancel, so each takes one from their rank.
+    """
+    times, units = _times_left_out(weights, count)
+    rows = np.flatnonzero(times < count)
+    plain = np.all(times[rows] == 1) and len(np.unique(units[rows])) == count
+    if plain and count > 2:
+        rows = np.random.default_rng(0).permutation(rows)
+        rows = np.union1d(
+            rows[: _SEEN // count], rows[np.unique(units[rows], return_index=True)[1]]
+        )
+        ratios = np.array([weights(i)[rows] for i in range(count)])
+        moves = (ratios / ratios.mean(axis=0) - 1) / np.sqrt(np.bincount(units[rows]))[units[rows]]
+        # One of these is zero for each stratum, but for the curvature of a calibration.
+        squares = np.linalg.eigvalsh(moves @ moves.T)
+        plain = squares[1] > max(0.15, 2 / count) * np.median(squares[1:])
+    if not plain:
+        raise ValueError(
+            "`columns` may be those of a stratified jackknife, and do not show its factors. Pass "
+            "`scale`: for each column (n − 1)/n, where n is the number of units in its stratum. It "
+            "is 1 for a paired jackknife with one column for each stratum, and "
+            f"{count - 1}/{count} without strata. Replicates made here hold theirs in `scales`."
+        )
+
+
+def _times_left_out(weights: Callable[[int], np.ndarray], count: int) -> np.ndarray:
+    """For each row, the number of replicates that give it no weight, and the last of them."""
+    found = np.zeros((2, len(weights(0))), np.intp)
+    for i in range(count):
+        out = weights(i) == 0
+        found[0] += out
+        found[1, out] = i
+    return found

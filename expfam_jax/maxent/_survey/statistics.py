@@ -15,7 +15,7 @@ from expfam_jax.maxent._inference.estimate import Estimate, Figure, collect
 from expfam_jax.maxent._inference.intervals import Share, is_binary
 from expfam_jax.maxent._survey.domains import Domains
 from expfam_jax.maxent._survey.glm import WeightedFit
-from expfam_jax.maxent._survey.part import Part
+from expfam_jax.maxent._survey.part import Part, size_of
 from expfam_jax.maxent._targets import as_float64
 
 
@@ -76,11 +76,12 @@ class Statistics:
             **design: `cluster` is the sampling unit; by default each row, or each household.
                 `strata` are those within which the units were drawn. `fpc` is how many units
                 each stratum's population has, or the share of them that was drawn; by default,
-                units count as drawn with replacement. A list gives each of these by stage, first
-                stage first. `lonely` is how to treat a stratum with one unit: "raise", "adjust",
-                "average" or "certainty". Replicates take none of these.
+                units count as drawn with replacement. Without a `prior`, it also gives the design
+                weights. A list gives each of these by stage, first stage first. `lonely` is how to
+                treat a stratum with one unit: "raise", "adjust", "average" or "certainty".
+                Replicates take none of these.
         """
-        domains = Domains(self._table, by, where, missing or self._missing)
+        domains = self._domains(by, where, missing, outcome=outcome, **design)
         return self._estimate(_mean, domains, *_outcomes(domains, outcome), design)
 
     def total(
@@ -97,8 +98,10 @@ class Statistics:
         A population that is only the sum of the prior is an estimate, and adds its own error. Rows
         that are omitted add nothing to the total.
         """
-        domains = Domains(self._table, by, where, missing or self._missing)
-        return self._estimate(self._totals(), domains, *_outcomes(domains, outcome), design)
+        domains = self._domains(by, where, missing, outcome=outcome, **design)
+        return self._estimate(
+            self._under(design)._totals(), domains, *_outcomes(domains, outcome), design
+        )
 
     def proportions(
         self,
@@ -110,7 +113,7 @@ class Statistics:
         **design: Unpack[DesignOptions],
     ) -> Estimate:
         """The share of each level of a column, within each group of `by`. Otherwise as `mean`."""
-        domains = Domains(self._table, by, where, missing or self._missing)
+        domains = self._domains(by, where, missing, outcome=outcome, **design)
         return self._estimate(_mean, domains, *self._indicators(domains, outcome), design)
 
     def counts(
@@ -123,8 +126,10 @@ class Statistics:
         **design: Unpack[DesignOptions],
     ) -> Estimate:
         """How many in the population have each level of a column. Otherwise as `total`."""
-        domains = Domains(self._table, by, where, missing or self._missing)
-        return self._estimate(self._totals(), domains, *self._indicators(domains, outcome), design)
+        domains = self._domains(by, where, missing, outcome=outcome, **design)
+        return self._estimate(
+            self._under(design)._totals(), domains, *self._indicators(domains, outcome), design
+        )
 
     def ratio(
         self,
@@ -137,7 +142,9 @@ class Statistics:
         **design: Unpack[DesignOptions],
     ) -> Estimate:
         """The total of one column over that of another, in the rows with both. See `mean`."""
-        domains = Domains(self._table, by, where, missing or self._missing)
+        domains = self._domains(
+            by, where, missing, numerator=numerator, denominator=denominator, **design
+        )
         below, answered = domains.numbers(denominator, "denominator")
         tops, headings = _outcomes(domains, numerator, "numerator")
         tops = [top._replace(answered=top.answered & answered, detail=below) for top in tops]
@@ -161,7 +168,7 @@ class Statistics:
         chances = as_float64("probability", probability)
         valid = chances.ndim < 2 and chances.size > 0 and np.all((chances > 0) & (chances < 1))
         require("probability", valid, "be numbers between 0 and 1, as 0.5 is for the median")
-        domains = Domains(self._table, by, where, missing or self._missing)
+        domains = self._domains(by, where, missing, outcome=outcome, **design)
         outcomes, headings = _outcomes(domains, outcome)
         outcomes = [
             each._replace(label=each.label + (p,) * chances.ndim, detail=p)
@@ -201,10 +208,9 @@ class Statistics:
             missing: With "omit", the fit is to the rows that have all of these columns.
             **design: As for `mean`.
         """
-        domains, errors = (
-            Domains(self._table, None, where, missing or self._missing),
-            self._errors(design),
-        )
+        columns = {"outcome": outcome, "offset": offset, "total_count": total_count}
+        domains = self._domains(None, where, missing, **columns, **design)
+        errors = self._under(design)._errors(design)
         given = family, outcome, predictors, offset, intercept, total_count
         fit = WeightedFit(self._table, domains, errors.weights, *given)
         return fit.with_errors(errors.coefficients(fit), errors.freedom(fit.rows))
@@ -212,16 +218,24 @@ class Statistics:
     def _errors(self, options: DesignOptions) -> Errors:
         raise NotImplementedError
 
+    def _under(self, options: DesignOptions) -> "Statistics":
+        """What gives the estimates under a design."""
+        return self
+
+    def _domains(self, by: Any, where: Any, missing: str | None, **others: Any) -> Domains:
+        table = self._table.paired_with(**others, by=by, where=where)
+        return Domains(table, by, where, missing or self._missing)
+
     def _require_unchanged(self) -> None:
         """For what is computed again later."""
 
     def _totals(self) -> Any:
-        if self.population is None:
+        if (size := size_of(self._parts)) is None:
             raise ValueError(
                 "A total needs the size of the population. Pass `population` to calibrate, or "
                 "design weights as its `prior`, or give the margins as counts."
             )
-        return partial(_total, self.population, self._parts[0].size_is_known)
+        return partial(_total, size, self._parts[0].size_is_known)
 
     def _indicators(self, domains: Domains, outcome: Any) -> tuple[list[_Outcome], list[Any]]:
         several, outcomes = _is_several(domains, outcome), []
@@ -243,7 +257,7 @@ class Statistics:
         headings: list[Any],
         design: Any,
     ) -> Estimate:
-        errors = self._errors(design)
+        errors = self._under(design)._errors(design)
 
         def figure(i: int) -> Figure:
             group, outcome = i // len(outcomes), outcomes[i % len(outcomes)]

@@ -25,8 +25,8 @@ COLUMNS = PEOPLE[["weight"]].to_numpy() * (
 )
 
 
-def calibrate(targets=TARGETS, **options):
-    return maxent.calibrate(PEOPLE, targets, prior="weight", **options)
+def calibrate(targets=TARGETS, prior="weight", **options):
+    return maxent.calibrate(PEOPLE, targets, prior=prior, **options)
 
 
 def agrees(result, name):
@@ -50,6 +50,13 @@ CASES = {
     "jackknife": lambda: jackknife(calibrate()),
     "plain jackknife": lambda: jackknife(calibrate({})),
     "logit jackknife": lambda: jackknife(calibrate(distance="logit", ratio_bounds=(0.2, 3))),
+    "no prior": lambda: (calibrate({}, None), DESIGN),
+    "no prior, raked": lambda: (calibrate(prior=None), DESIGN),
+    "no prior, two stages": lambda: (
+        calibrate({}, None),
+        STAGES | {"fpc": ["districts", "households"]},
+    ),
+    "no prior, jackknife": lambda: jackknife(calibrate(prior=None)),
     "fay": lambda: (calibrate().replicates("brr", columns=COLUMNS, fay=0.5), {}),
     "successive": lambda: (calibrate({}).replicates("successive-difference", columns=COLUMNS), {}),
 }
@@ -100,6 +107,26 @@ def test_a_stratum_with_one_unit(choice):
     agrees(calibrate({}).total("pay", lonely=choice, **design), f"lonely {choice}")
     with pytest.raises(ValueError, match=r"Stratum 'alone' has only one cluster.*lonely="):
         calibrate({}).total("pay", **design)
+
+
+@pytest.mark.parametrize("choice", ["certainty", "adjust", "average"])
+def test_domains_beside_a_stratum_with_one_unit(choice):
+    alone = (PEOPLE["stratum"] == "a") & (PEOPLE["district"] == 1)
+    zone = np.select([PEOPLE["stratum"] == "a", PEOPLE["age"] > 40], ["near", "old"], "young")
+    design = {"cluster": "district", "strata": PEOPLE["stratum"].mask(alone, "alone")}
+    design |= {"lonely": choice}
+    stages = design | {"cluster": STAGES["cluster"], "fpc": ["districts", "households"]}
+    c = calibrate({})
+    found = {
+        "totals": c.total("pay", by=zone, **design),
+        "means": c.mean("pay", by=zone, **design),
+        "counts": c.counts("party", where=zone == "near", **design),
+        "normal": c.glm("normal", "pay", ["hours"], where=zone == "near", **design),
+        "raked": calibrate().total("pay", by=zone, **design),
+        "stages": c.total("pay", by=zone, **stages),
+    }
+    for name, result in found.items():
+        agrees(result, f"lonely {choice} {name}")
 
 
 def test_waves():

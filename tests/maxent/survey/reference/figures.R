@@ -59,6 +59,27 @@ for (choice in c("certainty", "adjust", "average")) {
   options(survey.lonely.psu = choice)
   keep(paste("lonely", choice), svytotal(~pay, design(strata = ~layer)))
 }
+p$zone <- ifelse(p$stratum == "a", "near", ifelse(p$age > 40, "old", "young"))
+for (choice in c("certainty", "adjust", "average")) {
+  options(survey.lonely.psu = choice)
+  name <- function(what) paste("lonely", choice, what)
+  d <- design(strata = ~layer)
+  keep(name("totals"), svyby(~pay, ~zone, d, svytotal))
+  keep(name("means"), svyby(~pay, ~zone, d, svymean))
+  keep(name("counts"), svytotal(~party, subset(d, zone == "near")))
+  keep(name("normal"), svyglm(pay ~ hours, subset(d, zone == "near")))
+  keep(name("raked"), svyby(~pay, ~zone, fit(d), svytotal))
+  staged <- design(~district + household, ~layer, fpc = ~districts + households)
+  keep(name("stages"), svyby(~pay, ~zone, staged, svytotal))
+}
+options(survey.lonely.psu = "fail")
+
+unweighted <- function(...) svydesign(..., strata = ~stratum, data = p, nest = TRUE)
+estimates("no prior", unweighted(~district, fpc = ~districts))
+estimates("no prior, raked", fit(unweighted(~district, fpc = ~districts)))
+estimates("no prior, two stages", unweighted(~district + household, fpc = ~districts + households))
+estimates("no prior, jackknife",
+          fit(as.svrepdesign(unweighted(~district, fpc = ~districts), "JKn", compress = FALSE), compress = FALSE))
 
 waves <- calibrate(base, ~0 + wave + wave:I(1 * (sex == "m")), c(3000, 2800, 1400, 1500),
                    calfun = "raking", epsilon = 1e-13)
