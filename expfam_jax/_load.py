@@ -1,10 +1,13 @@
 """Opening the pickles of version 0.1.0, which name private files and fields that have changed."""
 
+import functools
 import importlib
 import os
 import pickle
 from collections.abc import Callable
 from typing import IO, Any
+
+from expfam_jax._core.pytree import unpickled_array
 
 MOVED: dict[str, str] = {
     "families._catalogue.power_mean": "families._catalogue.weibull",
@@ -120,6 +123,8 @@ def _complete_calibration(thing: Any) -> None:
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         top, _, below = module.partition(".")
+        if (top, name) == ("jax", "_reconstruct_array"):  # which would round float64
+            return functools.partial(unpickled_array, super().find_class(module, name))
         if top != "expfam_jax" or "._" not in module:
             return super().find_class(module, name)
         path, package = f"{below}.{name}", below.partition(".")[0]

@@ -59,6 +59,11 @@ def as_numbers(name: str, value: Any) -> Any:
                 array = array.astype(np.float64)
         except (TypeError, ValueError) as error:
             raise ValueError(f"`{name}` must be a rectangular array of numbers: {error}") from None
+    if isinstance(array.dtype, np.dtype) and array.dtype.kind in "mM":  # NaT would pass as a number
+        raise TypeError(
+            f"`{name}` must hold real numbers, but has dtype {array.dtype}. Convert it to numbers "
+            "in a unit of your choice, as by dividing durations by np.timedelta64(1, 'D')."
+        )
     if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
         raise TypeError(
             f"`{name}` must hold real numbers, but it is {type(value).__name__} with dtype "

@@ -17,6 +17,10 @@ T = TypeVar("T")
 _MAX_THREADS = 8
 
 
+def has_x64() -> bool:
+    return bool(jax.config.jax_enable_x64)  # type: ignore[attr-defined]
+
+
 def is_accelerated() -> bool:
     """Whether work goes to a GPU or TPU, which wants far larger blocks than a CPU's cache."""
     return default_device().platform != "cpu"
@@ -66,7 +70,7 @@ def in_threads(fn: Callable[[Any], T], items: Sequence[Any]) -> Iterator[T]:
 
     XLA keeps a loop on one core, so calls from several threads use the rest.
     """
-    wide, device = jax.config.jax_enable_x64, jax.config.jax_default_device  # type: ignore[attr-defined]
+    wide, device = has_x64(), jax.config.jax_default_device  # type: ignore[attr-defined]
 
     def call(item: Any) -> T:
         with jax.enable_x64(wide), jax.default_device(device), standard_promotion():

@@ -5,13 +5,14 @@ import os
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
+
+from expfam_jax._core.devices import default_device
 
 
 def device_memory() -> float:
     """The bytes that JAX's default device may use in all; inf if that cannot be found out."""
-    device = jax.local_devices()[0]
+    device = default_device()
     if device.platform != "cpu":
         return (device.memory_stats() or {}).get("bytes_limit", math.inf)
     limits = [math.inf]

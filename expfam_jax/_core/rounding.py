@@ -2,28 +2,38 @@
 
 Where a cast would visibly change the answer, it raises `RoundedError`, and the decorators here
 repeat the call. Under a transform they cannot, and the error reaches the user.
+
+An object that keeps float64 has NumPy arrays as its leaves, which `jit` will round. If its
+`_is_held` says that this would show, its structure says so too, and the decorators refuse it
+wherever it turns up rounded.
 """
 
-import dataclasses
+import contextvars
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, ParamSpec, Self, TypeVar, cast
 
 import jax
 import numpy as np
 
 from expfam_jax._core.arrays import as_numbers, is_staging, is_traced
+from expfam_jax._core.devices import has_x64
 from expfam_jax._core.errors import RoundedError, nan_unless
+from expfam_jax._core.internals import is_transforming
 from expfam_jax._core.promotion import standard_promotion
-from expfam_jax._core.pytree import Pytree
+from expfam_jax._core.pytree import Pytree, holds_float64
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# The share of a scale, or of a column's spread, by which a cast may move a point.
-_VISIBLE = 1e-3
+VISIBLE = 1e-3
+"""The share of a scale, or of a column's spread, by which a cast may move a point."""
 # A longer array counts as rounded without a look.
 _INSPECTED = 2**16
+
+_ARRAYS = jax.Array, np.ndarray
+
+_widened = contextvars.ContextVar("widened", default=False)
 
 
 def require_resolved(name: str, points: Any, dtype: Any, unit_name: str, unit: Any) -> Any:
@@ -34,12 +44,12 @@ def require_resolved(name: str, points: Any, dtype: Any, unit_name: str, unit: A
     if (exact := narrowed_by(name, points, dtype)) is None:
         return None
     with np.errstate(invalid="ignore", over="ignore", divide="ignore"):
-        error = np.nan_to_num(np.abs(_as_read(exact, dtype) - exact), posinf=0)
+        error = np.nan_to_num(np.abs(as_read(exact, dtype) - exact), posinf=0)
         if is_traced(unit):
-            moved = error.astype(dtype) > _VISIBLE * unit if error.any() else None
+            moved = error.astype(dtype) > VISIBLE * unit if error.any() else None
             return None if moved is None else (moved & (unit > 0)).any()
         shares = np.where(np.asarray(unit) > 0, error / np.asarray(unit), 0)
-    if (worst := shares.max()) > _VISIBLE:
+    if (worst := shares.max()) > VISIBLE:
         raise RoundedError(
             f"Casting `{name}` to {np.dtype(dtype)} moves it by up to {worst:.3g} times "
             f"{unit_name}. Subtract any offset first, or use float64 with jax_enable_x64."
@@ -77,6 +87,51 @@ def narrowed_by(name: str, points: Any, dtype: Any) -> np.ndarray | None:
     return array.astype(np.float64, copy=False) if wide else None
 
 
+class Unrounded(Pytree):
+    """It keeps the float64 that it was given or worked out in, even with x64 off.
+
+    A field then reads as float32, as the results of its methods do.
+    """
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for name in set(cls._leaf_names) & set(vars(cls).get("__annotations__", ())):
+            if name not in vars(cls):  # one with a default holds no array of its own
+                setattr(cls, name, _Field(name))
+
+    def _children(self) -> list[Any]:
+        """A transform may index them by a tracer, which NumPy does not allow."""
+        stored = self._stored()
+        if is_transforming() and holds_float64(stored):
+            stored = _mapped(stored, _for_jax, lambda node: node)
+        return list(stored.values())
+
+    def _after_float64(self) -> Self:
+        """As the result of work in float64, for a caller with x64 off."""
+        return self
+
+    def _in_float32(self) -> Self:
+        if not any(map(holds_float64, _parts(self))):
+            return self
+        return cast(Self, self._cached("float32", lambda: _with_fields(self, _narrowed)))
+
+
+class _Field:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, node: Unrounded | None, _: type) -> Any:
+        if node is None or self._name not in vars(node):
+            raise AttributeError(self._name)
+        value = vars(node)[self._name]
+        if type(value) in (np.ndarray, np.float64) and value.dtype == np.float64 and not has_x64():
+            return vars(node._in_float32())[self._name]
+        return value
+
+    def __set__(self, node: Unrounded, value: Any) -> None:
+        vars(node)[self._name] = value
+
+
 def computes_as_given(fn: Callable[P, T]) -> Callable[P, T]:
     """For a public function. After work in float64, its result is still float32."""
     return _repeating(fn, _rounded, lambda given: False)
@@ -84,7 +139,7 @@ def computes_as_given(fn: Callable[P, T]) -> Callable[P, T]:
 
 def fits_as_given(fn: Callable[P, T]) -> Callable[P, T]:
     """For one whose result holds points. After work in float64, it keeps them in NumPy arrays."""
-    return _repeating(fn, _on_host, lambda given: False)
+    return _repeating(fn, lambda result: _on_host(result)._replace(_unheld=True), lambda _: False)
 
 
 def prefers_float64(fn: Callable[P, T]) -> Callable[P, T]:
@@ -100,52 +155,41 @@ def keeps_float64(fn: Callable[P, T]) -> Callable[P, T]:
     return _repeating(fn, _rounded, _is_wide)
 
 
-def remembers_arguments(init: Callable[..., None]) -> Callable[..., None]:
-    """For a constructor whose float32 leaves should not be all that is known of its arguments."""
+def keeps_arguments(init: Callable[..., None]) -> Callable[..., None]:
+    """`keeps_float64`, for the constructor of an `Unrounded` class."""
+
+    @keeps_float64
+    def made(cls: type[Pytree], *args: Any, **options: Any) -> Pytree:
+        node = cls._unchecked()
+        init(node, *args, **options)
+        return node
 
     @functools.wraps(init)
     def construct(self: Pytree, *args: Any, **options: Any) -> None:
-        if jax.config.jax_enable_x64:  # type: ignore[attr-defined]
-            return init(self, *args, **options)
-        try:
-            init(self, *args, **options)
-        except RoundedError as error:
-            if is_traced(args, options) or is_staging():
-                raise
-            wide = _in_float64(type(self), args, options)
-            self._set(**vars(_rounded(wide)))
-            vars(self)["_source"].damage = str(error)
-            return None
-        given = list(_parts((args, options)))
-        if _is_wide(given) and not is_traced(self):
-            args, options = _mapped((args, options), _copied, lambda node: node)
-            source = _Source(self, type(self), args, options, rounded=_is_inexact(given))
-            self._set(_source=source)
-        return None
+        self._set(**vars(made(type(self), *args, **options)))
 
     return construct
 
 
-class _Source:
-    """How to make in float64 the pytree that a float32 one stands for."""
+def in_float64(fn: Callable[..., T], *args: Any) -> T:
+    """An eager call with each pytree in `args` widened to float64. The result is NumPy's."""
+    return cast(T, _on_host(_in_float64(fn, args, {})))
 
-    damage: str | None = None
-    """Why the float32 leaves will not do, if that is so."""
 
-    def __init__(self, node: Pytree, make: Any, args: Any, options: Any, *, rounded: bool) -> None:
-        self.leaves, self.rounded = jax.tree.leaves(node), rounded
-        self._recipe = make, args, options
+def in_float32(value: T) -> T:
+    """With x64 off, each `Unrounded` object in `value` as its fields read."""
+    return value if has_x64() else cast(T, _mapped(value, lambda leaf: leaf, _node_in_float32))
 
-    @functools.cached_property
-    def node(self) -> Any:
-        return _on_host(_in_float64(*self._recipe))
 
-    @staticmethod
-    def of(node: Any) -> "_Source | None":
-        """`_replace` copies the attribute, so it only counts beside the leaves that it is for."""
-        source = vars(node).get("_source") if isinstance(node, Pytree) else None
-        same = source and list(map(id, source.leaves)) == list(map(id, jax.tree.leaves(node)))
-        return source if same else None
+def is_widened() -> bool:
+    """Whether x64 is on only for this call, whose caller has it off."""
+    return _widened.get()
+
+
+def as_read(exact: np.ndarray, dtype: Any = np.float32) -> np.ndarray:
+    """XLA reads a subnormal number as zero."""
+    with np.errstate(over="ignore"):
+        return np.where(abs(exact) < np.finfo(dtype).tiny, 0, exact.astype(dtype))
 
 
 def _repeating(
@@ -154,49 +198,62 @@ def _repeating(
     @functools.wraps(fn)
     def call(*args: P.args, **options: P.kwargs) -> T:
         with standard_promotion():
-            if jax.config.jax_enable_x64:  # type: ignore[attr-defined]
+            if has_x64():
                 return fn(*args, **options)
-            given = list(_parts((args, options)))
-            damage = [part.damage for part in given if isinstance(part, _Source) and part.damage]
-            if not (at_once(given) and not is_staging()):
+            parts = list(_parts((args, options)))
+            nodes = [part for part in parts if isinstance(part, Pytree)]
+            for node in nodes:
+                if node._unheld and not any(map(holds_float64, _parts(node))):
+                    raise _lost(node)
+            if not (at_once(parts) and not is_staging()):
                 try:
-                    if damage:
-                        raise RoundedError(damage[0])
-                    return fn(*args, **options)
+                    for node in nodes:
+                        if node._needs_float64():
+                            raise _lost(node)
+                    given, named = in_float32((args, options)) if nodes else (args, options)
+                    return fn(*given, **named)
                 except RoundedError:
-                    if is_staging() or any(isinstance(p, jax.core.Tracer) for p in given):
+                    if is_staging() or any(isinstance(p, jax.core.Tracer) for p in parts):
                         raise
             result = _in_float64(fn, args, options)
-            # A function's closure may hold a tracer.
-            return fn(*args, **options) if is_traced(result) else finish(result)
+            if is_traced(result):  # a function's closure may hold a tracer
+                for node in nodes:
+                    if node._needs_float64():
+                        raise _lost(node)
+                return fn(*args, **options)
+            return cast(T, finish(result))
 
     return call
 
 
-def in_float64(fn: Callable[..., T], *args: Any) -> T:
-    """An eager call with each pytree in `args` widened to float64. The result is NumPy's."""
-    return cast(T, _on_host(_in_float64(fn, args, {})))
+def _lost(node: Pytree) -> RoundedError:
+    return RoundedError(
+        f"Casting this {type(node).__name__.lstrip('_')} to float32, as a transform or "
+        "`jax.device_put` does, would change its results. Use it eagerly and as it was made, "
+        "subtract any offset from the data first, or use float64 with jax_enable_x64."
+    )
 
 
 def _in_float64(fn: Callable[..., T], args: Any, options: Any) -> T:
-    def widened(node: Pytree) -> Any:
-        source = _Source.of(node)
-        if source is None:
-            return _with_fields(node, lambda value: _mapped(value, _upcast, widened))
-        return source.node._replace(**{k: v for k, v in vars(node).items() if k == "_labels"})
+    def widened(node: Pytree) -> Pytree:
+        wide = _with_fields(node, lambda value: _mapped(value, _upcast, widened))
+        vars(wide).pop("_unheld", None)
+        return wide
 
     args, options = _mapped((args, options), _upcast, widened)
-    with jax.enable_x64(True):
-        return fn(*args, **options)
+    token = _widened.set(is_widened() or not has_x64())
+    try:
+        with jax.enable_x64(True):
+            return fn(*args, **options)
+    finally:
+        _widened.reset(token)
 
 
 def _parts(value: Any) -> Iterator[Any]:
-    """The sources, numbers and arrays in some arguments, and any pytree of a user's functions."""
-    if source := _Source.of(value):
-        yield source
-    elif isinstance(value, Pytree):
-        yield from [value] if getattr(value, "_user_defined", False) else []
-        yield from _parts([getattr(value, f.name) for f in dataclasses.fields(value)])  # type: ignore[arg-type]
+    """The objects, numbers and arrays in some arguments."""
+    if isinstance(value, Pytree):
+        yield value
+        yield from _parts(value._stored())
     elif isinstance(value, list) and {*map(type, value)} <= {int, float, bool, str}:
         yield value  # not one by one, since there may be millions
     elif isinstance(value, list | tuple | dict):
@@ -204,42 +261,41 @@ def _parts(value: Any) -> Iterator[Any]:
             yield from _parts(each)
     elif isinstance(value, int | float | jax.Array) or hasattr(type(value), "__array__"):
         yield value
-    elif not isinstance(value, type):
+    elif not (value is None or isinstance(value, type)):
         yield from (leaf for leaf in jax.tree.leaves(value) if isinstance(leaf, jax.Array))
 
 
-def _is_wide(given: list[Any]) -> bool:
+def _is_wide(parts: list[Any]) -> bool:
     """Whether nothing asks for float32. A user's functions and tables may be written for it."""
-    if any(isinstance(part, Pytree | jax.core.Tracer) for part in given):
-        return False
-    dtypes = (_array(part).dtype for part in given if not isinstance(part, _Source | list))
-    return not any(dtype.name in ("float32", "float16", "bfloat16") for dtype in dtypes)
+
+    def asks(part: Any) -> bool:
+        if isinstance(part, Pytree):
+            return bool(getattr(part, "_user_defined", False))
+        if isinstance(part, jax.core.Tracer | list):
+            return not isinstance(part, list)
+        return _array(part).dtype.name in ("float32", "float16", "bfloat16")
+
+    return not any(map(asks, parts))
 
 
-def _is_inexact(given: list[Any]) -> bool:
+def _is_inexact(parts: list[Any]) -> bool:
     def rounds(array: Any) -> bool:
         if not isinstance(array.dtype, np.dtype) or array.dtype.kind not in "fiuO":
             return False
         if array.size > _INSPECTED or array.dtype.kind == "O":
             return isinstance(array, np.ndarray)
         exact = np.asarray(array, np.float64)
-        return bool(np.any((_as_read(exact, np.float32) != exact) & (exact == exact)))
+        return bool(np.any((as_read(exact) != exact) & (exact == exact)))
 
-    return any(p.rounded if isinstance(p, _Source) else rounds(_array(p)) for p in given)
+    return any(rounds(_array(part)) for part in parts if not isinstance(part, Pytree))
 
 
 def _array(value: Any) -> Any:
     return value if isinstance(value, jax.Array) else np.asarray(value)
 
 
-def _as_read(exact: np.ndarray, dtype: Any) -> np.ndarray:
-    """XLA reads a subnormal number as zero."""
-    with np.errstate(over="ignore"):
-        return np.where(abs(exact) < np.finfo(dtype).tiny, 0, exact.astype(dtype))
-
-
 def _mapped(value: Any, leaf: Callable[[Any], Any], node: Callable[[Pytree], Any]) -> Any:
-    """Unlike `jax.tree.map`, it keeps what is no field, such as a member's labels."""
+    """Unlike `jax.tree.map`, it leaves lists whole, and enters none of a user's pytrees."""
     if isinstance(value, Pytree):
         return node(value)
     if type(value) is dict:
@@ -250,8 +306,7 @@ def _mapped(value: Any, leaf: Callable[[Any], Any], node: Callable[[Pytree], Any
 
 
 def _with_fields(node: Pytree, fn: Callable[[Any], Any]) -> Any:
-    fields = [f.name for f in dataclasses.fields(node) if not f.metadata]  # type: ignore[arg-type]
-    return node._replace(**{name: fn(getattr(node, name)) for name in fields})
+    return node._replace(**{name: fn(value) for name, value in node._stored().items()})
 
 
 def _on_host(result: Any) -> Any:
@@ -262,32 +317,55 @@ def _on_host(result: Any) -> Any:
 
 
 def _rounded(result: Any) -> Any:
-    """In float32. Each pytree remembers what it was."""
-
-    def leaf(value: Any) -> Any:
-        if not isinstance(value, jax.Array | np.ndarray):
-            return value
-        with np.errstate(over="ignore"):
-            return jax.device_put(np.asarray(value, jax.dtypes.canonicalize_dtype(value.dtype)))
+    """In float32, but for the leaves of `Unrounded` objects."""
 
     def node(wide: Pytree) -> Pytree:
-        if not jax.tree.leaves(wide):
-            return wide
-        narrow = _with_fields(wide, _rounded)
-        getattr(narrow, "_require_held", lambda _: None)(wide)
-        if not any(isinstance(part, Pytree) for part in _parts(narrow)):
-            source = _Source(narrow, _on_host, (_on_host(wide),), {}, rounded=True)
-            narrow._set(_source=source)
-        return narrow
+        if not isinstance(wide, Unrounded):
+            return cast(Pytree, _with_fields(wide, _rounded))
+        kept: Unrounded = _with_fields(wide, lambda value: _mapped(value, _kept, node))
+        return kept._after_float64()
 
-    return _mapped(result, leaf, node)
+    return _mapped(result, lambda v: _for_jax(v) if isinstance(v, _ARRAYS) else v, node)
+
+
+def _kept(value: Any) -> Any:
+    return np.asarray(value) if isinstance(value, jax.Array) else value
+
+
+def _node_in_float32(node: Pytree) -> Any:
+    if isinstance(node, Unrounded):
+        return node._in_float32()
+    inner = any(isinstance(part, Unrounded) for part in _parts(node))
+    return _with_fields(node, in_float32) if inner else node
+
+
+def _narrowed(value: Any) -> Any:
+    return _mapped(value, _for_jax, _node_in_float32)
+
+
+def _for_jax(value: Any) -> Any:
+    """As a concrete JAX array in the present precision, even under `jit`."""
+    if not isinstance(value, np.ndarray | np.float64 | jax.Array) or is_traced(value):
+        return value
+    dtype = jax.dtypes.canonicalize_dtype(value.dtype, allow_extended_dtype=True)
+    if isinstance(value, jax.Array) and value.dtype == dtype:
+        return value
+    with np.errstate(over="ignore"), jax.core.eval_context():
+        return jax.device_put(np.asarray(value, dtype))
 
 
 def _upcast(value: Any) -> Any:
     return np.asarray(value, np.float64) if getattr(value, "dtype", None) == np.float32 else value
 
 
-def _copied(value: Any) -> Any:
-    return (
-        np.array(value) if isinstance(value, list) or hasattr(type(value), "__array__") else value
-    )
+class _Source:
+    """In pickles of 011c9be: how to make in float64 the object that float32 leaves stood for."""
+
+    leaves: list[Any]
+    _recipe: Any
+
+    def restore(self, node: Pytree) -> None:
+        """A copy with other leaves had it too. Objects within this one are restored already."""
+        narrow = [part for part in _parts(node) if isinstance(part, jax.Array)]
+        if isinstance(node, Unrounded) and {*map(id, narrow)} <= {*map(id, self.leaves)}:
+            node._set(**(vars(_on_host(_in_float64(*self._recipe))) | {"_labels": node._labels}))

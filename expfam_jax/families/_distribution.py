@@ -11,19 +11,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.arrays import X64_ADVICE, as_numbers, float_dtype, is_traced, require
+from expfam_jax._core.arrays import as_numbers, float_dtype, is_traced
 from expfam_jax._core.counts import Shape, as_count, as_shape
 from expfam_jax._core.labels import Labels, by_name, common_labels, rows_of
-from expfam_jax._core.pytree import Pytree, brief
+from expfam_jax._core.pytree import brief
 from expfam_jax._core.rounding import (
+    Unrounded,
+    computes_as_given,
+    in_float32,
+    keeps_arguments,
     keeps_float64,
     prefers_float64,
-    remembers_arguments,
     require_clear_of,
     spoil_if,
 )
 from expfam_jax._special import across
-from expfam_jax.families._base import Definition, evaluation
+from expfam_jax.families._base import Definition, evaluation, resolution
 from expfam_jax.families._base.batching import (
     as_index,
     average,
@@ -47,7 +50,7 @@ from expfam_jax.families._scalar import methods, numerical
 from expfam_jax.families._scalar.tails import Tails
 
 
-class Distribution(Pytree):
+class Distribution(Unrounded):
     """A member of an exponential family, or a batch of them, as a pytree of its arguments.
 
     Make one with a class of the catalogue, `Family.from_natural` or `Family.fit`. An argument
@@ -76,20 +79,18 @@ class Distribution(Pytree):
     _discrete: ClassVar[bool] = False
     _numerical: ClassVar[bool] = False
     """Whether some of its results come from a quadrature, which may fail."""
-    _labels: ClassVar[Labels] = None
-    """The names of the last axis of x, on a member made from labelled input. It is no field, so
-    that members with and without names are one kind of tree."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         if "__init__" in vars(cls):
-            cls.__init__ = remembers_arguments(cls.__init__)  # type: ignore[method-assign]
+            cls.__init__ = keeps_arguments(cls.__init__)  # type: ignore[method-assign]
         super().__init_subclass__(**options)
 
     @property
     def family(self) -> Any:
         """The member's `Family`. A known parameter that varies over the batch keeps its axes."""
         family = self._own_family()
-        known = {name: _collapsed(value) for name, value in family._known.items()}
+        kept = family._known | {name: self._stored()[name] for name in self._known}
+        known = {name: _collapsed(value) for name, value in kept.items()}
         family = family._replace(_known=known) if known else family
         return family._replace(_form=form) if (form := self._kept_form()) else family
 
@@ -213,6 +214,7 @@ class Distribution(Pytree):
         """
         return evaluate(self, "_entropy")
 
+    @computes_as_given
     def estimate_entropy(self, key: Array, *, num_samples: int = 100_000) -> Estimate:
         """The Monte Carlo mean of −log p(x) and its standard error, for when `entropy` is unknown.
 
@@ -226,7 +228,7 @@ class Distribution(Pytree):
     def sample(self, key: Array, shape: int | Shape = ()) -> Array:
         """Draws, shaped `shape` + batch + event. An invalid member gives NaN, or −1 as an int."""
         require_key(key)
-        return evaluation.sample(self, key, as_shape(shape))
+        return evaluation.sample(in_float32(self), key, as_shape(shape))
 
     @prefers_float64
     def __getitem__(self, index: Any) -> Self:
@@ -480,17 +482,29 @@ class Distribution(Pytree):
         if self._user_defined or "support" in self._own_family()._functions:
             require_clear_of(name, points, dtype, 0)
 
-    def _require_held(self, wide: Self) -> None:
-        """Refuse this float32 member if rounding `wide` has taken an argument out of its domain."""
-        if self._user_defined or not hasattr(self, "_constraints"):
-            return
-        for (name, ours), exact in zip(
-            self._arguments().items(), wide._arguments().values(), strict=True
-        ):
-            if not self._constraints[name].ndim:
-                holds = self._constraints[name].holds
-                held = holds(np.asarray(ours)) | ~holds(np.asarray(exact))
-                require(name, held, "fit in float32", np.asarray(exact), X64_ADVICE)
+    def _after_float64(self) -> Self:
+        if self._user_defined:  # which only a cast that would show takes to float64
+            return self._replace(_unheld=True)
+        if hasattr(self, "_constraints"):
+            resolution.require_range(self._constraints, self._exact_arguments())
+        return self
+
+    def _is_held(self) -> bool:
+        if not hasattr(self, "_constraints"):
+            return True
+        return resolution.is_held(self._constraints, self._exact_arguments(), self._spreads)
+
+    def _exact_arguments(self) -> dict[str, np.ndarray]:
+        with jax.enable_x64(True):
+            return {name: np.asarray(value) for name, value in self._arguments().items()}
+
+    @classmethod
+    def _spreads(cls, **arguments: np.ndarray) -> dict[str, Any]:
+        """By argument, a change that moves a member by about its own spread, in NumPy.
+
+        It is for those that `resolution.usual_spreads` would misjudge.
+        """
+        return {}
 
     def _by_name(self, x: Any) -> Any:
         if self._event_ndim == 2:

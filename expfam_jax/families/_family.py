@@ -266,7 +266,7 @@ class Family(Definition):
             weights = as_counts("weights", weights, dtype, len(x))
         summary, supported = summarize(self, *with_weights(x, weights, self), dtype, evidence)
         require_rows(x, supported)
-        return summary._replace(family=self)
+        return summary._counting(len(x) if weights is None else weights)._replace(family=self)
 
     @property
     def _user_defined(self) -> bool:
@@ -275,7 +275,7 @@ class Family(Definition):
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         if self._recipe is None:
             return super().__reduce_ex__(protocol)
-        return _rebuild, (self._member, self._recipe, self._known)
+        return _rebuild, (self._member, self._recipe, self.__getstate__()["_known"])
 
     def __repr__(self) -> str:
         name = "" if self._member._user_defined else f"{self._member.__name__}, "

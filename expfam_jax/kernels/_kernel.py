@@ -42,8 +42,6 @@ class Kernel(Pytree):
     """Whether the memory that `_block` needs does not grow with the features."""
     _symmetric: ClassVar[Any] = True
     """Whether k(x, y) = k(y, x) is known, so that half of a Gram matrix will do."""
-    _labels: ClassVar[Labels] = None
-    """The features' names, on a kernel whose hyperparameters came with them."""
     __array_ufunc__: ClassVar = None  # so that NumPy leaves `array * kernel` to the kernel
 
     @computes_as_given

@@ -69,6 +69,25 @@ def spoil_unless(ok: Array, value: Array) -> Array:
     return nan_unless(trailing(ok, value.ndim), value)
 
 
+def spoil_invalid(member: Any, value: Array) -> Array:
+    """NaN for a member that is not valid, and so is the slope in an argument that `value` ignores."""
+    valid = member._valid()
+    return _spoil_slopes(valid, spoil_unless(valid, value), batch_leaves(member))
+
+
+@jax.custom_jvp
+def _spoil_slopes(valid: Array, value: Array, leaves: list[Array]) -> Array:
+    return value
+
+
+@_spoil_slopes.defjvp
+def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (valid, value, _), (_, slope, moves) = primals, tangents
+    moved = sum(move.reshape(*valid.shape, -1).sum(axis=-1) for move in moves)
+    extra = jnp.where(valid, 0, moved) * jnp.where(valid, 0, jnp.nan)
+    return _spoil_slopes(*primals), slope + trailing(extra.astype(value.dtype), value.ndim)
+
+
 def average(weights: Array, values: Array) -> Array:
     """Over the first axis, for weights that sum to one along it and may have batch axes too."""
     return jnp.sum(trailing(weights, values.ndim) * values, axis=0)

@@ -22,15 +22,15 @@ from expfam_jax._core.arrays import (
 )
 from expfam_jax._core.counts import Shape
 from expfam_jax._core.memory import require_room
-from expfam_jax._core.pytree import Pytree, static
-from expfam_jax._core.rounding import require_clear_of
+from expfam_jax._core.pytree import static
+from expfam_jax._core.rounding import VISIBLE, Unrounded, as_read, require_clear_of
 from expfam_jax._core.xla import is_finite
 from expfam_jax.families._base import batching, introspection
 
 _OF_POINTS = {"statistic", "log_base", "support"}
 
 
-class Definition(Pytree):
+class Definition(Unrounded):
     """The part of `Family` that the package computes with, on arrays that are checked already."""
 
     _functions: dict[str, introspection.Function]
@@ -70,6 +70,11 @@ class Definition(Pytree):
             _indexed=False,
             _member=member,
         )
+
+    def _is_held(self) -> bool:
+        """Without a member there is no spread to judge by, so the unit is one count."""
+        known = map(np.asarray, self._known.values())
+        return not any((abs(as_read(value) - value) > VISIBLE).any() for value in known)
 
     def _trace_functions(self) -> None:
         """Trace a user's functions, which settles the shape of a point and whether it is an index.

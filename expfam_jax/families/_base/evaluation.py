@@ -54,7 +54,7 @@ def _evaluate(member: Member, hook: str) -> Array:
     member = member._cast(member._dtype())
     value = getattr(member, hook)()
     batching.assert_shape(value, (*member.batch_shape, ...))
-    return spoil_unless(member._valid(), value)
+    return batching.spoil_invalid(member, value)
 
 
 @compiled(static_argnums=2)

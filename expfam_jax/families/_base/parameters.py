@@ -22,6 +22,7 @@ from expfam_jax._core.counts import Shape
 from expfam_jax._core.labels import Labels, common_labels, labels_of, rows_of
 from expfam_jax._core.memory import aligned
 from expfam_jax._core.padding import can_pad
+from expfam_jax._core.rounding import is_widened
 from expfam_jax._core.xla import is_finite
 from expfam_jax.families._base.batching import batch_of, broadcast_batches
 
@@ -90,7 +91,8 @@ def has_no_precision(*values: Any) -> bool:
 
 def stored(array: Array, shape: Shape, *, weak: bool) -> Array:
     """Broadcast, so that every leaf can be mapped over, and weakly typed if asked."""
-    weak = weak and array.dtype == np.float64  # without x64 there is only one precision
+    # Without x64 there is only one precision.
+    weak = weak and array.dtype == np.float64 and not is_widened()
     if array.shape == shape and not weak:
         return array
     if weak or not can_pad(array) or array.committed:

@@ -34,6 +34,8 @@ def over_rows(core: Callable[..., Any], *operands: Any, costly: bool = False) ->
             entries = max(*map(math.prod, batches), *(leaf.size for leaf in leaves))
             size = padded_size(rows, entries / rows * (_NUMERICAL if numerical else 1))
     for i, value in enumerate(values):
+        if _is_member(value) and value._labels is not None:  # or each naming would compile anew
+            values[i] = value = value._replace(_labels=None)
         if isinstance(value, np.ndarray | jax.Array):
             values[i] = padded(value, size if i in long else len(value)) if value.ndim else value
         elif i in long and size > rows:

@@ -132,6 +132,10 @@ class MultivariateNormalDiag(_Independent):
         return MultivariateNormal._unchecked(loc=self.loc, _matrix=lower, _form="scale_tril")
 
     @classmethod
+    def _spreads(cls, **given: Any) -> dict[str, Any]:
+        return {"loc": given["scale_diag"]}
+
+    @classmethod
     def _shared_family(cls, d: int) -> Family:
         return cls._grouped_family(d, d)
 
@@ -175,6 +179,10 @@ class MultivariateNormalIsotropic(_Independent):
     def _generalised(self) -> Distribution:
         scales = jnp.broadcast_to(self._scales(), self.loc.shape)
         return MultivariateNormalDiag._unchecked(loc=self.loc, scale_diag=scales)
+
+    @classmethod
+    def _spreads(cls, **given: Any) -> dict[str, Any]:
+        return {"loc": given["scale"][..., None]}
 
     @classmethod
     def _shared_family(cls, d: int) -> Family:

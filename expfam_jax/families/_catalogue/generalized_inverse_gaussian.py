@@ -50,6 +50,11 @@ class GeneralizedInverseGaussian(Distribution):
             )
 
     @classmethod
+    def _spreads(cls, **given: Any) -> dict[str, Any]:
+        sharpness = (1 + abs(given["p"]) + (given["a"] * given["b"]) ** 0.5) ** 0.5
+        return {"p": sharpness, "a": given["a"] / sharpness, "b": given["b"] / sharpness}
+
+    @classmethod
     def _shared_family(cls) -> Family:
         return Family._of(
             log_partition=lambda eta: _Nodes(eta[0], -2 * eta[1], -2 * eta[2]).log_partition(),

@@ -29,6 +29,11 @@ class InverseGaussian(Distribution):
         self._assign(loc=loc, concentration=concentration)
 
     @classmethod
+    def _spreads(cls, **given: Any) -> dict[str, Any]:
+        loc, concentration = given["loc"], given["concentration"]
+        return {"loc": loc / (1 + concentration / loc) ** 0.5, "concentration": concentration}
+
+    @classmethod
     def _shared_family(cls) -> Family:
         return Family._of(
             log_partition=_log_partition,

@@ -34,6 +34,10 @@ class Laplace(Distribution):
         return require_resolved(name, points, dtype, "the scale", self.scale)
 
     @classmethod
+    def _spreads(cls, **given: Any) -> dict[str, Any]:
+        return {"loc": given["scale"]}
+
+    @classmethod
     def _shared_family(cls) -> Family:
         return Family._of(
             log_partition=lambda eta, loc: LOG_TWO - jnp.log(-eta[0]),

@@ -12,6 +12,7 @@ from expfam_jax._core.rounding import require_resolved, spoil_if
 from expfam_jax._special import HALF_LOG_TWO_PI, Definite, samplers
 from expfam_jax._special.functions import matrices
 from expfam_jax.families._base import evaluate
+from expfam_jax.families._base.resolution import conditional_deviations
 from expfam_jax.families._catalogue import Definition, Family, Shape
 from expfam_jax.families._catalogue.matrix import (
     DEFINITE,
@@ -78,6 +79,11 @@ class MultivariateNormal(MatrixMember):
         matrix = self._matrix if is_traced(self._matrix) else np.asarray(self._matrix)
         unit = matrix.diagonal(axis1=-2, axis2=-1) ** power
         return require_resolved(name, points, dtype, "the scale", unit)
+
+    @classmethod
+    def _spreads(cls, **given: Any) -> dict[str, Any]:
+        (form,) = given.keys() - {"loc"}
+        return {"loc": conditional_deviations(form, given[form])}
 
     @classmethod
     def _shared_family(cls, d: int) -> Family:

@@ -43,6 +43,10 @@ class Normal(Distribution):
         return require_resolved(name, points, dtype, "the scale", self.scale)
 
     @classmethod
+    def _spreads(cls, **given: Any) -> dict[str, Any]:
+        return {"loc": given["scale"]}
+
+    @classmethod
     def _shared_family(cls) -> Family:
         return Family._of(
             log_partition=_log_partition,
@@ -131,6 +135,10 @@ class LogNormal(Distribution):
         self._assign(loc=loc, scale=scale)
         moved = require_resolved("loc", loc, self.loc.dtype, "the scale", self.scale)
         self._set(loc=spoil_if(moved, self.loc))
+
+    @classmethod
+    def _spreads(cls, **given: Any) -> dict[str, Any]:
+        return {"loc": given["scale"]}
 
     @classmethod
     def _shared_family(cls) -> Family:

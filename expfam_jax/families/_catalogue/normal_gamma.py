@@ -72,6 +72,10 @@ class NormalGamma(Distribution):
         return jnp.stack(jnp.broadcast_arrays(mean, precision), axis=-1)
 
     @classmethod
+    def _spreads(cls, **given: Any) -> dict[str, Any]:
+        return {"loc": (given["rate"] / given["concentration"] / given["precision_scale"]) ** 0.5}
+
+    @classmethod
     def _shared_family(cls, size: int) -> Family:
         _require_point((size,))
         return Family._of(

@@ -14,6 +14,7 @@ from expfam_jax._core.counts import Shape
 from expfam_jax._special import HALF_LOG_TWO_PI, Definite, itakura_saito, samplers
 from expfam_jax._special.functions import matrices
 from expfam_jax.families._base import batch_of, broadcast_batches
+from expfam_jax.families._base.resolution import conditional_deviations
 from expfam_jax.families._catalogue import POSITIVE, Definition, Distribution, Family, wishart
 from expfam_jax.families._catalogue.matrix import DEFINITE, VECTOR, require_length, require_square
 from expfam_jax.families._catalogue.scatter import Location, log_det_information
@@ -81,6 +82,12 @@ class NormalWishart(Distribution):
         batch = broadcast_batches(mean=batch_of(mean, 1), precision=batch_of(precision, 2))
         parts = mean[..., None, :], precision
         return jnp.concatenate([jnp.broadcast_to(p, batch + p.shape[-2:]) for p in parts], axis=-2)
+
+    @classmethod
+    def _spreads(cls, **given: Any) -> dict[str, Any]:
+        count = given["concentration"] * given["precision_scale"]
+        precision = count[..., None, None] * given["scale_matrix"]
+        return {"loc": conditional_deviations("precision_matrix", precision)}
 
     @classmethod
     def _shared_family(cls, rows: int, d: int) -> Family:

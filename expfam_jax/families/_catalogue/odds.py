@@ -8,7 +8,7 @@ from jax import Array
 
 from expfam_jax._core.arrays import is_traced
 from expfam_jax._core.errors import RoundedError, nan_unless
-from expfam_jax._core.rounding import require_clear_of, require_resolved
+from expfam_jax._core.rounding import is_widened, require_clear_of, require_resolved
 from expfam_jax._core.xla import is_finite
 from expfam_jax._special import log1p, log_or_minus_inf, softplus
 from expfam_jax._special.functions import logistic
@@ -47,9 +47,14 @@ class LogitsOrProbs(Distribution):
         dtype = arrays[next(iter(odds))].dtype
         if self._constraints.get("total_count") is COUNT:
             require_resolved("total_count", others["total_count"], dtype, "one trial", 1)
-        if logits is None and (kept := self._resolving_logits(probs, dtype)) is not None:
+        read_as = np.dtype(np.float32) if is_widened() else dtype
+        if logits is None and (kept := self._resolving_logits(probs, read_as)) is not None:
             arrays = self._read(others | {"logits": kept.astype(dtype)})
         self._set(_logits=arrays.pop("logits", None), _probs=arrays.pop("probs", None), **arrays)
+
+    @classmethod
+    def _spreads(cls, **given: Any) -> dict[str, Any]:
+        return {"total_count": 1} if cls._constraints.get("total_count") is COUNT else {}
 
     @classmethod
     def _resolving_logits(cls, probs: Any, dtype: np.dtype) -> np.ndarray | None:
@@ -62,9 +67,10 @@ class LogitsOrProbs(Distribution):
             exact = np.asarray(probs, np.float64)
             with np.errstate(divide="ignore", invalid="ignore"):
                 logits = np.log(exact) - (0 if classes else np.log1p(-exact))
-            if not cls._constraints["logits"].holds(logits).all():
+            if cls._constraints["logits"].holds(logits).all():
+                return logits
+            if not is_widened():
                 raise
-            return logits
         return None
 
     def _check_cast(self, name: str, points: Any, dtype: np.dtype) -> None:

@@ -32,6 +32,10 @@ class Pareto(Distribution):
         self._assign(scale=scale, alpha=alpha)
 
     @classmethod
+    def _spreads(cls, **given: Any) -> dict[str, Any]:
+        return {"scale": given["scale"] / (1 + given["alpha"])}
+
+    @classmethod
     def _shared_family(cls) -> Family:
         return Family._of(
             log_partition=lambda eta, scale: -jnp.log(-eta[0]),

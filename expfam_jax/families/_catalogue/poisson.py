@@ -30,6 +30,10 @@ class Poisson(Distribution):
         self._assign(rate=rate)
 
     @classmethod
+    def _spreads(cls, **given: Any) -> dict[str, Any]:
+        return {"rate": given["rate"] / (1 + given["rate"]) ** 0.5}
+
+    @classmethod
     def _shared_family(cls) -> Family:
         return Family._of(
             log_partition=lambda eta: jnp.exp(eta[0]),

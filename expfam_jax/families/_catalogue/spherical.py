@@ -101,6 +101,13 @@ class VonMises(Spherical):
         self._assign(loc=loc, concentration=concentration)
 
     @classmethod
+    def _spreads(cls, **given: Any) -> dict[str, Any]:
+        return {
+            "loc": (1 + given["concentration"]) ** -0.5,
+            "concentration": given["concentration"],
+        }
+
+    @classmethod
     def _shared_family(cls) -> Family:
         return Family._of(
             log_partition=log_partition,
@@ -198,6 +205,11 @@ class VonMisesFisher(Spherical):
         if as_numbers("direction", direction).shape[-1:] == (1,):
             raise ValueError(_too_short("direction"))
         self._assign(direction=direction, concentration=concentration)
+
+    @classmethod
+    def _spreads(cls, **given: Any) -> dict[str, Any]:
+        width = (1 + given["concentration"][..., None]) ** -0.5
+        return {"direction": width, "concentration": given["concentration"]}
 
     @classmethod
     def _shared_family(cls, d: int) -> Family:

@@ -57,6 +57,10 @@ class Weibull(Distribution):
         self._assign(scale=scale, concentration=concentration)
 
     @classmethod
+    def _spreads(cls, **given: Any) -> dict[str, Any]:
+        return {"scale": given["scale"] / (1 + given["concentration"])}
+
+    @classmethod
     def _shared_family(cls) -> Family:
         return Family._of(
             log_partition=lambda eta, concentration: -jnp.log(-eta[0]),

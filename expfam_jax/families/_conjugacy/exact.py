@@ -13,10 +13,11 @@ from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import Shape
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._core.padding import padded, with_weights
-from expfam_jax._core.pytree import Pytree, brief, static
+from expfam_jax._core.pytree import brief, static
 from expfam_jax._core.rounding import (
+    Unrounded,
+    keeps_arguments,
     prefers_float64,
-    remembers_arguments,
     require_resolved,
     spoil_if,
 )
@@ -33,7 +34,7 @@ from expfam_jax.families._fitting.summary import Summary, require_rows, shares
 Step = Callable[[Pair, Distribution, Array, Any, Array], tuple[Any, Array]]
 
 
-class Conjugate(Pytree):
+class Conjugate(Unrounded):
     """A likelihood with a conjugate prior on its parameters. All results are exact.
 
     | Likelihood | Prior | On |
@@ -63,7 +64,7 @@ class Conjugate(Pytree):
     _known: dict[str, Array]
     _likelihood: type[Distribution] = static()
 
-    @remembers_arguments
+    @keeps_arguments
     def __init__(
         self, likelihood: type[Distribution] | Family, prior: Distribution, **known: Any
     ) -> None:
@@ -150,6 +151,11 @@ class Conjugate(Pytree):
     def _name(self) -> str:
         return f"{self._likelihood.__name__} with a {type(self.prior).__name__} prior"
 
+    def _is_held(self) -> bool:
+        return self._informed._replace(
+            _known={n: v for n, v in self._known.items() if n != "scale"}
+        )._is_held()
+
     def _dtype(self, *values: Any) -> np.dtype:
         return self.prior._dtype(*values, *self._known.values())
 
@@ -186,7 +192,7 @@ class Conjugate(Pytree):
         if isinstance(x, Summary):
             require_summary(family, x, weights)
             model = self._replace(_known=x.family._known | self._known)
-            batch, dtype = x._usable.shape, model._dtype(x.count)
+            batch, dtype = x._usable.shape, model._dtype(x._weight)
             model._require_shapes(batch, batch, "the batch entries of the summary `x`")
             result, held, same = _from_summary(step, model, x, dtype)
             for name in x.family._known:
@@ -263,7 +269,7 @@ def _from_summary(
 ) -> tuple[Any, Array, Array]:
     model = cast(model, dtype)
     same = summary.family._knows_as(model._informed)
-    n, data = cast((summary.count, model._pair.read(summary, **model._known)), dtype)
+    n, data = cast((summary._weight, model._pair.read(summary, **model._known)), dtype)
     ok = summary._usable & same & model._known_valid(()) & model.prior._valid()
     return *step(model._pair, model.prior, n, data, ok), same
 

@@ -11,8 +11,7 @@ from expfam_jax._core.arrays import X64_ADVICE, as_numbers, is_traced, require
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.errors import PrecisionWarning, Status, nan_unless, warn
 from expfam_jax._core.padding import with_weights
-from expfam_jax._core.pytree import Pytree
-from expfam_jax._core.rounding import prefers_float64, remembers_arguments
+from expfam_jax._core.rounding import VISIBLE, Unrounded, as_read, keeps_arguments, prefers_float64
 from expfam_jax._special import log_growth
 from expfam_jax._special.functions.matrices import Definite, diagonal, is_resolved
 from expfam_jax.families._base import broadcast_batches, same_values, spoil_unless
@@ -29,7 +28,7 @@ _CONSTRAINTS = {"mean": REAL._replace(ndim=1), "count": POSITIVE}
 _NATS, _SHARE = 0.01, 1e-4
 
 
-class ConjugatePrior(Pytree):
+class ConjugatePrior(Unrounded):
     """The prior on η with density proportional to exp(count · (ηᵀmean − A(η))), for any family.
 
     It stands for `count` imagined rows whose statistic φ averages `mean`. Its normaliser has no
@@ -52,7 +51,7 @@ class ConjugatePrior(Pytree):
     mean: Array
     count: Array
 
-    @remembers_arguments
+    @keeps_arguments
     def __init__(self, family: Family | type[Distribution], *, mean: Any, count: Any) -> None:
         family = as_family("family", family)
         if family._size == 1 and as_numbers("mean", mean).ndim == 0:
@@ -110,6 +109,18 @@ class ConjugatePrior(Pytree):
                 )
         return value
 
+    def _is_held(self) -> bool:
+        """Rounding the mean of φ may move the mode far, as it does a normal's far from zero."""
+        mean = np.asarray(self.mean)
+        if mean.shape[:-1] != np.shape(self.count) or np.array_equal(as_read(mean), mean):
+            return True
+        exact, rounded = (
+            np.asarray(_mode(self._replace(mean=m))[0]) for m in (mean, as_read(mean).astype(float))
+        )
+        # The product is the symmetrised KL divergence between the two modes.
+        moved = abs(((rounded - exact) * (as_read(mean) - mean)).sum(axis=-1))
+        return bool(np.all((moved <= VISIBLE**2) | np.isnan(exact).any(axis=-1)))
+
     def _dtype(self, *values: Any) -> np.dtype:
         return self.family._dtype(self.mean, *values)
 
@@ -128,7 +139,7 @@ class ConjugatePrior(Pytree):
     def _read(self, x: Any, weights: Any) -> tuple[Summary, np.dtype]:
         if isinstance(x, Summary):
             require_summary(self.family, x, weights)
-            summary, dtype = x, self._dtype(x.count)
+            summary, dtype = x, self._dtype(x._weight)
         else:
             dtype = self._dtype(x, weights)
             rows, weights = as_rows(self.family, x, weights, dtype)
@@ -161,7 +172,7 @@ def _update(
     same = same_values(prior.family, summary.family)
     ok = prior._valid() & summary._usable & same
     mean, weight, phi, n = cast(
-        (prior.mean, prior.count, summary._evidence[0].value, summary.count), dtype
+        (prior.mean, prior.count, summary._evidence[0].value, summary._weight), dtype
     )
     count = jnp.broadcast_to(weight + n, ok.shape)
     mean = (weight / count)[..., None] * mean + (n / count)[..., None] * phi
@@ -178,7 +189,7 @@ def _laplace(prior: ConjugatePrior, summary: Summary, dtype: np.dtype) -> tuple[
     """
     (mean, count), _, same = _update(prior, summary, dtype)
     old, weight, n, (phi, log_h) = cast(
-        (prior.mean, prior.count, summary.count, [m.value for m in summary._evidence[:2]]), dtype
+        (prior.mean, prior.count, summary._weight, [m.value for m in summary._evidence[:2]]), dtype
     )
     family = prior.family
     modes, statuses = _natural_parameters(family, jnp.stack(jnp.broadcast_arrays(old, mean)))

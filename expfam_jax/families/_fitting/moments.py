@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from expfam_jax._core.pytree import Pytree, static
+from expfam_jax._core.pytree import static
+from expfam_jax._core.rounding import Unrounded
 from expfam_jax._core.sums import heaviest_row
 from expfam_jax._special import exact_difference, itakura_saito
 from expfam_jax.families._base import average, trailing
@@ -15,7 +16,7 @@ from expfam_jax.families._base import average, trailing
 Divergence = Callable[[Array, Array, Array], Array]
 
 
-class Block(Pytree):
+class Block(Unrounded):
     def merge(self, other: Self, share: Array) -> Self:
         """Over both sets of rows, of whose weight `other` holds the scalar `share`, at most ½."""
         raise NotImplementedError

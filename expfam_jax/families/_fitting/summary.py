@@ -1,6 +1,6 @@
 """Maximum likelihood: data become a summary, summaries merge, and a summary gives a member."""
 
-from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
+from typing import Any, Generic, Protocol, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +10,10 @@ from jax import Array
 from expfam_jax._core.arrays import is_ok, is_traced, readable, require
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.errors import Status
-from expfam_jax._core.labels import Labels, common_labels
-from expfam_jax._core.padding import first_rows, own_rows
+from expfam_jax._core.labels import common_labels
+from expfam_jax._core.padding import can_pad, first_rows, own_rows
 from expfam_jax._core.pytree import Pytree
-from expfam_jax._core.rounding import in_float64, prefers_float64
+from expfam_jax._core.rounding import VISIBLE, Unrounded, as_read, in_float64, prefers_float64
 from expfam_jax._core.xla import opaque
 from expfam_jax._special import exact_difference
 from expfam_jax.families._base import batch_of, spoil_unless, trailing
@@ -64,7 +64,7 @@ class FitResult(Pytree, Generic[Member]):
         return "\n".join(lines)
 
 
-class Summary(Pytree, Generic[Member]):
+class Summary(Unrounded, Generic[Member]):
     """The sufficient statistics of some rows, made by `summarize`. Its size does not grow.
 
     They are kept as means and spreads about those means, so `a.merge(b)` loses no digits.
@@ -79,12 +79,25 @@ class Summary(Pytree, Generic[Member]):
     """The total weight and its rounding error."""
     _variety: Variety
     _usable: Array
-    _labels: ClassVar[Labels] = None
 
     @property
-    def count(self) -> Array:
-        """The total weight: without weights, the number of rows."""
+    def count(self) -> Any:
+        """The total weight: without weights, the number of rows. It is float64 unless traced."""
+        if is_traced(self._count):
+            return self._weight
+        high, low = (np.asarray(part, np.float64) for part in self._count)
+        return high + low
+
+    @property
+    def _weight(self) -> Array:
         return self._count[0]
+
+    def _counting(self, weights: Any) -> Self:
+        """With what the sum of these weights lost to rounding."""
+        if is_traced(self._count) or self._weight.dtype == np.float64 or not can_pad(weights):
+            return self
+        lost = np.sum(np.asarray(weights), dtype=np.float64) - np.float64(self._weight)
+        return self._replace(_count=(self._weight, jax.device_put(np.float32(lost))))
 
     @prefers_float64
     def merge(self, other: Self) -> Self:
@@ -102,7 +115,7 @@ class Summary(Pytree, Generic[Member]):
                 f"`other` must summarise rows of shape {ours}, but its rows have shape {theirs}."
             )
         labels = common_labels(("this summary", self._labels), ("other", other._labels))
-        merged, same = _merge(self, other)
+        merged, same = _merge(self._replace(_labels=None), other._replace(_labels=None))
         require("other", same, "be from a family with the same known parameters and arrays")
         return merged._replace(family=self.family, _labels=labels)
 
@@ -110,13 +123,13 @@ class Summary(Pytree, Generic[Member]):
     def fit(self) -> Member:
         """The maximum-likelihood member. It fails as `Family.fit` does."""
         self._require_weight()
-        return finish(self.family, *_solve(self))._named(self._labels)
+        return finish(self.family, *_solve(self._replace(_labels=None)))._named(self._labels)
 
     @prefers_float64
     def fit_with_errors(self) -> FitResult[Member]:
         """As `Family.fit_with_errors`."""
         self._require_weight()
-        member, status, errors = _solve_with_errors(self)
+        member, status, errors = _solve_with_errors(self._replace(_labels=None))
         member = member._attach(self.family)._named(self._labels)
         if not is_traced(errors) and member._dtype() == np.float32 and _in_doubt(member, errors):
             root = np.where(np.asarray(status) == Status.OK, np.sqrt(self.count), np.nan)
@@ -128,6 +141,16 @@ class Summary(Pytree, Generic[Member]):
 
     def __repr__(self) -> str:
         return f"Summary({self.family!r}, count={self.count})"
+
+    def _is_held(self) -> bool:
+        """As its fit is. Equal rows have no spread to judge by, so there the unit is 1."""
+        if self.family is None or np.ndim(self._weight) or self._usable.dtype != bool:
+            return True  # after a tree map, which has judged the original
+        member, status = _solve(self._replace(_labels=None))
+        example = np.asarray(self._variety.example)[np.asarray(status) != Status.OK]
+        parts = member._attach(self.family)._independent_parts()
+        held = all(part._is_held() for part in parts)
+        return held and not (abs(as_read(example) - example) > VISIBLE).any()
 
     def _require_weight(self) -> None:
         if not is_traced(self.count):
@@ -226,10 +249,10 @@ def _merge(a: Summary, b: Summary) -> tuple[Summary, Array]:
 def combine(a: Summary, b: Summary) -> Summary:
     """Merge two summaries of one family, which they do not hold."""
     # Starting from the heavier one, a mean moves at most half way, which cannot cancel.
-    heavy = jax.tree.map(lambda u, v: jnp.where(a.count >= b.count, u, v), a, b)
-    light = jax.tree.map(lambda u, v: jnp.where(a.count >= b.count, v, u), a, b)
-    count = exact_difference(heavy.count, -(light.count + (heavy._count[1] + light._count[1])))
-    share = light.count / jnp.where(count[0] > 0, count[0], 1)
+    heavy = jax.tree.map(lambda u, v: jnp.where(a._weight >= b._weight, u, v), a, b)
+    light = jax.tree.map(lambda u, v: jnp.where(a._weight >= b._weight, v, u), a, b)
+    count = exact_difference(heavy._weight, -(light._weight + (heavy._count[1] + light._count[1])))
+    share = light._weight / jnp.where(count[0] > 0, count[0], 1)
     blocks, evidence = jax.tree.map(
         lambda u, v: u.merge(v, share),
         (heavy._blocks, heavy._evidence),
@@ -248,10 +271,10 @@ def combine(a: Summary, b: Summary) -> Summary:
 @compiled
 def _solve(summary: Summary) -> tuple[Any, Array]:
     varies = summary._variety.varies
-    family = summary.family._spread(varies.shape, summary.count.dtype)
+    family = summary.family._spread(varies.shape, summary._weight.dtype)
     member, status = family._member._from_summary(family, summary._blocks, varies)
     status = jnp.where(status == Status.OK, found(member._valid()), status)
-    status = jnp.where(summary._usable & (summary.count > 0), status, Status.INVALID_INPUT)
+    status = jnp.where(summary._usable & (summary._weight > 0), status, Status.INVALID_INPUT)
     return member._map(lambda leaf: spoil_unless(status == Status.OK, leaf))._attach(None), status
 
 
@@ -259,7 +282,7 @@ def _solve(summary: Summary) -> tuple[Any, Array]:
 def _solve_with_errors(summary: Summary) -> tuple[Any, Array, dict[str, Array]]:
     member, status = _solve(summary)
     errors = {
-        name: spoil_unless(status == Status.OK, error / jnp.sqrt(summary.count))
+        name: spoil_unless(status == Status.OK, error / jnp.sqrt(summary._weight))
         for name, error in member._attach(summary.family)._unit_errors().items()
     }
     return member, status, errors
