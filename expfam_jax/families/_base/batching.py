@@ -70,7 +70,7 @@ def spoil_unless(ok: Array, value: Array) -> Array:
 
 
 def spoil_invalid(member: Any, value: Array) -> Array:
-    """NaN for a member that is not valid, and so is the slope in an argument that `value` ignores."""
+    """NaN for an invalid member, even in the slope in an argument that `value` ignores."""
     valid = member._valid()
     return _spoil_slopes(valid, spoil_unless(valid, value), batch_leaves(member))
 
