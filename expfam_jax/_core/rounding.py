@@ -139,7 +139,11 @@ def computes_as_given(fn: Callable[P, T]) -> Callable[P, T]:
 
 def fits_as_given(fn: Callable[P, T]) -> Callable[P, T]:
     """For one whose result holds points. After work in float64, it keeps them in NumPy arrays."""
-    return _repeating(fn, lambda result: _on_host(result)._replace(_unheld=True), lambda _: False)
+
+    def finish(result: Any) -> Any:
+        return _mapped(_on_host(result), lambda leaf: leaf, lambda n: n._replace(_unheld=True))
+
+    return _repeating(fn, finish, lambda given: False)
 
 
 def prefers_float64(fn: Callable[P, T]) -> Callable[P, T]:

@@ -68,6 +68,8 @@ class Distribution(Unrounded):
     _located: ClassVar[bool] = False
     """Whether adding one amount to the `loc` of two members leaves their divergences alone."""
     _event_ndim: ClassVar[int] = 0
+    _unit_power: ClassVar[int | None] = None
+    """The power of a point's entries whose sum is 1, if there is one."""
     _user_defined: ClassVar[bool] = False
     _domain_cure: ClassVar[str] = ""
     _exact_domain: ClassVar[bool] = True

@@ -26,6 +26,7 @@ from expfam_jax._core.pytree import static
 from expfam_jax._core.rounding import VISIBLE, Unrounded, as_read, require_clear_of
 from expfam_jax._core.xla import is_finite
 from expfam_jax.families._base import batching, introspection
+from expfam_jax.families._base.parameters import of_unit_size
 
 _OF_POINTS = {"statistic", "log_base", "support"}
 
@@ -185,6 +186,8 @@ class Definition(Unrounded):
             return array
         if rows and ("support" in self._functions or self._member._user_defined):
             require_clear_of("x", array, dtype, 0)
+        if self._member._unit_power:
+            array = of_unit_size(array, self._member._unit_power)
         advice = X64_ADVICE if rows else None
         return as_float("x", array, dtype, advice=advice, first_row=first_row, to_pad=to_pad)
 

@@ -62,6 +62,21 @@ def as_parameters(constraints: dict[str, Constraint], given: dict[str, Any]) -> 
     return arrays
 
 
+def of_unit_size(value: Any, power: int) -> Any:
+    """Vectors in half precision whose sum of `power`s is 1 but for that rounding, made to be 1."""
+    dtype = getattr(value, "dtype", None)
+    if not isinstance(dtype, np.dtype) or dtype.name not in ("float16", "bfloat16"):
+        return value
+    return _rescaled(value, power) if value.ndim else value
+
+
+@compiled(static_argnums=1)
+def _rescaled(value: Array, power: int) -> Array:
+    wide = value.astype(np.float32)
+    size = jnp.sum(wide**power, axis=-1, keepdims=True) ** (1 / power)
+    return wide / jnp.where(abs(size - 1) <= 4 * float(jnp.finfo(value.dtype).eps), size, 1)
+
+
 def point_labels(
     constraints: dict[str, Constraint], given: dict[str, Any], event_ndim: int
 ) -> Labels:

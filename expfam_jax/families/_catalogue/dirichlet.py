@@ -31,6 +31,7 @@ class Dirichlet(Distribution):
     concentration: Array
     _event_ndim: ClassVar = 1
     _constraints: ClassVar = {"concentration": POSITIVE._replace(ndim=1)}
+    _unit_power: ClassVar = 1
 
     def __init__(self, concentration: Any) -> None:
         if as_numbers("concentration", concentration).shape[-1:] == (1,):

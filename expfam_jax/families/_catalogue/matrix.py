@@ -9,6 +9,7 @@ from jax import Array
 
 from expfam_jax._core.arrays import as_numbers, is_traced, require, require_finite
 from expfam_jax._core.pytree import static
+from expfam_jax._core.rounding import prefers_float64
 from expfam_jax._special.functions.matrices import Definite, diagonal, is_definite, mirrors
 from expfam_jax.families._base import evaluate
 from expfam_jax.families._base.parameters import POSITIVE, REAL, Constraint
@@ -62,6 +63,9 @@ def entry_errors(matrix: Array) -> Array:
     return jnp.hypot(root[..., :, None] * root[..., None, :], matrix)
 
 
+_converted = prefers_float64(evaluate)
+
+
 class MatrixMember(Distribution):
     """A member that keeps one matrix as it was given: itself, its inverse or its factor."""
 
@@ -101,7 +105,7 @@ class MatrixMember(Distribution):
         return Definite(self._matrix, *(self._form == form for form in self._forms[1:]))
 
     def _as_form(self, index: int, hook: str) -> Array:
-        return self._matrix if self._form == self._forms[index] else evaluate(self, hook)
+        return self._matrix if self._form == self._forms[index] else _converted(self, hook)
 
     def _dense(self) -> Array:
         return self._scale().dense()

@@ -13,6 +13,7 @@ from expfam_jax._special import across, log1p, log_or_minus_inf, log_ratio, logs
 from expfam_jax._special.functions import binomial, logistic
 from expfam_jax._special.functions.logistic import entries, log_softmax_at, softmax_entropy, x_log_x
 from expfam_jax.families._base import mix
+from expfam_jax.families._base.parameters import of_unit_size
 from expfam_jax.families._catalogue import Constraint, Definition, Family
 from expfam_jax.families._catalogue.odds import COUNT, LogitsOrProbs
 from expfam_jax.families._fitting import Mean, Tally, found
@@ -53,7 +54,7 @@ class ClassOdds(LogitsOrProbs):
         return (self.logits if self._probs is None else self._probs).shape[-1]
 
     def _assign(self, **arguments: Any) -> None:
-        super()._assign(**arguments)
+        super()._assign(**arguments | {"probs": of_unit_size(arguments.get("probs"), 1)})
         if self._classes < 2:
             name = "logits" if self._probs is None else "probs"
             raise ValueError(

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import is_traced
-from expfam_jax._core.rounding import require_resolved, spoil_if
+from expfam_jax._core.rounding import prefers_float64, require_resolved, spoil_if
 from expfam_jax._special import HALF_LOG_TWO_PI, Definite, samplers
 from expfam_jax._special.functions import matrices
 from expfam_jax.families._base import evaluate
@@ -68,6 +68,7 @@ class MultivariateNormal(MatrixMember):
     def precision_matrix(self) -> Array:
         return self._as_form(1, "_dense_inverse")
 
+    @prefers_float64
     def covariance(self) -> Array:
         """The covariance of x, of shape batch + (d, d)."""
         return evaluate(self, "_dense")

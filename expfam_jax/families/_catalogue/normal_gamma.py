@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.arrays import as_float, as_numbers, float_dtype
+from expfam_jax._core.arrays import as_float, as_numbers, float_dtype, is_traced, readable, require
+from expfam_jax._core.rounding import fits_as_given, require_resolved
 from expfam_jax._special import itakura_saito, samplers
 from expfam_jax._special.functions.gamma import HALF_LOG_TWO_PI, lgamma, log_minus_digamma
 from expfam_jax.families._base import broadcast_batches
@@ -56,19 +57,24 @@ class NormalGamma(Distribution):
         return (2,)
 
     @staticmethod
+    @fits_as_given
     def split(x: Any) -> tuple[Array, Array]:
         """The means and the precisions of the points x, which has shape (..., 2)."""
-        _require_point(as_numbers("x", x).shape)
-        x = as_float("x", x, advice=None)
+        given = as_numbers("x", x)
+        _require_point(given.shape)
+        x = as_float("x", given, float_dtype(x), advice=None)
+        require_pair(given[..., 0], x[..., 1])
         return x[..., 0], x[..., 1]
 
     @staticmethod
+    @fits_as_given
     def join(mean: Any, precision: Any) -> Array:
         """The points with these means and precisions, which broadcast."""
         dtype = float_dtype(mean, precision)
-        mean = as_float("mean", mean, dtype, advice=None)
+        given, mean = mean, as_float("mean", mean, dtype, advice=None)
         precision = as_float("precision", precision, dtype, advice=None)
         broadcast_batches(mean=mean.shape, precision=precision.shape)
+        require_pair(given, precision)
         return jnp.stack(jnp.broadcast_arrays(mean, precision), axis=-1)
 
     @classmethod
@@ -176,6 +182,18 @@ class NormalGamma(Distribution):
             "precision_scale": self.precision_scale * math.sqrt(2),
             **self._precision()._unit_errors(),
         }
+
+
+def require_pair(mean: Any, precision: Array) -> None:
+    """Refuse NaN, and a mean that loses, in the precision's dtype, what that precision resolves."""
+    for name, value in {"mean": as_numbers("mean", mean), "precision": precision}.items():
+        if not is_traced(value):
+            host = readable(value)
+            require(name, host == host, "not be NaN", host, "Drop or fill such entries first.")
+    if not is_traced(precision):
+        with np.errstate(divide="ignore", invalid="ignore"):
+            unit = np.asarray(precision) ** -0.5
+        require_resolved("mean", mean, precision.dtype, "the standard deviation", unit)
 
 
 def _require_point(shape: Shape) -> None:

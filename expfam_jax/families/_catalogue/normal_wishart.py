@@ -11,12 +11,14 @@ from jax import Array
 
 from expfam_jax._core.arrays import as_float, as_numbers, float_dtype
 from expfam_jax._core.counts import Shape
+from expfam_jax._core.rounding import fits_as_given
 from expfam_jax._special import HALF_LOG_TWO_PI, Definite, itakura_saito, samplers
 from expfam_jax._special.functions import matrices
 from expfam_jax.families._base import batch_of, broadcast_batches
 from expfam_jax.families._base.resolution import conditional_deviations
 from expfam_jax.families._catalogue import POSITIVE, Definition, Distribution, Family, wishart
 from expfam_jax.families._catalogue.matrix import DEFINITE, VECTOR, require_length, require_square
+from expfam_jax.families._catalogue.normal_gamma import require_pair
 from expfam_jax.families._catalogue.scatter import Location, log_det_information
 from expfam_jax.families._catalogue.wishart import Wishart
 
@@ -65,21 +67,26 @@ class NormalWishart(Distribution):
         return self.loc.shape[-1] + 1, self.loc.shape[-1]
 
     @staticmethod
+    @fits_as_given
     def split(x: Any) -> tuple[Array, Array]:
         """The means, of shape (..., d), and the precisions, (..., d, d), of the points x."""
-        _require_point(as_numbers("x", x).shape)
-        x = as_float("x", x, advice=None)
+        given = as_numbers("x", x)
+        _require_point(given.shape)
+        x = as_float("x", given, float_dtype(x), advice=None)
+        require_pair(given[..., 0, :], matrices.diagonal(x[..., 1:, :]))
         return x[..., 0, :], x[..., 1:, :]
 
     @staticmethod
+    @fits_as_given
     def join(mean: Any, precision: Any) -> Array:
         """The points with these means and precisions, whose batches broadcast."""
         d = require_square("precision", precision, symmetric=False)
         require_length("mean", mean, d, "precision")
         dtype = float_dtype(mean, precision)
-        mean = as_float("mean", mean, dtype, advice=None)
+        given, mean = mean, as_float("mean", mean, dtype, advice=None)
         precision = as_float("precision", precision, dtype, advice=None)
         batch = broadcast_batches(mean=batch_of(mean, 1), precision=batch_of(precision, 2))
+        require_pair(given, matrices.diagonal(precision))
         parts = mean[..., None, :], precision
         return jnp.concatenate([jnp.broadcast_to(p, batch + p.shape[-2:]) for p in parts], axis=-2)
 

@@ -10,6 +10,7 @@ from jax import Array
 from expfam_jax._core.arrays import as_numbers
 from expfam_jax._special.functions import bessel, sphere
 from expfam_jax._special.samplers.sphere import direction_at_angle, polar_angle
+from expfam_jax.families._base.parameters import of_unit_size
 from expfam_jax.families._catalogue import REAL, Constraint, Definition, Distribution, Family, Shape
 from expfam_jax.families._fitting import Information, found
 from expfam_jax.families._scalar.tails import Tails
@@ -200,11 +201,12 @@ class VonMisesFisher(Spherical):
         "direction": Constraint("have length one (divide it by its norm)", _is_unit, 1),
         "concentration": CONCENTRATION,
     }
+    _unit_power: ClassVar = 2
 
     def __init__(self, direction: Any, concentration: Any) -> None:
         if as_numbers("direction", direction).shape[-1:] == (1,):
             raise ValueError(_too_short("direction"))
-        self._assign(direction=direction, concentration=concentration)
+        self._assign(direction=of_unit_size(direction, 2), concentration=concentration)
 
     @classmethod
     def _spreads(cls, **given: Any) -> dict[str, Any]:

@@ -8,16 +8,38 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import as_counts, is_traced, readable
-from expfam_jax._core.labels import require_same_rows
+from expfam_jax._core.labels import (
+    Labels,
+    columns_by_name,
+    columns_of,
+    common_labels,
+    require_same_rows,
+)
+from expfam_jax._core.pytree import Pytree
 from expfam_jax.families._base import same_definition
 from expfam_jax.families._family import Family
 from expfam_jax.families._fitting import Summary
 
 
 def as_rows(family: Family, x: Any, weights: Any, dtype: np.dtype) -> tuple[Array, Array | None]:
-    require_same_rows(x=x, weights=weights)
     x = family._as_rows(x, dtype)
     return x, None if weights is None else as_counts("weights", weights, dtype, len(x))
+
+
+def in_order(model: Pytree, x: Any, known: dict[str, Any]) -> Any:
+    """The data, with their columns in the order of those that the model has seen."""
+    if isinstance(x, Summary):
+        labels_after(model, x)
+        return x
+    if known and columns_of(x) is None:  # a known parameter then goes with the rows
+        require_same_rows(x=x, **known)
+    return columns_by_name("x", x, model._labels)
+
+
+def labels_after(model: Pytree, x: Any) -> Labels:
+    if isinstance(x, Summary):
+        return common_labels(("the prior", model._labels), ("x", x._labels))
+    return model._labels or columns_of(x)
 
 
 def require_summary(family: Family, summary: Summary, weights: Any) -> None:

@@ -12,6 +12,7 @@ from expfam_jax._core.arrays import require
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import Shape
 from expfam_jax._core.errors import nan_unless
+from expfam_jax._core.labels import require_same_rows
 from expfam_jax._core.padding import padded, with_weights
 from expfam_jax._core.pytree import brief, static
 from expfam_jax._core.rounding import (
@@ -25,7 +26,14 @@ from expfam_jax.families._base import batch_of, broadcast_batches, spoil_unless,
 from expfam_jax.families._base.batching import broadcasts_to
 from expfam_jax.families._base.parameters import as_parameters
 from expfam_jax.families._base.rows import over_rows
-from expfam_jax.families._conjugacy.data import as_rows, cast, require_held, require_summary
+from expfam_jax.families._conjugacy.data import (
+    as_rows,
+    cast,
+    in_order,
+    labels_after,
+    require_held,
+    require_summary,
+)
 from expfam_jax.families._conjugacy.pairs import PAIRS, Pair, family_under
 from expfam_jax.families._distribution import Distribution, require_member
 from expfam_jax.families._family import Family
@@ -82,6 +90,7 @@ class Conjugate(Unrounded):
                 f"likelihood and prior are {listed}. For any other family, use ConjugatePrior."
             )
         self._set(prior=prior, _known={}, _likelihood=cls)
+        self._set(_labels=prior._labels if self._shares_axis else None)
         if isinstance(likelihood, Family):
             if likelihood._size != self._family._size:
                 raise ValueError(
@@ -94,17 +103,19 @@ class Conjugate(Unrounded):
     @prefers_float64
     def posterior(self, x: Any, weights: Any = None, **known: Any) -> Distribution:
         """The distribution of the parameters given the data: a member of the prior's class."""
-        return self._knowing(known)._infer(_posterior, x, weights)
+        member = self._infer(_posterior, x, weights, known)
+        return member._named(labels_after(self, x) if self._shares_axis else None)
 
     @prefers_float64
     def update(self, x: Any, weights: Any = None, **known: Any) -> Self:
         """This model with the posterior as its prior, to predict or to take more data."""
-        return self._replace(prior=self.posterior(x, weights, **known))
+        posterior = self.posterior(x, weights, **known)
+        return self._replace(prior=posterior, _labels=labels_after(self, x))
 
     @prefers_float64
     def log_marginal_likelihood(self, x: Any, weights: Any = None, **known: Any) -> Array:
         """log ∫ Π p(xᵢ | θ)^weightᵢ prior(θ) dθ, the evidence of all rows together."""
-        return self._knowing(known)._infer(_evidence, x, weights)
+        return self._infer(_evidence, x, weights, known)
 
     @prefers_float64
     def log_predictive(self, x: Any, **known: Any) -> Array:
@@ -112,6 +123,7 @@ class Conjugate(Unrounded):
 
         For the posterior predictive, `update` first.
         """
+        x = in_order(self, x, known)
         model = self._knowing(known)
         model._require_known()
         family, dtype = model._family, model._dtype(x)
@@ -146,6 +158,11 @@ class Conjugate(Unrounded):
     @property
     def _informed(self) -> Family:
         return self._family._replace(_known=self._known)
+
+    @property
+    def _shares_axis(self) -> bool:
+        """Whether the last axis of the data is that of the prior's points too."""
+        return bool(self._likelihood._event_ndim) == bool(self.prior._event_ndim)
 
     @property
     def _name(self) -> str:
@@ -187,7 +204,11 @@ class Conjugate(Unrounded):
                 )
         broadcast_batches(prior=self.prior.batch_shape, x=batch)
 
-    def _infer(self, step: Step, x: Any, weights: Any) -> Any:
+    def _infer(self, step: Step, x: Any, weights: Any, known: dict[str, Any]) -> Any:
+        require_same_rows(x=x, weights=weights)
+        return self._knowing(known)._apply(step, in_order(self, x, known), weights)
+
+    def _apply(self, step: Step, x: Any, weights: Any) -> Any:
         family = self._family
         if isinstance(x, Summary):
             require_summary(family, x, weights)

@@ -10,6 +10,7 @@ from jax import Array
 from expfam_jax._core.arrays import X64_ADVICE, as_numbers, is_traced, require
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.errors import PrecisionWarning, Status, nan_unless, warn
+from expfam_jax._core.labels import require_same_rows
 from expfam_jax._core.padding import with_weights
 from expfam_jax._core.rounding import VISIBLE, Unrounded, as_read, keeps_arguments, prefers_float64
 from expfam_jax._special import log_growth
@@ -17,7 +18,14 @@ from expfam_jax._special.functions.matrices import Definite, diagonal, is_resolv
 from expfam_jax.families._base import broadcast_batches, same_values, spoil_unless
 from expfam_jax.families._base.bregman import bregman
 from expfam_jax.families._base.parameters import POSITIVE, REAL, as_parameters
-from expfam_jax.families._conjugacy.data import as_rows, cast, require_held, require_summary
+from expfam_jax.families._conjugacy.data import (
+    as_rows,
+    cast,
+    in_order,
+    labels_after,
+    require_held,
+    require_summary,
+)
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family, _natural_parameters, as_family
 from expfam_jax.families._fitting import require_solved
@@ -69,12 +77,12 @@ class ConjugatePrior(Unrounded):
         (mean, count), held, same = _update(self, summary, dtype)
         _require_same(same)
         require_held(held, dtype)
-        return self._replace(mean=mean, count=count)
+        return self._replace(mean=mean, count=count, _labels=labels_after(self, x))
 
     @prefers_float64
     def mode(self) -> Distribution:
         """The member whose η has the highest density. Its mean parameters are `mean`."""
-        return self.family.from_natural(self._natural())
+        return self.family.from_natural(self._natural())._named(self._labels)
 
     @prefers_float64
     def laplace_log_evidence(self, x: Any, weights: Any = None) -> Array:
@@ -137,6 +145,8 @@ class ConjugatePrior(Unrounded):
         broadcast_batches(prior=self.count.shape, **known, **others)
 
     def _read(self, x: Any, weights: Any) -> tuple[Summary, np.dtype]:
+        require_same_rows(x=x, weights=weights)
+        x = in_order(self, x, {})
         if isinstance(x, Summary):
             require_summary(self.family, x, weights)
             summary, dtype = x, self._dtype(x._weight)

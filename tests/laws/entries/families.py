@@ -377,9 +377,9 @@ def spins(name, fields, couplings, x, **more):
                 "log_partition": lambda d: d.log_partition(),
                 "marginals": lambda d: d.marginals(),
                 "estimate_log_partition": lambda d: d.estimate_log_partition(
-                    KEY, chains=4, steps=5
+                    KEY, chains=32, steps=5
                 ),
-                "gibbs": lambda d: d.gibbs(KEY, 8, chains=2, burn_in=2, throw=False).draws,
+                "gibbs": lambda d: d.gibbs(KEY, 8, chains=4, burn_in=2, throw=False).draws,
                 **more,
             },
             draws=("estimate_log_partition", "gibbs"),
