@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from expfam_jax import InfeasibleError
+from expfam_jax import families as F
 from expfam_jax.families import (
     Bernoulli,
     Categorical,
@@ -142,3 +143,31 @@ def test_a_member_does_not_share_the_callers_array():
 
 def test_a_class_that_never_occurs_is_ruled_out():
     assert_allclose(np.exp(Categorical.fit([0, 2, 2]).logits), [1 / 3, 0, 2 / 3], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda bad, good: F.Normal(good, bad),
+        lambda bad, good: F.Laplace(good, bad),
+        lambda bad, good: F.Gamma(bad, good),
+        lambda bad, good: F.Pareto(bad, good),
+        lambda bad, good: F.MultivariateNormalIsotropic(good[None], bad),
+    ],
+)
+def test_every_slope_of_an_invalid_member_is_nan(make):
+    def results(bad, good):
+        d, other = make(bad, good), make(good, good)
+        x, key = other.mean(), jax.random.key(0)
+        found = [d.mean(), d.variance(), d.mode(), d.entropy(), d.log_prob(x), d.sample(key)]
+        found += [F.kl(d, other), F.kl(other, d), F.hellinger(d, other)]
+        found += [] if d.event_shape else [d.cdf(x), d.quantile(0.5)]
+        return [value.sum() for value in found]
+
+    slopes = jax.jit(jax.jacrev(results, (0, 1)))(-1.0, 3.0)
+    assert np.isnan(slopes).all(), np.array(slopes).T
+
+
+def test_durations_are_not_numbers():
+    with pytest.raises(TypeError, match=r"`x` .* timedelta64"):
+        F.Exponential.fit(np.array([1, "NaT"], "m8[D]"))

@@ -1,13 +1,14 @@
-"""Pickles written by version 0.1.0, each with the results that it gave then.
+"""Pickles written by each release, with the results that they gave then.
 
-It could not pickle densities, nor families from `on_interval`. To write `samples.zip` again, with
-the oldest supported JAX:
+f777d1c could not pickle densities, nor families from `on_interval`. To write a release's archive
+again, with the oldest supported JAX:
 
     mkdir ../release && git archive f777d1c expfam_jax | tar -xC ../release
-    PYTHONPATH=../release:. python -P -m tests.stored.make
+    PYTHONPATH=../release:. python -P -m tests.stored.make f777d1c
 """
 
 import pickle
+import sys
 import warnings
 import zipfile
 from functools import partial
@@ -23,7 +24,6 @@ from expfam_jax import estimators, kernels, maxent, models
 from expfam_jax import families as F
 from tests.stored import user
 
-ARCHIVE = Path(__file__).with_name("samples.zip")
 SAMPLES = {}
 """By name, a function that builds the object, and one that uses it and returns a list."""
 
@@ -402,16 +402,98 @@ add(
 )
 
 
-def main():
-    assert not hasattr(expfam_jax, "load"), __doc__
+FIRST = list(SAMPLES)
+rbf = partial(kernels.RBF, 1.3)
+add(
+    "later",
+    lambda d: [d.log_prob(0.5), d.mean()],
+    truncated=lambda: F.truncate(F.Normal(0.1, 1.3), 0.0, 2.0),
+)
+add(
+    "later",
+    lambda d: [d.marginals(), d.entropy()],
+    chain=lambda: F.Chain(NEW, SPD),
+    ising=lambda: F.Ising(NEW[0], 1 - np.eye(2)),
+)
+add(
+    "later",
+    lambda fit: [fit.predict(NEW), fit.variance(NEW), fit.log_marginal_likelihood],
+    gaussian_process=lambda: models.gaussian_process(rbf(), X, Y),
+)
+add("later", lambda fit: [fit.predict(NEW)], svr=lambda: models.svr(rbf(), X, Y))
+add("later", lambda fit: [fit.log_prob(Y)], hmm=lambda: models.hmm(F.Normal, Y, 2, key=key()))
+add("later", lambda fit: [fit.marginals(NEW)], crf=lambda: models.crf(X, CLASSES))
+add(
+    "later",
+    lambda path: [path.coefficients, path[1].predict(NEW)],
+    glm_path=lambda: models.glm_path("normal", X, Y, alphas=3),
+)
+add("later", lambda n: [n.probability(0, 1)], network=lambda: maxent.network([2, 2, 1, 1, 2]))
+add(
+    "later",
+    lambda r: figures(r.mean("pay")),
+    replicates=lambda: maxent.calibrate(TABLE, MARGINS).replicates("jackknife", **DESIGN),
+)
+
+# With x64 off, float64 was kept beside the leaves.
+FAR = 1e9 + 1
+add(
+    "float32",
+    lambda d: [d.log_prob(np.full(d.event_shape, FAR + 1))],
+    normal=lambda: F.Normal(FAR, 1.0),
+    fit=lambda: F.MultivariateNormal.fit(FAR + X),
+    product=lambda: F.Product(F.Normal(FAR, 1.0), F.Normal(FAR, 2.0)),
+    merged=lambda: F.Normal.summarize(FAR + Y).merge(F.Normal.summarize(FAR - Y)).fit(),
+    mapped=lambda: jax.tree.map(lambda a: a * 1e9, F.Normal(1.1, 1.0)),
+)
+add("float32", lambda s: [s.fit().log_prob(FAR)], summary=lambda: F.Normal.summarize(FAR + Y))
+add(
+    "float32",
+    lambda model: [model.log_predictive(model.prior.loc + np.float64(1))],
+    updated=lambda: F.Conjugate(F.Normal, F.Normal(0.1, 1.0), scale=1.3).update(np.float32(Y)),
+)
+add(
+    "float32",
+    lambda model: [model.log_predictive(FAR + 1)],
+    conjugate=lambda: F.Conjugate(F.Normal, F.Normal(FAR, 1.0), scale=1.3).update(FAR + Y),
+)
+add(
+    "float32",
+    lambda fit: [fit.predict(FAR + NEW)],
+    ridge=lambda: models.kernel_ridge(rbf(), FAR + X, Y),
+    gaussian_process=lambda: models.gaussian_process(rbf(), FAR + X, Y),
+)
+add(
+    "float32",
+    lambda fit: [fit.log_prob(FAR + Y)],
+    mixture=lambda: models.mixture(F.Normal, FAR + Y, 2, key=key()),
+)
+add(
+    "float64",
+    lambda fit: [fit.predict(1e7 + NEW)],
+    ridge=lambda: models.kernel_ridge(rbf(), 1e7 + X, Y),
+)
+add("float64", lambda d: [d.log_prob(FAR + 1)], normal=lambda: F.Normal(FAR, 1.0))
+
+RELEASES = {"f777d1c": FIRST, "011c9be": list(SAMPLES)}
+
+
+def archive_of(release):
+    return Path(__file__).with_name(f"{release}.zip")
+
+
+def main(release):
+    assert not Path(expfam_jax.__file__).is_relative_to(Path(__file__).parents[2]), __doc__
     warnings.simplefilter("error", UserWarning)
-    with jax.enable_x64(True), zipfile.ZipFile(ARCHIVE, "w") as archive:
-        for name, (build, use) in SAMPLES.items():
-            stored = pickle.dumps(build())
-            expected = [np.asarray(result).tolist() for result in use(pickle.loads(stored))]
+    with zipfile.ZipFile(archive_of(release), "w") as archive:
+        for name in RELEASES[release]:
+            build, use = SAMPLES[name]
+            with jax.enable_x64(not name.startswith("float32/")):
+                stored = pickle.dumps(build())
+                expected = [np.asarray(result).tolist() for result in use(pickle.loads(stored))]
             for path, data in ((name, stored), (f"{name}.expected", pickle.dumps(expected))):
                 archive.writestr(zipfile.ZipInfo(path), data, zipfile.ZIP_DEFLATED)
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1])

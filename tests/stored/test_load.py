@@ -1,4 +1,4 @@
-"""What version 0.1.0 pickled still opens, and gives the results that it gave then."""
+"""What each release pickled still opens, and gives the results that it gave then."""
 
 import inspect
 import io
@@ -11,31 +11,44 @@ import pytest
 
 import expfam_jax
 from expfam_jax import _load, families, kernels
-from tests.stored.make import ARCHIVE, SAMPLES
+from tests.stored.make import FIRST, RELEASES, SAMPLES, archive_of
+
+EACH = [(release, name) for release, names in RELEASES.items() for name in names]
 
 
-def stored(name):
-    with zipfile.ZipFile(ARCHIVE) as archive, archive.open(name) as file:
-        return expfam_jax.load(file)
+def stored(release, name, load=expfam_jax.load):
+    with zipfile.ZipFile(archive_of(release)) as archive, archive.open(name) as file:
+        return load(file)
 
 
-@pytest.mark.parametrize("name", SAMPLES)
-def test_a_stored_sample_gives_its_results(name, x64):
-    thing, (_, use) = stored(name), SAMPLES[name]
+def assert_gives(thing, use, wanted, rtol):
     assert repr(thing)
-    # The error of a total has since been corrected where the population is only the prior's sum.
-    corrected = name.startswith("calibrations/zero_prior")
-    wanted = use(SAMPLES[name][0]()) if corrected else stored(f"{name}.expected")
     for copy in (thing, pickle.loads(pickle.dumps(thing))):
         for result, expected in zip(use(copy), wanted, strict=True):
             if np.asarray(expected).dtype.kind == "f":
-                np.testing.assert_allclose(result, expected, rtol=1e-8, atol=1e-9)
+                np.testing.assert_allclose(result, expected, rtol=rtol, atol=rtol / 10)
             else:
                 np.testing.assert_array_equal(result, expected)
 
 
-def test_every_public_family_of_that_version_is_stored():
-    classes = {type(stored(name)) for name in SAMPLES if name.startswith("members/")}
+@pytest.mark.parametrize(("release", "name"), [e for e in EACH if not e[1].startswith("float32")])
+def test_a_stored_sample_gives_its_results(release, name, x64):
+    build, use = SAMPLES[name]
+    # The error of a total has since been corrected where the population is only the prior's sum.
+    corrected = release == "f777d1c" and name.startswith("calibrations/zero_prior")
+    wanted = use(build()) if corrected else stored(release, f"{name}.expected")
+    assert_gives(stored(release, name), use, wanted, 1e-8)
+
+
+@pytest.mark.parametrize(("release", "name"), [e for e in EACH if e[1].startswith("float")])
+def test_float64_is_kept_for_a_reader_with_x64_off(release, name):
+    wanted = stored(release, f"{name}.expected")
+    for load in (expfam_jax.load, pickle.load) if name.startswith("float32") else [expfam_jax.load]:
+        assert_gives(stored(release, name, load), SAMPLES[name][1], wanted, 1e-5)
+
+
+def test_every_public_family_of_the_first_release_is_stored():
+    classes = {type(stored("f777d1c", name)) for name in FIRST if name.startswith("members/")}
     public = {c for _, c in inspect.getmembers(families, inspect.isclass)}
     assert len(classes & public) == 33
 

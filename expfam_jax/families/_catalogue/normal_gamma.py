@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.arrays import as_float, as_numbers, float_dtype, is_traced, readable, require
-from expfam_jax._core.rounding import fits_as_given, require_resolved
+from expfam_jax._core.arrays import as_float, as_numbers, float_dtype
+from expfam_jax._core.rounding import fits_as_given
 from expfam_jax._special import itakura_saito, samplers
 from expfam_jax._special.functions.gamma import HALF_LOG_TWO_PI, lgamma, log_minus_digamma
 from expfam_jax.families._base import broadcast_batches
 from expfam_jax.families._catalogue import POSITIVE, REAL, Definition, Family, Shape, normal_wishart
 from expfam_jax.families._catalogue.gamma import Gamma
-from expfam_jax.families._catalogue.normal_wishart import NormalWishart
+from expfam_jax.families._catalogue.normal_wishart import NormalWishart, require_pair
 from expfam_jax.families._distribution import Distribution
 
 
@@ -182,18 +182,6 @@ class NormalGamma(Distribution):
             "precision_scale": self.precision_scale * math.sqrt(2),
             **self._precision()._unit_errors(),
         }
-
-
-def require_pair(mean: Any, precision: Array) -> None:
-    """Refuse NaN, and a mean that loses, in the precision's dtype, what that precision resolves."""
-    for name, value in {"mean": as_numbers("mean", mean), "precision": precision}.items():
-        if not is_traced(value):
-            host = readable(value)
-            require(name, host == host, "not be NaN", host, "Drop or fill such entries first.")
-    if not is_traced(precision):
-        with np.errstate(divide="ignore", invalid="ignore"):
-            unit = np.asarray(precision) ** -0.5
-        require_resolved("mean", mean, precision.dtype, "the standard deviation", unit)
 
 
 def _require_point(shape: Shape) -> None:

@@ -9,16 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.arrays import as_float, as_numbers, float_dtype
+from expfam_jax._core.arrays import as_float, as_numbers, float_dtype, is_traced, readable, require
 from expfam_jax._core.counts import Shape
-from expfam_jax._core.rounding import fits_as_given
+from expfam_jax._core.rounding import fits_as_given, require_resolved
 from expfam_jax._special import HALF_LOG_TWO_PI, Definite, itakura_saito, samplers
 from expfam_jax._special.functions import matrices
 from expfam_jax.families._base import batch_of, broadcast_batches
 from expfam_jax.families._base.resolution import conditional_deviations
 from expfam_jax.families._catalogue import POSITIVE, Definition, Distribution, Family, wishart
 from expfam_jax.families._catalogue.matrix import DEFINITE, VECTOR, require_length, require_square
-from expfam_jax.families._catalogue.normal_gamma import require_pair
 from expfam_jax.families._catalogue.scatter import Location, log_det_information
 from expfam_jax.families._catalogue.wishart import Wishart
 
@@ -230,6 +229,18 @@ def inverse(mu: Array, d: int) -> Array:
     rounding = jnp.finfo(mu.dtype).eps * jnp.sum(abs(precision * matrices.outer(loc, loc)))
     weight = d / jnp.where(spread > 8 * rounding, spread, jnp.nan)
     return _joint(wishart.inverse(marginal), loc, weight)
+
+
+def require_pair(mean: Any, precision: Array) -> None:
+    """Refuse NaN, and a mean that loses, in the precision's dtype, what that precision resolves."""
+    for name, value in {"mean": as_numbers("mean", mean), "precision": precision}.items():
+        if not is_traced(value):
+            host = readable(value)
+            require(name, host == host, "not be NaN", host, "Drop or fill such entries first.")
+    if not is_traced(precision):
+        with np.errstate(divide="ignore", invalid="ignore"):
+            unit = np.asarray(precision) ** -0.5
+        require_resolved("mean", mean, precision.dtype, "the standard deviation", unit)
 
 
 def _require_point(shape: Shape) -> None:
