@@ -80,7 +80,7 @@ def test_an_ordinary_member_is_one_kind_of_tree_however_it_was_made():
 
 def test_a_tree_map_may_leave_anything_in_the_leaves():
     d = F.MultivariateNormal([0.1, 0.2], 1.1 * EYE)
-    assert jax.tree.leaves(jax.tree.map(np.sum, d)) == pytest.approx([0.3, 2.2])
+    assert sorted(jax.tree.leaves(jax.tree.map(np.sum, d))) == pytest.approx([0.3, 2.2])
     assert jax.tree.leaves(jax.tree.map(np.size, F.Normal.summarize([0.1, 0.2])))[0] == 1
 
 
