@@ -351,7 +351,7 @@ def _for_jax(value: Any) -> Any:
     """As a concrete JAX array in the present precision, even under `jit`."""
     if not isinstance(value, np.ndarray | np.float64 | jax.Array) or is_traced(value):
         return value
-    dtype = jax.dtypes.canonicalize_dtype(value.dtype, allow_extended_dtype=True)
+    dtype: Any = jax.dtypes.canonicalize_dtype(value.dtype, allow_extended_dtype=True)
     if isinstance(value, jax.Array) and value.dtype == dtype:
         return value
     with np.errstate(over="ignore"), jax.core.eval_context():

@@ -35,7 +35,7 @@ class Network(Pytree):
     steps: int
     _sides: tuple[Side, Side]
     _classes: tuple[np.ndarray, np.ndarray]
-    _labels: tuple[Labels, Labels] = static()
+    _labels: tuple[Labels, Labels] = static()  # type: ignore[misc]
 
     @property
     def shape(self) -> tuple[int, int]:
