@@ -19,6 +19,13 @@ def data(rows):
     return x, np.sin(2 * x[:, 0]) + x[:, 1] ** 2 / 4 + 0.1 * rng.normal(size=rows), x[:7] + 0.3
 
 
+def branin(rows, seed=0):
+    x = np.random.default_rng(seed).uniform([-5, 0], [10, 15], (rows, 2))
+    a, b = x.T
+    valley = b - 5.1 / (4 * np.pi**2) * a**2 + 5 / np.pi * a - 6
+    return x, valley**2 + 10 * (1 - 1 / (8 * np.pi)) * np.cos(a) + 10
+
+
 def test_the_posterior_is_scikit_learns_in_float64():
     x, y, new = data(60)
     g = models.gaussian_process(
@@ -71,6 +78,49 @@ def test_the_defaults_reach_the_maximum_in_any_units():
     assert_allclose([g.noise, g.mean], [np.exp(best.x[2] / 2), best.x[3]], rtol=1e-3)
     other = models.gaussian_process(kernels.RBF(), 1e4 * x, 1e6 + 500 * y)
     assert_allclose((other.predict(1e4 * new) - 1e6) / 500, g.predict(new), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "k",
+    [
+        kernels.RBF(np.ones(2)),
+        1.0 * kernels.Matern52().on_columns(0) + 1.0 * kernels.Polynomial().on_columns(1),
+    ],
+)
+def test_each_column_has_its_own_units(k):
+    x, y, new = data(80)
+    want = models.gaussian_process(k, x, y)
+    assert want.noise < 0.12
+    for units in [1e4, 1], [1e-9, 1], [1e9, 1e-9]:
+        g = models.gaussian_process(k, x * units, y)
+        assert g.ok
+        assert_allclose(g.predict(new * units), want.predict(new), atol=1e-4)
+
+
+def test_the_search_ends_no_lower_than_the_users_start():
+    rng = np.random.default_rng(0)
+    x = rng.uniform(0, 1, (80, 6))
+    y = np.sin(60 * x[:, 0]) + 0.05 * rng.normal(size=80)
+    g = models.gaussian_process(kernels.RBF([0.03, *[50.0] * 5]), x, y)
+    assert g.noise < 0.1
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_function_without_noise_is_fitted(seed):
+    x, y = branin(60, seed)
+    for values in y, x[:, 0], x[:, 0] ** 2 + x[:, 1]:
+        g = models.gaussian_process(kernels.Matern52(np.ones(2)), x, values)
+        assert g.ok
+        assert_allclose(g.predict(x), values, atol=2e-3 * values.std())
+
+
+@pytest.mark.parametrize("options", [{}, {"noise": 0.1}, {"mean": 0.1}, {"optimize": False}])
+def test_a_constant_is_fitted_and_keeps_the_prior(options):
+    x, _, new = data(60)
+    g = models.gaussian_process(2 * kernels.Matern52(), x, np.full(60, 0.1), **options)
+    assert g.ok
+    assert_allclose(g.predict(new), 0.1, rtol=1e-12)
+    assert_allclose(g.variance(new + 100), 2)
 
 
 def test_without_the_matrix_the_answers_are_the_same():

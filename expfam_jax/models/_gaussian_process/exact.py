@@ -72,6 +72,13 @@ def condition(
     return Posterior(centre + shift, coefficients, value, jnp.zeros_like(value), factor)
 
 
+def is_solved(found: Posterior, data: Data) -> Array:
+    """Whether the factor exists, and has no pivot that is mostly rounding."""
+    pivots, kept = jnp.diagonal(found.factor) ** 2, own_rows(len(data.y), data.count)
+    least, most = pivots.min(where=kept, initial=np.inf), pivots.max(where=kept, initial=0)
+    return jnp.isfinite(found.log_likelihood) & (least > 1000 * jnp.finfo(pivots.dtype).eps * most)
+
+
 @jax.custom_jvp
 def _log_density(matrix: Array, residuals: Array, factor: Array, solved: Array) -> Array:
     """Less its constant. The first two arguments determine the rest, and carry the derivative."""

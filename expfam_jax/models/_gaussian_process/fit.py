@@ -11,6 +11,7 @@ from jax import Array
 from expfam_jax._core.arrays import (
     as_float,
     as_numbers,
+    float_dtype,
     is_staging,
     is_traced,
     require,
@@ -19,18 +20,22 @@ from expfam_jax._core.arrays import (
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import as_limits
 from expfam_jax._core.errors import ConvergenceError, Status, nan_unless, warn
+from expfam_jax._core.internals import is_transforming
 from expfam_jax._core.labels import columns_of, require_same_rows
 from expfam_jax._core.memory import device_memory, require_room
-from expfam_jax._core.padding import first_rows, own_rows
+from expfam_jax._core.padding import first_rows
 from expfam_jax._core.progress import reporting
 from expfam_jax._core.pytree import Pytree
 from expfam_jax._core.rounding import in_float64
+from expfam_jax._core.split import in_float64_scope
 from expfam_jax.kernels._kernel import as_kernel
 from expfam_jax.kernels._matrices.gram import prepare
-from expfam_jax.kernels._matrices.padded import corner
+from expfam_jax.kernels._resolution import keeps_spread, may_be_rounded, resolves
 from expfam_jax.models._gaussian_process import exact, hyperparameters
 from expfam_jax.models._gaussian_process.matrix_free import Operator
+from expfam_jax.models._gaussian_process.process import as_wide_points
 from expfam_jax.models._gaussian_process.result import GaussianProcessFit
+from expfam_jax.models._gaussian_process.slopes import Inputs
 from expfam_jax.models._shared.checks import require_choice
 from expfam_jax.models._shared.expansion import is_staged
 
@@ -53,8 +58,8 @@ def gaussian_process(
 ) -> GaussianProcessFit:
     """Regress y on a function with a Gaussian-process prior, plus independent normal noise.
 
-    An eager fit is in float64. With a `noise`, `optimize=False` and a factor, it also works under
-    `jit`, `vmap` and `grad`. It warns, and `ok` is False, if the search does not converge.
+    It works in float64, even with x64 off. With a `noise`, `optimize=False` and a factor, it also
+    runs under `jit`, `vmap` and `grad`. It warns, and `ok` is False, if the search stops short.
 
     Args:
         k: The prior covariance: a kernel, or a symmetric function of two points.
@@ -77,13 +82,18 @@ def gaussian_process(
     require_same_rows(x=x, y=y, noise=noise)
     require_choice("solver", solver, ("auto", "cholesky", "cg"))
     k, columns = as_kernel(k), columns_of(x)
-    options: Any = bool(optimize), solver, as_limits(tolerance, max_steps), progress
-    if is_traced(k, x, y, noise, mean) or is_staging():
-        return _fit(k, x, y, noise, mean, *options)._replace(_columns=columns)
+    limits, dtype = as_limits(tolerance, max_steps), float_dtype()
     k._check_labels(columns)
-    points = x if isinstance(x, Pytree) else np.array(as_numbers("x", x), float)
-    fit = in_float64(lambda *given: _fit(*given, *options), k, points, y, noise, mean)
-    if not is_traced(fit) and not fit.ok:
+    points = x if isinstance(x, Pytree) else as_numbers("x", x)
+    if is_traced(k, x, y, noise, mean) or is_staging() or _captures_tracer(k, points):
+        if optimize or noise is None or solver == "cg":
+            raise TypeError('A traced fit needs a `noise`, optimize=False, and no solver="cg".')
+        rounded = may_be_rounded(x), may_be_rounded(y)
+        fit = in_float64_scope(lambda: _traced(_checked(k, points, y, noise, mean), rounded, dtype))
+        return fit._replace(_columns=columns)
+    options = bool(optimize), solver, limits, progress, dtype
+    fit = in_float64(lambda *given: _fit(_checked(*given), *options), k, points, y, noise, mean)
+    if not fit.ok:
         warn(
             f"The search for the hyperparameters did not converge in {fit.steps} steps "
             f"({Status(int(fit.status)).name}). "
@@ -95,81 +105,81 @@ def gaussian_process(
     return fit._replace(_columns=columns)
 
 
+def _captures_tracer(k: Any, x: Any) -> bool:
+    if not is_transforming():
+        return False
+    with jax.enable_x64(True):
+        return is_staged(*prepare(k, x)[:2])
+
+
 def _fit(
-    k: Any,
-    x: Any,
-    y: Any,
-    noise: Any,
-    mean: Any,
-    optimize: bool,
-    solver: str,
-    limits: Any,
-    progress: Any,
+    inputs: Inputs, optimize: bool, solver: str, limits: Any, progress: Any, dtype: Any
 ) -> GaussianProcessFit:
-    kernel, x, _ = prepare(k, x)
-    n, (y, noise, mean) = len(x), _checked(x, y, noise, mean)
-    staged = is_staged(kernel, x, y, noise, mean)
+    kernel, x, y, noise, mean = inputs
+    n, status, steps = len(x), Status.OK, 0
     fits = n <= _DIRECT_POINTS and _COPIES * n * n * x.dtype.itemsize < device_memory()
-    direct = solver == "cholesky" or (solver == "auto" and (fits or staged))
-    if staged and (optimize or noise is None or not direct):
-        raise TypeError('A traced fit needs a `noise`, optimize=False, and no solver="cg".')
+    direct = solver == "cholesky" or (solver == "auto" and fits)
     if direct:
-        require_room(
-            "The Gram matrix", (n, n), x.dtype, 'Pass solver="cg".', _COPIES if optimize else 4
-        )
+        _require_room(n, _COPIES if optimize else 4)
     elif noise is not None and (noise.ndim or not float(noise) > 0):
         raise ValueError(
             'Without a factor, `noise` must be one positive number. Or pass solver="cholesky".'
         )
-    status, steps = Status.OK, 0
     if optimize or noise is None:
-        values = np.asarray(y)
-        spread = float(
-            values.std() if mean is None else np.mean((values - float(mean)) ** 2) ** 0.5
-        )
-        if not spread > 0:
-            raise ValueError(
-                "`y` is constant, so nothing can be fitted. Give `noise` and optimize=False."
-            )
-        unpack = hyperparameters.Unpack.of(kernel, x, spread, noise, optimize)
         with reporting(progress) as on_step:
-            u, status, steps = hyperparameters.choose(unpack, x, y, mean, direct, limits, on_step)
-        kernel, noise = unpack(u)
+            kernel, noise, status, steps = hyperparameters.choose(
+                inputs, optimize, direct, limits, on_step
+            )
     if direct:
         data = exact.Data.of(x, y, kernel, noise, mean)
         found, solved = _condition(kernel, data, data.along(noise), mean)
-        factor = found.factor if len(data.y) == n else corner(found.factor, n, n)
+        factor = np.asarray(found.factor)[:n, :n]
         found = found._replace(coefficients=first_rows(found.coefficients, n), factor=factor)
     else:
         found = Operator(kernel, x, noise).condition(y, mean)[0]
         solved = np.isfinite(float(found.log_likelihood))
-    if not is_traced(solved) and not solved:
+    if not solved:
         raise ConvergenceError(
             "The covariance of `y` is singular or indefinite, as with repeated points and no "
             "noise. Raise `noise`, or test the kernel with `check_psd`."
         )
-    ended = jnp.where(solved, status, Status.STALLED) if is_traced(solved) else np.asarray(status)
-    mean, coefficients, value, error, factor = found
-    counts: tuple[Any, Any] = ended.astype(np.int32), np.asarray(steps, np.int32)
-    rest = value, error, *counts, factor
-    return GaussianProcessFit(
-        kernel, noise, mean, x, coefficients, *rest, "cholesky" if direct else "cg"
-    )
+    counts = np.asarray(status, np.int32), np.asarray(steps, np.int32)
+    inputs = inputs._replace(kernel=kernel, noise=noise)
+    return GaussianProcessFit._of(inputs, found, *counts, dtype)
+
+
+def _require_room(n: int, copies: int) -> None:
+    require_room("The Gram matrix", (n, n), np.float64, 'Pass solver="cg".', copies)
+
+
+@compiled(static_argnums=(1, 2))
+def _traced(inputs: Inputs, rounded: tuple[bool, bool], dtype: Any) -> GaussianProcessFit:
+    """`rounded` says whether the transform may have rounded x, and y."""
+    kernel, x, y, noise, mean = inputs
+    _require_room(len(x), 4)
+    valid = kernel._in_domain() & jnp.all(noise >= 0)
+    for array in jax.tree.leaves((x, y, noise, mean)):
+        valid &= jnp.isfinite(array).all()
+    valid &= resolves(kernel, x) if rounded[0] else True
+    valid &= keeps_spread(*jax.lax.stop_gradient((y, noise.min()))) if rounded[1] else True
+    found, solved = _condition(kernel, exact.Data(x, y, np.int32(len(y))), noise, mean, valid)
+    status = jnp.where(valid, jnp.where(solved, Status.OK, Status.STALLED), Status.INVALID_INPUT)
+    return GaussianProcessFit._of(inputs, found, status.astype(np.int32), np.int32(0), dtype)
 
 
 @compiled
-def _condition(kernel: Any, data: exact.Data, noise: Array, mean: Any) -> tuple[Any, Array]:
+def _condition(
+    kernel: Any, data: exact.Data, noise: Array, mean: Any, valid: Any = True
+) -> tuple[Any, Array]:
     """The posterior, which is NaN unless it could be solved for, and whether it could."""
-    found, kept = exact.condition(kernel, data, noise, mean), own_rows(len(data.y), data.count)
-    pivots = jnp.diagonal(found.factor) ** 2
-    least, most = pivots.min(where=kept, initial=np.inf), pivots.max(where=kept, initial=0)
-    solved = jnp.isfinite(found.log_likelihood) & jnp.all(noise >= 0)
-    solved &= least > 1000 * jnp.finfo(pivots.dtype).eps * most  # a smaller one is mostly rounding
+    found = exact.condition(kernel, data, noise, mean)
+    solved = valid & exact.is_solved(found, data)
     spoiled = jax.tree.map(lambda each: nan_unless(solved, each), found)
     return spoiled._replace(error=found.error), solved
 
 
-def _checked(x: Array, y: Any, noise: Any, mean: Any) -> list[Any]:
+def _checked(k: Any, x: Any, y: Any, noise: Any, mean: Any) -> Inputs:
+    kernel, x, _ = prepare(k, as_wide_points(x))
     n, found = len(x), []
     for name, value, shapes in (
         ("y", y, [(n,)]),
@@ -186,4 +196,4 @@ def _checked(x: Array, y: Any, noise: Any, mean: Any) -> list[Any]:
         found.append(value)
     if noise is not None and not is_traced(found[1]):
         require("noise", np.asarray(found[1]) >= 0, "not be negative", found[1])
-    return found
+    return Inputs(kernel, x, *found)

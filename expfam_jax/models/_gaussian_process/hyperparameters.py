@@ -10,20 +10,23 @@ from jax import Array
 
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.devices import in_threads
-from expfam_jax._core.errors import Status
+from expfam_jax._core.errors import Status, nan_unless
 from expfam_jax._core.public import Late
 from expfam_jax._core.pytree import Pytree, static
 from expfam_jax.kernels import Constant, Kernel
 from expfam_jax.kernels._matrices.padded import diagonal
 from expfam_jax.models._gaussian_process import exact, matrix_free
+from expfam_jax.models._gaussian_process.slopes import Inputs
+from expfam_jax.models._gaussian_process.units import in_units_of
 
 if TYPE_CHECKING:
     import optax
 else:
     optax = Late("optax")
 
-# A fitted noise stays above this share of the spread of y, so that the factor exists.
-_LEAST_NOISE = 1e-4
+# A fitted noise stays above these shares of the spread of y and of the prior's standard deviation,
+# so that the factor exists.
+_OF_SPREAD, _OF_PRIOR = 1e-4, 2e-6
 _SCANNED, _SAMPLED = 500, 2000
 _MEMORY = 20
 
@@ -35,16 +38,21 @@ class Unpack(Pytree):
     noise: Array
     floor: Array
     """That of a fitted noise, and else None."""
+    peak: Array
+    """The point of the largest prior variance, as a row."""
     optimize: bool = static()
 
     @classmethod
     def of(cls, kernel: Kernel, x: Array, spread: Any, noise: Any, optimize: bool) -> "Unpack":
+        variances = diagonal(kernel, x)
+        peak = np.asarray(x)[None, int(np.argmax(variances))]
         if optimize:
-            size = float(diagonal(kernel, x).mean())
+            size = abs(float(variances.mean()))
             kernel = (Constant(spread**2 / (size or 1)) * kernel)._prepared(x.shape[1:], x.dtype)
         if noise is None:
-            return cls(kernel, *np.array([spread / 3, _LEAST_NOISE * spread]), optimize)  # type: ignore[call-arg]
-        return cls(kernel, noise, None, optimize)  # type: ignore[arg-type]
+            noise, floor = np.array([spread / 3, _OF_SPREAD * spread])
+            return cls(kernel, noise, floor, peak, optimize)  # type: ignore[arg-type]
+        return cls(kernel, noise, None, peak, optimize)  # type: ignore[arg-type]
 
     def names(self) -> list[str]:
         """That of each entry of the vector."""
@@ -65,7 +73,14 @@ class Unpack(Pytree):
         kernel = _mapped(self.kernel, scaled) if self.optimize else self.kernel
         if self.floor is None:
             return kernel, self.noise
-        return kernel, jnp.hypot(self.noise * next(entries), self.floor)
+        floor = self.floor**2 + _OF_PRIOR**2 * abs(kernel._diagonal(self.peak)[0])
+        return kernel, jnp.sqrt((self.noise * next(entries)) ** 2 + floor)
+
+    def logarithms(self, other: "Unpack") -> np.ndarray:
+        """The vector that gives the kernel of another, which differs only in its values."""
+        ours, theirs = (np.concatenate(_values(each.kernel)) for each in (self, other))
+        ratios = np.divide(theirs, ours, out=np.ones_like(ours), where=ours != 0)
+        return np.append(np.log(ratios), [0.0] * (self.floor is not None))
 
 
 def _mapped(kernel: Kernel, fn: Callable[[str, Array], Array]) -> Kernel:
@@ -75,8 +90,34 @@ def _mapped(kernel: Kernel, fn: Callable[[str, Array], Array]) -> Kernel:
     return kernel._replace(**own, **parts)
 
 
+def _values(kernel: Kernel) -> list[np.ndarray]:
+    found: list[np.ndarray] = []
+    _mapped(kernel, lambda _, value: found.append(np.ravel(value)) or value)  # type: ignore[func-returns-value]
+    return found
+
+
 def choose(
+    inputs: Inputs, optimize: bool, direct: bool, limits: tuple[float, int], on_step: Any
+) -> tuple[Kernel, Array, Status, int]:
+    """The kernel, the noise, the status and the steps."""
+    kernel, x, y, noise, mean = inputs
+    values = np.asarray(y)
+    residuals = values - (values[0] if mean is None else float(mean))
+    if not residuals.any():  # the likelihood would rise without end as the amplitude shrank
+        prior = abs(float(diagonal(kernel, x).max())) ** 0.5 or 1.0
+        kernel = Constant(1.0) * kernel if optimize else kernel
+        return kernel, np.asarray(_OF_SPREAD * prior) if noise is None else noise, Status.OK, 0
+    spread = float(residuals.std() if mean is None else np.mean(residuals**2) ** 0.5)
+    own = Unpack.of(kernel, x, spread, noise, optimize)
+    unpack = Unpack.of(in_units_of(kernel, x), x, spread, noise, True) if optimize else own
+    given = unpack.logarithms(own) if optimize else None
+    u, status, steps = _search(unpack, given, x, y, mean, direct, limits, on_step)
+    return *unpack(u), status, steps
+
+
+def _search(
     unpack: Unpack,
+    given: Any,
     x: Array,
     y: Array,
     mean: Any,
@@ -84,10 +125,20 @@ def choose(
     limits: tuple[float, int],
     on_step: Any,
 ) -> tuple[Array, Status, int]:
-    """The logarithms, the status and the steps. Without a factor, a sample goes first."""
-    u = _best_start(*_sample(unpack, x, y, _SCANNED), mean)
-    sample = _sample(unpack, x, y, len(y) if direct else _SAMPLED)
-    u, status, steps = _ascend(*sample, mean, u, limits, on_step)
+    """The logarithms, the status and the steps. Without a factor, a sample goes first.
+
+    The start depends on no units. The user's own, `given`, is used if it beats where that leads.
+    """
+    few = *_sample(unpack, x, y, _SCANNED), mean
+    sample = *_sample(unpack, x, y, len(y) if direct else _SAMPLED), mean
+    start = _best_start(np.zeros(len(unpack.names())), range(-12, 5), *few)[0]
+    u, status, steps, loss = _ascend(*sample, start, limits, on_step)
+    if given is not None:
+        start, least = _best_start(given, range(-1, 2), *few)
+        if least < np.nan_to_num(float(_loss(u, *few)), nan=np.inf):
+            second = _ascend(*sample, start, limits, on_step)
+            u, status, _, _ = second if second[3] < loss else (u, status, steps, loss)
+            steps += second[2]
     if direct:
         return u, status, steps
     for more in range(1, limits[1] + 1):
@@ -108,38 +159,53 @@ def _sample(unpack: Unpack, x: Any, y: Any, size: int) -> tuple[Unpack, exact.Da
     return unpack._replace(noise=data.along(noise[rows]) if noise.ndim else noise), data
 
 
-def _best_start(unpack: Unpack, data: exact.Data, mean: Any) -> Any:
-    """Far from the data's own scale the likelihood is level, so try lengthscales far and wide."""
+def _best_start(
+    origin: np.ndarray, powers: range, unpack: Unpack, data: exact.Data, mean: Any
+) -> tuple[np.ndarray, float]:
+    """Far from the data's own scale the likelihood is level, so try these powers of e as factors
+    on the lengthscales. Returns the best, and its loss."""
     lengths, noise = (np.array(unpack.names()) == name for name in ("lengthscale", "noise"))
-    powers = sorted(range(-12, 17), key=abs) if lengths.any() else [0]
-    starts = np.array([a * lengths + b * noise for a in powers for b in (0.0, -2.0)])
-    losses = list(map(float, in_threads(lambda u: _loss(u, unpack, data, mean), list(starts))))
-    return starts[np.argmin(np.nan_to_num(losses, nan=np.inf))]
+    tried = sorted(powers, key=abs) if lengths.any() else [0]
+    starts = np.array([origin + a * lengths + b * noise for a in tried for b in (0.0, -2.0)])
+    found = map(float, in_threads(lambda u: _loss(u, unpack, data, mean), list(starts)))
+    losses = np.nan_to_num(list(found), nan=np.inf)
+    return starts[np.argmin(losses)], losses.min()
 
 
 def _ascend(
     unpack: Unpack, data: exact.Data, mean: Any, u: Any, limits: tuple[float, int], on_step: Any
-) -> tuple[Array, Status, int]:
+) -> tuple[Array, Status, int, float]:
+    """The logarithms, the status, the steps and the loss."""
     state, last = _first_state(u), np.inf
     for steps in range(1, limits[1] + 1):
         following, state, *found = _step(u, state, unpack, data, mean)
         value, grad = map(np.asarray, found)
         if not np.isfinite(value):
-            return u, Status.STALLED, steps
+            return u, Status.STALLED, steps, last
         u, slope = np.asarray(following), abs(grad).max()
         if on_step is not None:
             on_step(slope)
         if slope <= limits[0] or last - value <= 1e-12:
             # With next to no noise, rounding ends the search before the slope is level.
-            return u, Status.OK if slope <= limits[0] ** 0.5 else Status.STALLED, steps
+            level = slope**2 <= limits[0] or slope**2 <= float(_hidden_gain(u, unpack))
+            return u, Status.OK if level else Status.STALLED, steps, float(value)
         last = float(value)
-    return u, Status.MAX_STEPS, limits[1]
+    return u, Status.MAX_STEPS, limits[1], last
 
 
 @compiled
 def _loss(u: Array, unpack: Unpack, data: exact.Data, mean: Any) -> Array:
     kernel, noise = unpack(u)
-    return -exact.condition(kernel, data, noise, mean, slope_only=True).log_likelihood / data.count
+    found = exact.condition(kernel, data, noise, mean, slope_only=True)
+    return nan_unless(exact.is_solved(found, data), -found.log_likelihood / data.count)
+
+
+@compiled
+def _hidden_gain(u: Array, unpack: Unpack) -> Array:
+    """A bound on the loss's rounding, which is that of the prior variance beside the noise's."""
+    kernel, noise = unpack(u)
+    share = noise.min() ** 2 / abs(kernel._diagonal(unpack.peak)[0])
+    return 16 * jnp.finfo(u.dtype).eps / jnp.maximum(share, _OF_PRIOR**2)
 
 
 @compiled

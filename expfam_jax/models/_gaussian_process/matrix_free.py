@@ -10,7 +10,7 @@ from jax import Array
 
 from expfam_jax._core.arrays import dot
 from expfam_jax._core.compiling import compiled
-from expfam_jax._core.errors import ConvergenceError, Status
+from expfam_jax._core.errors import ConvergenceError, Status, nan_unless
 from expfam_jax._core.padding import padded
 from expfam_jax._special import HALF_LOG_TWO_PI
 from expfam_jax.kernels import Kernel
@@ -78,6 +78,14 @@ class Operator:
 
 
 _smooth = compiled(cg._Preconditioner.smooth)
+
+
+def explain(kernel: Kernel, x: Array, noise: Any, new: Array, fn: Callable[..., Array]) -> Array:
+    """`Operator.explain` under a transform."""
+    cross = _gram(kernel, x, new)
+    system = System(kernel, x, cross, np.ones(len(x)), noise**2)  # type: ignore[arg-type]
+    solved, status, _ = cg.by_traced_cg(system, cg.default_rank(len(x)), _TOLERANCE, _MOST_STEPS)
+    return nan_unless(status == Status.OK, fn(kernel, new, cross, solved))
 
 
 def scoring_step(unpack: Any, u: Array, x: Array, y: Array, mean: Any) -> tuple[np.ndarray, float]:

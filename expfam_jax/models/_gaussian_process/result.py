@@ -1,59 +1,116 @@
 """A Gaussian process given its data."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from expfam_jax._core.arrays import as_numbers, dot, is_ok, is_staging, is_traced
-from expfam_jax._core.compiling import compiled
+from expfam_jax._core.arrays import as_numbers, float_dtype, is_ok, is_staging, is_traced
+from expfam_jax._core.devices import host_float64
+from expfam_jax._core.errors import nan_unless
 from expfam_jax._core.labels import Labels, columns_by_name
-from expfam_jax._core.memory import require_room
-from expfam_jax._core.padding import can_pad, own_rows, padded, padded_size, size_for
-from expfam_jax._core.pytree import Pytree, static
+from expfam_jax._core.pytree import Pytree, brief, static
 from expfam_jax._core.rounding import in_float64
+from expfam_jax._core.split import in_float64_scope, is_floating, joined, split
 from expfam_jax.kernels import Kernel
-from expfam_jax.kernels._kernel import checked_diagonal
 from expfam_jax.kernels._matrices.gram import prepare
-from expfam_jax.kernels._matrices.padded import corner, in_identity
-from expfam_jax.kernels._matrices.tiles import _gram
-from expfam_jax.models._gaussian_process.matrix_free import Operator
-from expfam_jax.models._shared.expansion import expansion
+from expfam_jax.kernels._resolution import may_be_rounded, resolves
+from expfam_jax.models._gaussian_process.exact import Posterior
+from expfam_jax.models._gaussian_process.process import Process, as_wide_points
+from expfam_jax.models._gaussian_process.slopes import Inputs, Slopes
 
-_AT_ONCE, _BY_CG = 1024, 64
+# The names in a pickle, where the arrays are whole, of the fields that are split.
+_STORED = {
+    "kernel": "_kernel",
+    "noise": "_noise",
+    "mean": "_mean",
+    "x": "_x",
+    "coefficients": "_coefficients",
+    "log_marginal_likelihood": "_likelihood",
+    "likelihood_error": "_error",
+    "_y": "_y",
+}
+# These keep 48 bits of the factor, which is about as many as are right.
+_FACTOR_PARTS = 2
 
 
 class GaussianProcessFit(Pytree):
-    """The posterior of the function. Unless it was traced, its arrays are NumPy's, in float64.
+    """The posterior of the function. It computes in float64, under any transform and with x64 off.
+
+    Its arrays and results are NumPy's, in float64. Traced, they are rounded to JAX's precision.
 
     Attributes:
-        kernel: The prior covariance, with its fitted hyperparameters.
-        noise: The standard deviation of y about the function.
-        mean: The prior mean, a constant.
-        x: The training points.
-        coefficients: The posterior mean is `mean` + Σᵢ kernel(z, x[i]) · coefficients[i].
-        log_marginal_likelihood: The log density of y.
-        likelihood_error: The standard error of that under "cg", where it is an estimate; else 0.
         status: How the search for the hyperparameters ended.
         steps: Of that search.
         solver: "cholesky" or "cg".
     """
 
-    kernel: Kernel
-    noise: Array
-    mean: Array
-    x: Array
-    coefficients: Array
-    log_marginal_likelihood: Array
-    likelihood_error: Array
+    _kernel: Any
+    _noise: Any
+    _mean: Any
+    _x: Any
+    _coefficients: Any
+    _likelihood: Any
+    _error: Any
     status: Array
     steps: Array
     _factor: Any
     solver: str = static()
     _columns: Labels = static(default=None)
+    _y: Any = None
+    _slopes: Slopes | None = None
+    _fits_mean: bool = static(default=True)
+
+    @classmethod
+    def _of(cls, inputs: Inputs, found: Posterior, status: Any, steps: Any, dtype: Any) -> Self:
+        """From float64. `dtype` is that of JAX where the fit was asked for."""
+        kernel, x, y, noise, given = inputs
+        mean, coefficients, likelihood, error, factor = found
+        return cls(
+            *split((kernel, noise, mean, x, coefficients, likelihood, error)),
+            *(status, steps, split(factor, _FACTOR_PARTS)),
+            solver="cg" if factor is None else "cholesky",
+            _y=split(y),
+            _slopes=None if factor is None else Slopes.of(inputs, likelihood, dtype),
+            _fits_mean=given is None,
+        )
+
+    @property
+    def kernel(self) -> Kernel:
+        """The prior covariance, with its fitted hyperparameters."""
+        return self._read("kernel")
+
+    @property
+    def noise(self) -> Array:
+        """The standard deviation of y about the function."""
+        return self._read("noise")
+
+    @property
+    def mean(self) -> Array:
+        """The prior mean, a constant."""
+        return self._read("mean")
+
+    @property
+    def x(self) -> Array:
+        """The training points."""
+        return self._read("x")
+
+    @property
+    def coefficients(self) -> Array:
+        """The posterior mean is `mean` + Σᵢ kernel(z, x[i]) · coefficients[i]."""
+        return self._read("coefficients")
+
+    @property
+    def log_marginal_likelihood(self) -> Array:
+        """The log density of y."""
+        value, slopes = _whole(self._likelihood), self._slopes
+        return slopes.added(slopes.likelihood, value) if slopes and is_traced(slopes) else value
+
+    @property
+    def likelihood_error(self) -> Array:
+        """The standard error of that under "cg", where it is an estimate; else 0."""
+        return _whole(self._error)
 
     @property
     def ok(self) -> Array:
@@ -62,82 +119,99 @@ class GaussianProcessFit(Pytree):
 
     def predict(self, x: Any) -> Array:
         """The function's posterior mean at each row of `x`."""
-        return self._at(x, lambda g, x: expansion(g.kernel, x, g.x, g.coefficients, g.mean))
+        return self._replace(_factor=None)._at(x, Process.predict)
 
     def variance(self, x: Any) -> Array:
         """The function's posterior variance at each row. For that of a new y, add `noise`²."""
-        return self._at(x, GaussianProcessFit._variance)
+        return self._at(x, Process.variance)
 
     def covariance(self, x: Any) -> Array:
         """The function's posterior covariance between the rows of `x`."""
-        return self._at(x, GaussianProcessFit._covariance)
+        return self._at(x, Process.covariance)
 
-    def _at(self, x: Any, fn: Callable[[Any, Any], Any]) -> Any:
+    def _read(self, name: str) -> Any:
+        if not is_traced(self):
+            return joined(getattr(self, _STORED[name]))
+        return _narrowed(lambda: getattr(self._replace(_factor=None)._process(), name))
+
+    def _process(self) -> Process:
+        fields = self._kernel, self._noise, self._mean, self._x, self._coefficients, self._factor
+        process = Process(*joined(fields))
+        if self._slopes is None or not is_traced(self._slopes):
+            return process
+        return self._slopes.attach(process, joined(self._y), self._fits_mean)
+
+    def _at(self, x: Any, method: Callable[[Process, Any], Any]) -> Any:
         x = columns_by_name("x", x, self._columns)
-        if is_traced(self, x) or is_staging():
-            return fn(self, x)
-        return in_float64(fn, self, np.asarray(x, float) if self._is_points(x) else x)
+        x = x if isinstance(x, Pytree) else as_numbers("x", x)
+        if not (is_traced(self, x) or is_staging()):
+            process = self._process()
+            return in_float64(lambda x: method(process, _as_points(x, process)), x)
+        if rounded := may_be_rounded(x):
+            self._require_resolved()
 
-    def _is_points(self, x: Any) -> bool:
-        if isinstance(x, Pytree):
-            return False
-        if (shape := as_numbers("x", x).shape)[1:] != self.x.shape[1:]:
+        def traced() -> Any:
+            process = self._process()
+            points = _as_points(x, process)
+            values = method(process, points)
+            if not rounded:
+                return values
+            kernel, new, old = prepare(process.kernel, points, process.x)
+            fine = resolves(kernel, old, new)
+            return nan_unless(fine if values.ndim == 1 else fine & fine[:, None], values)
+
+        return _narrowed(traced)
+
+    def _require_resolved(self) -> None:
+        if is_traced(self):
+            return
+        with host_float64():
+            fine = resolves(self.kernel, self.x)
+        if not fine:
             raise ValueError(
-                f"`x` must have the columns of the training points, of shape {self.x.shape}, but "
-                f"has shape {shape}. Give one row per point."
+                "A traced `x` is in float32, which is too coarse for points as far from the origin "
+                "as this fit's. Subtract their offset before fitting, or turn on jax_enable_x64."
             )
-        return True
 
-    def _explainer(self, kernel: Kernel, points: Any) -> tuple[int, Callable[..., Array]]:
-        """For so many new points at a time, a function of them and of `_variances` or the like."""
-        if self._factor is None:
-            if is_traced(self) or is_staging():
-                raise TypeError('Variances of a fit with solver="cg" cannot be traced.')
-            operator = Operator(kernel, points, self.noise)
-            return _BY_CG, operator.explain
-        count, size, factor = len(points), size_for(points, self, degree=3), self._factor
-        given = (
-            padded(points, size),
-            np.int32(count),
-            factor if size == count else in_identity(factor, size),
+    def __repr__(self) -> str:
+        names = [name for name in (*_STORED, "status", "steps", "solver") if name[0] != "_"]
+        try:
+            shown = ", ".join(f"{name}={brief(getattr(self, name))}" for name in names)
+        except (TypeError, ValueError):  # a tree map may have put anything in the leaves
+            shown = "..."
+        return f"GaussianProcessFit({shown})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = vars(self) | {"_factor": joined(self._factor), "_slopes": None}
+        whole = {name: joined(state.pop(field, None)) for name, field in _STORED.items()}
+        return state | whole
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        whole = {name: state.pop(name, None) for name in _STORED}
+        self._set(**state, **{_STORED[name]: split(value) for name, value in whole.items()})
+        self._set(_factor=split(self._factor, _FACTOR_PARTS))
+        if self._factor is not None and whole["_y"] is not None:
+            given = (whole[name] for name in ("kernel", "x", "_y", "noise"))
+            inputs = Inputs._make([*given, None if self._fits_mean else whole["mean"]])
+            self._set(_slopes=Slopes.of(inputs, whole["log_marginal_likelihood"], float_dtype()))
+
+
+def _as_points(x: Any, process: Process) -> Any:
+    if not isinstance(x, Pytree) and x.shape[1:] != process.x.shape[1:]:
+        raise ValueError(
+            f"`x` must have the columns of the training points, of shape {process.x.shape}, but "
+            f"has shape {x.shape}. Give one row per point."
         )
-        return _AT_ONCE, lambda new, fn: _by_factor(kernel, *given, new, fn)
-
-    def _variance(self, x: Any) -> Any:
-        kernel, new, points = prepare(self.kernel, x, self.x)
-        size, explain = self._explainer(kernel, points)
-        if not can_pad(self, new):
-            return jnp.concatenate(
-                [explain(new[i : i + size], _variances) for i in range(0, len(new), size)]
-            )
-        rows, size = np.asarray(new), min(size, padded_size(len(new), len(self.x) / 8))
-        parts = (
-            explain(padded(rows[i : i + size], size), _variances) for i in range(0, len(new), size)
-        )
-        return np.concatenate(list(parts))[: len(new)]
-
-    def _covariance(self, x: Any) -> Any:
-        kernel, new, points = prepare(self.kernel, x, self.x)
-        count, size = len(new), size_for(new, self, degree=2)
-        require_room("The covariance", (size, size + len(self.x)), new.dtype, "Use `variance`.", 8)
-        matrix = self._explainer(kernel, points)[1](padded(new, size), _covariances)
-        return matrix if size == count else corner(matrix, count, count)
+    return as_wide_points(x)
 
 
-def _variances(kernel: Kernel, new: Array, a: Array, b: Array) -> Array:
-    """aᵀb is the covariance that the data explain."""
-    return jnp.maximum(checked_diagonal(kernel, new) - jnp.sum(a * b, axis=0), 0)
+def _whole(field: Any) -> Any:
+    return _narrowed(lambda: joined(field)) if is_traced(field) else joined(field)
 
 
-def _covariances(kernel: Kernel, new: Array, a: Array, b: Array) -> Array:
-    explained = dot(a.T, b)
-    return _gram(kernel, new, None) - (explained + explained.T) / 2
-
-
-@compiled(static_argnums=5)
-def _by_factor(
-    kernel: Kernel, points: Array, count: Any, factor: Array, new: Array, fn: Any
-) -> Array:
-    cross = jnp.where(own_rows(len(points), count)[:, None], _gram(kernel, points, new), 0)
-    whitened = jax.scipy.linalg.solve_triangular(factor.astype(new.dtype), cross, lower=True)
-    return fn(kernel, new, whitened, whitened)
+def _narrowed(fn: Callable[[], Any]) -> Any:
+    """`fn()`, worked in float64 and then rounded to JAX's precision."""
+    dtype = float_dtype()
+    return in_float64_scope(
+        lambda: jax.tree.map(lambda a: a.astype(dtype) if is_floating(a) else a, fn())
+    )
