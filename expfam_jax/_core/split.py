@@ -5,7 +5,7 @@ A `Split` holds a float64 array in float32 leaves, which nothing rounds. A funct
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -24,19 +24,23 @@ T = TypeVar("T")
 _STEP = 2.0**24
 # An array whose largest entry lies beyond these powers of two is scaled back to them.
 _LOWEST, _HIGHEST = -60, 120
+_BLOCK = 2**14
 
 
 class Split(Pytree):
-    """The array (parts[0] + parts[1] / 2²⁴ + ...) · 2^exponent. Three parts hold every bit."""
+    """The array (parts[0] + parts[1] / 2²⁴ + parts[2] / 2⁴⁸) · 2^exponent.
+
+    Two parts would lose five bits, which show in a point near 1e9 or a sum that cancels.
+    """
 
     parts: tuple[Array, ...]
     exponent: Array
     """Nearly always 0. It has the array's axes, so that a stack of splits is a split."""
 
 
-def split(tree: Any, parts: int = 3) -> Any:
+def split(tree: Any) -> Any:
     """With a `Split` for each floating leaf. A traced one passes on no derivative."""
-    return jax.tree.map(lambda leaf: _split(leaf, parts) if is_floating(leaf) else leaf, tree)
+    return jax.tree.map(lambda leaf: _split(leaf) if is_floating(leaf) else leaf, tree)
 
 
 def joined(tree: Any) -> Any:
@@ -49,42 +53,60 @@ def is_floating(leaf: Any) -> bool:
     return jnp.issubdtype(leaf.dtype, jnp.floating) if is_array else isinstance(leaf, float)
 
 
-def _split(array: Any, count: int) -> Split:
+def _split(array: Any) -> Split:
     traced = is_traced(array)
     xp: Any = jnp if traced else np
-    rest = lax.stop_gradient(array).astype(np.float64) if traced else np.asarray(array, np.float64)
+    whole = lax.stop_gradient(array).astype(np.float64) if traced else np.asarray(array, np.float64)
     options: Any = {"keepdims": True, "initial": 0}
-    power = xp.frexp(xp.maximum(xp.max(rest, **options), -xp.min(rest, **options)))[1]
+    power = xp.frexp(xp.maximum(xp.max(whole, **options), -xp.min(whole, **options)))[1]
     exponent = power - xp.clip(power, _LOWEST, _HIGHEST)
-    rest = xp.ldexp(rest, -exponent) if traced or exponent.any() else rest
-    parts = []
-    with np.errstate(invalid="ignore", over="ignore"):
-        for left in reversed(range(count)):
+    whole = xp.ldexp(whole, -exponent) if traced or exponent.any() else whole
+
+    def parts(rest: Any) -> Iterator[Any]:
+        for _ in range(2):
             # XLA may drop a cast that is undone, but not this.
-            part = lax.reduce_precision(rest, 8, 23) if traced else rest.astype(np.float32)
-            parts.append(xp.asarray(part, np.float32))
-            if left:
-                rest = xp.where(xp.isfinite(part), rest - part, 0)
-                rest *= _STEP
-    return Split(tuple(parts), xp.asarray(exponent, np.float32))
+            yield (part := lax.reduce_precision(rest, 8, 23) if traced else rest.astype(np.float32))
+            rest = xp.where(xp.isfinite(part), rest - part, 0) * _STEP
+        yield rest
+
+    if traced:
+        return Split._unchecked(
+            parts=tuple(part.astype(np.float32) for part in parts(whole)),
+            exponent=exponent.astype(np.float32),
+        )
+    found = tuple(np.empty(whole.shape, np.float32) for _ in range(3))
+    with np.errstate(invalid="ignore", over="ignore"):
+        for rows in _blocks(whole):
+            for out, part in zip(found, parts(whole[rows]), strict=True):
+                out[rows] = part
+    return Split._unchecked(parts=found, exponent=np.asarray(exponent, np.float32))
 
 
 def _joined(leaf: Any) -> Any:
     def widened(array: Any) -> Any:
         return array.astype(np.float64) if is_traced(array) else np.asarray(array, np.float64)
 
+    def total(high: Any, middle: Any, low: Any) -> Any:
+        return (widened(low) * (1 / _STEP) + widened(middle)) * (1 / _STEP) + widened(high)
+
     if not isinstance(leaf, Split):
         return widened(leaf) if is_floating(leaf) else leaf
     if is_traced(leaf):
-        total = sum(widened(part) / _STEP**i for i, part in reversed(list(enumerate(leaf.parts))))
-        whole = jnp.round(leaf.exponent).astype(np.int32)
-        return total * jnp.ldexp(jnp.ones(whole.shape, np.float64), whole)
-    total = np.array(leaf.parts[-1], np.float64)
-    for part in leaf.parts[-2::-1]:
-        total *= 1 / _STEP
-        total += np.asarray(part)
-    whole = np.rint(np.asarray(leaf.exponent)).astype(np.int32)
-    return np.ldexp(total, whole, out=total) if whole.any() else total
+        power = jnp.round(leaf.exponent).astype(np.int32)
+        return total(*leaf.parts) * jnp.ldexp(jnp.ones(power.shape, np.float64), power)
+    parts, power = [*map(np.asarray, leaf.parts)], np.rint(np.asarray(leaf.exponent))
+    out = np.empty(parts[0].shape)
+    for rows in _blocks(out):
+        out[rows] = total(*(part[rows] for part in parts))
+    return np.ldexp(out, power.astype(np.int32), out=out) if power.any() else out
+
+
+def _blocks(array: np.ndarray) -> list[Any]:
+    """Indices of as many rows at a time as stay in the processor's cache."""
+    if array.size <= _BLOCK:
+        return [...]
+    step = max(1, _BLOCK * len(array) // array.size)
+    return [slice(start, start + step) for start in range(0, len(array), step)]
 
 
 def in_float64_scope(fn: Callable[[], T]) -> T:
@@ -113,7 +135,7 @@ def in_float64_scope(fn: Callable[[], T]) -> T:
 
     tracers = filter(is_traced, captured)
     results = _primitive().bind(*tracers, run=run, types=tuple(closed.out_avals))
-    return jax.tree.structure(shapes).unflatten(results)
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from expfam_jax._core.split import in_float64_scope, joined, split
 
 pytestmark = pytest.mark.filterwarnings("error")
 
-X = np.random.default_rng(0).normal(size=(4, 3))
+X = np.random.default_rng(0).normal(size=(200, 100))
 
 
 @pytest.mark.parametrize("array", [X, X + 1e9, X * 1e200, X * 1e-200, 0.0, np.inf, np.nan, X[:0]])

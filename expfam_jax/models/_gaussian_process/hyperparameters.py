@@ -112,7 +112,8 @@ def choose(
     unpack = Unpack.of(in_units_of(kernel, x), x, spread, noise, True) if optimize else own
     given = unpack.logarithms(own) if optimize else None
     u, status, steps = _search(unpack, given, x, y, mean, direct, limits, on_step)
-    return *unpack(u), status, steps
+    kernel, noise = unpack(u)
+    return kernel, noise, status, steps
 
 
 def _search(

@@ -31,8 +31,6 @@ _STORED = {
     "likelihood_error": "_error",
     "_y": "_y",
 }
-# These keep 48 bits of the factor, which is about as many as are right.
-_FACTOR_PARTS = 2
 
 
 class GaussianProcessFit(Pytree):
@@ -67,11 +65,13 @@ class GaussianProcessFit(Pytree):
         """From float64. `dtype` is that of JAX where the fit was asked for."""
         kernel, x, y, noise, given = inputs
         mean, coefficients, likelihood, error, factor = found
-        return cls(
-            *split((kernel, noise, mean, x, coefficients, likelihood, error)),
-            *(status, steps, split(factor, _FACTOR_PARTS)),
+        parts = split((kernel, noise, mean, x, coefficients, likelihood, error, y))
+        return cls._unchecked(
+            **dict(zip(_STORED.values(), parts, strict=True)),
+            status=status,
+            steps=steps,
+            _factor=split(factor),
             solver="cg" if factor is None else "cholesky",
-            _y=split(y),
             _slopes=None if factor is None else Slopes.of(inputs, likelihood, dtype),
             _fits_mean=given is None,
         )
@@ -189,7 +189,7 @@ class GaussianProcessFit(Pytree):
     def __setstate__(self, state: dict[str, Any]) -> None:
         whole = {name: state.pop(name, None) for name in _STORED}
         self._set(**state, **{_STORED[name]: split(value) for name, value in whole.items()})
-        self._set(_factor=split(self._factor, _FACTOR_PARTS))
+        self._set(_factor=split(self._factor))
         if self._factor is not None and whole["_y"] is not None:
             given = (whole[name] for name in ("kernel", "x", "_y", "noise"))
             inputs = Inputs._make([*given, None if self._fits_mean else whole["mean"]])

@@ -34,7 +34,7 @@ class Slopes(NamedTuple):
     inputs: tuple[Array, ...]
     """For the floating leaves of `Inputs`."""
     likelihood: Array
-    traced: Array
+    traced: Any
 
     @classmethod
     def of(cls, inputs: Inputs, likelihood: Any, dtype: Any) -> Self:
