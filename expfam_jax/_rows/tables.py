@@ -1,7 +1,6 @@
 """Reading columns from pandas, Polars, Arrow or a dict, with errors that name them."""
 
 import contextlib
-import datetime
 import difflib
 import re
 import sys
@@ -17,6 +16,18 @@ import numpy as np
 
 from expfam_jax._core.arrays import as_numbers, require_weights
 from expfam_jax._core.public import Late
+from expfam_jax._rows.columns import (
+    Glimpse,
+    are_equal,
+    as_column,
+    glimpse_of,
+    holds_times,
+    is_arrow_dictionary,
+    is_missing,
+    missing_in,
+    varies,
+)
+from expfam_jax._rows.levels import Levels, crossed, encode
 from expfam_jax._rows.spelling import plain
 
 if TYPE_CHECKING:
@@ -28,14 +39,6 @@ _DROP = "Drop or fill such rows first."
 OMIT = 'Pass missing="omit" to use the rows that answered, or drop or fill the others.'
 MOST_STAGES = 8
 """Of a design. A longer list is a column's values."""
-_TIMES = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)
-
-
-class Levels(NamedTuple):
-    """A categorical column: row i holds `names[codes[i]]`, and every name occurs."""
-
-    codes: np.ndarray
-    names: list[Any]
 
 
 def is_table(data: Any) -> bool:
@@ -77,7 +80,7 @@ class Table:
     _origin: Any = None
     """The caller's own table, which may since have gained or replaced columns."""
     _read: dict[Any, Any] | None = None
-    """The columns that have been read from it by name."""
+    """The columns that have been read from it by name, or a `Glimpse` of each."""
     _frozen = False
     """Whether the fit is over, so that what is read now is no part of it."""
     _added: Mapping[Any, Any] = MappingProxyType({})
@@ -121,7 +124,7 @@ class Table:
     def is_numeric(self, name: Any) -> bool:
         """Whether a column holds quantities. Times do, though `numbers` asks for their unit."""
         column, _ = self._find(name, "")
-        if _holds_times(column):
+        if holds_times(column):
             return True
         if isinstance(column, nw.Series):
             return column.dtype.is_numeric() or column.dtype == nw.Boolean
@@ -136,11 +139,11 @@ class Table:
     def numbers(self, name: Any, argument: str = "") -> np.ndarray:
         """A column of finite numbers in its own dtype, without a copy where possible."""
         column, label = self._find(name, argument)
-        refuse_missing_rows(_missing(column), label, self._cure)
-        if _is_arrow_dictionary(column):
+        refuse_missing_rows(missing_in(column), label, self._cure)
+        if is_arrow_dictionary(column):
             codes, names = self.levels(name, argument)
             column = np.array(names)[codes]
-        if _holds_times(column):
+        if holds_times(column):
             raise TypeError(
                 f"{label} holds dates or times. Convert them to numbers first, or to text if they "
                 "are the levels of a factor."
@@ -164,12 +167,12 @@ class Table:
     def levels(self, name: Any, argument: str = "") -> Levels:
         """A column as codes; a tuple of names that is not itself a name crosses those columns."""
         if parts := self.crossing(name):
-            return _crossed([self.levels(part, argument) for part in parts])
+            return crossed([self.levels(part, argument) for part in parts])
         column, label = self._find(name, argument)
-        refuse_missing_rows(_missing(column), label, self._cure)
-        found = _encode(column)
+        refuse_missing_rows(missing_in(column), label, self._cure)
+        found = encode(column)
         # An Arrow dictionary can hold a null of its own, which its column does not count.
-        if _is_arrow_dictionary(column):
+        if is_arrow_dictionary(column):
             nulls = np.array(list(map(is_missing, found.names)))
             refuse_missing_rows(nulls[found.codes], label, self._cure)
         return found
@@ -186,9 +189,9 @@ class Table:
         if parts := self.crossing(name):
             return np.any([self.missing(part, argument) for part in parts], axis=0)
         column = self._find(name, argument)[0]
-        missing = _missing(column)
-        if _is_arrow_dictionary(column) and missing is None:
-            codes, names = _encode(column)
+        missing = missing_in(column)
+        if is_arrow_dictionary(column) and missing is None:
+            codes, names = encode(column)
             missing = np.array(list(map(is_missing, names)))[codes]
         return np.zeros(self.rows, bool) if missing is None else missing
 
@@ -230,20 +233,20 @@ class Table:
         if self._origin is None or not self._columns:
             return self
         now = Table(self._origin, self.argument).with_columns(self._added)
-        rows = np.linspace(0, self.rows - 1, min(self.rows, 256)).astype(np.intp)
 
-        def same(name: Any, column: Any) -> bool:
-            if name not in now._columns or now._columns[name] is column:
+        def same(name: Any, old: Any) -> bool:
+            if name not in now._columns or (new := now._columns[name]) is old:
                 return True
-            old, new = (
-                np.asarray(c[rows], object) for c in (_as_column(column), now._find(name, "")[0])
-            )
-            return all(
-                is_missing(a) if is_missing(b) else not is_missing(a) and a == b
-                for a, b in zip(old, new, strict=True)
-            )
+            return are_equal(old if isinstance(old, Glimpse) else glimpse_of(old), glimpse_of(new))
 
-        if now.rows != self.rows or not all(starmap(same, (self._read or {}).items())):
+        if now.rows != self.rows:
+            unchanged = False
+        elif self._read or len(self._columns) < 2:
+            unchanged = all(starmap(same, (self._read or {}).items()))
+        else:  # any column may be recoded, but a sort changes all that vary
+            each = (same(n, c) for n, c in self._columns.items() if varies(glimpse_of(c)))
+            unchanged = next(each, True) or any(each)
+        if not unchanged:
             raise ValueError(
                 f"`{self.argument}` has been changed in place since the weights were fitted: its "
                 "rows, or a column that they depend on. Fit them again, or change a copy."
@@ -277,15 +280,16 @@ class Table:
                 advice = advice or "Pass the values themselves."
                 raise ValueError(f"`{self.argument}` has no column {name!r}. {advice}")
             column, label = self._columns[name], f"Column {name!r} of `{self.argument}`"
-            if self._read is not None and not self._frozen:
-                self._read[name] = column
+            if self._read is not None and not self._frozen and name not in self._read:
+                is_editable = isinstance(column, np.ndarray | list)
+                self._read[name] = glimpse_of(column) if is_editable else column
             if isinstance(column, _Gathered):
                 column = column.table._find(column.name, argument)[0][column.rows]
         else:
             column, label = name, f"`{argument}`"
         if not is_name(name):
             self._require_order(index_of(column), label)
-        column = _as_column(column)
+        column = as_column(column)
         if column.shape != (self.rows,):
             raise ValueError(
                 f"{label} must have one entry per row, shape ({self.rows},), but has shape "
@@ -300,7 +304,7 @@ class Table:
         first = str(self.names[0])
         if len(self._columns) == 1 and name in re.split(r"\s*[,;|\t]\s*", first):
             return f"Its only column is {first!r}. Name the separator when reading the file."
-        top = [_as_column(c)[:10] for c in self._columns.values() if not isinstance(c, _Gathered)]
+        top = [as_column(c)[:10] for c in self._columns.values() if not isinstance(c, _Gathered)]
         if self._index is not None:
             top += [self._index[:10].get_level_values(i) for i in range(self._index.nlevels)]
         if any(
@@ -420,70 +424,10 @@ def index_of(value: Any) -> Any:
     return value.index if hasattr(type(value), "iloc") else None
 
 
-def _as_column(column: Any) -> Any:
-    column = _as_series(column)
-    if isinstance(column, nw.Series | np.ndarray):
-        return column
-    values = np.asarray(column)
-    # NumPy would turn a NaN or a number among strings into text.
-    return np.array(column, object) if values.dtype.kind == "U" else values
-
-
-def _as_series(column: Any) -> Any:
-    """A narwhals series, wherever that keeps a type, an order or nulls that NumPy would lose."""
-    if type(column) is np.ndarray:
-        return column
-    pandas, arrow = sys.modules.get("pandas"), sys.modules.get("pyarrow")
-    if arrow and isinstance(column, arrow.Array):
-        column = arrow.chunked_array([column])
-    if pandas and isinstance(column, pandas.Index | pandas.api.extensions.ExtensionArray):
-        column = pandas.Series(column)
-    column = nw.from_native(column, series_only=True, pass_through=True)
-    if not isinstance(column, nw.Series):
-        return column
-    native = column.to_native()
-    if pandas and isinstance(getattr(native, "dtype", None), pandas.SparseDtype):
-        return _as_series(native.sparse.to_dense())
-    return column.to_numpy() if column.dtype == nw.Object else column
-
-
-def _holds_times(column: Any) -> bool:
-    if isinstance(column, nw.Series):
-        return column.dtype.is_temporal()
-    if column.dtype == object:
-        return isinstance(next((v for v in column if not is_missing(v)), None), _TIMES)
-    return column.dtype.kind in "mM"
-
-
-def _is_arrow_dictionary(column: Any) -> bool:
-    if not isinstance(column, nw.Series) or column.dtype not in (nw.Categorical, nw.Enum):
-        return False
-    dtype = getattr(column.to_native(), "dtype", None)
-    return column.implementation.is_pyarrow() or hasattr(dtype, "pyarrow_dtype")
-
-
 def is_name(value: Any) -> bool:
     if isinstance(value, tuple):
         return all(isinstance(part, Hashable) for part in value)
     return isinstance(value, str | int | np.integer)
-
-
-def _missing(column: Any) -> np.ndarray | None:
-    """None if the column's type shows that no row is."""
-    if isinstance(column, nw.Series):
-        nulls = column.is_null().to_numpy() if column.null_count() else None
-        if not column.dtype.is_float():
-            return nulls
-        return np.isnan((column if nulls is None else column.fill_null(0)).to_numpy()) | (
-            False if nulls is None else nulls
-        )
-    if type(column) is np.ndarray and column.dtype.kind in "biuU":
-        return None
-    if column.dtype == object or hasattr(column.dtype, "na_object"):
-        null = getattr(column.dtype, "na_object", None)  # that of a StringDType may be text
-        missing = np.array(list(map(is_missing, column.tolist())))
-        return missing | (column == null) if isinstance(null, str) else missing
-    return np.ma.getmaskarray(column) | np.asarray(column != column)
 
 
 def refuse_missing_rows(missing: np.ndarray | None, label: str, cure: str = _DROP) -> None:
@@ -493,105 +437,3 @@ def refuse_missing_rows(missing: np.ndarray | None, label: str, cure: str = _DRO
         raise ValueError(
             f"{label} is missing (null or NaN) in row {np.argmax(missing)}{more}. {cure}"
         )
-
-
-def is_missing(value: Any) -> bool:
-    # pandas' NA has no truth value, so it cannot be compared with itself.
-    return value is None or type(value).__name__ == "NAType" or (value == value) not in (True,)
-
-
-def _encode(column: Any) -> Levels:
-    if not isinstance(column, nw.Series):
-        return _encode_array(np.asarray(column))
-    if column.dtype.is_numeric() or column.dtype == nw.Boolean:
-        return _encode_array(column.to_numpy())
-    if _is_arrow_dictionary(column):
-        return _encode_dictionary(column.to_native())
-    if column.implementation.is_pandas_like():  # its own codes are many times quicker
-        native = column.to_native()
-        if hasattr(native.dtype, "categories"):
-            return _occurring(native.cat.codes.to_numpy(), native.cat.categories.tolist())
-        codes, names = native.factorize()
-        return _sorted(codes, names.tolist())
-    if column.implementation.is_pyarrow():
-        encoded = column.to_arrow().dictionary_encode()
-        return _sorted(*_occurring(encoded.indices.to_numpy(), encoded.dictionary.to_pylist()))
-    if column.dtype.is_temporal():
-        codes, names = _encode_array(column.to_numpy())
-        own = column.unique().sort().to_list()  # with their time zone, but without nanoseconds
-        return Levels(codes, own if len(set(own)) == len(names) else names)
-    ordered = isinstance(column.dtype, nw.Enum)
-    names = (column.cat.get_categories() if ordered else column.unique()).to_list()
-    codes = column.replace_strict(names, list(range(len(names))), return_dtype=nw.Int32)
-    return (_occurring if ordered else _sorted)(codes.to_numpy(), names)
-
-
-def _encode_dictionary(native: Any) -> Levels:
-    """Each chunk has a dictionary of its own."""
-    column = native if hasattr(native, "chunks") else native.array.__arrow_array__()
-    seen: dict[Any, int] = {}
-    parts = []
-    for chunk in column.chunks:
-        numbers = [seen.setdefault(name, len(seen)) for name in chunk.dictionary.to_pylist()]
-        parts.append(np.array(numbers, np.intp)[chunk.indices.to_numpy()])
-    found = _occurring(np.concatenate(parts), list(seen))
-    return found if column.type.ordered else _sorted(*found)
-
-
-def _encode_array(values: np.ndarray) -> Levels:
-    if values.dtype.kind == "b":
-        return _occurring(values.view(np.uint8), [False, True])
-    if values.dtype.kind in "iu":
-        low, high = int(values.min()), int(values.max())
-        if high - low <= len(values) and high < 2**62:
-            return _occurring(
-                np.subtract(values, low, dtype=np.intp, casting="unsafe") if low else values,
-                range(low, high + 1),
-            )
-    if values.dtype.kind in "OT":
-        seen: dict[Any, int] = {}
-        codes = np.array([seen.setdefault(v, len(seen)) for v in values.tolist()])
-        return _sorted(codes, list(seen))
-    names, codes = np.unique(values, return_inverse=True)
-    if values.dtype.kind in "mM" and np.datetime_data(values.dtype)[0] == "ns":
-        coarse = names.astype(f"{values.dtype.kind}8[us]")  # Python would make integers of these
-        return Levels(codes, coarse.tolist() if np.array_equal(coarse, names) else list(names))
-    return Levels(codes, names.tolist())
-
-
-def _occurring(codes: np.ndarray, names: Any) -> Levels:
-    """Leave out the names that no row has. The first rows usually show that there are none."""
-    codes = codes.astype(_code_dtype(len(names)), copy=False)
-    for part in (codes[:50_000], codes):
-        present = np.bincount(part, minlength=len(names)) > 0
-        if present.all():
-            return Levels(codes, list(names))
-    kept = [names[i] for i in np.flatnonzero(present).tolist()]
-    return Levels(renumbered(codes, np.cumsum(present) - 1), kept)
-
-
-def renumbered(codes: np.ndarray, numbers: Any) -> np.ndarray:
-    return np.asarray(numbers).astype(_code_dtype(np.max(numbers) + 1)).take(codes)
-
-
-def _code_dtype(levels: int) -> type:
-    return np.int16 if levels <= 2**15 else np.intp
-
-
-def _sorted(codes: np.ndarray, names: list[Any]) -> Levels:
-    try:
-        order = sorted(range(len(names)), key=names.__getitem__)
-    except TypeError:
-        order = list(range(len(names)))
-    return Levels(renumbered(codes, np.argsort(order)), [names[i] for i in order])
-
-
-def _crossed(parts: list[Levels]) -> Levels:
-    if len(parts) == 1:
-        return parts[0]
-    codes, names = np.zeros(len(parts[0].codes), np.intp), [()]
-    for part in parts:
-        count = len(part.names)
-        codes, cells = _encode_array(codes.astype(np.intp) * count + part.codes)
-        names = [(*names[cell // count], part.names[cell % count]) for cell in cells]  # type: ignore[misc]
-    return Levels(codes, list(names))

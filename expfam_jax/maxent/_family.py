@@ -4,16 +4,20 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
 from expfam_jax._core.arrays import dot, float_dtype
+from expfam_jax._core.errors import RoundedError
+from expfam_jax._core.rounding import fits_as_given, is_widened, require_spread
 from expfam_jax.families import Family
 from expfam_jax.families._custom.table import row_logits, sum_over_rows
 from expfam_jax.families._family import NaturalMember
 from expfam_jax.maxent._arrays import read_rows, require_same_order, shares_of
 
 
+@fits_as_given
 def family(features: Any, *, prior: Any = None) -> Family:
     """The family p(i) = qᵢ exp(ηᵀfᵢ − A(η)) over row numbers i, with q the prior's shares.
 
@@ -25,11 +29,12 @@ def family(features: Any, *, prior: Any = None) -> Family:
     features, prior = read_rows(features, prior, float_dtype(features, prior))
     if features.shape[1] == 0:
         raise ValueError("`features` must have at least one column to make a family.")
-    return _family(features, jnp.log(shares_of(prior, features)))
+    data = features, jnp.log(shares_of(prior, features))
+    return _family(*(map(np.asarray, data) if is_widened() else data))
 
 
-def _family(features: Array, log_prior: Array) -> Family:
-    rows = Family._of(
+def _family(features: Any, log_prior: Any) -> Family:
+    rows = _RowFamily._of(
         _RowMember,
         log_partition=Partial(sum_over_rows, features, log_prior),
         statistic=Partial(_entry, features),
@@ -40,6 +45,20 @@ def _family(features: Array, log_prior: Array) -> Family:
         expected_log_base=Partial(_expected_log_prior, features, log_prior),
     )
     return rows._replace(_indexed=True, _data=(features, log_prior))
+
+
+class _RowFamily(Family):
+    def _is_held(self) -> bool:
+        try:
+            require_spread("features", np.asarray(self._data[0]), np.float32)
+        except RoundedError:
+            return False
+        return True
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Only in `_data` does a pickle keep float64 for a reader with x64 off."""
+        super().__setstate__(state)
+        self._set(_functions=_family(*self._data)._functions)
 
 
 class _RowMember(NaturalMember):

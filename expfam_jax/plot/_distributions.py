@@ -6,6 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from expfam_jax._core.arrays import as_numbers, require_finite
+from expfam_jax._core.labels import by_name
 from expfam_jax.families import MomentReport
 from expfam_jax.maxent import Density
 from expfam_jax.plot._axes import GUIDE, new_axes, one_line_each, require_kind
@@ -20,7 +21,7 @@ def density(
     if support.size > 4:
         raise ValueError("`result` has three dimensions, but only one or two can be drawn.")
     if data is not None:
-        data = np.asarray(as_numbers("data", data))
+        data = np.asarray(as_numbers("data", by_name("data", data, result._columns)))
         if data.ndim != support.ndim or data.shape[1:] != support.shape[1:] or not data.size:
             wanted = "(points,)" if support.ndim == 1 else "(points, 2)"
             raise ValueError(f"`data` must have shape {wanted}, but has shape {data.shape}.")

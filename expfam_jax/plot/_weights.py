@@ -24,7 +24,10 @@ def love(result: Calibration | Balance, *, threshold: float = 0.1, ax: Axes | No
 
     before, after = misses(table["before"]), misses(table["after"])
     order = np.argsort(-np.abs(before).max(axis=0), kind="stable")
-    ax = one_line_each(ax, [table["term"][j] for j in order])
+    terms = table["term"]
+    if "group" in table:
+        terms = [f"{group}: {term}" for group, term in zip(table["group"], terms, strict=True)]
+    ax = one_line_each(ax, [terms[j] for j in order])
     for i, arm in enumerate(arms):
         suffix, heights = f", arm {arm}" if len(arms) > 1 else "", np.arange(len(order))
         ax.plot(before[i, order], heights, f"oC{i % 10}", fillstyle="none", label="before" + suffix)

@@ -1,5 +1,7 @@
 """`solve`, called eagerly. Most tests share one shape, and so one compilation per dtype."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -291,3 +293,11 @@ def test_large_eager_solves_on_a_cpu_agree_with_compiled_ones(dtype):
             np.testing.assert_allclose(getattr(ours, name), getattr(theirs, name), rtol=rtol)
         # A column that only rounding tells from a mix of others must not be fitted.
         x[:, 0], targets[0] = x[:, 1] / 3 + x[:, 2], targets[1] / 3 + targets[2]
+
+
+def test_a_family_of_features_that_float32_cannot_hold():
+    family = pickle.loads(pickle.dumps(maxent.family(FACES + 1e9)))
+    member = family.from_natural(family.natural_parameters([1e9 + 4.5]))
+    np.testing.assert_allclose(np.exp(member.log_prob(np.arange(6))), JAYNES, atol=6e-6)
+    with pytest.raises(ValueError, match="x64"):
+        jax.jit(lambda member: member.entropy())(member)

@@ -83,3 +83,10 @@ def test_a_wrong_sampler_shows_in_the_moment_check(ax):
 def test_the_wrong_kind_of_result_is_refused():
     with pytest.raises(TypeError, match="Calibration or a Balance"):
         plot.love(np.ones(3))
+
+
+def test_love_names_each_group():
+    table = {"x": [0, 1, 0, 1], "wave": list("aabb")}
+    c = maxent.calibrate(table, {"a": {"x": 0.6}, "b": {"x": 0.9}}, by="wave")
+    labels = plot.love(c, ax=Figure().subplots()).get_yticklabels()
+    assert [label.get_text() for label in labels] == ["b: x", "a: x"]

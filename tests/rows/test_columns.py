@@ -59,6 +59,11 @@ def test_times_are_no_factor_unasked(form, values):
         maxent.balance(data, treatment="treated", covariates=["x"])
 
 
+def test_a_duration_among_numbers():
+    with pytest.raises(TypeError, match="dates or times"):
+        table(np.array([1.0, np.timedelta64(2, "D")], object)).numbers("x")
+
+
 def with_null(values):
     return pa.DictionaryArray.from_arrays([0, 1, 0], values)
 

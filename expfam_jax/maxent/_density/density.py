@@ -2,11 +2,13 @@
 
 from typing import Any
 
+from expfam_jax._core.labels import columns_of
 from expfam_jax._core.progress import reporting
 from expfam_jax.maxent._density.fit import fit_density
 from expfam_jax.maxent._density.input import read_request
 from expfam_jax.maxent._density.result import Density
 from expfam_jax.maxent._dual.rounds import Settings
+from expfam_jax.maxent._targets import Sample
 
 
 def density(
@@ -36,4 +38,6 @@ def density(
     tolerance = Settings.checked(tolerance, 1).tolerance
     request = read_request(features, targets, support)
     with reporting(progress) as on_step:
-        return Density(request, fit_density(request, tolerance, on_step))
+        fitted = fit_density(request, tolerance, on_step)
+    in_box = isinstance(targets, Sample) and len(request.box) > 1
+    return Density(request, fitted, columns_of(targets.rows) if in_box else None)

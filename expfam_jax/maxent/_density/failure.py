@@ -50,7 +50,7 @@ def inaccurate(error: float, tolerance: float, where: np.ndarray) -> Convergence
     return ConvergenceError(
         f"The quadrature's error is {error:.2g}, above tolerance={tolerance:g}, and worst near "
         f"x = {where.squeeze()}. Loosen `tolerance`, or change variables so that a singularity "
-        "lies at zero and a kink or jump lies along an axis. Source must be computed in float64."
+        "lies at zero and a kink or jump lies along an axis. Features must be computed in float64."
     )
 
 

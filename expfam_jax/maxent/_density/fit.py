@@ -27,6 +27,7 @@ _MAX_ROUNDING = 1e-6
 # With this much rounding in the log density, the targets cannot be told from those of a point mass.
 _ATOM = 5e-4
 _MAX_WIDENINGS = 18
+_NARROW = 1e5
 
 
 def fit_density(request: Request, tolerance: float, on_step: Any = None) -> Fitted:
@@ -130,6 +131,11 @@ class _Fitting:
         # A slight bump far out carries a moment, and its log density is a sum of huge terms.
         leverage = mass * np.abs((values - mean) @ frame.basis).max(axis=1, initial=0)
         noise = max(noise, EPS * leverage @ np.abs(values) @ np.abs(tilt.multipliers) / 2)
+        # A feature that differs from a mix of the others only by rounding would go unheeded.
+        varies = self.active & (frame.spread > 0)
+        narrowness = (frame.size[varies] / frame.spread[varies]).max(initial=0)
+        if narrowness > _NARROW and np.count_nonzero(frame.basis.any(axis=0)) < varies.sum():
+            raise failure.too_rounded(1.0)
         goal = max(self.tolerance, min(2 * noise, _ATOM))
 
         def integrand(x: np.ndarray) -> np.ndarray:

@@ -57,16 +57,19 @@ def read_request(features: Any, targets: Any, support: Any) -> Request:
     lower, upper, error = bounds
     rounding = 8 * EPS * np.abs(bounds.nearest(np.zeros(k)))
     exact = np.array_equal(lower, upper) and not error.any()
-    if _is_degree(features) and len(box) == 1 and k > 1 and exact:
+    dimensions = len(box)
+    if _is_degree(features) and features > 1 and exact:
         # Raw powers cancel where the mean dwarfs the spread, and standardised ones do not.
-        centre = lower[0]
-        variance = float(Fraction(lower[1]) - Fraction(centre) ** 2)
+        terms, centre = _terms(features, dimensions), lower[:dimensions]
+        squares = lower[[terms.index((i, i)) for i in range(dimensions)]]
+        pairs = zip(squares, centre, strict=True)
+        variance = np.array([float(Fraction(s) - Fraction(c) ** 2) for s, c in pairs])
         if len(points):
-            variance = bounds_for(lambda x: np.tile((x - centre) ** 2, k)).lower[0]
-        if variance > (0 if len(points) else 4 * EPS * lower[1]):
-            spread = math.sqrt(variance)
+            variance = bounds_for(lambda x: np.tile((x - centre) ** 2, k)[:, :k]).lower[:dimensions]
+        if np.all(variance > (0 if len(points) else 4 * EPS * squares)):
+            spread = np.sqrt(variance)
             standardised = partial(_standardised, statistic, centre, spread)
-            table = _binomials(centre, spread, k)
+            table = _binomials(centre, spread, terms)
             affine = table.astype(np.float64)
             if len(points):
                 bounds, rounding = bounds_for(standardised), np.zeros(k)
@@ -78,7 +81,9 @@ def read_request(features: Any, targets: Any, support: Any) -> Request:
     return Request(statistic, bounds, box, points, np.eye(k), np.zeros(k), rounding)
 
 
-def _standardised(raw: Statistic, centre: float, spread: float, x: np.ndarray) -> np.ndarray:
+def _standardised(
+    raw: Statistic, centre: np.ndarray, spread: np.ndarray, x: np.ndarray
+) -> np.ndarray:
     return raw((x - centre) / spread)
 
 
@@ -91,15 +96,17 @@ def require_features(values: np.ndarray, points: np.ndarray, cure: str) -> None:
         )
 
 
-def _binomials(centre: float, spread: float, degree: int) -> np.ndarray:
-    """The exact coefficient of xⁱ in ((x − centre)/spread)ʲ, in row j − 1 and column i."""
-    c, s = Fraction(centre), Fraction(spread)
-    return np.array(
-        [
-            [math.comb(j, i) * (-c) ** max(j - i, 0) / s**j for i in range(degree + 1)]
-            for j in range(1, degree + 1)
-        ]
-    )
+def _binomials(centre: np.ndarray, spread: np.ndarray, terms: list[tuple[int, ...]]) -> np.ndarray:
+    """In each term of (x − centre)/spread, the exact coefficients of 1 and of the terms of x."""
+
+    def along(axis: int, j: int, i: int) -> Fraction:
+        c, s = Fraction(centre[axis]), Fraction(spread[axis])
+        return math.comb(j, i) * (-c) ** max(j - i, 0) / s**j
+
+    def coefficient(term: tuple[int, ...], raw: tuple[int, ...]) -> Any:
+        return math.prod(along(a, term.count(a), raw.count(a)) for a in range(len(centre)))
+
+    return np.array([[coefficient(term, raw) for raw in [(), *terms]] for term in terms])
 
 
 def _read_support(support: Any) -> np.ndarray:
@@ -140,7 +147,7 @@ def _is_degree(features: Any) -> bool:
 def _read_features(features: Any, dimensions: int) -> Statistic:
     if _is_degree(features):
         require("features", features > 0, "be a degree of at least 1", features)
-        return _monomials(features, dimensions)
+        return partial(_products, _terms(features, dimensions))
     listed = isinstance(features, list | tuple)
     functions = {f"features[{j}]": f for j, f in enumerate(features)} if listed else {}
     functions = functions or {"features": features}
@@ -178,13 +185,13 @@ def _columns(name: str, result: Any, x: np.ndarray) -> np.ndarray:
     return values.reshape(len(x), -1) if len(values) == len(x) else values.T
 
 
-def _monomials(degree: int, dimensions: int) -> Statistic:
-    terms = [
+def _terms(degree: int, dimensions: int) -> list[tuple[int, ...]]:
+    """The monomials, each as the axes that it multiplies."""
+    return [
         term
         for size in range(1, degree + 1)
         for term in itertools.combinations_with_replacement(range(dimensions), size)
     ]
-    return partial(_products, terms)
 
 
 def _products(terms: list[tuple[int, ...]], points: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ import numpy as np
 from expfam_jax._core.arrays import is_traced, require
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import as_shape
+from expfam_jax._core.labels import Labels, by_name
 from expfam_jax.maxent._density.input import Request
 from expfam_jax.maxent._density.quadrature import Cells
 from expfam_jax.maxent._density.tilt import Fitted
@@ -30,8 +31,11 @@ class Density:
         quadrature_error: The estimated error of the total mass and of the whitened moments.
     """
 
-    def __init__(self, request: Request, fitted: Fitted) -> None:
-        tilt = fitted.log_density
+    _columns: Labels = None
+    """In a box, those of the table that it was fitted to."""
+
+    def __init__(self, request: Request, fitted: Fitted, columns: Labels) -> None:
+        tilt, self._columns = fitted.log_density, columns
         pairs = tuple((float(low), float(high)) for low, high in request.box)
         self.support: Any = pairs[0] if len(pairs) == 1 else pairs
         self.multipliers: np.ndarray = tilt.multipliers @ request.mixing
@@ -47,7 +51,7 @@ class Density:
 
     def log_prob(self, x: Any) -> np.ndarray:
         """The log density, −inf outside the support. In a box, x has shape (..., dimensions)."""
-        x, dimensions = self._read("x", x), len(self._box)
+        x, dimensions = self._read("x", by_name("x", x, self._columns)), len(self._box)
         if dimensions > 1 and x.shape[-1:] != (dimensions,):
             raise ValueError(f"`x` must have shape (..., {dimensions}), but has shape {x.shape}.")
         points = x.reshape(-1, dimensions)

@@ -32,6 +32,7 @@ from expfam_jax.maxent._survey.part import (
     with_shares,
     within,
 )
+from expfam_jax.maxent._survey.sheets import as_dict
 from expfam_jax.maxent._weighting import Weighting
 
 # A batch is worth compiling from this many groups, for those with at most this many rows.
@@ -111,7 +112,7 @@ def _by_group(argument: str, given: Any, by: Any, names: list[Any]) -> list[Any]
             f"{some(names)}, but it is {type(given).__name__}."
         )
     spellings = Spellings(names)
-    entries = layouts.as_dict(argument, ((spellings.own(k), v) for k, v in given.items()))
+    entries = as_dict(argument, ((spellings.own(k), v) for k, v in given.items()))
     spare = [key for key in entries if key not in spellings]
     if lacking := [name for name in names if entries.get(name) is None]:
         advice = near_match(lacking[0], spare) or "Add it, or drop the group's rows."

@@ -14,6 +14,7 @@ from expfam_jax._rows.terms import Term, features_of, matched
 from expfam_jax.maxent._dual.penalty import Bounds
 from expfam_jax.maxent._survey import layouts
 from expfam_jax.maxent._survey.headers import Margin, Unit
+from expfam_jax.maxent._survey.sheets import as_dict
 from expfam_jax.maxent._survey.totals import Open, read_totals, without_sums
 from expfam_jax.maxent._targets import (
     RELAXED,
@@ -121,7 +122,7 @@ def _by_column(table: Table, targets: Any, prior: Any) -> Any:
     def read(given: Any) -> dict[Any, Any]:
         given = layouts.by_column(table, given, prior)
         named = _from_rows(table, given, prior) if isinstance(given, Sample) else given
-        return layouts.as_dict("targets", ((own(key), value) for key, value in named.items()))
+        return as_dict("targets", ((own(key), value) for key, value in named.items()))
 
     if isinstance(targets, Sample) and is_table(targets.rows):
         return _from_rows(table, targets, prior)
@@ -129,7 +130,7 @@ def _by_column(table: Table, targets: Any, prior: Any) -> Any:
         return _entries("targets", targets, read)
     if isinstance(targets, list | tuple) and targets and all(map(_is_labelled, targets)):
         each = (_entries("targets", part, read).items() for part in targets)
-        return layouts.as_dict("targets", (pair for pairs in each for pair in pairs))
+        return as_dict("targets", (pair for pairs in each for pair in pairs))
     return targets
 
 

@@ -14,7 +14,7 @@ from expfam_jax._core.labels import by_name
 from expfam_jax._rows.tables import Table, is_name, is_table
 from expfam_jax.families._base.parameters import require_key
 from expfam_jax.maxent._inference.design import Design
-from expfam_jax.maxent._survey import layouts
+from expfam_jax.maxent._survey.sheets import as_dict
 from expfam_jax.maxent._targets import as_float64
 
 _MOST_REPLICATES = 10_000
@@ -122,7 +122,7 @@ def from_columns(method: str, table: Table, columns: Any, scale: Any, fay: Any) 
     elif np.ndim(columns) == 2:
         columns = dict(enumerate(np.asarray(columns).T))
     elif np.ndim(columns) == 1 and all(map(is_name, columns)):
-        columns = layouts.as_dict("columns", ((name, name) for name in columns))
+        columns = as_dict("columns", ((name, name) for name in columns))
     if not isinstance(columns, dict) or len(columns) < 2:
         raise ValueError(
             "`columns` must list at least two replicate weights, by name or as a table."

@@ -269,3 +269,18 @@ def test_progress_is_called_with_each_step():
     steps = []
     maxent.density(1, [0.3], support=(0, 1), progress=lambda step, error: steps.append(step))
     assert steps[:2] == [1, 2]
+
+
+@pytest.mark.parametrize("offset", [0, 1e7])
+def test_a_box_far_from_zero(offset):
+    targets = [offset, 0, offset**2 + 1, 0.5, 1]
+    d = maxent.density(2, targets, support=[(offset - 9, offset + 9), (-9, 9)])
+    normal = stats.multivariate_normal([offset, 0], [[1, 0.5], [0.5, 1]])
+    assert d.log_prob([offset + 1, -1]) == pytest.approx(normal.logpdf([offset + 1, -1]), abs=1e-6)
+    assert d.multipliers[2:] == pytest.approx([-2 / 3, 2 / 3, -2 / 3], abs=1e-6)
+
+
+def test_a_feature_that_rounding_hides_is_not_dropped():
+    points = maxent.Sample(1e9 + np.random.default_rng(0).normal(size=50))
+    with pytest.raises(ConvergenceError, match="Centre x"):
+        maxent.density([lambda x: x, np.square], points, support=(1e9 - 5, 1e9 + 5))

@@ -208,6 +208,28 @@ def test_estimates_follow_the_table_as_it_is_now():
         c.mean("pay", where=data["age"] > 45)
 
 
+@pytest.mark.parametrize("form", [np.array, list])
+def test_a_dict_whose_columns_are_sorted_in_place_is_refused(form):
+    data = {name: form(PEOPLE[name]) for name in ("sex", "pay", "weight")}
+    c = calibrate({"sex": TARGETS["sex"]}, data)
+    data["pay"][0] = 0
+    assert c.mean("pay").estimate == pytest.approx(c.weights @ data["pay"])
+    for column in data.values():
+        column[:] = column[::-1]
+    with pytest.raises(ValueError, match="changed in place"):
+        c.mean("pay")
+
+
+def test_a_sort_is_noticed_though_no_column_was_named():
+    data = PEOPLE.assign(year=2020)
+    c = maxent.calibrate(data, {}, prior=data["weight"])
+    data["pay"] = 2 * data["pay"]
+    assert c.mean("pay").estimate == pytest.approx(c.weights @ data["pay"])
+    data[:] = data.sort_values("age").set_axis(data.index)
+    with pytest.raises(ValueError, match="changed in place"):
+        c.mean("pay")
+
+
 def test_what_would_be_misread_is_refused():
     c, logs = calibrate(), np.log(PEOPLE[["age"]])
     with pytest.raises(TypeError, match="names of columns"):
