@@ -262,6 +262,12 @@ def _report(figures: host.Figures, problem: Problem) -> None:
             "weights do not count observations, another `weight_kind`.",
             DesignWarning,
         )
+    elif stated and problem.cases.shares is not None and figures["degrees_of_freedom"] < -1e-6:
+        warn(
+            f"The weights stand for {float(figures['count']):g} observations, which is fewer than "
+            "the parameters. If they do not count observations, use another `weight_kind`.",
+            DesignWarning,
+        )
 
 
 def _assemble(figures: host.Figures, problem: Problem) -> GLMFit:
@@ -273,6 +279,7 @@ def _assemble(figures: host.Figures, problem: Problem) -> GLMFit:
         coefficients, errors = coefficients[:, 0], errors[:, 0]
     withheld = {"_standard_errors": errors[1:], "_intercept_error": errors[0]}
     withheld |= {f"_{name}": figures.pop(name) for name in ("covariance", "overdispersion")}
+    withheld |= {name: figures.pop(name, None) for name in ("_basis", "_white")}
     if problem.weight_kind == UNSTATED:
         withheld = dict.fromkeys(withheld)
     if problem.weight_kind == "sampling":  # such rows have no likelihood

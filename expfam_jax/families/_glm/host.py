@@ -53,7 +53,7 @@ def fit(
                 model, survey, roles, limits, source, levels, problem.errors, on_step
             )
             figures, at = (
-                solver.only(figures | {"covariance": None}, active),
+                solver.only(figures | dict.fromkeys(("covariance", "_basis", "_white")), active),
                 1 + fitted[: place.start].sum(),
             )
             figures |= {

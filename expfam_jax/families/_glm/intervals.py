@@ -16,16 +16,21 @@ from expfam_jax.families._glm.terms import Cases, over_rows
 _ENTRIES, _NODES = 2**20, 25
 
 
-def errors_of_eta(x: Predictors, intercept: bool, covariance: np.ndarray) -> np.ndarray:
+def errors_of_eta(
+    x: Predictors, intercept: bool, covariance: Any, basis: Any, white: Any
+) -> np.ndarray:
     """NaN for a row that involves a coefficient with no finite variance."""
     source, fitted = x.source, x.fitted(intercept)
     step, parts = max(_ENTRIES // (len(fitted) + 1), 1), []
-    unknown = ~np.isfinite(covariance.diagonal())
-    covariance = np.where(unknown | unknown[:, None], 0, covariance)
+    unknown = ~np.isfinite(np.diagonal(covariance))
+    if basis is None:
+        basis, white = np.eye(len(unknown)), np.where(unknown | unknown[:, None], 0, covariance)
+    basis, white = np.asarray(basis, float), np.asarray(white, float)
     for start in range(0, source.shape[0], step):
         rows = sources.as_array(source.take(slice(start, start + step)))[:, fitted]
         rows = np.column_stack([np.full(len(rows), float(intercept)), rows])
-        variances = np.sum(rows @ covariance * rows, axis=1)
+        whitened = rows @ basis
+        variances = np.sum(whitened @ white * whitened, axis=1)
         parts.append(np.where(rows[:, unknown].any(axis=1), np.nan, variances))
     return np.sqrt(np.concatenate(parts).clip(0))
 

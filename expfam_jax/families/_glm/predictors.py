@@ -176,10 +176,11 @@ def read_predictors(
     interactions: Any = (),
     taken: Any = (),
 ) -> Predictors:
-    """All columns of a table but those `taken`; or a fit's `names` and `factors`."""
+    """A table's columns but those `taken` or in `others`; or a fit's `names` and `factors`."""
     require_same_rows(x=x, **others, renumbered=True)
     if is_table(x):
         table = Table(x, "x")
+        taken = [*taken, *(value for name, value in others.items() if names_column(name, value))]
         _require_unambiguous(others, [name for name in table.names if name not in (names or ())])
         if names is None:
             names = tuple(name for name in table.names if name not in taken)

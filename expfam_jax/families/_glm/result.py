@@ -112,6 +112,9 @@ class GLMFit(Pytree):
     _clusters: int | None = static(default=None)
     """Their number for clustered errors, and zero for other robust ones."""
     _weight_kind: str = static(default="frequency")
+    _basis: Array = None
+    _white: Array = None
+    """The covariance is basis·white·basisᵀ. Its own entries cancel for columns far from zero."""
 
     standard_errors = _if_stated("standard_errors")
     intercept_error = _if_stated("intercept_error")
@@ -234,8 +237,8 @@ class GLMFit(Pytree):
         require_same_rows(x=x, weights=weights, renumbered=True)
         predictors, response, cases = self._read(x, offset, known, exposure)
         eta, rows = self._eta_on_host(predictors), Streamed(predictors.source).bare()
-        covariance = np.asarray(self.covariance, float)
-        error = intervals.errors_of_eta(predictors, self._has_intercept, covariance)
+        parts = self.covariance, self._basis, self._white
+        error = intervals.errors_of_eta(predictors, self._has_intercept, *parts)
         must = "involve only terms with a finite standard error"
         require("x", np.isfinite(error), must, cure="The fit's DesignWarning names the others.")
         reach = special.stdtrit(summary.freedom_of(self), (1 + level) / 2)

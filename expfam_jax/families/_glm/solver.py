@@ -242,6 +242,7 @@ def corrected(figures: dict[str, Array], errors: Errors | None) -> dict[str, Arr
     return figures | {
         "errors": figures["errors"] * factor**0.5,
         "covariance": figures["covariance"] * factor,
+        "_white": figures["_white"] * factor,
     }
 
 
@@ -365,7 +366,8 @@ def only(figures: dict[str, Array], active: np.ndarray) -> dict[str, Array]:
         return figures | each
     k = each["errors"].shape[1]
     flat = (kept[:, None] * k + np.arange(k)).ravel()
-    return figures | each | {"covariance": figures["covariance"][flat[:, None], flat]}
+    each |= {"covariance": figures["covariance"][flat[:, None], flat]}
+    return figures | each | {"_basis": figures["_basis"][flat]}
 
 
 def _plan(
@@ -449,10 +451,11 @@ def conclude(
     if edge is not None:
         unknown = jnp.sum(influence * back, axis=1) < 1e3 * _BARRIERS[-1] * usual
     if middle is None:
-        covariance = dot(influence, back.T) * (dispersion / sample.total)
+        white = inverse * (dispersion / sample.total)
     else:
-        covariance = dot(influence, dot(middle.meat, influence.T)) / sample.total + 0 * dispersion
+        white = dot(inverse, dot(middle.meat, inverse)) / sample.total + 0 * dispersion
         unknown |= unseen.is_unseen(influence, hessian + flat, middle.unseen)
+    covariance = dot(back, dot(white, back.T))
     lost = jnp.sum(dot(back, flat) ** 2, axis=1) > epsilon(x) ** 0.5 * usual
     collinear = jnp.repeat(design.collinear, k)
     unknown &= ~(lost | collinear)
@@ -467,6 +470,8 @@ def conclude(
         "_cancellation": jnp.max(summands / jnp.linalg.norm(scale.whitener, axis=1)),
         "errors": errors.reshape(-1, k),
         "covariance": covariance / size / size[:, None] + (undefined + undefined[:, None]),
+        "_basis": back / size[:, None],
+        "_white": white,
         "collinear": design.collinear,
         "unseen": unknown.reshape(-1, k).any(axis=1),
         "separating": design.culprits(verdict.runaway),

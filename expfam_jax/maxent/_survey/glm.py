@@ -122,7 +122,7 @@ class WeightedFit:
             return np.tensordot(white * factors[:, None, None], pulled, ((0, 1), (0, 1)))
 
         lost = unseen.within_one_cluster(information, units, sampled[: units.max() + 1])
-        unknown = unseen.is_unseen(root, np.eye(len(root)), lost)
+        unknown = unseen.is_unseen(root, np.eye(len(lost)), lost)
         if unknown.any():
             marks = unknown.reshape(len(self.fit.terms) + 1, -1).any(axis=1)
             names = [
@@ -136,22 +136,20 @@ class WeightedFit:
         fit, deviations = self.fit, np.array([figure.deviations for figure in figures])
         covariance = deviations @ deviations.T
         errors = np.sqrt(np.diagonal(covariance)).reshape(-1, *np.shape(fit.intercept))
+        root = np.linalg.qr(np.nan_to_num(deviations).T, "r").T
         left = max(freedom - np.size(fit.coefficients) + (not self._intercept), 1)
         widened = np.array([(u.spread, min(u.freedom, left)) for _, _, u in figures]).T
         return fit._replace(
             _covariance=covariance, _intercept_error=errors[0], _standard_errors=errors[1:],
             log_likelihood=np.float64(np.nan), _degrees_of_freedom=np.float64(left),
-            _by_design=True, _widened=widened,
+            _by_design=True, _widened=widened, _basis=root, _white=np.eye(root.shape[1]),
         )  # fmt: skip
 
     @cached_property
     def _whitener(self) -> np.ndarray:
         """S, for which SSᵀ is the inverse of the Hessian."""
-        inverse = self.fit.covariance / (self.fit.dispersion * self._mass)
-        sizes = np.sqrt(np.diagonal(inverse))
-        sizes = np.where(sizes > 0, sizes, 1)  # so that the columns' units cost no digits
-        variances, axes = np.linalg.eigh(inverse / sizes / sizes[:, None])
-        return sizes[:, None] * axes * abs(variances) ** 0.5
+        variances, axes = np.linalg.eigh(self.fit._white / (self.fit.dispersion * self._mass))
+        return self.fit._basis @ axes * abs(variances) ** 0.5
 
     @cached_property
     def _read(self) -> Any:

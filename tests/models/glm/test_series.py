@@ -47,3 +47,8 @@ def test_a_function_of_a_column_is_not_taken_for_it():
         assert models.glm("poisson", TABLE, "y", weights=1 / TABLE["n"]).terms == ("u", "n")
     both = models.glm("poisson", TABLE, "y", weights=TABLE["n"], offset=np.log(TABLE["n"]))
     assert both.terms == ("u",)
+
+
+def test_a_fit_to_an_array_predicts_from_a_table():
+    fit = models.glm("poisson", COLUMNS["u"], COLUMNS["y"], exposure=COLUMNS["n"])
+    assert_allclose(fit.predict(TABLE[["n", "u"]], exposure="n").sum(), COLUMNS["y"].sum())

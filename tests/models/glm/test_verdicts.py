@@ -115,6 +115,15 @@ def test_a_line_that_touches_zero():
     assert_allclose([fit.intercept, *fit.coefficients], theirs.x, atol=1e-5)
 
 
+def test_intervals_keep_their_digits_far_from_zero():
+    near, far = (TABLE.assign(u=TABLE["u"].round(2) * 100 + shift) for shift in (0, 1.7e9))
+    for make in (
+        lambda t: models.glm("poisson", t, "y", errors="robust"),
+        lambda t: maxent.calibrate(t, {}).glm("normal", "y", ["u", "g"]),
+    ):
+        assert_allclose(make(far).interval(far), make(near).interval(near), rtol=1e-6)
+
+
 def surveyed(**design):
     c = maxent.calibrate(TABLE.assign(w=np.exp(TABLE["u"] / 2)), {}, prior="w")
     return c.glm("normal", "y", ["u"], **design)

@@ -180,6 +180,12 @@ def test_traced_weights_keep_their_kind(kind, options, x64):
         assert_allclose(ours, theirs)
 
 
+@pytest.mark.parametrize("family", ["normal", "poisson"])
+def test_shares_are_no_frequencies(family):
+    with pytest.warns(models.DesignWarning, match="1 observations.*another `weight_kind`"):
+        fit(family, "frequency", W / W.sum())
+
+
 def test_a_path_takes_a_kind():
     path = models.glm_path(
         "normal", X, CLAIMS["size"], alphas=[1e-9], weights=W, weight_kind="precision"
