@@ -145,7 +145,7 @@ def finish(problem: Problem, figures: host.Figures) -> GLMFit:
             lambda v: jax.device_put(v.astype(dtype) if v.dtype == float else v),
             fit._replace(_response=None),
         )
-        fit = moved._replace(_response=fit._response)
+        fit = moved._replace(_response=fit._response, _unheld=False)  # the warning below tells
     fit._warn_if_cancelling(fit.coefficients.dtype)
     return fit
 

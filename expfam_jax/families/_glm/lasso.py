@@ -83,6 +83,7 @@ class Lasso:
 
     def path(self, alphas: Any, limits: tuple[Any, Any], on_step: Any) -> Iterator[dict[str, Any]]:
         """The figures of a fit at each."""
+        sizes = np.append(1, np.hypot(self.centre + self.origin, self.spread))
         for alpha in alphas:
             result = self.solve(alpha, limits, on_step)
             slopes = self.x[1:] / self.spread * self.unit
@@ -97,7 +98,7 @@ class Lasso:
                 "errors": np.full((len(none), 1), np.nan),
                 **dict.fromkeys(solver.MARKS, none),
                 "covariance": None,
-                "_cancellation": np.float64(0),
+                "_cancellation": sizes @ abs(coefficients) / abs(self.unit),
                 "status": np.int32(Status(int(result.status))),
                 "steps": result.steps,
             }

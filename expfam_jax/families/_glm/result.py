@@ -20,11 +20,12 @@ from expfam_jax._core.arrays import (
 )
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.devices import host_float64
-from expfam_jax._core.errors import PrecisionWarning, Status, warn
+from expfam_jax._core.errors import PrecisionWarning, RoundedError, Status, warn
 from expfam_jax._core.labels import require_same_rows
 from expfam_jax._core.meshes import on_any_mesh
-from expfam_jax._core.pytree import Pytree, static
+from expfam_jax._core.pytree import Pytree, holds_float64, static
 from expfam_jax._core.report import Report
+from expfam_jax._core.rounding import computes_as_given
 from expfam_jax._rows import passes
 from expfam_jax._rows.fold import add
 from expfam_jax._rows.sources import Sparse
@@ -40,6 +41,8 @@ from expfam_jax.families._glm.response import Response
 from expfam_jax.families._glm.terms import Cases, means, over_rows
 from expfam_jax.families._glm.weights import UNSTATED, unstated
 
+# The share of the spread of y by which rounding may move a prediction.
+_VISIBLE = 3e-3
 _OUTSIDE = "give an η in the family's domain"
 _OUTSIDE_CURE = "The model does not reach so far beyond the rows that it was fitted to."
 
@@ -125,8 +128,8 @@ class GLMFit(Pytree):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """An older pickle holds those figures under their public names."""
-        kinds = vars(GLMFit)
-        self._set(**{"_" * isinstance(kinds.get(n), property) + n: v for n, v in state.items()})
+        moved = {name for name in state if isinstance(vars(GLMFit).get(name), property)}
+        super().__setstate__({"_" * (name in moved) + name: v for name, v in state.items()})
 
     @property
     def total_count(self) -> Array:
@@ -305,6 +308,7 @@ class GLMFit(Pytree):
         return mean
 
     @on_any_mesh
+    @computes_as_given
     def distribution(
         self, x: Any, *, weights: Any = None, offset: Any = None, exposure: Any = None, **known: Any
     ) -> Distribution:
@@ -340,11 +344,24 @@ class GLMFit(Pytree):
             return super().__repr__()
         return summary.text(self)
 
+    def _is_held(self) -> bool:
+        return not np.any(np.finfo(np.float32).eps * np.asarray(self._cancellation) > _VISIBLE)
+
+    def _require_unrounded(self, x: Any) -> None:
+        if self._needs_float64() and (
+            not holds_float64(self.coefficients) or (is_traced(x) and not holds_float64(x))
+        ):
+            raise RoundedError(
+                "The terms of this GLM's η cancel, so float32 cannot hold it, and a transform or "
+                "`jax.device_put` casts to that. Use the fit eagerly and as it was made, centre "
+                "the columns and `y` first, or use float64 with jax_enable_x64."
+            )
+
     def _warn_if_cancelling(self, dtype: np.dtype) -> None:
         if is_traced(self) or np.ndim(self.status) or self.status.item() != Status.OK:
             return
         error = float(np.finfo(dtype).eps) * self._cancellation.item()
-        if error > 3e-3:
+        if error > _VISIBLE:
             warn(
                 f"The terms of η cancel, so in {dtype} a prediction may be off by "
                 f"{error:.2g} times the spread of `y`. Centre the columns, or pass NumPy arrays, "
@@ -366,6 +383,7 @@ class GLMFit(Pytree):
     ) -> tuple[Predictors, Response, Cases]:
         others = {"offset": offset, "exposure": exposure} | known
         predictors = read_predictors(x, others, self._names, self._factors, self._interactions)
+        self._require_unrounded((predictors.values, others))
         rows, family = predictors.values.shape[0], self._response.family
         columns = np.count_nonzero(predictors.fitted(self._has_intercept))
         if columns != len(self.coefficients):

@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from expfam_jax._rows import passes
 from expfam_jax._rows.fold import add
+from expfam_jax._rows.sources import as_array
 from expfam_jax._rows.streamed import Streamed
 from expfam_jax._rows.tables import Table, as_names, is_name, some
 from expfam_jax.families._glm import terms, unseen
@@ -94,7 +96,7 @@ class WeightedFit:
         """For each coefficient: its slope in every row's weight, which is −H⁻¹ times the row's
         score, and how large the model expects that to be."""
         slopes, curvatures = self._derivatives
-        for along in self._along(self.fit.covariance / (self.fit.dispersion * self._mass)):
+        for along in self._along(self._basis @ self._inverse):
             change, expected = np.zeros((2, len(self.rows)))
             change[self.rows] = -np.sum(slopes * along, axis=1)
             expected[self.rows] = abs(np.einsum("ia,iab,ib->i", along, curvatures, along)) ** 0.5
@@ -103,7 +105,7 @@ class WeightedFit:
     def leverage(self) -> np.ndarray:
         """Of each row, per unit of its weight."""
         out, curvatures = np.zeros(len(self.rows)), self._derivatives[1]
-        for along in self._along(self._whitener.T):
+        for along in self._along(self._root.T):
             out[self.rows] += np.einsum("ia,iab,ib->i", along, curvatures, along)
         return out
 
@@ -112,9 +114,9 @@ class WeightedFit:
 
         Such a unit has a `leverage` of 1 or more.
         """
-        root, sampled = self._whitener, design.left[design.strata] > 0
+        root, sampled = self._root, design.left[design.strata] > 0
         if not np.any(sampled & (leverage > 1 - 1e-6)):
-            return np.zeros(len(root))
+            return np.zeros(len(self._basis))
         units, white = design.units[self.rows], np.stack(list(self._along(root.T)), axis=-1)
         pulled = self._derivatives[1] @ white * self._weights[:, None, None]
 
@@ -122,7 +124,7 @@ class WeightedFit:
             return np.tensordot(white * factors[:, None, None], pulled, ((0, 1), (0, 1)))
 
         lost = unseen.within_one_cluster(information, units, sampled[: units.max() + 1])
-        unknown = unseen.is_unseen(root, np.eye(len(lost)), lost)
+        unknown = unseen.is_unseen(self._basis @ root, np.eye(len(lost)), lost)
         if unknown.any():
             marks = unknown.reshape(len(self.fit.terms) + 1, -1).any(axis=1)
             names = [
@@ -146,10 +148,19 @@ class WeightedFit:
         )  # fmt: skip
 
     @cached_property
-    def _whitener(self) -> np.ndarray:
-        """S, for which SSᵀ is the inverse of the Hessian."""
-        variances, axes = np.linalg.eigh(self.fit._white / (self.fit.dispersion * self._mass))
-        return self.fit._basis @ axes * abs(variances) ** 0.5
+    def _inverse(self) -> np.ndarray:
+        """Of the Hessian, in the fit's whitened coordinates."""
+        used = self.fit._basis.any(axis=0)
+        return self.fit._white[np.ix_(used, used)] / (self.fit.dispersion * self._mass)
+
+    @cached_property
+    def _basis(self) -> np.ndarray:
+        """The coefficients, for each such coordinate that is not padding."""
+        return self.fit._basis[:, self.fit._basis.any(axis=0)]
+
+    @cached_property
+    def _root(self) -> np.ndarray:
+        return np.linalg.cholesky(self._inverse)
 
     @cached_property
     def _read(self) -> Any:
@@ -162,8 +173,17 @@ class WeightedFit:
         return Streamed(x.source).bare().fold(terms.derivatives, add, data, response)[1]
 
     def _along(self, directions: np.ndarray) -> Iterator[np.ndarray]:
-        """The change in each row's η, for each direction of the coefficients."""
+        """The change in each row's η, for each direction in the whitened coordinates.
+
+        It is measured from one of the rows, so that columns far from zero cost no digits.
+        """
+        x, size = self._read[0], self.fit._response.core._size
+        fitted, origin = x.fitted(self._intercept), as_array(x.source.take(slice(0, 1)))[0]
+        basis = self._basis.reshape(-1, size, len(self._inverse))
+        there, slopes = (
+            np.tensordot(np.append(1, origin[fitted]), basis, 1),
+            np.zeros((len(fitted), size)),
+        )
         for direction in directions:
-            first, *rest = direction.reshape(-1, self.fit._response.core._size)
-            moved = self.fit._replace(intercept=first, coefficients=np.array(rest))
-            yield moved._eta_on_host(self._read[0])
+            slopes[fitted] = basis[1:] @ direction
+            yield passes.scores(x.source, origin, slopes) + there @ direction

@@ -101,6 +101,27 @@ CALLS = [
     weighted("precision", "gamma", {"aic": lambda fit: (fit.aic, fit.count)}, link="log"),
     weighted("sampling", "quasipoisson", {"deviance": lambda fit: (fit.deviance, fit.dispersion)}),
     Call(
+        "models.glm in the units of y",
+        lambda x, y, w: models.glm("normal", x, y, weights=w, weight_kind="precision"),
+        {"x": X, "y": SIZES, "w": W},
+        of="models.GLMFit",
+        uses={
+            "standard_errors": lambda fit: (fit.coefficients, fit.standard_errors),
+            "predict": lambda fit, x: fit.predict(x),
+            "distribution": lambda fit, x, y, w: fit.distribution(x, weights=w).log_prob(y),
+            "interval": lambda fit, x, w: fit.interval(x, observation=True, weights=w),
+            "residuals": lambda fit, x, y, w: fit.residuals(x, y, weights=w),
+        },
+        tolerance=1e-8,
+        exempt={"transforms": ("interval", "residuals")},
+        units=first_column("y"),
+        in_units=dict.fromkeys(("standard_errors", "residuals"), lambda value, a, b: a * value)
+        | dict.fromkeys(("predict", "interval"), lambda value, a, b: a * value + b)
+        | {"distribution": lambda value, a, b: value - np.log(a)},
+        rows=("x", "y", "w"),
+        per_row=("predict", "distribution", "interval", "residuals"),
+    ),
+    Call(
         "models.glm with an exposure and a ridge",
         lambda x, y, years, alpha: models.glm("poisson", x, y, exposure=years, alpha=alpha),
         {"x": X, "y": COUNTS, "years": W, "alpha": 0.1},

@@ -124,6 +124,17 @@ def test_intervals_keep_their_digits_far_from_zero():
         assert_allclose(make(far).interval(far), make(near).interval(near), rtol=1e-6)
 
 
+def test_a_fit_that_float32_cannot_hold_is_eager_or_refused():
+    x, y = TABLE["u"].to_numpy(), TABLE["y"].to_numpy()
+    near, far = (models.glm("normal", x, y + shift) for shift in (0, 1e9))
+    wanted = near.distribution(x).log_prob(y)
+    assert_allclose(far.distribution(x).log_prob(y + 1e9), wanted, rtol=1e-5)
+    far = models.glm("poisson", x + 1e9, y)
+    for way in (jax.jit(far.predict), jax.device_put(far).predict, jax.jit(far.distribution)):
+        with pytest.raises(ValueError, match="x64"):
+            way(x + 1e9)
+
+
 def surveyed(**design):
     c = maxent.calibrate(TABLE.assign(w=np.exp(TABLE["u"] / 2)), {}, prior="w")
     return c.glm("normal", "y", ["u"], **design)
