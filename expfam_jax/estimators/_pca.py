@@ -8,6 +8,7 @@ from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.utils.validation import check_is_fitted
 
 from expfam_jax._core.errors import warn
+from expfam_jax._core.labels import by_name, columns_of
 from expfam_jax.estimators._base import KernelEstimator, precision_of, to_numpy
 from expfam_jax.estimators._ridge import KernelRidge
 from expfam_jax.models._pca.fit import PCAFit, fit_pca
@@ -117,6 +118,8 @@ class KernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimat
         check_is_fitted(self)
         if self._inverse is None:
             raise NotFittedError("There is no inverse. Fit with `fit_inverse_transform=True`.")
+        if set(columns_of(X) or ()) == set(names := tuple(self.get_feature_names_out())):
+            X = by_name("X", X, names)
         return self._inverse.predict(np.asarray(X)) + self._mean
 
     def __sklearn_tags__(self) -> Any:

@@ -53,6 +53,12 @@ def test_a_linear_inverse_restores_the_mean():
     assert_allclose(pca.inverse_transform(pca.fit_transform(X + 1000)), X + 1000, atol=1e-5)
 
 
+def test_an_inverse_takes_components_by_name():
+    pca = estimators.KernelPCA(2, fit_inverse_transform=True, alpha=1e-6)
+    scores = pca.set_output(transform="pandas").fit_transform(X)
+    assert_allclose(pca.inverse_transform(scores.iloc[:, ::-1]), X, atol=1e-5)
+
+
 def test_numbered_columns_and_indexes_are_labels():
     table = pd.DataFrame(X)
     ridge = estimators.KernelRidge().fit(table, Y)

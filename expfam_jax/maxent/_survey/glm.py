@@ -138,7 +138,7 @@ class WeightedFit:
         fit, deviations = self.fit, np.array([figure.deviations for figure in figures])
         covariance = deviations @ deviations.T
         errors = np.sqrt(np.diagonal(covariance)).reshape(-1, *np.shape(fit.intercept))
-        root = np.linalg.qr(np.nan_to_num(deviations).T, "r").T
+        root = np.transpose(np.linalg.qr(np.nan_to_num(deviations).T, "r"))
         left = max(freedom - np.size(fit.coefficients) + (not self._intercept), 1)
         widened = np.array([(u.spread, min(u.freedom, left)) for _, _, u in figures]).T
         return fit._replace(
