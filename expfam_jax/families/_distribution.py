@@ -47,6 +47,7 @@ from expfam_jax.families._base.rows import over_rows
 from expfam_jax.families._fitting import FitResult, Mean, Summary, Tally
 from expfam_jax.families._fitting.fisher import covariance_factor
 from expfam_jax.families._scalar import methods, numerical
+from expfam_jax.families._scalar.charts import Chart
 from expfam_jax.families._scalar.tails import Tails
 
 
@@ -312,6 +313,14 @@ class Distribution(Unrounded):
 
     def _tails(self) -> Tails:
         return numerical.tails(self)
+
+    def _chart(self) -> Chart | None:
+        """For a scalar member that is truncated, if the density has a formula."""
+        return None
+
+    def _shifted(self, step: Array) -> Self:
+        """The distribution of x + step, for a member that is `_centred_to_fit`."""
+        return self._replace(loc=self._arguments()["loc"] + step)
 
     def _landmarks(self) -> Any:
         """Points that a quadrature should know of: ends, kinks and narrow peaks."""

@@ -40,7 +40,7 @@ from expfam_jax.families._fitting import (
     require_supported,
 )
 from expfam_jax.families._fitting.inverse import found, require_solved, solve_for_natural
-from expfam_jax.families._fitting.summary import fit, summarize
+from expfam_jax.families._fitting.summary import _solve, fit, summarize
 from expfam_jax.families._scalar import censored, methods, numerical
 
 
@@ -196,15 +196,16 @@ class Family(Definition):
         """
         masks = {"left_censored": left_censored, "right_censored": right_censored}
         require_same_rows(x=x, weights=weights, **masks)
-        member = self._fit(x, weights, progress)
-        if left_censored is not None or right_censored is not None:
-            masks = {
-                name: columns_by_name(name, mask, columns_of(x)) for name, mask in masks.items()
-            }
-            member = self._fit_censored(methods.require_scalar(member), x, weights, masks)
-        return member._named(columns_of(x))
+        member, status = self._fit(x, weights, progress)
+        if left_censored is None and right_censored is None:
+            return finish(self, member, status)._named(columns_of(x))
+        masks = {name: columns_by_name(name, mask, columns_of(x)) for name, mask in masks.items()}
+        start = methods.require_scalar(member._attach(self))
+        return self._fit_censored(start, status, x, weights, masks)._named(columns_of(x))
 
-    def _fit_censored(self, start: Distribution, x: Any, weights: Any, masks: Any) -> Distribution:
+    def _fit_censored(
+        self, start: Distribution, verdict: Array, x: Any, weights: Any, masks: Any
+    ) -> Distribution:
         dtype = self._dtype(x, weights)
         x = self._as_rows(x, dtype)
         weights = as_weights(
@@ -215,22 +216,24 @@ class Family(Definition):
             size_for(x, start, weights, masks, width=PASSES),
         )
         rows = padded(x, size), padded(sides, size), padded(weights, size, 0)
-        member, status = censored.fit(start, *rows)
+        if start._is_discrete() and (is_traced(verdict) or np.any(np.asarray(verdict))):
+            start = censored.next_counts(self, start, verdict, *rows)._attach(start._own_family())
+        member, status = censored.fit(start, verdict, *rows)
         claim = "The likelihood of `x{}` has no maximum"
         reason = "Too few distinct values are uncensored. Check that True marks the censored rows."
         require_solved(self, dtype, status, claim, reason, rows=True)
         return member._attach(self)
 
-    def _fit(self, x: Any, weights: Any, progress: bool) -> Distribution:
+    def _fit(self, x: Any, weights: Any, progress: bool) -> tuple[Distribution, Array]:
         if blockwise.applies(self, x, weights, progress):
-            return blockwise.summarize(self, x, weights, progress, relative=True).fit()
+            return _solve(blockwise.summarize(self, x, weights, progress, relative=True))
         dtype = self._dtype(x, weights)
         x = self._as_rows(x, dtype, to_pad=True)
         if weights is not None:
             weights = as_weights("weights", weights, dtype, len(x))
         member, status, supported = fit(self, *with_weights(x, weights, self), dtype)
         require_rows(x, supported)
-        return finish(self, member, status)
+        return member, status
 
     @on_any_mesh
     @prefers_float64

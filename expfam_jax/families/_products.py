@@ -29,12 +29,15 @@ from expfam_jax.families._family import NaturalMember
 from expfam_jax.families._scalar.panels import magnitudes
 
 Scaled = tuple[Distribution, Array]
+# Logits must be finite, and at these the other outcome's chance underflows.
+_SURE = 1e30
 
 
 @prefers_float64
 def multiply(p: Distribution, q: Distribution) -> Scaled:
     """The member r and the number c for which p(x) q(x) = exp(c) r(x). Batches broadcast.
 
+    r is stored as p is, by `probs` or `scale_tril` say, so it can be the carry of a loop.
     Poisson members give a `ConwayMaxwellPoisson`, inverse Gaussian ones a
     `GeneralizedInverseGaussian`, and chi-square ones a `Gamma`.
 
@@ -83,9 +86,12 @@ def _combined(what: str, members: Sequence[Distribution], exponents: Sequence[An
     broadcast_batches(p=first.batch_shape, q=last.batch_shape, exponent=np.shape(exponents[0]))
     core = functools.partial(_combine, exponents=exponents, slopes=_slopes(first))
     if np.ndim(exponents[0]):
-        member, log_normaliser, same, valid = core(members)
+        found = core(members)
     else:
-        member, log_normaliser, same, valid = over_rows(lambda *padded: core(padded), *members)
+        found = over_rows(lambda *padded: core(padded), *members)
+    member, log_normaliser, same, valid, fallback = found
+    if fallback and not is_traced(found) and not np.all(np.asarray(fallback[1])):
+        member = fallback[0]
     require_same_values(same, first)
     cause = "Usually its integral is infinite, as for a wide normal divided by a narrow one."
     require(what, valid, "be a multiple of a member of the family", cure=cause)
@@ -138,12 +144,33 @@ def _combine(members: Sequence[Any], exponents: Sequence[Any], slopes: Any) -> A
     valid = (
         member._valid() & members[0]._valid() & members[-1]._valid() & same & jnp.isfinite(value)
     )
+    member = member._map(lambda a: spoil_unless(valid, a))
+    kept, held = _in_form_of(members[0], member)
     return (
-        member._map(lambda a: spoil_unless(valid, a))._attach(None),
+        kept._attach(None),
         nan_unless(valid, value),
         jnp.broadcast_to(same, batch) if same.ndim else same,
         valid,
+        None if held is None else (member._attach(None), held),
     )
+
+
+def _in_form_of(first: Any, member: Any) -> tuple[Any, Array | None]:
+    """Stored as `first` is, which the carry of a loop needs. And where `probs` keep its digits."""
+    if isinstance(first, Product):
+        parts, flags = zip(*map(_in_form_of, first.members, member.members), strict=True)
+        held = [flag for flag in flags if flag is not None]
+        return member._replace(members=parts), jnp.stack(held).all(axis=0) if held else None
+    form = first._kept_form()
+    kept = member._in_form(form) if form else member
+    if form != "probs":
+        return kept, None
+    if isinstance(member, Bernoulli):  # an outcome that was ruled out has lost nothing
+        sure = abs(member.logits) >= _SURE
+        kept = kept._replace(_probs=jnp.where(sure, member.probs, kept.probs))
+    ours, theirs = (getattr(each, "base", each).logits for each in (member, kept))
+    close = (abs(ours - theirs) < jnp.finfo(ours.dtype).eps ** 0.65) | (abs(ours) >= _SURE)
+    return kept, close.reshape(*member.batch_shape, -1).all(axis=-1)
 
 
 def _unchecked(members: Sequence[Any], exponents: Sequence[Array], slopes: Any) -> Scaled:
@@ -205,5 +232,4 @@ def _of_classes(pairs: Sequence[Any]) -> Scaled:
     value = jax.nn.logsumexp(total, axis=-1)
     if not two:
         return first._from_logits(total - value[..., None]), value
-    # Logits must be finite, and at these the other outcome's chance underflows.
-    return first._from_logits(jnp.clip(total[..., 1] - total[..., 0], -1e30, 1e30)), value
+    return first._from_logits(jnp.clip(total[..., 1] - total[..., 0], -_SURE, _SURE)), value

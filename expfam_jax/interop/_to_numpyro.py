@@ -1,18 +1,25 @@
 """A NumPyro distribution that hands its work to a member."""
 
+import copy
 from typing import Any, ClassVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpyro import distributions
 from numpyro.distributions import constraints
+from numpyro.distributions.batch_util import promote_batch_shape
 from numpyro.distributions.kl import kl_divergence
 
 from expfam_jax import families
 from expfam_jax._core.arrays import is_traced
+from expfam_jax.families._base.batching import batch_leaves
+from expfam_jax.families._custom.interval import _IntervalMember
+from expfam_jax.families._custom.table import TableMember
 from expfam_jax.families._distribution import Distribution, require_member
 from expfam_jax.families._family import NaturalMember
+from expfam_jax.families._scalar import numerical
 
 _VECTOR = constraints.real_vector
 _SUPPORTS = {
@@ -39,27 +46,42 @@ def to_numpyro(d: Distribution, *, support: Any = None) -> distributions.Distrib
     not observed. That is known for the catalogue, but for `NormalGamma`, `NormalWishart` and
     `Product`, and is found for a family of your own of one number. For the rest, pass a NumPyro
     constraint as `support`.
+
+    `has_rsample` is True if the draws are known to have the right derivatives: for continuous
+    members, but for a family of your own only if x is one number.
     """
     require_member("d", d)
     d = d._classified()
-    return Member(d, _support(d) if support is None else support)
+    if support is None and isinstance(own := getattr(d, "base", d), NaturalMember):
+        found = _found_support(own)
+        return Member(d, found) if own is d else Member(d, None, found)
+    return Member(d, support)
 
 
 class Member(distributions.Distribution):
+    """NumPyro's `scan` gives every leaf more axes. So a support is made when it is asked for, or
+    is static if it can be, and the axes that a family's own arrays gain are mapped over."""
+
+    _fixed_support = _base_support = None
+    _batch_ndim: Any = np.inf
     pytree_data_fields: ClassVar = ("member", "_support")
+    pytree_aux_fields: ClassVar = ("_fixed_support", "_base_support", "_batch_ndim")
     arg_constraints: ClassVar[dict[str, Any]] = {}
 
-    def __init__(self, member: Distribution, support: Any) -> None:
-        self.member, self._support = member, support
+    def __init__(self, member: Distribution, support: Any, base_support: Any = None) -> None:
+        self.member, self._batch_ndim = member, len(member.batch_shape)
+        self._fixed_support, self._base_support = _frozen(support), _frozen(base_support)
+        self._support = None if self._fixed_support else support
         super().__init__(member.batch_shape, () if member._is_scalar() else member.event_shape)
 
     @property
     def support(self) -> Any:
-        return self._support
+        given = _thawed(self._fixed_support) or self._support
+        return given or _support(self.member, _thawed(self._base_support))
 
     @property
     def has_rsample(self) -> bool:
-        return not self.support.is_discrete
+        return _is_pathwise(self.member) or _moves_as_quantile(self.member)
 
     @property
     def has_enumerate_support(self) -> bool:
@@ -71,17 +93,21 @@ class Member(distributions.Distribution):
         return jnp.broadcast_to(values, (count, *self.batch_shape)) if expand else values
 
     def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
-        x = self.member.sample(key, sample_shape)
-        return x.astype(int) if self.support.is_discrete else x
+        d = self.member
+        if _moves_as_quantile(d):
+            return numerical.with_slopes(d, jax.lax.stop_gradient(d).sample(key, sample_shape))
+        x, support = d.sample(key, sample_shape), self.support
+        whole = support.is_discrete and not constraints.is_dependent(support)
+        return x.astype(int) if whole else x
 
     def log_prob(self, value: Any, intermediates: Any = None) -> Array:
-        return self.member.log_prob(value)
+        return self._at("log_prob", value)
 
     def cdf(self, value: Any) -> Array:
-        return self.member.cdf(value)
+        return self._at("cdf", value)
 
     def icdf(self, q: Any) -> Array:
-        return self.member.quantile(q)
+        return self._at("quantile", q)
 
     def entropy(self) -> Array:
         return self.member.entropy()
@@ -94,6 +120,29 @@ class Member(distributions.Distribution):
     def variance(self) -> Array:
         return self.member.variance()
 
+    def _at(self, method: str, x: Any) -> Array:
+        def call(d: Distribution, x: Any) -> Array:
+            batch = d.batch_shape
+            if len(batch) <= self._batch_ndim or len(batch_leaves(d)) == len(jax.tree.leaves(d)):
+                return getattr(d, method)(x)
+            if batch[0] == 1:
+                return call(jax.tree.map(lambda leaf: leaf[0], d), x)
+            axis = jnp.ndim(x) - self.event_dim - len(batch)
+            return jax.vmap(call, (0, axis), axis)(d, x)
+
+        if len(self.member.batch_shape) > self._batch_ndim:
+            shape = jnp.broadcast_shapes(jnp.shape(x), self.member.batch_shape + self.event_shape)
+            x = jnp.broadcast_to(x, shape) if shape != jnp.shape(x) else x
+        return call(self.member, x)
+
+
+@promote_batch_shape.register
+def _promoted(d: Member) -> Member:
+    """After a `scan` has stacked the leaves."""
+    promoted = copy.copy(d)
+    promoted._batch_shape = d.member.batch_shape
+    return promoted
+
 
 @kl_divergence.register(Member, Member)
 def _kl(p: Member, q: Member) -> Array:
@@ -103,7 +152,53 @@ def _kl(p: Member, q: Member) -> Array:
         raise NotImplementedError(str(error)) from error
 
 
-def _support(d: Any) -> Any:
+def _is_pathwise(d: Distribution) -> bool:
+    """Whether the member's own draws are known to have the right derivatives."""
+    if isinstance(d, families.Product):
+        return all(map(_is_pathwise, d.members))
+    if isinstance(d, families.Chain | families.Ising | families.Potts) or d._is_discrete():
+        return False
+    return isinstance(d, _IntervalMember) or not isinstance(d, NaturalMember)
+
+
+def _moves_as_quantile(d: Distribution) -> bool:
+    """A user's sampler may reject, which hides part of the derivative. The `cdf` gives it all."""
+    if not isinstance(d, NaturalMember) or isinstance(d, TableMember):
+        return False
+    draws = "sampler" in d._family._functions or type(d)._sample is not Distribution._sample
+    return draws and d._is_scalar() and not d._is_discrete()
+
+
+def _frozen(support: Any) -> Any:
+    """A hashable form of a constraint whose bounds are single, concrete numbers."""
+    leaves, structure = jax.tree.flatten(support)
+    if support is None or is_traced(leaves) or any(map(np.ndim, leaves)):
+        return None
+    return structure, tuple(np.asarray(leaf).item() for leaf in leaves)
+
+
+def _thawed(frozen: Any) -> Any:
+    return frozen and jax.tree.unflatten(*frozen)
+
+
+def _found_support(d: NaturalMember) -> Any:
+    if not d._is_scalar() or is_traced(d._family):
+        return _unknown(d)
+    if type(d) is TableMember and np.any(np.asarray(d._table.points) % 1):
+        return _unknown(d)
+    ends = d._support_ends()
+    return _between(ends[0], ends[1], np.isinf(ends), d._is_discrete())
+
+
+def _unknown(d: Distribution) -> Any:
+    parts = d._independent_parts()
+    return constraints.dependent(
+        is_discrete=all(part._is_discrete() for part in parts),
+        event_dim=0 if d._is_scalar() else len(d.event_shape),
+    )
+
+
+def _support(d: Any, of_base: Any = None) -> Any:
     if type(d) in _BY_CLASS:
         return _BY_CLASS[type(d)]
     if isinstance(d, families.Pareto):
@@ -117,7 +212,7 @@ def _support(d: Any) -> Any:
     if isinstance(d, families.Chain | families.Ising | families.Potts):
         return constraints.independent(constraints.integer_interval(-1, np.inf), 1)
     if isinstance(d, families.Truncated):
-        base = _support(d.base)
+        base = of_base or _support(d.base)
         low = jnp.maximum(d.lower, getattr(base, "lower_bound", -np.inf))
         high = jnp.minimum(d.upper, getattr(base, "upper_bound", np.inf))
         open_ends = (
@@ -125,11 +220,7 @@ def _support(d: Any) -> Any:
             for o, n in zip(d._open, ("lower_bound", "upper_bound"), strict=True)
         )
         return _between(low, high, open_ends, base.is_discrete)
-    if isinstance(d, NaturalMember) and d._is_scalar() and not is_traced(d._family):
-        return _between((ends := d._support_ends())[0], ends[1], np.isinf(ends), d._is_discrete())
-    return constraints.dependent(
-        is_discrete=False, event_dim=0 if d._is_scalar() else len(d.event_shape)
-    )
+    return _unknown(d)
 
 
 def _between(low: Any, high: Any, open_ends: Any, discrete: bool) -> Any:

@@ -68,3 +68,27 @@ def test_product_difference_of_factors_of_unlike_sizes():
     a, b, c = np.float32([6.358484e-5, 9.6800776e10, 6154442.5]).tolist()
     got = jax.jit(product_difference)(*np.float32([a, b, c, 1]))
     assert_allclose(got, a * b - c, rtol=1e-6)
+
+
+@pytest.mark.parametrize("size", [1e-25, 1e20, 1e30])
+def test_a_float32_divergence_does_not_overflow_on_the_way(size):
+    a, c = np.float32([1, 1.5]) * np.float32(size), np.float32([2, 3]) * np.float32(size)
+
+    def exact(a, c):
+        partition = sum(map(mp.loggamma, c)) - mp.loggamma(sum(c))
+        partition -= sum(map(mp.loggamma, a)) - mp.loggamma(sum(a))
+        means = [mp.digamma(v) - mp.digamma(sum(a)) for v in a]
+        return float(partition - sum((v - u) * m for u, v, m in zip(a, c, means, strict=True)))
+
+    with mp.workdps(80):
+        want = exact(*([mp.mpf(float(v)) for v in each] for each in (a, c)))
+    beta = families.kl(families.Beta(*a), families.Beta(*c))
+    assert_allclose([beta, families.kl(*map(families.Dirichlet, (a, c)))], want, rtol=1e-5)
+
+
+def test_a_float32_inverse_wishart_of_great_concentration_has_a_divergence():
+    """Its limit is that of three normal variables, each with half the variance."""
+    p, q = (
+        families.InverseWishart(n, n * np.eye(2, dtype=n.dtype)) for n in np.float32([1e25, 2e25])
+    )
+    assert_allclose(families.kl(p, q), 1.5 * (1 - np.log(2)), rtol=1e-5)

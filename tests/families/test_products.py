@@ -69,3 +69,32 @@ def test_what_is_no_member_is_refused():
     assert np.isnan(jax.jit(f.divide)(wide, narrow)[1])
     with pytest.raises(TypeError, match="log h is not linear"):
         f.power(f.Binomial(5, 0.0), 2)
+
+
+FORMS = {
+    "scale_tril": lambda: f.MultivariateNormal([1.0, 0.0], scale_tril=np.tril(MATRIX)),
+    "Bernoulli": lambda: f.Bernoulli(probs=[0.6, 1.0, 0.0]),
+    "Product": lambda: f.Product(f.Categorical(probs=[0.3, 0.7, 0.0]), f.Geometric(probs=0.2)),
+    "precision_matrix": lambda: f.MultivariateNormal([1.0, 0.0], precision_matrix=MATRIX),
+    "Wishart": lambda: f.Wishart(5.0, scale_tril=np.tril(MATRIX)),
+    "InverseWishart": lambda: f.InverseWishart(5.0, rate_matrix=MATRIX),
+    "ContinuousBernoulli": lambda: f.ContinuousBernoulli(probs=0.6),
+    "truncated": lambda: f.truncate(f.Geometric(probs=0.2), 1),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (i > 2)) for i, n in enumerate(FORMS)]
+)
+def test_a_product_is_the_carry_of_a_scan(name):
+    p = FORMS[name]()
+    x = p.sample(jax.random.key(1), 3)
+    member, constants = jax.lax.scan(lambda carry, _: f.multiply(carry, p), p, length=3)
+    assert_allclose(member.log_prob(x) + constants.sum(0), 4 * p.log_prob(x), atol=1e-10)
+    for result, _ in (f.divide(member, p), f.power(p, 0.5)):
+        assert jax.tree.structure(result) == jax.tree.structure(p)
+
+
+def test_a_chance_that_probs_would_round_is_kept_in_logits():
+    member, _ = f.power(f.Bernoulli(probs=0.9), 30)
+    assert_allclose(member.log_prob(0), -30 * np.log(9), rtol=1e-12)

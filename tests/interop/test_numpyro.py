@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 from numpyro import distributions as dist
 from numpyro import infer
+from numpyro.contrib.control_flow import scan
 
 from expfam_jax import families as f
 from expfam_jax import interop
@@ -78,3 +79,74 @@ def test_a_round_trip_keeps_the_density_and_the_support(name):
 def test_what_is_no_exponential_family_is_refused():
     with pytest.raises(TypeError, match="it is Cauchy"):
         interop.from_numpyro(dist.Cauchy())
+
+
+DIE = f.on_points(lambda x: x, [0.0, 0.5, 2.0])
+STEPS = {
+    "Normal": lambda c: f.Normal(c, 1.0),
+    "truncated": lambda c: f.truncate(f.Normal(c, 1.0), -1.0),
+    "on_points": lambda c: DIE.from_natural(c[..., None]),
+    "MultivariateNormalDiag": lambda c: f.MultivariateNormalDiag(c[..., None], jnp.ones(1)),
+}
+
+
+@pytest.mark.parametrize("rows", [3, 2])
+@pytest.mark.parametrize("name", STEPS)
+def test_a_plate_within_a_scan_pairs_each_step_with_its_rows(name, rows):
+    centres = jnp.array([0.0, 0.5, 2.0])
+    event = STEPS[name](centres[0]).event_shape
+    x = jnp.broadcast_to(centres[:, None], (3, rows)).reshape(3, rows, *event)
+
+    def steps():
+        def step(_, given):
+            with numpyro.plate("rows", rows):
+                numpyro.sample("x", interop.to_numpyro(STEPS[name](given[0])), obs=given[1])
+            return None, None
+
+        scan(step, None, (centres, x))
+
+    wanted = rows * STEPS[name](centres).log_prob(x[:, 0]).sum()
+    assert_allclose(infer.util.log_density(steps, (), {}, {})[0], wanted, rtol=1e-12)
+
+
+def test_listed_points_are_drawn_as_they_are():
+    d = interop.to_numpyro(DIE.from_natural([0.0]))
+    assert set(d.sample(KEY, (50,)).tolist()) == {0, 0.5, 2}
+    assert d.support.is_discrete
+
+
+def by_rejection():
+    """Exponential draws, of which `jax.grad` can see nothing."""
+    return f.Family(
+        log_partition=lambda eta: -jnp.log(-eta[0]),
+        statistic=lambda x: x,
+        init=[-1.0],
+        support=lambda x: x > 0,
+        sampler=lambda key, eta: jax.lax.stop_gradient(jax.random.exponential(key) / -eta[0]),
+    )
+
+
+@pytest.mark.slow
+def test_has_rsample_promises_the_derivative_of_a_draw():
+    own = by_rejection()
+    scaled = (
+        lambda s: f.GeneralizedInverseGaussian(1.5, 2 / s, 3 * s),
+        lambda s: own.from_natural(jnp.stack([-1 / s])),
+        lambda s: f.truncate(f.Gamma(2.0, 1 / s), s, 3 * s),
+    )
+    for build in scaled:
+        assert interop.to_numpyro(build(2.0)).has_rsample
+        draw = lambda s, build=build: interop.to_numpyro(build(s)).rsample(KEY, (4,))  # noqa: E731
+        x, slope = jax.jvp(draw, (2.0,), (1.0,))
+        assert_allclose(slope, x / 2, rtol=1e-8)
+
+
+def test_has_rsample_is_false_without_a_derivative():
+    members = (
+        f.Poisson(2.0),
+        f.truncate(f.Poisson(2.0), 1),
+        f.Product(f.Normal(0.0, 1.0), f.Poisson(2.0)),
+        f.on_points(lambda x: x, np.eye(3)[:, :2]).from_natural([0.0, 0.0]),
+        f.Product(by_rejection().from_natural([-1.0])),
+    )
+    assert not any(interop.to_numpyro(d).has_rsample for d in members)

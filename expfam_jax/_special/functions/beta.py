@@ -16,8 +16,9 @@ from jax import Array
 
 from expfam_jax._core.compiling import compiled
 from expfam_jax._special.functions import elementary, gamma
-from expfam_jax._special.functions.differences import log1p_gap, product_difference
+from expfam_jax._special.functions.differences import log1p_gap, product_difference, unit_of
 from expfam_jax._special.functions.elementary import is_double, log1p, polynomial, sum_rows
+from expfam_jax._special.functions.logistic import quotient
 from expfam_jax._special.functions.stirling import BERNOULLI
 
 
@@ -126,19 +127,22 @@ def _kl(a: Array, rest: Array, c: Array, other_rest: Array) -> Array:
     b, other_b, e = (sum_rows(v) for v in (rest, other_rest, other_rest - rest))
     s, t, d = a + b, c + other_b, c - a
     # These vanish for equal means, where large concentrations would magnify their rounding.
-    crosses = product_difference(other_rest, a, rest, c)
-    cross = sum_rows(crosses)
+    # Each factor is scaled, as the products may be out of range where their ratios are not.
+    unit, units = unit_of(jnp.maximum(a, c)), unit_of(jnp.maximum(rest, other_rest))
+    crosses = product_difference(other_rest * units, a * unit, rest * units, c * unit)
+    least = jnp.min(units, axis=0)
+    cross = sum_rows(crosses * (least / units))
 
     # Step j of the shift adds log((a + j)/(s + j)), whose divergence is log(1 + w) − w − uw.
-    us = [d / (a + j) for j in range(n + 1)]
-    inverses = [1 / ((s + j) * (c + j)) for j in range(n + 1)]
-    ws = [(cross + j * e) * inverse for j, inverse in enumerate(inverses)]
-    ratios = [(t + j) * (a + j) * inverse for j, inverse in enumerate(inverses)]
+    us = [quotient(d, a + j) for j in range(n + 1)]
+    inverses = [[quotient(jnp.ones_like(v), v + j) for v in (s, c)] for j in range(n + 1)]
+    ws = [(cross * (p / least)) * (q / unit) + j * (e * p) * q for j, (p, q) in enumerate(inverses)]
+    ratios = [((a + j) * p) * ((t + j) * q) for j, (p, q) in enumerate(inverses)]
     u, w, ratio = us.pop(), ws.pop(), ratios.pop()
     log_last, back = jnp.log(ratio), 1 / ratio
     log_product = jnp.log(functools.reduce(jnp.multiply, [r * back for r in ratios])) + n * log_last
     near = abs(log_product) < 0.4
-    far = sum(((e - b * uj) / (s + j) for j, uj in enumerate(us)), -log_product)
+    far = sum(((e - b * uj) * p for uj, (p, _) in zip(us, inverses, strict=False)), -log_product)
     growth = close = jnp.zeros_like(far)
     for uj, wj in zip(us, ws, strict=True):
         wj = jnp.where(near, wj, 0)
@@ -149,9 +153,10 @@ def _kl(a: Array, rest: Array, c: Array, other_rest: Array) -> Array:
     slight = abs(w) < 0.5
     small_w = jnp.where(slight, w, 0)
     gap = jnp.where(slight, log1p_gap(small_w), w - log_last)
-    half_step = jnp.where(slight, gap + u * small_w, (e - b * u) / (s + n) - log_last) / 2
-    shares = rest / other_rest * ((t + n) / (s + n))
-    relative = -(crosses + n * (other_rest - rest)) / (other_rest * (a + n))
+    half_step = jnp.where(slight, gap + u * small_w, (e - b * u) * inverses[n][0] - log_last) / 2
+    shares = quotient(rest, other_rest) * ((t + n) * inverses[n][0])
+    relative = quotient(crosses, (a + n) * unit) + quotient(n * (other_rest - rest) * units, a + n)
+    relative = -quotient(relative, other_rest * units)
     matched = slight & (abs(shares - 1) < 0.49)
     excess = jnp.where(matched, relative, 0) * (1 + small_w) + small_w
     gaps = jnp.where(matched, log1p_gap(excess), shares - 1 - jnp.log(shares))

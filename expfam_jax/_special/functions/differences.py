@@ -116,6 +116,13 @@ _product_difference.defjvps(
 )
 
 
+def unit_of(x: Array) -> Array:
+    """The power of two that brings a positive x near one, without rounding what it multiplies."""
+    limits, integer = np.finfo(x.dtype), np.int64 if is_double(x) else np.int32
+    power, one = reinterpret(x, integer) & -(1 << limits.nmant), np.ones((), x.dtype).view(integer)
+    return jnp.maximum(jax.lax.bitcast_convert_type(one - power + one, x.dtype), limits.tiny)
+
+
 def product_gap(a: Array, b: Array, c: Array, d: Array) -> Array:
     """r − 1 − log r at r = ab / cd, where rounding the products would swamp r − 1.
 

@@ -61,6 +61,19 @@ def across(op: Any, x: Array, term: Callable[[Array], Array] = lambda x: x) -> A
     return functools.reduce(op, map(term, jnp.split(x, x.shape[-1], axis=-1)))
 
 
+def only_where(wanted: Array, fn: Callable[[], Any], otherwise: Any) -> Any:
+    """`jnp.where` over trees, which skips `fn` if no entry wants it, under `jax.vmap` too."""
+
+    def chosen() -> Any:
+        return jax.tree.map(lambda a, b: jnp.where(wanted, a, b), fn(), otherwise)
+
+    return jax.lax.cond(_any(wanted), chosen, lambda: otherwise)
+
+
+_any = jax.custom_batching.custom_vmap(lambda mask: jnp.any(mask))
+_any.def_vmap(lambda size, batched, mask: (_any(mask), False))
+
+
 def exponent_of(bits: Array) -> Array:
     """The signed integer above a float's mantissa. AVX2 can shift and convert only 32 bits so."""
     if not is_double(bits):

@@ -17,7 +17,7 @@ from jax import Array, lax
 
 from expfam_jax._special.functions.beta import dirichlet_log_density
 from expfam_jax._special.functions.differences import product_difference
-from expfam_jax._special.functions.elementary import alike, is_double, log1p, log_ratio
+from expfam_jax._special.functions.elementary import alike, is_double, log1p, log_ratio, only_where
 from expfam_jax._special.functions.exponents import exp_gap
 from expfam_jax._special.functions.gamma import gamma_log_density, lgamma
 from expfam_jax._special.functions.normal_tails import Pair, both_tails
@@ -110,8 +110,8 @@ def _near_gamma_tail(a: Array, rate: Array, x: Array) -> Array:
         sign = jnp.where(lower, -1, 1)
         return front + _integral(lambda t: sign * gap * t - y * exp_gap(sign * t), a)
 
-    value = _where(lower & (a < _SMALL), small, value)
-    value = _where((a > _LARGE) & (abs(gap) < _CENTRAL * jnp.sqrt(a)), central, value)
+    value = only_where(lower & (a < _SMALL), small, value)
+    value = only_where((a > _LARGE) & (abs(gap) < _CENTRAL * jnp.sqrt(a)), central, value)
     return jnp.where(y < jnp.inf, value, -jnp.inf)
 
 
@@ -134,9 +134,9 @@ def _near_beta_tail(a: Array, b: Array, x: Array, y: Array) -> Array:
 
         return front + _integral(fall, information)
 
-    value = _where(a < _SMALL, small, value)
+    value = only_where(a < _SMALL, small, value)
     near = (information > _LARGE) & (abs(gap) < _CENTRAL * jnp.sqrt(information))
-    return _where(near, central, value)
+    return only_where(near, central, value)
 
 
 def _gamma_hazard(a: Array, rate: Array, x: Array) -> Array:
@@ -155,10 +155,6 @@ _gamma_tail = _elementwise(
     {1: lambda *v: _gamma_hazard(*v) / v[1], 2: lambda *v: _gamma_hazard(*v) / v[2]},
 )
 _beta_tail = _elementwise(_near_beta_tail, {2: _beta_hazard, 3: lambda *v: jnp.zeros_like(v[0])})
-
-
-def _where(wanted: Array, fn: Callable[[], Array], otherwise: Array) -> Array:
-    return lax.cond(wanted.any(), lambda: jnp.where(wanted, fn(), otherwise), lambda: otherwise)
 
 
 def _fraction(side: _Side) -> Array:

@@ -18,7 +18,7 @@ from jax import Array
 from expfam_jax._core.arrays import HIGHEST
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.devices import is_accelerated, mesh_of
-from expfam_jax._special.functions.differences import product_difference, ratio_gap
+from expfam_jax._special.functions.differences import product_difference, ratio_gap, unit_of
 
 _SMALL = 4
 # Matrices times the cube of their size, well below where jaxlib shares a batch among threads.
@@ -257,6 +257,7 @@ def burg(
         if step is None and scales is None:
             step = a.given - b.given
         elif step is None:
+            s, t = s * unit_of(t), t * unit_of(t)
             step = product_difference(*jnp.broadcast_arrays(s, a.given, t, b.given)) / t
         e = _refine(e, b.factor, symmetric(step))
     shift = diagonal(e)

@@ -17,7 +17,7 @@ from expfam_jax._special.functions.beta_inverse import from_jensen_gaps, from_me
 from expfam_jax.families._catalogue import POSITIVE, Definition, Distribution, Family, Shape
 from expfam_jax.families._catalogue.dirichlet import fit_status
 from expfam_jax.families._fitting import Information, log_divergence
-from expfam_jax.families._scalar import formulas
+from expfam_jax.families._scalar import charts, formulas
 from expfam_jax.families._scalar.tails import Tails
 
 
@@ -73,6 +73,9 @@ class Beta(Distribution):
 
     def _base_slopes(self) -> Any:
         return -1
+
+    def _chart(self) -> charts.Chart:
+        return charts.BetaChart(self.alpha, self.beta)
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         first, second, boost = self._factors(key, shape)

@@ -10,8 +10,9 @@ from expfam_jax._special.functions import binomial
 from expfam_jax._special.functions.incomplete import beta_tails
 from expfam_jax._special.functions.logistic import finite_part, logistic_entropy
 from expfam_jax.families._catalogue import Definition, Family, Shape
-from expfam_jax.families._catalogue.odds import COUNT, Odds
+from expfam_jax.families._catalogue.odds import COUNT, Odds, finite_logits
 from expfam_jax.families._fitting import Mean, Tally, found
+from expfam_jax.families._scalar import charts
 from expfam_jax.families._scalar.tails import Tails, of_counts, of_points
 
 
@@ -49,6 +50,9 @@ class Bernoulli(Odds):
     def _tails(self) -> Tails:
         logs = jnp.stack(self._log_chances()[::-1], axis=-1)
         return of_points(jnp.arange(2, dtype=logs.dtype), logs)
+
+    def _chart(self) -> charts.Chart:
+        return charts.ClassChart(jnp.stack(self._log_chances()[::-1], axis=-1))
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         p, q = self._chances()
@@ -129,6 +133,14 @@ class Binomial(Odds):
         p, q = (jnp.where(low < high, chance, 0.5) for chance in (p, q))
         inner = lambda k: beta_tails(jnp.maximum(n - k, 1), k + 1, q, p)  # noqa: E731
         return of_counts(inner, self._mean(), self._std(), low, high)
+
+    def _chart(self) -> charts.Chart:
+        def rise(c: Array, t: Array) -> Array:
+            done, left = c + 1, self.total_count - c + 1
+            slope = finite_logits(self.logits) + log_ratio(left, done)
+            return t * slope - charts.factorial_bend(done, t) - charts.factorial_bend(left, -t)
+
+        return charts.Chart(rise, self._likeliest())
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         return samplers.binomial(key, self.total_count, *self._chances(), shape)

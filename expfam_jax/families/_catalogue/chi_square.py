@@ -18,7 +18,7 @@ from expfam_jax._special.functions.exponents import LOG_TWO, split_log
 from expfam_jax._special.functions.incomplete import gamma_tails
 from expfam_jax.families._catalogue import POSITIVE, Distribution, Family, Shape
 from expfam_jax.families._catalogue.gamma import Gamma
-from expfam_jax.families._scalar import formulas
+from expfam_jax.families._scalar import charts, formulas
 from expfam_jax.families._scalar.tails import Tails
 
 
@@ -60,6 +60,9 @@ class ChiSquare(Distribution):
 
     def _tails(self) -> Tails:
         return formulas.gamma(self.df / 2, 0.5)
+
+    def _chart(self) -> charts.Chart:
+        return charts.gamma(self.df / 2, 0.5)
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         return self._gamma()._sample(key, shape)
@@ -127,6 +130,9 @@ class Chi(Distribution):
             lambda *goal: jnp.sqrt(formulas.gamma(a, 0.5).inverse(*goal)),
             0,
         )
+
+    def _chart(self) -> charts.Chart:
+        return charts.powers(jnp.sqrt(self.df), self.df, (2, lambda x: x * x / 2))
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         draw, boost = samplers.gamma_factors(key, jnp.broadcast_to(0.5 * self.df, shape))

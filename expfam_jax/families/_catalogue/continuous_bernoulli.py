@@ -16,7 +16,7 @@ from expfam_jax._special.functions.elementary import atanh_series, is_double, lo
 from expfam_jax.families._catalogue import REAL, Definition, Family, Shape
 from expfam_jax.families._catalogue.odds import OPEN_PROBABILITY, Odds
 from expfam_jax.families._fitting import Mean, found
-from expfam_jax.families._scalar import formulas
+from expfam_jax.families._scalar import charts, formulas
 from expfam_jax.families._scalar.tails import Tails
 
 
@@ -56,6 +56,9 @@ class ContinuousBernoulli(Odds):
 
     def _tails(self) -> Tails:
         return formulas.tilted_uniform(self.logits)
+
+    def _chart(self) -> charts.Chart:
+        return charts.exponential(self.logits)
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         low, kappa = _folded(self.logits)

@@ -13,7 +13,7 @@ from expfam_jax._special.functions.gamma import stirling_divergence
 from expfam_jax._special.samplers.rejection import first_accepted
 from expfam_jax.families._catalogue import POSITIVE, Definition, Distribution, Family, Shape
 from expfam_jax.families._catalogue.odds import COUNT
-from expfam_jax.families._scalar import sums
+from expfam_jax.families._scalar import charts, sums
 from expfam_jax.families._scalar.tails import Tails
 
 
@@ -84,6 +84,24 @@ class ConwayMaxwellPoisson(Distribution):
     def _entropy(self) -> Array:
         terms = self._terms()
         return terms.log_total - terms.mean(terms.logit(terms.x))
+
+    def _unit_errors(self) -> dict[str, Array]:
+        """By regressing log x! on x, since for large counts the two are nearly collinear."""
+        terms = self._terms()
+        tangent = lgamma(terms.mode + 1, 1)
+        bend = -_logit(terms.x, tangent, jnp.ones_like(tangent), terms.mode)
+        x, bend = (v - terms.mean(v) for v in (terms.x - terms.mode, bend))
+        spread = terms.mean(x * x)
+        slope = terms.mean(x * bend) / spread
+        decay = terms.mean((bend - slope * x) ** 2) ** -0.5
+        return {
+            "rate": self.rate * jnp.hypot(spread**-0.5, (tangent + slope) * decay),
+            "decay": decay,
+        }
+
+    def _chart(self) -> charts.Chart:
+        log_rate = jnp.log(self.rate)
+        return charts.Chart(lambda c, t: _logit(c + t, log_rate, self.decay, c), self._likeliest())
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         """By Devroye's (1987) envelope for a log-concave mass."""

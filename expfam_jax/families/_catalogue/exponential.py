@@ -8,7 +8,7 @@ from jax import Array
 from expfam_jax._special import itakura_saito, log_positive, log_ratio, samplers
 from expfam_jax.families._catalogue import POSITIVE, Distribution, Family, Shape
 from expfam_jax.families._catalogue.gamma import Gamma
-from expfam_jax.families._scalar import formulas
+from expfam_jax.families._scalar import charts, formulas
 from expfam_jax.families._scalar.tails import Tails
 
 
@@ -54,6 +54,9 @@ class Exponential(Distribution):
         return formulas.by_log_hazard(
             lambda x: log_ratio(x, 1 / self.rate), lambda t: jnp.exp(t) / self.rate
         )
+
+    def _chart(self) -> charts.Chart:
+        return charts.exponential(-self.rate)
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         return samplers.exponential(key, shape, self.rate.dtype) / self.rate

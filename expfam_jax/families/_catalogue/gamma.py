@@ -12,7 +12,7 @@ from expfam_jax._special.functions.differences import product_difference, produc
 from expfam_jax._special.functions.gamma_ratios import is_central, log_density_of_log_gamma
 from expfam_jax.families._catalogue import POSITIVE, Definition, Distribution, Family, Shape
 from expfam_jax.families._fitting import Information, found, log_divergence
-from expfam_jax.families._scalar import formulas
+from expfam_jax.families._scalar import charts, formulas
 from expfam_jax.families._scalar.tails import Tails
 
 
@@ -63,6 +63,9 @@ class Gamma(Distribution):
 
     def _base_slopes(self) -> Any:
         return [-1, 0]
+
+    def _chart(self) -> charts.Chart:
+        return charts.gamma(self.concentration, self.rate)
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         draw, boost = samplers.gamma_factors(key, self.concentration, shape)
@@ -149,6 +152,10 @@ class InverseGamma(Distribution):
 
     def _base_slopes(self) -> Any:
         return [1, 0]
+
+    def _chart(self) -> charts.Chart:
+        a, scale = self.concentration, self.scale
+        return charts.powers(scale / a, -a, (-1, lambda x: scale / x))
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         draw, boost = samplers.gamma_factors(key, jnp.broadcast_to(self.concentration, shape))

@@ -14,6 +14,7 @@ from expfam_jax._special.functions.exponents import exp_gap
 from expfam_jax._special.samplers.rejection import first_accepted
 from expfam_jax.families._base.batching import trailing
 from expfam_jax.families._catalogue import POSITIVE, REAL, Distribution, Family, Shape
+from expfam_jax.families._scalar import charts, numerical
 
 _NODES, _DROP, _LEAST = 320, 45.0, 1e-20
 
@@ -94,6 +95,10 @@ class GeneralizedInverseGaussian(Distribution):
         nodes = self._nodes()
         return nodes.log_total + jnp.log(nodes.peak) + nodes.mean(nodes.u - nodes.logit(nodes.u))
 
+    def _chart(self) -> charts.Chart:
+        terms = (1, lambda x: self.a * x / 2), (-1, lambda x: self.b / x / 2)
+        return charts.powers(_peak(self.p, self.a, self.b), self.p, *terms)
+
     def _sample(self, key: Array, shape: Shape) -> Array:
         """By Devroye's (1984) envelope for a log-concave density, here that of log x."""
 
@@ -106,9 +111,10 @@ class GeneralizedInverseGaussian(Distribution):
             u = jnp.where(side < 0.5, -width, width) * jnp.where(flat, place, 1 - jnp.log(place))
             return u, ~(jnp.log(height * jnp.where(flat, 1, place)) > _logit(u, *terms))
 
-        nodes = _not_differentiable(self)._nodes()
+        nodes = jax.lax.stop_gradient(self)._nodes()
         given = (jnp.nan_to_num(a, nan=1.0) for a in (*nodes.terms, jnp.exp(nodes.log_total)))
-        return nodes.peak * jnp.exp(first_accepted(key, propose, *given, shape=shape))
+        u = first_accepted(key, propose, *given, shape=shape)
+        return numerical.with_slopes(self, nodes.peak * jnp.exp(u))
 
 
 class _Nodes:
@@ -150,13 +156,3 @@ def _peak(p: Array, a: Array, b: Array) -> Array:
     """Of xᵖ exp(−(a x + b/x)/2)."""
     root = jnp.hypot(p, jnp.sqrt(a) * jnp.sqrt(b)) + jnp.where(p < 0, -p, p)
     return jnp.where(p < 0, b / root, root / a)
-
-
-@jax.custom_jvp
-def _not_differentiable(member: GeneralizedInverseGaussian) -> GeneralizedInverseGaussian:
-    return member
-
-
-@_not_differentiable.defjvp
-def _refuse(primals: Any, tangents: Any) -> Any:
-    raise NotImplementedError("These draws have no derivative. Take `quantile` of uniform draws.")

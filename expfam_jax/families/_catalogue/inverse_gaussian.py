@@ -11,7 +11,7 @@ from expfam_jax._special.functions.inverse_gaussian import mean_log, misfit
 from expfam_jax._special.samplers import inverse_gaussian
 from expfam_jax.families._catalogue import POSITIVE, Definition, Distribution, Family, Shape
 from expfam_jax.families._fitting import Information, found
-from expfam_jax.families._scalar import formulas
+from expfam_jax.families._scalar import charts, formulas
 from expfam_jax.families._scalar.tails import Tails
 
 
@@ -68,6 +68,11 @@ class InverseGaussian(Distribution):
         return formulas.inverse_gaussian(
             self.loc, self.concentration, lambda x: self._log_prob(x, x > 0)
         )
+
+    def _chart(self) -> charts.Chart:
+        loc, shape = self.loc, self.concentration
+        terms = (1, lambda x: shape / loc * (x / loc) / 2), (-1, lambda x: shape / x / 2)
+        return charts.powers(shape / (0.5 + jnp.hypot(0.5, shape / loc)), -0.5, *terms)
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         loc, concentration = (jnp.broadcast_to(v, shape) for v in (self.loc, self.concentration))

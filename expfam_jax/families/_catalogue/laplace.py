@@ -10,7 +10,7 @@ from expfam_jax._core.rounding import require_resolved, spoil_if
 from expfam_jax._special import LOG_TWO, samplers
 from expfam_jax._special.functions.differences import expm1_gap, itakura_saito
 from expfam_jax.families._catalogue import POSITIVE, REAL, Definition, Distribution, Family, Shape
-from expfam_jax.families._scalar import formulas
+from expfam_jax.families._scalar import charts, formulas
 from expfam_jax.families._scalar.tails import Tails
 
 
@@ -70,6 +70,9 @@ class Laplace(Distribution):
 
     def _landmarks(self) -> Any:
         return [self.loc]
+
+    def _chart(self) -> charts.Chart:
+        return charts.laplace(self.loc, self.scale)
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         side_key, key = jax.random.split(key)

@@ -7,13 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._special import samplers, softplus
+from expfam_jax._special import log_ratio, samplers, softplus
 from expfam_jax._special.functions.incomplete import beta_tails
 from expfam_jax._special.functions.log_series import LogSeries, logits_for_excess
 from expfam_jax._special.functions.normal_tails import both_tails
 from expfam_jax.families._catalogue import Constraint, Definition, Family, Shape
 from expfam_jax.families._catalogue.odds import OPEN_PROBABILITY, Odds
 from expfam_jax.families._fitting import Mean, found
+from expfam_jax.families._scalar import charts
 from expfam_jax.families._scalar.tails import Tails, of_counts
 
 
@@ -69,6 +70,9 @@ class Logarithmic(Odds):
         total = jnp.log(count) + jnp.log(-self._log_chances()[1])
         inner = lambda k: both_tails(beta_tails(count + 0 * k, k + 1, q, p)[1] - total, k < 0)  # noqa: E731
         return of_counts(inner, self._mean(), 0, 1)
+
+    def _chart(self) -> charts.Chart:
+        return charts.Chart(lambda c, t: t * self._log_chances()[0] - log_ratio(c + t, c), 1)
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         """Kemp's mixture: k − 1 is geometric with the ratio 1 − qᵘ, for a uniform u."""

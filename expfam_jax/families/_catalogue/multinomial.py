@@ -17,6 +17,7 @@ from expfam_jax.families._base.parameters import of_unit_size
 from expfam_jax.families._catalogue import Constraint, Definition, Family
 from expfam_jax.families._catalogue.odds import COUNT, LogitsOrProbs
 from expfam_jax.families._fitting import Mean, Tally, found
+from expfam_jax.families._scalar import charts
 from expfam_jax.families._scalar.tails import Tails, of_points
 
 
@@ -180,6 +181,9 @@ class Categorical(ClassOdds):
 
     def _tails(self) -> Tails:
         return of_points(jnp.arange(self.logits.shape[-1], dtype=self.logits.dtype), self.logits)
+
+    def _chart(self) -> charts.Chart:
+        return charts.ClassChart(self.logits)
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         # A race keeps rare classes, which a cumulative sum would round away.

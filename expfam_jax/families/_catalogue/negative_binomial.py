@@ -15,6 +15,7 @@ from expfam_jax._special.functions.normal_tails import log_complement
 from expfam_jax.families._catalogue import POSITIVE, REAL, Constraint, Definition, Family, Shape
 from expfam_jax.families._catalogue.odds import COUNT, Odds, finite_logits
 from expfam_jax.families._fitting import Mean, Tally, found
+from expfam_jax.families._scalar import charts
 from expfam_jax.families._scalar.tails import Tails, of_counts
 
 _POSITIVE_PROBS = Constraint("lie in (0, 1]", lambda v: POSITIVE.holds(v) & (v <= 1))
@@ -69,6 +70,9 @@ class Geometric(Odds):
         log_q = jnp.where(sure, -1, self._log_chances()[1])
         inner = lambda k: (log_complement((k + 1) * log_q), (k + 1) * log_q)  # noqa: E731
         return of_counts(inner, self._mean(), self._std(), 0, jnp.where(sure, 0, jnp.inf))
+
+    def _chart(self) -> charts.Chart:
+        return charts.exponential(finite_logits(self._log_chances()[1]))
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         rate = jax.lax.stop_gradient(abs(self._log_chances()[1]))
@@ -196,6 +200,14 @@ class NegativeBinomial(Odds):
         p, q = (jnp.where(some, chance, 0.5) for chance in self._chances())
         inner = lambda k: beta_tails(self.total_count, k + 1, q, p)  # noqa: E731
         return of_counts(inner, self._mean(), self._std(), 0, jnp.where(some, jnp.inf, 0))
+
+    def _chart(self) -> charts.Chart:
+        def rise(c: Array, t: Array) -> Array:
+            above, below = c + self.total_count, c + 1
+            slope = finite_logits(self._log_chances()[0]) + log_ratio(above, below)
+            return t * slope + charts.factorial_bend(above, t) - charts.factorial_bend(below, t)
+
+        return charts.Chart(rise, self._likeliest())
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         rate_key, key = jax.random.split(key)

@@ -18,7 +18,7 @@ from expfam_jax._special.functions.exponents import split_log
 from expfam_jax.families._base import mix, mix_scales
 from expfam_jax.families._catalogue import POSITIVE, REAL, Definition, Distribution, Family, Shape
 from expfam_jax.families._fitting import Deviation, found
-from expfam_jax.families._scalar import formulas
+from expfam_jax.families._scalar import charts, formulas
 from expfam_jax.families._scalar.tails import Tails
 
 
@@ -78,6 +78,9 @@ class Normal(Distribution):
 
     def _tails(self) -> Tails:
         return formulas.normal(self.loc, self.scale)
+
+    def _chart(self) -> charts.Chart:
+        return charts.normal(self.loc, self.scale)
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         return self.loc + self.scale * samplers.normal(key, shape, self.loc.dtype)
@@ -173,6 +176,9 @@ class LogNormal(Distribution):
 
     def _base_slopes(self) -> Any:
         return [-1, 0]
+
+    def _chart(self) -> charts.Chart:
+        return charts.log_normal(self.loc, self.scale)
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         step = self.scale * samplers.normal(key, shape, self.loc.dtype)

@@ -155,7 +155,9 @@ class NormalGamma(Distribution):
 
     def _kl(self, other: Self) -> Array:
         step, precision = self.loc - other.loc, self._precision()
-        shift = other.precision_scale * step * (precision._mean() * step)
+        # By roots, since a product of the factors may be out of range where the whole is not.
+        root = jnp.sqrt(self.concentration) / jnp.sqrt(self.rate)
+        shift = (step * jnp.sqrt(other.precision_scale) * root) ** 2
         stretch = itakura_saito(other.precision_scale, self.precision_scale)
         return precision._kl(other._precision()) + 0.5 * (shift + stretch)
 

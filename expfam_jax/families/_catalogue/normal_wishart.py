@@ -195,8 +195,10 @@ class NormalWishart(Distribution):
         return precision._entropy() + normal - 0.5 * precision._expected_log_det()
 
     def _kl(self, other: Self) -> Array:
-        distance = Definite(self.scale_matrix, inverted=True).distance(self.loc - other.loc)
-        shift = other.precision_scale * self.concentration * distance
+        root = jnp.sqrt(other.precision_scale) * jnp.sqrt(self.concentration)
+        step = root[..., None] * (self.loc - other.loc)
+        shift = Definite(self.scale_matrix, inverted=True).distance(step)
+        shift = jnp.where(shift == shift, shift, jnp.inf)  # overflows of both signs
         stretch = self.loc.shape[-1] * itakura_saito(other.precision_scale, self.precision_scale)
         return self._precision()._kl(other._precision()) + 0.5 * (shift + stretch)
 

@@ -7,7 +7,7 @@ from jax import Array
 
 from expfam_jax._special import itakura_saito, log_ratio, samplers, scaled_exp
 from expfam_jax.families._catalogue import POSITIVE, Distribution, Family, Shape
-from expfam_jax.families._scalar import formulas
+from expfam_jax.families._scalar import charts, formulas
 from expfam_jax.families._scalar.tails import Tails
 
 
@@ -68,6 +68,9 @@ class Pareto(Distribution):
 
     def _base_slopes(self) -> Any:
         return -1
+
+    def _chart(self) -> charts.Chart:
+        return charts.powers(self.scale / 2, -self.alpha)
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         return scaled_exp(self.scale, self._sample_statistic(key, shape)[..., 0])

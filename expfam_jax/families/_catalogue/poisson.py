@@ -12,6 +12,7 @@ from expfam_jax._special.functions.incomplete import gamma_tails
 from expfam_jax._special.functions.poisson import poisson_entropy, poisson_log_mass
 from expfam_jax.families._catalogue import POSITIVE, Definition, Distribution, Family, Shape
 from expfam_jax.families._fitting import Mean, Tally, found
+from expfam_jax.families._scalar import charts
 from expfam_jax.families._scalar.tails import Tails, of_counts
 
 
@@ -62,6 +63,12 @@ class Poisson(Distribution):
 
     def _tails(self) -> Tails:
         return of_counts(lambda k: gamma_tails(k + 1, 1.0, self.rate)[::-1], self.rate, self._std())
+
+    def _chart(self) -> charts.Chart:
+        def rise(c: Array, t: Array) -> Array:
+            return t * log_ratio(self.rate, c + 1) - charts.factorial_bend(c + 1, t)
+
+        return charts.Chart(rise, self._likeliest())
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         return samplers.poisson(key, self.rate, shape)

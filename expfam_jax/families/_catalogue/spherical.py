@@ -13,6 +13,7 @@ from expfam_jax._special.samplers.sphere import direction_at_angle, polar_angle
 from expfam_jax.families._base.parameters import of_unit_size
 from expfam_jax.families._catalogue import REAL, Constraint, Definition, Distribution, Family, Shape
 from expfam_jax.families._fitting import Information, found
+from expfam_jax.families._scalar import charts
 from expfam_jax.families._scalar.tails import Tails
 
 CONCENTRATION = Constraint("be finite and at least 0", lambda v: (v >= 0) & (v < np.inf))
@@ -152,6 +153,9 @@ class VonMises(Spherical):
         return Distribution._tails(
             _Arc._unchecked(loc=self._mean(), concentration=self.concentration)
         )
+
+    def _chart(self) -> charts.Chart:
+        return charts.VonMisesChart(self._mean(), self.concentration)
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         key, side_key = jax.random.split(key)

@@ -14,7 +14,7 @@ from expfam_jax.families._base import average, mix_scales, trailing
 from expfam_jax.families._catalogue import POSITIVE, Definition, Distribution, Family, Shape
 from expfam_jax.families._fitting import found
 from expfam_jax.families._fitting.moments import Block
-from expfam_jax.families._scalar import formulas
+from expfam_jax.families._scalar import charts, formulas
 from expfam_jax.families._scalar.tails import Tails
 
 
@@ -102,6 +102,10 @@ class Weibull(Distribution):
             lambda x: k * log_ratio(x, scale), lambda t: scale * jnp.exp(t / k)
         )
 
+    def _chart(self) -> charts.Chart:
+        k, scale = self.concentration, self.scale
+        return charts.powers(scale, k, (k, lambda x: jnp.exp(k * log_ratio(x, scale))))
+
     def _sample(self, key: Array, shape: Shape) -> Array:
         draw = samplers.exponential(key, shape, self.scale.dtype)
         return samplers.scaled_draw(self.scale, jnp.log(draw) / self.concentration)
@@ -187,6 +191,9 @@ class Rayleigh(Distribution):
         return formulas.by_log_hazard(
             lambda x: 2 * log_ratio(x, scale), lambda t: scale * jnp.exp(t / 2)
         )
+
+    def _chart(self) -> charts.Chart:
+        return charts.powers(2**0.5 * self.scale, 2, (2, lambda x: (x / self.scale) ** 2 / 2))
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         x = self.scale * jnp.sqrt(2 * samplers.exponential(key, shape, self.scale.dtype))

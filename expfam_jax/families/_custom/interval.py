@@ -30,6 +30,7 @@ from expfam_jax.families._custom.table import (
 )
 from expfam_jax.families._distribution import Distribution
 from expfam_jax.families._family import Family
+from expfam_jax.families._scalar import numerical
 from expfam_jax.families._scalar.tails import Tails
 
 _REACH = 4.5  # to within 1e-30 of a finite end, and to 1e30 towards an infinite one
@@ -100,8 +101,9 @@ class _IntervalMember(TableMember):
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         """By rejection from a step function between the nodes, raised by their curvature."""
-        family, table, edges = self._family, self._table, self._edges
-        eta = _not_differentiable(self._eta)
+        family, table, edges, eta = jax.lax.stop_gradient(
+            (self._family, self._table, self._edges, self._eta)
+        )
         eta = jnp.where(self._valid()[..., None], eta, family._start(eta.dtype))
         eta, count = eta.reshape(-1, family._size), len(table.points) // (len(edges) - 1)
         logits = jax.vmap(lambda e: row_logits(table.features, table.log_mass, e)[0])(eta)
@@ -123,7 +125,8 @@ class _IntervalMember(TableMember):
             logit += log_h + log_width - table.log_mass[top[row]]
             return x, (jnp.log(height) <= logit - roof[row, cell]) & (logit < jnp.inf)
 
-        return first_accepted(key, propose, self._positions(), shape=shape)
+        draws = first_accepted(key, propose, self._positions(), shape=shape)
+        return numerical.with_slopes(self, draws)
 
     def _likeliest(self) -> Array:
         return Distribution._likeliest(self)
@@ -187,13 +190,3 @@ def _goal(like: Array) -> float:
 
 def _is_between(edges: Array, x: Array) -> Array:
     return (x >= edges[0]) & (x <= edges[-1])
-
-
-@jax.custom_jvp
-def _not_differentiable(eta: Array) -> Array:
-    return eta
-
-
-@_not_differentiable.defjvp
-def _refuse(primals: Any, tangents: Any) -> Any:
-    raise NotImplementedError("Draws of `on_interval` have no derivative. Use `stop_gradient`.")

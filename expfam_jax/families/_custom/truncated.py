@@ -11,22 +11,28 @@ from jax.tree_util import Partial
 from expfam_jax._core.arrays import as_float, is_traced, readable, require
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import Shape
-from expfam_jax._core.pytree import Pytree, static
-from expfam_jax._core.rounding import prefers_float64
+from expfam_jax._core.errors import nan_unless
+from expfam_jax._core.pytree import Pytree, brief, static
+from expfam_jax._core.rounding import VISIBLE, as_read, keeps_float64, narrowed_by, require_resolved
 from expfam_jax._special import log1p, samplers
-from expfam_jax._special.functions.normal_tails import Pair, both_tails, log_complement
-from expfam_jax.families._base import Definition, broadcast_batches
+from expfam_jax.families._base import Definition, broadcast_batches, spoil_unless
 from expfam_jax.families._base.batching import broadcast_member
 from expfam_jax.families._base.evaluation import evaluate
 from expfam_jax.families._base.parameters import has_no_precision, stored
+from expfam_jax.families._catalogue.exponential import Exponential
+from expfam_jax.families._catalogue.negative_binomial import Geometric
+from expfam_jax.families._catalogue.normal import LogNormal, Normal
 from expfam_jax.families._custom.table import TableMember
 from expfam_jax.families._distribution import Distribution, require_member
 from expfam_jax.families._family import Family
-from expfam_jax.families._scalar import methods, numerical
+from expfam_jax.families._fitting import Deviation, found
+from expfam_jax.families._scalar import cut_moments, methods, numerical
+from expfam_jax.families._scalar.charts import Chart, clipped
+from expfam_jax.families._scalar.cut import cut, ends_of
 from expfam_jax.families._scalar.tails import Tails
 
 
-@prefers_float64
+@keeps_float64
 def truncate(d: Distribution, lower: Any = None, upper: Any = None) -> "Truncated":
     """The distribution of x given that lower ≤ x ≤ upper, for a member of one number.
 
@@ -129,10 +135,43 @@ class Truncated(Distribution):
         return self.base._arguments() | {"lower": self.lower, "upper": self.upper}
 
     def __repr__(self) -> str:
-        return f"truncate({self.base!r}, lower={self.lower}, upper={self.upper})"
+        return f"truncate({self.base!r}, lower={brief(self.lower)}, upper={brief(self.upper)})"
+
+    @classmethod
+    def _summarize(cls, family: Definition, x: Array, weights: Array) -> Any:
+        bare = family._data[0]
+        if bare._member in (Normal, LogNormal):
+            return bare._member._summarize(bare, x, weights)
+        return super()._summarize(family, x, weights)
+
+    @classmethod
+    def _from_summary(cls, family: Definition, blocks: Any, varies: Array) -> tuple[Self, Array]:
+        """Where the family allows it, x is measured from the data, as an offset would swamp φ."""
+        (bare, ends), lower, upper = family._data, family._known["lower"], family._known["upper"]
+        if isinstance(blocks[0], Deviation):
+            mean, unit = blocks[0].mean, jnp.where(varies, blocks[0].scale, 1)
+            start = _standard(bare._member, lower, upper, lambda x: mean.offset(x) / unit)
+            standard, mu = start._own_family(), np.array([0, 1], unit.dtype)
+            eta, status = _invert(standard, mu, np.ones_like(mu))
+            fit = Normal._from_natural(standard, eta)
+            base = bare._member._unchecked(loc=mean.value + unit * fit.loc, scale=unit * fit.scale)
+            member = cls._unchecked(base=base, lower=lower, upper=upper, _open=ends.ends)
+            return member, jnp.where(varies, status, found(varies))
+        solved, (mu, size) = family, (block.value for block in blocks)
+        if bare._member in (Exponential, Geometric):  # which have no memory
+            origin = jnp.maximum(jnp.ceil(lower) if bare._member._discrete else lower, 0)
+            solved = family._replace(_known={"lower": lower - origin, "upper": upper - origin})
+            mu = size = -blocks[0].offset(origin[..., None])
+        eta, status = _invert(solved, mu, size)
+        return cls._from_natural(family, eta), status
 
     def _unit_errors(self) -> dict[str, Array]:
-        return {n: v for n, v in super()._unit_errors().items() if n not in self.base._known}
+        base = self.base
+        if not isinstance(base, Normal | LogNormal):
+            return {n: v for n, v in super()._unit_errors().items() if n not in base._known}
+        own = _standard(type(base), self.lower, self.upper, lambda x: (x - base.loc) / base.scale)
+        own = own._shifted(-jax.lax.stop_gradient(clipped(0, own.lower, own.upper)))
+        return {n: base.scale * v for n, v in Distribution._unit_errors(own).items()}
 
     def _map(self, fn: Any) -> Self:
         return self._replace(base=self.base._map(fn), lower=fn(self.lower), upper=fn(self.upper))
@@ -164,21 +203,101 @@ class Truncated(Distribution):
     def _safe_point(self, x: Array) -> Any:
         return self.base._safe_point(x)
 
+    def _check_cast(self, name: str, points: Any, dtype: np.dtype) -> Any:
+        moved, exact = self.base._check_cast(name, points, dtype), narrowed_by(name, points, dtype)
+        if exact is None or np.array_equal(as_read(exact), exact):
+            return moved
+        unit = self._resolution(as_read(exact))
+        own = require_resolved(name, points, dtype, "the spread within the bounds", unit)
+        return own if moved is None else moved if own is None else moved | own
+
+    def _is_held(self) -> bool:
+        if np.shape(self.lower) != self.batch_shape:  # a tree map may have put anything there
+            return True
+        bounds = np.stack([self.lower, self.upper])
+        with np.errstate(invalid="ignore"):
+            moves = abs(as_read(bounds) - bounds)
+            if not (moves > 0).any():
+                return True
+            unit = np.fmin(self._resolution(bounds), bounds[1] - bounds[0] + self._is_discrete())
+            return not (moves > VISIBLE * unit).any()
+
+    def _resolution(self, x: np.ndarray) -> Any:
+        """A change in x that would show: the spread at the peak, or the distance from there."""
+        peak, spread = _peak_and_spread(self)
+        if is_traced(peak):
+            return jnp.fmax(spread, abs(x - peak))
+        return np.fmax(np.asarray(spread), abs(x - np.asarray(peak)))
+
+    @property
+    def _centred_to_fit(self) -> bool:  # type: ignore[override]
+        return self.base._centred_to_fit
+
+    def _shifted(self, step: Array) -> Self:
+        base = self.base._shifted(step)
+        return self._replace(base=base, lower=self.lower + step, upper=self.upper + step)
+
+    def _kept_form(self) -> str | None:
+        return self.base._kept_form()
+
+    def _in_form(self, form: str) -> Self:
+        return self._replace(base=self.base._in_form(form))
+
+    def _mixed(self, other: Self, weight: Array) -> tuple[Self, Array]:
+        """Outside the base's domain the integral may well be finite, so it is not known."""
+        base, outside = self.base._mixed(other.base, weight)
+        base = base._map(lambda leaf: spoil_unless(~outside, leaf))
+        return self._replace(base=base), jnp.zeros_like(outside)
+
     def _log_mass(self) -> Array:
-        return _Cut(self).mass
+        own = cut(self)
+        return own.mass + own.level
 
     def _log_prob(self, x: Array, supported: Array) -> Array:
-        return self.base._log_prob(x, supported) - self._log_mass()
+        if self._is_discrete() and self.base._chart() is None:  # a sum asks between the counts
+            return self.base._log_prob(x, supported) - self._log_mass()
+        return cut(self).log_prob(x, supported)
 
     def _mean(self) -> Array:
-        return numerical.mean(self)
+        if self.base._chart():
+            return cut_moments.mean(self)
+        return cut_moments.by_density(self, lambda _, x: x)
+
+    def _variance(self) -> Array:
+        if self.base._chart():
+            return cut_moments.variance(self)
+        return numerical.each(_variance_by_density, self)
 
     def _entropy(self) -> Array:
-        return numerical.expectation(self, lambda one, x: -one._log_prob(x, x == x))
+        if self.base._chart():
+            return cut_moments.entropy(self)
+        inner = cut_moments.by_density(self, lambda one, x: one.base._log_prob(x, x == x))
+        return self._log_mass() - inner
+
+    def _kl(self, other: Self) -> Array:
+        if not self.base._chart():
+            return super()._kl(other)
+        batch = jnp.broadcast_shapes(self.batch_shape, other.batch_shape)
+        return cut_moments.kl(*(broadcast_member(d, batch) for d in (self, other)))
+
+    def _likeliest(self) -> Array:
+        chart = self.base._chart()
+        if chart is None:
+            x = numerical.mode(self)
+            for bound in (self.lower, self.upper):
+                x = jnp.where(abs(x - bound) <= 4 * jnp.finfo(x.dtype).eps * abs(x), bound, x)
+            return x
+        low, high = ends_of(self, self.base._tails())
+        if chart.ends == Chart.ends:
+            return nan_unless(low <= high, chart.peak(low, high))
+        # A density without a peak is greatest at an end, and infinite at one of its own.
+        density, mode = numerical.log_density(self.base), self.base._likeliest()
+        first, last = (jnp.nan_to_num(density(end), neginf=np.inf) for end in (low, high))
+        mode = jnp.where(mode == mode, mode, jnp.where(first >= last, -np.inf, np.inf))
+        return nan_unless(low < high, clipped(mode, low, high))
 
     def _tails(self) -> Tails:
-        cut = _Cut(self)
-        return Tails(cut.inner, cut.inverse, cut.low, cut.high, self._is_discrete())
+        return cut(self).own_tails()
 
     def _draws_by_row(self) -> bool:
         return False
@@ -186,8 +305,10 @@ class Truncated(Distribution):
     def _sample(self, key: Array, shape: Shape) -> Array:
         side, u = samplers.uniform(key, (2, *shape), self.lower.dtype)
         small, large = jnp.log(u / 2), log1p(-u / 2)
-        return self._tails().quantile(
-            jnp.where(side < 0.5, small, large), jnp.where(side < 0.5, large, small)
+        return (
+            cut(self, to_draw=True)
+            .own_tails()
+            .quantile(jnp.where(side < 0.5, small, large), jnp.where(side < 0.5, large, small))
         )
 
 
@@ -195,67 +316,37 @@ class _Open(Pytree):
     ends: tuple[bool, bool] = static()
 
 
-class _Cut:
-    """The base's tails at the two bounds, and masses between points."""
+def _standard(kind: type, lower: Array, upper: Array, scores: Any) -> Truncated:
+    """The standard normal between the `scores` of the bounds, or of their logarithms."""
 
-    def __init__(self, member: Truncated) -> None:
-        self.tails, self.density = member.base._tails(), numerical.log_density(member.base)
-        low, high = member.lower, member.upper
-        if self.tails.discrete:
-            low, high = jnp.ceil(low), jnp.floor(high)
-        self.low, self.high = jnp.maximum(low, self.tails.low), jnp.minimum(high, self.tails.high)
-        before = self.low - self.tails.discrete
-        ends = self.tails.at(jnp.stack([before, self.high]))
-        self.first, self.last = (before, *(e[0] for e in ends)), (self.high, *(e[1] for e in ends))
-        self.mass = self._between(self.first, self.last)
+    def scored(bound: Array) -> Array:
+        finite = (bound > (0 if kind is LogNormal else -np.inf)) & (bound < np.inf)
+        x = jnp.where(finite, bound, 1)
+        z = scores(jnp.log(x) if kind is LogNormal else x)
+        return jnp.where(finite, z, jnp.where(bound > 0, np.inf, -np.inf))
 
-    def inner(self, x: Array) -> Pair:
-        here = x, *self.tails.at(x)
-        lower, upper = self._between(self.first, here), self._between(here, self.last)
-        return both_tails(jnp.where(lower < upper, lower, upper) - self.mass, lower < upper)
-
-    def inverse(self, lower: Array, upper: Array) -> Array:
-        lower, upper = lower + self.mass, upper + self.mass
-        x = self.tails.inverse(_plus(self.first[1], lower), _plus(self.last[2], upper))
-        if self.tails.discrete:
-            return x
-        # Next to a bound, the base's tail has lost the digits of what is added to it.
-        for (end, *beyond), mass, sign in ((self.first, lower, 1), (self.last, upper, -1)):
-            near = mass < jnp.minimum(*beyond) + np.log(_narrow(x))
-            start, mass = jnp.where(near, end, x), jnp.where(near, mass, -np.inf)
-            at_end = self.density(start)
-            step = sign * jnp.exp(mass - jnp.where(near, at_end, 0))
-            midway = self.density(start + step / 2)
-            near &= abs(midway - at_end) < _narrow(x)
-            x = jnp.where(near, start + sign * jnp.exp(mass - jnp.where(near, midway, 0)), x)
-        return x
-
-    def _between(self, a: Any, b: Any) -> Array:
-        """The log mass between two points, each given with its two tails."""
-        left = b[1] < a[2]
-        large, small = jnp.where(left, b[1], a[2]), jnp.where(left, a[1], b[2])
-        share = jnp.where(small > -np.inf, small - jnp.where(small > -np.inf, large, 0), -np.inf)
-        if self.tails.discrete:
-            return large + log_complement(share)
-        # Where the two tails nearly cancel, Gauss's rule integrates a density that is nearly level.
-        close = (share > -_narrow(share)) & (b[0] > a[0])
-        width = jnp.where(close, b[0] - a[0], 0)
-        one, two = (
-            self.density(jnp.where(close, a[0], 1) + width * u)
-            for u in (0.5 - 12**-0.5, 0.5 + 12**-0.5)
-        )
-        close &= abs(one - two) < 10 * _narrow(share)
-        one, two = jnp.where(close, one, 0), jnp.where(close, two, 0)
-        direct = jnp.logaddexp(one, two) + jnp.log(jnp.where(close, width, 2) / 2)
-        return jnp.where(close, direct, large + log_complement(jnp.where(close, -1, share)))
+    lower, upper = scored(lower), scored(upper)
+    base = Normal._unchecked(loc=jnp.zeros_like(lower), scale=jnp.ones_like(lower))
+    return Truncated._unchecked(base=base, lower=lower, upper=upper)
 
 
-def _narrow(like: Array) -> float:
-    return 1e-5 if like.dtype == np.float64 else 1e-2
+def _invert(family: Any, mu: Any, size: Any) -> tuple[Array, Array]:
+    """From the fit that ignores the bounds if that has a formula, as the guess may be far off."""
+
+    def one(own: Any, mu: Array, size: Array) -> tuple[Array, Array]:
+        base, rounding = _base(own._data[0], own._known), jnp.finfo(mu.dtype).eps * size
+        if "inverse" in base._functions:
+            eta = jax.lax.stop_gradient(base)._invert(jax.lax.stop_gradient(mu), rounding)[0]
+            start = jnp.where(base._in_domain(eta), eta, own._start(mu.dtype))
+            own = own._replace(_traced_init=start)
+        return own._invert(mu, rounding)
+
+    return family._over(one, (jnp.asarray(mu), 1), (jnp.asarray(size), 1))
 
 
-def _plus(a: Array, b: Array) -> Array:
-    return jnp.where(a > -np.inf, jnp.logaddexp(jnp.where(a > -np.inf, a, b), b), b)
+def _variance_by_density(member: Truncated) -> Array:
+    mean = member._mean()
+    return cut_moments.by_density(member, lambda _, x: (x - mean) ** 2)
 
 
 def _parts(bare: Any, eta: Array, lower: Array, upper: Array, **known: Array) -> dict[str, Any]:
@@ -272,9 +363,11 @@ def _base(bare: Any, known: dict[str, Array]) -> Any:
 
 
 def _a(bare: Any, eta: Array, **known: Array) -> Array:
-    return (
-        _base(bare, known)._a(eta) + Truncated._unchecked(**_parts(bare, eta, **known))._log_mass()
-    )
+    family, own = _base(bare, known), cut(Truncated._unchecked(**_parts(bare, eta, **known)))
+    # Far from the base's peak, its A and the log mass would cancel.
+    phi, log_h = family._terms(own.anchor, eta.dtype, 0)
+    at_anchor = jnp.sum(eta * jnp.where(own.hard, phi, 0)) + log_h + own.stretch(own.anchor)
+    return own.mass + jnp.where(own.hard, at_anchor, family._a(eta))
 
 
 def _domain(bare: Any, eta: Array, **known: Array) -> Array:
@@ -292,6 +385,22 @@ def _log_h(bare: Any, x: Array, **known: Array) -> Array:
 def _support(bare: Any, x: Array, **known: Array) -> Array:
     inside = (x >= known["lower"]) & (x <= known["upper"])
     return inside & _base(bare, known)._in_support(x, x.dtype)
+
+
+@compiled
+def _peak_and_spread(member: Truncated) -> tuple[Array, Array]:
+    """Roughly. Far outside the base's bulk, the spread is much less than the base's own."""
+    member = jax.lax.stop_gradient(member._cast(member._dtype()))
+    chart, zero = member.base._chart(), jnp.zeros_like(member.lower)
+    if chart is None or chart.classes:
+        return zero, zero + np.inf
+    peak = chart.peak(member.lower, member.upper)
+
+    def slope(t: Array) -> Array:
+        return jax.jvp(lambda t: chart.rise(peak, t), (t,), (zero + 1,))[1]
+
+    first, second = jax.jvp(slope, (zero,), (zero + 1,))
+    return peak, jnp.exp(chart.stretch(peak, zero)) / (abs(first) + jnp.sqrt(abs(second)))
 
 
 @compiled

@@ -8,17 +8,28 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import dot
+from expfam_jax._core.compiling import compiled
+from expfam_jax._core.errors import Status
 from expfam_jax.optimize._factor import inverse_factor
 
 # The share by which a standard error may move when η moves by a few roundings.
 _STEADY = 3e-3
+_FEW = 64
+
+
+@compiled
+def with_verdict(status: Array, errors: dict[str, Array]) -> Array:
+    """The status of a fit, which is OK only if its errors are finite."""
+    finite = [jnp.isfinite(e).reshape(*status.shape, -1).all(axis=-1) for e in errors.values()]
+    lost = (status == Status.OK) & ~jnp.stack(finite).all(axis=0)
+    return jnp.where(lost, Status.STALLED, status).astype(status.dtype)
 
 
 def covariance_factor(log_partition: Callable[[Array], Array], eta: Array) -> tuple[Array, Array]:
     """S with SSᵀ the inverse of A's Hessian at η, and whether it can be trusted.
 
-    How much cancels within A is unknown, so in float32 the matrix is also taken at points that
-    round differently.
+    How much cancels within A is unknown, so the matrix is also taken at points that round
+    differently, unless it is a large one in float64.
     """
 
     def at(eta: Array) -> tuple[Array, Array]:
@@ -26,7 +37,7 @@ def covariance_factor(log_partition: Callable[[Array], Array], eta: Array) -> tu
         factor = inverse_factor(fisher)
         return factor, jnp.sum(factor * dot(fisher, factor)) > eta.size - 0.02
 
-    if eta.dtype == np.float64:
+    if eta.dtype == np.float64 and eta.size > _FEW:
         return at(eta)
     shifts = np.outer([0, 3, -4, 7], 1 + np.arange(eta.size) % 3) * jnp.finfo(eta.dtype).eps
     factors, regular = jax.lax.map(at, eta * (1 + shifts).astype(eta.dtype))

@@ -18,6 +18,7 @@ from expfam_jax._core.xla import opaque
 from expfam_jax._special import exact_difference
 from expfam_jax.families._base import batch_of, spoil_unless, trailing
 from expfam_jax.families._base.definition import Definition, same_definition, same_values
+from expfam_jax.families._fitting.fisher import with_verdict
 from expfam_jax.families._fitting.inverse import found, require_solved
 from expfam_jax.families._fitting.moments import Block, Variety
 
@@ -34,7 +35,8 @@ class FitResult(Pytree, Generic[Member]):
 
     Attributes:
         member: The fitted member; NaN where the fit failed.
-        status: A `Status` for each member. INFEASIBLE means that the likelihood has no maximum.
+        status: A `Status` for each member. INFEASIBLE means that the likelihood has no maximum,
+            and STALLED beside a finite member that its standard errors are not finite.
         standard_errors: For each fitted argument of the member, by name, an array of its shape.
             A family of your own has the one entry "natural". They are inf if the Fisher matrix
             is too nearly singular for the dtype.
@@ -137,7 +139,7 @@ class Summary(Unrounded, Generic[Member]):
                 name: jax.device_put(np.float32(wide / trailing(root, wide.ndim)))
                 for name, wide in in_float64(_unit_errors, member).items()
             }
-        return FitResult(member, status, errors, self.count)
+        return FitResult(member, with_verdict(status, errors), errors, self.count)
 
     def __repr__(self) -> str:
         return f"Summary({self.family!r}, count={self.count})"

@@ -1,5 +1,6 @@
 """Maximum likelihood where some rows are known only to lie beyond their value."""
 
+import functools
 from typing import Any
 
 import jax
@@ -11,7 +12,9 @@ from expfam_jax._core.arrays import as_numbers, dot, is_traced, readable, requir
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.errors import Status
 from expfam_jax.families._base import spoil_unless
-from expfam_jax.families._base.batching import trailing
+from expfam_jax.families._base.batching import batch_leaves, trailing, with_leaves
+from expfam_jax.families._fitting import summary
+from expfam_jax.families._fitting.moments import Variety
 from expfam_jax.optimize._drivers import Traced
 from expfam_jax.optimize._factor import inverse_factor
 from expfam_jax.optimize._implicit import implicit_root
@@ -35,23 +38,43 @@ def read_sides(shape: tuple[int, ...], **masks: Any) -> Any:
 
 
 @compiled
-def fit(start: Any, x: Array, sides: Array, weights: Array) -> tuple[Any, Array]:
-    """From the member that takes every row as exact. The result lacks a user's family."""
+def next_counts(family: Any, start: Any, verdict: Array, x: Array, sides: Array, w: Array) -> Any:
+    """Where counts have no fit as exact, as when all are zero, that of the least they can be."""
+    other = summary.fit(family, x + (sides > 0), w, w.dtype)[0]
+    pairs = zip(batch_leaves(start), batch_leaves(other), strict=True)
+    kept = verdict == Status.OK
+    return with_leaves(other, (jnp.where(trailing(kept, a.ndim), a, b) for a, b in pairs))
+
+
+@compiled
+def fit(start: Any, verdict: Array, x: Array, sides: Array, weights: Array) -> tuple[Any, Array]:
+    """From the member that takes every row as exact, and the status of that fit.
+
+    The result lacks a user's family.
+    """
     start = jax.lax.stop_gradient(start._cast(weights.dtype))
-    origin = start.loc if start._centred_to_fit else 0
+    origin = start._arguments()["loc"] if start._centred_to_fit else 0
     if start._centred_to_fit:
-        start, x = start._replace(loc=0 * origin), x - origin
+        start, x = start._shifted(-origin), x - origin
     family, shares = start._own_family(), weights / weights.sum()
     columns = (jnp.moveaxis(jnp.broadcast_to(a, x.shape), 0, -1) for a in (x, sides))
-    given = (start._natural(), 1), *((a, 1) for a in columns)
-    eta, status = family._over(lambda f, eta, x, sides: _solve(f, eta, x, sides, shares), *given)
-    member = start._from_natural(family, eta)._map(lambda a: spoil_unless(status == Status.OK, a))
+    given = (start._natural(), 1), (verdict != Status.OK, 0), *((a, 1) for a in columns)
+    eta, status = family._over(functools.partial(_solve, shares=shares), *given)
+    # A density that cannot fit one value as exact cannot fit it as censored either.
+    hopeless = ~Variety.of(shares, x, 0).varies & (not start._is_discrete())
+    status = jnp.where((verdict != Status.OK) & hopeless, verdict, status)
+    status = jnp.where(verdict == Status.INVALID_INPUT, verdict, status)
+    member = start._from_natural(family, eta)
     if start._centred_to_fit:
-        member = member._replace(loc=member.loc + origin)
-    return member._attach(None), status
+        member = member._shifted(origin)
+    return member._map(lambda a: spoil_unless(status == Status.OK, a))._attach(None), status
 
 
-def _solve(family: Any, start: Array, x: Array, sides: Array, shares: Array) -> tuple[Array, Array]:
+def _solve(
+    family: Any, start: Array, unfitted: Array, x: Array, sides: Array, shares: Array
+) -> tuple[Array, Array]:
+    own = jax.lax.stop_gradient(family._start(start.dtype))
+    start = jnp.where(jnp.all(jnp.isfinite(start)), start, own)
     whitener = jax.lax.stop_gradient(inverse_factor(jax.hessian(family._a)(start)))
     eps = jnp.finfo(start.dtype).eps
 
@@ -75,15 +98,19 @@ def _solve(family: Any, start: Array, x: Array, sides: Array, shares: Array) -> 
         hessian, (value, grad) = jax.jacfwd(gradient, has_aux=True)(u)
         # The loss need not be convex, and this turns a step towards a saddle round.
         curvatures, axes = jnp.linalg.eigh(hessian)
-        return Evaluation(value, grad, dot(axes * abs(curvatures), axes.T), curvatures[0])
+        step = jnp.linalg.norm(dot(grad, axes) / curvatures)
+        hessian = dot(axes * abs(curvatures), axes.T)
+        return Evaluation(value, grad, hessian, jnp.stack([curvatures[0], step]))
 
     stopping = Stopping(tolerance=eps**0.75, gradient_noise=1000 * eps, max_steps=100)
     found = minimize(
-        Traced(), evaluate, jnp.zeros_like(start), stopping, aux=jnp.zeros((), start.dtype)
+        Traced(), evaluate, jnp.zeros_like(start), stopping, aux=jnp.zeros(2, start.dtype)
     )
     # Without a maximum the gradient vanishes too, but so does the curvature.
     here = dot(whitener.T, dot(jax.hessian(fixed[0]._a)(start + dot(whitener, found.x)), whitener))
-    flat = ~(found.aux > eps**0.6 * jnp.minimum(jnp.linalg.eigvalsh(here)[0], 1))
+    flat = ~(found.aux[0] > eps**0.6 * jnp.minimum(jnp.linalg.eigvalsh(here)[0], 1))
+    # On the way to an edge the Fisher matrix vanishes with it, but Newton's step stays long.
+    flat |= unfitted & ~(found.aux[1] < 1e-3 * (1 + jnp.linalg.norm(found.x)))
     observed = jnp.any((shares > 0) & (sides <= 0)) & jnp.any((shares > 0) & (sides >= 0))
     status = jnp.where(flat | ~observed, Status.INFEASIBLE, found.status)
     u = implicit_root(lambda u: jax.grad(loss)(u, family, x, shares), found.x)

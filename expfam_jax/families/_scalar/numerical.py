@@ -52,6 +52,21 @@ def expectation(member: Any, fn: Callable[[Any, Array], Array]) -> Array:
     return _each(member, lambda one, found: _expect(one, found, lambda x: fn(one, x)))
 
 
+@jax.custom_jvp
+def with_slopes(member: Any, draws: Array) -> Array:
+    """Draws of a continuous member, which move with it as the quantiles that they are."""
+    return draws
+
+
+@with_slopes.defjvp
+def _as_quantiles(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    def quantiles(member: Any) -> Array:
+        own = member._tails()
+        return own.quantile(*jax.lax.stop_gradient(own.at(primals[1])))
+
+    return with_slopes(*primals), jax.jvp(quantiles, primals[:1], tangents[:1])[1]
+
+
 def log_density(member: Any) -> Callable[[Array], Array]:
     """Where it overflows, as far from all mass, it counts as outside the support."""
 
@@ -110,18 +125,26 @@ def _expect(member: Any, found: Any, fn: Callable[[Array], Array]) -> Array:
 
 
 def _each(member: Any, fn: Callable[[Any, Any], Any]) -> Any:
-    """Map a function of one member and its bulk or its panels over the batch, a few at a time."""
-    batch = member.batch_shape
+    """Of one member and its bulk or its panels."""
 
-    def one(leaves: list[Array]) -> Any:
-        own = with_leaves(member, leaves)
+    def one(own: Any) -> Any:
         hints = jnp.asarray(own._landmarks(), own._dtype())
         if own._is_discrete():
             return fn(own, sums.find(_log_mass(own), jnp.round(hints)))
         return fn(own, panels.build(log_density(own), hints))
 
+    return each(one, member)
+
+
+def each(fn: Callable[..., Any], *members: Any) -> Any:
+    """Map a function of single members over the batch that they share, a few at a time."""
+    batch = members[0].batch_shape
     if not batch:
-        return one(batch_leaves(member))
-    flat = [leaf.reshape(-1, *leaf.shape[len(batch) :]) for leaf in batch_leaves(member)]
-    found = jax.lax.map(one, flat, batch_size=min(_AT_ONCE, math.prod(batch)))
+        return fn(*members)
+    flat = [[a.reshape(-1, *a.shape[len(batch) :]) for a in batch_leaves(m)] for m in members]
+    found = jax.lax.map(
+        lambda leaves: fn(*map(with_leaves, members, leaves)),
+        flat,
+        batch_size=min(_AT_ONCE, math.prod(batch)),
+    )
     return jax.tree.map(lambda a: a.reshape(*batch, *a.shape[1:]), found)

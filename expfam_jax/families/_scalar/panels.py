@@ -115,6 +115,15 @@ def build(density: LogDensity, hints: Array) -> Panels:
     )
 
 
+def rule(density: LogDensity, ends: Array) -> Pair:
+    """For one member whose `ends` are known, and which has next to no mass beside zero."""
+    sizes = magnitudes(ends.dtype)
+    first = np.concatenate([-sizes[::-1], np.zeros(1, sizes.dtype), sizes])
+    edges = _refined(density, jnp.clip(first, ends[0], ends[1]))
+    x, log_weights = place(edges[:-1], edges[1:])
+    return x.ravel(), log_weights.ravel()
+
+
 def expect(density: LogDensity, panels: Panels, fn: Callable[[Array], Array]) -> Array:
     """For one member. NaN where the tails are too heavy for it."""
     x, log_weights = place(panels.edges[:-1], panels.edges[1:])

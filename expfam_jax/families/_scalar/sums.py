@@ -4,6 +4,7 @@ A short range is summed term by term. In a long one, smooth cutoffs part the ter
 from the rest, whose sum then equals their integral to rounding.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -36,33 +37,47 @@ class Bulk(NamedTuple):
     mode: Array
 
 
-def place(first: Array, last: Array) -> Pair:
-    """Points along a first axis, and weights, for the sum from `first` to `last`."""
-    first, last = lax.stop_gradient(jnp.broadcast_arrays(first, last))
+@functools.cache
+def rule(dtype: np.dtype) -> np.ndarray:
+    """A row for each term of a sum, for `node`.
+
+    From each end to the middle come single terms, the cutoff, even steps in the logarithm, and
+    even steps. A row has its number, then the point's distance from the end and its weight, each
+    as multiples of one, of the span and of the exponential, and then the exponential's argument.
+    """
     nodes, weights = np.polynomial.legendre.leggauss(16)
-    nodes, weights = (1 + nodes) / 2, weights / 2
+    (u, du), (v, dv) = (
+        (((np.arange(n)[:, None] + (1 + nodes) / 2) / n).ravel(), np.tile(weights / 2, n) / n)
+        for n in (4, 6)
+    )
+    parts: list[Any] = [
+        (np.arange(_DIRECT), 0, 0, 1, 0, 0, 0),
+        (2 * _CUTOFF * u, 0, 0, 2 * _CUTOFF * du, 0, 0, 0),
+        (0, 0, 1, 0, 0, dv, v),
+        (0, 0.1 + 0.4 * u, 0, 0, 0.4 * du, 0, 0),
+    ]
+    half = np.vstack([np.column_stack(np.broadcast_arrays(*part)) for part in parts])
+    return np.column_stack([np.arange(TERMS), np.vstack([half, half])]).astype(dtype)
 
-    def along(values: np.ndarray) -> np.ndarray:
-        return trailing(values.ravel().astype(first.dtype), first.ndim + 1)  # type: ignore[return-value]
 
-    def panels(count: int) -> tuple[np.ndarray, np.ndarray]:
-        return along((np.arange(count)[:, None] + nodes) / count), along(
-            np.tile(weights, count) / count
-        )
+def node(row: Any, first: Array, last: Array) -> Pair:
+    """A point and its weight, in the sum from `first` to `last`."""
+    number, span = row[0], jnp.maximum(last - first, TERMS)
+    growth = jnp.log(span / (20 * _CUTOFF))
+    rising = 2 * _CUTOFF * jnp.exp(growth * row[7])
+    inset = row[1] + row[2] * span + row[3] * rising
+    past = jnp.where(number % (TERMS // 2) < _DIRECT, inset - _CUTOFF, _CUTOFF - inset)
+    width = row[4] + row[5] * span + row[6] * rising * growth
+    width *= lax.erfc(past / (_WIDTH * 2**0.5)) / 2
+    short, each = last - first < TERMS, first + number
+    x = jnp.where(number < TERMS // 2, first + inset, last - inset)
+    return jnp.where(short, jnp.minimum(each, last), x), jnp.where(short, each <= last, width)
 
-    # From each end to the middle: the cutoff, then even steps in the logarithm, then even steps.
-    span, (u, du), (v, dv) = jnp.maximum(last - first, TERMS), panels(4), panels(6)
-    growth, zero = jnp.log(span / (20 * _CUTOFF)), 0 * span
-    rising = 2 * _CUTOFF * jnp.exp(growth * v)
-    direct = along(np.arange(_DIRECT)) + zero
-    inset = jnp.concatenate([2 * _CUTOFF * u + zero, rising, span * (0.1 + 0.4 * u)])
-    widths = jnp.concatenate([2 * _CUTOFF * du + zero, rising * growth * dv, 0.4 * span * du])
-    share = lambda d: lax.erfc(d / (_WIDTH * 2**0.5)) / 2  # noqa: E731
-    widths = jnp.concatenate([share(direct - _CUTOFF), widths * share(_CUTOFF - inset)])
-    inset, each = jnp.concatenate([direct, inset]), first + along(np.arange(TERMS))
-    short = last - first < TERMS
-    x = jnp.where(short, jnp.minimum(each, last), jnp.concatenate([first + inset, last - inset]))
-    return x, jnp.where(short, each <= last, jnp.concatenate([widths, widths]))
+
+def place(first: Array, last: Array) -> Pair:
+    """All points along a first axis, and their weights."""
+    first, last = lax.stop_gradient(jnp.broadcast_arrays(first, last))
+    return node(trailing(rule(first.dtype).T, first.ndim + 2), first, last)
 
 
 def reach(holds: Callable[[Array], Array], start: Array, direction: Any) -> Array:

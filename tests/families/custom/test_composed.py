@@ -128,8 +128,9 @@ def test_an_interval_refuses_what_it_cannot_integrate(x64):
 
     pareto = families.on_interval(jnp.log, (1, np.inf), init=[-3.0]).from_natural([-2.5])
     assert_allclose([pareto.mean(), pareto.variance()], [3, np.nan], rtol=1e-10)
-    with pytest.raises(NotImplementedError, match="no derivative"):
-        jax.jvp(lambda eta: line.from_natural(eta).sample(KEY), (etas[0],), (etas[0],))
+    # η₁ is the mean of a normal of unit variance, so each draw moves with it.
+    slopes = jax.jacfwd(lambda eta: line.from_natural(eta).sample(KEY, 3))(etas[0])
+    assert_allclose(slopes[:, 0], 1, rtol=1e-9)
 
 
 @pytest.mark.slow

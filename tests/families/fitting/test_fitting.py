@@ -4,6 +4,7 @@ import functools
 import pickle
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -92,3 +93,21 @@ def test_known_parameters_are_required_and_are_not_per_row():
     assert families.Binomial(5, x).family.log_partition([0.0]).shape == ()
     got = families.Binomial(x, 0.0).family.log_partition([0.0])
     assert_allclose(got, x * np.log(2), rtol=1e-6)
+
+
+def test_traced_errors_are_finite_or_not_ok():
+    x = np.random.default_rng(0).poisson(1000, 500).astype(np.float32)
+    result = jax.jit(families.ConwayMaxwellPoisson.fit_with_errors)(x)
+    # For large counts, 1 / decay is the variance over the mean.
+    decay = x.mean() / x.var()
+    assert result.ok
+    assert_allclose(result.member.decay, decay, rtol=1e-2)
+    assert_allclose(result.standard_errors["decay"], decay * (2 / 500) ** 0.5, rtol=1e-2)
+    twice = families.Family(
+        log_partition=lambda eta: jnp.exp(eta.sum()),
+        statistic=lambda x: jnp.stack([x, x]),
+        init=[0.0, 0.0],
+    )
+    result = jax.jit(twice.fit_with_errors)(x[:9] / 1000)
+    assert result.status == Status.STALLED
+    assert np.isfinite(result.member.natural).all()

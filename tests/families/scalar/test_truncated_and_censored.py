@@ -112,3 +112,46 @@ def test_a_censored_rate_is_events_over_time_and_has_derivatives():
         f.Exponential.fit(x, right_censored=x > 0)
     with pytest.raises(ValueError, match="False where `right_censored`"):
         f.Exponential.fit(x, right_censored=right, left_censored=right)
+
+
+def test_censored_counts_fit_where_exact_ones_would_not():
+    right, zeros = np.array([0, 0, 1, 1, 1]), np.zeros(5)
+    assert_allclose(f.Poisson.fit(zeros, right_censored=right).rate, -np.log(0.4), rtol=1e-10)
+    assert_allclose(f.Geometric.fit(zeros, right_censored=right).probs, 0.4, rtol=1e-10)
+    many = f.Binomial.fit(zeros, right_censored=right, total_count=10**6)
+    assert_allclose(many.probs, -np.expm1(np.log(0.4) / 1e6), rtol=1e-9)
+    for masks in ({"left_censored": right}, {"right_censored": 0 * right}):
+        with pytest.raises(InfeasibleError, match="no maximum"):
+            f.Poisson.fit(zeros, **masks)
+    with pytest.raises(InfeasibleError, match="no maximum"):
+        f.Normal.fit(zeros, right_censored=right)
+
+
+@pytest.mark.long
+def test_an_offset_of_data_and_bound_only_moves_the_fit():
+    z = np.round(100 * abs(np.random.default_rng(0).normal(0.3, 1, 400)))
+
+    def log_likelihood(loc, scale):
+        return stats.truncnorm.logpdf(z, -loc / scale, np.inf, loc, scale).sum()
+
+    exact = best(log_likelihood, [0.0, 100.0])
+    with jax.enable_x64(False):
+        found = [
+            f.truncate(f.Normal(shift, 50.0), shift).family.fit_with_errors(z + shift)
+            for shift in (0.0, 2e4, 1.7e9)
+        ]
+        for result, shift in zip(found, (0.0, 2e4, 1.7e9), strict=True):
+            assert_allclose(result.member.base.scale, exact[1], rtol=2e-5)
+            assert_allclose(result.member.base.loc, exact[0] + shift, rtol=1e-7, atol=3e-3)
+            assert_allclose(*(list(r.standard_errors.values()) for r in (result, found[0])), 1e-4)
+        rate = f.truncate(f.Exponential(1.0), 1.7e9).family.fit(z + 1.7e9).base.rate
+        assert_allclose(rate, 1 / z.mean(), rtol=1e-6)
+
+
+def test_x64_off_keeps_the_digits_beside_an_offset():
+    with jax.enable_x64(False):
+        d = f.truncate(f.Normal(1.7e9, 100.0), lower=1.7e9)
+        assert_allclose(d.cdf(1.7e9 + 30), stats.halfnorm.cdf(0.3), rtol=1e-6)
+        assert_allclose(d.std(), 100 * stats.halfnorm.std(), rtol=1e-6)
+        far = f.truncate(f.Normal(2e4, 1.0), 0.0, 10.0)
+        assert_allclose(far.log_prob(9.9999), np.log(19990) - 1.999, rtol=1e-6)
