@@ -184,6 +184,14 @@ class Table:
         require_weights(argument, values, self.rows)
         return values
 
+    def name_of(self, weights: Any, argument: str) -> Any:
+        """The name of some weights, even if they were given as a column's values; or else None."""
+        if weights is None or is_name(weights):
+            return weights
+        values, table = self.numbers(weights, argument), self._with(_frozen=True)
+        whole = (n for n in self.names if table.is_numeric(n) and not table.missing(n).any())
+        return next((n for n in whole if np.array_equal(table.column(n), values)), None)
+
     def missing(self, name: Any, argument: str = "") -> np.ndarray:
         """The rows in which a column, or any of a tuple of crossed ones, has no value."""
         if parts := self.crossing(name):

@@ -60,7 +60,7 @@ def read_request(features: Any, targets: Any, support: Any) -> Request:
     dimensions = len(box)
     if _is_degree(features) and features > 1 and exact:
         # Raw powers cancel where the mean dwarfs the spread, and standardised ones do not.
-        terms, centre = _terms(features, dimensions), lower[:dimensions]
+        terms, centre = _terms(features, dimensions), lower[:dimensions].copy()
         squares = lower[[terms.index((i, i)) for i in range(dimensions)]]
         pairs = zip(squares, centre, strict=True)
         variance = np.array([float(Fraction(s) - Fraction(c) ** 2) for s, c in pairs])

@@ -8,7 +8,7 @@ import numpy as np
 from expfam_jax._core.choices import as_choice
 from expfam_jax._core.errors import warn
 from expfam_jax._core.progress import reporting
-from expfam_jax._rows.tables import Table, is_name, is_table
+from expfam_jax._rows.tables import Table, as_frame, is_name, is_table
 from expfam_jax.maxent import _report, _targets
 from expfam_jax.maxent._dual.rounds import Settings
 from expfam_jax.maxent._survey.calibration import Calibration
@@ -91,11 +91,14 @@ def calibrate(
         table = Table({}, "data", source.shape[0])
     table = table.paired_with(data=data, prior=prior, by=by, household=household)
     design_weights = table.weights(prior, "prior")
+    named = prior if is_name(prior) else None
+    if isinstance(targets, _targets.Sample) or as_frame(targets) is not None:
+        named = table.name_of(prior, "prior")  # so that its column is no target
     members = None if household is None else table.levels(household, "household").codes
 
     with reporting(progress) as on_step:
         options = Options(
-            replace(settings, on_step=on_step), prior if is_name(prior) else None, ratio_bounds,
+            replace(settings, on_step=on_step), named, ratio_bounds,
             distance, rescale_margins, omit, household if is_name(household) else None,
         )  # fmt: skip
         given = targets, design_weights, population, options, members, household_targets

@@ -22,6 +22,8 @@ from expfam_jax.maxent._survey.sheets import (
 )
 from expfam_jax.maxent._survey.totals import is_sum, names_sum
 
+_UNITS = ("unit", "units", "type", "kind", "measure", "statistic")
+
 
 def from_long(
     table: Table, variables: list[Any], columns: Columns, known: Spellings
@@ -60,7 +62,9 @@ def from_long(
 def _holds_units(header: Any, columns: Columns) -> bool:
     labels = [label for label in columns[header] if not is_blank(label) and plain(label) != "mean"]
     is_unit = (isinstance(x, str) and len(x.split()) == 1 and unit_of(x) for x in labels)
-    return plain(header) not in LEVELS and all(is_unit)
+    # Under another header, an N may be a region or a "no".
+    is_plain = plain(header) in _UNITS or "n" not in map(plain, labels)
+    return plain(header) not in LEVELS and is_plain and all(is_unit)
 
 
 def _is_total(

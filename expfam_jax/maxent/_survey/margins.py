@@ -185,7 +185,8 @@ def _from_rows(table: Table, sample: Sample, prior: Any) -> dict[Any, Any]:
     weights = other.weights(sample.weights, "targets.weights")
     weights = np.ones(other.rows) if weights is None else weights / weights.max()
     weights /= weights.sum()
-    skipped = [name for name in (sample.weights, prior) if is_name(name)]
+    own = other.name_of(sample.weights, "targets.weights") if sample.columns is None else None
+    skipped = [name for name in (own, prior) if is_name(name)]
     columns = (
         [n for n in other.names if n not in skipped] if sample.columns is None else sample.columns
     )

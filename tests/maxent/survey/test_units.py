@@ -122,6 +122,21 @@ def test_what_may_be_counts_or_percentages_gives_weights_and_no_totals():
     assert calibrate(thirds).population == 6200
 
 
+def test_a_column_of_another_meaning_is_no_unit():
+    table = long("value,area", ("sex", "f", 40, "N"), ("sex", "m", 60, "N"))
+    assert calibrate(table).population == 6200
+
+
+@pytest.mark.parametrize("form", [lambda column: column.name, pd.Series, np.asarray])
+def test_weights_are_no_target_however_they_are_given(form):
+    data = pd.DataFrame(DATA).assign(w=ROWS + 1.0)
+    other = data[80:160]
+    c = maxent.calibrate(data, maxent.Sample(other, weights=form(other["w"])))
+    assert c.balance_table()["term"] == ["sex=f", "sex=m", "band"]
+    with pytest.raises(ValueError, match="weights of its own"):
+        maxent.calibrate(data, other, prior=form(data["w"]))
+
+
 def test_rescaled_counts_give_one_population_in_any_order():
     margins = [("sex", {"f": 400, "m": 590}), ("band", {0: 300, 1: 300, 2: 400})]
     for each in (margins, margins[::-1]):
