@@ -74,7 +74,7 @@ class Definition(Unrounded):
 
     def _is_held(self) -> bool:
         """Without a member there is no spread to judge by, so the unit is one count."""
-        known = map(np.asarray, self._known.values())
+        known = (np.nan_to_num(np.asarray(v), posinf=0, neginf=0) for v in self._known.values())
         return not any((abs(as_read(value) - value) > VISIBLE).any() for value in known)
 
     def _trace_functions(self) -> None:

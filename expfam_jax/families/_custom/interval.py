@@ -97,7 +97,7 @@ class _IntervalMember(TableMember):
         terms = jnp.where(weights > 0, weights * values * values ** (power - 1), 0)
         shares = abs(terms) / jnp.sum(abs(terms))
         lost = _beyond_ends(self._table, self._edges, shares)
-        return nan_unless(lost < _goal(terms), terms.sum())
+        return nan_unless(lost < _goal(self._table), terms.sum())
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         """By rejection from a step function between the nodes, raised by their curvature."""
@@ -173,7 +173,7 @@ def _is_resolved(table: Table, edges: Array, eta: Array) -> Array:
     pieces = weights.reshape(len(edges) - 1, -1)
     halved = abs(pieces[:, ::2].sum(axis=1) - pieces[:, 1::2].sum(axis=1)).sum()
     # Both halves agree on a peak midway between two nodes, however narrow it is.
-    return (halved + _beyond_ends(table, edges, weights) < _goal(weights)) & (weights.max() < 0.25)
+    return (halved + _beyond_ends(table, edges, weights) < _goal(table)) & (weights.max() < 0.25)
 
 
 def _beyond_ends(table: Table, edges: Array, weights: Array) -> Array:
@@ -184,8 +184,9 @@ def _beyond_ends(table: Table, edges: Array, weights: Array) -> Array:
     return jnp.sum(jnp.where(last.ravel(), weights, 0)) * (kept.shape[1] / 32)
 
 
-def _goal(like: Array) -> float:
-    return 1e-10 if like.dtype == np.float64 else 3e-5
+def _goal(table: Table) -> float:
+    """By the precision that the nodes were placed in, which a wider η cannot improve."""
+    return 1e-10 if table.points.dtype == np.float64 else 3e-5
 
 
 def _is_between(edges: Array, x: Array) -> Array:

@@ -25,6 +25,11 @@ def with_verdict(status: Array, errors: dict[str, Array]) -> Array:
     return jnp.where(lost, Status.STALLED, status).astype(status.dtype)
 
 
+# The search for a ridge cannot be differentiated, and only SSᵀ matters.
+_factor = jax.custom_jvp(lambda fisher: inverse_factor(fisher))
+_factor.defjvps(lambda change, s, _: -dot(s, dot(s.T, dot(change, s))) / 2)
+
+
 def covariance_factor(log_partition: Callable[[Array], Array], eta: Array) -> tuple[Array, Array]:
     """S with SSᵀ the inverse of A's Hessian at η, and whether it can be trusted.
 
@@ -34,7 +39,7 @@ def covariance_factor(log_partition: Callable[[Array], Array], eta: Array) -> tu
 
     def at(eta: Array) -> tuple[Array, Array]:
         fisher = jax.hessian(log_partition)(eta)
-        factor = inverse_factor(fisher)
+        factor = _factor(fisher)
         return factor, jnp.sum(factor * dot(fisher, factor)) > eta.size - 0.02
 
     if eta.dtype == np.float64 and eta.size > _FEW:
