@@ -31,6 +31,9 @@ from expfam_jax.kernels._matrices.tiles import _gram
 _PROPOSALS, _BLOCK = 128, 64
 # A residual below this many eps of its diagonal entry is rounding, and makes no pivot.
 _FLOOR = 64
+# One that has lost half its digits waits until it is this share of the largest, in which its
+# rounding would otherwise grow without limit.
+_SHARE = 0.1
 
 
 class Nystrom(FeatureMap):
@@ -121,15 +124,20 @@ def pivoted_cholesky(
     """
     n, block = len(x), min(_BLOCK, room)
     diagonal = checked_diagonal(kernel, x) * scale**2
-    floor = _FLOOR * jnp.finfo(x.dtype).eps * jnp.abs(diagonal)
+    eps, size = jnp.finfo(x.dtype).eps, jnp.abs(diagonal)
+
+    def least_pivots(residual: Array) -> Array:
+        largest = jnp.max(residual / jnp.where(size > 0, size, 1))
+        return jnp.clip(_SHARE * largest, _FLOOR * eps, eps**0.5) * size
 
     def unfinished(state: Any) -> Array:
         _, _, residual, count, rounds = state
-        return (count < rank) & jnp.any(residual > floor) & (rounds < 2 * rank + 8)
+        return (count < rank) & jnp.any(residual > least_pivots(residual)) & (rounds < 2 * rank + 8)
 
     def extend(state: Any) -> Any:
         factor, pivots, residual, count, rounds = state
         draw, thin = jax.random.split(jax.random.fold_in(key, rounds))
+        floor = least_pivots(residual)
         odds = jnp.where(residual > floor, residual / jnp.max(residual), 0)
         proposed = jax.random.choice(draw, n, (_PROPOSALS,), p=odds).astype(np.int32)
         points, known, scales = x[proposed], factor[:, proposed], scale[proposed]
