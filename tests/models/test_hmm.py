@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from hmmlearn import hmm as peers
 from numpy.testing import assert_allclose
+from scipy import stats
 from statsmodels.datasets import macrodata
 
 from expfam_jax import families, models
@@ -62,6 +63,41 @@ def test_a_seeded_fit_finds_the_truth_and_draws_from_it(dtype):
     assert_allclose(np.mean(drawn[1:][drawn[:-1] == 0] == 0), fit.transitions[0, 0], atol=0.015)
 
 
+def poisson_log_likelihood(logs, x):
+    """By the forward recursion, from state 0. `logs` holds log rates, and logits beside zeros."""
+    emitted = jax.scipy.stats.poisson.logpmf(x[:, None], jnp.exp(logs[:3]))
+
+    def step(before, emission):
+        joint = before * jnp.exp(emission)
+        return joint / joint.sum() @ as_moves(logs), jnp.log(joint.sum())
+
+    return jax.lax.scan(step, jnp.eye(3)[0], emitted)[1].sum()
+
+
+def as_moves(logs):
+    return jax.nn.softmax(jnp.column_stack([jnp.zeros(3), logs[3:].reshape(3, 2)]))
+
+
+def test_overlapping_states_are_found_within_their_sampling_error(dtype):
+    (path, rng), rates = states(5000), np.array([1.0, 4.0, 10.0])
+    x = rng.poisson(rates[path])
+    fit = models.hmm(families.Poisson, x.astype(dtype), 3, key=KEY)
+    order = np.argsort(fit.components.rate)
+    moves = np.asarray(fit.transitions, float)[order][:, order]
+    found, truth = (
+        np.log(np.append(r, m[:, 1:] / m[:, :1]))
+        for r, m in ((np.asarray(fit.components.rate)[order], moves), (rates, MOVES))
+    )
+    with jax.enable_x64(True):
+        information = -np.asarray(jax.jit(jax.hessian(poisson_log_likelihood))(truth, x))
+        score = np.asarray(jax.jit(jax.grad(poisson_log_likelihood))(found, x))
+    covariance = np.linalg.inv(information)
+    assert fit.ok
+    assert np.mean(fit.predict(x) != order[path]) > 0.05  # so the states do overlap
+    assert (found - truth) @ information @ (found - truth) < stats.chi2.isf(1e-3, 9)
+    assert score @ covariance @ score < 0.3**2  # standard errors from the maximum
+
+
 def test_regimes_that_differ_only_in_their_spread_are_found():
     """US growth: McConnell and Perez-Quiros (2000) date the fall in its variance to 1984."""
     growth = np.diff(np.log(macrodata.load_pandas().data["realgdp"]))
@@ -97,3 +133,17 @@ def test_a_users_family_is_fitted_as_the_catalogues():
 def test_bad_input_is_named(options, message):
     with pytest.raises(ValueError, match=message):
         models.hmm(families.Normal, np.arange(10.0), 2, key=KEY, **options)
+
+
+@pytest.mark.parametrize("fit", [models.hmm, models.mixture])
+@pytest.mark.parametrize("start", [{"key": KEY}, {"init": families.Normal([-1.0, 1.0], 1.0)}])
+def test_progress_needs_no_callback_and_changes_nothing(fit, start, capsys, monkeypatch):
+    """A callback needs a CPU device, which JAX_PLATFORMS can rule out."""
+    path, rng = states(300)
+    x = rng.normal(3.0 * (path > 0))
+    quiet = fit(families.Normal, x, 2, **start)
+    monkeypatch.delattr(jax.debug, "callback")
+    loud = fit(families.Normal, x, 2, progress=True, **start)
+    assert "mean log-likelihood" in capsys.readouterr().err
+    assert_allclose(loud.history, quiet.history, rtol=1e-9)
+    assert_allclose(loud.components.loc, quiet.components.loc, rtol=1e-4)

@@ -99,3 +99,49 @@ def test_a_matrix_too_large_is_refused():
     x = np.zeros(2_000_000, np.float32)
     with pytest.raises(MemoryError, match='solver="cg"'):
         models.kernel_ridge(K, x, x, solver="cholesky")
+
+
+def exact_ridge(x, y, alpha):
+    return KernelRidge(alpha, kernel="rbf", gamma=0.5).fit(x.astype(float), y).predict
+
+
+@pytest.mark.parametrize("solver", ["cholesky", "cg"])
+@pytest.mark.parametrize("alpha", [1e-1, 1e-3, 1e-6])
+def test_a_system_too_hard_for_float32_is_right_or_refused(alpha, solver):
+    x, new = X[:, :1].astype(np.float32), NEW[:, :1].astype(np.float32)
+    y = (Y[:, 0] + 0.3 * X[:, 2]).astype(np.float32)
+    want = exact_ridge(x, y, alpha)(new)
+
+    def fit(y):
+        return models.kernel_ridge(K, x, y, alpha=alpha, solver=solver)
+
+    eager, traced = fit(y), jax.jit(fit)(y)
+    assert eager.ok and eager.predict(new).dtype == np.float32
+    np.testing.assert_allclose(
+        [eager.predict(new), jax.jit(eager.predict)(new)], [want] * 2, 0, 5e-4
+    )
+    if alpha > 0.01:
+        np.testing.assert_allclose(jax.jit(type(eager).predict)(traced, new), want, atol=5e-4)
+    else:
+        assert not traced.ok
+        assert traced.status == Status.MAX_STEPS or np.isnan(traced.coefficients).all()
+        with pytest.raises(ValueError, match="jax_enable_x64"):
+            jax.jit(type(eager).predict)(eager, new)
+
+
+def test_an_intercept_is_solved_for_in_float64_too():
+    x, y = X[:, :1], Y[:, 0] + 0.3 * X[:, 2] + 100
+    found = models.kernel_ridge(K, x, y, alpha=1e-6, intercept=True).predict(NEW[:, :1])
+    with jax.enable_x64(True):
+        want = models.kernel_ridge(K, x, y, alpha=1e-6, intercept=True).predict(NEW[:, :1])
+    np.testing.assert_allclose(found, want, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_a_small_penalty_on_many_float32_rows_takes_few_steps():
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((12_000, 4)).astype(np.float32)
+    y = np.sin(x[:, 0]) + 0.1 * rng.standard_normal(len(x), np.float32)
+    fit = models.kernel_ridge(kernels.RBF([1, 2, 8, 50]), x, y, alpha=0.002, solver="cg")
+    assert fit.ok and fit.steps < 10
+    np.testing.assert_allclose(y - fit.predict(x), 0.002 * fit.coefficients, atol=1e-3)

@@ -11,7 +11,8 @@ from jax import Array
 from expfam_jax._core.arrays import as_float, as_numbers, dot, is_traced, require
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import Shape
-from expfam_jax._core.errors import PrecisionWarning, nan_unless, warn
+from expfam_jax._core.devices import has_x64
+from expfam_jax._core.errors import PrecisionWarning, RoundedError, nan_unless, warn
 from expfam_jax._special.functions.matrices import cholesky, invert_lower
 from expfam_jax.families._base.introspection import accepts
 from expfam_jax.families._catalogue.diagonal_normal import _Independent
@@ -84,6 +85,8 @@ class Fisher(Unary):
         if not is_traced(error):
             cure = "Centre and rescale the data, drop redundant statistics, or use float64."
             must = f"have a Fisher matrix that can be inverted in {np.dtype(dtype)}"
+            if dtype == np.float32 and not has_x64() and not float(error) <= _WARN_ERROR:
+                raise RoundedError(f"`member` must {must}. Rescale, or turn on jax_enable_x64.")
             if not float(error) < _MAX_ERROR:
                 raise ValueError(f"`member` must {must}, but {self.member!r} does not. {cure}")
             if float(error) > _WARN_ERROR:

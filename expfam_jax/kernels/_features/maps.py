@@ -32,6 +32,7 @@ from expfam_jax._core.rounding import (
 from expfam_jax.kernels._catalogue import stationary
 from expfam_jax.kernels._catalogue.dot_product import Polynomial
 from expfam_jax.kernels._catalogue.featurewise import Laplacian
+from expfam_jax.kernels._expanded import TOLERATED, Expanded
 from expfam_jax.kernels._kernel import Constant, Kernel, Product
 from expfam_jax.kernels._matrices.gram import gram, prepare
 from expfam_jax.kernels._matrices.padded import padded_gram
@@ -107,10 +108,19 @@ def _monomials(kernel: Polynomial, x: Array) -> Array:
     return nan_unless(jnp.isfinite(x).all(axis=1, keepdims=True) & kernel._in_domain(), result)
 
 
-class SampleFeatures(FeatureMap):
+class ExpandedMap(FeatureMap, Expanded):
+    def _size_of(self, sums: np.ndarray) -> Any:
+        """The features share their units, and the last ones are next to nothing."""
+        return abs(sums).max()
+
+
+class SampleFeatures(ExpandedMap):
     kernel: Kernel
     points: Array
     projection: Array
+
+    def _terms(self) -> tuple[Kernel, Any, Any]:
+        return self.kernel, self.points, self.projection
 
     def _transform(self, x: Any) -> Array:
         given, x = x, _like(x, self.points.shape[1:])
@@ -170,6 +180,11 @@ class FourierFeatures(FeatureMap):
     frequencies: Array
     origin: Array
     amplitude: Array
+
+    def _is_held(self) -> bool:
+        """The error of a typical phase, for a point beside the origin."""
+        rounding = np.abs(np.ravel(self.origin)) * np.finfo(np.float32).eps / 2
+        return not np.median(rounding @ np.abs(np.asarray(self.frequencies))) > 4 * TOLERATED
 
     def _transform(self, x: Any) -> Array:
         given, x = x, _like(x, self.origin.shape)

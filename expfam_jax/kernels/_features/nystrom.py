@@ -21,7 +21,7 @@ from expfam_jax._core.labels import (
 from expfam_jax._core.memory import require_room
 from expfam_jax._core.padding import can_pad, first_rows, own_rows, padded, size_for, unpadded
 from expfam_jax._core.rounding import fits_as_given
-from expfam_jax.kernels._features.maps import FeatureMap
+from expfam_jax.kernels._features.maps import ExpandedMap
 from expfam_jax.kernels._kernel import Kernel, checked_diagonal
 from expfam_jax.kernels._matrices.gram import prepare
 from expfam_jax.kernels._matrices.padded import corner, in_identity, pair_sizes
@@ -36,7 +36,7 @@ _FLOOR = 64
 _SHARE = 0.1
 
 
-class Nystrom(FeatureMap):
+class Nystrom(ExpandedMap):
     """The map φ(z) = L⁻¹ k(landmarks, z), where L Lᵀ is the landmarks' Gram matrix.
 
     Attributes:
@@ -65,6 +65,13 @@ class Nystrom(FeatureMap):
             padded(self.indices, width, -1),
         )
         return jax.device_put(corner(_features(kernel, padded(x, height), *given), len(x), rank))
+
+    def _terms(self) -> tuple[Kernel, Any, Any]:
+        import scipy.linalg  # late, since it is slow to import
+
+        used = np.diag(np.asarray(self.indices) >= 0).astype(float)
+        inverse = scipy.linalg.solve_triangular(self._lower, used, lower=True, check_finite=False)
+        return self.kernel, self.landmarks, inverse.T
 
     def _trimmed(self) -> Self:
         """Without the unused slots, which are kept so that a new rank does not compile anew."""

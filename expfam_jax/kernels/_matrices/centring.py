@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.arrays import as_float, as_numbers, on_host, require_finite
+from expfam_jax._core.arrays import as_float, as_numbers, is_traced, on_host, require_finite
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import Shape
 from expfam_jax._core.labels import (
@@ -19,8 +19,14 @@ from expfam_jax._core.labels import (
 )
 from expfam_jax._core.memory import require_room
 from expfam_jax._core.padding import can_pad, own_rows, padded, placed_as
-from expfam_jax._core.rounding import computes_as_given, fits_as_given
+from expfam_jax._core.rounding import (
+    computes_as_given,
+    fits_as_given,
+    narrowed_by,
+    require_resolved,
+)
 from expfam_jax.kernels._catalogue.dot_product import Linear
+from expfam_jax.kernels._expanded import keeps_points
 from expfam_jax.kernels._kernel import Kernel, Unary, as_kernel
 from expfam_jax.kernels._matrices.gram import prepare
 from expfam_jax.kernels._matrices.matvec import _matvec
@@ -110,6 +116,17 @@ class PointCentred(Unary):
         prepared.kernel._check_cast("point", on_host(lambda p: p[None], self.point), dtype)
         return prepared
 
+    def _check_cast(self, name: str, points: Any, dtype: Any) -> None:
+        super()._check_cast(name, points, dtype)
+        exact = narrowed_by(name, points, dtype)
+        if exact is not None and isinstance(self.kernel, Linear) and not is_traced(self.point):
+            rows = exact.reshape(len(exact), -1)
+            distance = abs(rows - np.ravel(self.point)).max()
+            require_resolved(name, rows, dtype, "its distance from the centre", distance)
+
+    def _is_held(self) -> bool:
+        return keeps_points(np.asarray(self.point)[None], self.kernel)
+
     def _in_domain(self) -> Array:
         return self.kernel._in_domain() & jnp.isfinite(self.point).all()
 
@@ -134,8 +151,10 @@ def kernel_centred_on_point(
     if (x is None) == (point is None):
         raise ValueError("Give either `x`, to centre on its mean, or `point`, but not both.")
     labels = labels_of(point) if x is None else columns_of(x)
+    held = True
     if point is None:
         points = as_point_sets(x, None)[0]
+        held = is_traced(points) or keeps_points(points)
         # NumPy sums in a tree only along the last axis in memory.
         point = on_host(lambda a: a[0] + (a - a[0]).T.copy().mean(axis=-1), points)
     point = as_numbers("point", point)
@@ -148,4 +167,4 @@ def kernel_centred_on_point(
     point = (
         as_float("point", point, advice=None) if isinstance(point, Array) else point.astype(float)
     )
-    return PointCentred(as_kernel(k), point)._replace(_labels=labels)
+    return PointCentred(as_kernel(k), point)._replace(_labels=labels, _unheld=not held)

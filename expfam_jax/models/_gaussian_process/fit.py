@@ -33,11 +33,11 @@ from expfam_jax.kernels._matrices.gram import prepare
 from expfam_jax.kernels._resolution import keeps_spread, may_be_rounded, resolves
 from expfam_jax.models._gaussian_process import exact, hyperparameters
 from expfam_jax.models._gaussian_process.matrix_free import Operator
-from expfam_jax.models._gaussian_process.process import as_wide_points
 from expfam_jax.models._gaussian_process.result import GaussianProcessFit
 from expfam_jax.models._gaussian_process.slopes import Inputs
 from expfam_jax.models._shared.checks import require_choice
 from expfam_jax.models._shared.expansion import is_staged
+from expfam_jax.models._shared.wide import as_wide_points
 
 # "auto" factorises up to this many points, if there is room for so many matrices.
 _DIRECT_POINTS, _COPIES = 10_000, 8

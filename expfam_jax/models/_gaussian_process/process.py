@@ -8,12 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.arrays import dot, is_traced
+from expfam_jax._core.arrays import dot
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.memory import require_room
 from expfam_jax._core.padding import can_pad, own_rows, padded, padded_size, size_for
-from expfam_jax._core.pytree import Pytree
-from expfam_jax._core.split import joined
 from expfam_jax.kernels import Kernel
 from expfam_jax.kernels._kernel import checked_diagonal
 from expfam_jax.kernels._matrices.gram import prepare
@@ -74,13 +72,6 @@ class Process(NamedTuple):
             factor if size == count else in_identity(factor, size),
         )
         return _AT_ONCE, lambda new, fn: _by_factor(kernel, *given, new, fn)
-
-
-def as_wide_points(x: Any) -> Any:
-    """An array of any numbers, or a batch of members, in float64."""
-    if isinstance(x, Pytree):
-        return joined(x)
-    return x.astype(np.float64) if is_traced(x) else np.asarray(x, np.float64)
 
 
 def _variances(kernel: Kernel, new: Array, a: Array, b: Array) -> Array:

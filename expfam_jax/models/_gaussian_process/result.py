@@ -3,22 +3,19 @@
 from collections.abc import Callable
 from typing import Any, Self
 
-import jax
 from jax import Array
 
-from expfam_jax._core.arrays import as_numbers, float_dtype, is_ok, is_staging, is_traced
-from expfam_jax._core.devices import host_float64
-from expfam_jax._core.errors import nan_unless
+from expfam_jax._core.arrays import float_dtype, is_ok, is_staging, is_traced
 from expfam_jax._core.labels import Labels, columns_by_name
 from expfam_jax._core.pytree import Pytree, brief, static
 from expfam_jax._core.rounding import in_float64
-from expfam_jax._core.split import in_float64_scope, is_floating, joined, split
+from expfam_jax._core.split import joined, split
 from expfam_jax.kernels import Kernel
-from expfam_jax.kernels._matrices.gram import prepare
-from expfam_jax.kernels._resolution import may_be_rounded, resolves
 from expfam_jax.models._gaussian_process.exact import Posterior
-from expfam_jax.models._gaussian_process.process import Process, as_wide_points
+from expfam_jax.models._gaussian_process.process import Process
 from expfam_jax.models._gaussian_process.slopes import Inputs, Slopes
+from expfam_jax.models._shared.expansion import require_columns
+from expfam_jax.models._shared.wide import as_wide_points, narrowed, traced_at
 
 # The names in a pickle, where the arrays are whole, of the fields that are split.
 _STORED = {
@@ -127,12 +124,12 @@ class GaussianProcessFit(Pytree):
 
     def covariance(self, x: Any) -> Array:
         """The function's posterior covariance between the rows of `x`."""
-        return self._at(x, Process.covariance)
+        return self._at(x, Process.covariance, axes=2)
 
     def _read(self, name: str) -> Any:
         if not is_traced(self):
             return joined(getattr(self, _STORED[name]))
-        return _narrowed(lambda: getattr(self._replace(_factor=None)._process(), name))
+        return narrowed(lambda: getattr(self._replace(_factor=None)._process(), name))
 
     def _process(self) -> Process:
         fields = self._kernel, self._noise, self._mean, self._x, self._coefficients, self._factor
@@ -141,37 +138,15 @@ class GaussianProcessFit(Pytree):
             return process
         return self._slopes.attach(process, joined(self._y), self._fits_mean)
 
-    def _at(self, x: Any, method: Callable[[Process, Any], Any]) -> Any:
+    def _at(self, x: Any, method: Callable[[Process, Any], Any], axes: int = 1) -> Any:
+        def checked(process: Process, x: Any) -> Any:
+            require_columns(process.kernel, x, process.x)
+            return method(process, x)
+
         x = columns_by_name("x", x, self._columns)
-        x = x if isinstance(x, Pytree) else as_numbers("x", x)
-        if not (is_traced(self, x) or is_staging()):
-            process = self._process()
-            return in_float64(lambda x: method(process, _as_points(x, process)), x)
-        if rounded := may_be_rounded(x):
-            self._require_resolved()
-
-        def traced() -> Any:
-            process = self._process()
-            points = _as_points(x, process)
-            values = method(process, points)
-            if not rounded:
-                return values
-            kernel, new, old = prepare(process.kernel, points, process.x)
-            fine = resolves(kernel, old, new)
-            return nan_unless(fine if values.ndim == 1 else fine & fine[:, None], values)
-
-        return _narrowed(traced)
-
-    def _require_resolved(self) -> None:
-        if is_traced(self):
-            return
-        with host_float64():
-            fine = resolves(self.kernel, self.x)
-        if not fine:
-            raise ValueError(
-                "A traced `x` is in float32, which is too coarse for points as far from the origin "
-                "as this fit's. Subtract their offset before fitting, or turn on jax_enable_x64."
-            )
+        if is_traced(self, x) or is_staging():
+            return traced_at(self, self._process, checked, x, axes)
+        return in_float64(lambda x: checked(self._process(), as_wide_points(x)), x)
 
     def __repr__(self) -> str:
         names = [name for name in (*_STORED, "status", "steps", "solver") if name[0] != "_"]
@@ -196,22 +171,5 @@ class GaussianProcessFit(Pytree):
             self._set(_slopes=Slopes.of(inputs, whole["log_marginal_likelihood"], float_dtype()))
 
 
-def _as_points(x: Any, process: Process) -> Any:
-    if not isinstance(x, Pytree) and x.shape[1:] != process.x.shape[1:]:
-        raise ValueError(
-            f"`x` must have the columns of the training points, of shape {process.x.shape}, but "
-            f"has shape {x.shape}. Give one row per point."
-        )
-    return as_wide_points(x)
-
-
 def _whole(field: Any) -> Any:
-    return _narrowed(lambda: joined(field)) if is_traced(field) else joined(field)
-
-
-def _narrowed(fn: Callable[[], Any]) -> Any:
-    """`fn()`, worked in float64 and then rounded to JAX's precision."""
-    dtype = float_dtype()
-    return in_float64_scope(
-        lambda: jax.tree.map(lambda a: a.astype(dtype) if is_floating(a) else a, fn())
-    )
+    return narrowed(lambda: joined(field)) if is_traced(field) else joined(field)

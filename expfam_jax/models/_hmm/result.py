@@ -18,7 +18,7 @@ from expfam_jax._special import log_or_minus_inf
 from expfam_jax.families import Chain, Distribution
 from expfam_jax.families._base import require_key
 from expfam_jax.families._structured import recursion
-from expfam_jax.models._mixture.result import emit, log_densities, read_rows
+from expfam_jax.models._mixture.result import emit, keeps_chances, log_densities, read_rows
 from expfam_jax.models._shared.sequences import as_lengths, first_steps
 
 
@@ -109,6 +109,9 @@ class HMMFit(Pytree):
         return _Steps(
             *model, rows, padded(first, len(rows), True), np.int32(len(first)), moved
         ), first
+
+    def _is_held(self) -> bool:
+        return keeps_chances(self.initial, self.transitions)
 
     def _require_one(self) -> None:
         if self.initial.ndim != 1:

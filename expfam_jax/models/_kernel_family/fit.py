@@ -121,6 +121,7 @@ class KernelFamilyFit(Pytree):
         values = _log_prob(self, padded(rows, size_for(rows, self, width=len(self.natural))))
         return unpadded(values, len(rows), batch_of(given, len(event)))
 
+    @computes_as_given
     def sample(self, key: Array, shape: int | Shape = ()) -> Array:
         """Independent draws by rejection, shaped `shape` + that of a point. No gradient flows."""
         self._require_one()

@@ -22,6 +22,7 @@ from expfam_jax.families._fitting import finish, require_rows
 from expfam_jax.models._mixture.em import Latent, Plan, Run, best_run, prepare
 from expfam_jax.models._mixture.passes import attached, detached
 from expfam_jax.models._mixture.start import Sample
+from expfam_jax.models._shared.checks import repeat_in_float64
 
 _RESTARTS = 4
 _TOLERANCE = {"float32": 1e-7, "float64": 1e-10}
@@ -92,14 +93,12 @@ class Job:
             restarts, usable = None, usable + valid
         with Progress(self.name, progress) as line:
 
-            def tell(step: Any, value: Any) -> None:
-                line.update(f"step {int(step):,}, mean log-likelihood {float(value):.7g}")
+            def tell(step: int, value: float) -> None:
+                line.update(f"step {step:,}, mean log-likelihood {value:.7g}")
 
             report = tell if progress and not is_traced(problem, origin, limit) else None
-            plan = Plan(latent, self.components, max_steps, report)
-            run = best_run(plan, family, problem, limit, origin, restarts)
-            if report:
-                jax.effects_barrier()
+            plan = Plan(latent, self.components, max_steps)
+            run = best_run(plan, family, problem, limit, origin, restarts, report)
         parameters += self.components * family._size * problem.status.size
         found = _result(run, problem.status, usable, limit, self.weights, parameters)
         if not is_traced(found):
@@ -137,6 +136,8 @@ class Job:
         status, steps, parts = Status(int(found["status"])), int(found["steps"]), self.parts
         model = self.name.replace("hmm", "hidden Markov model")
         precision = "Subtract any offset from `x` and rescale it, or use float64."
+        if status == Status.STALLED:
+            repeat_in_float64(self.dtype, f"Rounding spoils a step of the {model}")
         if math.isnan(found["log_likelihood"]):
             raise ConvergenceError(
                 "The likelihood is not finite at the start: some row of `x` is impossible under "

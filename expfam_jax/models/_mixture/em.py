@@ -83,6 +83,14 @@ class Run(NamedTuple):
     status: Array
 
 
+class State(NamedTuple):
+    """A run, and what its next step starts from."""
+
+    run: Run
+    summary: Summary
+    shares: Any
+
+
 @compiled(static_argnums=4)
 def prepare(
     family: Family, x: Array, weights: Array, sample: Sample, components: int
@@ -104,7 +112,6 @@ class Plan(NamedTuple):
     latent: type[Latent]
     components: int
     max_steps: int
-    report: Callable[[Any, Any], None] | None
 
 
 def best_run(
@@ -114,14 +121,17 @@ def best_run(
     tolerance: Array,
     origin: Any,
     restarts: int | None,
+    report: Callable[[int, float], None] | None,
 ) -> Run:
     """`origin` is a key, or without `restarts` the member and shares to start from."""
     given = plan, family, problem, tolerance, origin
+    if report is not None:
+        return _reported(*given, restarts, report)
     if restarts is None:
         return _from_start(*given)
     # Side by side, the restarts of a chain would each take both its recursions.
     entries = problem.rows.x.size * plan.components if plan.latent is Latent else 2**62
-    alone = group_size(entries) == 1 and not is_accelerated() and plan.report is None
+    alone = group_size(entries) == 1 and not is_accelerated()
     if alone and can_pad(given[1:]):
         runs = in_threads(lambda lane: _restart(*given, np.int32(lane)), range(restarts))
         return _best_of(plan, problem, list(runs))
@@ -131,7 +141,8 @@ def best_run(
 @compiled(static_argnums=0)
 def _from_start(plan: Plan, *given: Any) -> Run:
     def run(family: Family, problem: Problem, tolerance: Array, origin: Any) -> Run:
-        return _iterate(plan, family, problem, None, origin[0], origin[1], tolerance)
+        state = _first_state(plan, family, problem, tolerance, origin, None)
+        return _finished(_advance(plan, True, family, problem, tolerance, state, plan.max_steps))
 
     return in_groups(run, _no_derivative, 1)(*given)
 
@@ -140,10 +151,35 @@ def _from_start(plan: Plan, *given: Any) -> Run:
 def _restart(
     plan: Plan, family: Family, problem: Problem, tolerance: Array, key: Array, lane: Array
 ) -> Run:
-    latent, key = plan.latent, jax.random.fold_in(key, lane)
-    clusters = latent.clusters(family, problem, plan.components, key, lane)
-    first = _copies(problem.member, plan.components), latent.start(problem, clusters.count, key)
-    return _iterate(plan, family, problem, clusters, *first, tolerance)
+    state = _first_state(plan, family, problem, tolerance, key, lane)
+    return _finished(_advance(plan, False, family, problem, tolerance, state, plan.max_steps))
+
+
+def _reported(
+    plan: Plan,
+    family: Family,
+    problem: Problem,
+    tolerance: Array,
+    origin: Any,
+    restarts: int | None,
+    report: Callable[[int, float], None],
+) -> Run:
+    """A few steps at a time. A callback from within the loop would need a CPU among the devices."""
+
+    def run(lane: Any) -> Run:
+        given, steps = (family, problem, tolerance), -1
+        state = compiled(_first_state, static_argnums=0)(plan, *given, origin, lane)
+        while int(state.run.status) == Status.MAX_STEPS and steps < plan.max_steps:
+            until = np.int32(min(steps + 1 + max(steps, 0) // 16, plan.max_steps))
+            state = compiled(_advance, static_argnums=(0, 1))(
+                plan, lane is None, *given, state, until
+            )
+            report(steps := int(state.run.steps), float(state.run.value))
+        return compiled(_finished)(state)
+
+    if restarts is None:
+        return run(None)
+    return _best_of(plan, problem, [run(np.int32(lane)) for lane in range(restarts)])
 
 
 @compiled(static_argnums=(0, 5, 6))
@@ -176,25 +212,49 @@ def _best(plan: Plan, problem: Problem, runs: Run) -> Run:
     return run._replace(member=member, shares=shares, collapsed=run.collapsed[order])
 
 
-def _iterate(
+def _first_state(
+    plan: Plan, family: Family, problem: Problem, tolerance: Array, origin: Any, lane: Any
+) -> State:
+    """Before step 0. `origin` is a key, or without a `lane` the member and shares."""
+    (latent, components, max_steps), dtype = plan, tolerance.dtype
+    if lane is None:
+        (member, shares), summary = origin, _copies(problem.pooled, components)
+    else:
+        key = jax.random.fold_in(origin, lane)
+        summary = latent.clusters(family, problem, components, key, lane)
+        member = _copies(problem.member, components)
+        shares = latent.start(problem, summary.count, key)
+    before = Run(
+        member,
+        shares,
+        jnp.array(-jnp.inf, dtype),
+        jnp.zeros(max_steps + 1, dtype),
+        jnp.int32(-1),
+        jnp.zeros(components, bool),
+        jnp.int32(Status.MAX_STEPS),
+    )
+    return State(before, summary, shares)
+
+
+def _advance(
     plan: Plan,
+    from_member: bool,
     family: Family,
     problem: Problem,
-    clusters: Summary | None,
-    member: Distribution,
-    shares: Any,
     tolerance: Array,
-) -> Run:
-    """Step 0 is the start: the fit to `clusters` if there are any, or else `member`."""
-    (latent, components, max_steps, report), dtype = plan, tolerance.dtype
+    state: State,
+    until: Any,
+) -> State:
+    """Step 0 is the start: the run's own member, or else the fit to the first summary."""
+    latent, dtype = plan.latent, tolerance.dtype
 
-    def step(state: tuple[Run, Summary, Any]) -> tuple[Run, Summary, Any]:
+    def step(state: State) -> State:
         run, summary, shares = state
         starting = run.steps < 0
         new, collapsed = jax.vmap(maximize, (None, 0, None, 0, None))(
             family, summary, problem.pooled, run.member, starting
         )
-        ahead = _either(starting, member, new) if clusters is None else new, shares
+        ahead = _either(starting, run.member, new) if from_member else new, shares
         summary, shares, (value, size) = latent.expect(family, problem, *ahead)
 
         gain, rounding = value - run.value, _ROUNDINGS * jnp.finfo(dtype).eps * (1 + size)
@@ -207,29 +267,21 @@ def _iterate(
         monotone = jnp.isfinite(value) & (gain >= -jnp.maximum(rounding, tolerance))
         status = jnp.where(monotone, status, Status.STALLED).astype(jnp.int32)
         value = jnp.where(starting, value, jnp.maximum(value, run.value))
-        if report is not None:
-            jax.debug.callback(report, run.steps + 1, value)
         history = run.history.at[run.steps + 1].set(value)
         after = Run(*ahead, value, history, run.steps + 1, collapsed, status)
         run = _either(starting | (monotone & (blind | (gain >= 0))), after, run)
-        return run._replace(collapsed=collapsed & ~starting, status=status), summary, shares
+        return State(run._replace(collapsed=collapsed & ~starting, status=status), summary, shares)
 
-    def unfinished(state: tuple[Run, Summary, Any]) -> Array:
-        return (state[0].status == Status.MAX_STEPS) & (state[0].steps < max_steps)
+    def unfinished(state: State) -> Array:
+        return (state.run.status == Status.MAX_STEPS) & (state.run.steps < until)
 
-    before = Run(
-        member,
-        shares,
-        jnp.array(-jnp.inf, dtype),
-        jnp.zeros(max_steps + 1, dtype),
-        jnp.int32(-1),
-        jnp.zeros(components, bool),
-        jnp.int32(Status.MAX_STEPS),
-    )
-    summary = _copies(problem.pooled, components) if clusters is None else clusters
-    run = jax.lax.while_loop(unfinished, step, (before, summary, shares))[0]
+    return jax.lax.while_loop(unfinished, step, state)
+
+
+def _finished(state: State) -> Run:
+    run = state.run
     return run._replace(
-        history=jnp.where(jnp.arange(max_steps + 1) <= run.steps, run.history, run.value),
+        history=jnp.where(jnp.arange(len(run.history)) <= run.steps, run.history, run.value),
         status=jnp.where(run.collapsed.any(), Status.INFEASIBLE, run.status).astype(jnp.int32),
     )
 

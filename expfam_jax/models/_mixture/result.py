@@ -18,7 +18,7 @@ from expfam_jax._core.labels import (
 )
 from expfam_jax._core.padding import first_rows, padded, reshaped, size_for, unpadded
 from expfam_jax._core.pytree import Pytree, static
-from expfam_jax._core.rounding import computes_as_given, narrowed_by, spoil_if
+from expfam_jax._core.rounding import as_read, computes_as_given, narrowed_by, spoil_if
 from expfam_jax._special import log_or_minus_inf
 from expfam_jax.families import Categorical, Distribution
 from expfam_jax.families._base import require_key, trailing
@@ -93,9 +93,17 @@ class MixtureFit(Pytree):
             require("x", possible, "be possible under some component", cure="Drop such rows.")
         return unpadded(value, count, batch)
 
+    def _is_held(self) -> bool:
+        return keeps_chances(self.weights)
+
     def _require_one(self) -> None:
         if self.weights.ndim != 1:
             raise ValueError("This is a batch of fits. Call its methods inside `jax.vmap`.")
+
+
+def keeps_chances(*arrays: Any) -> bool:
+    """Whether float32 rounds no chance to zero, which would rule out what is only unlikely."""
+    return not any(((a > 0) & (as_read(a) == 0)).any() for a in map(np.asarray, arrays))
 
 
 def read_rows(fit: Any, x: Any) -> tuple[Array, Shape, Any]:

@@ -20,15 +20,16 @@ from expfam_jax._core.labels import (
 from expfam_jax._core.memory import require_room
 from expfam_jax._core.meshes import on_any_mesh
 from expfam_jax._core.progress import Progress
-from expfam_jax._core.pytree import Pytree, static
+from expfam_jax._core.pytree import static
 from expfam_jax._core.rounding import computes_as_given, fits_as_given
 from expfam_jax.kernels import Kernel
+from expfam_jax.kernels._expanded import Expanded
 from expfam_jax.kernels._matrices.gram import prepare
 from expfam_jax.kernels._matrices.matvec import padded_matvec
 from expfam_jax.kernels._matrices.tiles import _gram
 from expfam_jax.kernels._points import centre_of
 from expfam_jax.models._pca.lanczos import basis_size, largest_eigenpairs
-from expfam_jax.models._shared.checks import require_choice, require_positive
+from expfam_jax.models._shared.checks import repeat_in_float64, require_choice, require_positive
 from expfam_jax.models._shared.expansion import expansion, is_staged
 from expfam_jax.models._shared.gram_rows import NOT_FINITE, checked_gram
 from expfam_jax.models._shared.shifted import Shifted, is_affine
@@ -37,7 +38,7 @@ from expfam_jax.models._shared.shifted import Shifted, is_affine
 _DENSE_POINTS = 1000
 
 
-class PCAFit(Pytree):
+class PCAFit(Expanded):
     """The principal components of the points' images, centred on their mean.
 
     Attributes:
@@ -79,8 +80,16 @@ class PCAFit(Pytree):
     def transform(self, x: Any) -> Array:
         """The coordinates of each row of `x`, in memory linear in the points."""
         x = columns_by_name("x", x, self._columns)
+        kernel, points, coefficients = self._terms()
+        return as_jax(expansion(kernel, x, points, coefficients, self._offset))
+
+    def _terms(self) -> tuple[Kernel, Any, Any]:
         kernel = self.kernel if self._origin is None else Shifted(self.kernel, self._origin)
-        return as_jax(expansion(kernel, x, self.x, self._coefficients, self._offset))
+        return kernel, self.x, self._coefficients
+
+    def _size_of(self, sums: np.ndarray) -> Any:
+        """The components share their units, and the last ones are next to nothing."""
+        return np.abs(np.asarray(self.scores)).max(initial=0)
 
 
 @fits_as_given
@@ -116,7 +125,7 @@ def kernel_pca(
         ValueError: An argument is misshapen, not finite or out of range.
         MemoryError: "dense" needs more memory than there is.
     """
-    fit, warning = fit_pca(k, x, components, solver, tol, max_steps, progress)
+    fit, warning = fit_pca(k, x, components, solver, tol, max_steps, progress, may_repeat=True)
     if warning:
         warn(warning, RuntimeWarning)
     return fit._replace(_columns=columns_of(x))
@@ -130,6 +139,7 @@ def fit_pca(
     tol: float | None,
     max_steps: int,
     progress: bool,
+    may_repeat: bool = False,
 ) -> tuple[PCAFit, str]:
     """`kernel_pca`, which returns its warning for the caller to issue."""
     kernel, x, _ = prepare(k, x)
@@ -171,6 +181,8 @@ def fit_pca(
                 kernel, x, count, tol, max_steps, line
             )
     positive = np.count_nonzero(values > _rounding(means, values, x.dtype, np))
+    if not positive and n > 1 and may_repeat:
+        repeat_in_float64(x.dtype, "The points' images do not vary beyond rounding")
     vectors = vectors[:, : positive if components is None else count]
     status = Status.OK if converged else Status.MAX_STEPS
     fit = _assemble(kernel, x, (means, values, vectors), status, steps, np)

@@ -11,24 +11,23 @@ from expfam_jax._core.arrays import as_jax, is_ok
 from expfam_jax._core.errors import Status, warn
 from expfam_jax._core.labels import (
     Labels,
-    columns_by_name,
     columns_of,
     require_same_rows,
 )
 from expfam_jax._core.progress import Progress
-from expfam_jax._core.pytree import Pytree, static
+from expfam_jax._core.pytree import static
 from expfam_jax._core.rounding import computes_as_given, fits_as_given
 from expfam_jax.kernels import Kernel
 from expfam_jax.kernels._matrices.gram import prepare
 from expfam_jax.models._shared.checks import encode, require_concrete, require_positive
-from expfam_jax.models._shared.expansion import expansion, labels_at
+from expfam_jax.models._shared.expansion import Supported, labels_at
 from expfam_jax.models._shared.gram_rows import Stored, Streamed, fits, room_for, whole_gram
 
 # The points between two updates of every score.
 _BLOCK = 256
 
 
-class PerceptronFit(Pytree):
+class PerceptronFit(Supported):
     """A fitted kernel perceptron: one machine for two classes, else one for each against the rest.
 
     Attributes:
@@ -67,18 +66,19 @@ class PerceptronFit(Pytree):
     @computes_as_given
     def predict(self, x: Any) -> Array:
         """The class with the highest score."""
-        return labels_at(self.classes, self._winners(x))
+        scores = self._scores(x)
+        return labels_at(self.classes, _highest(scores), scores)
 
     def _scores(self, x: Any) -> Any:
-        x = columns_by_name("x", x, self._columns)
-        scores = expansion(
-            self.kernel, x, self.support_vectors, self.coefficients, self.intercept, sparse=True
-        )
+        scores = self._sums(x)
         return scores[:, 0] if len(self.classes) == 2 else scores
 
     def _winners(self, x: Any) -> Any:
-        scores = self._scores(x)
-        return (scores > 0).astype(np.int32) if scores.ndim == 1 else scores.argmax(axis=1)
+        return _highest(self._scores(x))
+
+
+def _highest(scores: Any) -> Any:
+    return (scores > 0).astype(np.int32) if scores.ndim == 1 else scores.argmax(axis=1)
 
 
 @fits_as_given

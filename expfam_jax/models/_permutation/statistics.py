@@ -26,6 +26,7 @@ from expfam_jax.kernels._matrices.gram import prepare
 from expfam_jax.kernels._matrices.matvec import _matvec, in_blocks
 from expfam_jax.kernels._matrices.tiles import _gram
 from expfam_jax.models._permutation.rows import Rows
+from expfam_jax.models._shared.checks import repeat_in_float64
 
 # The most entries in a table of permutations, a whole Gram matrix or a strip of one.
 _ENTRIES = 2**22
@@ -156,20 +157,22 @@ def _result(statistic: Array, null: Array, rounding: Array, imprecise: Array) ->
     if not is_traced(statistic):
         require("k", np.isfinite(statistic), "give a finite statistic", statistic, "Rescale x.")
         if imprecise:
+            repeat_in_float64(statistic.dtype, "The kernel's values hardly vary beyond rounding")
             warn(
                 f"The kernel's values hardly vary beyond the rounding of {statistic.dtype}, so the "
                 "test may see nothing. Centre the points, shorten the lengthscale or use float64.",
                 PrecisionWarning,
             )
-    p_value = _p_value(statistic, null, rounding) if len(null) else None
+    lost = imprecise if is_traced(statistic) else np.False_
+    p_value = _p_value(statistic, null, rounding, lost) if len(null) else None
     return PermutationTest(statistic, p_value, null)
 
 
 @compiled
-def _p_value(statistic: Array, null: Array, rounding: Array) -> Array:
+def _p_value(statistic: Array, null: Array, rounding: Array, lost: Array) -> Array:
     # A permutation that ties with the data must count, however the two were rounded.
     share = (1 + jnp.sum(null >= statistic - rounding, dtype=null.dtype)) / (1 + len(null))
-    return nan_unless(jnp.isfinite(statistic), share)
+    return nan_unless(jnp.isfinite(statistic) & ~lost, share)
 
 
 @compiled

@@ -17,7 +17,7 @@ from expfam_jax._core.progress import Progress
 from expfam_jax.kernels._features.nystrom import pivoted_cholesky
 from expfam_jax.kernels._kernel import checked_diagonal
 from expfam_jax.kernels._matrices.matvec import _matvec
-from expfam_jax.models._ridge.system import Solved, System
+from expfam_jax.models._ridge.system import Solved, System, TooFewDigits
 
 # The preconditioner's default rank is this times √n, up to a number of entries in all.
 _RANK_PER_ROOT, _FACTOR_ENTRIES = 7, 2**26
@@ -69,6 +69,11 @@ def by_cg(system: System, rank: int, tol: float, max_steps: int, line: Progress)
     line.update(f"building a preconditioner of rank {rank}")
     count, system = len(system.x), system.padded()
     preconditioner, state = precondition(system, count, rank), _start(system, None, tol)
+    if system.x.dtype == np.float32:
+        # Beyond this the steps in float32 are many, and their answer is mostly rounding.
+        shift, largest = float(np.min(system.alpha)), np.asarray(preconditioner.values)[-1]
+        if np.finfo(np.float32).eps * largest > shift / 8 > 0:
+            raise TooFewDigits
     while _unfinished(state, max_steps):
         state = _step(system, preconditioner, state)
         line.update(f"step {state.steps}, residual at {_excess(state):.2g} times its target")

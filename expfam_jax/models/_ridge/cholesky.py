@@ -12,14 +12,14 @@ from expfam_jax._core.arrays import is_traced
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.errors import Status
 from expfam_jax.kernels._matrices.tiles import _gram
-from expfam_jax.models._ridge.system import Solved, System
+from expfam_jax.models._ridge.system import Solved, System, TooFewDigits
 from expfam_jax.models._shared.gram_rows import checked_gram
 
 Groups = tuple[tuple[int, ...], ...]
 
 
 def by_cholesky(system: System, eager: bool) -> Solved:
-    """If this fails when `eager`, the coefficients are those of least squares."""
+    """If this fails when `eager` and in float64, the coefficients are those of least squares."""
     groups = _groups(system.alpha, system.y.size // len(system.y))
     if not eager:
         return _compiled(system, _gram(system.kernel, system.x, None), groups)
@@ -29,6 +29,8 @@ def by_cholesky(system: System, eager: bool) -> Solved:
         system, factorise = jax.tree.map(np.asarray, system), _factorise
     with np.errstate(all="ignore"):
         coefficients, status, steps = factorise(system, gram, groups)
+        if status != Status.OK and gram.dtype == np.float32:
+            raise TooFewDigits
         if status != Status.OK:
             coefficients = system.coefficients(_solve(system, gram, groups, _least_squares))
     return jax.device_put((coefficients, status, steps))

@@ -1,8 +1,10 @@
 """Kernel ridge regression."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -12,13 +14,15 @@ from expfam_jax._core.arrays import (
     as_jax,
     as_numbers,
     is_ok,
+    is_staging,
+    is_traced,
     require,
     require_finite,
     require_weights,
 )
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import as_count
-from expfam_jax._core.devices import mesh_of
+from expfam_jax._core.devices import has_x64, host_float64, mesh_of
 from expfam_jax._core.errors import ConvergenceError, Status, nan_unless, warn
 from expfam_jax._core.labels import (
     Labels,
@@ -31,15 +35,19 @@ from expfam_jax._core.memory import device_memory, require_room
 from expfam_jax._core.meshes import on_any_mesh
 from expfam_jax._core.padding import can_pad
 from expfam_jax._core.progress import Progress
-from expfam_jax._core.pytree import Pytree, static
-from expfam_jax._core.rounding import computes_as_given, fits_as_given
+from expfam_jax._core.pytree import holds_float64, static
+from expfam_jax._core.rounding import VISIBLE, computes_as_given, fits_as_given, in_float64
 from expfam_jax.kernels import Kernel
+from expfam_jax.kernels._expanded import TOLERATED, Expanded
+from expfam_jax.kernels._kernel import checked_diagonal
 from expfam_jax.kernels._matrices.gram import prepare
+from expfam_jax.kernels._matrices.padded import diagonal
 from expfam_jax.models._ridge.cg import by_cg, by_traced_cg, default_rank
 from expfam_jax.models._ridge.cholesky import by_cholesky
-from expfam_jax.models._ridge.system import Solved, System
+from expfam_jax.models._ridge.system import Solved, System, TooFewDigits
 from expfam_jax.models._shared.checks import require_choice, require_positive
 from expfam_jax.models._shared.expansion import expansion, is_staged
+from expfam_jax.models._shared.wide import as_wide_points, traced_at
 
 # "auto" factorises up to this many points.
 _DIRECT_POINTS = 4000
@@ -47,7 +55,7 @@ _DIRECT_POINTS = 4000
 _POINTS_PER_STEP = 200
 
 
-class RidgeFit(Pytree):
+class RidgeFit(Expanded):
     """The function f(z) = Σᵢ k(z, x[i]) · coefficients[i] + intercept.
 
     Attributes:
@@ -78,12 +86,21 @@ class RidgeFit(Pytree):
         """Whether the system was solved."""
         return is_ok(self.status)
 
-    @computes_as_given
-    @on_any_mesh
     def predict(self, x: Any) -> Array:
         """f at each row of `x`, in memory linear in the points."""
         x = columns_by_name("x", x, self._columns)
+        whole = not has_x64() and holds_float64((self.x, self.coefficients)) and not is_traced(self)
+        if whole and (is_traced(x) or is_staging()) and self._needs_float64():
+            return traced_at(self, lambda: self, RidgeFit._predict, x)
+        return self._predict(x)
+
+    @computes_as_given
+    @on_any_mesh
+    def _predict(self, x: Any) -> Array:
         return as_jax(expansion(self.kernel, x, self.x, self.coefficients, self.intercept))
+
+    def _terms(self) -> tuple[Kernel, Any, Any]:
+        return self.kernel, self.x, self.coefficients
 
 
 @fits_as_given
@@ -105,11 +122,12 @@ def kernel_ridge(
     """Minimise Σᵢ weights[i] · (y[i] − f(x[i]))² + alpha · ‖f‖².
 
     It warns, and `ok` is False, if it runs out of steps or the system is singular or indefinite.
-    Cholesky then gives way to least squares; traced, a singular system gives NaN.
+    Cholesky then gives way to least squares. If float32 has too few digits for the system, an eager
+    call solves it in float64. Traced, that or a singular system gives NaN.
 
     Args:
         k: A kernel, or any symmetric function of two points.
-        x: Points, of shape (n, d) or (n,). The fit is in their dtype.
+        x: Points, of shape (n, d) or (n,). The fit is in their dtype, if that can hold it.
         y: Targets, of shape (n,) or (n, outputs).
         alpha: The penalty, not negative; one number, or one per output.
         weights: One weight per point, not negative. A weight of 2 is the point given twice.
@@ -136,7 +154,29 @@ def kernel_ridge(
     return fit._replace(_columns=columns_of(x))
 
 
-def fit_ridge(
+def _with_enough_digits(solve: Callable[..., tuple[RidgeFit, str]]) -> Any:
+    """A fit that had to be solved in float64 is rounded, unless its terms cancel too far."""
+
+    @functools.wraps(solve)
+    def call(k: Any, x: Any, *rest: Any) -> tuple[RidgeFit, str]:
+        try:
+            return solve(k, x, *rest)
+        except TooFewDigits:
+            fit, warning = in_float64(lambda k, x: solve(k, as_wide_points(x), *rest), k, x)
+        with host_float64():
+            held = fit._is_held()
+        if not held:
+            return fit._replace(_unheld=True), warning
+        numbers = fit.coefficients, fit._intercept
+        coefficients, intercept = jax.tree.map(lambda a: as_jax(a.astype(np.float32)), numbers)
+        kernel, x, _ = prepare(k, x)
+        rounded = fit._replace(kernel=kernel, x=x, coefficients=coefficients, _intercept=intercept)
+        return rounded, warning
+
+    return call
+
+
+def _fit_ridge(
     k: Any,
     x: Any,
     y: Any,
@@ -177,16 +217,24 @@ def fit_ridge(
             limit = min(max_steps, n // _POINTS_PER_STEP) if spare else max_steps
             solved = by_cg(system, rank, tol, limit, line)
             status = int(solved[1])
+            if status == Status.STALLED and x.dtype == np.float32:
+                raise TooFewDigits
             cut_short = status == Status.MAX_STEPS and limit < max_steps
             direct = spare and (cut_short or status == Status.STALLED)
         if direct:
             line.update(f"factorising {n:,} points")
             solved = by_cholesky(system, True)
     fit = _fit(system, solved, direct)
+    if x.dtype == np.float32 and fit.ok:
+        on_host = System(kernel, x, *map(np.asarray, system[2:]))
+        with np.errstate(all="ignore"):
+            error = on_host.rounding(np.asarray(fit.coefficients), np.asarray(diagonal(kernel, x)))
+        if not error <= TOLERATED:
+            raise TooFewDigits
     return fit, _warning(fit)
 
 
-def fit_with_intercept(
+def _fit_with_intercept(
     k: Any, x: Any, y: Any, alpha: Any, weights: Any, *options: Any
 ) -> tuple[RidgeFit, str]:
     """The fit to y, less the multiple of the fit to ones that makes the coefficients sum to 0."""
@@ -197,7 +245,7 @@ def fit_with_intercept(
     columns = y.reshape(len(y), -1)
     centre, outputs = weights / weights.sum() @ columns, columns.shape[1]
     both = xp.hstack([columns - centre, xp.ones_like(columns[:, : alpha.size])])
-    fit, warning = fit_ridge(
+    fit, warning = _fit_ridge(
         k, x, both, xp.tile(alpha, 2) if alpha.size > 1 else alpha, weights, *options
     )
     solved = np.asarray(fit.coefficients) if can_pad(fit.coefficients) else fit.coefficients
@@ -211,6 +259,9 @@ def fit_with_intercept(
     return fit._replace(coefficients=coefficients, _intercept=intercept), warning
 
 
+fit_ridge, fit_with_intercept = map(_with_enough_digits, (_fit_ridge, _fit_with_intercept))
+
+
 def _fit(system: System, solved: Solved, direct: bool) -> RidgeFit:
     return RidgeFit(system.kernel, system.x, *solved, solver="cholesky" if direct else "cg")
 
@@ -221,13 +272,17 @@ def _masked(system: System, fit: RidgeFit) -> RidgeFit:
     kernel, x, _, weights, alpha = system
     valid = kernel._in_domain() & (alpha >= 0).all() & weights.any()
     valid &= jnp.isfinite(x).all() & jnp.isfinite(system.b).all() & jnp.isfinite(alpha).all()
-    status = jnp.where(valid, fit.status, Status.INVALID_INPUT).astype(np.int32)
+    status = fit.status
+    if x.dtype == np.float32:
+        error = system.rounding(fit.coefficients, checked_diagonal(kernel, x))
+        status = jnp.where((status == Status.OK) & ~(error <= VISIBLE), Status.STALLED, status)
+    status = jnp.where(valid, status, Status.INVALID_INPUT).astype(np.int32)
     usable = (status == Status.OK) | (status == Status.MAX_STEPS)
     return fit._replace(coefficients=nan_unless(usable, fit.coefficients), status=status)
 
 
 def _warning(fit: RidgeFit) -> str:
-    status, dtype = int(fit.status), fit.x.dtype
+    status = int(fit.status)
     if status == Status.OK:
         return ""
     if status == Status.MAX_STEPS:
@@ -235,10 +290,8 @@ def _warning(fit: RidgeFit) -> str:
             f"Conjugate gradients did not converge in {fit.steps} steps. Raise `alpha`, `rank` or "
             'the step limit, or pass solver="cholesky".'
         )
-    wider = ", use float64" if dtype == np.float32 else ""
     singular = (
-        f"K + alpha·I is singular or indefinite in {dtype}. Raise `alpha`{wider}, or test the "
-        "kernel with `check_psd`."
+        "K + alpha·I is singular or indefinite. Raise `alpha`, or test the kernel with `check_psd`."
     )
     if fit.solver == "cg":
         raise ConvergenceError(f"Conjugate gradients broke down: K is not finite, or {singular}")

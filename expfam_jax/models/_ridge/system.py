@@ -16,6 +16,10 @@ Solved = tuple[Array, Array, Array]
 """The coefficients, the status and the steps."""
 
 
+class TooFewDigits(Exception):
+    """An eager solve in float32 must be repeated in float64."""
+
+
 class System(NamedTuple):
     """S is the diagonal matrix of the weights' roots, b is S y, and the coefficients are S z.
 
@@ -48,6 +52,23 @@ class System(NamedTuple):
 
     def coefficients(self, z: Array) -> Array:
         return (self.scale * z).reshape(self.y.shape)
+
+    def rounding(self, coefficients: Array, diagonal: Array) -> Array:
+        """An estimate of what rounding moves a prediction by, as a share of half the range of y.
+
+        Each term of a prediction is rounded. So is each entry of K, which changes y by as much,
+        and that grows away from the points as the root of k(x, x) over the least eigenvalue.
+        """
+        xp, kept, size = self.xp, self.weights[:, None] > 0, abs(diagonal)[:, None]
+        y = xp.where(kept, self.y.reshape(len(size), -1), self.y[xp.argmax(self.weights)])
+        largest, spread = abs(y).max(axis=0), xp.ptp(y, axis=0) / 2
+        unit = xp.where(spread > 0, spread, xp.where(largest > 0, largest, 1))
+        c, weights = coefficients.reshape(y.shape) / unit, xp.where(kept, self.weights[:, None], 1)
+        squares = xp.sum(c**2 / weights, axis=0)
+        least = xp.maximum(xp.sum(c * (y / unit), axis=0) / xp.where(squares > 0, squares, 1), 0)
+        growth = xp.sqrt(xp.mean(weights * size, where=kept) / xp.where(squares > 0, least, 1)) / 2
+        terms = xp.sqrt(xp.sum(c**2 * size, axis=0)) * xp.sqrt(size.max())
+        return xp.max(xp.finfo(y.dtype).eps / 2 * terms * xp.maximum(growth, 4))
 
     def judge(self, z: Array, image: Array, status: Any, steps: Any) -> Solved:
         """Hold a solver's claim to the true residual, given the `image` of z under the system."""

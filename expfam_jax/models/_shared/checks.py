@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from expfam_jax._core.arrays import as_numbers, is_traced, require, require_finite
+from expfam_jax._core.devices import has_x64
+from expfam_jax._core.errors import RoundedError
 
 
 def require_concrete(name: str, *arguments: Any) -> None:
@@ -15,6 +17,12 @@ def require_concrete(name: str, *arguments: Any) -> None:
             f"`{name}` cannot be traced, since the size of its result depends on the data. "
             "Fit outside `jit`, `vmap` and `grad`; the fitted model works inside them."
         )
+
+
+def repeat_in_float64(dtype: Any, cause: str) -> None:
+    """For work that float32's rounding has spoiled. With x64 on, the caller chose that dtype."""
+    if dtype == np.float32 and not has_x64():
+        raise RoundedError(f"{cause} in float32. Turn on jax_enable_x64.")
 
 
 def encode(y: Any, rows: int) -> tuple[np.ndarray, np.ndarray]:

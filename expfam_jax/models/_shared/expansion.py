@@ -10,12 +10,25 @@ from jax import Array
 from expfam_jax._core.arrays import as_numbers, is_traced, require
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.devices import is_on_host
+from expfam_jax._core.labels import columns_by_name
 from expfam_jax.kernels import Kernel
+from expfam_jax.kernels._expanded import Expanded
 from expfam_jax.kernels._matrices.gram import prepare
 from expfam_jax.kernels._matrices.matvec import _matvec, padded_matvec
 from expfam_jax.kernels._matrices.padded import by_tiles
 from expfam_jax.kernels._members import reads_members
 from expfam_jax.models._shared import gram_rows
+
+
+class Supported(Expanded):
+    """A model with the fields `kernel`, `support_vectors`, `coefficients` and `intercept`."""
+
+    def _terms(self: Any) -> tuple[Kernel, Any, Any]:
+        return self.kernel, self.support_vectors, self.coefficients
+
+    def _sums(self: Any, x: Any) -> Any:
+        x, terms = columns_by_name("x", x, self._columns), (self.coefficients, self.intercept)
+        return expansion(self.kernel, x, self.support_vectors, *terms, sparse=True)
 
 
 def is_staged(kernel: Kernel, x: Array, *others: Any) -> bool:
@@ -38,11 +51,7 @@ def expansion(
     The number of points of a `sparse` model differs widely from fit to fit, so all of up to a few
     thousand share one program.
     """
-    if not reads_members(k, new) and (shape := as_numbers("x", new).shape)[1:] != points.shape[1:]:
-        raise ValueError(
-            f"`x` must have the columns of the training points, of shape {points.shape}, but has "
-            f"shape {shape}. Give one row per point; a single point `p` is `p[None]`."
-        )
+    require_columns(k, new, points)
     kernel, new, points = prepare(k, new, points)
     (n, m), dtype = (len(new), len(points)), new.dtype
     if coefficients.size == 0:
@@ -65,7 +74,17 @@ def expansion(
     return values + np.asarray(offset, dtype)
 
 
-def labels_at(classes: Any, index: Any) -> Array:
+def require_columns(k: Kernel, new: Any, points: Any) -> None:
+    if not reads_members(k, new) and (shape := as_numbers("x", new).shape)[1:] != points.shape[1:]:
+        raise ValueError(
+            f"`x` must have the columns of the training points, of shape {points.shape}, but has "
+            f"shape {shape}. Give one row per point; a single point `p` is `p[None]`."
+        )
+
+
+def labels_at(classes: Any, index: Any, scores: Any) -> Array:
+    """Where traced scores are NaN, the least integer, which is never a class."""
     if isinstance(index, np.ndarray) and not is_traced(classes):
         return jax.device_put(np.asarray(classes)[index])
-    return jnp.asarray(classes)[index]
+    known = ~jnp.isnan(scores).reshape(len(index), -1).any(axis=1)
+    return jnp.where(known, jnp.asarray(classes)[index], np.int32(-(2**31)))

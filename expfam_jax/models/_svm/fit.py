@@ -12,23 +12,27 @@ from expfam_jax._core.arrays import as_jax, as_numbers, is_ok, require, require_
 from expfam_jax._core.errors import Status, warn
 from expfam_jax._core.labels import (
     Labels,
-    columns_by_name,
     columns_of,
     require_same_rows,
 )
 from expfam_jax._core.memory import require_room
 from expfam_jax._core.progress import Progress
-from expfam_jax._core.pytree import Pytree, static
+from expfam_jax._core.pytree import static
 from expfam_jax._core.rounding import computes_as_given, fits_as_given
 from expfam_jax.kernels import Kernel
 from expfam_jax.kernels._matrices.gram import prepare
-from expfam_jax.models._shared.checks import encode, require_concrete, require_positive
-from expfam_jax.models._shared.expansion import expansion, labels_at
+from expfam_jax.models._shared.checks import (
+    encode,
+    repeat_in_float64,
+    require_concrete,
+    require_positive,
+)
+from expfam_jax.models._shared.expansion import Supported, labels_at
 from expfam_jax.models._svm.pairs import pair_problems
 from expfam_jax.models._svm.smo import Dual, solve_dual
 
 
-class SVMFit(Pytree):
+class SVMFit(Supported):
     """A fitted support vector classifier.
 
     The pairs of classes run (0, 1), (0, 2), ..., (1, 2), ... As in scikit-learn, a positive score
@@ -71,13 +75,11 @@ class SVMFit(Pytree):
     @computes_as_given
     def predict(self, x: Any) -> Array:
         """The class that wins the most pairs; the first of them in a tie."""
-        return labels_at(self.classes, self._votes(self._scores(x)).argmax(axis=1))
+        scores = self._scores(x)
+        return labels_at(self.classes, self._votes(scores).argmax(axis=1), scores)
 
     def _scores(self, x: Any) -> Any:
-        x = columns_by_name("x", x, self._columns)
-        return expansion(
-            self.kernel, x, self.support_vectors, self.coefficients, self.intercept, sparse=True
-        )
+        return self._sums(x)
 
     def _votes(self, scores: Any) -> Any:
         first_wins = scores < 0 if len(self.classes) == 2 else scores > 0
@@ -134,6 +136,8 @@ def svm(
     model = fit_svm(
         kernel, np.asarray(points), classes, codes, cost, tol, max_steps, cache_size, progress
     )
+    if model.status == Status.STALLED:
+        repeat_in_float64(points.dtype, "Rounding moves the scores by more than the tolerance")
     if not model.ok:
         warn(svm_failure(model, "max_steps"), RuntimeWarning)
     return jax.device_put(model._replace(_columns=columns_of(x)))

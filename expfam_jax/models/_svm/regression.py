@@ -8,22 +8,22 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import as_jax, as_numbers, is_ok, require_finite
-from expfam_jax._core.errors import warn
-from expfam_jax._core.labels import Labels, columns_by_name, columns_of, require_same_rows
+from expfam_jax._core.errors import Status, warn
+from expfam_jax._core.labels import Labels, columns_of, require_same_rows
 from expfam_jax._core.progress import Progress
-from expfam_jax._core.pytree import Pytree, static
+from expfam_jax._core.pytree import static
 from expfam_jax._core.rounding import computes_as_given, fits_as_given
 from expfam_jax.kernels import Kernel
 from expfam_jax.kernels._matrices.gram import prepare
 from expfam_jax.kernels._matrices.padded import diagonal as diagonal_of
 from expfam_jax.models._shared import gram_rows
-from expfam_jax.models._shared.checks import require_concrete, require_positive
-from expfam_jax.models._shared.expansion import expansion
+from expfam_jax.models._shared.checks import repeat_in_float64, require_concrete, require_positive
+from expfam_jax.models._shared.expansion import Supported
 from expfam_jax.models._svm.fit import costs, svm_failure
 from expfam_jax.models._svm.smo import WORKING_SET, solve_dual
 
 
-class SVRFit(Pytree):
+class SVRFit(Supported):
     """The function f(z) = Σᵢ k(z, support_vectors[i]) · coefficients[i] + intercept.
 
     Attributes:
@@ -55,8 +55,7 @@ class SVRFit(Pytree):
     @computes_as_given
     def predict(self, x: Any) -> Array:
         """f at each row of `x`."""
-        x, terms = columns_by_name("x", x, self._columns), (self.coefficients, self.intercept)
-        return as_jax(expansion(self.kernel, x, self.support_vectors, *terms, sparse=True))
+        return as_jax(self._sums(x))
 
 
 @fits_as_given
@@ -84,6 +83,8 @@ def svr(
     cost = costs(C, weights, np.ones(len(points)), points.dtype)
     options = epsilon, tolerance, max_steps, cache_size, progress
     model = fit_svr(kernel, np.asarray(points), y, cost, *options)
+    if model.status == Status.STALLED:
+        repeat_in_float64(points.dtype, "Rounding moves the scores by more than the tolerance")
     if not model.ok:
         warn(svm_failure(model, "max_steps"), RuntimeWarning)
     return jax.device_put(model._replace(_columns=columns_of(x)))

@@ -47,3 +47,14 @@ def test_bad_input():
         kernels.nystrom(kernels.RBF(), X, jax.random.key(0), rank=0)
     with pytest.raises(ValueError, match="indefinite"):
         kernels.nystrom(lambda a, b: jnp.tanh(4 * a * b), [0.2, 1, 2, 3], jax.random.key(0), rank=4)
+
+
+@pytest.mark.parametrize("lengthscale", [[1, 2, 8, 50], [3, 3, 3, 1e3]])
+def test_many_rows_in_float32_are_factored_down_to_rounding(lengthscale):
+    x = np.random.default_rng(0).standard_normal((20_000, 4)).astype(np.float32)
+    some = x[np.argsort(-abs(x[:, :2]).max(axis=1))[:300]]
+    gram = rbf_kernel(some.astype(float) / lengthscale, gamma=0.5)
+    for seed in range(3):
+        phi = kernels.nystrom(kernels.RBF(lengthscale), x, jax.random.key(seed), rank=300)
+        features = np.asarray(phi.transform(some), float)
+        np.testing.assert_allclose(features @ features.T, gram, atol=2e-4)
