@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
+from expfam_jax._core.arrays import is_traced, require
 from expfam_jax._core.counts import Shape
 from expfam_jax._core.pytree import Pytree, static
 from expfam_jax._core.tracing import call_afresh, fingerprint, is_numeric
@@ -38,6 +39,8 @@ class Holder(Pytree):
     def _hold(self, function: Callable[..., Any]) -> None:
         leaves, structure = jax.tree.flatten(function)
         leaves = [_ByIdentity(leaf) if leaf is function else leaf for leaf in leaves]
+        # The caller may write to their own arrays.
+        leaves = [leaf.copy() if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
         self._set(
             _parameters=[leaf if is_numeric(leaf) else None for leaf in leaves],
             _constants=tuple(None if is_numeric(leaf) else leaf for leaf in leaves),
@@ -47,6 +50,14 @@ class Holder(Pytree):
 
     def _traced(self, name: str, shapes: list[Shape], dtype: Any) -> tuple[Self, Shape]:
         """A copy that is keyed on what the function does now, and the shape of its result."""
+        for leaf in self._parameters:
+            if (
+                leaf is not None
+                and not is_traced(leaf)
+                and jnp.issubdtype(jnp.result_type(leaf), np.floating)
+            ):
+                values = np.asarray(leaf)
+                require(name, values == values, "hold no NaN among its arrays", values)
         points = (jax.ShapeDtypeStruct(shape, dtype) for shape in shapes)
         program, _ = key = fingerprint(Partial(_checked, name, self.function), *points)
         return self._replace(_fingerprint=key), program.shapes[0]

@@ -22,7 +22,7 @@ from expfam_jax._core.labels import (
     labels_of,
 )
 from expfam_jax._core.pytree import Pytree, static
-from expfam_jax._core.rounding import computes_as_given, require_spread
+from expfam_jax._core.rounding import computes_as_given, narrowed_by, require_spread
 from expfam_jax.kernels._function import Holder
 from expfam_jax.kernels._members import read_member_pair
 from expfam_jax.kernels._points import Domain, as_point_pair, finite_rows
@@ -60,6 +60,11 @@ class Kernel(Pytree):
         for name, point in given.items():
             if not is_traced(point):
                 kernel._check_cast(name, np.asarray(point)[None], x.dtype)
+        if (
+            not is_traced(given)
+            and narrowed_by("x", pair := np.array([*given.values()]), x.dtype) is not None
+        ):
+            kernel._check_cast("x", pair, x.dtype)  # two points have a spread
         return _score(kernel, x, y)
 
     def __add__(self, other: Any) -> "Kernel":

@@ -96,3 +96,32 @@ def test_a_flat_likelihood_is_climbed_to_the_top(capsys):
     bounds = [(0.01, 0.99), *[(-3, 3), (0.3, 3)] * 2]
     best = -optimize.minimize(loss, [0.75, 0, 1, 1.5, 1], bounds=bounds, tol=1e-13).fun
     assert fit.status == Status.MAX_STEPS or fit.log_likelihood > best - 0.02
+
+
+def test_what_float32_spoils_is_repeated_in_float64():
+    x, y = X.astype(np.float32), Y.to_numpy()
+    calls = (
+        lambda x: models.mmd(RBF(1e3), x[:10], x[10:] + 3).statistic,
+        lambda x: models.kernel_pca(RBF(1e5), x, components=1).transform(x),
+        lambda x: models.svm(Linear(), x + 300, y, C=100).decision_function(x + 300),
+        lambda x: kernels.gram(kernels.Fisher(families.Gamma(1e4, 1e4)), 1 + x[:, 0] / 100),
+    )
+    for call in calls:
+        with jax.enable_x64(True):
+            want = np.asarray(call(x.astype(float)))
+        assert_allclose(call(x), want, atol=2e-3 * abs(want).max())
+    assert np.isnan(jax.jit(lambda x: models.mmd(RBF(1e3), x, x + 3, key=KEY))(x).p_value)
+
+
+@pytest.mark.parametrize("fit", [models.svm, models.perceptron])
+def test_a_traced_nan_has_no_class(fit):
+    new = np.array([X[0], [np.nan, 0.0]])
+    assert jax.jit(fit(RBF(), X, Y).predict)(new).tolist() == [Y[0], -(2**31)]
+
+
+@pytest.mark.parametrize("kernel", [kernels.Matern12, kernels.Matern32, kernels.Matern52])
+def test_a_matern_checks_its_lengthscale_and_keeps_its_labels(kernel):
+    with pytest.raises(ValueError, match="positive"):
+        kernel(-1.0)
+    with pytest.raises(ValueError, match="labelled"):
+        kernels.gram(kernel(TABLE.std()), TABLE[["b", "a"]])

@@ -56,7 +56,7 @@ class RBF(Stationary):
     """
 
     def __init__(self, lengthscale: Any = 1.0) -> None:
-        super().__init__(lengthscale)
+        self._store(lengthscale=lengthscale)
 
     def _profile(self, squared: jax.Array) -> jax.Array:
         return jnp.exp(-squared / 2)
@@ -80,7 +80,7 @@ class Matern12(Matern):
     _steepness: ClassVar = math.inf
 
     def __init__(self, lengthscale: Any = 1.0) -> None:
-        super().__init__(lengthscale)
+        self._store(lengthscale=lengthscale)
 
 
 class Matern32(Matern):
@@ -90,7 +90,7 @@ class Matern32(Matern):
     _steepness: ClassVar = 3 / 2
 
     def __init__(self, lengthscale: Any = 1.0) -> None:
-        super().__init__(lengthscale)
+        self._store(lengthscale=lengthscale)
 
 
 class Matern52(Matern):
@@ -100,7 +100,7 @@ class Matern52(Matern):
     _steepness: ClassVar = 5 / 6
 
     def __init__(self, lengthscale: Any = 1.0) -> None:
-        super().__init__(lengthscale)
+        self._store(lengthscale=lengthscale)
 
 
 class RationalQuadratic(Stationary):

@@ -85,6 +85,7 @@ class KernelFamilyFit(Pytree):
         return self._space.base
 
     @property
+    @fits_as_given
     def member(self) -> Distribution:
         """The density as a member of a `Family` with statistic φ, built anew on each access."""
         self._require_one()

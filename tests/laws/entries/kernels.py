@@ -19,7 +19,9 @@ def with_lengths(*names, lengths=("lengthscale",)):
     """`units` for points, whose lengthscales change with them."""
 
     def change(inputs, a, b):
-        return first_column(*names)(inputs, a, b) | first_column(*lengths)(inputs, a, 0)
+        rows = {name: np.atleast_2d(inputs[name]) for name in lengths}
+        scaled = {n: v[0] for n, v in first_column(*lengths)(rows, a, 0).items()}
+        return first_column(*names)(inputs, a, b) | scaled
 
     return change
 
@@ -119,8 +121,8 @@ CALLS = [
     ),
     kernel(
         "Fisher",
-        lambda loc, scale: K.Fisher(F.MultivariateNormalDiag(loc, scale)),
-        {"loc": np.array([0.3, -0.4]), "scale": LENGTHS},
+        lambda loc, scale: K.Fisher(F.MultivariateNormalDiag(loc[0], scale)),
+        {"loc": np.array([[0.3, -0.4]]), "scale": LENGTHS},
         units=with_lengths("x", "new", "loc", lengths=["scale"]),
     ),
     Call(
@@ -128,7 +130,7 @@ CALLS = [
         lambda: K.Bhattacharyya(),
         {"loc": V, "scale": 1 + X[:, 0] ** 2},
         {"kernels.gram": lambda k, loc, scale: K.gram(k, F.Normal(loc, scale))},
-        units=with_lengths("loc", lengths=["scale"]),
+        units=lambda given, a, b: {"loc": a * given["loc"] + b, "scale": a * given["scale"]},
     ),
     on_points("gram", lambda lengthscale, x, new: K.gram(K.RBF(lengthscale), x, new), pytree=False),
     on_points(
@@ -136,6 +138,7 @@ CALLS = [
         lambda lengthscale, x, v, new: K.matvec(K.RBF(lengthscale), new, v, x),
         inputs={"v": V},
         rows=("x", "v"),
+        columns=("new", "x"),
         pytree=False,
     ),
     on_points(
