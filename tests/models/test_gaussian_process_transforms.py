@@ -151,6 +151,8 @@ def test_traced_values_that_are_not_allowed_give_a_status():
     assert status(Y, 0.0) == Status.STALLED
     for y, noise in (Y, -0.1), (Y * np.nan, 0.1), (Y + 1e9, 0.1):
         assert status(y, noise) == Status.INVALID_INPUT
+    far = functools.partial(models.gaussian_process, kernels.RBF(), X, Y + 1e9, optimize=False)
+    assert jax.jit(lambda mean: far(noise=1.0, mean=mean))(1e9 + 30).status == Status.INVALID_INPUT
 
 
 def library_kernel(length):

@@ -218,7 +218,7 @@ def test_init_goes_on_from_a_fit_and_an_empty_component_is_reported():
     assert empty.weights.tolist() == [0, 1]
     assert empty.components.scale[1] == pytest.approx(x.std())
     with pytest.raises(ConvergenceError, match="not finite at the start"):
-        models.mixture(Normal, x, 2, init=Normal(np.float32([1e30, 1e30]), 1.0))
+        models.mixture(Normal, x, 2, init=Normal([1e200, 1e200], 1.0))
 
 
 @pytest.mark.slow

@@ -53,7 +53,7 @@ def test_bad_input_is_named():
         models.hsic(RBF(), [1.0, 2.0], [1.0, 2.0, 3.0])
 
 
-def test_an_offset_is_removed_or_warned_of():
+def test_an_offset_in_float32_by_choice_is_removed_or_warned_of(x64):
     x, noise = np.random.default_rng(0).normal(size=(2, 200)).astype(np.float32)
     y = x + noise + 0.5
     for test in (models.mmd, models.hsic):

@@ -79,12 +79,13 @@ def test_zero_weights_leave_out_rows_and_classes(x64):
     np.testing.assert_array_equal(model.support_vectors, x[model.support])
 
 
-def test_a_huge_offset_is_separated_or_reported(dtype):
+@pytest.mark.parametrize("wide", [False, True])
+def test_a_huge_offset_is_separated_or_reported(dtype, wide):
     x = np.array([[1, 99999], [2, 99999]], dtype)
-    with warnings.catch_warnings(record=True) as caught:
+    with jax.enable_x64(wide), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         model = models.svm(kernels.Polynomial(2), x, [0, 1])
-    assert bool(model.ok) == (dtype == np.float64) == (not caught)
+    assert bool(model.ok) == (dtype == np.float64 or not wide) == (not caught)
     assert not model.ok or model.predict(x).tolist() == [0, 1]
 
 
@@ -94,9 +95,10 @@ def test_conflicting_duplicates_and_an_indefinite_kernel_stop(x64):
     assert models.svm(lambda a, b: jnp.tanh(4 * a @ b), *blobs(150)).ok
 
 
-def test_a_tolerance_below_rounding_is_reported():
+def test_a_tolerance_below_rounding_is_reported(x64):
+    x, y = blobs(150)
     with pytest.warns(RuntimeWarning, match="rounding in float32"):
-        model = models.svm(K, *blobs(150), tol=1e-12)
+        model = models.svm(K, x.astype(np.float32), y, tol=1e-12)
     assert model.status == Status.STALLED and model.duality_gap[0] < 1e-3
 
 

@@ -92,6 +92,8 @@ class Fisher(Unary):
             if float(error) > _WARN_ERROR:
                 lost = f"In {np.dtype(dtype)} the Fisher kernel may be off by {float(error):.1%}."
                 warn(f"{lost} {cure}", PrecisionWarning)
+        else:
+            whitener = nan_unless(error <= _WARN_ERROR, whitener)  # it cannot be warned of
         return self._replace(member=member, _mean=mean, _whitener=whitener)
 
     def _check_cast(self, name: str, points: Any, dtype: Any) -> None:

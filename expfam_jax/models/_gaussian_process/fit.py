@@ -88,7 +88,7 @@ def gaussian_process(
     if is_traced(k, x, y, noise, mean) or is_staging() or _captures_tracer(k, points):
         if optimize or noise is None or solver == "cg":
             raise TypeError('A traced fit needs a `noise`, optimize=False, and no solver="cg".')
-        rounded = may_be_rounded(x), may_be_rounded(y)
+        rounded = tuple(map(may_be_rounded, (x, y, mean)))
         fit = in_float64_scope(lambda: _traced(_checked(k, points, y, noise, mean), rounded, dtype))
         return fit._replace(_columns=columns)
     options = bool(optimize), solver, limits, progress, dtype
@@ -153,15 +153,17 @@ def _require_room(n: int, copies: int) -> None:
 
 
 @compiled(static_argnums=(1, 2))
-def _traced(inputs: Inputs, rounded: tuple[bool, bool], dtype: Any) -> GaussianProcessFit:
-    """`rounded` says whether the transform may have rounded x, and y."""
+def _traced(inputs: Inputs, rounded: tuple[bool, ...], dtype: Any) -> GaussianProcessFit:
+    """`rounded` says whether the transform may have rounded x, y and the mean."""
     kernel, x, y, noise, mean = inputs
     _require_room(len(x), 4)
     valid = kernel._in_domain() & jnp.all(noise >= 0)
     for array in jax.tree.leaves((x, y, noise, mean)):
         valid &= jnp.isfinite(array).all()
     valid &= resolves(kernel, x) if rounded[0] else True
-    valid &= keeps_spread(*jax.lax.stop_gradient((y, noise.min()))) if rounded[1] else True
+    unit = jnp.maximum(jnp.std(y - y[0]), noise.min())
+    valid &= keeps_spread(y, unit) if rounded[1] else True
+    valid &= keeps_spread(mean[None], unit) if rounded[2] else True
     found, solved = _condition(kernel, exact.Data(x, y, np.int32(len(y))), noise, mean, valid)
     status = jnp.where(valid, jnp.where(solved, Status.OK, Status.STALLED), Status.INVALID_INPUT)
     return GaussianProcessFit._of(inputs, found, status.astype(np.int32), np.int32(0), dtype)

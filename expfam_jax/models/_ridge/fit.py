@@ -226,7 +226,7 @@ def _fit_ridge(
             solved = by_cholesky(system, True)
     fit = _fit(system, solved, direct)
     if x.dtype == np.float32 and fit.ok:
-        on_host = System(kernel, x, *map(np.asarray, system[2:]))
+        on_host: Any = System._make([kernel, x, *map(np.asarray, system[2:])])
         with np.errstate(all="ignore"):
             error = on_host.rounding(np.asarray(fit.coefficients), np.asarray(diagonal(kernel, x)))
         if not error <= TOLERATED:

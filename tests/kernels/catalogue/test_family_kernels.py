@@ -227,7 +227,10 @@ def test_fisher_refuses_what_it_cannot_score():
         kernels.Fisher(families.Gamma([1.0, 2.0], 1.0))
     with pytest.raises(TypeError, match="must be a member"):
         kernels.Fisher(families.Gamma)
-    with pytest.raises(ValueError, match="can be inverted in float32"):
-        kernels.gram(kernels.Fisher(families.Gamma(1e7, 1e7)), abs(x))
-    with pytest.warns(PrecisionWarning, match="may be off"):
-        kernels.gram(kernels.Fisher(families.Gamma(1e4, 1e4)), abs(x))
+    narrow = np.abs(x).astype(np.float32)
+    with jax.enable_x64(True), pytest.raises(ValueError, match="can be inverted in float32"):
+        kernels.gram(kernels.Fisher(families.Gamma(1e7, 1e7)), narrow)
+    with jax.enable_x64(True), pytest.warns(PrecisionWarning, match="may be off"):
+        kernels.gram(kernels.Fisher(families.Gamma(1e4, 1e4)), narrow)
+    traced = jax.jit(lambda x: kernels.gram(kernels.Fisher(families.Gamma(1e4, 1e4)), x))
+    assert np.isnan(traced(narrow)).all()
