@@ -5,26 +5,13 @@ from typing import Any
 import numpy as np
 
 from expfam_jax._core.pytree import Pytree
-from expfam_jax._core.rounding import require_spread
 from expfam_jax.kernels._kernel import Kernel
 from expfam_jax.kernels._matrices.matvec import padded_matvec
+from expfam_jax.kernels._points import keeps_points
 
 TOLERATED = 2.5e-4
 """The share of its largest value by which float32 may change such a sum."""
 _PROBES = 32
-
-
-def keeps_points(points: Any, kernel: Kernel | None = None) -> bool:
-    """Whether float32 moves concrete points by little, beside their spread and a kernel's scale."""
-    if points.dtype == np.float32:
-        return True
-    try:
-        require_spread("x", np.asarray(points), np.float32)
-        if kernel is not None:
-            kernel._check_cast("x", np.asarray(points), np.float32)
-    except ValueError:
-        return False
-    return True
 
 
 class Expanded(Pytree):

@@ -50,6 +50,19 @@ def as_point_sets(x: Any, y: Any) -> tuple[jax.Array, jax.Array | None]:
     return cast("x", a), None if b is None else cast("y", b)
 
 
+def keeps_points(points: Any, kernel: Any = None) -> bool:
+    """Whether float32 moves concrete points by little, beside their spread and a kernel's scale."""
+    if points.dtype == np.float32:
+        return True
+    try:
+        require_spread("x", np.asarray(points), np.float32)
+        if kernel is not None:
+            kernel._check_cast("x", np.asarray(points), np.float32)
+    except ValueError:
+        return False
+    return True
+
+
 def finite_rows(points: jax.Array) -> jax.Array:
     return jnp.isfinite(points).reshape(len(points), -1).all(axis=1)
 

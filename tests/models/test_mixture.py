@@ -217,7 +217,7 @@ def test_init_goes_on_from_a_fit_and_an_empty_component_is_reported():
         empty = models.mixture(Normal, x, 2, init=Normal([1e3, 0], 1.0))
     assert empty.weights.tolist() == [0, 1]
     assert empty.components.scale[1] == pytest.approx(x.std())
-    with pytest.raises(ConvergenceError, match="not finite at the start"):
+    with jax.enable_x64(True), pytest.raises(ConvergenceError, match="not finite at the start"):
         models.mixture(Normal, x, 2, init=Normal([1e200, 1e200], 1.0))
 
 

@@ -26,13 +26,12 @@ from expfam_jax._core.rounding import (
     require_resolved,
 )
 from expfam_jax.kernels._catalogue.dot_product import Linear
-from expfam_jax.kernels._expanded import keeps_points
 from expfam_jax.kernels._kernel import Kernel, Unary, as_kernel
 from expfam_jax.kernels._matrices.gram import prepare
 from expfam_jax.kernels._matrices.matvec import _matvec
 from expfam_jax.kernels._matrices.padded import WHOLE, corner, pair_sizes
 from expfam_jax.kernels._matrices.tiles import _gram
-from expfam_jax.kernels._points import as_point_sets
+from expfam_jax.kernels._points import as_point_sets, keeps_points
 
 
 @computes_as_given
