@@ -91,7 +91,7 @@ def test_a_product_is_the_carry_of_a_scan(name):
     x = p.sample(jax.random.key(1), 3)
     member, constants = jax.lax.scan(lambda carry, _: f.multiply(carry, p), p, length=3)
     assert_allclose(member.log_prob(x) + constants.sum(0), 4 * p.log_prob(x), atol=1e-10)
-    for result, _ in (f.divide(member, p), f.power(p, 0.5)):
+    for result, _ in (f.divide(member, p), f.power(p, 0.8)):
         assert jax.tree.structure(result) == jax.tree.structure(p)
 
 

@@ -64,7 +64,7 @@ def truncate(d: Distribution, lower: Any = None, upper: Any = None) -> "Truncate
     member = Truncated._unchecked(
         base=broadcast_member(d, batch), lower=low, upper=high, _open=ends, _labels=d._labels
     )
-    if not is_traced(member) and not is_traced(mass := evaluate(member, "_log_mass")):
+    if not is_traced(member) and not is_traced(mass := evaluate(member, "_room")):
         require("lower", readable(low) <= readable(high), "be at most `upper`", low)
         methods.resolved(d, mass)
         require("lower", readable(mass) > -np.inf, "leave some mass between it and `upper`", low)
@@ -249,6 +249,14 @@ class Truncated(Distribution):
         base = base._map(lambda leaf: spoil_unless(~outside, leaf))
         return self._replace(base=base), jnp.zeros_like(outside)
 
+    def _room(self) -> Array:
+        """−inf if the interval has no mass. A formula's support has no gaps, so its ends tell."""
+        chart = self.base._chart()
+        if chart is None or chart.classes:
+            return self._log_mass()
+        low, high = ends_of(self, self.base._tails())
+        return jnp.where(low <= high if self._is_discrete() else low < high, 0.0, -np.inf)
+
     def _log_mass(self) -> Array:
         own = cut(self)
         return own.mass + own.level
@@ -362,6 +370,7 @@ def _base(bare: Any, known: dict[str, Array]) -> Any:
     return bare._replace(_known={n: v for n, v in known.items() if n not in Truncated._known})
 
 
+@compiled
 def _a(bare: Any, eta: Array, **known: Array) -> Array:
     family, own = _base(bare, known), cut(Truncated._unchecked(**_parts(bare, eta, **known)))
     # Far from the base's peak, its A and the log mass would cancel.

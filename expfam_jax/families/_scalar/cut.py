@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from expfam_jax._core.errors import nan_unless
+from expfam_jax._core.xla import stored
 from expfam_jax._special.functions.elementary import is_double, only_where
 from expfam_jax._special.functions.normal_tails import Pair, both_tails, log_complement
 from expfam_jax.families._scalar import numerical, sums
@@ -52,12 +53,13 @@ class Cut:
         self.chart: Chart = base._chart() or PlainChart(self.plain, base._safe_point(self.low))
         self.anchor = self.chart.peak(self.low, self.high)
         # The most roundings that a result may be off.
-        self.limit = ((20, 1e3), (1e3, 1e8))[to_draw][is_double(self.low)]
+        self.limit = ((20, 1e3), (1e3, 1e5))[to_draw][is_double(self.low)]
         ends = jnp.stack([self.low - self.tails.discrete, self.high])
-        self.first, self.last = map(_Point, ends, *self.tails.at(ends))
+        self.first, self.last = map(_Point, ends, *stored(self.tails.at(ends)))
         self.hard = self._is_hard(_cancellation(self.first, self.last))
-        at_anchor = self.plain(self.anchor) + self.stretch(self.anchor)
-        self.level = jnp.where(self.hard, at_anchor, 0)
+        c = self.anchor
+        at_anchor = jax.checkpoint(lambda: self.plain(c) + self.stretch(c))
+        self.level = only_where(self.hard, at_anchor, jnp.zeros_like(c))
         self.mass = self._between(self.first, self.last)
 
     def stretch(self, x: Array) -> Array:
@@ -71,7 +73,7 @@ class Cut:
             t = self.chart.offset(jnp.where(self.hard, x, c), c)
             return self.chart.rise(c, t) - self.chart.stretch(c, t)
 
-        return only_where(self.hard, relative, self.plain(x))
+        return only_where(self.hard, jax.checkpoint(relative), self.plain(x))
 
     def log_prob(self, x: Array, supported: Array) -> Array:
         inside = supported & (x >= self.low) & (x <= self.high)
@@ -79,12 +81,27 @@ class Cut:
         return jnp.where(inside | (value != value), value, -np.inf)
 
     def inner(self, x: Array) -> Pair:
-        here = _Point(x, *self.tails.at(x))
-        starts, stops = (
-            _Point(*(jnp.stack(jnp.broadcast_arrays(a, b)) for a, b in zip(*pair, strict=True)))
+        """Only the lesser share is worked out."""
+        here = _Point(x, *stored(self.tails.at(x)))
+        left = self._is_left(lax.stop_gradient(here))
+        a, b = (
+            _Point(*(jnp.where(left, u, v) for u, v in zip(*pair, strict=True)))
             for pair in ((self.first, here), (here, self.last))
         )
-        return self._shares(*self._between(starts, stops))
+        return both_tails(self._between(a, b) - self._some_mass(), left)
+
+    def _is_left(self, here: _Point) -> Array:
+        """Whether the share below a point is the lesser one, or at least not nearly all."""
+        below, above = (
+            self._by_tails(*pair, np.False_) for pair in ((self.first, here), (here, self.last))
+        )
+        return jnp.where(self.hard, self._is_left_if_hard(here.x), below < above)
+
+    def _is_left_if_hard(self, x: Array) -> Array:
+        """No density is above the anchor's, so a short piece has little mass."""
+        half, gap = lax.stop_gradient(jnp.exp(self.mass) / 2), self.tails.discrete
+        by_low = gap - self.chart.offset(self.low, x) < half
+        return by_low | ((self.chart.offset(self.high, x) >= half) & (x < self.anchor))
 
     def own_tails(self) -> Tails:
         # An interval without mass has no ends either.
@@ -104,10 +121,7 @@ class Cut:
     def _some_mass(self) -> Array:
         return nan_unless(self.mass > -np.inf, self.mass)
 
-    def _shares(self, lower: Array, upper: Array) -> Pair:
-        return both_tails(jnp.where(lower < upper, lower, upper) - self._some_mass(), lower < upper)
-
-    def _by_tails(self, a: _Point, b: _Point, unused: Array) -> Array:
+    def _by_tails(self, a: _Point, b: _Point, unused: Any) -> Array:
         large, share = _tails_around(a, b)
         return large + log_complement(jnp.where(unused, -1, share)) - self.level
 
@@ -121,17 +135,20 @@ class Cut:
 
 class _Continuous(Cut):
     def _between(self, a: _Point, b: _Point) -> Array:
-        noise, chart = _cancellation(a, b), self.chart
+        noise, chart = stored(_cancellation(a, b)), self.chart
         wanted = (noise > self.limit) & (b.x > a.x)
         start = jnp.where(wanted, chart.peak(a.x, b.x), self.anchor)
 
-        def summed() -> Pair:
-            ends = chart.offset(jnp.stack([a.x, b.x]), start)
-            mass, error = _gauss(lambda t: chart.rise(start, t), 0 * start, ends, wanted)
-            return mass, error < _worth(noise)
+        def summed(wanted: Array, rule: Any) -> Pair:
+            ends = chart.offset(a.x, start), chart.offset(b.x, start)
+            mass, error = rule(lambda t: chart.rise(start, t), 0 * start, ends, wanted)
+            return mass + self.density(start) + self.stretch(start), error < _worth(noise)
 
-        mass, good = only_where(wanted, summed, (jnp.zeros_like(start), jnp.zeros_like(wanted)))
-        mass += self.density(start) + self.stretch(start)
+        found, left = (jnp.zeros_like(start), jnp.zeros_like(wanted)), wanted
+        if a is not self.first:  # of many points, some are always next to a bound
+            found = stored(summed(wanted & ~self.hard, _short_gauss))
+            left &= ~found[1]
+        mass, good = only_where(left, jax.checkpoint(lambda: summed(left, _gauss)), found)
         lost = wanted & (noise > 1e-3 / jnp.finfo(noise.dtype).eps)
         return jnp.where(good, mass, nan_unless(good | ~lost, self._by_tails(a, b, good)))
 
@@ -223,8 +240,9 @@ class _Counts(Cut):
 
     def inverse(self, lower: Array, upper: Array) -> Array:
         def inner(k: Array) -> Pair:
-            starts, stops = jnp.broadcast_arrays(self.first.x, k), (k, self.high + 0 * k)
-            return self._shares(*self._summed(jnp.stack(starts), jnp.stack(stops)))
+            left = self._is_left_if_hard(k)
+            mass = self._summed(jnp.where(left, self.first.x, k), jnp.where(left, k, self.high))
+            return both_tails(mass - self._some_mass(), left)
 
         def search() -> Array:
             low, high = (jnp.where(self.hard, end, self.anchor) for end in (self.low, self.high))
@@ -255,15 +273,15 @@ def count_nodes(
     return sums.rule(c.dtype), lambda row: sums.node(row, first, last)
 
 
-def _gauss(rise: Curve, peak: Array, ends: Array, checked: Array | None) -> Pair:
-    """log ∫ exp(rise) between two stacked ends, by Gauss's rule on each side of the peak.
+def _gauss(rise: Curve, peak: Array, ends: Any, checked: Array | None) -> Pair:
+    """log ∫ exp(rise) between two ends, by Gauss's rule on each side of the peak.
 
     It stops where the slope at the peak says that nothing is left. In the entries to be `checked`
     the error is estimated, and a rule that fails keeps NaN out of the derivatives.
     """
     fine, rough, depth = (24, 20, 40.0) if is_double(peak) else (14, 11, 19.0)
     top, slope = jax.jvp(rise, (peak,), (jnp.ones_like(peak),))
-    reach, spans = depth / abs(lax.stop_gradient(slope)), ends - peak
+    reach, spans = depth / abs(lax.stop_gradient(slope)), jnp.asarray(ends) - peak
     short = abs(spans) > reach
     widths = jnp.where(short, jnp.sign(spans) * reach, spans)
 
@@ -284,6 +302,21 @@ def _gauss(rise: Curve, peak: Array, ends: Array, checked: Array | None) -> Pair
     usable = checked & jnp.all(abs(falls[0]) < 4 * depth, axis=0) & ~left_out & (other > 0)
     total = jnp.where(usable, integral(jnp.where(usable, widths, 0), fine), 1)
     return top + jnp.log(total), jnp.where(usable, abs(other / lax.stop_gradient(total) - 1), 1)
+
+
+def _short_gauss(rise: Curve, _: Array, ends: Pair, checked: Array) -> Pair:
+    """As `_gauss` and far quicker, where the density is nearly level between the ends."""
+    held = lax.stop_gradient(ends)
+    usable = checked & (abs(rise(held[0])) < 2) & (abs(rise(held[1])) < 2)
+    first, last = (jnp.where(usable, end, 0) for end in ends)
+
+    def mean(count: int) -> Array:
+        rule = zip(*(a.tolist() for a in np.polynomial.legendre.leggauss(count)), strict=True)
+        return sum(w / 2 * jnp.exp(rise(first + (last - first) * (1 + u) / 2)) for u, w in rule)  # type: ignore[return-value]
+
+    fine, rough = mean(4), lax.stop_gradient(mean(3))
+    error = jnp.where(usable, abs(rough / lax.stop_gradient(fine) - 1), 1)
+    return jnp.log(fine * jnp.where(usable, last - first, 1)), error
 
 
 def _total(term: Curve, rows: np.ndarray, like: Array) -> Array:

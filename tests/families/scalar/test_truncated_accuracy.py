@@ -203,7 +203,7 @@ class Exact:
 @functools.cache
 def crowding(at_zero):
     """Gauss's rule on (0, 1], in pieces that halve, and then in long ones of the logarithm."""
-    nodes, weights = np.polynomial.legendre.leggauss(10)
+    nodes, weights = np.polynomial.legendre.leggauss(12)
     unit = [(mp.mpf(1 + t) / 2, mp.mpf(w) / 2) for t, w in zip(nodes, weights, strict=True)]
     pieces = [((1 + t) / 2**n, w / 2**n) for n in range(1, 68) for t, w in unit]
     steps = [
@@ -262,7 +262,7 @@ def everything(name, row, x):
     d = member(name, row)
     other = member(name, another(name, row))
     moments = d.mean(), d.variance(), d.entropy(), f.kl(d, other), d.mode()
-    tails = d.log_prob(x), d.cdf(x), d.quantile(0.3), d.sample(jax.random.key(0))
+    tails = d.log_prob(x), d.cdf(x), d.quantile(0.6), d.sample(jax.random.key(0))
     return jnp.stack([*moments, *tails])
 
 
@@ -270,26 +270,31 @@ def everything(name, row, x):
 @pytest.mark.parametrize("name", cases(["Normal", "Gamma", "Beta", "Laplace", "Pareto", "Poisson"]))
 def test_slopes_in_each_argument_and_bound_are_differences(name):
     """Of the values, which the test above holds to mpmath. The steps suit each row's scales."""
-    both = jax.jit(lambda row, x, way: jax.jvp(lambda r: everything(name, r, x), (row,), (way,)))
-    for row in np.array((CONTINUOUS | COUNTS)[name].rows, float):
-        d = member(name, row)
-        x, spread = d.quantile(0.6), float(d.std())
-        for i in range(len(row) - 2 * (name in COUNTS)):
-            located = i >= len(row) - 2 or (i == 0 and name in ("Normal", "Laplace"))
-            size = 1e-3 * (spread if located else row[i] / max(1, min(row[0], 1e8) ** 0.5))
-            way, step = np.eye(len(row))[i], 2.0 ** np.round(np.log2(size))
-            if not np.isfinite(row[i]):
-                assert not both(row, x, way)[1].any()
+    both = jax.jit(jax.jacrev(lambda row, x: (everything(name, row, x),) * 2, has_aux=True))
+    case = (CONTINUOUS | COUNTS)[name]
+    for row in np.array(case.rows, float):
+        _, variance, *_, x, _ = both(row, row[-1 if np.isfinite(row[-1]) else -2])[1]
+        slopes, value = map(np.asarray, both(row, x))
+        assert np.isfinite(slopes).all(), row
+        for i, given in enumerate(row):
+            bound = i >= len(row) - 2
+            if not np.isfinite(given) or (bound and name in COUNTS):
+                assert not slopes[:, i].any()
                 continue
-            if step < 1e-12 * abs(row[i]):
+            size = given / max(1, 0 if case.support == REAL else row[0]) ** 0.5
+            if bound or (i == 0 and case.support == REAL):
+                size = min(variance**0.5, INF if case.support == REAL else given)
+            step = np.eye(len(row))[i] * 2.0 ** np.round(np.log2(1e-3 * size))
+            if step[i] < 1e-12 * abs(given):
                 continue
-            value, slope = both(row, x, way)
-            at = [both(row + n * step * way, x, way)[0] for n in (1, -1, 2, -2)]
+            moved = row + np.outer([1, -1, 2, -2], step)
+            at = [np.asarray(both(each, x)[1]) for each in moved]
             wanted = (8 * (at[0] - at[1]) - (at[2] - at[3])) / 12
-            # The mode has a corner where the peak meets a bound.
-            kept = (np.arange(9) != 4) | (row[0] != row[-2])
-            miss = abs(step * slope - wanted) - 1e-5 * abs(wanted) - 1e-11 * abs(value) - 1e-13
-            assert (miss[kept] <= 0).all(), (row, i, step * slope, wanted)
+            miss = abs(slopes @ step - wanted) - 1e-5 * abs(wanted) - 1e-11 * abs(value) - 1e-13
+            # The mode has a corner where the peak meets a bound, and that of counts jumps.
+            on_bound = {v[4] in each[-2:] for v, each in zip(at, moved, strict=True)}
+            miss[4] *= name not in COUNTS and len(on_bound) == 1
+            assert (miss <= 0).all(), (row, i, slopes @ step, wanted)
 
 
 def test_second_derivatives_in_the_bounds_are_mpmaths(dtype):

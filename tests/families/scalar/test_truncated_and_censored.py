@@ -1,5 +1,6 @@
 """Truncation and censoring against SciPy."""
 
+import functools
 import pickle
 
 import jax
@@ -155,3 +156,31 @@ def test_x64_off_keeps_the_digits_beside_an_offset():
         assert_allclose(d.std(), 100 * stats.halfnorm.std(), rtol=1e-6)
         far = f.truncate(f.Normal(2e4, 1.0), 0.0, 10.0)
         assert_allclose(far.log_prob(9.9999), np.log(19990) - 1.999, rtol=1e-6)
+
+
+@pytest.mark.slow
+def test_a_family_of_ones_own_has_the_same_slopes_in_its_bounds():
+    def moments(base, bounds):
+        d = f.truncate(base, *bounds)
+        return jax.numpy.stack([d.mean(), d.variance(), d.entropy(), d.mode(), d.cdf(2.0)])
+
+    bases = own_gamma().from_natural([2.0, -1.0]), f.Gamma(2.0, 1.0)
+    own, listed = (jax.jit(jax.jacfwd(functools.partial(moments, base))) for base in bases)
+    for bounds in np.array([[1.5, 4.0], [0.5, np.inf]]):
+        assert_allclose(own(bounds), listed(bounds), rtol=1e-8, atol=1e-12)
+
+
+@pytest.mark.slow
+def test_other_families_fit_far_from_their_guess():
+    z = abs(np.random.default_rng(0).normal(0.3, 1, 400))
+    normal = f.truncate(f.Normal(0.0, 1.0), 0.0).family.fit(z).base
+    fit = f.truncate(f.LogNormal(0.0, 1.0), np.exp(20)).family.fit(np.exp(20 + z / 1e4)).base
+    assert_allclose([1e4 * (fit.loc - 20), 1e4 * fit.scale], [normal.loc, normal.scale], rtol=1e-7)
+    counts = np.floor(3 * z)
+    fit = f.truncate(f.Geometric(0.0), 1e9).family.fit(1e9 + counts).base
+    assert_allclose(fit.mean(), counts.mean(), rtol=1e-10)
+    x = 1e6 * (1 + z)
+    fit = f.truncate(f.Gamma(1.0, 1.0), 1e6).family.fit(x).base
+    peer = stats.gamma(float(fit.concentration), scale=1e-6 / fit.rate)
+    means = [peer.expect(fn, lb=1, conditional=True) for fn in (np.log, lambda x: x)]
+    assert_allclose(means, [np.log(1 + z).mean(), (1 + z).mean()], rtol=1e-8)
