@@ -3,23 +3,22 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-long test-accuracy test-all lint docs bench clean
+.PHONY: demo test test-rest test-all lint docs bench clean
 
 demo: $(VENV)/.has-demo
 	@$(BIN)/python examples/demo.py
 
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4
+
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile -m "not slow and not accuracy and not long" $(ARGS)
+	$(PYTEST) --dist loadfile -m "not (slow or accuracy or laws)" $(ARGS)
 
-test-long: $(VENV)/.has-test
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal -m "long and not slow and not accuracy" $(ARGS)
-
-# Nearly all are in one file, so they are shared out by test.
-test-accuracy: $(VENV)/.has-test
-	EXPFAM_TEST_OPTIMISED=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal -m accuracy $(ARGS)
+# Many are in one file, so they are shared out by test.
+test-rest: $(VENV)/.has-test
+	EXPFAM_TEST_OPTIMISED=1 $(PYTEST) --dist worksteal -m "slow or accuracy or laws" $(ARGS)
 
 test-all: $(VENV)/.has-test
-	EXPFAM_TEST_OPTIMISED=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+	EXPFAM_TEST_OPTIMISED=1 $(PYTEST) --dist worksteal $(ARGS)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
