@@ -27,6 +27,7 @@ def assert_honest(ok, status, results):
         assert is_finite(results) or not np.all(ok), results
 
 
+@pytest.mark.quick
 @each()
 def test_a_valid_input_is_ok_and_finite(call, dtype):
     ok, status, results = judged(call, call.inputs)
