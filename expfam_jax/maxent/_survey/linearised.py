@@ -57,9 +57,10 @@ class Linearised:
         design.unless_single(np.flatnonzero(fit.rows), "The regression", refuse=True)
         own = np.bincount(design.units, self.weights * fit.leverage(), design.count)
         kept = np.clip(1 - own, 0, 1) * np.clip(1 - self._leverage, 0, 1) / (1 - 1 / design.count)
+        pairs = zip(fit.changes(), fit.unless_single(design, own), strict=True)
         return [
-            self._figure(0.0, change, expected, None, 0.0, False, 1 - kept)
-            for change, expected in fit.changes()
+            self._figure(0.0, change, expected, None, unknown, False, 1 - kept)
+            for (change, expected), unknown in pairs
         ]
 
     @cached_property

@@ -135,6 +135,17 @@ def test_a_fit_that_float32_cannot_hold_is_eager_or_refused():
             way(x + 1e9)
 
 
+@pytest.mark.parametrize("targets", [{}, {"v": 0.1}])
+def test_a_surveys_factor_within_clusters_has_no_errors(targets):
+    table = TABLE.assign(v=np.cos(TABLE["u"] * 9), w=np.exp(TABLE["u"] / 2), treated=CODES == 2)
+    c = maxent.calibrate(table, targets, prior="w")
+    for predictors, lost in (["g", "u"], [0, 1, 2, 3, 4, 5]), (["u", "treated"], [2]):
+        with pytest.warns(models.DesignWarning, match="unknown.*single cluster"):
+            fit = c.glm("normal", "y", predictors, cluster="g")
+        assert np.flatnonzero(np.isnan(fit.table()["p_value"])).tolist() == lost
+    assert np.isfinite(errors(c.glm("normal", "y", ["g", "u"]))).all()
+
+
 def surveyed(**design):
     c = maxent.calibrate(TABLE.assign(w=np.exp(TABLE["u"] / 2)), {}, prior="w")
     return c.glm("normal", "y", ["u"], **design)
