@@ -1,4 +1,4 @@
-"""Opening the pickles of version 0.1.0, which name private files and fields that have changed."""
+"""Opening older pickles, which name private files and fields that have changed."""
 
 import functools
 import importlib
@@ -96,7 +96,7 @@ def _complete_family(thing: Any) -> None:
     `CHANGED` cannot serve, since old and new pickles give `Family` the same path.
     """
     fields = getattr(thing, "__dict__", {})
-    if "_functions" in fields and "_data" not in fields:
+    if "_functions" in fields and "_data" not in fields and "_counted" not in fields:
         given, statistic = (fields["_functions"][n].args for n in ("log_partition", "statistic"))
         fields["_data"] = {
             "TableMember": given[:1],

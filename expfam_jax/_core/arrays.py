@@ -24,6 +24,8 @@ _SPREAD_LOST = 1e-3
 # Up to here, fetching an array to check it is quicker than compiling the check.
 _FETCHED = 2**18
 
+_NO_NUMBER = str, type(None), np.timedelta64, np.datetime64
+
 Array = Any
 """A JAX array, or a NumPy array between two compiled calls."""
 
@@ -55,7 +57,7 @@ def as_numbers(name: str, value: Any) -> Any:
             require(name, ~np.ma.getmaskarray(value), "be unmasked", cure="Fill such entries.")
         try:
             array = np.asarray(value)
-            if array.dtype == object and not any(isinstance(v, str | None) for v in array.flat):
+            if array.dtype == object and not any(isinstance(v, _NO_NUMBER) for v in array.flat):
                 array = array.astype(np.float64)
         except (TypeError, ValueError) as error:
             raise ValueError(f"`{name}` must be a rectangular array of numbers: {error}") from None
@@ -67,7 +69,7 @@ def as_numbers(name: str, value: Any) -> Any:
     if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
         raise TypeError(
             f"`{name}` must hold real numbers, but it is {type(value).__name__} with dtype "
-            f"{array.dtype}. Convert it to numbers, with no None or text."
+            f"{array.dtype}. Convert it to numbers, with no None, text or dates."
         )
     return array
 

@@ -24,13 +24,13 @@ def columns_of(table: Any) -> Labels:
 
 def labels_of(value: Any) -> Labels:
     """The labels of the last axis: a table's columns, or the index of a Series."""
-    columns, index = columns_of(value), _index_of(value)
+    columns, index = columns_of(value), index_of(value)
     return columns if columns is not None or index is None else tuple(index.tolist())
 
 
 def rows_of(table: Any) -> Labels:
     """The index of a pandas table."""
-    index = None if columns_of(table) is None else _index_of(table)
+    index = None if columns_of(table) is None else index_of(table)
     return None if index is None else tuple(index.tolist())
 
 
@@ -73,7 +73,7 @@ def require_same_rows(*, renumbered: bool = False, **arguments: Any) -> None:
 
     With `renumbered`, an index 0, 1, 2, ... may go with any but a shuffle of itself.
     """
-    found = [(n, i) for n, value in arguments.items() if (i := _index_of(value)) is not None]
+    found = [(n, i) for n, value in arguments.items() if (i := index_of(value)) is not None]
     for at, (name, index) in enumerate(found):
         for first, wanted in found[:at]:
             if len(index) != len(wanted) or index.equals(wanted):
@@ -88,7 +88,8 @@ def require_same_rows(*, renumbered: bool = False, **arguments: Any) -> None:
             )
 
 
-def _index_of(value: Any) -> Any:
+def index_of(value: Any) -> Any:
+    """The index of a pandas table or Series, or else None."""
     return value.index if hasattr(type(value), "iloc") else None
 
 

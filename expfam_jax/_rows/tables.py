@@ -15,6 +15,7 @@ import jax
 import numpy as np
 
 from expfam_jax._core.arrays import as_numbers, require_weights
+from expfam_jax._core.labels import index_of
 from expfam_jax._core.public import Late
 from expfam_jax._rows.columns import (
     Glimpse,
@@ -425,11 +426,6 @@ def _contradicts(index: Any, other: Any) -> bool:
 def _counts_rows(index: Any) -> bool:
     """Whether a pandas index is 0, 1, 2 and so on."""
     return index.dtype.kind in "iu" and np.array_equal(index, np.arange(len(index)))
-
-
-def index_of(value: Any) -> Any:
-    """The index of a pandas table or Series, or else None."""
-    return value.index if hasattr(type(value), "iloc") else None
 
 
 def is_name(value: Any) -> bool:

@@ -37,6 +37,7 @@ def binomial(k, n, logit):
         (lambda: F.Normal([3.0, 1e9 + 1], 1.0)[1], 1e9 + 2, stats.norm.logpdf(1)),
         (lambda: F.Normal.fit(1e9 + np.array([0, 2])), 1e9 + 2, stats.norm.logpdf(1)),
         (lambda: F.Product(F.Normal(1e9 + 1, 1.0)), [1e9 + 2], stats.norm.logpdf(1)),
+        (lambda: F.Product(F.Normal(np.float32(1e9), 1.0)), [1e9 + 2], stats.norm.logpdf(2)),
     ],
 )
 def test_log_prob(member, x, expected):

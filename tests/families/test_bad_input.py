@@ -171,3 +171,5 @@ def test_every_slope_of_an_invalid_member_is_nan(make):
 def test_durations_are_not_numbers():
     with pytest.raises(TypeError, match=r"`x` .* timedelta64"):
         F.Exponential.fit(np.array([1, "NaT"], "m8[D]"))
+    with pytest.raises(TypeError, match="dates"):
+        F.Exponential.fit(np.array([1, np.timedelta64("NaT", "D")], object))

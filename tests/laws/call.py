@@ -78,7 +78,7 @@ class Call:
     test that it reports. Build the distribution from the degrees of freedom that it shows."""
 
     def names(self):
-        uses = (use if "." in use.split()[0] else f"{self.of}.{use}" for use in self.uses)
+        uses = (use if "." in public_name(use) else f"{self.of}.{use}" for use in self.uses)
         return {public_name(name) for name in (self.name, *self.covers, *uses)}
 
     def under(self, *laws):

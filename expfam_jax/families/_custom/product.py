@@ -6,11 +6,13 @@ from typing import Any, ClassVar, Self, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from expfam_jax._core.arrays import as_numbers
+from expfam_jax._core.arrays import as_numbers, float_dtype
 from expfam_jax._core.counts import Shape
+from expfam_jax._core.rounding import fits_as_given, narrowed_by, spoil_if
 from expfam_jax.families._base import Definition
 from expfam_jax.families._base.batching import broadcast_batches, broadcast_member
 from expfam_jax.families._distribution import Distribution, require_member
@@ -48,11 +50,13 @@ class Product(Distribution):
     def event_shape(self) -> Shape:
         return (sum(math.prod(member.event_shape) for member in self.members),)
 
+    @fits_as_given
     def split(self, x: Any) -> list[Array]:
         """Each member's share of the points x, in its own shape."""
-        family, x = self._own_family(), jnp.asarray(as_numbers("x", x))
-        family._event_ndim(x.shape)
-        return _points(parts_of(family), x)
+        family, points = self._own_family(), jnp.asarray(as_numbers("x", x))
+        family._event_ndim(points.shape)
+        moved = self._check_cast("x", x, float_dtype(points))
+        return _points(parts_of(family), spoil_if(moved, points))
 
     def __repr__(self) -> str:
         return f"Product({', '.join(map(repr, self.members))})"
@@ -62,6 +66,14 @@ class Product(Distribution):
         if set(known) != {"parts"} or not known["parts"]:
             raise TypeError("Fitting Product takes `parts=`, a list of classes or families.")
         return _join(tuple(as_family(f"parts[{i}]", part) for i, part in enumerate(known["parts"])))
+
+    def _check_cast(self, name: str, points: Any, dtype: np.dtype) -> Any:
+        if (exact := narrowed_by(name, points, dtype)) is None:
+            return None
+        pairs = zip(self.members, _points(parts_of(self._own_family()), exact), strict=True)
+        masks = [member._check_cast(name, part, dtype) for member, part in pairs]
+        traced = [mask for mask in masks if mask is not None]
+        return jnp.stack(traced).any() if traced else None
 
     def _own_family(self) -> Family:
         return _join(cast(Parts, tuple(member._own_family() for member in self.members)))

@@ -1,10 +1,13 @@
 """The catalogue, fits, summaries, divergences, conjugate priors, chains and spins."""
 
+import io
+import pickle
 from inspect import Parameter, Signature
 
 import jax
 import numpy as np
 
+import expfam_jax
 from expfam_jax import families as F
 from tests.laws.call import Call, first_column
 
@@ -48,6 +51,9 @@ TAILS = {
 
 
 def member(name, x, /, *, uses=None, options=None, **arguments):
+    uses, options = USUAL | (uses or {}), dict(options or {})
+    options["in_units"] = {n: fn for n, fn in options.get("in_units", {}).items() if n in uses}
+
     def make(**given):
         return getattr(F, name)(**given)
 
@@ -55,10 +61,10 @@ def member(name, x, /, *, uses=None, options=None, **arguments):
     return Call(
         f"families.{name}",
         make,
-        {"x": x} | arguments | ({"share": SHARES} if "quantile" in (uses or {}) else {}),
+        {"x": x} | arguments | ({"share": SHARES} if "quantile" in uses else {}),
         of="families.Distribution",
-        uses=USUAL | (uses or {}),
-        **options or {},
+        uses=uses,
+        **options,
     )
 
 
@@ -206,11 +212,12 @@ CATALOGUE = [
         of="families.Distribution",
         uses={
             "log_prob": USUAL["log_prob"],
-            "families.Product.split": lambda d, x: d.split(x),
+            "families.Product.split": lambda d, x: [
+                m.log_prob(part) for m, part in zip(d.members, d.split(x), strict=True)
+            ],
         },
         units=first_column("loc", "x"),
         scales=False,
-        exempt={"units": ("families.Product.split",)},
     ),
 ]
 
@@ -416,4 +423,14 @@ STRUCTURED = [
     *spins("Potts", POINTS[:2], np.multiply.outer(1 - np.eye(2), np.eye(2)), PAIRS),
 ]
 
-CALLS = CATALOGUE + FITS + DIVERGENCES + PRIORS + STRUCTURED
+STORED = Call(
+    "load",
+    lambda loc: expfam_jax.load(io.BytesIO(pickle.dumps(F.Normal(loc, 1.3)))),
+    {"loc": 0.4, "x": LOC},
+    uses={"families.Distribution.log_prob": USUAL["log_prob"]},
+    traced=False,
+    units=first_column("loc", "x"),
+    scales=False,
+)
+
+CALLS = [STORED, *CATALOGUE, *FITS, *DIVERGENCES, *PRIORS, *STRUCTURED]

@@ -218,6 +218,9 @@ CALLS = [
                 "weights": lambda b: b.weights,
                 "weigh": lambda b, x, g, t, w: b.weigh({"x": x, "g": g}, treatment=t, prior=w),
                 "balance_table": lambda b: b.balance_table()["before"][1:3],
+                "result of maxent.Balance.balance_table.to_frame": lambda b: (
+                    b.balance_table().to_frame()["before"][1:3]
+                ),
                 "compare": lambda b: np.array(numbers(b.compare())),
                 "effect": lambda b, y, unit: figures(b.effect(y, cluster=unit, adjust=["z"])),
                 "contrasts": lambda b, y: figures(b.contrasts(y, scale="risk_ratio")),
