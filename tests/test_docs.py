@@ -40,7 +40,7 @@ def sandbox(tmp_path, monkeypatch):
         if BLOCK.search(page.read_text())
     ],
 )
-@pytest.mark.long
+@pytest.mark.slow
 def test_code_runs_and_prints_what_is_shown(page, capsys):
     """A text block straight after a code block is its output."""
     scope = {}
@@ -101,7 +101,7 @@ def test_cache_recipe_gives_hits_in_a_second_process(tmp_path):
     assert second.count(hit) == second.count("Finished XLA compilation") > 0
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_demo_gives_the_published_figures(capsys, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
     scope = runpy.run_path(str(ROOT / "examples" / "demo.py"))

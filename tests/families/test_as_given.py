@@ -155,7 +155,7 @@ def test_errors_that_float32_cannot_resolve_are_widened_or_infinite(width):
     np.testing.assert_allclose(errors, exact(both.member.members[0]), rtol=1e-5)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_catalogue_family_has_errors_where_float32_cannot_invert():
     x = np.float32(np.random.default_rng(0).poisson(1000, 2000))
     fit = F.ConwayMaxwellPoisson.fit_with_errors(x)

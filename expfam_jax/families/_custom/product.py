@@ -210,7 +210,8 @@ def _event(part: Family) -> Shape:
 
 
 def _cut(array: Array, sizes: list[int]) -> list[Array]:
-    return jnp.split(array, list(itertools.accumulate(sizes[:-1])), axis=-1)
+    ends = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return [array[..., start:stop] for start, stop in ends]
 
 
 def _vectors(parts: Parts, eta: Array) -> list[Array]:

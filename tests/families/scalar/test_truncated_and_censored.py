@@ -36,7 +36,7 @@ def test_next_to_a_bound_the_digits_stay():
     assert_allclose([half.entropy(), half.mode()], [stats.halfnorm.entropy(), 0], rtol=1e-12)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_truncated_family_fits_and_has_divergences():
     d, other = (f.truncate(f.Normal(loc, 2.0), 0.0, 5.0) for loc in (1.0, 2.0))
     x = np.asarray(d.sample(KEY, 3000))
@@ -80,7 +80,7 @@ def best(log_likelihood, start):
 
 
 @pytest.mark.parametrize("own", [False, pytest.param(True, marks=pytest.mark.slow)])
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_censored_gamma_maximises_scipys_likelihood(own):
     x = np.random.default_rng(0).gamma(2.5, 3, 300)
     left, right, x = x < 2, x > 9, x.clip(2, 9)
@@ -128,7 +128,7 @@ def test_censored_counts_fit_where_exact_ones_would_not():
         f.Normal.fit(zeros, right_censored=right)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_an_offset_of_data_and_bound_only_moves_the_fit():
     z = np.round(100 * abs(np.random.default_rng(0).normal(0.3, 1, 400)))
 
