@@ -16,6 +16,7 @@ FAR, EYE = 1e9 + 1, np.eye(2)
 THIN = np.array([[1, 1 - 1e-9], [1 - 1e-9, 1]])
 UNHELD = {
     "Normal": (lambda: F.Normal(FAR, 1.0), FAR + 1),
+    "an exact mean": (lambda: F.Normal(1.7e9, 10.0), 1.7e9 + 30),
     "a fit": (lambda: F.Normal.fit(FAR + np.array([-1.0, 1.0])), FAR + 1),
     "LogNormal": (lambda: F.LogNormal(20.1, 1e-6), np.exp(20.1)),
     "Laplace": (lambda: F.Laplace(FAR, 1.0), FAR + 1),

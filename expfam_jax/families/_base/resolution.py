@@ -20,6 +20,8 @@ Arguments = dict[str, np.ndarray]
 _SHAPES = ("concentration", "alpha", "beta", "df", "total_count")
 # A class whose logit is so far below the largest has no chance worth resolving.
 _NEGLIGIBLE = 100
+# Points may move ten times as far as an argument, and they move by up to half a step of float32.
+_OF_A_STEP = 0.05
 
 
 def require_range(constraints: dict[str, Constraint], arguments: Arguments) -> None:
@@ -38,6 +40,10 @@ def is_held(
 ) -> bool:
     with np.errstate(all="ignore"):
         moves = {name: abs(as_read(value) - value) for name, value in arguments.items()}
+        if "loc" in arguments:  # even if it is exact, `jit` rounds the points that lie near it
+            moves["loc"] = np.maximum(
+                moves["loc"], _OF_A_STEP * np.spacing(abs(as_read(arguments["loc"])))
+            )
         moves = {name: move for name, move in moves.items() if (move > 0).any()}
         if not moves or not _is_member(constraints, arguments):
             return True
