@@ -114,11 +114,9 @@ def in_float64_scope(fn: Callable[[], T]) -> T:
 
     With x64 off, it must return no float64. The bare scope is not enough, even with a `custom_jvp`:
     JAX transposes, batches and lowers a trace after the scope has closed, and then rounds. So the
-    trace is one primitive, each of whose rules opens the scope again.
+    trace is one primitive, each of whose rules opens the scope again. It also hides the custom
+    derivatives within it from an enclosing `scan`, where JAX 0.10 drops them after one use.
     """
-    if jax.config.jax_enable_x64:  # type: ignore[attr-defined]
-        with standard_promotion():
-            return fn()
     with jax.enable_x64(True), standard_promotion():
         closed, shapes = jax.make_jaxpr(fn, return_shape=True)()
     jaxpr, captured = closed.jaxpr, closed.consts

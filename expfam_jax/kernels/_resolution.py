@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.compiling import compiled
+from expfam_jax._core.devices import has_x64
 from expfam_jax.kernels._kernel import Kernel
 
 # The share of a lengthscale, and of a column's spread, by which rounding may move a point.
@@ -23,7 +24,7 @@ _CODES = 1024
 
 def may_be_rounded(points: Any) -> bool:
     """Whether they are traced floats while x64 is off."""
-    return not jax.config.jax_enable_x64 and any(  # type: ignore[attr-defined]
+    return not has_x64() and any(
         isinstance(leaf, jax.core.Tracer) and jnp.issubdtype(leaf.dtype, jnp.floating)
         for leaf in jax.tree.leaves(points)
     )

@@ -95,6 +95,17 @@ def test_two_derivatives_are_the_eager_differences(method):
     assert_same(jax.jacrev(jax.grad(jax.jit(eager)))(at), second, of_largest=1e-4)
 
 
+def test_two_reverse_passes_with_many_features():
+    x = np.random.default_rng(0).normal(size=(60, 10))
+    g = models.gaussian_process(kernels.Matern52(3.0), x, Y, noise=0.1, optimize=False)
+
+    def variance(point):
+        return g.variance(point[None])[0]
+
+    got, want = (jax.jit(outer(jax.grad(variance)))(x[0]) for outer in (jax.jacrev, jax.jacfwd))
+    assert_same(got, want, of_largest=1e-6)
+
+
 def test_without_a_factor():
     g = models.gaussian_process(kernels.Matern52(3.0), X, Y, noise=0.1, optimize=False, solver="cg")
     exact = models.gaussian_process(kernels.Matern52(3.0), X, Y, noise=0.1, optimize=False)
@@ -188,8 +199,13 @@ def test_a_traced_fit_has_mixed_derivatives_and_can_be_a_carry(dtype):
         return models.gaussian_process(library_kernel(length), X, Y, noise=0.125, optimize=False)
 
     def slope(length):
-        last = jax.lax.scan(lambda _, length: (fit(length), None), start, jnp.stack([length]))[0]
-        return jax.grad(lambda x: last.predict(x)[0])(NEW)[0, 0]
+        def last(x):
+            def step(_, length):
+                return (g := fit(length)), g.predict(x)[0]
+
+            return jax.lax.scan(step, start, jnp.stack([length]))[1][0]
+
+        return jax.grad(last)(NEW)[0, 0]
 
     def difference(length):
         ends = fit(length).predict(NEW[0] + np.array([[1e-3, 0], [-1e-3, 0]]))

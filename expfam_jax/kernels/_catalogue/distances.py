@@ -74,7 +74,10 @@ def _guarded_jvp(steepness: float, primals: Any, tangents: Any) -> tuple[Array, 
 
         return lax.cond(accurate, product, _by_differences, *arguments)
 
-    return _guarded(*primals, steepness), jax.jvp(smooth, primals, tangents)[1]
+    # Inside a scan, JAX 0.10 forgets this rule before a second derivative, so none is relied on.
+    value, slope = jax.jvp(smooth, primals, tangents)
+    zero = jnp.where(jnp.isfinite(value), value - lax.stop_gradient(value), 0)
+    return _guarded(x, y, scale, steepness) + zero, slope
 
 
 def _by_product(x: Array, y: Array, scale: Array, steepness: float) -> tuple[Array, Array, Array]:

@@ -19,12 +19,14 @@ from expfam_jax._core.arrays import (
 )
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import as_limits
+from expfam_jax._core.devices import has_x64
 from expfam_jax._core.errors import ConvergenceError, Status, nan_unless, warn
 from expfam_jax._core.internals import is_transforming
 from expfam_jax._core.labels import columns_of, require_same_rows
 from expfam_jax._core.memory import device_memory, require_room
 from expfam_jax._core.padding import first_rows
 from expfam_jax._core.progress import reporting
+from expfam_jax._core.promotion import standard_promotion
 from expfam_jax._core.pytree import Pytree
 from expfam_jax._core.rounding import in_float64
 from expfam_jax._core.split import in_float64_scope
@@ -89,8 +91,13 @@ def gaussian_process(
         if optimize or noise is None or solver == "cg":
             raise TypeError('A traced fit needs a `noise`, optimize=False, and no solver="cg".')
         rounded = tuple(map(may_be_rounded, (x, y, mean)))
-        fit = in_float64_scope(lambda: _traced(_checked(k, points, y, noise, mean), rounded, dtype))
-        return fit._replace(_columns=columns)
+
+        @standard_promotion()
+        def traced() -> GaussianProcessFit:
+            return _traced(_checked(k, points, y, noise, mean), rounded, dtype)
+
+        # A derivative of the scope would work out the values a second time.
+        return (traced() if has_x64() else in_float64_scope(traced))._replace(_columns=columns)
     options = bool(optimize), solver, limits, progress, dtype
     fit = in_float64(lambda *given: _fit(_checked(*given), *options), k, points, y, noise, mean)
     if not fit.ok:
