@@ -13,8 +13,12 @@ from expfam_jax._core.devices import default_device
 def device_memory() -> float:
     """The bytes that JAX's default device may use in all; inf if that cannot be found out."""
     device = default_device()
-    if device.platform != "cpu":
-        return (device.memory_stats() or {}).get("bytes_limit", math.inf)
+    if device.platform == "cpu":
+        return host_memory()
+    return (device.memory_stats() or {}).get("bytes_limit", math.inf)
+
+
+def host_memory() -> float:
     limits = [math.inf]
     if hasattr(os, "sysconf"):
         limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
@@ -28,10 +32,12 @@ def device_memory() -> float:
 ALIGNMENT = 64
 
 
-def require_room(what: str, shape: tuple[int, ...], dtype: Any, cure: str, copies: int = 1) -> None:
-    """Raise MemoryError if `copies` of such an array are more than the device has."""
+def require_room(
+    what: str, shape: tuple[int, ...], dtype: Any, cure: str, copies: int = 1, *, host: bool = False
+) -> None:
+    """Raise MemoryError if `copies` of such an array are more than the device, or the host, has."""
     needed = copies * math.prod(shape) * np.dtype(dtype).itemsize
-    if needed > 2**28 and needed > (limit := device_memory()):
+    if needed > 2**28 and needed > (limit := host_memory() if host else device_memory()):
         raise MemoryError(
             f"{what} of shape {shape} needs {needed / 1e9:,.1f} GB in {np.dtype(dtype)}, but there "
             f"are only {limit / 1e9:,.1f} GB. {cure}"

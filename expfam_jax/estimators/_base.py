@@ -165,7 +165,9 @@ def as_table(x: Any) -> Any:
 def _dense(x: Any) -> Any:
     if not sparse.issparse(x):
         return x
-    require_room("The dense copy of `X`", x.shape, np.float64, "Use fewer columns.", copies=2)
+    require_room(
+        "The dense copy of `X`", x.shape, np.float64, "Use fewer columns.", copies=2, host=True
+    )
     return x.toarray()
 
 

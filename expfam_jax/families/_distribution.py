@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import as_numbers, float_dtype, is_traced
+from expfam_jax._core.casts import require_clear_of, spoil_if
 from expfam_jax._core.counts import Shape, as_count, as_shape
 from expfam_jax._core.labels import Labels, by_name, common_labels, rows_of
 from expfam_jax._core.pytree import brief
@@ -22,8 +23,6 @@ from expfam_jax._core.rounding import (
     keeps_arguments,
     keeps_float64,
     prefers_float64,
-    require_clear_of,
-    spoil_if,
 )
 from expfam_jax._special import across
 from expfam_jax.families._base import Definition, evaluation, resolution

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import as_float, as_numbers, is_staging, is_traced, require
+from expfam_jax._core.casts import narrowed_by, require_spread
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import Shape, as_count
 from expfam_jax._core.errors import nan_unless
@@ -22,7 +23,7 @@ from expfam_jax._core.labels import (
     labels_of,
 )
 from expfam_jax._core.pytree import Pytree, static
-from expfam_jax._core.rounding import computes_as_given, narrowed_by, require_spread
+from expfam_jax._core.rounding import computes_as_given
 from expfam_jax.kernels._function import Holder
 from expfam_jax.kernels._members import read_member_pair
 from expfam_jax.kernels._points import Domain, as_point_pair, finite_rows

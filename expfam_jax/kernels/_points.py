@@ -14,8 +14,8 @@ from expfam_jax._core.arrays import (
     require,
     require_finite,
 )
+from expfam_jax._core.casts import require_spread
 from expfam_jax._core.padding import can_pad
-from expfam_jax._core.rounding import require_spread
 
 
 def as_point_pair(x: Any, y: Any) -> tuple[jax.Array, jax.Array]:

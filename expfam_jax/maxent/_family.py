@@ -9,8 +9,9 @@ from jax import Array
 from jax.tree_util import Partial
 
 from expfam_jax._core.arrays import dot, float_dtype
+from expfam_jax._core.casts import require_spread
 from expfam_jax._core.errors import RoundedError
-from expfam_jax._core.rounding import fits_as_given, is_widened, require_spread
+from expfam_jax._core.rounding import fits_as_given, is_widened
 from expfam_jax.families import Family
 from expfam_jax.families._custom.table import row_logits, sum_over_rows
 from expfam_jax.families._family import NaturalMember

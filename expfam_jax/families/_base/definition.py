@@ -20,10 +20,11 @@ from expfam_jax._core.arrays import (
     require,
     require_finite,
 )
+from expfam_jax._core.casts import VISIBLE, as_read, require_clear_of
 from expfam_jax._core.counts import Shape
 from expfam_jax._core.memory import require_room
 from expfam_jax._core.pytree import static
-from expfam_jax._core.rounding import VISIBLE, Unrounded, as_read, require_clear_of
+from expfam_jax._core.rounding import Unrounded
 from expfam_jax._core.xla import is_finite
 from expfam_jax.families._base import batching, introspection
 from expfam_jax.families._base.parameters import of_unit_size

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from expfam_jax._core.arrays import X64_ADVICE, require
-from expfam_jax._core.rounding import VISIBLE, as_read
+from expfam_jax._core.casts import VISIBLE, as_read
 from expfam_jax.families._base.batching import batch_of, trailing
 from expfam_jax.families._base.parameters import Constraint
 

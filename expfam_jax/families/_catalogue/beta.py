@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Self
 import jax.numpy as jnp
 from jax import Array
 
-from expfam_jax._core.rounding import require_clear_of
+from expfam_jax._core.casts import require_clear_of
 from expfam_jax._special import gamma_entropy, log1p, log_ratio, samplers, softplus
 from expfam_jax._special.functions.beta import (
     beta_log_density,

@@ -9,7 +9,8 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import as_numbers
-from expfam_jax._core.rounding import prefers_float64, require_resolved, spoil_if
+from expfam_jax._core.casts import require_resolved, spoil_if
+from expfam_jax._core.rounding import prefers_float64
 from expfam_jax._special import HALF_LOG_TWO_PI, itakura_saito, samplers
 from expfam_jax._special.functions.matrices import identity, total
 from expfam_jax.families._base import evaluate, mix, mix_scales

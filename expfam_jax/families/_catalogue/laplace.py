@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from expfam_jax._core.rounding import require_resolved, spoil_if
+from expfam_jax._core.casts import require_resolved, spoil_if
 from expfam_jax._special import LOG_TWO, samplers
 from expfam_jax._special.functions.differences import expm1_gap, itakura_saito
 from expfam_jax.families._catalogue import POSITIVE, REAL, Definition, Distribution, Family, Shape

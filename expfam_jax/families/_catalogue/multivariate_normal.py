@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import is_traced
-from expfam_jax._core.rounding import prefers_float64, require_resolved, spoil_if
+from expfam_jax._core.casts import require_resolved, spoil_if
+from expfam_jax._core.rounding import prefers_float64
 from expfam_jax._special import HALF_LOG_TWO_PI, Definite, samplers
 from expfam_jax._special.functions import matrices
 from expfam_jax.families._base import evaluate

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 import jax.numpy as jnp
 from jax import Array
 
-from expfam_jax._core.rounding import require_resolved, spoil_if
+from expfam_jax._core.casts import require_resolved, spoil_if
 from expfam_jax._special import (
     HALF_LOG_TWO_PI,
     itakura_saito,

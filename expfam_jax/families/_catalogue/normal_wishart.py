@@ -10,8 +10,9 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import as_float, as_numbers, float_dtype, is_traced, readable, require
+from expfam_jax._core.casts import require_resolved
 from expfam_jax._core.counts import Shape
-from expfam_jax._core.rounding import fits_as_given, require_resolved
+from expfam_jax._core.rounding import fits_as_given
 from expfam_jax._special import HALF_LOG_TWO_PI, Definite, itakura_saito, samplers
 from expfam_jax._special.functions import matrices
 from expfam_jax.families._base import batch_of, broadcast_batches

@@ -7,8 +7,9 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import is_traced
+from expfam_jax._core.casts import require_clear_of, require_resolved
 from expfam_jax._core.errors import RoundedError, nan_unless
-from expfam_jax._core.rounding import is_widened, require_clear_of, require_resolved
+from expfam_jax._core.rounding import is_widened
 from expfam_jax._core.xla import is_finite
 from expfam_jax._special import log1p, log_or_minus_inf, softplus
 from expfam_jax._special.functions import logistic

@@ -9,19 +9,14 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import require
+from expfam_jax._core.casts import require_resolved, spoil_if
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import Shape
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._core.labels import require_same_rows
 from expfam_jax._core.padding import padded, with_weights
 from expfam_jax._core.pytree import brief, static
-from expfam_jax._core.rounding import (
-    Unrounded,
-    keeps_arguments,
-    prefers_float64,
-    require_resolved,
-    spoil_if,
-)
+from expfam_jax._core.rounding import Unrounded, keeps_arguments, prefers_float64
 from expfam_jax.families._base import batch_of, broadcast_batches, spoil_unless, trailing
 from expfam_jax.families._base.batching import broadcasts_to
 from expfam_jax.families._base.parameters import as_parameters

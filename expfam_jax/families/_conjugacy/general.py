@@ -8,11 +8,12 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import X64_ADVICE, as_numbers, is_traced, require
+from expfam_jax._core.casts import VISIBLE, as_read
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.errors import PrecisionWarning, Status, nan_unless, warn
 from expfam_jax._core.labels import require_same_rows
 from expfam_jax._core.padding import with_weights
-from expfam_jax._core.rounding import VISIBLE, Unrounded, as_read, keeps_arguments, prefers_float64
+from expfam_jax._core.rounding import Unrounded, keeps_arguments, prefers_float64
 from expfam_jax._special import log_growth
 from expfam_jax._special.functions.matrices import Definite, diagonal, is_resolved
 from expfam_jax.families._base import broadcast_batches, same_values, spoil_unless

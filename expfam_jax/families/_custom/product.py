@@ -11,8 +11,9 @@ from jax import Array
 from jax.tree_util import Partial
 
 from expfam_jax._core.arrays import as_numbers, float_dtype
+from expfam_jax._core.casts import narrowed_by, spoil_if
 from expfam_jax._core.counts import Shape
-from expfam_jax._core.rounding import fits_as_given, narrowed_by, spoil_if
+from expfam_jax._core.rounding import fits_as_given
 from expfam_jax.families._base import Definition
 from expfam_jax.families._base.batching import broadcast_batches, broadcast_member
 from expfam_jax.families._distribution import Distribution, require_member

@@ -9,11 +9,12 @@ from jax import Array
 from jax.tree_util import Partial
 
 from expfam_jax._core.arrays import as_float, is_traced, readable, require
+from expfam_jax._core.casts import VISIBLE, as_read, narrowed_by, require_resolved
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import Shape
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._core.pytree import Pytree, brief, static
-from expfam_jax._core.rounding import VISIBLE, as_read, keeps_float64, narrowed_by, require_resolved
+from expfam_jax._core.rounding import keeps_float64
 from expfam_jax._special import log1p, samplers
 from expfam_jax.families._base import Definition, broadcast_batches, spoil_unless
 from expfam_jax.families._base.batching import broadcast_member

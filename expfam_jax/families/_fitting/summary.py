@@ -8,12 +8,13 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import is_ok, is_traced, readable, require
+from expfam_jax._core.casts import VISIBLE, as_read
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.errors import Status
 from expfam_jax._core.labels import common_labels
 from expfam_jax._core.padding import can_pad, first_rows, own_rows
 from expfam_jax._core.pytree import Pytree
-from expfam_jax._core.rounding import VISIBLE, Unrounded, as_read, in_float64, prefers_float64
+from expfam_jax._core.rounding import Unrounded, in_float64, prefers_float64
 from expfam_jax._core.xla import opaque
 from expfam_jax._special import exact_difference
 from expfam_jax.families._base import batch_of, spoil_unless, trailing

@@ -124,6 +124,7 @@ class _Problem:
             float,
             "Use fewer other columns.",
             6,
+            host=True,
         )
         self.unit, self.weights = scale.whitener[0, 0], model.cases.shares / scale.spread
         self.ridge = model.alpha * self.unit**2 / scale.spread

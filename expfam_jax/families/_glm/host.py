@@ -38,7 +38,9 @@ def fit(
         source, codes, place = largest
         levels, fitted = absorbed.Levels(codes, fitted[place]), np.delete(fitted, place)
     size *= source.shape[1] + 1
-    require_room("The Hessian", (size, size), float, "Use fewer columns or levels.", copies=16)
+    require_room(
+        "The Hessian", (size, size), float, "Use fewer columns or levels.", copies=16, host=True
+    )
     model, survey = _model(problem, source, alpha)
     rows: Any = model.rows
     active = rows.pad(fitted)

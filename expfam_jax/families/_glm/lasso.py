@@ -182,7 +182,7 @@ class Lasso:
             columns = np.sort(
                 np.argsort(-np.where(x != 0, np.inf, pull)[1:], kind="stable")[:count]
             )
-            require_room("The Hessian", (len(columns),) * 2, float, "Raise `alpha`.", 16)
+            require_room("The Hessian", (len(columns),) * 2, float, "Raise `alpha`.", 16, host=True)
         data = self.model.cases, self.unit * scores[:, None]
         each = self.rows.bare().fold(terms.derivatives, add, data, self.model.response)[1][1][
             :, 0, 0

@@ -7,9 +7,9 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import as_float, as_numbers, is_traced, readable, require
+from expfam_jax._core.casts import spoil_if
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.errors import ConvergenceError, nan_unless
-from expfam_jax._core.rounding import spoil_if
 from expfam_jax._special import log1p, log_ratio
 from expfam_jax.families._base import broadcast_batches
 from expfam_jax.families._base.rows import over_rows

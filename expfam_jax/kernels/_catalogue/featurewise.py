@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array, lax
 
 from expfam_jax._core.arrays import as_numbers, is_traced, require
+from expfam_jax._core.casts import require_resolved
 from expfam_jax._core.errors import nan_unless
-from expfam_jax._core.rounding import require_resolved
 from expfam_jax.kernels._catalogue.distances import UNROLLED_FEATURES, divide
 from expfam_jax.kernels._kernel import Kernel
 from expfam_jax.kernels._points import Domain

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from expfam_jax._core.rounding import require_resolved
+from expfam_jax._core.casts import require_resolved
 from expfam_jax._special import log1p
 from expfam_jax.kernels._catalogue.distances import divide, squared_distance, squared_distances
 from expfam_jax.kernels._kernel import Kernel

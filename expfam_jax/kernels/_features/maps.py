@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import HIGHEST, as_numbers, is_traced, require
+from expfam_jax._core.casts import require_resolved, require_spread
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import as_count
 from expfam_jax._core.errors import nan_unless
@@ -23,12 +24,7 @@ from expfam_jax._core.labels import (
 from expfam_jax._core.memory import require_room
 from expfam_jax._core.padding import padded, reshaped, size_for, unpadded
 from expfam_jax._core.pytree import Pytree, static
-from expfam_jax._core.rounding import (
-    computes_as_given,
-    fits_as_given,
-    require_resolved,
-    require_spread,
-)
+from expfam_jax._core.rounding import computes_as_given, fits_as_given
 from expfam_jax.kernels._catalogue import stationary
 from expfam_jax.kernels._catalogue.dot_product import Polynomial
 from expfam_jax.kernels._catalogue.featurewise import Laplacian
@@ -150,7 +146,7 @@ def sample_features(k: Callable[[Array, Array], Any], x: Any) -> FeatureMap:
     """
     columns, (kernel, x, _) = columns_of(x), prepare(k, x)
     cure = "Use a subset of the points, or `random_fourier_features`."
-    require_room("The eigendecomposition", (len(x), len(x)), np.float64, cure, copies=5)
+    require_room("The eigendecomposition", (len(x), len(x)), np.float64, cure, copies=5, host=True)
     computed = padded_gram(kernel, x, None)
     if is_traced(computed):
         raise TypeError(

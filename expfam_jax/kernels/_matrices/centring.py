@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import as_float, as_numbers, is_traced, on_host, require_finite
+from expfam_jax._core.casts import narrowed_by, require_resolved
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import Shape
 from expfam_jax._core.labels import (
@@ -19,12 +20,7 @@ from expfam_jax._core.labels import (
 )
 from expfam_jax._core.memory import require_room
 from expfam_jax._core.padding import can_pad, own_rows, padded, placed_as
-from expfam_jax._core.rounding import (
-    computes_as_given,
-    fits_as_given,
-    narrowed_by,
-    require_resolved,
-)
+from expfam_jax._core.rounding import computes_as_given, fits_as_given
 from expfam_jax.kernels._catalogue.dot_product import Linear
 from expfam_jax.kernels._kernel import Kernel, Unary, as_kernel
 from expfam_jax.kernels._matrices.gram import prepare

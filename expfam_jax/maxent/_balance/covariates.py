@@ -90,7 +90,7 @@ def _require_few(terms: int, rows: int) -> None:
     cure = "Use fewer `covariates` or `moments`, or list only some `interactions`."
     if terms > max(rows, 1000):
         raise ValueError(f"{terms:,} terms cannot be balanced with {rows:,} rows. {cure}")
-    require_room("The terms' covariance", (terms, terms), np.float64, cure, copies=4)
+    require_room("The terms' covariance", (terms, terms), np.float64, cure, copies=4, host=True)
 
 
 def require_overlap(

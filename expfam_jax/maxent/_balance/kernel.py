@@ -33,7 +33,9 @@ class KernelColumns(NamedTuple):
         cls, table: Table, terms: list[Term], kernel: Any, rank: int, key: Any
     ) -> "KernelColumns":
         source = features_of(table, terms)
-        require_room("The kernel's points", source.shape, float, "Merge some levels.", copies=3)
+        require_room(
+            "The kernel's points", source.shape, float, "Merge some levels.", copies=3, host=True
+        )
         points = as_array(source)
         # Two rows are then as far apart in a number, on average, as in two levels of a factor.
         numeric = np.concatenate([[t.factor is None] * max(len(t.levels), 1) for t in terms])

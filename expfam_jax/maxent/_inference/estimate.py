@@ -45,7 +45,9 @@ class _Recomputed(NamedTuple):
     def array(self) -> np.ndarray:
         first = self.row(0)
         cure = "Estimate fewer groups at once, or take their differences one at a time."
-        require_room("The estimates' deviations", (self.size, len(first)), float, cure, copies=2)
+        require_room(
+            "The estimates' deviations", (self.size, len(first)), float, cure, copies=2, host=True
+        )
         return np.array([first, *map(self.row, range(1, self.size))])
 
     def __reduce__(self) -> Any:
@@ -78,7 +80,9 @@ class Estimate:
     def covariance(self) -> np.ndarray:
         """The covariance matrix of the estimates, in the order of `groups`."""
         size, deviations = np.size(self.estimate), self._all_deviations()
-        require_room("The covariance", (size, size), float, "Estimate fewer groups at once.")
+        require_room(
+            "The covariance", (size, size), float, "Estimate fewer groups at once.", host=True
+        )
         return deviations @ deviations.T
 
     def interval(self, level: float = 0.95) -> tuple[Any, Any]:

@@ -117,7 +117,9 @@ class Network(Pytree):
         free, sure = (each.sum() * self._share for each in pairs.partners(*self._sides))
         if self.edges != "real" and free > 2**22:
             free = min(free, self._total(pairs.log_partition, self._sides, term=1))
-        require_room("The edges", (int(free + sure),), float, "Use `probability` or `mean`.", 16)
+        require_room(
+            "The edges", (int(free + sure),), float, "Use `probability` or `mean`.", 16, host=True
+        )
 
     def _at(self, name: str, nodes: Any, end: int) -> np.ndarray:
         return positions(name, nodes, self._labels[end], self.shape[end])
@@ -134,7 +136,7 @@ class Network(Pytree):
         require_one_order(i=i, j=j)
         i, j = self._at("i", i, 0), self._at("j", j, 1)
         shape = np.broadcast_shapes(i.shape, j.shape)
-        require_room("The result", shape, float, "Ask for fewer pairs at a time.", 5)
+        require_room("The result", shape, float, "Ask for fewer pairs at a time.", 5, host=True)
         return i, j
 
     def _between(self, i: np.ndarray, j: np.ndarray) -> Pairs:

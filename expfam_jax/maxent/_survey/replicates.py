@@ -81,7 +81,7 @@ def _calibrated(
             "calibration itself, whose errors include it."
         )
     count, prior, units = len(scheme.scales), np.empty(rows), np.empty(rows)
-    require_room("The replicate weights", (rows, count), float, "Use fewer replicates.")
+    require_room("The replicate weights", (rows, count), float, "Use fewer replicates.", host=True)
     for part in parts:
         prior[part.rows] = part.share * part.weighting.shares
         units[part.rows] = part.share / (part.prior_total or len(part.weighting.weights))

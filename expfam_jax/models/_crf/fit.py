@@ -146,7 +146,9 @@ def crf(
     lengths, count = as_lengths(lengths, tokens), len(found.names)
     if not 2 <= count <= _MOST_LABELS:
         raise ValueError(f"`y` must have 2 to {_MOST_LABELS:,} labels, but has {count:,}.")
-    require_room("The scores", (tokens + width, count), float, "Use fewer labels or tokens.", 24)
+    require_room(
+        "The scores", (tokens + width, count), float, "Use fewer labels or tokens.", 24, host=True
+    )
     # Uncorrelated columns suit the solver's preconditioner, and a rotation keeps the penalty.
     rotation = None
     if isinstance(values, np.ndarray) and width <= MANY_COLUMNS:

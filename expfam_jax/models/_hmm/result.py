@@ -8,12 +8,13 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import as_jax, is_ok, require
+from expfam_jax._core.casts import spoil_if
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import Shape, as_count
 from expfam_jax._core.labels import Labels
 from expfam_jax._core.padding import can_pad, own_rows, padded, unpadded
 from expfam_jax._core.pytree import Pytree, static
-from expfam_jax._core.rounding import computes_as_given, spoil_if
+from expfam_jax._core.rounding import computes_as_given
 from expfam_jax._special import log_or_minus_inf
 from expfam_jax.families import Chain, Distribution
 from expfam_jax.families._base import require_key

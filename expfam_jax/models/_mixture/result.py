@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import is_ok, require
+from expfam_jax._core.casts import as_read, narrowed_by, spoil_if
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import Shape, as_shape
 from expfam_jax._core.labels import (
@@ -18,7 +19,7 @@ from expfam_jax._core.labels import (
 )
 from expfam_jax._core.padding import first_rows, padded, reshaped, size_for, unpadded
 from expfam_jax._core.pytree import Pytree, static
-from expfam_jax._core.rounding import as_read, computes_as_given, narrowed_by, spoil_if
+from expfam_jax._core.rounding import computes_as_given
 from expfam_jax._special import log_or_minus_inf
 from expfam_jax.families import Categorical, Distribution
 from expfam_jax.families._base import require_key, trailing

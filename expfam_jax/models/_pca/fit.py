@@ -163,7 +163,9 @@ def fit_pca(
         require_room("The Gram matrix", (n, n), x.dtype if staged else np.float64, cure, copies=5)
     else:
         cure = "Ask for fewer `components`."
-        require_room("The Lanczos basis", (n, basis_size(count)), np.float64, cure, copies=4)
+        require_room(
+            "The Lanczos basis", (n, basis_size(count)), np.float64, cure, copies=4, host=True
+        )
     if staged:
         matrix = _gram(kernel, x, None)
         means, values, vectors = _decompose(matrix, jnp)

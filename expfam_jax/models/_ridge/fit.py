@@ -20,6 +20,7 @@ from expfam_jax._core.arrays import (
     require_finite,
     require_weights,
 )
+from expfam_jax._core.casts import VISIBLE
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import as_count
 from expfam_jax._core.devices import has_x64, host_float64, mesh_of
@@ -36,7 +37,7 @@ from expfam_jax._core.meshes import on_any_mesh
 from expfam_jax._core.padding import can_pad
 from expfam_jax._core.progress import Progress
 from expfam_jax._core.pytree import holds_float64, static
-from expfam_jax._core.rounding import VISIBLE, computes_as_given, fits_as_given, in_float64
+from expfam_jax._core.rounding import computes_as_given, fits_as_given, in_float64
 from expfam_jax.kernels import Kernel
 from expfam_jax.kernels._expanded import TOLERATED, Expanded
 from expfam_jax.kernels._kernel import checked_diagonal

@@ -16,7 +16,9 @@ def fit(data: Data, alpha: float) -> tuple[np.ndarray, np.ndarray, Status]:
     """The fields and couplings of the family's own features, and how the solver ended."""
     space = data.space
     space.halves  # noqa: B018, refuses too many states
-    require_room("The Hessian", (space.size,) * 2, float, 'Use method="pseudolikelihood".', 12)
+    require_room(
+        "The Hessian", (space.size,) * 2, float, 'Use method="pseudolikelihood".', 12, host=True
+    )
     # An indicator is a constant plus these multiples of the contrasts.
     multiples = np.eye(1) if space.signed else data.basis[:-1] / space.values
     metric = np.kron(np.eye(space.spins), multiples @ multiples.T) * np.sqrt(alpha)

@@ -129,7 +129,9 @@ def _read(spins: Any, weights: Any, num_values: Any, *, signed: bool) -> Data:
         cure = "For zeros and ones, pass 2 * spins - 1." if signed else "Number each spin's values."
         require("spins", good, must, x, where + cure)
     space = Space(x.shape[1], 2 if signed else int(num_values or max(x.max() + 1, 2)), signed)
-    require_room("The couplings", (space.spins * space.values,) * 2, float, "Use fewer spins.", 16)
+    require_room(
+        "The couplings", (space.spins * space.values,) * 2, float, "Use fewer spins.", 16, host=True
+    )
     weights = (
         np.ones(len(x)) if weights is None else np.array(as_numbers("weights", weights), float)
     )
