@@ -12,7 +12,7 @@ from expfam_jax._core.devices import is_accelerated, is_on_host
 from expfam_jax._core.errors import RoundedError, Status
 from expfam_jax._core.internals import is_transforming
 from expfam_jax._core.memory import aligned
-from expfam_jax._core.padding import can_pad
+from expfam_jax._core.padding import FETCHED, can_pad
 
 HIGHEST = jax.lax.Precision.HIGHEST
 """For every product: a GPU otherwise multiplies float32 with ten bits."""
@@ -21,8 +21,6 @@ X64_ADVICE = "Turn on jax_enable_x64, or subtract the offset and rescale first."
 
 # A cast is refused when its error passes this share of a column's spread.
 _SPREAD_LOST = 1e-3
-# Up to here, fetching an array to check it is quicker than compiling the check.
-_FETCHED = 2**18
 
 _NO_NUMBER = str, type(None), np.timedelta64, np.datetime64
 
@@ -104,7 +102,7 @@ def as_float(
     array = as_numbers(name, value)
     if isinstance(array, jax.Array):
         return array if array.dtype == dtype and not array.weak_type else jnp.asarray(array, dtype)
-    if to_pad and array.dtype == dtype and array.size > _FETCHED and not is_accelerated():
+    if to_pad and array.dtype == dtype and array.size > FETCHED and not is_accelerated():
         return array  # type: ignore[return-value]
     cast = aligned(array.shape, dtype)  # a copy, since the caller may write to theirs
     with np.errstate(over="ignore"):
@@ -120,7 +118,7 @@ def as_float(
 
 def readable(value: Any) -> Any:
     """Concrete data as a NumPy array, unless they are too many to fetch from where they lie."""
-    if is_on_host(value) or (value.is_fully_replicated and value.size <= _FETCHED):
+    if is_on_host(value) or (value.is_fully_replicated and value.size <= FETCHED):
         return np.asarray(value)
     # An enclosing jit would stage the checks, and so hide their outcome.
     return np.asarray(value) if value.is_fully_addressable and is_staging() else value

@@ -29,7 +29,7 @@ _VERSIONS = {"optax": "__init__.py", "chex": "__init__.py", "scipy": "version.py
 _TRUSTED = {"expfam_jax", "jax", "optax", "numpy", "_operator"}
 _PLAIN = (type(None), bool, int, float, str, type(...))
 _KEYS = ("key<fry>", "key<rbg>", "key<urbg>")
-_CONTAINERS = (tuple, list, dict, type(None))
+_CONTAINERS = (tuple, list, dict)
 
 
 class Identity(NamedTuple):

@@ -20,8 +20,8 @@ PASSES = 32
 # The sizes in each factor of ten, and up to how many entries so few will do.
 _COARSE = (2, 35_000), (6, 150_000)
 _LEAST = 16
-# An array on an accelerator is fetched to be padded only if it has no more entries.
-_FETCHED = 2**18
+FETCHED = 2**18
+"""Up to so many entries, fetching an array from an accelerator is quicker than compiling for it."""
 
 
 def padded_size(rows: int, width: float = 1, degree: int = 1) -> int:
@@ -64,7 +64,7 @@ def _is_near(leaf: Any) -> bool:
         return True
     if isinstance(leaf, jax.core.Tracer):
         return False
-    return is_on_host(leaf) or (len(leaf.sharding.device_set) == 1 and leaf.size <= _FETCHED)
+    return is_on_host(leaf) or (len(leaf.sharding.device_set) == 1 and leaf.size <= FETCHED)
 
 
 def size_for(rows: Any, *others: Any, width: float = 1, degree: int = 1) -> int:

@@ -219,7 +219,7 @@ def _vectors(parts: Parts, eta: Array) -> list[Array]:
     return _cut(eta, [part._size for part in parts])
 
 
-def _points(parts: Parts, x: Array) -> list[Array]:
+def _points(parts: Parts, x: Any) -> list[Array]:
     pieces = _cut(x, [math.prod(_event(part)) for part in parts])
     return [p.reshape(x.shape[:-1] + _event(f)) for f, p in zip(parts, pieces, strict=True)]
 
