@@ -11,7 +11,9 @@ VISIBLE = 1e-3
 """The share of a scale, or of a column's spread, by which a cast may move a point."""
 
 
-def require_resolved(name: str, points: Any, dtype: Any, unit_name: str, unit: Any) -> Any:
+def require_resolved(
+    name: str, points: Any, dtype: Any, unit_name: str, unit: Any, *, centre: bool = False
+) -> Any:
     """Refuse a cast that moves the points by a visible share of their `unit`.
 
     If the unit is traced, that is not known yet, and the result is a mask for `spoil_if`.
@@ -19,17 +21,29 @@ def require_resolved(name: str, points: Any, dtype: Any, unit_name: str, unit: A
     if (exact := narrowed_by(name, points, dtype)) is None:
         return None
     with np.errstate(invalid="ignore", over="ignore", divide="ignore"):
-        error = np.nan_to_num(np.abs(as_read(exact, dtype) - exact), posinf=0)
+        error = np.nan_to_num(rounding_of(exact, centre=centre), posinf=0)
         if is_traced(unit):
             moved = error.astype(dtype) > VISIBLE * unit if error.any() else None
             return None if moved is None else (moved & (unit > 0)).any()
         shares = np.where(np.asarray(unit) > 0, error / np.asarray(unit), 0)
     if (worst := shares.max()) > VISIBLE:
+        what = "it, or points near it," if centre else "it"
         raise RoundedError(
-            f"Casting `{name}` to {np.dtype(dtype)} moves it by up to {worst:.3g} times "
-            f"{unit_name}. Subtract any offset first, or use float64 with jax_enable_x64."
+            f"Casting `{name}` to {np.dtype(dtype)} moves {what} by up to "
+            f"{worst:.3g} times {unit_name}. Subtract any offset first, or use float64 with "
+            "jax_enable_x64."
         )
     return None
+
+
+def rounding_of(exact: np.ndarray, *, centre: bool = False) -> np.ndarray:
+    """How far float32 moves these numbers. Even an exact `centre` has points near it that move.
+
+    They move by up to half a step of float32, and may move ten times as far as the centre.
+    """
+    rounded = as_read(exact)
+    moved = np.abs(rounded - exact)
+    return np.maximum(moved, np.spacing(np.abs(rounded)) / 20) if centre else moved
 
 
 def spoil_if(moved: Any, value: Any) -> Any:

@@ -10,7 +10,7 @@ wherever it turns up rounded.
 
 import contextvars
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ParamSpec, Self, TypeVar, cast
 
 import jax
@@ -145,17 +145,15 @@ def _repeating(
     def call(*args: P.args, **options: P.kwargs) -> T:
         with standard_promotion():
             if has_x64():
+                objects = [value for value in args if isinstance(value, Pytree)]
+                _refuse_rounded(_parts(tuple(objects)))
                 return fn(*args, **options)
             parts = list(_parts((args, options)))
             nodes = [part for part in parts if isinstance(part, Pytree)]
-            for node in nodes:
-                if node._unheld and not any(map(holds_float64, _parts(node))):
-                    raise _lost(node)
+            _refuse_rounded(nodes)
             if not (at_once(parts) and not is_staging()):
                 try:
-                    for node in nodes:
-                        if node._needs_float64():
-                            raise _lost(node)
+                    _refuse_unheld(nodes)
                     given, named = in_float32((args, options)) if nodes else (args, options)
                     return fn(*given, **named)
                 except RoundedError:
@@ -163,13 +161,23 @@ def _repeating(
                         raise
             result = _in_float64(fn, args, options)
             if is_traced(result):  # a function's closure may hold a tracer
-                for node in nodes:
-                    if node._needs_float64():
-                        raise _lost(node)
+                _refuse_unheld(nodes)
                 return fn(*args, **options)
             return cast(T, finish(result))
 
     return call
+
+
+def _refuse_rounded(parts: Iterable[Any]) -> None:
+    for part in parts:
+        if isinstance(part, Pytree) and part._unheld and not any(map(holds_float64, _parts(part))):
+            raise _lost(part)
+
+
+def _refuse_unheld(nodes: list[Pytree]) -> None:
+    for node in nodes:
+        if node._needs_float64():
+            raise _lost(node)
 
 
 def _lost(node: Pytree) -> RoundedError:

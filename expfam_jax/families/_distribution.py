@@ -510,9 +510,10 @@ class Distribution(Unrounded):
 
     @classmethod
     def _spreads(cls, **arguments: np.ndarray) -> dict[str, Any]:
-        """By argument, a change that moves a member by about its own spread, in NumPy.
+        """By argument, a change that moves a member by about its own spread.
 
-        It is for those that `resolution.usual_spreads` would misjudge.
+        It is for those that `resolution.usual_spreads` would misjudge. Unless one is a matrix, the
+        arguments may be NumPy arrays or tracers.
         """
         return {}
 
@@ -531,7 +532,10 @@ class Distribution(Unrounded):
         return as_parameters(self._constraints, arguments)
 
     def _assign(self, **arguments: Any) -> None:
-        self._set(**self._read(arguments))
+        arrays = self._read(arguments)
+        if all(constraint.ndim < 2 for constraint in self._constraints.values()):
+            arrays = resolution.checked_casts(arguments, arrays, self._spreads)
+        self._set(**arrays)
 
     def _valid(self) -> Array:
         valid = jnp.ones(self.batch_shape, bool)

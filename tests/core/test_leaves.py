@@ -59,6 +59,34 @@ def test_what_float32_cannot_hold_is_kept_or_refused(name):
                 rounding(kept)
 
 
+def test_a_rounded_object_is_refused_with_x64_on_too():
+    stored = pickle.dumps(jax.device_put(F.Normal(FAR, 1.0)))
+    with jax.enable_x64(True), pytest.raises(ValueError, match="Casting this Normal"):
+        pickle.loads(stored).log_prob(FAR)
+
+
+@pytest.mark.parametrize(
+    ("make", "sharp"),
+    [
+        (lambda a: F.Pareto(1.7e9 + 60, a), 1e7),
+        (lambda a: F.Weibull(1.7e9 + 60, a), 1e7),
+        (lambda a: F.InverseGaussian(1.7e9 + 60, a), 1e23),
+        (lambda a: F.Normal(1.7e9, 1e9 / a), 1e8),
+    ],
+)
+def test_a_traced_argument_does_not_hide_the_cast_of_another(make, sharp):
+    traced = jax.jit(lambda a: make(a).log_prob(1.7e9 + 128))
+    assert np.isnan(traced(sharp))
+    np.testing.assert_allclose(traced(2.0), make(2.0).log_prob(1.7e9 + 128), rtol=1e-5)
+
+
+def test_members_that_float32_can_and_cannot_hold_stack_with_x64_on():
+    members = F.Normal(FAR, 1.0), F.Normal(FAR, 1e9)
+    with jax.enable_x64(True):
+        batch = jax.tree.map(lambda *leaves: np.stack(leaves), *members)
+    np.testing.assert_allclose(batch.log_prob(FAR), [d.log_prob(FAR) for d in members])
+
+
 def test_leaves_restored_into_another_members_structure_are_judged_anew():
     restored = jax.tree.structure(F.Normal(0.0, 1.0)).unflatten([np.array(FAR), np.array(1.0)])
     assert restored.log_prob(FAR + 1) == pytest.approx(-0.5 - np.log(2 * np.pi) / 2)

@@ -9,8 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from expfam_jax._core.arrays import X64_ADVICE, require
-from expfam_jax._core.casts import VISIBLE, as_read
+from expfam_jax._core.arrays import X64_ADVICE, is_traced, require
+from expfam_jax._core.casts import (
+    VISIBLE,
+    as_read,
+    narrowed_by,
+    require_resolved,
+    rounding_of,
+    spoil_if,
+)
 from expfam_jax.families._base.batching import batch_of, trailing
 from expfam_jax.families._base.parameters import Constraint
 
@@ -20,8 +27,6 @@ Arguments = dict[str, np.ndarray]
 _SHAPES = ("concentration", "alpha", "beta", "df", "total_count")
 # A class whose logit is so far below the largest has no chance worth resolving.
 _NEGLIGIBLE = 100
-# Points may move ten times as far as an argument, and they move by up to half a step of float32.
-_OF_A_STEP = 0.05
 
 
 def require_range(constraints: dict[str, Constraint], arguments: Arguments) -> None:
@@ -35,15 +40,29 @@ def require_range(constraints: dict[str, Constraint], arguments: Arguments) -> N
         require(name, fits, "fit in float32", exact, X64_ADVICE)
 
 
+def checked_casts(
+    given: dict[str, Any], arrays: dict[str, Any], spreads: Callable[..., dict[str, Any]]
+) -> dict[str, Any]:
+    """The `arrays` of a constructor that cast its arguments, judged by a class's own spreads."""
+    dtype = next(iter(arrays.values())).dtype
+    wide = [name for name, value in given.items() if narrowed_by(name, value, dtype) is not None]
+    if not wide:
+        return arrays
+    with np.errstate(all="ignore"):
+        units = spreads(**{n: a if is_traced(a) else np.asarray(a) for n, a in arrays.items()})
+    moved = {
+        name: require_resolved(name, given[name], dtype, "the scale", unit, centre=name == "loc")
+        for name, unit in units.items()
+        if name in wide
+    }
+    return {name: spoil_if(moved.get(name), array) for name, array in arrays.items()}
+
+
 def is_held(
     constraints: dict[str, Constraint], arguments: Arguments, spreads: Callable[..., dict[str, Any]]
 ) -> bool:
     with np.errstate(all="ignore"):
-        moves = {name: abs(as_read(value) - value) for name, value in arguments.items()}
-        if "loc" in arguments:  # even if it is exact, `jit` rounds the points that lie near it
-            moves["loc"] = np.maximum(
-                moves["loc"], _OF_A_STEP * np.spacing(abs(as_read(arguments["loc"])))
-            )
+        moves = {name: rounding_of(v, centre=name == "loc") for name, v in arguments.items()}
         moves = {name: move for name, move in moves.items() if (move > 0).any()}
         if not moves or not _is_member(constraints, arguments):
             return True

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import as_numbers
-from expfam_jax._core.casts import require_resolved, spoil_if
+from expfam_jax._core.casts import require_resolved
 from expfam_jax._core.rounding import prefers_float64
 from expfam_jax._special import HALF_LOG_TWO_PI, itakura_saito, samplers
 from expfam_jax._special.functions.matrices import identity, total
@@ -121,7 +121,6 @@ class MultivariateNormalDiag(_Independent):
         for size in as_numbers("loc", loc).shape[-1:]:
             require_length("scale_diag", scale_diag, size, "loc")
         self._assign(loc=loc, scale_diag=scale_diag)
-        self._set(loc=spoil_if(self._check_cast("loc", loc, self.loc.dtype), self.loc))
 
     def _check_cast(self, name: str, points: Any, dtype: Any) -> Any:
         return require_resolved(name, points, dtype, "the scale", self.scale_diag)
@@ -168,7 +167,6 @@ class MultivariateNormalIsotropic(_Independent):
 
     def __init__(self, loc: Any, scale: Any) -> None:
         self._assign(loc=loc, scale=scale)
-        self._set(loc=spoil_if(self._check_cast("loc", loc, self.loc.dtype), self.loc))
 
     def _check_cast(self, name: str, points: Any, dtype: Any) -> Any:
         if isinstance(points, Array):

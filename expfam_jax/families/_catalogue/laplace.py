@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from expfam_jax._core.casts import require_resolved, spoil_if
+from expfam_jax._core.casts import require_resolved
 from expfam_jax._special import LOG_TWO, samplers
 from expfam_jax._special.functions.differences import expm1_gap, itakura_saito
 from expfam_jax.families._catalogue import POSITIVE, REAL, Definition, Distribution, Family, Shape
@@ -28,7 +28,6 @@ class Laplace(Distribution):
 
     def __init__(self, loc: Any, scale: Any) -> None:
         self._assign(loc=loc, scale=scale)
-        self._set(loc=spoil_if(self._check_cast("loc", loc, self.loc.dtype), self.loc))
 
     def _check_cast(self, name: str, points: Any, dtype: Any) -> Any:
         return require_resolved(name, points, dtype, "the scale", self.scale)

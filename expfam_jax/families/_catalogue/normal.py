@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 import jax.numpy as jnp
 from jax import Array
 
-from expfam_jax._core.casts import require_resolved, spoil_if
+from expfam_jax._core.casts import require_resolved
 from expfam_jax._special import (
     HALF_LOG_TWO_PI,
     itakura_saito,
@@ -37,7 +37,6 @@ class Normal(Distribution):
 
     def __init__(self, loc: Any, scale: Any) -> None:
         self._assign(loc=loc, scale=scale)
-        self._set(loc=spoil_if(self._check_cast("loc", loc, self.loc.dtype), self.loc))
 
     def _check_cast(self, name: str, points: Any, dtype: Any) -> Any:
         return require_resolved(name, points, dtype, "the scale", self.scale)
@@ -136,8 +135,6 @@ class LogNormal(Distribution):
 
     def __init__(self, loc: Any, scale: Any) -> None:
         self._assign(loc=loc, scale=scale)
-        moved = require_resolved("loc", loc, self.loc.dtype, "the scale", self.scale)
-        self._set(loc=spoil_if(moved, self.loc))
 
     @classmethod
     def _spreads(cls, **given: Any) -> dict[str, Any]:

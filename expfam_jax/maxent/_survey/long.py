@@ -53,7 +53,12 @@ def from_long(
     for key, pairs in groups.items():
         name = f"targets[{key!r}]"
         if len(pairs) == 1 and is_blank(pairs[0][0]) and table.is_numeric(key):
-            targets[key] = as_number(name, pairs[0][1])
+            if isinstance(mean := pairs[0][1], str) and "%" in mean:
+                raise ValueError(
+                    f"`{name}` is {mean!r}, but the mean of a column of numbers is in its own "
+                    "units. Write it without the %, as a share if the column holds 0 and 1."
+                )
+            targets[key] = as_number(name, mean)
         else:
             targets[key] = as_margin(name, pairs, units.get(key) or unit_of(value))
     return targets

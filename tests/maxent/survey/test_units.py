@@ -249,3 +249,8 @@ def test_what_is_unclear_is_named(targets, message):
 def test_a_sample_that_was_misread_is_named(text, message):
     with pytest.raises(ValueError, match=message):
         calibrate({}, csv(text))
+
+
+def test_a_mean_with_a_percent_sign_is_refused():
+    with pytest.raises(ValueError, match="without the %"):
+        maxent.calibrate({"kid": [0, 1, 40]}, long("value", ("kid", None, "30%")))
