@@ -98,6 +98,16 @@ class Truncated(Distribution):
     def batch_shape(self) -> Shape:
         return self.base.batch_shape
 
+    @property
+    def family(self) -> Any:
+        """The member's `Family`, which keeps its bounds."""
+        family = super().family
+        if is_traced(family) or not isinstance(self._stored()["lower"], np.ndarray):
+            return family
+        # With x64 off, a float32 start would ask for a fit in float32.
+        start = np.asarray(family._traced_init, self._stored()["lower"].dtype)
+        return family._replace(_traced_init=start)
+
     @classmethod
     def _family_for(cls, x: Any, **known: Any) -> Family:
         raise TypeError(
