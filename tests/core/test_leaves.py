@@ -34,6 +34,7 @@ UNHELD = {
     "MultivariateNormalDiag": (lambda: F.MultivariateNormalDiag([0, FAR], [1, 1]), [0, FAR]),
     "NormalGamma": (lambda: F.NormalGamma(FAR, 1, 2, 2), [FAR, 1]),
     "NormalWishart": (lambda: F.NormalWishart([0, FAR], 1, 3, EYE), [[0, FAR], *EYE]),
+    "a count's bound": (lambda: F.truncate(F.Poisson(3.0), 2.00000001), 3),
     "Product": (lambda: F.Product(F.Poisson(2.0), F.Normal(FAR, 1.0)), [1, FAR]),
 }
 
@@ -72,12 +73,21 @@ def test_a_rounded_object_is_refused_with_x64_on_too():
         (lambda a: F.Weibull(1.7e9 + 60, a), 1e7),
         (lambda a: F.InverseGaussian(1.7e9 + 60, a), 1e23),
         (lambda a: F.Normal(1.7e9, 1e9 / a), 1e8),
+        (lambda a: F.truncate(F.Normal(0.0, 1e10 / a), 1.7e9 + 60), 1e5),
     ],
 )
 def test_a_traced_argument_does_not_hide_the_cast_of_another(make, sharp):
     traced = jax.jit(lambda a: make(a).log_prob(1.7e9 + 128))
     assert np.isnan(traced(sharp))
     np.testing.assert_allclose(traced(2.0), make(2.0).log_prob(1.7e9 + 128), rtol=1e-5)
+
+
+def test_a_family_is_refused_only_if_its_known_parameters_lose_their_meaning():
+    x = 123456.7 + np.array([1e4, 2e4, 5e4], np.float32)
+    family = F.truncate(F.Exponential(1e-4), 123456.7).family
+    np.testing.assert_allclose(jax.jit(family.fit)(x).base.rate, 3 / 8e4, rtol=1e-5)
+    with pytest.raises(ValueError, match="Casting this Family"):
+        jax.jit(F.Laplace(FAR, 1.0).family.fit)(x)
 
 
 def test_members_that_float32_can_and_cannot_hold_stack_with_x64_on():

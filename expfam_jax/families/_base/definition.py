@@ -20,7 +20,7 @@ from expfam_jax._core.arrays import (
     require,
     require_finite,
 )
-from expfam_jax._core.casts import VISIBLE, as_read, require_clear_of
+from expfam_jax._core.casts import VISIBLE, require_clear_of, rounding_of
 from expfam_jax._core.counts import Shape
 from expfam_jax._core.memory import require_room
 from expfam_jax._core.pytree import static
@@ -74,9 +74,16 @@ class Definition(Unrounded):
         )
 
     def _is_held(self) -> bool:
-        """Without a member there is no spread to judge by, so the unit is one count."""
-        known = (np.nan_to_num(np.asarray(v), posinf=0, neginf=0) for v in self._known.values())
-        return not any((abs(as_read(value) - value) > VISIBLE).any() for value in known)
+        """Without a member there is no spread to judge by, but for the width between bounds.
+
+        Otherwise a known parameter must keep its whole part.
+        """
+        known = {name: np.asarray(value) for name, value in self._known.items()}
+        with np.errstate(invalid="ignore"):
+            width = known.get("upper", np.inf) - known.get("lower", -np.inf)
+            allowed = {"lower": VISIBLE * width, "upper": VISIBLE * width}
+            moves = ((rounding_of(v), np.fmin(allowed.get(n, 1), 0.5)) for n, v in known.items())
+            return not any((move > limit).any() for move, limit in moves)
 
     def _trace_functions(self) -> None:
         """Trace a user's functions, which settles the shape of a point and whether it is an index.

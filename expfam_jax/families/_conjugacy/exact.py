@@ -164,9 +164,7 @@ class Conjugate(Unrounded):
         return f"{self._likelihood.__name__} with a {type(self.prior).__name__} prior"
 
     def _is_held(self) -> bool:
-        return self._informed._replace(
-            _known={n: v for n, v in self._known.items() if n != "scale"}
-        )._is_held()
+        return self._informed._is_held()
 
     def _dtype(self, *values: Any) -> np.dtype:
         return self.prior._dtype(*values, *self._known.values())

@@ -9,7 +9,7 @@ from jax import Array
 from jax.tree_util import Partial
 
 from expfam_jax._core.arrays import as_float, is_traced, readable, require
-from expfam_jax._core.casts import VISIBLE, as_read, narrowed_by, require_resolved
+from expfam_jax._core.casts import VISIBLE, as_read, narrowed_by, require_resolved, spoil_if
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import Shape
 from expfam_jax._core.errors import nan_unless
@@ -65,6 +65,7 @@ def truncate(d: Distribution, lower: Any = None, upper: Any = None) -> "Truncate
     member = Truncated._unchecked(
         base=broadcast_member(d, batch), lower=low, upper=high, _open=ends, _labels=d._labels
     )
+    member = member._with_checked_bounds(given, dtype)
     if not is_traced(member) and not is_traced(mass := evaluate(member, "_room")):
         require("lower", readable(low) <= readable(high), "be at most `upper`", low)
         methods.resolved(d, mass)
@@ -230,8 +231,28 @@ class Truncated(Distribution):
             moves = abs(as_read(bounds) - bounds)
             if not (moves > 0).any():
                 return True
-            unit = np.fmin(self._resolution(bounds), bounds[1] - bounds[0] + self._is_discrete())
-            return not (moves > VISIBLE * unit).any()
+            return not (moves > VISIBLE * self._bound_unit(bounds)).any()
+
+    def _with_checked_bounds(self, given: dict[str, Any], dtype: np.dtype) -> Self:
+        """Refuse a cast of the bounds that would show, or give NaN if that depends on a tracer."""
+        checked = {}
+        for name, value in given.items():
+            exact = narrowed_by(name, value, dtype)
+            if exact is not None and not np.array_equal(as_read(exact), exact):
+                unit = self._bound_unit(exact)
+                moved = require_resolved(name, value, dtype, "the spread within the bounds", unit)
+                checked[name] = spoil_if(moved, getattr(self, name))
+        return self._replace(**checked)
+
+    def _bound_unit(self, bound: np.ndarray) -> Any:
+        """A change in a bound that would show. For counts, only one that passes a count does."""
+        if self._is_discrete():
+            rounded = as_read(bound)
+            passes = (np.floor(rounded) != np.floor(bound)) | (np.ceil(rounded) != np.ceil(bound))
+            return np.where(passes, np.finfo(np.float32).tiny, np.inf)
+        spread, ends = self._resolution(bound), (self.lower, self.upper)
+        xp: Any = jnp if is_traced(spread, ends) else np
+        return xp.fmin(spread, xp.asarray(ends[1]) - xp.asarray(ends[0]))
 
     def _resolution(self, x: np.ndarray) -> Any:
         """A change in x that would show: the spread at the peak, or the distance from there."""
