@@ -235,5 +235,10 @@ def test_what_float32_cannot_hold_is_not_silent():
         )
     with pytest.warns(PrecisionWarning, match="distorts"):
         families.bhattacharyya(
-            *(families.InverseGaussian(1.0, c) for c in np.float32([1e14, 2e14]))
+            *(families.InverseGaussian(np.float32(1), c) for c in np.float32([1e14, 2e14]))
         )
+    # A Python number is exact, so float64 is used. The members are normal, with variances 2 to 1.
+    exact = families.bhattacharyya(
+        *(families.InverseGaussian(1.0, c) for c in np.float32([1e14, 2e14]))
+    )
+    np.testing.assert_allclose(exact, np.log(9 / 8) / 4, rtol=1e-6)
