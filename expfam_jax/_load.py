@@ -10,6 +10,9 @@ from typing import IO, Any
 from expfam_jax._core.pytree import unpickled_array
 
 MOVED: dict[str, str] = {
+    **{f"_rows.{n}": f"_tables.{n}" for n in ("tables", "columns", "levels", "spelling", "terms")},
+    **{f"families._glm.{n}": f"_glm.{n}" for n in ("links", "predictors", "response", "result")},
+    **{f"maxent._inference.{n}": f"_inference.{n}" for n in ("design", "estimate", "regression")},
     "families._catalogue.power_mean": "families._catalogue.weibull",
     "families._evaluation": "families._base.evaluation",
     "families._moments": "families._fitting.moments",
@@ -34,10 +37,10 @@ MOVED: dict[str, str] = {
     "maxent._problem.Problem": "maxent._dual.problem.Problem",
     "maxent._quadrature": "maxent._density.quadrature",
     "maxent._report.BalanceTable": "_core.report.Report",
-    "maxent._tables": "_rows.tables",
-    "maxent._terms": "_rows.terms",
+    "maxent._tables": "_tables.tables",
+    "maxent._terms": "_tables.terms",
     "maxent._terms._Product": "_rows.sources.Product",
-    "models._glm.response": "families._glm.response",
+    "models._glm.response": "_glm.response",
 }
 """Where a private module, or one name in it, is now. Public names are found without an entry."""
 
@@ -132,6 +135,7 @@ class _Unpickler(pickle.Unpickler):
             return _stand_in(CHANGED[path])
         if path in MOVED:
             return _find(MOVED[path])
+        package = {"_glm": "models", "_inference": "maxent"}.get(package, package)
         public = importlib.import_module(top if package == "_core" else f"{top}.{package}")
         if name in getattr(public, "__all__", ()):
             return getattr(public, name)

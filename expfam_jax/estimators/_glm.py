@@ -11,15 +11,15 @@ from sklearn.utils.validation import check_is_fitted
 
 from expfam_jax import families
 from expfam_jax._core.counts import as_limits
+from expfam_jax._glm.fit import fit_glm
+from expfam_jax._glm.inputs import family_class, plain_name
+from expfam_jax._glm.problem import Problem
 from expfam_jax.estimators._base import (
     Estimator,
     require_finite_input,
     require_paired,
     sample_weights,
 )
-from expfam_jax.families._glm.fit import fit_glm
-from expfam_jax.families._glm.inputs import family_class, plain_name
-from expfam_jax.families._glm.problem import Problem
 
 _POSITIVE = (families.Poisson, families.Gamma, families.InverseGaussian, families.Exponential)
 

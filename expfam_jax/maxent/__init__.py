@@ -5,13 +5,13 @@ import typing as _typing
 from expfam_jax._core.public import publish_late as _publish_late
 
 if _typing.TYPE_CHECKING:
+    from expfam_jax._inference.estimate import Estimate
     from expfam_jax.maxent._balance.balance import balance
     from expfam_jax.maxent._balance.dose import DoseResponse, balance_dose
     from expfam_jax.maxent._balance.effects import Balance
     from expfam_jax.maxent._density.density import density
     from expfam_jax.maxent._density.result import Density
     from expfam_jax.maxent._family import family
-    from expfam_jax.maxent._inference.estimate import Estimate
     from expfam_jax.maxent._network.fit import network
     from expfam_jax.maxent._network.result import Network
     from expfam_jax.maxent._report import WeightWarning
@@ -55,7 +55,7 @@ __getattr__, __dir__ = _publish_late(
         "_density.density": "density",
         "_density.result": "Density",
         "_family": "family",
-        "_inference.estimate": "Estimate",
+        "expfam_jax._inference.estimate": "Estimate",
         "_network.fit": "network",
         "_network.result": "Network",
         "_report": "WeightWarning",

@@ -21,8 +21,8 @@ from expfam_jax._core.labels import Labels, columns_of, labels_of
 from expfam_jax._core.padding import own_rows, reshaped
 from expfam_jax._rows import rounding
 from expfam_jax._rows.sources import Dense
-from expfam_jax._rows.tables import require_one_order
 from expfam_jax._rows.whitening import whiten_source
+from expfam_jax._tables.tables import require_one_order
 from expfam_jax.maxent import _targets
 
 FLOAT64_DOOR = "Use maxent.calibrate, which always works in float64, or turn on jax_enable_x64."

@@ -15,7 +15,7 @@ from expfam_jax._core.arrays import (
 )
 from expfam_jax._core.pytree import Pytree, static
 from expfam_jax._core.sums import weighted_sum
-from expfam_jax._rows.tables import require_one_order
+from expfam_jax._tables.tables import require_one_order
 from expfam_jax.maxent._dual.penalty import Bounds
 
 Convert = Callable[[str, Any], Array]

@@ -5,10 +5,10 @@ import typing as _typing
 from expfam_jax._core.public import publish_late as _publish_late
 
 if _typing.TYPE_CHECKING:
-    from expfam_jax.families._glm.fit import glm
-    from expfam_jax.families._glm.path import GLMPath, glm_path
-    from expfam_jax.families._glm.problem import DesignWarning
-    from expfam_jax.families._glm.result import GLMFit
+    from expfam_jax._glm.fit import glm
+    from expfam_jax._glm.path import GLMPath, glm_path
+    from expfam_jax._glm.problem import DesignWarning
+    from expfam_jax._glm.result import GLMFit
     from expfam_jax.models._crf.fit import CRFFit, crf
     from expfam_jax.models._gaussian_process.fit import gaussian_process
     from expfam_jax.models._gaussian_process.result import GaussianProcessFit
@@ -62,10 +62,10 @@ __all__: list[str] = [
 __getattr__, __dir__ = _publish_late(
     __name__,
     {
-        "expfam_jax.families._glm.fit": "glm",
-        "expfam_jax.families._glm.path": "GLMPath glm_path",
-        "expfam_jax.families._glm.problem": "DesignWarning",
-        "expfam_jax.families._glm.result": "GLMFit",
+        "expfam_jax._glm.fit": "glm",
+        "expfam_jax._glm.path": "GLMPath glm_path",
+        "expfam_jax._glm.problem": "DesignWarning",
+        "expfam_jax._glm.result": "GLMFit",
         "_crf.fit": "CRFFit crf",
         "_gaussian_process.fit": "gaussian_process",
         "_gaussian_process.result": "GaussianProcessFit",

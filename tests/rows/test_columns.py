@@ -12,7 +12,7 @@ import scipy.sparse
 from numpy.dtypes import StringDType
 
 from expfam_jax import maxent
-from expfam_jax._rows.tables import Table
+from expfam_jax._tables.tables import Table
 
 DAYS = [dt.datetime(2020, 1, day) for day in (2, 1, 2)]
 SIZES, ORDER = ["high", "low", "mid", "low"], ["low", "mid", "high"]

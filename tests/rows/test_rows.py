@@ -9,13 +9,13 @@ from numpy.testing import assert_allclose
 from scipy import sparse
 
 from expfam_jax import families, maxent
+from expfam_jax._glm.design import Ridge
+from expfam_jax._glm.response import response_of
+from expfam_jax._glm.terms import Cases, Likelihood
 from expfam_jax._rows import passes, resident, sources
 from expfam_jax._rows.objective import Coordinates, Objective
 from expfam_jax._rows.resident import Resident
 from expfam_jax._rows.streamed import Streamed
-from expfam_jax.families._glm.design import Ridge
-from expfam_jax.families._glm.response import response_of
-from expfam_jax.families._glm.terms import Cases, Likelihood
 from expfam_jax.maxent._dual.links import BoundedLink, Link
 
 # More than one chunk, and no multiple of a block.

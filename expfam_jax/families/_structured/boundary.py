@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from expfam_jax._core.errors import InfeasibleError
-from expfam_jax._rows.tables import some
+from expfam_jax._tables.tables import some
 
 _BLOCK_ENTRIES = 2**20
 

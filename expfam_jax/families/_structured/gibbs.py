@@ -11,8 +11,8 @@ from expfam_jax._core.arrays import dot
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.errors import ConvergenceError
 from expfam_jax._core.pytree import Pytree
-from expfam_jax._rows.tables import some
 from expfam_jax._special import samplers
+from expfam_jax._tables.tables import some
 from expfam_jax.families._base.evaluation import Estimate
 from expfam_jax.families._structured.recursion import pick
 

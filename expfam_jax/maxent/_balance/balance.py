@@ -11,8 +11,8 @@ from expfam_jax._core.errors import ConvergenceError
 from expfam_jax._core.progress import reporting
 from expfam_jax._rows import passes
 from expfam_jax._rows.sources import subset
-from expfam_jax._rows.tables import Table, as_names, is_name, near_match, some
-from expfam_jax._rows.terms import Term, features_of
+from expfam_jax._tables.tables import Table, as_names, is_name, near_match, some
+from expfam_jax._tables.terms import Term, features_of
 from expfam_jax.maxent import _report, _targets
 from expfam_jax.maxent._balance.covariates import centred, crossed, expand, require_overlap
 from expfam_jax.maxent._balance.effects import Arm, Balance

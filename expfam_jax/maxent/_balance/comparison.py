@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from expfam_jax._rows.tables import Table
+from expfam_jax._tables.tables import Table
 
 Group = tuple[np.ndarray, np.ndarray]
 """Some rows, and their weights, which sum to one."""

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from expfam_jax._core.memory import require_room
-from expfam_jax._rows.tables import Levels, Table, some
-from expfam_jax._rows.terms import Term
+from expfam_jax._tables.tables import Levels, Table, some
+from expfam_jax._tables.terms import Term
 
 # Higher powers are collinear in float64.
 _MOST_MOMENTS = 20

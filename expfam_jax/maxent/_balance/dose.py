@@ -13,17 +13,17 @@ from expfam_jax._core.arrays import require
 from expfam_jax._core.counts import as_count
 from expfam_jax._core.progress import reporting
 from expfam_jax._core.report import Report
+from expfam_jax._inference.design import Design, DesignOptions
+from expfam_jax._inference.estimate import Estimate, Figure, collect
+from expfam_jax._inference.regression import Regression
 from expfam_jax._rows import passes
-from expfam_jax._rows.tables import Current, Table, as_names, is_name
-from expfam_jax._rows.terms import Term, features_of
+from expfam_jax._tables.tables import Current, Table, as_names, is_name
+from expfam_jax._tables.terms import Term, features_of
 from expfam_jax.maxent import _report, _targets
 from expfam_jax.maxent._balance.covariates import centred, expand
 from expfam_jax.maxent._dual.penalty import Bounds
 from expfam_jax.maxent._dual.rounds import Settings
 from expfam_jax.maxent._feasibility.failure import Naming, require_reachable
-from expfam_jax.maxent._inference.design import Design, DesignOptions
-from expfam_jax.maxent._inference.estimate import Estimate, Figure, collect
-from expfam_jax.maxent._inference.regression import Regression
 from expfam_jax.maxent._survey.domains import Domains
 from expfam_jax.maxent._weighting import Weighting, weigh_rows
 

@@ -10,19 +10,19 @@ import numpy as np
 
 from expfam_jax._core.choices import as_choice
 from expfam_jax._core.report import Report
+from expfam_jax._inference.design import Design, DesignOptions
+from expfam_jax._inference.estimate import Estimate, Figure, collect
+from expfam_jax._inference.regression import Regression
 from expfam_jax._rows import passes
 from expfam_jax._rows.sources import Source, subset
-from expfam_jax._rows.tables import Current, Table, as_names, is_name, near_match, some
-from expfam_jax._rows.terms import Term, features_of
+from expfam_jax._tables.tables import Current, Table, as_names, is_name, near_match, some
+from expfam_jax._tables.terms import Term, features_of
 from expfam_jax.maxent import _report
 from expfam_jax.maxent._balance.comparison import compare
 from expfam_jax.maxent._balance.covariates import crossed, expand
 from expfam_jax.maxent._balance.kernel import KernelColumns
 from expfam_jax.maxent._balance.means import Arm, ArmMeans, regression_on
 from expfam_jax.maxent._feasibility.failure import Naming
-from expfam_jax.maxent._inference.design import Design, DesignOptions
-from expfam_jax.maxent._inference.estimate import Estimate, Figure, collect
-from expfam_jax.maxent._inference.regression import Regression
 from expfam_jax.maxent._survey.domains import Domains
 from expfam_jax.maxent._weighting import (
     changed_in_place,

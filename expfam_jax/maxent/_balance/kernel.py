@@ -10,8 +10,8 @@ from expfam_jax._core.compiling import compiled
 from expfam_jax._core.devices import host_float64
 from expfam_jax._core.memory import require_room
 from expfam_jax._rows.sources import as_array
-from expfam_jax._rows.tables import Table
-from expfam_jax._rows.terms import Term, features_of
+from expfam_jax._tables.tables import Table
+from expfam_jax._tables.terms import Term, features_of
 
 SOFTNESS = 0.1
 """A feature's squared standard error, times an arm's rows, over the kernel's diagonal.

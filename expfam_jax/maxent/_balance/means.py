@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from expfam_jax._inference.design import Design, Influence
+from expfam_jax._inference.estimate import Figure
+from expfam_jax._inference.intervals import Share, is_binary
+from expfam_jax._inference.regression import Regression
 from expfam_jax._rows import passes
 from expfam_jax._rows.sources import Source
-from expfam_jax.maxent._inference.design import Design, Influence
-from expfam_jax.maxent._inference.estimate import Figure
-from expfam_jax.maxent._inference.intervals import Share, is_binary
-from expfam_jax.maxent._inference.regression import Regression
 from expfam_jax.maxent._weighting import Weighting
 
 

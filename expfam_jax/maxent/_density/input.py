@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from expfam_jax._core.arrays import require, require_finite
-from expfam_jax._rows.tables import require_one_order
+from expfam_jax._tables.tables import require_one_order
 from expfam_jax.maxent._dual.penalty import Bounds
 from expfam_jax.maxent._targets import Sample, array_bounds, as_float64
 

@@ -9,7 +9,7 @@ from expfam_jax._core.counts import as_limits
 from expfam_jax._core.errors import ConvergenceError, InfeasibleError
 from expfam_jax._core.labels import Labels
 from expfam_jax._core.progress import reporting
-from expfam_jax._rows.tables import near_match, some
+from expfam_jax._tables.tables import near_match, some
 from expfam_jax.maxent._network import boundary
 from expfam_jax.maxent._network.dual import Dual
 from expfam_jax.maxent._network.nodes import classes_of, read_degrees

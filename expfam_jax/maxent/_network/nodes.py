@@ -7,7 +7,7 @@ import numpy as np
 
 from expfam_jax._core.arrays import as_numbers, is_traced, require
 from expfam_jax._core.labels import Labels, columns_of, labels_of
-from expfam_jax._rows.tables import near_match
+from expfam_jax._tables.tables import near_match
 
 
 def read_degrees(name: str, given: Any, wanted: Labels = None) -> tuple[np.ndarray, Labels]:

@@ -9,7 +9,7 @@ from expfam_jax._core.arrays import as_numbers
 from expfam_jax._core.labels import Labels, columns_of, rows_of
 from expfam_jax._core.memory import require_room
 from expfam_jax._core.pytree import Pytree, static
-from expfam_jax._rows.tables import require_one_order
+from expfam_jax._tables.tables import require_one_order
 from expfam_jax.families._base import require_key
 from expfam_jax.maxent._network import draws, pairs
 from expfam_jax.maxent._network.nodes import classes_of, positions

@@ -8,7 +8,7 @@ import numpy as np
 from expfam_jax._core.choices import as_choice
 from expfam_jax._core.errors import warn
 from expfam_jax._core.progress import reporting
-from expfam_jax._rows.tables import Table, as_frame, is_name, is_table
+from expfam_jax._tables.tables import Table, as_frame, is_name, is_table
 from expfam_jax.maxent import _report, _targets
 from expfam_jax.maxent._dual.rounds import Settings
 from expfam_jax.maxent._survey.calibration import Calibration

@@ -8,13 +8,13 @@ import numpy as np
 
 from expfam_jax._core.choices import as_choice
 from expfam_jax._core.report import Report
+from expfam_jax._inference.design import Design, DesignOptions
+from expfam_jax._inference.regression import Regression
 from expfam_jax._rows import passes
-from expfam_jax._rows.spelling import Spellings
-from expfam_jax._rows.tables import Table, near_match
+from expfam_jax._tables.spelling import Spellings
+from expfam_jax._tables.tables import Table, near_match
 from expfam_jax.maxent import _report
 from expfam_jax.maxent._dual import links
-from expfam_jax.maxent._inference.design import Design, DesignOptions
-from expfam_jax.maxent._inference.regression import Regression
 from expfam_jax.maxent._survey import households, resampling
 from expfam_jax.maxent._survey.groups import rows_by_level
 from expfam_jax.maxent._survey.linearised import Linearised, regression_of

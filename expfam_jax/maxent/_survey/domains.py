@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from expfam_jax._core.choices import as_choice
-from expfam_jax._rows.tables import OMIT, Answers, Levels, Table, is_name, refuse_missing_rows
+from expfam_jax._tables.tables import OMIT, Answers, Levels, Table, is_name, refuse_missing_rows
 
 
 class Domains:

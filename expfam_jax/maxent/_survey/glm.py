@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from expfam_jax._glm import terms, unseen
+from expfam_jax._glm.fit import fit_glm
+from expfam_jax._glm.problem import DesignWarning, Problem
+from expfam_jax._glm.result import GLMFit
+from expfam_jax._inference.design import Design
+from expfam_jax._inference.estimate import Figure
 from expfam_jax._rows import passes
 from expfam_jax._rows.fold import add
 from expfam_jax._rows.sources import as_array
 from expfam_jax._rows.streamed import Streamed
-from expfam_jax._rows.tables import Table, as_names, is_name, some
-from expfam_jax.families._glm import terms, unseen
-from expfam_jax.families._glm.fit import fit_glm
-from expfam_jax.families._glm.problem import DesignWarning, Problem
-from expfam_jax.families._glm.result import GLMFit
-from expfam_jax.maxent._inference.design import Design
-from expfam_jax.maxent._inference.estimate import Figure
+from expfam_jax._tables.tables import Table, as_names, is_name, some
 from expfam_jax.maxent._survey.domains import Domains
 
 

@@ -9,9 +9,9 @@ import numpy as np
 from expfam_jax._core.devices import in_threads
 from expfam_jax._core.errors import Status
 from expfam_jax._rows import rounding
-from expfam_jax._rows.spelling import Spellings
-from expfam_jax._rows.tables import Levels, Table, is_name, is_table, near_match, some
 from expfam_jax._rows.whitening import whiten_source
+from expfam_jax._tables.spelling import Spellings
+from expfam_jax._tables.tables import Levels, Table, is_name, is_table, near_match, some
 from expfam_jax.maxent._dual import batch
 from expfam_jax.maxent._dual.links import link_of
 from expfam_jax.maxent._dual.penalty import Bounds

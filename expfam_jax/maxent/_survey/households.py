@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from expfam_jax._rows.sources import Source, as_csr, from_csr
-from expfam_jax._rows.tables import Table
-from expfam_jax._rows.terms import Term, features_of
+from expfam_jax._tables.tables import Table
+from expfam_jax._tables.terms import Term, features_of
 from expfam_jax.maxent._dual.penalty import Bounds
 from expfam_jax.maxent._feasibility.failure import Naming
 from expfam_jax.maxent._survey.margins import read_targets

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from expfam_jax._core.labels import index_of
-from expfam_jax._rows.spelling import Spellings
-from expfam_jax._rows.tables import Table, is_name, is_table, some
+from expfam_jax._tables.spelling import Spellings
+from expfam_jax._tables.tables import Table, is_name, is_table, some
 from expfam_jax.maxent._survey.headers import Margin, Unit, names_values, unit_of
 from expfam_jax.maxent._survey.long import from_long
 from expfam_jax.maxent._survey.sheets import (

@@ -11,10 +11,10 @@ from functools import cached_property
 
 import numpy as np
 
-from expfam_jax.maxent._inference.design import Design
-from expfam_jax.maxent._inference.estimate import Figure
-from expfam_jax.maxent._inference.intervals import Share
-from expfam_jax.maxent._inference.regression import Regression
+from expfam_jax._inference.design import Design
+from expfam_jax._inference.estimate import Figure
+from expfam_jax._inference.intervals import Share
+from expfam_jax._inference.regression import Regression
 from expfam_jax.maxent._survey.glm import WeightedFit
 from expfam_jax.maxent._survey.part import Part
 from expfam_jax.maxent._weighting import Weighting

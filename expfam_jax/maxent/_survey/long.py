@@ -6,8 +6,8 @@ from decimal import Decimal
 from numbers import Real
 from typing import Any
 
-from expfam_jax._rows.spelling import Spellings, plain
-from expfam_jax._rows.tables import Table, some
+from expfam_jax._tables.spelling import Spellings, plain
+from expfam_jax._tables.tables import Table, some
 from expfam_jax.maxent._survey.headers import Unit, unit_of
 from expfam_jax.maxent._survey.sheets import (
     LEVELS,

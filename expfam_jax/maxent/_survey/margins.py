@@ -8,9 +8,9 @@ import numpy as np
 
 from expfam_jax._rows import passes
 from expfam_jax._rows.sources import Coded, Factor, Source
-from expfam_jax._rows.spelling import Spellings
-from expfam_jax._rows.tables import Levels, Table, is_name, is_table, near_match, some
-from expfam_jax._rows.terms import Term, features_of, matched
+from expfam_jax._tables.spelling import Spellings
+from expfam_jax._tables.tables import Levels, Table, is_name, is_table, near_match, some
+from expfam_jax._tables.terms import Term, features_of, matched
 from expfam_jax.maxent._dual.penalty import Bounds
 from expfam_jax.maxent._survey import layouts
 from expfam_jax.maxent._survey.headers import Margin, Unit

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from expfam_jax._rows.sources import Source, as_csr, from_csr
-from expfam_jax._rows.terms import Term
+from expfam_jax._tables.terms import Term
 from expfam_jax.maxent._survey.margins import Request
 
 

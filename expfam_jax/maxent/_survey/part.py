@@ -10,8 +10,8 @@ import numpy as np
 from expfam_jax._core.arrays import as_numbers, is_traced, require
 from expfam_jax._core.errors import ConvergenceError, InfeasibleError
 from expfam_jax._rows.sources import Dense, Source, as_sparse
-from expfam_jax._rows.tables import Answers, Table, is_name
-from expfam_jax._rows.terms import Term, features_of
+from expfam_jax._tables.tables import Answers, Table, is_name
+from expfam_jax._tables.terms import Term, features_of
 from expfam_jax.maxent import _targets
 from expfam_jax.maxent._dual.rounds import Settings
 from expfam_jax.maxent._feasibility.failure import Naming, require_reachable

@@ -8,10 +8,10 @@ import numpy as np
 from expfam_jax._core.devices import in_threads
 from expfam_jax._core.memory import require_room
 from expfam_jax._core.progress import Progress
-from expfam_jax._rows.tables import Table
-from expfam_jax.maxent._inference.design import DesignOptions
-from expfam_jax.maxent._inference.estimate import Figure
-from expfam_jax.maxent._inference.intervals import Share, Uncertainty
+from expfam_jax._inference.design import DesignOptions
+from expfam_jax._inference.estimate import Figure
+from expfam_jax._inference.intervals import Share, Uncertainty
+from expfam_jax._tables.tables import Table
 from expfam_jax.maxent._survey import households
 from expfam_jax.maxent._survey.glm import WeightedFit
 from expfam_jax.maxent._survey.part import Part, size_of, within

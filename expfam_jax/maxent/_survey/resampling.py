@@ -11,9 +11,9 @@ from expfam_jax._core.arrays import require
 from expfam_jax._core.choices import as_choice
 from expfam_jax._core.counts import as_count
 from expfam_jax._core.labels import by_name
-from expfam_jax._rows.tables import Table, is_name, is_table
+from expfam_jax._inference.design import Design
+from expfam_jax._tables.tables import Table, is_name, is_table
 from expfam_jax.families._base.parameters import require_key
-from expfam_jax.maxent._inference.design import Design
 from expfam_jax.maxent._survey.sheets import as_dict
 from expfam_jax.maxent._targets import as_float64
 

@@ -10,9 +10,9 @@ from numbers import Real
 from typing import Any
 
 from expfam_jax._core.labels import index_of
-from expfam_jax._rows.columns import is_missing
-from expfam_jax._rows.spelling import Spellings, plain
-from expfam_jax._rows.tables import Table, as_frame, some
+from expfam_jax._tables.columns import is_missing
+from expfam_jax._tables.spelling import Spellings, plain
+from expfam_jax._tables.tables import Table, as_frame, some
 from expfam_jax.maxent._survey.headers import Margin, Unit, is_unnamed, names_values
 from expfam_jax.maxent._survey.totals import names_sum
 

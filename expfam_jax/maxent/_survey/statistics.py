@@ -8,11 +8,11 @@ import numpy as np
 
 from expfam_jax._core.arrays import require
 from expfam_jax._core.errors import warn
-from expfam_jax._rows.tables import Current, is_name
-from expfam_jax.families._glm.result import GLMFit
-from expfam_jax.maxent._inference.design import DesignOptions
-from expfam_jax.maxent._inference.estimate import Estimate, Figure, collect
-from expfam_jax.maxent._inference.intervals import Share, is_binary
+from expfam_jax._glm.result import GLMFit
+from expfam_jax._inference.design import DesignOptions
+from expfam_jax._inference.estimate import Estimate, Figure, collect
+from expfam_jax._inference.intervals import Share, is_binary
+from expfam_jax._tables.tables import Current, is_name
 from expfam_jax.maxent._survey.domains import Domains
 from expfam_jax.maxent._survey.glm import WeightedFit
 from expfam_jax.maxent._survey.part import Part, size_of

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from expfam_jax._core.errors import warn
-from expfam_jax._rows.spelling import Spellings, plain
-from expfam_jax._rows.tables import some
+from expfam_jax._tables.spelling import Spellings, plain
+from expfam_jax._tables.tables import some
 from expfam_jax.maxent._dual.penalty import Bounds
 from expfam_jax.maxent._survey.headers import Margin, Unit
 

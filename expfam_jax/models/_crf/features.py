@@ -6,9 +6,9 @@ import numpy as np
 
 from expfam_jax._core.arrays import as_numbers, is_traced, require_finite
 from expfam_jax._rows import sources
-from expfam_jax._rows.spelling import Spellings
-from expfam_jax._rows.tables import Table, is_table
-from expfam_jax._rows.terms import Term
+from expfam_jax._tables.spelling import Spellings
+from expfam_jax._tables.tables import Table, is_table
+from expfam_jax._tables.terms import Term
 
 
 class Features(NamedTuple):

@@ -18,8 +18,8 @@ from expfam_jax._core.padding import padded, size_for
 from expfam_jax._core.progress import reporting
 from expfam_jax._core.pytree import Pytree, static
 from expfam_jax._rows.streamed import MANY_COLUMNS
-from expfam_jax._rows.tables import Levels, Table, is_name, is_table, near_match
-from expfam_jax._rows.terms import Term
+from expfam_jax._tables.tables import Levels, Table, is_name, is_table, near_match
+from expfam_jax._tables.terms import Term
 from expfam_jax.families import Chain
 from expfam_jax.families._structured import recursion
 from expfam_jax.models._crf import features

@@ -13,7 +13,7 @@ from expfam_jax._core.labels import columns_of, require_same_rows
 from expfam_jax._core.memory import require_room
 from expfam_jax._core.progress import reporting
 from expfam_jax._core.pytree import Pytree, static
-from expfam_jax._rows.tables import near_match
+from expfam_jax._tables.tables import near_match
 from expfam_jax.families import Ising, Potts
 from expfam_jax.families._base import require_key
 from expfam_jax.families._structured import boundary, gibbs

@@ -8,11 +8,11 @@ import numpy as np
 
 from expfam_jax._core.arrays import Array, dot
 from expfam_jax._core.xla import opaque, stored
+from expfam_jax._glm.response import response_of
 from expfam_jax._rows.fold import add
 from expfam_jax._rows.sources import Dense
 from expfam_jax._rows.streamed import Streamed
 from expfam_jax.families import Bernoulli, Categorical
-from expfam_jax.families._glm.response import response_of
 from expfam_jax.families._structured import boundary
 from expfam_jax.models._spins.data import Data, features
 from expfam_jax.optimize._loop import Minimum, Stopping

@@ -14,7 +14,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from expfam_jax import InfeasibleError, maxent
-from expfam_jax.maxent._inference import estimate
+from expfam_jax._inference import estimate
 from expfam_jax.maxent._survey import groups, recalibration
 
 PEOPLE = pd.read_csv(Path(__file__).with_name("reference") / "people.csv")

@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from expfam_jax import models
-from expfam_jax.families._glm import host
+from expfam_jax._glm import host
 
 
 def table(rows, levels):

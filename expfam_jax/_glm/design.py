@@ -12,9 +12,9 @@ import numpy as np
 
 from expfam_jax._core.arrays import Array, dot
 from expfam_jax._core.errors import Status
+from expfam_jax._glm import terms
+from expfam_jax._glm.response import Response
 from expfam_jax._rows.whitening import Frame
-from expfam_jax.families._glm import terms
-from expfam_jax.families._glm.response import Response
 from expfam_jax.optimize._factor import inverse_factor
 
 

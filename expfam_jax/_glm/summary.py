@@ -6,9 +6,9 @@ import numpy as np
 
 from expfam_jax._core.errors import Status
 from expfam_jax._core.report import Report
+from expfam_jax._glm.links import link_of
+from expfam_jax._glm.weights import UNSTATED
 from expfam_jax.families import Distribution
-from expfam_jax.families._glm.links import link_of
-from expfam_jax.families._glm.weights import UNSTATED
 
 
 def freedom_of(fit: Any) -> float:

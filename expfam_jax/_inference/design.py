@@ -10,9 +10,9 @@ import numpy as np
 
 from expfam_jax._core.choices import as_choice
 from expfam_jax._core.errors import warn
-from expfam_jax._rows.tables import MOST_STAGES, Levels, Table, is_name, near_match
-from expfam_jax.maxent._inference.estimate import Figure
-from expfam_jax.maxent._inference.intervals import Share, Uncertainty
+from expfam_jax._inference.estimate import Figure
+from expfam_jax._inference.intervals import Share, Uncertainty
+from expfam_jax._tables.tables import MOST_STAGES, Levels, Table, is_name, near_match
 
 _LONELY = ("raise", "certainty", "adjust", "average")
 

@@ -10,11 +10,11 @@ import numpy as np
 
 from expfam_jax._core.errors import Status
 from expfam_jax._core.memory import require_room
+from expfam_jax._glm import solver, terms, unseen
+from expfam_jax._glm.sandwich import Errors, group_sums
 from expfam_jax._rows.fold import add
 from expfam_jax._rows.sources import Source
 from expfam_jax._rows.whitening import Roles
-from expfam_jax.families._glm import solver, terms, unseen
-from expfam_jax.families._glm.sandwich import Errors, group_sums
 from expfam_jax.optimize._newton import Solved, damping
 from expfam_jax.optimize._products import Local, minimize_by_products
 

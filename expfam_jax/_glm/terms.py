@@ -11,10 +11,10 @@ from expfam_jax._core.arrays import Array, dot
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.devices import is_accelerated
 from expfam_jax._core.pytree import static
+from expfam_jax._glm.response import Response
+from expfam_jax._glm.weights import Size
 from expfam_jax._rows.losses import Loss
 from expfam_jax.families._base.batching import trailing
-from expfam_jax.families._glm.response import Response
-from expfam_jax.families._glm.weights import Size
 
 # With more entries in η, a row's Hessian may take megabytes, so few rows are formed at a time.
 _MANY_ENTRIES, _FEW_ROWS = 16, 4

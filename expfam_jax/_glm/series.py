@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from expfam_jax._core.labels import require_same_rows
-from expfam_jax._rows.tables import Table, is_name, is_table
-from expfam_jax.families._glm.predictors import names_column
+from expfam_jax._glm.predictors import names_column
+from expfam_jax._tables.tables import Table, is_name, is_table
 
 
 def taken_from(x: Any, others: dict[str, Any]) -> tuple[list[Any], list[str]]:

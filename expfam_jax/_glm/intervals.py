@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from expfam_jax._glm.predictors import Predictors
+from expfam_jax._glm.response import Response
+from expfam_jax._glm.terms import Cases, over_rows
 from expfam_jax._rows import sources
 from expfam_jax._special import log1p
-from expfam_jax.families._glm.predictors import Predictors
-from expfam_jax.families._glm.response import Response
-from expfam_jax.families._glm.terms import Cases, over_rows
 
 _ENTRIES, _NODES = 2**20, 25
 

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from expfam_jax._rows.levels import renumbered
 from expfam_jax._rows.sources import Coded, Columns, Factor, Joined, Product, Source
-from expfam_jax._rows.spelling import Spellings
-from expfam_jax._rows.tables import Levels, Table, near_match, some
+from expfam_jax._tables.levels import renumbered
+from expfam_jax._tables.spelling import Spellings
+from expfam_jax._tables.tables import Levels, Table, near_match, some
 
 
 class Term(NamedTuple):

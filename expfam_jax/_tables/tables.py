@@ -17,7 +17,7 @@ import numpy as np
 from expfam_jax._core.arrays import as_numbers, require_weights
 from expfam_jax._core.labels import index_of
 from expfam_jax._core.public import Late
-from expfam_jax._rows.columns import (
+from expfam_jax._tables.columns import (
     Glimpse,
     are_equal,
     as_column,
@@ -28,8 +28,8 @@ from expfam_jax._rows.columns import (
     missing_in,
     varies,
 )
-from expfam_jax._rows.levels import Levels, crossed, encode
-from expfam_jax._rows.spelling import plain
+from expfam_jax._tables.levels import Levels, crossed, encode
+from expfam_jax._tables.spelling import plain
 
 if TYPE_CHECKING:
     import narwhals.stable.v2 as nw

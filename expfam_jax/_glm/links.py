@@ -10,11 +10,11 @@ from jax import Array
 
 from expfam_jax import families
 from expfam_jax._core.pytree import static
-from expfam_jax._rows.tables import near_match
+from expfam_jax._glm.response import Response, _Binomial, _Poisson
 from expfam_jax._special import log1p, softplus
 from expfam_jax._special.functions.normal_tails import log_complement, normal_quantile, normal_tails
+from expfam_jax._tables.tables import near_match
 from expfam_jax.families import Distribution, Family
-from expfam_jax.families._glm.response import Response, _Binomial, _Poisson
 from expfam_jax.families._scalar.formulas import by_log_hazard
 
 Function = Callable[..., Any]

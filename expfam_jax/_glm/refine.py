@@ -9,9 +9,9 @@ import math
 import numpy as np
 
 from expfam_jax._core.arrays import Array
+from expfam_jax._glm.design import Design
+from expfam_jax._glm.terms import Cases
 from expfam_jax._rows.sources import Source
-from expfam_jax.families._glm.design import Design
-from expfam_jax.families._glm.terms import Cases
 
 # With more entries than this, the passes are spent only where the terms dwarf the residuals.
 _CHEAP, _CANCELLING = 2**18, 1e4

@@ -18,13 +18,13 @@ from expfam_jax._core.errors import ConvergenceError, Status, nan_unless, warn
 from expfam_jax._core.meshes import on_any_mesh
 from expfam_jax._core.progress import reporting
 from expfam_jax._core.rounding import computes_as_given
+from expfam_jax._glm import dispersion, host, inputs, solver, unseen
+from expfam_jax._glm.predictors import labels_of
+from expfam_jax._glm.problem import DesignWarning, Problem
+from expfam_jax._glm.result import GLMFit
+from expfam_jax._glm.weights import UNSTATED
 from expfam_jax._rows.resident import Resident
-from expfam_jax._rows.tables import some
-from expfam_jax.families._glm import dispersion, host, inputs, solver, unseen
-from expfam_jax.families._glm.predictors import labels_of
-from expfam_jax.families._glm.problem import DesignWarning, Problem
-from expfam_jax.families._glm.result import GLMFit
-from expfam_jax.families._glm.weights import UNSTATED
+from expfam_jax._tables.tables import some
 
 
 @on_any_mesh

@@ -26,20 +26,20 @@ from expfam_jax._core.meshes import on_any_mesh
 from expfam_jax._core.pytree import Pytree, holds_float64, static
 from expfam_jax._core.report import Report
 from expfam_jax._core.rounding import computes_as_given
+from expfam_jax._glm import inputs, intervals, summary, terms
+from expfam_jax._glm.predictors import Factors, Predictors, labels_of, read_predictors
+from expfam_jax._glm.response import Response
+from expfam_jax._glm.terms import Cases, means, over_rows
+from expfam_jax._glm.weights import UNSTATED, unstated
 from expfam_jax._rows import passes
 from expfam_jax._rows.fold import add
 from expfam_jax._rows.sources import Sparse
 from expfam_jax._rows.streamed import Streamed
-from expfam_jax._rows.terms import Term
+from expfam_jax._tables.terms import Term
 from expfam_jax.families import Distribution
 from expfam_jax.families._base.batching import spoil_unless
 from expfam_jax.families._base.parameters import as_parameters
 from expfam_jax.families._base.rows import over_rows as padded_rows
-from expfam_jax.families._glm import inputs, intervals, summary, terms
-from expfam_jax.families._glm.predictors import Factors, Predictors, labels_of, read_predictors
-from expfam_jax.families._glm.response import Response
-from expfam_jax.families._glm.terms import Cases, means, over_rows
-from expfam_jax.families._glm.weights import UNSTATED, unstated
 
 # The share of the spread of y by which rounding may move a prediction.
 _VISIBLE = 3e-3

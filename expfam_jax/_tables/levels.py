@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from expfam_jax._core.public import Late
-from expfam_jax._rows.columns import is_arrow_dictionary
+from expfam_jax._tables.columns import is_arrow_dictionary
 
 if TYPE_CHECKING:
     import narwhals.stable.v2 as nw

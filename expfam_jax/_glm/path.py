@@ -9,10 +9,10 @@ from expfam_jax._core.arrays import as_numbers, require
 from expfam_jax._core.counts import as_count, as_limits
 from expfam_jax._core.progress import reporting
 from expfam_jax._core.pytree import Pytree
-from expfam_jax.families._glm import host, inputs
-from expfam_jax.families._glm.fit import finish
-from expfam_jax.families._glm.problem import Problem
-from expfam_jax.families._glm.result import GLMFit
+from expfam_jax._glm import host, inputs
+from expfam_jax._glm.fit import finish
+from expfam_jax._glm.problem import Problem
+from expfam_jax._glm.result import GLMFit
 
 
 class GLMPath(Pytree):

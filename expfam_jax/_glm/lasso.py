@@ -11,13 +11,13 @@ import numpy as np
 
 from expfam_jax._core.errors import Status
 from expfam_jax._core.memory import require_room
+from expfam_jax._glm import solver, terms
+from expfam_jax._glm.design import scale_of
 from expfam_jax._rows import sources
 from expfam_jax._rows.fold import add
 from expfam_jax._rows.losses import DIAGONAL, GRAM, Squares, sums_of
 from expfam_jax._rows.sources import Columns, Dense, Source, Sparse
 from expfam_jax._rows.streamed import Streamed
-from expfam_jax.families._glm import solver, terms
-from expfam_jax.families._glm.design import scale_of
 from expfam_jax.optimize._loop import Stopping
 from expfam_jax.optimize._newton import Solved, damping
 from expfam_jax.optimize._products import Local, minimize_by_products

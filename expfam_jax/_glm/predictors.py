@@ -11,8 +11,8 @@ import numpy as np
 from expfam_jax._core.arrays import as_numbers, is_traced
 from expfam_jax._core.labels import require_same_rows
 from expfam_jax._rows.sources import Dense, Source, as_array, as_sparse
-from expfam_jax._rows.tables import Levels, Table, is_name, is_table, near_match, some
-from expfam_jax._rows.terms import Term, features_of
+from expfam_jax._tables.tables import Levels, Table, is_name, is_table, near_match, some
+from expfam_jax._tables.terms import Term, features_of
 
 _NUMBER = re.compile(r"\s*[-+]?[\d.,]+(e[-+]?\d+)?\s*", re.IGNORECASE)
 _MOST_NUMBERED_LEVELS = 20

@@ -9,17 +9,17 @@ import numpy as np
 from expfam_jax._core.arrays import require, require_finite
 from expfam_jax._core.errors import ConvergenceError, Status
 from expfam_jax._core.memory import require_room
+from expfam_jax._glm import absorbed, solver, terms
+from expfam_jax._glm.lasso import Lasso
+from expfam_jax._glm.problem import Problem
+from expfam_jax._glm.response import Response
+from expfam_jax._glm.weights import Size
 from expfam_jax._rows import passes
 from expfam_jax._rows.fold import add
 from expfam_jax._rows.sources import Columns, Dense, Joined, Source
 from expfam_jax._rows.streamed import MANY_COLUMNS, Streamed
 from expfam_jax._rows.whitening import Roles
 from expfam_jax.families import Bernoulli, Binomial, Poisson
-from expfam_jax.families._glm import absorbed, solver, terms
-from expfam_jax.families._glm.lasso import Lasso
-from expfam_jax.families._glm.problem import Problem
-from expfam_jax.families._glm.response import Response
-from expfam_jax.families._glm.weights import Size
 
 Figures = dict[str, Any]
 _CURES = {

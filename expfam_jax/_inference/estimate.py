@@ -13,9 +13,9 @@ from expfam_jax._core.compiling import compiled
 from expfam_jax._core.devices import host_float64
 from expfam_jax._core.memory import require_room
 from expfam_jax._core.report import Report
-from expfam_jax._rows.spelling import Spellings
-from expfam_jax._rows.tables import near_match, some
-from expfam_jax.maxent._inference.intervals import Uncertainty
+from expfam_jax._inference.intervals import Uncertainty
+from expfam_jax._tables.spelling import Spellings
+from expfam_jax._tables.tables import near_match, some
 
 # An estimate keeps up to this many deviations. More are computed again when they are needed.
 _KEPT = 2**23

@@ -8,12 +8,12 @@ import numpy as np
 from expfam_jax import families
 from expfam_jax._core.arrays import as_numbers, is_traced, require, require_finite
 from expfam_jax._core.devices import is_on_host
-from expfam_jax._rows.tables import near_match
+from expfam_jax._glm.links import link_of
+from expfam_jax._glm.predictors import Predictors
+from expfam_jax._glm.response import Response
+from expfam_jax._tables.tables import near_match
 from expfam_jax.families import Distribution, Family
 from expfam_jax.families._custom.table import TableMember
-from expfam_jax.families._glm.links import link_of
-from expfam_jax.families._glm.predictors import Predictors
-from expfam_jax.families._glm.response import Response
 
 _NAMES = {name.lower(): name for name in families.__all__} | {"gaussian": "Normal"}
 _WITHOUT_CLASS = "tweedie", "quasipoisson", "quasibinomial"

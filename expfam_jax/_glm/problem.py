@@ -16,13 +16,13 @@ from expfam_jax._core.arrays import (
 )
 from expfam_jax._core.devices import host_float64, is_on_host
 from expfam_jax._core.errors import warn
-from expfam_jax._rows.tables import Table, is_name
-from expfam_jax.families._glm import inputs, links, terms
-from expfam_jax.families._glm.predictors import read_predictors
-from expfam_jax.families._glm.response import Response, response_of
-from expfam_jax.families._glm.sandwich import Errors
-from expfam_jax.families._glm.series import taken_from
-from expfam_jax.families._glm.weights import UNSTATED, read_kind, unstated
+from expfam_jax._glm import inputs, links, terms
+from expfam_jax._glm.predictors import read_predictors
+from expfam_jax._glm.response import Response, response_of
+from expfam_jax._glm.sandwich import Errors
+from expfam_jax._glm.series import taken_from
+from expfam_jax._glm.weights import UNSTATED, read_kind, unstated
+from expfam_jax._tables.tables import Table, is_name
 
 _BY_POWER = {0.0: "normal", 1.0: "quasipoisson", 2.0: "gamma", 3.0: "inversegaussian"}
 

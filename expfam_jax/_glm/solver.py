@@ -10,18 +10,18 @@ import numpy as np
 from expfam_jax._core.arrays import Array, dot
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.errors import ConvergenceError, Status
+from expfam_jax._glm import terms, unseen
+from expfam_jax._glm.design import Design, Ridge, Scale, scale_of
+from expfam_jax._glm.links import Barrier
+from expfam_jax._glm.refine import refine
+from expfam_jax._glm.response import Response
+from expfam_jax._glm.sandwich import Errors, clustered
+from expfam_jax._glm.weights import Size
 from expfam_jax._rows.fold import Rows, add
 from expfam_jax._rows.objective import Coordinates, Objective, pilot_of, reuse_for
 from expfam_jax._rows.resident import Resident
 from expfam_jax._rows.rounding import epsilon
 from expfam_jax._rows.whitening import Frame, Roles, gain_limit, whiten
-from expfam_jax.families._glm import terms, unseen
-from expfam_jax.families._glm.design import Design, Ridge, Scale, scale_of
-from expfam_jax.families._glm.links import Barrier
-from expfam_jax.families._glm.refine import refine
-from expfam_jax.families._glm.response import Response
-from expfam_jax.families._glm.sandwich import Errors, clustered
-from expfam_jax.families._glm.weights import Size
 from expfam_jax.optimize._implicit import implicit_root
 from expfam_jax.optimize._loop import Evaluation, Minimum, Stopping, minimize
 

@@ -1,0 +1,1 @@
+"""From a user's table to features: its columns, their levels, and the terms made of them."""
