@@ -7,50 +7,51 @@ import pickle
 from collections.abc import Callable
 from typing import IO, Any
 
+from expfam_jax._core.names import find
 from expfam_jax._core.pytree import unpickled_array
 
-MOVED: dict[str, str] = {
-    **{f"_rows.{n}": f"_tables.{n}" for n in ("tables", "columns", "levels", "spelling", "terms")},
-    **{f"families._glm.{n}": f"_glm.{n}" for n in ("links", "predictors", "response", "result")},
-    **{f"maxent._inference.{n}": f"_inference.{n}" for n in ("design", "estimate", "regression")},
-    "families._catalogue.power_mean": "families._catalogue.weibull",
-    "families._evaluation": "families._base.evaluation",
-    "families._moments": "families._fitting.moments",
-    "families._natural_member": "families._family",
-    "families._product": "families._custom.product",
-    "families._table": "families._custom.table",
-    "kernels._algebra": "kernels._kernel",
-    "kernels._centring": "kernels._matrices.centring",
-    "kernels._features": "kernels._features.maps",
-    "kernels._function.Function": "kernels._kernel.Function",
-    "kernels._nystrom": "kernels._features.nystrom",
-    "maxent._boundary": "maxent._feasibility.boundary",
-    "maxent._calibrate._new_rows": "maxent._survey.part.new_rows",
-    "maxent._coded": "_rows.sources",
-    "maxent._coded.Mixed": "_rows.sources.Joined",
-    "maxent._density_input": "maxent._density.input",
-    "maxent._density_tilt": "maxent._density.tilt",
-    "maxent._effects.Arm": "maxent._balance.means.Arm",
-    "maxent._features": "_rows.sources",
-    "maxent._penalty": "maxent._dual.penalty",
-    "maxent._problem.Fit": "maxent._dual.rounds.Fit",
-    "maxent._problem.Problem": "maxent._dual.problem.Problem",
-    "maxent._quadrature": "maxent._density.quadrature",
-    "maxent._report.BalanceTable": "_core.report.Report",
-    "maxent._tables": "_tables.tables",
-    "maxent._terms": "_tables.terms",
-    "maxent._terms._Product": "_rows.sources.Product",
-    "models._glm.response": "_glm.response",
+RENAMED: dict[str, str] = {
+    **{
+        f"{file}.{n}": f"{n}Source"
+        for file in ("coded", "features", "sources", "terms")
+        for n in ("Coded", "Columns", "Dense", "Joined", "Product", "Sparse")
+    },
+    **{
+        f"{file}.{n}": f"{n}Kernel"
+        for file in ("algebra", "kernel")
+        for n in ("Columns", "Product")
+    },
+    **{
+        f"product.{n}": f"product_{n}"
+        for n in ("domain", "log_base", "log_partition", "statistic", "support")
+    },
+    **{
+        f"member.{n}": f"kernel_{n}"
+        for n in ("expected_log_base", "is_resolved", "log_base", "statistic")
+    },
+    "coded.Mixed": "JoinedSource",
+    "design.Design": "SurveyDesign",
+    "family.draw": "row_draw",
+    "family.entry": "row_entry",
+    "margins.Request": "MarginsRequest",
+    "nodes.Rule": "KernelRule",
+    "nodes.Space": "KernelSpace",
+    "pairs.Side": "NetworkSide",
+    "problem.Problem": "DualProblem",
+    "report.BalanceTable": "Report",
+    "rounding.Source": "Float64Recipe",
+    "rounding.on_host": "float64_on_host",
+    "table.Table": "PointTable",
+    "table.log_partition": "table_log_partition",
+    "tables.Table": "DataTable",
 }
-"""Where a private module, or one name in it, is now. Public names are found without an entry."""
+"""By the file that held it then and its name there, a stored name that differs from that name."""
 
 CHANGED: dict[str, Callable[..., Any]] = {
     "maxent._coded._Joint": lambda *_: None,
-    "maxent._coded.Coded": lambda factors, joints: restored("_rows.sources.Coded", factors=factors),
-    "maxent._features.Subset": lambda features, index: _find("_rows.sources.subset")(
-        features, index
-    ),
-    "maxent._estimates.Regression": lambda **_: restored("_load._Outdated"),
+    "maxent._coded.Coded": lambda factors, joints: restored("CodedSource", factors=factors),
+    "maxent._features.Subset": lambda features, index: find("subset")(features, index),
+    "maxent._estimates.Regression": lambda **_: restored("Outdated"),
 }
 """By its old path, what builds today's object from a class whose fields changed, or that is gone.
 
@@ -82,9 +83,9 @@ def load(file: str | os.PathLike[str] | IO[bytes]) -> Any:
     return result
 
 
-def restored(path: str, /, **fields: Any) -> Any:
-    """An instance with these fields of the class at a path below the package."""
-    thing = object.__new__(_find(path))
+def restored(name: str, /, **fields: Any) -> Any:
+    """An instance with these fields of the class that has this stored name."""
+    thing = object.__new__(find(name))
     vars(thing).update(fields)
     return thing
 
@@ -114,12 +115,10 @@ def _complete_calibration(thing: Any) -> None:
     fields = vars(thing)
     if "_weighting" in fields:
         labels, read_rows = fields.pop("_labels"), fields.pop("_read_rows")
-        naming = _find("maxent._feasibility.failure.Naming")(labels, labels)
+        naming = find("Naming")(labels, labels)
         population, prior_total = fields["population"], read_rows.args[3]
         sizes = population, population != prior_total, prior_total
-        part = _find("maxent._survey.part.Part")(
-            fields.pop("_weighting"), naming, read_rows, *sizes
-        )
+        part = find("Part")(fields.pop("_weighting"), naming, read_rows, *sizes)
         fields["_parts"] = [part]
 
 
@@ -130,21 +129,18 @@ class _Unpickler(pickle.Unpickler):
             return functools.partial(unpickled_array, super().find_class(module, name))
         if top != "expfam_jax" or "._" not in module:
             return super().find_class(module, name)
-        path, package = f"{below}.{name}", below.partition(".")[0]
-        if path in CHANGED:
+        if (path := f"{below}.{name}") in CHANGED:
             return _stand_in(CHANGED[path])
-        if path in MOVED:
-            return _find(MOVED[path])
-        package = {"_glm": "models", "_inference": "maxent"}.get(package, package)
-        public = importlib.import_module(top if package == "_core" else f"{top}.{package}")
-        if name in getattr(public, "__all__", ()):
+        package = below.partition(".")[0]
+        public = importlib.import_module(top if package[0] == "_" else f"{top}.{package}")
+        if name in public.__all__:
             return getattr(public, name)
-        return super().find_class(f"{top}.{MOVED.get(below, below)}", name)
-
-
-def _find(path: str) -> Any:
-    module, _, name = f"expfam_jax.{path}".rpartition(".")
-    return getattr(importlib.import_module(module), name)
+        own, *inner = name.lstrip("_").split(".")
+        file = module.rpartition(".")[2].lstrip("_")
+        try:
+            return functools.reduce(getattr, inner, find(RENAMED.get(f"{file}.{own}", own)))
+        except LookupError:
+            return super().find_class(module, name)
 
 
 def _stand_in(convert: Callable[..., Any]) -> type:

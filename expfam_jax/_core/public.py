@@ -42,6 +42,12 @@ def publish_late(
     return get, lambda: sorted({*vars(sys.modules[package]), *homes})
 
 
+def is_private(thing: Any) -> bool:
+    """Whether a class or function is this library's, and no package exports it."""
+    _publish_imported()
+    return thing.__module__.startswith("expfam_jax.") and "._" in thing.__module__
+
+
 def _publish_imported() -> None:
     """A function's results are of classes that nobody need have asked for by name."""
     for entry in list(_waiting):

@@ -21,6 +21,7 @@ from expfam_jax._core.casts import as_read
 from expfam_jax._core.devices import has_x64
 from expfam_jax._core.errors import RoundedError
 from expfam_jax._core.internals import is_transforming
+from expfam_jax._core.names import stored_as
 from expfam_jax._core.promotion import standard_promotion
 from expfam_jax._core.pytree import Pytree, holds_float64
 
@@ -263,6 +264,7 @@ def _with_fields(node: Pytree, fn: Callable[[Any], Any]) -> Any:
     return node._replace(**{name: fn(value) for name, value in node._stored().items()})
 
 
+@stored_as("float64_on_host")
 def _on_host(result: Any) -> Any:
     def leaf(value: Any) -> Any:
         return np.asarray(value) if isinstance(value, jax.Array) else value
@@ -312,6 +314,7 @@ def _upcast(value: Any) -> Any:
     return np.asarray(value, np.float64) if getattr(value, "dtype", None) == np.float32 else value
 
 
+@stored_as("Float64Recipe")
 class _Source:
     """In pickles of 011c9be: how to make in float64 the object that float32 leaves stood for."""
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from expfam_jax._core.choices import as_choice
 from expfam_jax._core.errors import warn
+from expfam_jax._core.names import stored_as
 from expfam_jax._inference.estimate import Figure
 from expfam_jax._inference.intervals import Share, Uncertainty
 from expfam_jax._tables.tables import MOST_STAGES, Levels, Table, is_name, near_match
@@ -67,6 +68,7 @@ class _Stage(NamedTuple):
     """If a later stage has strata, which are then the parents: the unit that each lies in."""
 
 
+@stored_as("SurveyDesign")
 class Design:
     """Stages of clusters drawn within strata, with replacement unless there is an `fpc`."""
 

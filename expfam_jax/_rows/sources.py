@@ -11,6 +11,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from expfam_jax._core.memory import ALIGNMENT, aligned
+from expfam_jax._core.names import stored_as
 from expfam_jax._rows import blocks
 
 Index = slice | np.ndarray
@@ -77,6 +78,7 @@ def densified(source: Source, room: Room, columns: int) -> blocks.ColumnMajor:
     return blocks.ColumnMajor(out)
 
 
+@stored_as("DenseSource")
 @dataclass(frozen=True, eq=False)
 class Dense(Source):
     """A matrix in any layout and dtype, or a memory map of one."""
@@ -119,6 +121,7 @@ class Dense(Source):
         return blocks.RowMajor(flat, 0, k)
 
 
+@stored_as("ProductSource")
 class Product:
     """A product of columns less their origins, formed only for the rows asked for."""
 
@@ -130,6 +133,7 @@ class Product:
             return math.prod(np.asarray(column[rows], float) - at for column, at in self._parts)
 
 
+@stored_as("ColumnsSource")
 @dataclass(frozen=True, eq=False)
 class Columns(Source):
     """The columns of a table, left where they are."""
@@ -180,6 +184,7 @@ class Factor(NamedTuple):
     values: Any = None
 
 
+@stored_as("CodedSource")
 @dataclass(frozen=True, eq=False)
 class Coded(Source):
     """The indicator columns of some factors, never formed."""
@@ -222,6 +227,7 @@ class Coded(Source):
         return self.by_factor(np.arange(self.shape[1]) if places is None else places)
 
 
+@stored_as("JoinedSource")
 @dataclass(frozen=True, eq=False)
 class Joined(Source):
     """Dense columns where `is_dense`, and elsewhere the factors, each with its levels together."""
@@ -250,6 +256,7 @@ class Joined(Source):
         return blocks.Joined(self.dense.chunk(rows, room), coded, np.flatnonzero(self.is_dense))
 
 
+@stored_as("SparseSource")
 @dataclass(frozen=True, eq=False)
 class Sparse(Source):
     """A SciPy array in CSR form."""

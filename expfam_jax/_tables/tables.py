@@ -16,6 +16,7 @@ import numpy as np
 
 from expfam_jax._core.arrays import as_numbers, require_weights
 from expfam_jax._core.labels import index_of
+from expfam_jax._core.names import stored_as
 from expfam_jax._core.public import Late
 from expfam_jax._tables.columns import (
     Glimpse,
@@ -75,6 +76,7 @@ def some(names: list[Any], most: int = 8) -> str:
     return ", ".join(map(repr, names[:most])) + more
 
 
+@stored_as("DataTable")
 class Table:
     """Columns by name. Wherever a column is asked for, its values may be given in its place."""
 

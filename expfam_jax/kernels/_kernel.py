@@ -22,6 +22,7 @@ from expfam_jax._core.labels import (
     common_labels,
     labels_of,
 )
+from expfam_jax._core.names import stored_as
 from expfam_jax._core.pytree import Pytree, static
 from expfam_jax._core.rounding import computes_as_given
 from expfam_jax.kernels._function import Holder
@@ -285,6 +286,7 @@ class Sum(Binary):
         self._set(left=_operand(left), right=_operand(right))
 
 
+@stored_as("ProductKernel")
 class Product(Binary):
     """left · right."""
 
@@ -337,6 +339,7 @@ class Power(Unary):
         return self._replace(kernel=self.kernel._map_terms(fn))
 
 
+@stored_as("ColumnsKernel")
 class Columns(Unary):
     """A kernel that sees only some of the features."""
 

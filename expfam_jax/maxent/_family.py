@@ -11,6 +11,7 @@ from jax.tree_util import Partial
 from expfam_jax._core.arrays import dot, float_dtype
 from expfam_jax._core.casts import require_spread
 from expfam_jax._core.errors import RoundedError
+from expfam_jax._core.names import stored_as
 from expfam_jax._core.rounding import fits_as_given, is_widened
 from expfam_jax.families import Family
 from expfam_jax.families._custom.table import row_logits, sum_over_rows
@@ -80,6 +81,7 @@ class _RowMember(NaturalMember):
         return self._centred()._kl(other)
 
 
+@stored_as("row_entry")
 def _entry(values: Array, row: Array) -> Array:
     return values[row]
 
@@ -88,6 +90,7 @@ def _is_allowed(log_prior: Array, row: Array) -> Array:
     return (row >= 0) & (row < len(log_prior)) & (log_prior[row] > -jnp.inf)
 
 
+@stored_as("row_draw")
 def _draw(features: Array, log_prior: Array, key: Array, eta: Array) -> Array:
     weights = jnp.exp(row_logits(features, log_prior, eta)[0])
     return jax.random.choice(key, len(weights), p=weights)

@@ -16,9 +16,9 @@ from tests.stored.make import FIRST, RELEASES, SAMPLES, archive_of
 EACH = [(release, name) for release, names in RELEASES.items() for name in names]
 
 
-def stored(release, name, load=expfam_jax.load):
+def stored(release, name):
     with zipfile.ZipFile(archive_of(release)) as archive, archive.open(name) as file:
-        return load(file)
+        return expfam_jax.load(file)
 
 
 def assert_gives(thing, use, wanted, rtol):
@@ -43,8 +43,7 @@ def test_a_stored_sample_gives_its_results(release, name, x64):
 @pytest.mark.parametrize(("release", "name"), [e for e in EACH if e[1].startswith("float")])
 def test_float64_is_kept_for_a_reader_with_x64_off(release, name):
     wanted = stored(release, f"{name}.expected")
-    for load in (expfam_jax.load, pickle.load) if name.startswith("float32") else [expfam_jax.load]:
-        assert_gives(stored(release, name, load), SAMPLES[name][1], wanted, 1e-5)
+    assert_gives(stored(release, name), SAMPLES[name][1], wanted, 1e-5)
 
 
 def test_every_public_family_of_the_first_release_is_stored():
@@ -75,8 +74,8 @@ def test_changed_classes_are_converted_from_the_inside_out(monkeypatch):
     data = pickle.dumps([old, old], 2).replace(__name__.encode(), b"expfam_jax.kernels._gone")
     changed = {
         "kernels._gone.Pair": lambda width, unit: width * unit,
-        "kernels._gone.Old": lambda size: _load.restored("kernels.RBF", lengthscale=size),
+        "kernels._gone.Old": lambda size: _load.restored("Power", exponent=size),
     }
     monkeypatch.setattr(_load, "CHANGED", changed)
     first, second = expfam_jax.load(io.BytesIO(data))
-    assert first is second and type(first) is kernels.RBF and first.lengthscale == 6.0
+    assert first is second and type(first) is type(kernels.RBF() ** 2) and first.exponent == 6.0

@@ -13,6 +13,7 @@ from jax.tree_util import Partial
 from expfam_jax._core.arrays import as_numbers, float_dtype
 from expfam_jax._core.casts import narrowed_by, spoil_if
 from expfam_jax._core.counts import Shape
+from expfam_jax._core.names import stored_as
 from expfam_jax._core.rounding import fits_as_given
 from expfam_jax.families._base import Definition
 from expfam_jax.families._base.batching import broadcast_batches, broadcast_member
@@ -228,10 +229,12 @@ def _total(values: list[Array]) -> Array:
     return sum(values[1:], start=values[0])
 
 
+@stored_as("product_log_partition")
 def _log_partition(parts: Parts, eta: Array, **known: Array) -> Array:
     return _total(list(map(Family._a, _informed(parts, known), _vectors(parts, eta))))
 
 
+@stored_as("product_domain")
 def _domain(parts: Parts, eta: Array, **known: Array) -> Array:
     return jnp.stack(list(map(Family._in_domain, _informed(parts, known), _vectors(parts, eta))))
 
@@ -241,13 +244,16 @@ def _at_points(fn: Any, parts: Parts, x: Array, known: dict[str, Array]) -> list
     return [fn(part, point, x.dtype) for part, point in pairs]
 
 
+@stored_as("product_statistic")
 def _statistic(parts: Parts, x: Array, **known: Array) -> Array:
     return jnp.concatenate(_at_points(Family._phi, parts, x, known))
 
 
+@stored_as("product_log_base")
 def _log_base(parts: Parts, x: Array, **known: Array) -> Array:
     return _total(_at_points(Family._log_h, parts, x, known))
 
 
+@stored_as("product_support")
 def _support(parts: Parts, x: Array, **known: Array) -> Array:
     return jnp.stack(_at_points(Family._in_support, parts, x, known))

@@ -21,6 +21,7 @@ from expfam_jax._core.arrays import (
 )
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import Shape
+from expfam_jax._core.names import stored_as
 from expfam_jax._special import samplers
 from expfam_jax.families._base.batching import over_batch
 from expfam_jax.families._base.definition import as_function
@@ -28,6 +29,7 @@ from expfam_jax.families._family import Family, NaturalMember
 from expfam_jax.families._scalar.tails import Tails, of_points
 
 
+@stored_as("PointTable")
 class Table(NamedTuple):
     points: Array
     features: Array
@@ -229,6 +231,7 @@ def chooser(weights: Array) -> Callable[[Array, Array], Array]:
     return choose
 
 
+@stored_as("table_log_partition")
 def _log_partition(table: Table, eta: Array) -> Array:
     return sum_over_rows(table.features, table.log_mass, eta)
 

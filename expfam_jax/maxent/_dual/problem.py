@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from expfam_jax._core.errors import Status
+from expfam_jax._core.names import stored_as
 from expfam_jax._rows import passes
 from expfam_jax._rows.losses import sums_of
 from expfam_jax._rows.sources import Source, subset
@@ -16,6 +17,7 @@ from expfam_jax.maxent._dual.penalty import Bounds
 from expfam_jax.maxent._dual.rounds import Fit, Settings, Solver
 
 
+@stored_as("DualProblem")
 @dataclass(frozen=True, eq=False)
 class Problem:
     """Every row has a positive prior. A constraint with infinite bounds is ignored."""

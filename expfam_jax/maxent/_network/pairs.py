@@ -12,6 +12,7 @@ import numpy as np
 from expfam_jax._core.arrays import Array
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.devices import host_float64, threads
+from expfam_jax._core.names import stored_as
 from expfam_jax._core.xla import stored
 from expfam_jax.families import Bernoulli, Distribution, Exponential, Geometric
 
@@ -30,6 +31,7 @@ _KEPT = 2**24
 _TIED = 1e-9
 
 
+@stored_as("NetworkSide")
 class Side(NamedTuple):
     """The classes at one end of the edges.
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from expfam_jax._core.names import stored_as
 from expfam_jax._rows import passes
 from expfam_jax._rows.sources import Coded, Factor, Source
 from expfam_jax._tables.spelling import Spellings
@@ -29,6 +30,7 @@ from expfam_jax.maxent._targets import (
 _NUMBERS = {int, float, np.float64, np.int64}
 
 
+@stored_as("MarginsRequest")
 class Request(NamedTuple):
     """What a table was asked to meet."""
 

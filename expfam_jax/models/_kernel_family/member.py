@@ -12,6 +12,7 @@ from jax.tree_util import Partial
 from expfam_jax._core.arrays import dot
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import Shape
+from expfam_jax._core.names import stored_as
 from expfam_jax.families import Family
 from expfam_jax.families._family import NaturalMember
 from expfam_jax.models._kernel_family.nodes import Rule, Space
@@ -60,17 +61,21 @@ def _rule(space: Space, cube: Array, key: Array) -> tuple[Rule, Array]:
     return space.rule(nodes), space.base.log_prob(nodes[0]).astype(nodes.dtype)
 
 
+@stored_as("kernel_statistic")
 def _statistic(space: Space, x: Array) -> Array:
     return space.evaluate(x[None])[0][0]
 
 
+@stored_as("kernel_log_base")
 def _log_base(space: Space, x: Array) -> Array:
     return space.base.log_prob(x)
 
 
+@stored_as("kernel_is_resolved")
 def _is_resolved(rule: Rule, tolerance: Array, eta: Array) -> Array:
     return rule.error(eta) <= tolerance
 
 
+@stored_as("kernel_expected_log_base")
 def _expected_log_base(rule: Rule, log_base: Array, eta: Array) -> Array:
     return dot(rule.weights(eta), jnp.where(log_base > -jnp.inf, log_base, 0))

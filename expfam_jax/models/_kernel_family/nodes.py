@@ -12,6 +12,7 @@ from jax import Array, lax
 from expfam_jax._core.arrays import dot
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import Shape
+from expfam_jax._core.names import stored_as
 from expfam_jax._core.pytree import Pytree
 from expfam_jax.families import Distribution
 from expfam_jax.families._base import trailing
@@ -51,6 +52,7 @@ def _sobol(count: int, dimension: int) -> np.ndarray:
     return np.ldexp(sets, _BITS).astype(np.uint32)
 
 
+@stored_as("KernelRule")
 class Rule(Pytree):
     """Sets of nodes, along the first axis, and what the landmarks would weigh if they were nodes.
 
@@ -91,6 +93,7 @@ class Rule(Pytree):
         return dot(self.features, eta) + self.log_mass, at_landmarks
 
 
+@stored_as("KernelSpace")
 class Space(Pytree):
     """φ, q, and the proposal loc + root · t, in which each entry of t is Student's with ν = 2.
 
