@@ -29,7 +29,7 @@ plugins:
             heading_level: 3
             # Only what private bases add. The rest is shown once, under the public base.
             inherited_members: [counts, covariance, estimate_log_partition, get_params, gibbs, glm,
-                                kernel_params, log_partition, logits, marginals, mean, mode, probs,
+                                kernel_params, log_partition, logits, marginals, mean, mode, ok, probs,
                                 proportions, quantile, rate_matrix, ratio, scale_matrix, scale_tril,
                                 score, set_params, total]
             line_length: 88

@@ -37,6 +37,8 @@ class InfeasibleError(ValueError):
         nearest: The closest targets that can be met, in the form in which they were given.
     """
 
+    status, steps = Status.INFEASIBLE, 0
+
     def __init__(
         self,
         message: str,
@@ -52,7 +54,16 @@ class InfeasibleError(ValueError):
 
 
 class ConvergenceError(RuntimeError):
-    """The solver stopped short of its tolerance, though a solution may exist."""
+    """The solver stopped short of its tolerance, though a solution may exist.
+
+    Attributes:
+        status: `Status.MAX_STEPS` or `Status.STALLED`.
+        steps: How many the solver took, or 0 if they were not counted.
+    """
+
+    def __init__(self, message: str, *, status: Status = Status.STALLED, steps: int = 0) -> None:
+        super().__init__(message)
+        self.status, self.steps = Status(int(status)), int(steps)
 
 
 class PrecisionWarning(UserWarning):

@@ -11,7 +11,7 @@ from expfam_jax._core.arrays import as_float, as_numbers, is_staging, is_traced,
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.devices import in_threads, is_accelerated
 from expfam_jax._core.padding import with_weights
-from expfam_jax._core.progress import Progress
+from expfam_jax._core.progress import Progress, ProgressOption
 from expfam_jax._core.xla import opaque
 from expfam_jax.families._base import Definition
 from expfam_jax.families._fitting import summary
@@ -22,19 +22,17 @@ _BLOCK_ENTRIES, _RUN_ENTRIES = 2**20, 2**17
 _WHOLE_ENTRIES = 2**23
 
 
-def applies(family: Definition, x: Any, weights: Any, progress: bool) -> bool:
-    if callable(progress):
-        raise TypeError("`progress` must be True or False here, but it is a function.")
+def applies(family: Definition, x: Any, weights: Any, progress: ProgressOption) -> bool:
     large = isinstance(x, np.ndarray) and x.ndim > 0 and x.size > _WHOLE_ENTRIES
     wanted = large or (progress and not is_traced(x) and np.ndim(x) > 0 and np.size(x) > 0)
-    return wanted and not is_traced(family, weights) and not is_staging()
+    return bool(wanted) and not is_traced(family, weights) and not is_staging()
 
 
 def summarize(
     family: Definition,
     x: Any,
     weights: Any,
-    progress: bool,
+    progress: ProgressOption,
     *,
     relative: bool = False,
     evidence: bool = False,
@@ -67,7 +65,7 @@ def summarize(
     with Progress("summarize" if evidence else "fit", progress) as line:
         for start, part in zip(starts, in_threads(one, starts), strict=True):
             total = part if total is None else summary.combine(total, part)
-            line.update(f"{min(start + size, len(x)):,} of {len(x):,} rows")
+            line.count(min(start + size, len(x)), len(x), "rows")
     assert total is not None
     return total._replace(family=family)
 

@@ -130,8 +130,8 @@ def draw(space: Space, eta: Array, uniforms: Array) -> Array:
 
 def solve(
     space: Space, mu: Array, penalty: Callable[[Array], Array] | None = None
-) -> tuple[Array, Array, Array]:
-    """The η with the moments μ, a status, and the direction in which A is flattest there.
+) -> tuple[Array, Array, Array, Array]:
+    """The η with the moments μ, a status, the direction in which A is flattest, and the steps.
 
     On the boundary the gradient vanishes too, but so does the curvature along the way out.
     """
@@ -151,7 +151,8 @@ def solve(
     result = minimize(Traced(), evaluate, jnp.zeros_like(mu), stopping, aux=aux)
     curvatures, directions = jnp.linalg.eigh(result.aux)
     flat = ~(curvatures[0] > eps**0.7)
-    return result.x, jnp.where(flat, Status.INFEASIBLE, result.status), directions[:, 0]
+    status = jnp.where(flat, Status.INFEASIBLE, result.status)
+    return result.x, status, directions[:, 0], result.steps
 
 
 def _factors(space: Space, eta: Array) -> tuple[Array, Array]:

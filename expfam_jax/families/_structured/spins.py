@@ -430,7 +430,7 @@ def _require_shape(shape: Shape, wanted: Shape) -> None:
 
 
 def _inverse(space: Space, mu: Array) -> Array:
-    eta, status, _ = solve(space, jax.lax.stop_gradient(mu))
+    eta, status, *_ = solve(space, jax.lax.stop_gradient(mu))
     eta = implicit_root(lambda eta: jax.grad(enumeration.log_partition, 1)(space, eta) - mu, eta)
     return nan_unless(status == Status.OK, eta)
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from expfam_jax._core.arrays import require
 from expfam_jax._core.errors import ConvergenceError
-from expfam_jax._core.progress import reporting
+from expfam_jax._core.outcome import FAILURES, fail
+from expfam_jax._core.progress import ProgressOption, reporting
 from expfam_jax._rows import passes
 from expfam_jax._rows.sources import subset
 from expfam_jax._tables.tables import Table, as_names, is_name, near_match, some
@@ -45,7 +46,8 @@ def balance(
     ratio_bounds: Any = None,
     tolerance: float = 1e-9,
     max_steps: int = 500,
-    progress: Any = False,
+    progress: ProgressOption = False,
+    throw: bool = True,
 ) -> Balance:
     """Weight the arms of a study so that their covariates have the same moments.
 
@@ -75,6 +77,7 @@ def balance(
         tolerance: As in `calibrate`.
         max_steps: As in `calibrate`.
         progress: As in `calibrate`.
+        throw: As in `calibrate`.
 
     Raises:
         InfeasibleError: An arm cannot reach the moments. The message names it.
@@ -95,7 +98,6 @@ def balance(
     require("within", width.ndim == 0 and 0 <= width < np.inf, "be one number, not negative")
     if ratio_bounds is not None:
         ratio_bounds = _targets.ratio_limits(ratio_bounds, _targets.as_float64)
-        require_reachable(*ratio_bounds)
     covariates = as_names("covariates", covariates)
     if is_name(treatment) and treatment in covariates:
         raise ValueError(f"`covariates` must not include the treatment, {treatment!r}.")
@@ -142,25 +144,37 @@ def balance(
     room = width * scale * ~soft
 
     results = {}
-    with reporting(progress) as on_step:
-        for name, rows in members.items():
-            results[name] = Arm(rows, None, float(base[rows].sum()))
-            if name in fixed:
-                continue
-            part, shares = (
-                subset(features, rows),
-                None if design is None else design[rows],
-            )
-            softness = soft * np.sqrt(SOFTNESS * size / np.count_nonzero(base[rows]))
-            bounds = Bounds(target - room, target + room, softness)
-            where = naming._replace(rows=f"the {len(rows):,} rows of arm {name!r}", cure=_CURE)
-            try:
-                weighting = weigh_rows(
-                    part, bounds, shares, ratio_bounds, replace(settings, on_step=on_step), where
+    try:
+        if ratio_bounds is not None:
+            require_reachable(*ratio_bounds)
+        with reporting(progress) as on_step:
+            for name, rows in members.items():
+                results[name] = Arm(rows, None, float(base[rows].sum()))
+                if name in fixed:
+                    continue
+                part, shares = (
+                    subset(features, rows),
+                    None if design is None else design[rows],
                 )
-            except ConvergenceError as error:
-                raise ConvergenceError(f"In arm {name!r}: {error}") from None
-            results[name] = results[name]._replace(weighting=weighting)
+                softness = soft * np.sqrt(SOFTNESS * size / np.count_nonzero(base[rows]))
+                bounds = Bounds(target - room, target + room, softness)
+                where = naming._replace(rows=f"the {len(rows):,} rows of arm {name!r}", cure=_CURE)
+                try:
+                    weighting = weigh_rows(
+                        part,
+                        bounds,
+                        shares,
+                        ratio_bounds,
+                        replace(settings, on_step=on_step),
+                        where,
+                    )
+                except ConvergenceError as error:
+                    error.args = (f"In arm {name!r}: {error}",)
+                    raise
+                results[name] = results[name]._replace(weighting=weighting)
+    except FAILURES as error:
+        fail(error, throw)
+        return Balance._without_weights(error, members, estimand)
     result = Balance(
         table, terms, features, results, reference, target, scale,
         estimand=estimand, treated=treated, control=control, treatment=treatment, prior=prior,

@@ -11,7 +11,9 @@ from numpy.polynomial import legendre
 
 from expfam_jax._core.arrays import require
 from expfam_jax._core.counts import as_count
-from expfam_jax._core.progress import reporting
+from expfam_jax._core.errors import Status
+from expfam_jax._core.outcome import FAILURES, Outcome, fail
+from expfam_jax._core.progress import ProgressOption, reporting
 from expfam_jax._core.report import Report
 from expfam_jax._inference.design import Design, DesignOptions
 from expfam_jax._inference.estimate import Estimate, Figure, collect
@@ -43,7 +45,8 @@ def balance_dose(
     ratio_bounds: Any = None,
     tolerance: float = 1e-9,
     max_steps: int = 500,
-    progress: Any = False,
+    progress: ProgressOption = False,
+    throw: bool = True,
 ) -> "DoseResponse":
     """Weight the rows so that a continuous treatment is uncorrelated with the covariates.
 
@@ -66,7 +69,6 @@ def balance_dose(
         raise ValueError(f"`covariates` must not include the treatment, {treatment!r}.")
     if ratio_bounds is not None:
         ratio_bounds = _targets.ratio_limits(ratio_bounds, _targets.as_float64)
-        require_reachable(*ratio_bounds)
     doses, design = (
         table.numbers(treatment, "treatment").astype(float),
         table.weights(prior, "prior"),
@@ -104,9 +106,18 @@ def balance_dose(
     # The powers have mean zero, so a product with mean zero is a covariance of zero.
     target = np.pad(means, (0, features.shape[1] - len(means)))
     naming = Naming.of(every)._replace(cure="Lower `degree`, merge levels or drop a covariate")
-    with reporting(progress) as on_step:
-        bounds, settings = Bounds(target, target, 0 * target), replace(settings, on_step=on_step)
-        weighting = weigh_rows(features, bounds, design, ratio_bounds, settings, naming)
+    try:
+        if ratio_bounds is not None:
+            require_reachable(*ratio_bounds)
+        with reporting(progress) as on_step:
+            bounds, settings = (
+                Bounds(target, target, 0 * target),
+                replace(settings, on_step=on_step),
+            )
+            weighting = weigh_rows(features, bounds, design, ratio_bounds, settings, naming)
+    except FAILURES as error:
+        fail(error, throw)
+        return DoseResponse._failed(error, weights=np.full(table.rows, np.nan))
     _report.warn_if_concentrated(weighting.weights, weighting.problem.rows)
     offsets = passes.mean(features_of(table, others, known), shares)
     return DoseResponse(table, terms, weighting, doses, powers, offsets, label)
@@ -126,13 +137,15 @@ class _Powers:
         return legendre.legvander(scaled, len(self._mix) - 1) @ self._mix
 
 
-class DoseResponse:
+class DoseResponse(Outcome):
     """Weights under which the dose is uncorrelated with the covariates, and the curves they give.
 
     Attributes:
         weights: One per row, in row order, summing to one.
+        status: As in `Calibration`.
     """
 
+    status = Status.OK
     _table = Current()
 
     def __init__(
@@ -149,6 +162,11 @@ class DoseResponse:
         self._powers, self._offsets, self._label = powers, offsets, label
         self.weights, self._token = weighting.weights, uuid.uuid4().int
 
+    @cached_property
+    def steps(self) -> int:
+        """How many steps the solver took."""
+        return self._weighting.fit.steps
+
     @property
     def effective_sample_size(self) -> float:
         """Kish's 1/Σw²."""
@@ -156,6 +174,7 @@ class DoseResponse:
 
     def balance_table(self) -> Report:
         """Each term's correlation with the dose, `before` and `after` weighting."""
+        self._require_ok()
         self._weighting.require_unchanged()
         source, out = (
             features_of(self._table, self._terms),
@@ -187,6 +206,7 @@ class DoseResponse:
             missing: With "omit", the curve is fitted to the rows that have an outcome.
             **design: As in `Calibration.mean`.
         """
+        self._require_ok()
         weighting, weights, powers = self._weighting, self.weights, self._powers
         weighting.require_unchanged()
         table = self._table.paired_with(outcome=outcome, **design)
@@ -228,6 +248,8 @@ class DoseResponse:
         return collect(figure, groups, sample, [self._label], weighting.require_unchanged)
 
     def __repr__(self) -> str:
+        if not self.ok:
+            return self._describe_failure()
         return (
             f"Balance of {self._label!r} against {len(self._offsets)} terms "
             f"in {len(self.weights):,} "

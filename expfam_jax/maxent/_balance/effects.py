@@ -4,11 +4,13 @@ import itertools
 import uuid
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, Unpack
+from typing import Any, Self, Unpack
 
 import numpy as np
 
 from expfam_jax._core.choices import as_choice
+from expfam_jax._core.errors import Status
+from expfam_jax._core.outcome import Failure, Outcome
 from expfam_jax._core.report import Report
 from expfam_jax._inference.design import Design, DesignOptions
 from expfam_jax._inference.estimate import Estimate, Figure, collect
@@ -31,15 +33,17 @@ from expfam_jax.maxent._weighting import (
 )
 
 
-class Balance:
+class Balance(Outcome):
     """Balancing weights, and the effects that follow from them.
 
     Attributes:
         weights: One per row, in row order, summing to one in each arm.
         arms: The levels of the treatment.
         estimand: "att", "atc" or "ate".
+        status: As in `Calibration`.
     """
 
+    status = Status.OK
     _table = Current()
     _fingerprint: int | None = None
     _adjusts = False
@@ -77,6 +81,18 @@ class Balance:
         self.arms, self.estimand = tuple(arms), estimand
         self._fingerprint, self._adjusts = fingerprint_of(features), adjusts
         self.weights = self._fitted_weights()
+
+    @classmethod
+    def _without_weights(cls, error: Failure, rows: dict[Any, np.ndarray], estimand: str) -> Self:
+        weights = np.full(sum(map(len, rows.values())), np.nan)
+        arms = {name: Arm(own, None, np.nan) for name, own in rows.items()}
+        nothing = {"_arms": arms, "_reference": weights, "excluded": np.zeros(0, int)}
+        return cls._failed(error, weights=weights, arms=tuple(arms), estimand=estimand, **nothing)
+
+    @cached_property
+    def steps(self) -> int:
+        """The most that the solver took for any arm."""
+        return max(arm.weighting.fit.steps for arm in self._arms.values() if arm.weighting)
 
     @cached_property
     def excluded(self) -> np.ndarray:
@@ -194,6 +210,7 @@ class Balance:
                 their weights.
             **design: As in `Calibration.mean`.
         """
+        self._require_ok()
         treated = self._treated if treated is None else treated
         if treated is None and len(self.arms) == 2 and control in self.arms:
             treated = self.arms[1 - self.arms.index(control)]
@@ -246,6 +263,7 @@ class Balance:
 
         `treatment` and `prior` default to the columns that `balance` was given.
         """
+        self._require_ok()
         table = Table(rows, "rows").paired_with(treatment=treatment, prior=prior)
         for argument, given, fitted in (
             ("treatment", treatment, self._treatment),
@@ -273,6 +291,8 @@ class Balance:
         return weights
 
     def __repr__(self) -> str:
+        if not self.ok:
+            return self._describe_failure()
         columns = {
             "arm": self.arms,
             "rows": np.array([len(arm.rows) for arm in self._arms.values()]),
@@ -308,6 +328,7 @@ class Balance:
         return weights
 
     def _require_unchanged(self) -> None:
+        self._require_ok()
         require_unchanged(
             self._features, self._fingerprint, self._reference, self._target, self._scale
         )

@@ -64,7 +64,8 @@ def not_converged(status: Status, steps: int, advice: str) -> ConvergenceError:
         if status == Status.MAX_STEPS
         else f"could make no more progress after {steps} steps"
     )
-    return ConvergenceError(f"The solver {what}. The targets were not shown impossible. {advice}")
+    message = f"The solver {what}. The targets were not shown impossible. {advice}"
+    return ConvergenceError(message, status=status, steps=steps)
 
 
 def require_reachable(

@@ -1,14 +1,14 @@
 """`network`: minimise A(θ) − θᵀ(degrees), with one multiplier for each class of like nodes."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from expfam_jax._core.counts import as_limits
-from expfam_jax._core.errors import ConvergenceError, InfeasibleError
+from expfam_jax._core.errors import ConvergenceError, InfeasibleError, Status
 from expfam_jax._core.labels import Labels
-from expfam_jax._core.progress import reporting
+from expfam_jax._core.outcome import FAILURES, fail
+from expfam_jax._core.progress import ProgressOption, reporting
 from expfam_jax._tables.tables import near_match, some
 from expfam_jax.maxent._network import boundary
 from expfam_jax.maxent._network.dual import Dual
@@ -27,7 +27,8 @@ def network(
     edges: str = "binary",
     tolerance: float = 1e-9,
     max_steps: int = 200,
-    progress: bool | Callable[[int, float], Any] = False,
+    progress: ProgressOption = False,
+    throw: bool = True,
 ) -> Network:
     """The random graph of greatest entropy with these expected degrees, in float64 on the CPU.
 
@@ -41,6 +42,7 @@ def network(
         tolerance: On the relative gap between each expected degree and its target.
         max_steps: Of the solver.
         progress: Report each step on stderr, or to a function of the step's number and error.
+        throw: If False, a failure gives a result that is not `ok`, with NaN figures, and no error.
 
     Raises:
         InfeasibleError: No graph has these degrees, even on average. The message names the nodes.
@@ -54,7 +56,6 @@ def network(
     out, labels = read_degrees("degrees", degrees)
     if other_side is not None:
         kind, (into, others) = "bipartite", read_degrees("other_side", other_side)
-        into = _same_total("other_side", into, out, tolerance)
         classes, members = zip(classes_of(out), classes_of(into), strict=True)
     else:
         kind, into = "undirected", out
@@ -71,7 +72,6 @@ def network(
                 )
             labels = labels or (None if numbered else named)
         found = classes_of(out) if in_degrees is None else classes_of(out, into)
-        into = _same_total("in_degrees", into, out, tolerance)
         (classes, members), others = zip(found, found, strict=True), labels
     if (count := max(map(len, members))) > _MOST_CLASSES:
         raise ValueError(
@@ -79,29 +79,40 @@ def network(
             "time grows with their square. Round them to fewer digits."
         )
 
-    targets = out[members[0]], into[members[1]]
-    sizes = np.bincount(classes[0]).astype(float), np.bincount(classes[1]).astype(float)
-    ranks = (boundary.binary if edges == "binary" else boundary.weighted)(
-        sizes,
-        *targets,
-        same_nodes=kind != "bipartite",
-        refuse=_refusal(out, classes[0], labels, edges),
-    )
-    if kind == "undirected":
-        ranks = (ranks[0] + ranks[1],) * 2
-    firsts = 0, len(sizes[0]) * (kind == "bipartite")
-    rows, columns = (
-        Side(size, first + np.arange(len(size)), rank, 0 * size)
-        for size, first, rank in zip(sizes, firsts, ranks, strict=True)
-    )
-    with reporting(progress) as on_step:
-        dual = Dual(edges, (rows, columns), targets, symmetric=kind == "undirected")
-        sides, error, steps = dual.solve(tolerance, max_steps, on_step)
-    if not error <= tolerance:
-        raise ConvergenceError(
-            f"After {steps} steps, an expected degree is still off by {error:.1e} of its target. "
-            "Raise `max_steps` or `tolerance`."
+    try:
+        into = _same_total(
+            "other_side" if kind == "bipartite" else "in_degrees", into, out, tolerance
         )
+        targets = out[members[0]], into[members[1]]
+        sizes = np.bincount(classes[0]).astype(float), np.bincount(classes[1]).astype(float)
+        ranks = (boundary.binary if edges == "binary" else boundary.weighted)(
+            sizes,
+            *targets,
+            same_nodes=kind != "bipartite",
+            refuse=_refusal(out, classes[0], labels, edges),
+        )
+        if kind == "undirected":
+            ranks = (ranks[0] + ranks[1],) * 2
+        firsts = 0, len(sizes[0]) * (kind == "bipartite")
+        rows, columns = (
+            Side(size, first + np.arange(len(size)), rank, 0 * size)
+            for size, first, rank in zip(sizes, firsts, ranks, strict=True)
+        )
+        with reporting(progress) as on_step:
+            dual = Dual(edges, (rows, columns), targets, symmetric=kind == "undirected")
+            sides, error, steps = dual.solve(tolerance, max_steps, on_step)
+        if not error <= tolerance:
+            status = Status.MAX_STEPS if steps >= max_steps else Status.STALLED
+            raise ConvergenceError(
+                f"After {steps} steps, an expected degree is still off by {error:.1e} of its "
+                "target. Raise `max_steps` or `tolerance`.",
+                status=status,
+                steps=steps,
+            )
+    except FAILURES as failure:
+        fail(failure, throw)
+        nodes = {"_sides": None, "_classes": classes, "_labels": (labels, others)}
+        return Network._failed(failure, kind=kind, edges=edges, error=np.nan, **nodes)
     return Network(kind, edges, error, steps, sides, classes, (labels, others))
 
 

@@ -6,8 +6,10 @@ import jax
 import numpy as np
 
 from expfam_jax._core.arrays import as_numbers
+from expfam_jax._core.errors import Status
 from expfam_jax._core.labels import Labels, columns_of, rows_of
 from expfam_jax._core.memory import require_room
+from expfam_jax._core.outcome import Outcome
 from expfam_jax._core.pytree import Pytree, static
 from expfam_jax._tables.tables import require_one_order
 from expfam_jax.families._base import require_key
@@ -16,7 +18,7 @@ from expfam_jax.maxent._network.nodes import classes_of, positions
 from expfam_jax.maxent._network.pairs import Pairs, Side
 
 
-class Network(Pytree):
+class Network(Pytree, Outcome):
     """The graph of greatest entropy with given expected degrees. Its arrays are NumPy's.
 
     A node goes by its label if the degrees had labels, and otherwise by its position. Where all
@@ -27,6 +29,7 @@ class Network(Pytree):
         edges: "binary", "integer" or "real".
         error: The largest relative gap between an expected degree and its target.
         steps: Those of Newton's method.
+        status: A `Status`. Unless it is OK, `error` is NaN and the methods raise an error.
     """
 
     kind: str = static()
@@ -36,6 +39,7 @@ class Network(Pytree):
     _sides: tuple[Side, Side]
     _classes: tuple[np.ndarray, np.ndarray]
     _labels: tuple[Labels, Labels] = static()  # type: ignore[misc]
+    status: Status = Status.OK
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -56,12 +60,15 @@ class Network(Pytree):
 
     def entropy(self) -> float:
         """In nats. Edges that are sure, or surely absent, add nothing."""
+        self._require_ok()
         return self._total(pairs.entropy, self._sides)
 
     def kl(self, other: "Network") -> float:
         """The divergence KL(self ‖ other), from a network of the same kind on the same nodes."""
         if not isinstance(other, Network):
             raise TypeError(f"`other` must be a Network, but it is {type(other).__name__}.")
+        self._require_ok()
+        other._require_ok()
         ours, theirs = ((each.kind, each.edges, each.shape) for each in (self, other))
         if ours != theirs:
             raise ValueError(f"`other` must be like this network, {ours}, but it is {theirs}.")
@@ -94,6 +101,7 @@ class Network(Pytree):
         """One graph, as a SciPy `csr_array` in the order of the degrees."""
         from scipy import sparse  # late, since it is slow to import
 
+        self._require_ok()
         require_key(key)
         self._require_room()
         rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
@@ -141,6 +149,7 @@ class Network(Pytree):
 
     def _between(self, i: np.ndarray, j: np.ndarray) -> Pairs:
         """With each node as a class of its own."""
+        self._require_ok()
         rows, columns = (
             side.take(classes[nodes])._replace(size=1, number=nodes)
             for side, classes, nodes in zip(self._sides, self._classes, (i, j), strict=True)

@@ -7,7 +7,8 @@ import numpy as np
 
 from expfam_jax._core.choices import as_choice
 from expfam_jax._core.errors import warn
-from expfam_jax._core.progress import reporting
+from expfam_jax._core.outcome import FAILURES, fail
+from expfam_jax._core.progress import ProgressOption, reporting
 from expfam_jax._tables.tables import Table, as_frame, is_name, is_table
 from expfam_jax.maxent import _report, _targets
 from expfam_jax.maxent._dual.rounds import Settings
@@ -31,7 +32,8 @@ def calibrate(
     rescale_margins: bool = False,
     tolerance: float = 1e-9,
     max_steps: int = 500,
-    progress: Any = False,
+    progress: ProgressOption = False,
+    throw: bool = True,
 ) -> Calibration:
     """Find the weights closest to the prior under which the data meet the targets.
 
@@ -63,6 +65,7 @@ def calibrate(
         tolerance: On the moments' error after whitening.
         max_steps: The most steps that the solver may take.
         progress: True shows each step on stderr; a function is called with (step, error).
+        throw: If False, a failure gives a result that is not `ok`, with NaN figures, and no error.
 
     Raises:
         InfeasibleError: No weights meet the targets.
@@ -96,13 +99,17 @@ def calibrate(
         named = table.name_of(prior, "prior")  # so that its column is no target
     members = None if household is None else table.levels(household, "household").codes
 
-    with reporting(progress) as on_step:
-        options = Options(
-            replace(settings, on_step=on_step), named, ratio_bounds,
-            distance, rescale_margins, omit, household if is_name(household) else None,
-        )  # fmt: skip
-        given = targets, design_weights, population, options, members, household_targets
-        parts = [solve_part(source, *given)] if by is None else solve_groups(table, by, *given)
+    try:
+        with reporting(progress) as on_step:
+            options = Options(
+                replace(settings, on_step=on_step), named, ratio_bounds,
+                distance, rescale_margins, omit, household if is_name(household) else None,
+            )  # fmt: skip
+            given = targets, design_weights, population, options, members, household_targets
+            parts = [solve_part(source, *given)] if by is None else solve_groups(table, by, *given)
+    except FAILURES as error:
+        fail(error, throw)
+        return Calibration._without_weights(error, table.rows)
     result = Calibration(parts, table, by if is_name(by) else None, members)
     if distance == "linear" and (negative := np.count_nonzero(result.weights < 0)):
         warn(

@@ -2,11 +2,14 @@
 
 import uuid
 from functools import cached_property
-from typing import Any, Unpack
+from typing import Any, Self, Unpack
 
 import numpy as np
 
 from expfam_jax._core.choices import as_choice
+from expfam_jax._core.errors import Status
+from expfam_jax._core.outcome import Failure, Outcome
+from expfam_jax._core.progress import ProgressOption
 from expfam_jax._core.report import Report
 from expfam_jax._inference.design import Design, DesignOptions
 from expfam_jax._inference.regression import Regression
@@ -16,6 +19,7 @@ from expfam_jax._tables.tables import Table, near_match
 from expfam_jax.maxent import _report
 from expfam_jax.maxent._dual import links
 from expfam_jax.maxent._survey import households, resampling
+from expfam_jax.maxent._survey.domains import Domains
 from expfam_jax.maxent._survey.groups import rows_by_level
 from expfam_jax.maxent._survey.linearised import Linearised, regression_of
 from expfam_jax.maxent._survey.part import Part, size_of, started_from, with_shares, within
@@ -24,7 +28,7 @@ from expfam_jax.maxent._survey.statistics import Statistics
 from expfam_jax.maxent._weighting import changed_in_place
 
 
-class Calibration(Statistics):
+class Calibration(Statistics, Outcome):
     """Calibrated weights, and the estimates that follow from them.
 
     Attributes:
@@ -34,9 +38,11 @@ class Calibration(Statistics):
         log_partition: That A. With `by`, a dict by group.
         population: The size of the population: as given, or the total of margins given as counts,
             or else that of the prior. None if there is none of these.
+        status: A `Status`. Unless it is OK, the figures are NaN and the methods raise an error.
         steps: How many steps the solver took; with `by`, the most for any group.
     """
 
+    status = Status.OK
     _by: Any = None
     _households: np.ndarray | None = None
     _redone: "tuple[int, Calibration] | None" = None
@@ -58,10 +64,17 @@ class Calibration(Statistics):
         self.population = parts[0].population and sum(part.population or 0 for part in parts)
         self.steps = max(fit.steps for fit in fits.values())
 
+    @classmethod
+    def _without_weights(cls, error: Failure, rows: int) -> Self:
+        figures = dict.fromkeys(("multipliers", "log_partition", "population"), np.nan)
+        nothing = {"_parts": [], "excluded": np.zeros(0, int)}
+        return cls._failed(error, weights=np.full(rows, np.nan), **figures, **nothing)
+
     @property
     def population_weights(self) -> np.ndarray:
         """The weights scaled to sum to `population`, or to average one if that is unknown."""
-        return self.weights * (size_of(self._parts) or len(self.weights))
+        size = size_of(self._parts) if self.ok else None
+        return self.weights * (size or len(self.weights))
 
     @cached_property
     def excluded(self) -> np.ndarray:
@@ -82,7 +95,7 @@ class Calibration(Statistics):
     @property
     def kl(self) -> float:
         """Σ w log(w/q), the divergence from the prior within groups; NaN if any w < 0."""
-        if self.weights.min() < 0:
+        if not self.weights.min() >= 0:
             return np.nan
         return sum(part.share * part.weighting.divergence() for part in self._parts)
 
@@ -126,7 +139,7 @@ class Calibration(Statistics):
         fay: float | None = None,
         centre: str | None = None,
         missing: str = "raise",
-        progress: bool = False,
+        progress: ProgressOption = False,
         **design: Unpack[DesignOptions],
     ) -> Replicates:
         """Replicate weights, each calibrated anew to the same targets.
@@ -144,7 +157,7 @@ class Calibration(Statistics):
             centre: Deviations are from the replicates' "mean" or from the full sample's
                 "estimate". The default is "mean", but for "successive-difference".
             missing: The default for the estimates.
-            progress: Report on stderr.
+            progress: As in `calibrate`, with the replicates done and the share that is left.
             **design: As for `mean`.
 
         Raises:
@@ -174,6 +187,7 @@ class Calibration(Statistics):
             rows: In the form of the calibrated data.
             prior: Needed if there was one, unless `rows` has a column of the same name.
         """
+        self._require_ok()
 
         def one(part: Part, rows: Any, prior: Any) -> np.ndarray:
             features, shares = part.read_rows(rows, prior)
@@ -196,6 +210,8 @@ class Calibration(Statistics):
         return weights
 
     def __repr__(self) -> str:
+        if not self.ok:
+            return self._describe_failure()
         rows, count = len(self.weights), sum(len(part.naming.labels) for part in self._parts)
         groups = f" in {len(self._parts):,} groups" * self._grouped
         lines = [
@@ -227,7 +243,12 @@ class Calibration(Statistics):
     def _regressions(self) -> list[Regression]:
         return [regression_of(part.weighting) for part in self._parts]
 
+    def _domains(self, by: Any, where: Any, missing: str | None, **others: Any) -> Domains:
+        self._require_ok()
+        return super()._domains(by, where, missing, **others)
+
     def _require_unchanged(self) -> None:
+        self._require_ok()
         if not self._grouped:
             return self._parts[0].weighting.require_unchanged()
         # Each group holds a copy of its rows.

@@ -7,7 +7,7 @@ import numpy as np
 
 from expfam_jax._core.devices import in_threads
 from expfam_jax._core.memory import require_room
-from expfam_jax._core.progress import Progress
+from expfam_jax._core.progress import Progress, ProgressOption
 from expfam_jax._inference.design import DesignOptions
 from expfam_jax._inference.estimate import Figure
 from expfam_jax._inference.intervals import Share, Uncertainty
@@ -43,7 +43,7 @@ class Replicates(Statistics):
         scheme: Scheme,
         centre: str,
         missing: str,
-        progress: bool,
+        progress: ProgressOption,
     ) -> None:
         self._parts, self._table, self._missing = parts, table, missing
         self.method, self.scales, self.centre = scheme.method, scheme.scales, centre
@@ -72,7 +72,11 @@ class Replicates(Statistics):
 
 
 def _calibrated(
-    parts: list[Part], scheme: Scheme, rows: int, members: np.ndarray | None, progress: bool
+    parts: list[Part],
+    scheme: Scheme,
+    rows: int,
+    members: np.ndarray | None,
+    progress: ProgressOption,
 ) -> np.ndarray:
     """A row for each replicate."""
     if any(part.weighting.problem.bounds.standard_error.any() for part in parts):
@@ -93,7 +97,7 @@ def _calibrated(
         if scheme.check is not None:
             scheme.check()
 
-    def fill(first: int) -> None:
+    def fill(first: int) -> int:
         priors = out[first : first + LANES]
         for i, own in enumerate(priors, first):
             np.multiply(scheme.weights(i), units if scheme.design is None else prior, out=own)
@@ -106,10 +110,11 @@ def _calibrated(
             solve(own, first)
             if part.group is not None:
                 priors[:, part.rows] = own
-        line.update(f"{first + len(priors):,} of {count:,}")
+        return first + len(priors)
 
-    with Progress("replicates", progress) as line:
-        list(in_threads(fill, range(0, count, LANES)))
+    with Progress("", progress) as line:
+        for done in in_threads(fill, range(0, count, LANES)):
+            line.count(done, count, "replicates")
     out.flags.writeable = False
     return out
 

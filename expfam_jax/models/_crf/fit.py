@@ -14,8 +14,9 @@ from expfam_jax._core.devices import host_float64, threads
 from expfam_jax._core.errors import ConvergenceError, Status
 from expfam_jax._core.labels import require_same_rows
 from expfam_jax._core.memory import require_room
+from expfam_jax._core.outcome import Outcome, fail
 from expfam_jax._core.padding import padded, size_for
-from expfam_jax._core.progress import reporting
+from expfam_jax._core.progress import ProgressOption, reporting
 from expfam_jax._core.pytree import Pytree, static
 from expfam_jax._rows.streamed import MANY_COLUMNS
 from expfam_jax._tables.tables import Levels, Table, is_name, is_table, near_match
@@ -31,7 +32,7 @@ from expfam_jax.optimize._products import minimize_by_products
 _MOST_LABELS = 1000
 
 
-class CRFFit(Pytree):
+class CRFFit(Pytree, Outcome):
     """A chain of labels whose unary potentials are `x @ weights`. Its arrays are NumPy's.
 
     The methods take one sequence, or several end to end with their `lengths`.
@@ -42,6 +43,7 @@ class CRFFit(Pytree):
         transitions: Entry [a, b] is added to the score wherever label b follows label a.
         log_likelihood: Of the training labels, without the penalty.
         steps: Those of Newton's method.
+        status: A `Status`. Unless it is OK, the figures are NaN and the methods raise an error.
     """
 
     weights: np.ndarray
@@ -50,6 +52,7 @@ class CRFFit(Pytree):
     steps: int
     labels: tuple[Any, ...] = static()
     _terms: tuple[Term, ...] | None = static()
+    status: Status = Status.OK
 
     @property
     def feature_names(self) -> list[str] | None:
@@ -83,6 +86,7 @@ class CRFFit(Pytree):
         return Chain(self._unary(x), self.transitions)
 
     def _unary(self, x: Any) -> np.ndarray:
+        self._require_ok()
         if is_table(x) and self._terms is None:
             x = np.asarray(x)
         values = features.read(x, self._terms).values
@@ -115,7 +119,8 @@ def crf(
     alpha: float = 1.0,
     tolerance: float = 1e-3,
     max_steps: int = 200,
-    progress: bool | Callable[[int, float], Any] = False,
+    progress: ProgressOption = False,
+    throw: bool = True,
 ) -> CRFFit:
     """Fit a linear-chain conditional random field, in float64 on the CPU.
 
@@ -132,6 +137,7 @@ def crf(
         tolerance: About how many standard errors a weight may lie from the optimum.
         max_steps: Of the solver.
         progress: Report each step on stderr, or to a function of the step's number and error.
+        throw: If False, a failure gives a result that is not `ok`, with NaN figures, and no error.
 
     Raises:
         ValueError: An argument is misshapen or not finite.
@@ -160,16 +166,21 @@ def crf(
         noise = 8 * np.finfo(float).eps * (abs(objective.observed) + 1)
         stopping = Stopping(tolerance, gradient_noise=noise, max_steps=max_steps)
         result = minimize_by_products(objective, start, stopping, on_step, tokens)
-    if result.status != Status.OK:
-        raise ConvergenceError(
-            f"The CRF stopped short of its minimum after {int(result.steps)} steps "
-            f"({Status(int(result.status)).name}). Raise `alpha` or `max_steps`, or rescale `x`."
-        )
+    status, steps = Status(int(result.status)), int(result.steps)
     weights, transitions = objective.split(result.x)
-    weights = weights if rotation is None else rotation @ weights
-    return CRFFit(
-        weights, transitions, -float(result.aux.aux), int(result.steps), tuple(found.names), terms
+    figures = (
+        weights if rotation is None else rotation @ weights,
+        transitions,
+        -float(result.aux.aux),
     )
+    if status != Status.OK:
+        message = (
+            f"The CRF stopped short of its minimum after {steps} steps ({status.name}). Raise "
+            "`alpha` or `max_steps`, or rescale `x`."
+        )
+        fail(ConvergenceError(message, status=status, steps=steps), throw)
+        figures = jax.tree.map(lambda figure: figure * np.nan, figures)
+    return CRFFit(*figures, steps, tuple(found.names), terms, status)
 
 
 def _require_alpha(alpha: Any) -> None:

@@ -76,7 +76,7 @@ def by_cg(system: System, rank: int, tol: float, max_steps: int, line: Progress)
             raise TooFewDigits
     while _unfinished(state, max_steps):
         state = _step(system, preconditioner, state)
-        line.update(f"step {state.steps}, residual at {_excess(state):.2g} times its target")
+        line.step(_excess(state))
     coefficients, status, steps = _judge(system, *_finish(state))
     return unpadded(coefficients, count), status, steps
 

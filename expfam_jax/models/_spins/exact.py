@@ -12,8 +12,8 @@ from expfam_jax.families._structured import spins
 from expfam_jax.models._spins.data import Data
 
 
-def fit(data: Data, alpha: float) -> tuple[np.ndarray, np.ndarray, Status]:
-    """The fields and couplings of the family's own features, and how the solver ended."""
+def fit(data: Data, alpha: float) -> tuple[np.ndarray, np.ndarray, Status, int]:
+    """The fields and couplings of the family's own features, the status and the steps."""
     space = data.space
     space.halves  # noqa: B018, refuses too many states
     require_room(
@@ -24,11 +24,12 @@ def fit(data: Data, alpha: float) -> tuple[np.ndarray, np.ndarray, Status]:
     metric = np.kron(np.eye(space.spins), multiples @ multiples.T) * np.sqrt(alpha)
     with host_float64():
         penalty = Partial(_penalty, space.pairs, metric) if alpha else None
-        eta, status, flattest = spins.solve(space, spins.moments_of(space, data.shares), penalty)
+        moments = spins.moments_of(space, data.shares)
+        eta, status, flattest, steps = spins.solve(space, moments, penalty)
         if int(status) == Status.INFEASIBLE:
             raise spins.flat_spins(space, flattest, data.names)
         fields, couplings = spins.unpack(space, eta)
-    return np.array(fields), np.array(couplings), Status(int(status))
+    return np.array(fields), np.array(couplings), Status(int(status)), int(steps)
 
 
 def _penalty(pairs: tuple[Array, Array], metric: Array, eta: Array) -> Array:

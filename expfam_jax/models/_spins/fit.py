@@ -3,15 +3,17 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.arrays import as_numbers, is_ok, is_traced, require, require_weights
+from expfam_jax._core.arrays import as_numbers, is_traced, require, require_weights
 from expfam_jax._core.counts import as_count, as_limits
 from expfam_jax._core.errors import ConvergenceError, Status
 from expfam_jax._core.labels import columns_of, require_same_rows
 from expfam_jax._core.memory import require_room
-from expfam_jax._core.progress import reporting
+from expfam_jax._core.outcome import FAILURES, Outcome, fail
+from expfam_jax._core.progress import ProgressOption, reporting
 from expfam_jax._core.pytree import Pytree, static
 from expfam_jax._tables.tables import near_match
 from expfam_jax.families import Ising, Potts
@@ -26,15 +28,17 @@ _METHODS = "exact", "pseudolikelihood", "moments"
 _EXACT_STATES, _EXACT_SIZE = 2**20, 1000
 
 
-class SpinFit(Pytree):
+class SpinFit(Pytree, Outcome):
     """What `ising` and `potts` return.
 
     Attributes:
         member: The fitted `Ising` or `Potts`.
         method: "exact", "pseudolikelihood" or "moments".
         status: STALLED if Gibbs chains have not mixed, and MAX_STEPS if the steps ran out.
+            `member` is then the last iterate. It is NaN if the status is INFEASIBLE.
         error: For "moments", the largest gap in a mean or a covariance between data and draws.
         r_hat: For "moments", each spin's R̂ in those draws.
+        steps: Those of the solver; for "moments", of both its stages.
     """
 
     member: Any
@@ -42,11 +46,7 @@ class SpinFit(Pytree):
     status: Status
     error: float | None = None
     r_hat: np.ndarray | None = None
-
-    @property
-    def ok(self) -> bool:
-        """Whether the method converged."""
-        return is_ok(self.status)
+    steps: int = 0
 
 
 def ising(
@@ -59,7 +59,7 @@ def ising(
     draws: int | None = None,
     tolerance: float = 1e-8,
     max_steps: int = 100,
-    progress: bool | Callable[[int, float], Any] = False,
+    progress: ProgressOption = False,
     throw: bool = True,
 ) -> SpinFit:
     """Fit an Ising model with any number of spins, in float64 on the CPU.
@@ -77,7 +77,7 @@ def ising(
         tolerance: On the whitened gradient of the pseudo-likelihood. "exact" goes on to rounding.
         max_steps: Of "pseudolikelihood" and of "moments".
         progress: Report their steps on stderr, or to a function of the step's number and error.
-        throw: Whether a fit that has not converged is an error. Otherwise see its `ok`.
+        throw: If False, a failure gives a result that is not `ok`, and no error.
 
     Raises:
         InfeasibleError: A field or a coupling would be infinite. The message names the spins.
@@ -98,7 +98,7 @@ def potts(
     draws: int | None = None,
     tolerance: float = 1e-8,
     max_steps: int = 100,
-    progress: bool | Callable[[int, float], Any] = False,
+    progress: ProgressOption = False,
     throw: bool = True,
 ) -> SpinFit:
     """The same as `ising`, for spins with the values 0 to `num_values` − 1.
@@ -149,7 +149,7 @@ def _fit(
     draws: Any,
     tolerance: Any,
     max_steps: Any,
-    progress: Any,
+    progress: ProgressOption,
     throw: bool,
 ) -> SpinFit:
     space, (tolerance, max_steps) = data.space, as_limits(tolerance, max_steps)
@@ -167,34 +167,54 @@ def _fit(
         require_room("The draws", (draws, space.spins), np.int16, "Lower `draws`.", 8)
     elif draws is not None:
         raise ValueError(f'`draws` applies only to method="moments", but the method is "{method}".')
-    values = [-1, 1] if space.signed else range(space.values)
-    (boundary.require_every_value if alpha else boundary.require_every_pair)(
-        data.shares, data.names, values
-    )
-
-    if method == "exact":
-        fields, couplings, status = exact.fit(data, float(alpha))
-        result = SpinFit(_member(data, space.basis, fields, couplings), method, status)
-    else:
+    try:
         with reporting(progress) as on_step:
-            fields, couplings, found = pseudolikelihood.fit(
-                data, float(alpha), tolerance, max_steps, on_step
-            )
-            verdict: Any = [Status(int(found.status))]
-            if method == "moments":
-                fields, couplings, *verdict = moments.fit(
-                    data, fields, couplings, float(alpha), key, draws, max_steps, on_step
-                )
-        result = SpinFit(_member(data, data.basis, fields, couplings), method, *verdict)
-    if throw and result.r_hat is not None and result.status == Status.STALLED:
+            result = _solve(data, method, float(alpha), key, draws, tolerance, max_steps, on_step)
+    except FAILURES as error:
+        fail(error, throw)
+        size = data.mean.size
+        flat = _member(data, data.basis, np.zeros(size), np.zeros((size, size)))
+        return SpinFit(jax.tree.map(lambda leaf: leaf * np.nan, flat), method, error.status)
+    if result.r_hat is not None and result.status == Status.STALLED:
         cure = 'Raise `alpha` or `draws`, or use method="pseudolikelihood".'
-        raise gibbs.not_mixed(result.r_hat, data.names, cure)
-    if throw and not result.ok:
-        raise ConvergenceError(
+        fail(gibbs.not_mixed(result.r_hat, data.names, cure), throw)
+    elif not result.ok:
+        message = (
             f'The method "{method}" stopped short of its goal ({result.status.name}). Raise '
             "`max_steps` or `alpha`."
         )
+        fail(ConvergenceError(message, status=result.status, steps=result.steps), throw)
     return result
+
+
+def _solve(
+    data: Data,
+    method: str,
+    alpha: float,
+    key: Any,
+    draws: Any,
+    tolerance: float,
+    max_steps: int,
+    on_step: Callable[[float], None] | None,
+) -> SpinFit:
+    values = [-1, 1] if data.space.signed else range(data.space.values)
+    (boundary.require_every_value if alpha else boundary.require_every_pair)(
+        data.shares, data.names, values
+    )
+    if method == "exact":
+        fields, couplings, status, steps = exact.fit(data, alpha)
+        member = _member(data, data.space.basis, fields, couplings)
+        return SpinFit(member, method, status, steps=steps)
+    fields, couplings, found = pseudolikelihood.fit(data, alpha, tolerance, max_steps, on_step)
+    status, steps, error, r_hat = Status(int(found.status)), int(found.steps), None, None
+    if method == "moments":
+        fields, couplings, status, error, r_hat, more = moments.fit(
+            data, fields, couplings, alpha, key, draws, max_steps, on_step
+        )
+        steps += more
+    return SpinFit(
+        _member(data, data.basis, fields, couplings), method, status, error, r_hat, steps
+    )
 
 
 def _member(data: Data, basis: np.ndarray, fields: np.ndarray, couplings: np.ndarray) -> Any:

@@ -25,6 +25,7 @@ class Matched(NamedTuple):
     status: Status
     error: float
     r_hat: np.ndarray
+    steps: int
 
 
 def fit(
@@ -76,7 +77,8 @@ def fit(
             matched = steps > 0 and scores.mean() <= spare[0] and scores.max() <= spare[1]
             if matched or not mixed or steps == max_steps:
                 status = Status.OK if matched else Status.MAX_STEPS
-                return Matched(fields, couplings, status if mixed else Status.STALLED, error, r_hat)
+                status = status if mixed else Status.STALLED
+                return Matched(fields, couplings, status, error, r_hat, steps)
             eta, steps = eta - _step(sample, grad, mean, variance, ridge), steps + 1
 
 
