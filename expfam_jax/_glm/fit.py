@@ -7,22 +7,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from expfam_jax._core.arrays import (
-    as_float,
-    is_traced,
-    on_host,
-    require_finite,
-)
+from expfam_jax._core.arrays import as_float, is_traced, on_host, require_finite
 from expfam_jax._core.counts import as_limits
 from expfam_jax._core.errors import ConvergenceError, Status, nan_unless, warn
 from expfam_jax._core.meshes import on_any_mesh
 from expfam_jax._core.progress import reporting
 from expfam_jax._core.rounding import computes_as_given
-from expfam_jax._glm import dispersion, host, inputs, solver, unseen
+from expfam_jax._glm import dispersion, host, inputs, solver
+from expfam_jax._glm.figures import ByTerm, Figures, Totals
+from expfam_jax._glm.model import Limits, no_start
 from expfam_jax._glm.predictors import labels_of
 from expfam_jax._glm.problem import DesignWarning, Problem
 from expfam_jax._glm.result import GLMFit
 from expfam_jax._glm.weights import UNSTATED
+from expfam_jax._inference import unseen
+from expfam_jax._inference.wald import Covariance
 from expfam_jax._rows.resident import Resident
 from expfam_jax._tables.tables import some
 
@@ -49,6 +48,7 @@ def glm(
     tolerance: float = 1e-9,
     max_steps: int = 200,
     progress: bool | Callable[[int, float], Any] = False,
+    throw: bool = True,
     **known: Any,
 ) -> GLMFit:
     """Fit y by a family with the linear predictor η = intercept + x·coefficients + offset.
@@ -89,24 +89,25 @@ def glm(
         max_steps: Of the solver.
         progress: Report each step of a fit in float64 on stderr, or to a function of the step's
             number and error.
+        throw: If False, a fit that stops short gives NaN and its `status`, and no error.
         **known: Parameters outside η, one in all or one per row, such as `total_count`.
 
     Raises:
         ValueError: An argument is misshapen or not finite, or `y` is outside the family's support.
         ConvergenceError: The solver stopped short of a maximum.
     """
-    rows = {"weights": weights, "offset": offset, "exposure": exposure, "cluster": cluster}
-    form = {"link": link, "interactions": interactions, "shared": shared, "errors": errors}
     limits = as_limits(tolerance, max_steps)
     problem = Problem(
-        family, x, y, known, intercept=intercept, weight_kind=weight_kind, **rows, **form
-    )
+        family, x, y, known, link=link, interactions=interactions, weights=weights,
+        weight_kind=weight_kind, offset=offset, exposure=exposure, errors=errors, cluster=cluster,
+        shared=shared, intercept=intercept, throw=throw,
+    )  # fmt: skip
     return fit_glm(problem, limits, alpha, l1_ratio, progress)
 
 
 def fit_glm(
     problem: Problem,
-    limits: tuple[Any, Any],
+    limits: Limits,
     alpha: Any = 0.0,
     l1_ratio: Any = 0.0,
     progress: Any = False,
@@ -120,25 +121,44 @@ def fit_glm(
         problem.require_host("A fit with `l1_ratio`, `cluster` or no `total_count`", alpha)
     if is_traced(alpha) or not problem.on_host:
         problem.on_host = False
-        return finish(problem, _on_device(problem, alpha, *limits))
+        return finish(problem, _on_device(problem, alpha, limits))
     with reporting(progress) as on_step:
 
-        def solve() -> host.Figures:
+        def solve() -> Figures:
             if sparse:
                 return next(host.Path(problem, l1_ratio, limits).at([float(alpha)], on_step))
             return host.fit(problem, alpha, limits, on_step, absorb=absorb)
 
-        return finish(problem, _with_count(problem, solve) if problem.fits_count else solve())
+        try:
+            figures = _with_count(problem, solve) if problem.fits_count else solve()
+        except ConvergenceError:
+            if problem.throw:
+                raise
+            figures = _stalled(problem)
+        return finish(problem, figures)
 
 
-def finish(problem: Problem, figures: host.Figures) -> GLMFit:
+def _stalled(problem: Problem) -> Figures:
+    """For a fit that ended with no figures at all."""
+    count, nan = 1 + problem.predictors.fitted(problem.intercept).sum(), np.float64(np.nan)
+    by_term = ByTerm.without_errors(np.full((count, problem.response.core._size), nan))
+    return Figures(by_term, Totals(*[nan] * 6), nan, np.int32(Status.STALLED), np.int32(0))
+
+
+def finish(problem: Problem, figures: Figures) -> GLMFit:
     """Report how the fit ended, and make the result."""
     x, dtype = problem.predictors, problem.dtype
-    if not is_traced(figures):
-        _report(figures, problem)
-    else:
-        ok = figures["status"] == Status.OK
+    if is_traced(figures):
+        ok = figures.status == Status.OK
         figures = jax.tree.map(lambda v: nan_unless(ok, v) if v.dtype == dtype else v, figures)
+    elif int(figures.status) in (Status.OK, Status.INFEASIBLE):
+        _warn_of(figures, problem)
+    elif problem.throw:
+        raise _stopped_short(figures, problem)
+    else:
+        figures = jax.tree.map(lambda v: _nan(v) if v.dtype.kind == "f" else v, figures)
+        if problem.fits_count:
+            problem.response = problem.response.knowing({"total_count": np.float64(np.nan)})
     fit = _assemble(figures, problem)
     if problem.on_host and isinstance(x.values, jax.Array):
         moved = jax.tree.map(
@@ -150,15 +170,14 @@ def finish(problem: Problem, figures: host.Figures) -> GLMFit:
     return fit
 
 
-def _with_count(problem: Problem, solve: Callable[[], host.Figures]) -> host.Figures:
+def _with_count(problem: Problem, solve: Callable[[], Figures]) -> Figures:
     cases = jax.tree.map(np.asarray, problem.cases)
 
-    def fit_at(count: float) -> tuple[host.Figures, np.ndarray]:
+    def fit_at(count: float) -> tuple[Figures, np.ndarray]:
         problem.response = problem.response.knowing({"total_count": np.float64(count)})
         figures = solve()
-        return figures, _assemble(figures, problem)._means(
-            problem.predictors, problem.response, cases
-        )
+        fit = _assemble(figures, problem)
+        return figures, fit._means(problem.predictors, problem.response, cases)
 
     weights = np.ones(len(cases.y)) if cases.shares is None else cases.shares
     figures = dispersion.in_turns(fit_at, cases.y, weights / weights.sum())
@@ -171,7 +190,7 @@ def _with_count(problem: Problem, solve: Callable[[], host.Figures]) -> host.Fig
     return figures
 
 
-def _on_device(problem: Problem, alpha: Any, tolerance: Any, max_steps: Any) -> host.Figures:
+def _on_device(problem: Problem, alpha: Any, limits: Limits) -> Figures:
     dtype, cases = problem.dtype, problem.cases
     known = {n: jnp.asarray(v, dtype) for n, v in problem.response.family._known.items()}
     problem.response = response = problem.response.knowing(known)
@@ -179,58 +198,57 @@ def _on_device(problem: Problem, alpha: Any, tolerance: Any, max_steps: Any) -> 
     y = as_float("y", cases.y, dtype)
     rest = cases._replace(y=None)
     cases = jax.tree.map(lambda a: as_float("offset", a, dtype, advice=None), rest)._replace(y=y)
-    alpha, tolerance = jnp.asarray(alpha, dtype), jnp.asarray(tolerance, dtype)
-    options = alpha, problem.intercept, tolerance, jnp.int32(max_steps), problem.errors
+    alpha, limits = jnp.asarray(alpha, dtype), (jnp.asarray(limits[0], dtype), jnp.int32(limits[1]))
     kind = "frequency" if problem.weight_kind == UNSTATED else problem.weight_kind
-    figures = solver.fit_resident(values, response, cases, *options, kind)
-    if not is_traced(figures["status"]):
-        if figures["status"] == Status.INVALID_INPUT:
+    form = {"intercept": problem.intercept, "sandwich": problem.errors is not None, "kind": kind}
+    figures = solver.fit_resident(values, response, cases, alpha, limits, **form)
+    if not is_traced(figures.status):
+        if figures.status.item() == Status.INVALID_INPUT:
             require_finite("x", values)
             cases = cases._replace(shares=jnp.zeros_like(y, shape=len(y)))
             host.require_support(Resident(values), response, cases)
-        if figures["status"] == Status.STALLED and figures["steps"] == 0 and not is_traced(figures):
-            raise solver.no_start()
+        stuck = figures.status.item() == Status.STALLED and figures.steps.item() == 0
+        if stuck and problem.throw and not is_traced(figures):
+            raise no_start()
     return figures
 
 
-def _report(figures: host.Figures, problem: Problem) -> None:
-    status, x, intercept = Status(int(figures["status"])), problem.predictors, problem.intercept
-    if status not in (Status.OK, Status.INFEASIBLE):
-        if problem.response.canonical is not problem.response:
-            raise ConvergenceError(
-                f"The GLM stopped short of a maximum after {int(figures['steps'])} steps "
-                f"({status.name}). Under this link, a fitted mean has likely reached the edge of "
-                "what the family allows, such as 0. Use a link that cannot: 'log' for positive "
-                "means, and 'logit' or 'probit' for chances. Or raise `max_steps`."
-            )
-        raise ConvergenceError(
-            f"The GLM stopped short of a maximum after {int(figures['steps'])} steps "
-            f"({status.name}). The best η may lie on the edge of the family's domain, or span more "
-            "than the precision resolves. Try a small `alpha`, more `max_steps`, or float64. An "
-            "`offset` is on the scale of η, so an exposure needs its logarithm."
-        )
+def _stopped_short(figures: Figures, problem: Problem) -> Exception:
+    cause = (
+        "The best η may lie on the edge of the family's domain, or span more than the precision "
+        "resolves. Try a small `alpha`, more `max_steps`, or float64. An `offset` is on the scale "
+        "of η, so an exposure needs its logarithm."
+        if problem.response.canonical is problem.response
+        else "Under this link, a fitted mean has likely reached the edge of what the family "
+        "allows, such as 0. Use a link that cannot: 'log' for positive means, and 'logit' or "
+        "'probit' for chances. Or raise `max_steps`."
+    )
+    ending = f"{int(figures.steps)} steps ({Status(int(figures.status)).name})"
+    return ConvergenceError(f"The GLM stopped short of a maximum after {ending}. {cause}")
+
+
+def _warn_of(figures: Figures, problem: Problem) -> None:
+    x, intercept, totals = problem.predictors, problem.intercept, figures.totals
+    collinear, marks, unknown = map(np.asarray, figures.by_term[2:])
 
     def listed(marks: Any) -> str:
         names = labels_of(x.names or range(x.values.shape[1]), x.factors, intercept, x.interactions)
-        chosen = [names[j] for j in np.flatnonzero(np.asarray(marks)[1:])]
+        chosen = [names[j] for j in np.flatnonzero(marks[1:])]
         if not chosen:
             return "the intercept"
         text = f"column{'s' * (len(chosen) > 1)} {some(chosen)} of `x`"
         return f"{text} and the intercept" if marks[0] and intercept else text
 
-    if np.any(figures["collinear"]):
+    if collinear.any():
         warn(
-            f"Collinear or constant: {listed(figures['collinear'])}. Predictions stand, but these "
+            f"Collinear or constant: {listed(collinear)}. Predictions stand, but these "
             "coefficients are one solution of many, and their standard errors are NaN. Drop one "
             "column of each dependent set, or set `alpha` above 0.",
             DesignWarning,
         )
-    if status == Status.INFEASIBLE:
-        marks = np.asarray(figures["separating"])
-        cause, cure = (
-            "the intercept alone",
-            "Some outcome never occurs in `y`; add rows that differ",
-        )
+    if int(figures.status) == Status.INFEASIBLE:
+        cause = "the intercept alone"
+        cure = "Some outcome never occurs in `y`; add rows that differ"
         if marks[1:].any():
             cause, cure = listed(marks), "Set `alpha` above 0, or drop or merge such columns"
             cure += ". If all levels of a factor are named, look at its first" * bool(x.factors)
@@ -241,10 +259,8 @@ def _report(figures: host.Figures, problem: Problem) -> None:
             DesignWarning,
         )
     stated = problem.weight_kind != UNSTATED
-    if np.any(edge := figures.get("edge", False)):
-        fixed = ""
-        if stated and np.any(figures["unseen"]):
-            fixed = f", and are NaN for {listed(figures['unseen'])}"
+    if np.any(edge := figures.edge):
+        fixed = f", and are NaN for {listed(unknown)}" if stated and unknown.any() else ""
         warn(
             "The likelihood is greatest where some fitted means are at the edge of what the family "
             f"allows, such as 0: {np.sum(edge):,} of them, first in row {np.argmax(edge)}. "
@@ -252,44 +268,51 @@ def _report(figures: host.Figures, problem: Problem) -> None:
             "counts or 'logit' for chances.",
             DesignWarning,
         )
-    elif np.any(figures["unseen"]):
-        unit = "cluster" if problem.errors and problem.errors.groups() else "row"
-        unseen.warn_of(listed(figures["unseen"]), unit, DesignWarning)
-    if stated and np.isnan(figures["dispersion"]):
+    elif unknown.any():
+        unit = "cluster" if problem.errors and problem.errors.groups else "row"
+        unseen.warn_of(listed(unknown), unit, DesignWarning)
+    if stated and np.isnan(totals.dispersion):
         warn(
-            f"{float(figures['count']):g} observations leave no degrees of freedom for the "
+            f"{float(totals.observations):g} observations leave no degrees of freedom for the "
             "dispersion, so it and the standard errors are NaN. Use fewer columns, or if the "
             "weights do not count observations, another `weight_kind`.",
             DesignWarning,
         )
-    elif stated and problem.cases.shares is not None and figures["degrees_of_freedom"] < -1e-6:
+    elif stated and problem.cases.shares is not None and totals.freedom < -1e-6:
         warn(
-            f"The weights stand for {float(figures['count']):g} observations, which is fewer than "
-            "the parameters. If they do not count observations, use another `weight_kind`.",
+            f"The weights stand for {float(totals.observations):g} observations, which is fewer "
+            "than the parameters. If they do not count observations, use another `weight_kind`.",
             DesignWarning,
         )
 
 
-def _assemble(figures: host.Figures, problem: Problem) -> GLMFit:
+def _nan(value: Any) -> Any:
+    return on_host(lambda value: value * np.nan, value)
+
+
+def _assemble(figures: Figures, problem: Problem) -> GLMFit:
     response, x, robust = problem.response, problem.predictors, problem.errors
     response = jax.tree.map(np.asarray, response) if problem.on_host else response
-    figures = {n: v for n, v in figures.items() if n not in (*solver.MARKS, "edge")}
-    coefficients, errors = figures.pop("coefficients"), figures.pop("errors")
+    coefficients, errors = figures.by_term.coefficients, figures.by_term.errors
+    totals, covariance = figures.totals, figures.covariance
     if response.core._size == 1:
         coefficients, errors = coefficients[:, 0], errors[:, 0]
-    withheld = {"_standard_errors": errors[1:], "_intercept_error": errors[0]}
-    withheld |= {f"_{name}": figures.pop(name) for name in ("covariance", "overdispersion")}
-    withheld |= {name: figures.pop(name, None) for name in ("_basis", "_white")}
+    intercept_error, errors = errors[0], errors[1:]
     if problem.weight_kind == UNSTATED:
-        withheld = dict.fromkeys(withheld)
+        intercept_error = errors = None
+        totals, covariance = totals._replace(overdispersion=None), Covariance()
     if problem.weight_kind == "sampling":  # such rows have no likelihood
-        figures["log_likelihood"] = on_host(lambda value: value * np.nan, figures["log_likelihood"])
+        totals = totals._replace(log_likelihood=_nan(totals.log_likelihood))
     return GLMFit._unchecked(
         coefficients=coefficients[1:], intercept=coefficients[0],
-        _count=figures.pop("count"), _degrees_of_freedom=figures.pop("degrees_of_freedom"),
+        _standard_errors=errors, _intercept_error=intercept_error,
+        _covariance=covariance.matrix, _basis=covariance.basis, _white=covariance.white,
+        deviance=totals.deviance, log_likelihood=totals.log_likelihood,
+        dispersion=totals.dispersion, _overdispersion=totals.overdispersion,
+        _count=totals.observations, _degrees_of_freedom=totals.freedom,
+        status=figures.status, steps=figures.steps, _cancellation=figures.cancellation,
         _response=response, _names=x.names, _factors=x.factors, _interactions=x.interactions,
         _has_intercept=problem.intercept, _has_offset=problem.has_offset,
         _has_exposure=problem.has_exposure, _fits_count=problem.fits_count,
-        _clusters=None if robust is None else robust.groups(), _weight_kind=problem.weight_kind,
-        **withheld, **figures,
+        _clusters=None if robust is None else robust.groups, _weight_kind=problem.weight_kind,
     )  # fmt: skip

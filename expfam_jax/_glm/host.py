@@ -9,11 +9,18 @@ import numpy as np
 from expfam_jax._core.arrays import require, require_finite
 from expfam_jax._core.errors import ConvergenceError, Status
 from expfam_jax._core.memory import require_room
-from expfam_jax._glm import absorbed, solver, terms
+from expfam_jax._glm import absorbed, edge, robust, solver, terms
+from expfam_jax._glm.figures import ByTerm, Figures, conclude, means_of
 from expfam_jax._glm.lasso import Lasso
+from expfam_jax._glm.levels import LevelObjective, Levels
+from expfam_jax._glm.links import Barrier
+from expfam_jax._glm.model import Limits, Model, no_start, set_up
 from expfam_jax._glm.problem import Problem
+from expfam_jax._glm.refine import refine
 from expfam_jax._glm.response import Response
+from expfam_jax._glm.verdict import Solution
 from expfam_jax._glm.weights import Size
+from expfam_jax._inference.sandwich import Robust
 from expfam_jax._rows import passes
 from expfam_jax._rows.fold import add
 from expfam_jax._rows.sources import Columns, Dense, Joined, Source
@@ -21,7 +28,6 @@ from expfam_jax._rows.streamed import MANY_COLUMNS, Streamed
 from expfam_jax._rows.whitening import Roles
 from expfam_jax.families import Bernoulli, Binomial, Poisson
 
-Figures = dict[str, Any]
 _CURES = {
     Poisson: " For rates, pass the counts with `exposure`, or use 'quasipoisson'.",
     Bernoulli: " For shares, use 'quasibinomial'.",
@@ -29,14 +35,12 @@ _CURES = {
 }
 
 
-def fit(
-    problem: Problem, alpha: Any, limits: tuple[Any, Any], on_step: Any, *, absorb: bool
-) -> Figures:
+def fit(problem: Problem, alpha: Any, limits: Limits, on_step: Any, *, absorb: bool) -> Figures:
     x, intercept, size = problem.predictors, problem.intercept, problem.response.core._size
     source, fitted, levels = x.source, x.fitted(intercept), None
     if absorb and size == 1 and (largest := x.largest_factor(MANY_COLUMNS)) is not None:
         source, codes, place = largest
-        levels, fitted = absorbed.Levels(codes, fitted[place]), np.delete(fitted, place)
+        levels, fitted = Levels(source, codes, fitted[place]), np.delete(fitted, place)
     size *= source.shape[1] + 1
     require_room(
         "The Hessian", (size, size), float, "Use fewer columns or levels.", copies=16, host=True
@@ -47,38 +51,57 @@ def fit(
     roles = Roles(active, active & False, None, rows.pad(_in_float32(source)), intercept)
     with np.errstate(all="ignore"):
         if levels is None:
-            options = {"source": source, "on_step": on_step, "errors": problem.errors}
-            figures = solver.only(solver.fit(model, survey, roles, *limits, **options), active)
+            solution = solver.solve(model, survey, roles, limits, on_step)
+            if solution.verdict.status != Status.OK and (barrier := Barrier.around(model.response)):
+                model = model._replace(response=barrier)
+                model, solution = edge.solve(model, solution.setup, limits, on_step)
+            figures = _conclude(model, solution, source, problem.errors).only(active)
         else:
             require_finite_columns(source)
-            figures, own = absorbed.fit(
-                model, survey, roles, limits, source, levels, problem.errors, on_step
-            )
-            figures, at = (
-                solver.only(figures | dict.fromkeys(("covariance", "_basis", "_white")), active),
-                1 + fitted[: place.start].sum(),
-            )
-            figures |= {
-                n: np.insert(figures[n], at, v[levels.fitted], axis=0) for n, v in own.items()
-            }
-    if figures["status"] == Status.STALLED and figures["steps"] == 0:
+            objective = LevelObjective(model, set_up(model, survey, roles)[0], levels)
+            figures, by_level = absorbed.fit(objective, limits, problem.errors, on_step)
+            at = 1 + fitted[: place.start].sum()
+            pairs = zip(figures.only(active).by_term, by_level, strict=True)
+            joined = (np.insert(rest, at, own[levels.fitted], axis=0) for rest, own in pairs)
+            figures = figures._replace(by_term=ByTerm._make(joined))
+    if figures.status == Status.STALLED and figures.steps == 0:
         require_finite_columns(source)
-        raise solver.no_start()
+        if problem.throw or problem.fits_count:
+            raise no_start()
+    return _own_copy(figures)
+
+
+def _conclude(model: Model, solution: Solution, source: Source, design: Robust | None) -> Figures:
+    means, refined = means_of(model, solution.setup.loss(model), solution.scores), None
+    if model.response.quadratic and solution.verdict.status == Status.OK:
+        refined, deviance = refine(source, model, solution, means.deviance)
+        means = means._replace(deviance=deviance, dispersion=deviance)
+    if design is not None and design.clusters is not None:
+        figures = robust.by_clusters(model, solution, means, source, design)
+    else:
+        figures = (conclude if design is None else robust.by_rows)(model, solution, means)
+    if refined is not None:
+        figures = figures._replace(by_term=figures.by_term._replace(coefficients=refined))
+    if solution.barrier is not None:
+        figures = figures._replace(edge=edge.rows_on_edge(model, solution))
+    return figures
+
+
+def _own_copy(figures: Figures) -> Figures:
+    """Arrays that may be written to, and scalars."""
     return jax.tree.map(lambda value: np.array(value)[()], figures)
 
 
 class Path:
     """Fits under an L1 penalty, each of which starts from the last."""
 
-    def __init__(self, problem: Problem, l1_ratio: float, limits: tuple[Any, Any]) -> None:
+    def __init__(self, problem: Problem, l1_ratio: float, limits: Limits) -> None:
         if problem.errors is not None:
             raise ValueError(
                 "A fit with `l1_ratio` has no standard errors. Drop `errors` and `cluster`."
             )
-        source, self._fitted = (
-            problem.predictors.source,
-            problem.predictors.fitted(problem.intercept),
-        )
+        source = problem.predictors.source
+        self._fitted = problem.predictors.fitted(problem.intercept)
         model, survey = _model(problem, source, 0.0)
         try:
             self._lasso = Lasso(model, survey, source, self._fitted, problem.intercept, l1_ratio)
@@ -92,9 +115,7 @@ class Path:
 
     def at(self, alphas: Any, on_step: Any) -> Iterator[Figures]:
         for figures in self._lasso.path(alphas, self._limits, on_step):
-            yield jax.tree.map(
-                lambda value: np.array(value)[()], solver.only(figures, self._fitted)
-            )
+            yield _own_copy(figures.only(self._fitted))
 
 
 def require_support(rows: Any, response: Response, cases: terms.Cases) -> None:
@@ -114,7 +135,7 @@ def require_finite_columns(source: Source) -> None:
         raise ValueError(f"`x` must be finite, but {where}. Drop or fill such entries first.")
 
 
-def _model(problem: Problem, source: Source, alpha: Any) -> tuple[solver.Model, terms.Survey]:
+def _model(problem: Problem, source: Source, alpha: Any) -> tuple[Model, terms.Survey]:
     response, cases = jax.tree.map(np.asarray, (problem.response, problem.cases))
     rows = Streamed.near_zero(source) if problem.intercept else Streamed(source)
     rows.wide = False  # standard errors need the whole Hessian
@@ -125,8 +146,8 @@ def _model(problem: Problem, source: Source, alpha: Any) -> tuple[solver.Model, 
         total = cases.shares.sum(dtype=np.float64)
         shares = np.divide(cases.shares, total, dtype=np.float64)
         size = Size.of(cases.shares, total, problem.weight_kind)
-    model = solver.Model(rows, response, cases._replace(shares=shares), size, np.float64(alpha))
-    survey = solver.survey_of(model)
+    model = Model(rows, response, cases._replace(shares=shares), size, np.float64(alpha))
+    survey = model.survey()
     if survey.unsupported:
         require_support(rows, response, model.cases)
     return model, survey

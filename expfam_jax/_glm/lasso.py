@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from expfam_jax._core.errors import Status
 from expfam_jax._core.memory import require_room
-from expfam_jax._glm import solver, terms
+from expfam_jax._glm import terms
 from expfam_jax._glm.design import scale_of
+from expfam_jax._glm.figures import ByTerm, Figures, means_of, totals_of
+from expfam_jax._glm.model import Model, no_start
 from expfam_jax._rows import sources
 from expfam_jax._rows.fold import add
 from expfam_jax._rows.losses import DIAGONAL, GRAM, Squares, sums_of
@@ -33,7 +34,7 @@ class Lasso:
 
     def __init__(
         self,
-        model: solver.Model,
+        model: Model,
         survey: terms.Survey,
         source: Source,
         fitted: np.ndarray,
@@ -57,7 +58,7 @@ class Lasso:
         )[0]
         self.centre, square = sums.grad[1] * intercept, sums.second[1]
         if not np.isfinite(square).all():
-            raise solver.no_start()
+            raise no_start()
         varies = square - self.centre**2 > 1e-13 * square
         self.spread = np.sqrt(np.where(varies, square - self.centre**2, 1))
         self.free = np.append(intercept, fitted & varies)
@@ -69,7 +70,7 @@ class Lasso:
         self._miss: Any = None
         self._passes, self._error = 0, np.inf
         if not np.isfinite(self._smooth(self.x)[0]):
-            raise solver.no_start()
+            raise no_start()
 
     def greatest_alpha(self, limits: tuple[Any, Any]) -> float:
         """The least at which all coefficients are zero."""
@@ -81,7 +82,7 @@ class Lasso:
             pull.max(initial=0) * self.loss.spread / abs(self.unit) / self.ratio * (1 + 1e-9)
         )
 
-    def path(self, alphas: Any, limits: tuple[Any, Any], on_step: Any) -> Iterator[dict[str, Any]]:
+    def path(self, alphas: Any, limits: tuple[Any, Any], on_step: Any) -> Iterator[Figures]:
         """The figures of a fit at each."""
         sizes = np.append(1, np.hypot(self.centre + self.origin, self.spread))
         for alpha in alphas:
@@ -90,18 +91,15 @@ class Lasso:
             coefficients = np.append(
                 self.x[0] * self.unit - (self.centre + self.origin) @ slopes, slopes
             )
-            means = solver.means_of(self.model, self.loss, self._smooth(self.x)[2])
+            means = means_of(self.model, self.loss, self._smooth(self.x)[2])
             freedom = self.model.size.count - np.count_nonzero(slopes) - self.free[0]
-            none = np.zeros(len(coefficients), bool)
-            yield self.rows.run(solver.totals, means, self.model.size, freedom) | {
-                "coefficients": coefficients[:, None],
-                "errors": np.full((len(none), 1), np.nan),
-                **dict.fromkeys(solver.MARKS, none),
-                "covariance": None,
-                "_cancellation": sizes @ abs(coefficients) / abs(self.unit),
-                "status": np.int32(Status(int(result.status))),
-                "steps": result.steps,
-            }
+            yield Figures(
+                ByTerm.without_errors(coefficients[:, None]),
+                totals_of(self.model, means, freedom),
+                sizes @ abs(coefficients) / abs(self.unit),
+                np.int32(result.status),
+                result.steps,
+            )
 
     def solve(self, alpha: float, limits: tuple[Any, Any], on_step: Any = None) -> Any:
         size, self._forms = np.append(0, abs(self.unit) / self.spread), 0

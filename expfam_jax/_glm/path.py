@@ -15,6 +15,10 @@ from expfam_jax._glm.problem import Problem
 from expfam_jax._glm.result import GLMFit
 
 
+def _each(name: str) -> Any:
+    return property(lambda path: np.array([getattr(fit, name) for fit in path._fits]))
+
+
 class GLMPath(Pytree):
     """What `glm_path` returns. `path[i]` is the `GLMFit` at `alphas[i]`.
 
@@ -22,7 +26,7 @@ class GLMPath(Pytree):
         alphas: The penalties.
         coefficients: Of shape (alphas, terms).
         intercepts: One for each penalty.
-        deviances: Likewise.
+        deviances: Likewise, as are `ok`, `status` and `steps`.
     """
 
     alphas: np.ndarray
@@ -30,6 +34,8 @@ class GLMPath(Pytree):
     intercepts: np.ndarray
     deviances: np.ndarray
     _fits: tuple[GLMFit, ...]
+
+    ok, status, steps = _each("ok"), _each("status"), _each("steps")
 
     def __getitem__(self, index: int) -> GLMFit:
         return self._fits[index]
@@ -55,6 +61,7 @@ def glm_path(
     tolerance: float = 1e-5,
     max_steps: int = 200,
     progress: bool | Callable[[int, float], Any] = False,
+    throw: bool = True,
     **known: Any,
 ) -> GLMPath:
     """Fit `glm` at many penalties, each from the answer to the last. It cannot be traced.
@@ -64,18 +71,12 @@ def glm_path(
     rows. The other arguments are those of `glm`.
     """
     limits, l1_ratio = as_limits(tolerance, max_steps), inputs.read_ratio(l1_ratio)
-    require(
-        "l1_ratio",
-        np.bool_(l1_ratio > 0),
-        "be above 0",
-        np.float64(l1_ratio),
-        "For a ridge, call `glm`.",
-    )
-    options = {"weights": weights, "offset": offset, "exposure": exposure, "link": link}
-    options["weight_kind"] = weight_kind
+    cure = "For a ridge, call `glm`."
+    require("l1_ratio", np.bool_(l1_ratio > 0), "be above 0", np.float64(l1_ratio), cure)
     problem = Problem(
-        family, x, y, known, intercept=intercept, interactions=interactions, **options
-    )
+        family, x, y, known, link=link, interactions=interactions, weights=weights,
+        weight_kind=weight_kind, offset=offset, exposure=exposure, intercept=intercept, throw=throw,
+    )  # fmt: skip
     problem.require_host("`glm_path`", alphas)
     if problem.fits_count:
         raise TypeError("A path needs the negative binomial's `total_count`. Take it from a `glm`.")
@@ -96,9 +97,6 @@ def glm_path(
     with reporting(progress) as on_step:
         found = [finish(problem, figures) for figures in path.at(alphas[order], on_step)]
     fits = tuple(found[i] for i in np.argsort(order))
-    stacked = (
-        np.array([getattr(f, name) for f in fits])
-        for name in ("coefficients", "intercept", "deviance")
-    )
-    coefficients, intercepts, deviances = stacked
+    figures = [(fit.coefficients, fit.intercept, fit.deviance) for fit in fits]
+    coefficients, intercepts, deviances = map(np.array, zip(*figures, strict=True))
     return GLMPath(alphas, coefficients, intercepts, deviances, fits)

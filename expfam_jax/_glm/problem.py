@@ -19,9 +19,9 @@ from expfam_jax._core.errors import warn
 from expfam_jax._glm import inputs, links, terms
 from expfam_jax._glm.predictors import read_predictors
 from expfam_jax._glm.response import Response, response_of
-from expfam_jax._glm.sandwich import Errors
 from expfam_jax._glm.series import taken_from
 from expfam_jax._glm.weights import UNSTATED, read_kind, unstated
+from expfam_jax._inference.sandwich import Robust
 from expfam_jax._tables.tables import Table, is_name
 
 _BY_POWER = {0.0: "normal", 1.0: "quasipoisson", 2.0: "gamma", 3.0: "inversegaussian"}
@@ -52,18 +52,15 @@ class Problem:
         errors: Any = None,
         cluster: Any = None,
         names: Any = None,
+        throw: bool = True,
     ) -> None:
         if not isinstance(intercept, bool | np.bool_):
             raise TypeError(f"`intercept` must be True or False, but it is {intercept!r}.")
         self.intercept, self.weight_kind = bool(intercept), read_kind(weight_kind, weights)
+        self.throw = throw
         family, kind, known, link = self._read_name(family, dict(known), link)
-        others = {
-            "y": y,
-            "weights": weights,
-            "offset": offset,
-            "exposure": exposure,
-            "cluster": cluster,
-        } | known
+        others = {"y": y, "weights": weights, "offset": offset, "exposure": exposure}
+        others |= {"cluster": cluster} | known
         self.predictors = predictors = self._read_columns(x, others, interactions, names)
         rows, y = predictors.values.shape[0], predictors.response(y)
         require_finite("y", y)
@@ -107,11 +104,8 @@ class Problem:
                 )
             link = link or ("identity" if power == 0 else "log")
             name = _BY_POWER.get(float(power))
-            family, kind = (
-                (name, None)
-                if name
-                else (links.Tweedie.family_of(np.asarray(power)), links.Tweedie)
-            )
+            family = name or links.Tweedie.family_of(np.asarray(power))
+            kind = None if name else links.Tweedie
         if name in ("quasipoisson", "quasibinomial"):
             family = name.removeprefix("quasi")
             kind = links.QuasiPoisson if family == "poisson" else links.QuasiBinomial
@@ -150,7 +144,7 @@ class Problem:
             )
         return tuple(sorted(set(entries.tolist())))
 
-    def _read_errors(self, errors: Any, cluster: Any, weights: Any) -> Errors | None:
+    def _read_errors(self, errors: Any, cluster: Any, weights: Any) -> Robust | None:
         if errors not in (None, "model", "robust") or (errors == "model" and cluster is not None):
             raise ValueError(
                 f'`errors` must be "robust", or without `cluster` "model", but it is {errors!r}.'
@@ -163,7 +157,7 @@ class Problem:
                 "it out, or if the weights are precisions, say so in `weight_kind`."
             )
         if cluster is None:
-            return Errors() if errors == "robust" or self.weight_kind == "sampling" else None
+            return Robust() if errors == "robust" or self.weight_kind == "sampling" else None
         self.require_host("`cluster`", cluster)
         rows = self.predictors.values.shape[0]
         if self.predictors.table is None and is_name(cluster):
@@ -173,4 +167,4 @@ class Problem:
         used = np.bincount(codes, None if weights is None else np.asarray(weights)) > 0
         if used.sum() < 2:
             raise ValueError("`cluster` must have two clusters or more with weight, but has one.")
-        return Errors(np.maximum(used.cumsum() - 1, 0)[codes])
+        return Robust(np.maximum(used.cumsum() - 1, 0)[codes])

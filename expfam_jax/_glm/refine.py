@@ -5,12 +5,14 @@ above the residuals, which set the standard errors. This is NumPy, since XLA may
 """
 
 import math
+from typing import Any
 
 import numpy as np
 
 from expfam_jax._core.arrays import Array
-from expfam_jax._glm.design import Design
+from expfam_jax._glm.model import Model
 from expfam_jax._glm.terms import Cases
+from expfam_jax._glm.verdict import Solution
 from expfam_jax._rows.sources import Source
 
 # With more entries than this, the passes are spent only where the terms dwarf the residuals.
@@ -18,26 +20,19 @@ _CHEAP, _CANCELLING = 2**18, 1e4
 _ROUNDS, _BITS, _BLOCK_ROWS = 3, 22, 1024
 
 
-def refine(
-    source: Source,
-    cases: Cases,
-    alpha: Array,
-    design: Design,
-    hessian: Array,
-    x: Array,
-    deviance: Array,
-) -> tuple[Array, Array]:
-    """The coefficients and the mean squared residual, by Newton's steps from the solver's x."""
-    first, used = design.coefficients(x), source.shape[1] + 1
+def refine(source: Source, model: Model, solution: Solution, deviance: Array) -> tuple[Any, Any]:
+    """The coefficients and the mean squared residual, by Newton's steps from the solution."""
+    design = solution.setup.design
+    first, used = design.coefficients(solution.x), source.shape[1] + 1
     summands = design.magnitude @ abs(first[:, 0])
     if math.prod(source.shape) > _CHEAP and summands < _CANCELLING * deviance**0.5:
         return first, deviance
     whole, given = np.array(first), design.given[:used]
-    beta, ridge = whole[:used, 0], alpha * (np.arange(used) > 0)
+    beta, ridge = whole[:used, 0], model.alpha * (np.arange(used) > 0)
     for _ in range(_ROUNDS):
-        squares, products = _residual_sums(source, cases, beta)
+        squares, products = _residual_sums(source, model.cases, beta)
         slope = given.T @ (products - ridge * beta)
-        move = np.linalg.solve(hessian, slope)
+        move = np.linalg.solve(solution.hessian, slope)
         step = given @ move
         # At the end of the step itself, which the coefficients can only round.
         squares -= slope @ move + (ridge * step) @ (2 * beta + step)

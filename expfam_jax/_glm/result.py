@@ -31,6 +31,7 @@ from expfam_jax._glm.predictors import Factors, Predictors, labels_of, read_pred
 from expfam_jax._glm.response import Response
 from expfam_jax._glm.terms import Cases, means, over_rows
 from expfam_jax._glm.weights import UNSTATED, unstated
+from expfam_jax._inference.wald import critical
 from expfam_jax._rows import passes
 from expfam_jax._rows.fold import add
 from expfam_jax._rows.sources import Sparse
@@ -151,10 +152,8 @@ class GLMFit(Pytree):
     @property
     def aic(self) -> Array:
         """Akaike's criterion. A dispersion counts as a parameter, as in R."""
-        more, figures = (
-            self._response.dispersed + self._fits_count,
-            (self._count, self._degrees_of_freedom, self.log_likelihood),
-        )
+        more = self._response.dispersed + self._fits_count
+        figures = self._count, self._degrees_of_freedom, self.log_likelihood
         return on_host(lambda count, freedom, value: 2 * (count - freedom + more - value), *figures)
 
     @on_any_mesh
@@ -192,21 +191,15 @@ class GLMFit(Pytree):
         self._require_one_predictor("Residuals")
         require_same_rows(x=x, y=y, weights=weights, renumbered=True)
         predictors, response, cases = self._read(x, offset, known, exposure)
-        root = (
-            1 if kind == "response" else np.sqrt(self._precisions(predictors, weights, zero=True))
-        )
+        precisions = 1 if kind == "response" else self._precisions(predictors, weights, zero=True)
         y, rows = np.asarray(predictors.response(y)), Streamed(predictors.source).bare()
         inputs.require_one_point_per_row(response.family, y, rows.count)
         cases = cases._replace(y=y, shares=rows.full(1))
-        require(
-            "y",
-            ~rows.fold(terms.unsupported, add, cases, response)[1],
-            "lie in the family's support",
-            y,
-        )
+        unsupported = rows.fold(terms.unsupported, add, cases, response)[1]
+        require("y", ~unsupported, "lie in the family's support", y)
         found = rows.fold(terms.residuals, add, [cases, self._eta_on_host(predictors)], response)[1]
         require("x", np.isfinite(found[0]), _OUTSIDE, cure=_OUTSIDE_CURE)
-        return root * np.copysign(found[kinds.index(kind)], found[0])
+        return np.sqrt(precisions) * np.copysign(found[kinds.index(kind)], found[0])
 
     def interval(
         self,
@@ -225,8 +218,6 @@ class GLMFit(Pytree):
         coefficients as well as for y's own spread. `weights` are then as for `distribution`. The
         other arguments are those of `predict`.
         """
-        from scipy import special  # late, since it is slow to import
-
         require("level", 0 < level < 1, "lie between 0 and 1", level)
         self._require_one_predictor("Intervals")
         self._require_kind("Intervals depend")
@@ -244,14 +235,14 @@ class GLMFit(Pytree):
         error = intervals.errors_of_eta(predictors, self._has_intercept, *parts)
         must = "involve only terms with a finite standard error"
         require("x", np.isfinite(error), must, cure="The fit's DesignWarning names the others.")
-        reach = special.stdtrit(summary.freedom_of(self), (1 + level) / 2)
+        reach = critical(summary.freedom_of(self), level)
         if observation and response.quadratic:
             error = np.sqrt(error**2 + np.asarray(self._dispersions(predictors, weights), float))
         elif observation:
             self._require_likelihood()
             self._means(predictors, response, cases)
             # Student's t has heavier tails than the normal error that is mixed over.
-            stretch = reach / special.ndtri((1 + level) / 2)
+            stretch = reach / critical(np.inf, level)
             spread = np.asarray(self._dispersions(predictors, weights), float) * stretch**2
             data = [cases, eta, error * stretch, spread + 0 * error]
             options = response, np.float64((1 - level) / 2)

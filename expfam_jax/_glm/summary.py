@@ -8,6 +8,7 @@ from expfam_jax._core.errors import Status
 from expfam_jax._core.report import Report
 from expfam_jax._glm.links import link_of
 from expfam_jax._glm.weights import UNSTATED
+from expfam_jax._inference.wald import Wald
 from expfam_jax.families import Distribution
 
 
@@ -21,30 +22,18 @@ def freedom_of(fit: Any) -> float:
 
 
 def table(fit: Any, level: float) -> Report:
-    from scipy import special  # late, since it is slow to import
-
-    columns = _estimates(fit)
-    estimate = columns["estimate"]
-    error = np.append(fit.intercept_error, fit.standard_errors).astype(float)
-    freedom = np.full(len(error), freedom_of(fit))
+    columns, skip = _estimates(fit), 0 if fit._has_intercept else fit._response.core._size
+    errors = np.append(fit.intercept_error, fit.standard_errors).astype(float)[skip:]
+    wald = Wald(columns["estimate"], errors, np.full(len(errors), freedom_of(fit)))
     with np.errstate(all="ignore"):
         if fit._widened is not None:
-            freedom = _allowing_for(error, *np.asarray(fit._widened, float))
-        error, freedom = (each[len(each) - len(estimate) :] for each in (error, freedom))
-        statistic, reach = estimate / error, special.stdtrit(freedom, (1 + level) / 2) * error
-    columns |= {"standard_error": error, "statistic": statistic}
+            spread, freedom = np.asarray(fit._widened, float)[:, skip:]
+            wald = wald._replace(freedom=freedom).allowing_for(spread)
+        (statistic, p_value), (lower, upper) = wald.test(), wald.interval(level)
+    columns |= {"standard_error": errors, "statistic": statistic}
     if fit._by_design or fit._clusters is not None:
-        columns["degrees_of_freedom"] = freedom
-    p_value = 2 * special.stdtr(freedom, -abs(statistic))
-    return Report(columns, p_value=p_value, lower=estimate - reach, upper=estimate + reach)
-
-
-def _allowing_for(error: np.ndarray, spread: np.ndarray, freedom: np.ndarray) -> np.ndarray:
-    """The degrees of freedom that give `error` the 95% interval that `spread` has on `freedom`."""
-    from scipy import special
-
-    fewer = special.stdtridf(0.975, special.stdtrit(freedom, 0.975) * spread / error)
-    return np.where(spread > error * (1 + 1e-12), fewer, freedom)
+        columns["degrees_of_freedom"] = wald.freedom
+    return Report(columns, p_value=p_value, lower=lower, upper=upper)
 
 
 def _estimates(fit: Any) -> Report:

@@ -201,10 +201,8 @@ def derivatives(_: Any, data: tuple[Cases, Array], mask: Any, response: Response
 
 
 def observed(_: Any, data: tuple[Cases, Array], mask: Any, response: Response) -> Any:
-    """The same with the Hessian itself, which differs for a link that is not canonical."""
-    return None, over_rows(
-        lambda r, *a: (r.slope(*a), _INFORMATION["observed"](r, *a)), response, *data
-    )
+    """Each row's Hessian itself, which differs for a link that is not canonical."""
+    return None, over_rows(_INFORMATION["observed"], response, *data)
 
 
 def gaps(_: Any, data: tuple[Cases, Array], mask: Any, response: Response) -> Any:

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from expfam_jax._inference.wald import Wald, critical, special
+
 
 class Share(NamedTuple):
     """Marks an estimate as a share of `whole`, from so many `rows` and Kish's `size`."""
@@ -48,11 +50,7 @@ class Uncertainty(NamedTuple):
         return float(lower), float(upper)
 
     def _around(self, estimate: float, level: float) -> tuple[float, float]:
-        from scipy import special  # late, since it is slow to import
-
-        tail = (1 - level) / 2
-        quantile = -special.stdtrit(self.freedom, tail)
-        plain = estimate - quantile * self.spread, estimate + quantile * self.spread
+        plain = Wald(estimate, self.spread, self.freedom).interval(level)
         if self.share is None or np.isnan(self.spread):
             return plain
         # Korn and Graubard's: the exact binomial interval, at the effective sample size.
@@ -64,8 +62,8 @@ class Uncertainty(NamedTuple):
             size = p * (1 - p) / variance
         else:  # the targets fix it
             return plain
-        size *= min(special.stdtrit(max(rows - 1, 1), tail) / quantile, 0) ** 2
-        hits, misses = size * p, size * (1 - p)
+        size *= (critical(max(rows - 1, 1), level) / critical(self.freedom, level)) ** 2
+        hits, misses, tail = size * p, size * (1 - p), (1 - level) / 2
         lower = special.betaincinv(hits, misses + 1, tail) if hits else 0.0
         upper = special.betaincinv(hits + 1, misses, 1 - tail) if misses else 1.0
         return min(whole * lower, estimate), max(whole * upper, estimate)

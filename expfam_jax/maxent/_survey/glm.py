@@ -2,16 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
-from expfam_jax._glm import terms, unseen
+from expfam_jax._glm import terms
 from expfam_jax._glm.fit import fit_glm
 from expfam_jax._glm.problem import DesignWarning, Problem
 from expfam_jax._glm.result import GLMFit
+from expfam_jax._inference import unseen
 from expfam_jax._inference.design import Design
 from expfam_jax._inference.estimate import Figure
+from expfam_jax._inference.wald import Covariance
 from expfam_jax._rows import passes
 from expfam_jax._rows.fold import add
 from expfam_jax._rows.sources import as_array
@@ -69,16 +72,10 @@ class WeightedFit:
 
     def under(self, weights: np.ndarray) -> GLMFit:
         """With these weights, one for each row of the table."""
-        rows = {"weights": weights[self.rows] / self._mass, "offset": self._offset}
         problem = Problem(
-            self._family,
-            self._x,
-            self._y,
-            self._known,
-            intercept=self._intercept,
-            weight_kind="frequency",
-            **rows,
-        )
+            self._family, self._x, self._y, self._known, weights=weights[self.rows] / self._mass,
+            weight_kind="frequency", offset=self._offset, intercept=self._intercept,
+        )  # fmt: skip
         if problem.fits_count:
             raise TypeError("A survey's negative binomial needs `total_count`. Or use 'poisson'.")
         fit = fit_glm(problem, (1e-11, 200), absorb=False)
@@ -127,24 +124,20 @@ class WeightedFit:
         unknown = unseen.is_unseen(self._basis @ root, np.eye(len(lost)), lost)
         if unknown.any():
             marks = unknown.reshape(len(self.fit.terms) + 1, -1).any(axis=1)
-            names = [
-                n for n, mark in zip(("intercept", *self.fit.terms), marks, strict=True) if mark
-            ]
+            names = list(compress(("intercept", *self.fit.terms), marks))
             unit = "row" if design.count == len(self.rows) else "cluster"
             unseen.warn_of(some(names), unit, DesignWarning)
         return np.where(unknown, np.nan, 0)
 
     def with_errors(self, figures: list[Figure], freedom: int) -> GLMFit:
-        fit, deviations = self.fit, np.array([figure.deviations for figure in figures])
-        covariance = deviations @ deviations.T
-        errors = np.sqrt(np.diagonal(covariance)).reshape(-1, *np.shape(fit.intercept))
-        root = np.transpose(np.linalg.qr(np.nan_to_num(deviations).T, "r"))
+        fit, covariance = self.fit, Covariance.of(np.array([f.deviations for f in figures]))
+        errors = np.sqrt(np.diagonal(covariance.matrix)).reshape(-1, *np.shape(fit.intercept))
         left = max(freedom - np.size(fit.coefficients) + (not self._intercept), 1)
         widened = np.array([(u.spread, min(u.freedom, left)) for _, _, u in figures]).T
         return fit._replace(
-            _covariance=covariance, _intercept_error=errors[0], _standard_errors=errors[1:],
+            _covariance=covariance.matrix, _intercept_error=errors[0], _standard_errors=errors[1:],
             log_likelihood=np.float64(np.nan), _degrees_of_freedom=np.float64(left),
-            _by_design=True, _widened=widened, _basis=root, _white=np.eye(root.shape[1]),
+            _by_design=True, _widened=widened, _basis=covariance.basis, _white=covariance.white,
         )  # fmt: skip
 
     @cached_property
@@ -180,10 +173,8 @@ class WeightedFit:
         x, size = self._read[0], self.fit._response.core._size
         fitted, origin = x.fitted(self._intercept), as_array(x.source.take(slice(0, 1)))[0]
         basis = self._basis.reshape(-1, size, len(self._inverse))
-        there, slopes = (
-            np.tensordot(np.append(1, origin[fitted]), basis, 1),
-            np.zeros((len(fitted), size)),
-        )
+        there = np.tensordot(np.append(1, origin[fitted]), basis, 1)
+        slopes = np.zeros((len(fitted), size))
         for direction in directions:
             slopes[fitted] = basis[1:] @ direction
             yield passes.scores(x.source, origin, slopes) + there @ direction

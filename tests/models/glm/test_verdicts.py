@@ -9,7 +9,8 @@ import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
 from scipy import optimize, stats
 
-from expfam_jax import maxent, models
+from expfam_jax import ConvergenceError, Status, maxent, models
+from expfam_jax._glm import host
 
 RNG = np.random.default_rng(0)
 GROUP = np.repeat(list("abcdef"), 10)
@@ -166,3 +167,47 @@ def test_the_columns_of_a_table_agree(make):
     assert_allclose(table["statistic"], table["estimate"] / error)
     assert_allclose(table["p_value"], 2 * t.sf(abs(table["statistic"])))
     assert_allclose(table["upper"], table["estimate"] + t.ppf(0.95) * error)
+
+
+@pytest.mark.parametrize("way", ["plain", "absorbed", "lasso", "clusters", "count", "jax"])
+def test_without_throw_a_fit_that_stops_short_is_nan(way, monkeypatch):
+    family, x, y = "poisson", TABLE[["g", "u"]], TABLE["y"].to_numpy()
+    options = {"lasso": {"alpha": 1e-3, "l1_ratio": 1}, "clusters": {"cluster": np.arange(60) % 20}}
+    options = options.get(way, {})
+    if way == "absorbed":
+        monkeypatch.setattr(host, "MANY_COLUMNS", 3)
+    if way == "count":
+        family, y = "negative_binomial", y**2
+    if way == "jax":
+        x, y = jax.numpy.asarray(TABLE[["u"]].to_numpy()), y * (TABLE["u"].to_numpy() > 0)
+    with pytest.raises(ConvergenceError, match="MAX_STEPS"):
+        models.glm(family, x, y, max_steps=1, **options)
+    fit = models.glm(family, x, y, max_steps=1, throw=False, **options)
+    assert (fit.ok, fit.status, fit.steps) == (False, Status.MAX_STEPS, 1)
+    assert np.isnan([fit.intercept, *fit.coefficients, *errors(fit), fit.deviance, fit.aic]).all()
+    assert way != "count" or np.isnan(fit.total_count)
+    assert "MAX_STEPS" in repr(fit)
+    quiet, usual = (models.glm(family, x, y, throw=throw, **options) for throw in (False, True))
+    assert quiet.ok
+    assert_allclose(quiet.coefficients, usual.coefficients, rtol=0)
+
+
+@pytest.mark.parametrize("options", [{}, {"alpha": 0.1, "l1_ratio": 1}])
+def test_without_throw_no_start_is_a_status_and_bad_input_an_error(options):
+    x, y, options = np.array([-1.0, 1, 2]), np.array([1.0, 2, 3]), options | {"intercept": False}
+    with pytest.raises(ConvergenceError, match="No coefficients were found"):
+        models.glm("gamma", x, y, **options)
+    fit = models.glm("gamma", x, y, throw=False, **options)
+    assert fit.status == Status.STALLED
+    assert np.isnan(fit.coefficients).tolist() == [True]
+    with pytest.raises(ValueError, match="`x` must be finite"):
+        models.glm("gamma", x * [1, np.nan, 1], y, throw=False, **options)
+    with pytest.raises(ValueError, match="support"):
+        models.glm("gamma", x, -y, throw=False, **options)
+
+
+def test_a_path_has_a_status_for_each_penalty():
+    path = models.glm_path("poisson", TABLE, "y", alphas=[100, 1e-3], max_steps=1, throw=False)
+    assert path.status.tolist() == [Status.OK, Status.MAX_STEPS]
+    assert path.ok.tolist() == np.isfinite(path.deviances).tolist() == [True, False]
+    assert path.steps[1] == 1

@@ -1,0 +1,50 @@
+"""Estimates' covariance, and their tests and intervals on Student's t."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from expfam_jax._core.arrays import Array
+from expfam_jax._core.public import Late
+
+special = Late("scipy.special")
+
+
+class Covariance(NamedTuple):
+    """`matrix` is basis·white·basisᵀ, but its own entries cancel for columns far from zero."""
+
+    matrix: Array = None
+    basis: Array = None
+    white: Array = None
+
+    @classmethod
+    def of(cls, deviations: np.ndarray) -> "Covariance":
+        """From a design's deviations, with a row for each estimate."""
+        root = np.transpose(np.linalg.qr(np.nan_to_num(deviations).T, "r"))
+        return cls(deviations @ deviations.T, root, np.eye(root.shape[1]))
+
+
+class Wald(NamedTuple):
+    estimate: Array
+    standard_error: Array
+    freedom: Array
+
+    def interval(self, level: float) -> tuple[Array, Array]:
+        reach = critical(self.freedom, level) * self.standard_error
+        return self.estimate - reach, self.estimate + reach
+
+    def test(self) -> tuple[Array, Array]:
+        """The statistic, and its two-sided p-value."""
+        statistic = self.estimate / self.standard_error
+        return statistic, 2 * special.stdtr(self.freedom, -abs(statistic))
+
+    def allowing_for(self, spread: Array) -> "Wald":
+        """With so few degrees of freedom that its 95% interval is that of an error of `spread`."""
+        error = self.standard_error
+        fewer = special.stdtridf(0.975, critical(self.freedom, 0.95) * spread / error)
+        return self._replace(freedom=np.where(spread > error * (1 + 1e-12), fewer, self.freedom))
+
+
+def critical(freedom: Array, level: float) -> Array:
+    """How many standard errors a two-sided interval reaches."""
+    return -special.stdtrit(freedom, (1 - level) / 2)
