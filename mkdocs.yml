@@ -28,8 +28,8 @@ plugins:
             filters: ["!^_", "^__(call|getitem|iter)__$"]
             heading_level: 3
             # Only what private bases add. The rest is shown once, under the public base.
-            inherited_members: [counts, covariance, estimate_log_partition, get_params, gibbs, glm,
-                                kernel_params, log_partition, logits, marginals, mean, mode, ok, probs,
+            inherited_members: [counts, covariance, decision_function, estimate_log_partition, get_params, gibbs, glm,
+                                kernel_params, log_partition, logits, marginals, mean, mode, ok, predict, probs,
                                 proportions, quantile, rate_matrix, ratio, scale_matrix, scale_tril,
                                 score, set_params, total]
             line_length: 88

@@ -2,6 +2,8 @@
 
 from typing import Any, Self
 
+import numpy as np
+
 from expfam_jax._core.arrays import is_ok, is_traced
 from expfam_jax._core.errors import ConvergenceError, InfeasibleError, Status, warn
 
@@ -38,20 +40,25 @@ class Outcome:
         return f"{type(self).__name__} that failed ({Status(int(self.status)).name})"
 
 
-def fail(error: Failure, throw: bool | None, *, usable: bool = False) -> None:
+def fail(
+    error: Failure,
+    throw: bool | None,
+    *,
+    usable: bool = False,
+    category: type[Warning] = RuntimeWarning,
+) -> None:
     """Raise the error of an eager fit, or return so that the caller can hand back its result.
 
     None is the default of the fits whose last iterate may be `usable`, and then only warns.
     """
     if throw is None and usable:
-        warn(str(error), RuntimeWarning)
+        warn(str(error), category)
     elif throw is None or throw:
         raise error
 
 
-def error_of(result: Any, message: str) -> Failure:
-    """The error that goes with a result's status."""
-    status, steps = Status(int(result.status)), int(result.steps.max())
-    if status == Status.INFEASIBLE:
+def error_of(status: Any, steps: Any, message: str) -> Failure:
+    """The error that goes with a status."""
+    if int(status) == Status.INFEASIBLE:
         return InfeasibleError(message)
-    return ConvergenceError(message, status=status, steps=steps)
+    return ConvergenceError(message, status=status, steps=np.max(np.asarray(steps)))

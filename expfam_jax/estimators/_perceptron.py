@@ -83,5 +83,5 @@ class KernelPerceptron(KernelClassifier):
 
     def predict(self, X: Any) -> np.ndarray:
         """The class with the highest score."""
-        winners = self._apply(PerceptronFit._winners, X)
+        winners = self._apply(lambda model, x: model._winners(model._sums(x)), X)
         return self.classes_[winners]

@@ -6,7 +6,6 @@ import numpy as np
 from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.exceptions import ConvergenceWarning
 
-from expfam_jax._core.errors import warn
 from expfam_jax.estimators._base import (
     KernelEstimator,
     precision_of,
@@ -14,7 +13,7 @@ from expfam_jax.estimators._base import (
     sample_weights,
     to_numpy,
 )
-from expfam_jax.models._ridge.fit import RidgeFit, fit_ridge, fit_with_intercept
+from expfam_jax.models._ridge.fit import RidgeFit, fit_ridge, fit_with_intercept, report_failure
 
 
 class KernelRidge(MultiOutputMixin, RegressorMixin, KernelEstimator):
@@ -68,13 +67,12 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, KernelEstimator):
         with precision_of(x):
             kernel, weights = self._resolve_kernel(x), sample_weights(sample_weight, x)
             solve = fit_with_intercept if self.fit_intercept else fit_ridge
-            fit, warning = solve(kernel, x, y, self.alpha, weights, *options)
+            fit = solve(kernel, x, y, self.alpha, weights, *options)
+            report_failure(fit, None, ConvergenceWarning)
             self._model = fit = to_numpy(fit)
         self.kernel_, self.X_fit_, self.dual_coef_ = fit.kernel, fit.x, fit.coefficients
         self.intercept_ = fit.intercept
         self.n_iter_ = max(1, int(fit.steps))
-        if warning:
-            warn(warning, ConvergenceWarning)
         return self
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:

@@ -153,9 +153,7 @@ class SVC(KernelClassifier):
         """Scores: (n,) for two classes, else (n, pairs) for "ovo" or (n, classes) for "ovr"."""
         self._check_shape()
         scores = self._apply(SVMFit._scores, X)
-        if len(self.classes_) == 2:
-            return scores[:, 0]
-        if self.decision_function_shape == "ovo":
+        if len(self.classes_) == 2 or self.decision_function_shape == "ovo":
             return scores
         # A class's votes, plus its summed scores squeezed into ±1/3, which only break ties.
         first, second = np.eye(len(self.classes_), dtype=scores.dtype)[self._model._pairs()]
@@ -166,7 +164,7 @@ class SVC(KernelClassifier):
         """The class that wins the most pairs."""
         scores = self.decision_function(X) if self.break_ties else None
         if scores is None or scores.ndim == 1:
-            scores = self._apply(lambda model, x: model._votes(model._scores(x)), X)
+            scores = self._apply(lambda model, x: model._votes(model._sums(x)), X)
         return self.classes_[scores.argmax(axis=1)]
 
     def _check_shape(self) -> None:

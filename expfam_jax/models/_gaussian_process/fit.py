@@ -20,12 +20,13 @@ from expfam_jax._core.arrays import (
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import as_limits
 from expfam_jax._core.devices import has_x64
-from expfam_jax._core.errors import ConvergenceError, Status, nan_unless, warn
+from expfam_jax._core.errors import ConvergenceError, Status, nan_unless
 from expfam_jax._core.internals import is_transforming
 from expfam_jax._core.labels import columns_of, require_same_rows
 from expfam_jax._core.memory import device_memory, require_room
+from expfam_jax._core.outcome import error_of, fail
 from expfam_jax._core.padding import first_rows
-from expfam_jax._core.progress import reporting
+from expfam_jax._core.progress import ProgressOption, reporting
 from expfam_jax._core.promotion import standard_promotion
 from expfam_jax._core.pytree import Pytree
 from expfam_jax._core.rounding import in_float64
@@ -56,7 +57,8 @@ def gaussian_process(
     solver: str = "auto",
     tolerance: float = 1e-6,
     max_steps: int = 200,
-    progress: bool | Callable[[int, float], Any] = False,
+    progress: ProgressOption = False,
+    throw: bool | None = None,
 ) -> GaussianProcessFit:
     """Regress y on a function with a Gaussian-process prior, plus independent normal noise.
 
@@ -76,6 +78,7 @@ def gaussian_process(
         tolerance: On the slope of the likelihood per point, in each hyperparameter's logarithm.
         max_steps: Of that search.
         progress: Report its steps on stderr, or to a function of the step's number and error.
+        throw: True makes every failure an error. With False none is, and none warns.
 
     Raises:
         ValueError: An argument is misshapen, not finite or out of range.
@@ -98,17 +101,8 @@ def gaussian_process(
 
         # A derivative of the scope would work out the values a second time.
         return (traced() if has_x64() else in_float64_scope(traced))._replace(_columns=columns)
-    options = bool(optimize), solver, limits, progress, dtype
+    options = bool(optimize), solver, limits, progress, throw, dtype
     fit = in_float64(lambda *given: _fit(_checked(*given), *options), k, points, y, noise, mean)
-    if not fit.ok:
-        warn(
-            f"The search for the hyperparameters did not converge in {fit.steps} steps "
-            f"({Status(int(fit.status)).name}). "
-            + (
-                "Raise `max_steps`." if fit.status == Status.MAX_STEPS else "Give a larger `noise`."
-            ),
-            RuntimeWarning,
-        )
     return fit._replace(_columns=columns)
 
 
@@ -120,7 +114,13 @@ def _captures_tracer(k: Any, x: Any) -> bool:
 
 
 def _fit(
-    inputs: Inputs, optimize: bool, solver: str, limits: Any, progress: Any, dtype: Any
+    inputs: Inputs,
+    optimize: bool,
+    solver: str,
+    limits: Any,
+    progress: ProgressOption,
+    throw: bool | None,
+    dtype: Any,
 ) -> GaussianProcessFit:
     kernel, x, y, noise, mean = inputs
     n, status, steps = len(x), Status.OK, 0
@@ -132,13 +132,34 @@ def _fit(
         raise ValueError(
             'Without a factor, `noise` must be one positive number. Or pass solver="cholesky".'
         )
-    if optimize or noise is None:
+    try:
         with reporting(progress) as on_step:
-            kernel, noise, status, steps = hyperparameters.choose(
-                inputs, optimize, direct, limits, on_step
-            )
+            if optimize or noise is None:
+                kernel, noise, status, steps = hyperparameters.choose(
+                    inputs, optimize, direct, limits, on_step
+                )
+        found = _posterior(kernel, x, y, noise, mean, direct)
+    except ConvergenceError as error:
+        fail(error, throw)
+        nan: Any = np.array(np.nan)
+        status, noise = error.status, nan
+        factor = np.full((n, n), np.nan) if direct else None
+        found = exact.Posterior(nan, nan.repeat(n), nan, nan, factor)
+    else:
+        if status != Status.OK:
+            cure = "Raise `max_steps`" if status == Status.MAX_STEPS else "Give a larger `noise`"
+            message = f"The search for the hyperparameters did not converge in {steps} steps"
+            fail(error_of(status, steps, f"{message} ({status.name}). {cure}."), throw, usable=True)
+    counts = np.asarray(status, np.int32), np.asarray(steps, np.int32)
+    inputs = inputs._replace(kernel=kernel, noise=noise)
+    return GaussianProcessFit._of(inputs, found, *counts, dtype)
+
+
+def _posterior(
+    kernel: Any, x: Array, y: Array, noise: Any, mean: Any, direct: bool
+) -> exact.Posterior:
     if direct:
-        data = exact.Data.of(x, y, kernel, noise, mean)
+        n, data = len(x), exact.Data.of(x, y, kernel, noise, mean)
         found, solved = _condition(kernel, data, data.along(noise), mean)
         factor = np.asarray(found.factor)[:n, :n]
         found = found._replace(coefficients=first_rows(found.coefficients, n), factor=factor)
@@ -150,9 +171,7 @@ def _fit(
             "The covariance of `y` is singular or indefinite, as with repeated points and no "
             "noise. Raise `noise`, or test the kernel with `check_psd`."
         )
-    counts = np.asarray(status, np.int32), np.asarray(steps, np.int32)
-    inputs = inputs._replace(kernel=kernel, noise=noise)
-    return GaussianProcessFit._of(inputs, found, *counts, dtype)
+    return found
 
 
 def _require_room(n: int, copies: int) -> None:

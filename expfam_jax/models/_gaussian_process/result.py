@@ -5,8 +5,9 @@ from typing import Any, Self
 
 from jax import Array
 
-from expfam_jax._core.arrays import float_dtype, is_ok, is_staging, is_traced
+from expfam_jax._core.arrays import float_dtype, is_staging, is_traced
 from expfam_jax._core.labels import Labels, columns_by_name
+from expfam_jax._core.outcome import Outcome
 from expfam_jax._core.pytree import Pytree, brief, static
 from expfam_jax._core.rounding import in_float64
 from expfam_jax._core.split import joined, split
@@ -30,7 +31,7 @@ _STORED = {
 }
 
 
-class GaussianProcessFit(Pytree):
+class GaussianProcessFit(Pytree, Outcome):
     """The posterior of the function. It computes in float64, under any transform and with x64 off.
 
     Its arrays and results are NumPy's, in float64. Traced, they are rounded to JAX's precision.
@@ -108,11 +109,6 @@ class GaussianProcessFit(Pytree):
     def likelihood_error(self) -> Array:
         """The standard error of that under "cg", where it is an estimate; else 0."""
         return _whole(self._error)
-
-    @property
-    def ok(self) -> Array:
-        """Whether the search converged, and the matrix could be solved with."""
-        return is_ok(self.status)
 
     def predict(self, x: Any) -> Array:
         """The function's posterior mean at each row of `x`."""

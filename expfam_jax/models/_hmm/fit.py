@@ -7,6 +7,7 @@ from jax import Array
 
 from expfam_jax._core.arrays import as_float, is_traced, require
 from expfam_jax._core.memory import require_room
+from expfam_jax._core.progress import ProgressOption
 from expfam_jax._core.rounding import computes_as_given
 from expfam_jax.families import Distribution, Family
 from expfam_jax.models._hmm.markov import Given, Markov, Shares
@@ -30,7 +31,8 @@ def hmm(
     transitions: Any = None,
     tolerance: float | None = None,
     max_steps: int = 1000,
-    progress: bool = False,
+    progress: ProgressOption = False,
+    throw: bool | None = None,
     **known: Any,
 ) -> HMMFit:
     """Fit a hidden Markov model by expectation–maximisation.
@@ -51,7 +53,8 @@ def hmm(
             both default to equal chances.
         tolerance: On the gain in the mean log-likelihood of a row, as in `mixture`.
         max_steps: The limit on the steps of each run.
-        progress: Report an eager fit on stderr.
+        progress: Report an eager fit on stderr, or to a function of the step's number and error.
+        throw: True makes every failure an error. With False none is, and none warns.
         **known: What the class's `fit` takes, such as `total_count`.
 
     Raises:
@@ -59,7 +62,7 @@ def hmm(
         InfeasibleError: Not even one member can be fitted, as when a column is constant.
         ConvergenceError: The likelihood is not finite at the start.
     """
-    job = Job("hmm", family, x, None, states, init, known)
+    job = Job("hmm", family, x, None, states, init, known, throw)
     rows, k, blocks = job.shape[0], job.components, job.problem.rows.weights
     require_room("The states' chances", (rows + k, k), job.dtype, "Fit fewer states.", copies=8)
     first = first_steps(as_lengths(lengths, rows))

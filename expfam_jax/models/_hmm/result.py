@@ -7,23 +7,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.arrays import as_jax, is_ok, require
+from expfam_jax._core.arrays import as_jax, require
 from expfam_jax._core.casts import spoil_if
 from expfam_jax._core.compiling import compiled
-from expfam_jax._core.counts import Shape, as_count
-from expfam_jax._core.labels import Labels
+from expfam_jax._core.counts import as_count
 from expfam_jax._core.padding import can_pad, own_rows, padded, unpadded
-from expfam_jax._core.pytree import Pytree, static
 from expfam_jax._core.rounding import computes_as_given
 from expfam_jax._special import log_or_minus_inf
 from expfam_jax.families import Chain, Distribution
 from expfam_jax.families._base import require_key
 from expfam_jax.families._structured import recursion
-from expfam_jax.models._mixture.result import emit, keeps_chances, log_densities, read_rows
+from expfam_jax.models._mixture.result import LatentFit, emit, log_densities
 from expfam_jax.models._shared.sequences import as_lengths, first_steps
 
 
-class HMMFit(Pytree):
+class HMMFit(LatentFit):
     """A Markov chain of hidden states, each of which emits from its own member.
 
     The methods take one sequence, or several end to end with their `lengths`. A sequence that
@@ -34,15 +32,10 @@ class HMMFit(Pytree):
             or in the order of `init`, `initial` and `transitions`.
         initial: The chance of each state at a sequence's first step.
         transitions: Row i holds the chance of each state after state i.
-        log_likelihood: Of the training sequences.
-        history: That at the start and after each step, as in `MixtureFit`.
-        bic: −2 `log_likelihood` + the number of parameters times the log of the number of rows.
-        steps: The EM steps taken.
-        collapsed: Which states have collapsed or hold no row.
-        status: As in `MixtureFit`.
+
+    `log_likelihood`, `history`, `bic`, `steps`, `collapsed` and `status` are as in `MixtureFit`.
     """
 
-    components: Distribution
     initial: Array
     transitions: Array
     log_likelihood: Array
@@ -51,13 +44,6 @@ class HMMFit(Pytree):
     steps: Array
     collapsed: Array
     status: Array
-    _row_shape: Shape = static()
-    _columns: Labels = static(default=None)
-
-    @property
-    def ok(self) -> Array:
-        """Whether EM converged, with no state collapsed."""
-        return is_ok(self.status)
 
     @computes_as_given
     def log_prob(self, x: Any, *, lengths: Any = None) -> Array:
@@ -98,8 +84,7 @@ class HMMFit(Pytree):
 
     def _steps(self, x: Any, lengths: Any) -> tuple["_Steps", np.ndarray]:
         """Also a mark on the first step of each sequence."""
-        self._require_one()
-        rows, batch, moved = read_rows(self, x)
+        rows, batch, moved = self._rows(x)
         if len(batch) != 1:
             raise ValueError(
                 f"`x` must have one row of shape {self._row_shape} for each step, but has shape "
@@ -111,12 +96,8 @@ class HMMFit(Pytree):
             *model, rows, padded(first, len(rows), True), np.int32(len(first)), moved
         ), first
 
-    def _is_held(self) -> bool:
-        return keeps_chances(self.initial, self.transitions)
-
-    def _require_one(self) -> None:
-        if self.initial.ndim != 1:
-            raise ValueError("This is a batch of fits. Call its methods inside `jax.vmap`.")
+    def _shares(self) -> tuple[Array, ...]:
+        return self.initial, self.transitions
 
 
 _POSSIBLE = "be possible under the model"

@@ -15,7 +15,6 @@ from expfam_jax._core.arrays import (
     as_numbers,
     dot,
     float_dtype,
-    is_ok,
     is_traced,
     on_host,
     require,
@@ -30,8 +29,9 @@ from expfam_jax._core.labels import (
     common_labels,
 )
 from expfam_jax._core.memory import require_room
+from expfam_jax._core.outcome import Outcome, fail
 from expfam_jax._core.padding import own_rows, padded, size_for, unpadded
-from expfam_jax._core.progress import Progress
+from expfam_jax._core.progress import Progress, ProgressOption
 from expfam_jax._core.pytree import Pytree, static
 from expfam_jax._core.rounding import computes_as_given, fits_as_given
 from expfam_jax.families import Distribution, MultivariateNormal, Normal
@@ -49,7 +49,7 @@ from expfam_jax.models._kernel_family.nodes import SETS, Space, sobol
 _BLOCK = 8192
 
 
-class KernelFamilyFit(Pytree):
+class KernelFamilyFit(Pytree, Outcome):
     """The density p(x) = q(x) exp(ηᵀφ(x) − A). Its values and draws are NaN unless `ok`.
 
     Attributes:
@@ -57,6 +57,7 @@ class KernelFamilyFit(Pytree):
         log_partition: A.
         error: An estimate of |log ∫p|, from nodes that the fit did not use.
         status: A `Status`, as an integer. It is STALLED if `error` is above the tolerance.
+        steps: Those of the solver.
     """
 
     natural: Array
@@ -69,10 +70,7 @@ class KernelFamilyFit(Pytree):
     _key_data: Array
     _nodes: int = static()
     _columns: Labels = static(default=None)
-
-    @property
-    def ok(self) -> Array:
-        return is_ok(self.status)
+    steps: Any = 0
 
     @property
     def features(self) -> Nystrom:
@@ -156,7 +154,8 @@ def kernel_family(
     rank: int = 128,
     nodes: int = 16_384,
     tolerance: Any = 5e-3,
-    progress: bool = False,
+    progress: ProgressOption = False,
+    throw: bool = True,
 ) -> KernelFamilyFit:
     """Fit p(x) = q(x) exp(ηᵀφ(x) − A), where φ is the kernel's Nyström feature map.
 
@@ -174,7 +173,8 @@ def kernel_family(
         rank: The most features to use.
         nodes: How many quasi-random points stand in for the integral; a power of two.
         tolerance: The largest |log ∫p| that fresh nodes may show.
-        progress: Report an eager fit on stderr.
+        progress: Report the end of an eager fit on stderr, or to a function of its steps and error.
+        throw: If False, a failure gives a result that is not `ok`, with NaN figures, and no error.
 
     Raises:
         ConvergenceError: The nodes are too few for this density, or the solver stopped short.
@@ -193,18 +193,20 @@ def kernel_family(
         common_labels(("x", columns), ("base", base._labels))
     cure = "Lower `nodes` or `rank`."
     require_room("The nodes' feature table", (SETS * nodes, rank), x.dtype, cure, copies=3)
-    with Progress("kernel_family", progress and not is_traced(kernel, x, key, alpha)) as line:
-        line.update(f"fitting {rank:,} features on {nodes:,} nodes")
+    with Progress("kernel_family", progress) as line:
+        if not is_traced(kernel, x, key, alpha):
+            line.update(f"fitting {rank:,} features on {nodes:,} nodes")
         cube, rows = sobol(nodes, x.size // len(x)), (padded(x, size), np.int32(len(x)))
         fit, found = _fit(kernel, *rows, key, alpha, base, cube, tolerance, rank)
         if progress and not is_traced(fit):
-            line.update(f"{rank:,} features on {nodes:,} nodes, error {float(fit.error):.2g}")
+            line.step(float(fit.error), int(fit.steps))
     fit = fit._replace(_columns=columns)
     if is_traced(fit):
         return fit
     if int(fit.status) != Status.OK:
         nystrom(kernel, x, key, rank=rank)  # it raises for a kernel that is at fault
-        raise _diagnose(fit, found)
+        _require_density(found)
+        fail(ConvergenceError(_cause(fit, found), status=fit.status, steps=fit.steps), throw)
     return _trimmed(fit)
 
 
@@ -276,38 +278,42 @@ def _fit(
     fit = KernelFamilyFit(
         eta, log_partition, error, status, space, log_ceiling, tolerance, key_data, cube.shape[1]
     )
+    fit = fit._replace(steps=solution.steps)
     return fit, _Diagnostics(spread, bounded, base_log_mass, solution.ok, underflowed)
 
 
-def _diagnose(fit: KernelFamilyFit, found: _Diagnostics) -> Exception:
-    spread, bounded, base_log_mass, solved, underflowed = found
-    if not spread:
-        return ValueError(
+def _require_density(found: _Diagnostics) -> None:
+    if not found.spread:
+        raise ValueError(
             "`x` must vary in every direction to have a density, but its points lie in a plane or "
             "coincide. Drop constant or collinear columns, or give more points."
         )
-    if not bounded:
-        return ValueError(
+    if not found.bounded:
+        raise ValueError(
             "`k` must be bounded, or the density may have no finite integral, but k(x, x) keeps "
             "growing away from the data. Use a kernel such as RBF or Matern52."
         )
+
+
+def _cause(fit: KernelFamilyFit, found: _Diagnostics) -> str:
+    _, _, base_log_mass, solved, underflowed = found
     more = f"Raise `nodes` from {fit._nodes:,}"
     if not abs(base_log_mass) <= fit._tolerance:
-        return ConvergenceError(
+        return (
             f"The nodes give the base distribution a mass of {np.exp(base_log_mass):.4g}, not 1. "
             f"{more}, or use fewer dimensions. A `base` of your own must have a density over the "
             "points, and about the data's location and spread."
         )
     if underflowed:
-        return ConvergenceError(
+        return (
             f"The fit moves mass to where the base density underflows in {fit.error.dtype}, as an "
             "outlier can make it. Use a wider `base` or a larger `alpha`, or transform the data."
         )
     cure = f"{more}, or smooth the density with a longer lengthscale or a larger `alpha`."
     if not solved:
         wider = " Turning on jax_enable_x64 may help too." * (fit.error.dtype == np.float32)
-        return ConvergenceError(f"The solver stopped short of the maximum. {cure}{wider}")
-    return ConvergenceError(
+        return f"The solver stopped short of the maximum. {cure}{wider}"
+    return (
         f"The nodes are too few to normalise this density: the log of its integral may be off by "
         f"{fit.error:.2g}, against a `tolerance` of {fit._tolerance:.2g}. {cure}"
     )

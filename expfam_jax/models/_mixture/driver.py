@@ -11,10 +11,11 @@ from jax import Array
 from expfam_jax._core.arrays import as_counts, as_float, is_traced, require, require_weights
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import as_count
-from expfam_jax._core.errors import ConvergenceError, Status, nan_unless, warn
+from expfam_jax._core.errors import ConvergenceError, Status, nan_unless
 from expfam_jax._core.labels import columns_of, common_labels, require_same_rows
+from expfam_jax._core.outcome import FAILURES, error_of, fail
 from expfam_jax._core.padding import PASSES, padded, size_for
-from expfam_jax._core.progress import Progress
+from expfam_jax._core.progress import Progress, ProgressOption
 from expfam_jax._core.pytree import Pytree
 from expfam_jax.families import Distribution, Family
 from expfam_jax.families._base import require_key, same_definition, same_values
@@ -32,10 +33,19 @@ class Job:
     """The checked data of one call to the function `name`."""
 
     def __init__(
-        self, name: str, family: Any, x: Any, weights: Any, components: Any, init: Any, known: Any
+        self,
+        name: str,
+        family: Any,
+        x: Any,
+        weights: Any,
+        components: Any,
+        init: Any,
+        known: Any,
+        throw: bool | None,
     ) -> None:
         require_same_rows(x=x, weights=weights)
         self.name, self.parts = name, "components" if name == "mixture" else "states"
+        self.throw = throw
         self.init = getattr(init, "components", init) if isinstance(init, Pytree) else init
         started = getattr(init, "_columns", None) or getattr(self.init, "_labels", None)
         self.columns = common_labels(("x", columns_of(x)), ("init", started))
@@ -55,7 +65,10 @@ class Job:
         given = padded(x, size), self.weights, Sample.of(x.shape, self.components, self.dtype)
         self.problem, supported = prepare(family, *given, self.components)
         require_rows(x, supported)
-        finish(family, attached(self.problem.member, family), self.problem.status)
+        try:
+            finish(family, attached(self.problem.member, family), self.problem.status)
+        except FAILURES as error:
+            fail(error, throw)  # or go on as under a transform, to a result of NaN
 
     def run(
         self,
@@ -66,7 +79,7 @@ class Job:
         restarts: Any,
         tolerance: Any,
         max_steps: Any,
-        progress: bool,
+        progress: ProgressOption,
         usable: Any = (),
     ) -> dict[str, Any]:
         """The fields of the result. `shares` go with `init`, and have so many `parameters`.
@@ -92,11 +105,7 @@ class Job:
             origin, valid = self._start(shares)
             restarts, usable = None, usable + valid
         with Progress(self.name, progress) as line:
-
-            def tell(step: int, value: float) -> None:
-                line.update(f"step {step:,}, mean log-likelihood {value:.7g}")
-
-            report = tell if progress and not is_traced(problem, origin, limit) else None
+            report = line.step if progress and not is_traced(problem, origin, limit) else None
             plan = Plan(latent, self.components, max_steps)
             run = best_run(plan, family, problem, limit, origin, restarts, report)
         parameters += self.components * family._size * problem.status.size
@@ -139,11 +148,13 @@ class Job:
         if status == Status.STALLED:
             repeat_in_float64(self.dtype, f"Rounding spoils a step of the {model}")
         if math.isnan(found["log_likelihood"]):
-            raise ConvergenceError(
+            message = (
                 "The likelihood is not finite at the start: some row of `x` is impossible under "
                 f"every {parts[:-1]}, or overflows. Give an `init` that covers all rows. Or: "
                 f"{precision}"
             )
+            fail(ConvergenceError(message), self.throw)
+            return
         messages = {
             Status.MAX_STEPS: (
                 f"The {model} did not converge in {steps:,} steps. Pass this fit as `init` to go "
@@ -161,7 +172,7 @@ class Job:
             ),
         }
         if status != Status.OK:
-            warn(messages[status], RuntimeWarning)
+            fail(error_of(status, steps, messages[status]), self.throw, usable=True)
 
 
 def _as_family(name: str, family: Any, x: Any, known: dict[str, Any]) -> Family:

@@ -121,7 +121,7 @@ def best_run(
     tolerance: Array,
     origin: Any,
     restarts: int | None,
-    report: Callable[[int, float], None] | None,
+    report: Callable[[float, int, str], None] | None,
 ) -> Run:
     """`origin` is a key, or without `restarts` the member and shares to start from."""
     given = plan, family, problem, tolerance, origin
@@ -162,7 +162,7 @@ def _reported(
     tolerance: Array,
     origin: Any,
     restarts: int | None,
-    report: Callable[[int, float], None],
+    report: Callable[[float, int, str], None],
 ) -> Run:
     """A few steps at a time. A callback from within the loop would need a CPU among the devices."""
 
@@ -174,7 +174,9 @@ def _reported(
             state = compiled(_advance, static_argnums=(0, 1))(
                 plan, lane is None, *given, state, until
             )
-            report(steps := int(state.run.steps), float(state.run.value))
+            before, steps = max(steps, 0), int(state.run.steps)
+            last = np.asarray(state.run.history)[max(steps - 1, 0) : steps + 1].tolist()
+            report(last[-1] - last[0], steps - before, f"mean log-likelihood {last[-1]:.7g}")
         return compiled(_finished)(state)
 
     if restarts is None:

@@ -6,6 +6,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.meshes import on_any_mesh
+from expfam_jax._core.progress import ProgressOption
 from expfam_jax._core.rounding import computes_as_given
 from expfam_jax.families import Distribution, Family
 from expfam_jax.models._mixture.driver import Job
@@ -26,7 +27,8 @@ def mixture(
     init: Distribution | MixtureFit | None = None,
     tolerance: float | None = None,
     max_steps: int = 1000,
-    progress: bool = False,
+    progress: ProgressOption = False,
+    throw: bool | None = None,
     **known: Any,
 ) -> MixtureFit:
     """Fit a mixture by expectation–maximisation, under which the likelihood never falls.
@@ -49,7 +51,8 @@ def mixture(
             By default 1e-10, or 1e-7 in float32. Where rounding could hide such a gain, it is
             the last third of the steps that must add no more.
         max_steps: The limit on the steps of each run.
-        progress: Report an eager fit on stderr.
+        progress: Report an eager fit on stderr, or to a function of the step's number and error.
+        throw: True makes every failure an error. With False none is, and none warns.
         **known: What the class's `fit` takes, such as `total_count` or `parts`.
 
     Raises:
@@ -57,7 +60,7 @@ def mixture(
         InfeasibleError: Not even one member can be fitted, as when a column is constant.
         ConvergenceError: The likelihood is not finite at the start.
     """
-    job = Job("mixture", family, x, weights, components, init, known)
+    job = Job("mixture", family, x, weights, components, init, known, throw)
     k = job.components
     shares = init.weights if isinstance(init, MixtureFit) else np.full(k, 1 / k)
     found = job.run(Latent, shares, k - 1, key, restarts, tolerance, max_steps, progress)

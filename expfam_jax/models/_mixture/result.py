@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.arrays import is_ok, require
+from expfam_jax._core.arrays import require
 from expfam_jax._core.casts import as_read, narrowed_by, spoil_if
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import Shape, as_shape
@@ -17,6 +17,7 @@ from expfam_jax._core.labels import (
     Labels,
     by_name,
 )
+from expfam_jax._core.outcome import Outcome
 from expfam_jax._core.padding import first_rows, padded, reshaped, size_for, unpadded
 from expfam_jax._core.pytree import Pytree, static
 from expfam_jax._core.rounding import computes_as_given
@@ -26,7 +27,49 @@ from expfam_jax.families._base import require_key, trailing
 from expfam_jax.models._mixture.passes import in_blocks
 
 
-class MixtureFit(Pytree):
+class LatentFit(Pytree, Outcome):
+    """What EM returns: components, and the chances with which a row is drawn from each."""
+
+    components: Distribution
+    _row_shape: Shape = static(kw_only=True)
+    _columns: Labels = static(default=None, kw_only=True)
+
+    def _shares(self) -> tuple[Array, ...]:
+        """The fields that hold those chances."""
+        raise NotImplementedError
+
+    def _is_held(self) -> bool:
+        """Whether float32 rounds no chance to zero, which would rule out what is only unlikely."""
+        return not any(((a > 0) & (as_read(a) == 0)).any() for a in map(np.asarray, self._shares()))
+
+    def _require_one(self) -> None:
+        if self._shares()[0].ndim != 1:
+            raise ValueError("This is a batch of fits. Call its methods inside `jax.vmap`.")
+
+    def _rows(self, x: Any) -> tuple[Array, Shape, Any]:
+        """The padded rows along one axis, their batch shape, and a mask for `spoil_if`."""
+        self._require_one()
+        x = by_name("x", x, self._columns) if self._row_shape else x
+        dtype, row = self.components._dtype(x), self._row_shape
+        points = self.components._own_family()._as_points(x, dtype)
+        batch = points.shape[: max(points.ndim - len(row), 0)]
+        if points.shape != batch + row:
+            raise ValueError(
+                f"`x` must end in axes {row}, as in training, but has shape {points.shape}."
+            )
+        moved = None
+        if narrowed_by("x", x, dtype) is not None:
+            each = np.expand_dims(np.asarray(x), len(batch))  # against every component
+            moved = self.components._check_cast("x", each, dtype)
+        rows = points if len(batch) == 1 else reshaped(points, (-1, *row))
+        return (
+            padded(rows, size_for(rows, self, width=self.components.batch_shape[0])),
+            batch,
+            moved,
+        )
+
+
+class MixtureFit(LatentFit):
     """The weighted sum of its components. Its methods take any batch axes before a row.
 
     Attributes:
@@ -43,7 +86,6 @@ class MixtureFit(Pytree):
             rounding spoiled a step; or, under a transform, `INVALID_INPUT`.
     """
 
-    components: Distribution
     weights: Array
     log_likelihood: Array
     history: Array
@@ -51,13 +93,6 @@ class MixtureFit(Pytree):
     steps: Array
     collapsed: Array
     status: Array
-    _row_shape: Shape = static()
-    _columns: Labels = static(default=None)
-
-    @property
-    def ok(self) -> Array:
-        """Whether EM converged, with no component collapsed."""
-        return is_ok(self.status)
 
     @computes_as_given
     def log_prob(self, x: Any) -> Array:
@@ -85,8 +120,7 @@ class MixtureFit(Pytree):
 
     def _at(self, x: Any, fn: Callable[[Array], Array], *, any_row: bool = False) -> Array:
         """`fn` of the log of each component's share times its density, along a last axis."""
-        self._require_one()
-        rows, batch, moved = read_rows(self, x)
+        rows, batch, moved = self._rows(x)
         value, possible = _of_joint(fn, self.components, self.weights, rows, moved)
         count = math.prod(batch)
         if not any_row:
@@ -94,35 +128,8 @@ class MixtureFit(Pytree):
             require("x", possible, "be possible under some component", cure="Drop such rows.")
         return unpadded(value, count, batch)
 
-    def _is_held(self) -> bool:
-        return keeps_chances(self.weights)
-
-    def _require_one(self) -> None:
-        if self.weights.ndim != 1:
-            raise ValueError("This is a batch of fits. Call its methods inside `jax.vmap`.")
-
-
-def keeps_chances(*arrays: Any) -> bool:
-    """Whether float32 rounds no chance to zero, which would rule out what is only unlikely."""
-    return not any(((a > 0) & (as_read(a) == 0)).any() for a in map(np.asarray, arrays))
-
-
-def read_rows(fit: Any, x: Any) -> tuple[Array, Shape, Any]:
-    """The padded rows along one axis, the batch shape that they had, and a mask for `spoil_if`."""
-    x = by_name("x", x, fit._columns) if fit._row_shape else x
-    dtype, row = fit.components._dtype(x), fit._row_shape
-    points = fit.components._own_family()._as_points(x, dtype)
-    batch = points.shape[: max(points.ndim - len(row), 0)]
-    if points.shape != batch + row:
-        raise ValueError(
-            f"`x` must end in axes {row}, as in training, but has shape {points.shape}."
-        )
-    moved = None
-    if narrowed_by("x", x, dtype) is not None:
-        each = np.expand_dims(np.asarray(x), len(batch))  # against every component
-        moved = fit.components._check_cast("x", each, dtype)
-    rows = points if len(batch) == 1 else reshaped(points, (-1, *row))
-    return padded(rows, size_for(rows, fit, width=fit.components.batch_shape[0])), batch, moved
+    def _shares(self) -> tuple[Array, ...]:
+        return (self.weights,)
 
 
 @compiled(static_argnums=0)

@@ -19,7 +19,8 @@ from expfam_jax._core.labels import (
 )
 from expfam_jax._core.memory import require_room
 from expfam_jax._core.meshes import on_any_mesh
-from expfam_jax._core.progress import Progress
+from expfam_jax._core.outcome import error_of, fail
+from expfam_jax._core.progress import Progress, ProgressOption
 from expfam_jax._core.pytree import static
 from expfam_jax._core.rounding import computes_as_given, fits_as_given
 from expfam_jax.kernels import Kernel
@@ -102,7 +103,8 @@ def kernel_pca(
     solver: str = "auto",
     tol: float | None = None,
     max_steps: int = 200,
-    progress: bool = False,
+    progress: ProgressOption = False,
+    throw: bool | None = None,
 ) -> PCAFit:
     """Find the directions of most variance in the kernel's feature space.
 
@@ -119,15 +121,18 @@ def kernel_pca(
         tol: For "lanczos", the residual of an eigenpair as a share of its eigenvalue; by default
             1e-5 in float32 and 1e-9 in float64.
         max_steps: The most steps of "lanczos". Each is one `matvec`.
-        progress: Report an eager fit on stderr.
+        progress: Report an eager fit on stderr, or to a function of the step's number and error.
+        throw: True makes every failure an error. With False none is, and none warns.
 
     Raises:
         ValueError: An argument is misshapen, not finite or out of range.
         MemoryError: "dense" needs more memory than there is.
     """
     fit, warning = fit_pca(k, x, components, solver, tol, max_steps, progress, may_repeat=True)
-    if warning:
+    if warning and fit.ok:
         warn(warning, RuntimeWarning)
+    elif warning:
+        fail(error_of(int(fit.status) or Status.STALLED, fit.steps, warning), throw, usable=True)
     return fit._replace(_columns=columns_of(x))
 
 
@@ -138,7 +143,7 @@ def fit_pca(
     solver: str,
     tol: float | None,
     max_steps: int,
-    progress: bool,
+    progress: ProgressOption,
     may_repeat: bool = False,
 ) -> tuple[PCAFit, str]:
     """`kernel_pca`, which returns its warning for the caller to issue."""

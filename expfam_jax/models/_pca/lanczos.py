@@ -33,7 +33,9 @@ def largest_eigenpairs(
     width = count + _SPARE
     basis = images = np.empty((n, 0))
     block = np.random.default_rng(0).standard_normal((n, width))
-    for step in range(1, max_steps + 1):
+    steps = 0
+    while steps < max_steps:
+        steps += 1
         for _ in range(2):  # once leaves rounding, which is all there is of a converged column
             block = np.linalg.qr(block - basis @ (basis.T @ block))[0]
         basis, images = np.hstack([basis, block]), np.hstack([images, apply(block)])
@@ -44,11 +46,11 @@ def largest_eigenpairs(
         block = images @ mixes[:, :width] - vectors * values[:width]
         errors = np.linalg.norm(block[:, :count], axis=0)
         done = errors <= allowed(values)[:count]
-        progress.update(f"step {step}, {done.sum()} of {count} components converged")
+        progress.step(errors.max(), note=f"{done.sum()} of {count} components converged")
         if done.all():
             break
         if len(values) + width > basis_size(count):
             # The least Ritz pair stays too, as the evidence of an indefinite operator.
             kept = mixes[:, [*range(_KEPT * width), -1]]
             basis, images = basis @ kept, images @ kept
-    return values, vectors[:, :count], step, bool(done.all())
+    return values, vectors[:, :count], steps, bool(done.all())

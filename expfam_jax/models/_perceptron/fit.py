@@ -3,32 +3,29 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.arrays import as_jax, is_ok
-from expfam_jax._core.errors import Status, warn
+from expfam_jax._core.errors import Status
 from expfam_jax._core.labels import (
-    Labels,
-    columns_of,
     require_same_rows,
 )
-from expfam_jax._core.progress import Progress
-from expfam_jax._core.pytree import static
-from expfam_jax._core.rounding import computes_as_given, fits_as_given
+from expfam_jax._core.progress import Progress, ProgressOption
+from expfam_jax._core.rounding import fits_as_given
 from expfam_jax.kernels import Kernel
 from expfam_jax.kernels._matrices.gram import prepare
 from expfam_jax.models._shared.checks import encode, require_concrete, require_positive
-from expfam_jax.models._shared.expansion import Supported, labels_at
 from expfam_jax.models._shared.gram_rows import Stored, Streamed, fits, room_for, whole_gram
+from expfam_jax.models._shared.supported import Classifier
 
 # The points between two updates of every score.
 _BLOCK = 256
 
 
-class PerceptronFit(Supported):
+class PerceptronFit(Classifier):
     """A fitted kernel perceptron: one machine for two classes, else one for each against the rest.
+
+    The class with the highest score is predicted.
 
     Attributes:
         kernel: The kernel.
@@ -42,43 +39,17 @@ class PerceptronFit(Supported):
         status: `Status.OK` if no errors are left, else `Status.MAX_STEPS`.
     """
 
-    kernel: Kernel
-    classes: Any
-    support: Any
-    support_vectors: Any
-    coefficients: Any
-    intercept: Any
     errors: Any
     epochs: Any
     status: Any
-    _columns: Labels = static(default=None)
 
     @property
-    def ok(self) -> Any:
-        """Whether the training points were separated."""
-        return is_ok(self.status)
+    def steps(self) -> Any:
+        """The `epochs`."""
+        return self.epochs
 
-    @computes_as_given
-    def decision_function(self, x: Any) -> Array:
-        """The scores, of shape (n, classes); for two classes (n,), positive for the second."""
-        return as_jax(self._scores(x))
-
-    @computes_as_given
-    def predict(self, x: Any) -> Array:
-        """The class with the highest score."""
-        scores = self._scores(x)
-        return labels_at(self.classes, _highest(scores), scores)
-
-    def _scores(self, x: Any) -> Any:
-        scores = self._sums(x)
-        return scores[:, 0] if len(self.classes) == 2 else scores
-
-    def _winners(self, x: Any) -> Any:
-        return _highest(self._scores(x))
-
-
-def _highest(scores: Any) -> Any:
-    return (scores > 0).astype(np.int32) if scores.ndim == 1 else scores.argmax(axis=1)
+    def _winners(self, sums: Any) -> Any:
+        return (sums[:, 0] > 0).astype(np.int32) if len(self.classes) == 2 else sums.argmax(axis=1)
 
 
 @fits_as_given
@@ -90,7 +61,8 @@ def perceptron(
     fit_intercept: bool = True,
     max_epochs: int = 1000,
     cache_size: float = 200,
-    progress: bool = False,
+    progress: ProgressOption = False,
+    throw: bool | None = None,
 ) -> PerceptronFit:
     """Fit a kernel perceptron, visiting the points in the order given.
 
@@ -105,7 +77,8 @@ def perceptron(
         fit_intercept: Learn a bias, which is the same as adding 1 to the kernel.
         max_epochs: The limit on passes over the data.
         cache_size: The largest Gram matrix to store, in MiB. A larger one is never formed.
-        progress: Report on stderr.
+        progress: Report each epoch on stderr, or to a function of its number and its errors.
+        throw: True makes every failure an error. With False none is, and none warns.
 
     Raises:
         ValueError: An argument is outside its domain, there is only one class, or the kernel is
@@ -118,9 +91,7 @@ def perceptron(
     model = fit_perceptron(
         kernel, np.asarray(points), classes, codes, fit_intercept, max_epochs, cache_size, progress
     )
-    if not model.ok:
-        warn(perceptron_failure(model, "max_epochs"), RuntimeWarning)
-    return jax.device_put(model._replace(_columns=columns_of(x)))
+    return model._concluded(x, perceptron_failure(model, "max_epochs"), throw)
 
 
 def fit_perceptron(
@@ -131,7 +102,7 @@ def fit_perceptron(
     fit_intercept: bool,
     max_epochs: int,
     cache_size: float,
-    progress: bool,
+    progress: ProgressOption,
 ) -> PerceptronFit:
     """`perceptron` for checked data, with NumPy arrays in the result and no warning."""
     require_positive("max_epochs", max_epochs, whole=True)
@@ -160,7 +131,7 @@ def fit_perceptron(
             epoch, errors = epoch + 1, np.sum(~(y * scores > 0), axis=0)
             better = errors < fewest
             best[:, better], fewest[better] = counts[:, better], errors[better]
-            line.update(f"epoch {epoch:,}, {errors.sum():,} errors")
+            line.step(errors.sum())
     support = np.flatnonzero(best.any(axis=1))
     return PerceptronFit(
         kernel=kernel,

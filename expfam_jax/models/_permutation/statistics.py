@@ -17,7 +17,7 @@ from expfam_jax._core.labels import (
 )
 from expfam_jax._core.meshes import on_any_mesh
 from expfam_jax._core.padding import can_pad, own_rows, padded
-from expfam_jax._core.progress import Progress
+from expfam_jax._core.progress import Progress, ProgressOption
 from expfam_jax._core.pytree import Pytree
 from expfam_jax._core.rounding import computes_as_given
 from expfam_jax.families._base import require_key
@@ -52,7 +52,13 @@ class PermutationTest(Pytree):
 @computes_as_given
 @on_any_mesh
 def mmd(
-    k: Any, x: Any, y: Any, *, key: Any = None, permutations: int = 999, progress: bool = False
+    k: Any,
+    x: Any,
+    y: Any,
+    *,
+    key: Any = None,
+    permutations: int = 999,
+    progress: ProgressOption = False,
 ) -> PermutationTest:
     """Whether x and y come from one distribution, by the squared maximum mean discrepancy.
 
@@ -64,7 +70,7 @@ def mmd(
         y: Another.
         key: A random key for the permutations. Without it, only the statistic is computed.
         permutations: How many to draw.
-        progress: Report an eager test on stderr.
+        progress: Report an eager test on stderr, or to a function of the count done and share left.
     """
     kernel, x, y = prepare(k, x, y)
     if y is None or min(len(x), len(y)) < 2:
@@ -88,7 +94,7 @@ def hsic(
     k_y: Any = None,
     key: Any = None,
     permutations: int = 999,
-    progress: bool = False,
+    progress: ProgressOption = False,
 ) -> PermutationTest:
     """Whether paired x and y are independent, by the Hilbert–Schmidt independence criterion.
 
@@ -101,7 +107,7 @@ def hsic(
         k_y: The kernel on y; by default `k`.
         key: A random key for the permutations. Without it, only the statistic is computed.
         permutations: How many to draw. Each takes one pass over both matrices.
-        progress: Report an eager test on stderr.
+        progress: Report an eager test on stderr, or to a function of the count done and share left.
     """
     require_same_rows(x=x, y=y)
     first, x, _ = prepare(k, x)
@@ -141,15 +147,15 @@ def _split(key: Array | None, count: int) -> Array:
     return jax.random.split(jax.random.key(0) if key is None else key, count)
 
 
-def _run(test: Any, keys: Array, progress: bool) -> PermutationTest:
-    if not progress or not len(keys):
+def _run(test: Any, keys: Array, progress: ProgressOption) -> PermutationTest:
+    if progress is False or not len(keys):
         return _result(*test(keys))
     size, nulls = max(len(keys) // 16, 64), []
-    with Progress("permutations", True) as line:
+    with Progress("", progress) as line:
         for start in range(0, len(keys), size):
             statistic, null, *rest = jax.block_until_ready(test(keys[start : start + size]))
             nulls.append(null)
-            line.update(f"{start + len(null):,} of {len(keys):,}")
+            line.count(start + len(null), len(keys), "permutations")
     return _result(statistic, jnp.concatenate(nulls), *rest)
 
 

@@ -13,7 +13,6 @@ from expfam_jax._core.arrays import (
     as_float,
     as_jax,
     as_numbers,
-    is_ok,
     is_staging,
     is_traced,
     require,
@@ -24,7 +23,7 @@ from expfam_jax._core.casts import VISIBLE
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import as_count
 from expfam_jax._core.devices import has_x64, host_float64, mesh_of
-from expfam_jax._core.errors import ConvergenceError, Status, nan_unless, warn
+from expfam_jax._core.errors import Status, nan_unless
 from expfam_jax._core.labels import (
     Labels,
     by_name,
@@ -34,8 +33,9 @@ from expfam_jax._core.labels import (
 )
 from expfam_jax._core.memory import device_memory, require_room
 from expfam_jax._core.meshes import on_any_mesh
+from expfam_jax._core.outcome import Outcome, error_of, fail
 from expfam_jax._core.padding import can_pad
-from expfam_jax._core.progress import Progress
+from expfam_jax._core.progress import Progress, ProgressOption
 from expfam_jax._core.pytree import holds_float64, static
 from expfam_jax._core.rounding import computes_as_given, fits_as_given, in_float64
 from expfam_jax.kernels import Kernel
@@ -56,7 +56,7 @@ _DIRECT_POINTS = 4000
 _POINTS_PER_STEP = 200
 
 
-class RidgeFit(Expanded):
+class RidgeFit(Expanded, Outcome):
     """The function f(z) = Σᵢ k(z, x[i]) · coefficients[i] + intercept.
 
     Attributes:
@@ -81,11 +81,6 @@ class RidgeFit(Expanded):
     @property
     def intercept(self) -> Any:
         return 0.0 if self._intercept is None else self._intercept
-
-    @property
-    def ok(self) -> Array:
-        """Whether the system was solved."""
-        return is_ok(self.status)
 
     def predict(self, x: Any) -> Array:
         """f at each row of `x`, in memory linear in the points."""
@@ -118,7 +113,8 @@ def kernel_ridge(
     tol: float = 1e-4,
     max_steps: int = 1000,
     rank: int | None = None,
-    progress: bool = False,
+    progress: ProgressOption = False,
+    throw: bool | None = None,
 ) -> RidgeFit:
     """Minimise Σᵢ weights[i] · (y[i] − f(x[i]))² + alpha · ‖f‖².
 
@@ -137,7 +133,8 @@ def kernel_ridge(
         tol: For "cg", the error allowed in a prediction, as a share of the spread of `y`.
         max_steps: The most steps of "cg". Each is one `matvec`.
         rank: The rank of its Nyström preconditioner; by default about 7√n.
-        progress: Report an eager fit on stderr.
+        progress: Report an eager fit on stderr, or to a function of the step's number and error.
+        throw: True makes every failure an error. With False none is, and none warns.
 
     Raises:
         ValueError: An argument is misshapen, not finite or out of range.
@@ -147,32 +144,29 @@ def kernel_ridge(
     require_same_rows(x=x, y=y, weights=weights)
     alpha = by_name("alpha", alpha, columns_of(y))
     options = solver, tol, max_steps, rank, progress
-    fit, warning = (fit_with_intercept if intercept else fit_ridge)(
-        k, x, y, alpha, weights, *options
-    )
-    if warning:
-        warn(warning, RuntimeWarning)
+    fit = (fit_with_intercept if intercept else fit_ridge)(k, x, y, alpha, weights, *options)
+    if not is_traced(fit):
+        report_failure(fit, throw)
     return fit._replace(_columns=columns_of(x))
 
 
-def _with_enough_digits(solve: Callable[..., tuple[RidgeFit, str]]) -> Any:
+def _with_enough_digits(solve: Callable[..., RidgeFit]) -> Any:
     """A fit that had to be solved in float64 is rounded, unless its terms cancel too far."""
 
     @functools.wraps(solve)
-    def call(k: Any, x: Any, *rest: Any) -> tuple[RidgeFit, str]:
+    def call(k: Any, x: Any, *rest: Any) -> RidgeFit:
         try:
             return solve(k, x, *rest)
         except TooFewDigits:
-            fit, warning = in_float64(lambda k, x: solve(k, as_wide_points(x), *rest), k, x)
+            fit = in_float64(lambda k, x: solve(k, as_wide_points(x), *rest), k, x)
         with host_float64():
             held = fit._is_held()
         if not held:
-            return fit._replace(_unheld=True), warning
+            return fit._replace(_unheld=True)
         numbers = fit.coefficients, fit._intercept
         coefficients, intercept = jax.tree.map(lambda a: as_jax(a.astype(np.float32)), numbers)
         kernel, x, _ = prepare(k, x)
-        rounded = fit._replace(kernel=kernel, x=x, coefficients=coefficients, _intercept=intercept)
-        return rounded, warning
+        return fit._replace(kernel=kernel, x=x, coefficients=coefficients, _intercept=intercept)
 
     return call
 
@@ -187,9 +181,9 @@ def _fit_ridge(
     tol: float,
     max_steps: int,
     rank: int | None,
-    progress: bool,
-) -> tuple[RidgeFit, str]:
-    """`kernel_ridge`, which returns its warning for the caller to issue."""
+    progress: ProgressOption,
+) -> RidgeFit:
+    """`kernel_ridge`, which leaves `report_failure` to the caller."""
     kernel, x, _ = prepare(k, x)
     n = len(x)
     system = System(kernel, x, *_checked_data(y, alpha, weights, n, x.dtype))
@@ -209,7 +203,7 @@ def _fit_ridge(
         solved = (
             by_cholesky(system, False) if direct else by_traced_cg(system, rank, tol, max_steps)
         )
-        return _masked(system, _fit(system, solved, direct)), ""
+        return _masked(system, _fit(system, solved, direct))
 
     with Progress("kernel_ridge", progress) as line:
         if not direct:
@@ -232,12 +226,14 @@ def _fit_ridge(
             error = on_host.rounding(np.asarray(fit.coefficients), np.asarray(diagonal(kernel, x)))
         if not error <= TOLERATED:
             raise TooFewDigits
-    return fit, _warning(fit)
+    if not direct and int(fit.status) == Status.STALLED:
+        return fit._replace(coefficients=as_jax(np.full(system.y.shape, np.nan, x.dtype)))
+    return fit
 
 
 def _fit_with_intercept(
     k: Any, x: Any, y: Any, alpha: Any, weights: Any, *options: Any
-) -> tuple[RidgeFit, str]:
+) -> RidgeFit:
     """The fit to y, less the multiple of the fit to ones that makes the coefficients sum to 0."""
     points = prepare(k, x)[1]
     y, weights, alpha = _checked_data(y, alpha, weights, len(points), points.dtype)
@@ -246,9 +242,7 @@ def _fit_with_intercept(
     columns = y.reshape(len(y), -1)
     centre, outputs = weights / weights.sum() @ columns, columns.shape[1]
     both = xp.hstack([columns - centre, xp.ones_like(columns[:, : alpha.size])])
-    fit, warning = _fit_ridge(
-        k, x, both, xp.tile(alpha, 2) if alpha.size > 1 else alpha, weights, *options
-    )
+    fit = _fit_ridge(k, x, both, xp.tile(alpha, 2) if alpha.size > 1 else alpha, weights, *options)
     solved = np.asarray(fit.coefficients) if can_pad(fit.coefficients) else fit.coefficients
     own, ones = solved[:, :outputs], solved[:, outputs:]
     shift = own.sum(axis=0) / ones.sum(axis=0)
@@ -257,7 +251,7 @@ def _fit_with_intercept(
         (centre + shift).reshape(y.shape[1:]),
     )
     coefficients, intercept = as_jax(coefficients), as_jax(intercept)
-    return fit._replace(coefficients=coefficients, _intercept=intercept), warning
+    return fit._replace(coefficients=coefficients, _intercept=intercept)
 
 
 fit_ridge, fit_with_intercept = map(_with_enough_digits, (_fit_ridge, _fit_with_intercept))
@@ -282,21 +276,25 @@ def _masked(system: System, fit: RidgeFit) -> RidgeFit:
     return fit._replace(coefficients=nan_unless(usable, fit.coefficients), status=status)
 
 
-def _warning(fit: RidgeFit) -> str:
-    status = int(fit.status)
-    if status == Status.OK:
-        return ""
+def report_failure(
+    fit: RidgeFit, throw: bool | None, category: type[Warning] = RuntimeWarning
+) -> None:
+    if (status := int(fit.status)) == Status.OK:
+        return
+    usable = status == Status.MAX_STEPS or fit.solver == "cholesky"
+    message = (
+        "K + alpha·I is singular or indefinite. Raise `alpha`, or test the kernel with `check_psd`."
+    )
     if status == Status.MAX_STEPS:
-        return (
+        message = (
             f"Conjugate gradients did not converge in {fit.steps} steps. Raise `alpha`, `rank` or "
             'the step limit, or pass solver="cholesky".'
         )
-    singular = (
-        "K + alpha·I is singular or indefinite. Raise `alpha`, or test the kernel with `check_psd`."
-    )
-    if fit.solver == "cg":
-        raise ConvergenceError(f"Conjugate gradients broke down: K is not finite, or {singular}")
-    return f"{singular} This is the least-squares solution."
+    elif not usable:
+        message = f"Conjugate gradients broke down: K is not finite, or {message}"
+    elif throw is None:
+        message += " This is the least-squares solution."
+    fail(error_of(status, fit.steps, message), throw, usable=usable, category=category)
 
 
 def _checked_data(y: Any, alpha: Any, weights: Any, n: int, dtype: Any) -> tuple[Array, ...]:

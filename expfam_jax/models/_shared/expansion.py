@@ -10,25 +10,12 @@ from jax import Array
 from expfam_jax._core.arrays import as_numbers, is_traced, require
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.devices import is_on_host
-from expfam_jax._core.labels import columns_by_name
 from expfam_jax.kernels import Kernel
-from expfam_jax.kernels._expanded import Expanded
 from expfam_jax.kernels._matrices.gram import prepare
 from expfam_jax.kernels._matrices.matvec import _matvec, padded_matvec
 from expfam_jax.kernels._matrices.padded import by_tiles
 from expfam_jax.kernels._members import reads_members
 from expfam_jax.models._shared import gram_rows
-
-
-class Supported(Expanded):
-    """A model with the fields `kernel`, `support_vectors`, `coefficients` and `intercept`."""
-
-    def _terms(self: Any) -> tuple[Kernel, Any, Any]:
-        return self.kernel, self.support_vectors, self.coefficients
-
-    def _sums(self: Any, x: Any) -> Any:
-        x, terms = columns_by_name("x", x, self._columns), (self.coefficients, self.intercept)
-        return expansion(self.kernel, x, self.support_vectors, *terms, sparse=True)
 
 
 def is_staged(kernel: Kernel, x: Array, *others: Any) -> bool:
@@ -70,7 +57,8 @@ def expansion(
             values = np.einsum("ij,j...->i...", matrix, vectors)
         else:
             values = np.asarray(padded_matvec(kernel, new, vectors, points))[:n]
-    require("result", np.isfinite(values), "be finite", values, gram_rows.NOT_FINITE)
+    if not np.isnan(vectors).any():  # a fit that failed gives NaN
+        require("result", np.isfinite(values), "be finite", values, gram_rows.NOT_FINITE)
     return values + np.asarray(offset, dtype)
 
 

@@ -4,39 +4,35 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import jax
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.arrays import as_jax, as_numbers, is_ok, require, require_weights
-from expfam_jax._core.errors import Status, warn
+from expfam_jax._core.arrays import as_numbers, require, require_weights
+from expfam_jax._core.errors import Status
 from expfam_jax._core.labels import (
-    Labels,
-    columns_of,
     require_same_rows,
 )
 from expfam_jax._core.memory import require_room
-from expfam_jax._core.progress import Progress
-from expfam_jax._core.pytree import static
-from expfam_jax._core.rounding import computes_as_given, fits_as_given
+from expfam_jax._core.progress import Progress, ProgressOption
+from expfam_jax._core.rounding import fits_as_given
 from expfam_jax.kernels import Kernel
 from expfam_jax.kernels._matrices.gram import prepare
 from expfam_jax.models._shared.checks import (
     encode,
-    repeat_in_float64,
     require_concrete,
     require_positive,
 )
-from expfam_jax.models._shared.expansion import Supported, labels_at
+from expfam_jax.models._shared.supported import Classifier
 from expfam_jax.models._svm.pairs import pair_problems
 from expfam_jax.models._svm.smo import Dual, solve_dual
 
 
-class SVMFit(Supported):
+class SVMFit(Classifier):
     """A fitted support vector classifier.
 
     The pairs of classes run (0, 1), (0, 2), ..., (1, 2), ... As in scikit-learn, a positive score
-    favours a pair's first class, but the second if there are only two classes.
+    favours a pair's first class, but the second if there are only two classes. The class that wins
+    the most pairs is predicted.
 
     Attributes:
         kernel: The kernel.
@@ -50,36 +46,12 @@ class SVMFit(Supported):
         status: `Status.OK` if every pair converged, else `MAX_STEPS` or `STALLED`.
     """
 
-    kernel: Kernel
-    classes: Any
-    support: Any
-    support_vectors: Any
-    coefficients: Any
-    intercept: Any
     duality_gap: Any
     steps: Any
     status: Any
-    _columns: Labels = static(default=None)
 
-    @property
-    def ok(self) -> Any:
-        """Whether every pair converged."""
-        return is_ok(self.status)
-
-    @computes_as_given
-    def decision_function(self, x: Any) -> Array:
-        """The scores, of shape (n, pairs), or (n,) for two classes."""
-        scores = self._scores(x)
-        return as_jax(scores[:, 0] if len(self.classes) == 2 else scores)
-
-    @computes_as_given
-    def predict(self, x: Any) -> Array:
-        """The class that wins the most pairs; the first of them in a tie."""
-        scores = self._scores(x)
-        return labels_at(self.classes, self._votes(scores).argmax(axis=1), scores)
-
-    def _scores(self, x: Any) -> Any:
-        return self._sums(x)
+    def _winners(self, sums: Any) -> Any:
+        return self._votes(sums).argmax(axis=1)
 
     def _votes(self, scores: Any) -> Any:
         first_wins = scores < 0 if len(self.classes) == 2 else scores > 0
@@ -102,7 +74,8 @@ def svm(
     tol: float = 1e-3,
     max_steps: int | None = None,
     cache_size: float = 200,
-    progress: bool = False,
+    progress: ProgressOption = False,
+    throw: bool | None = None,
 ) -> SVMFit:
     """Fit a soft-margin support vector classifier with a bias, one against one.
 
@@ -121,7 +94,8 @@ def svm(
         max_steps: The limit on SMO steps for each pair; by default a million, or 200 a point if
             that is more.
         cache_size: The largest Gram matrix to store, in MiB. A larger one is never formed.
-        progress: Report on stderr.
+        progress: Report each step on stderr, or to a function of the step's number and error.
+        throw: True makes every failure an error. With False none is, and none warns.
 
     Raises:
         ValueError: An argument is outside its domain, fewer than two classes have any weight, or
@@ -136,11 +110,7 @@ def svm(
     model = fit_svm(
         kernel, np.asarray(points), classes, codes, cost, tol, max_steps, cache_size, progress
     )
-    if model.status == Status.STALLED:
-        repeat_in_float64(points.dtype, "Rounding moves the scores by more than the tolerance")
-    if not model.ok:
-        warn(svm_failure(model, "max_steps"), RuntimeWarning)
-    return jax.device_put(model._replace(_columns=columns_of(x)))
+    return model._concluded(x, svm_failure(model, "max_steps"), throw)
 
 
 def _class_factors(
@@ -196,7 +166,7 @@ def fit_svm(
     tol: float,
     max_steps: int | None,
     cache_size: float,
-    progress: bool,
+    progress: ProgressOption,
 ) -> SVMFit:
     """`svm` for checked data, with NumPy arrays in the result and no warning."""
     require_positive("tol", tol)
@@ -214,17 +184,13 @@ def fit_svm(
     pairs = len(classes) * (len(classes) - 1) // 2
     solved, used = [], np.zeros(len(x), bool)
     with Progress("SVM", progress) as line:
-
-        def report(pair: int, steps: int, violation: float) -> None:
-            line.update(f"pair {pair} of {pairs}, step {steps:,}, violation {violation:.2g}")
-
         problems = pair_problems(kernel, x, np.bincount(codes, minlength=len(classes)), cache_size)
         for pair, (rows, y, gram, diagonal) in enumerate(problems, 1):
             y = -y if pairs == 1 else y
             if gram is None:  # a class without weight loses outright
                 dual = Dual(np.zeros(len(y)), y[0] if len(y) else 0.0, 0.0, 0, Status.OK)
             else:
-                tell = functools.partial(report, pair)
+                tell = functools.partial(line.step, note=f"pair {pair} of {pairs}")
                 dual = solve_dual(gram, y, cost[rows], diagonal, float(tol), max_steps, tell)
             active = dual.beta != 0
             used[rows[active]] = True

@@ -3,22 +3,19 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.arrays import as_jax, as_numbers, is_ok, require_finite
-from expfam_jax._core.errors import Status, warn
-from expfam_jax._core.labels import Labels, columns_of, require_same_rows
-from expfam_jax._core.progress import Progress
-from expfam_jax._core.pytree import static
+from expfam_jax._core.arrays import as_jax, as_numbers, require_finite
+from expfam_jax._core.labels import require_same_rows
+from expfam_jax._core.progress import Progress, ProgressOption
 from expfam_jax._core.rounding import computes_as_given, fits_as_given
 from expfam_jax.kernels import Kernel
 from expfam_jax.kernels._matrices.gram import prepare
 from expfam_jax.kernels._matrices.padded import diagonal as diagonal_of
 from expfam_jax.models._shared import gram_rows
-from expfam_jax.models._shared.checks import repeat_in_float64, require_concrete, require_positive
-from expfam_jax.models._shared.expansion import Supported
+from expfam_jax.models._shared.checks import require_concrete, require_positive
+from expfam_jax.models._shared.supported import Supported
 from expfam_jax.models._svm.fit import costs, svm_failure
 from expfam_jax.models._svm.smo import WORKING_SET, solve_dual
 
@@ -37,7 +34,6 @@ class SVRFit(Supported):
         status: `Status.OK`, or else `MAX_STEPS` or `STALLED`.
     """
 
-    kernel: Kernel
     support: Any
     support_vectors: Any
     coefficients: Any
@@ -45,12 +41,6 @@ class SVRFit(Supported):
     duality_gap: Any
     steps: Any
     status: Any
-    _columns: Labels = static(default=None)
-
-    @property
-    def ok(self) -> Any:
-        """Whether it converged."""
-        return is_ok(self.status)
 
     @computes_as_given
     def predict(self, x: Any) -> Array:
@@ -70,7 +60,8 @@ def svr(
     tolerance: float = 1e-3,
     max_steps: int | None = None,
     cache_size: float = 200,
-    progress: bool = False,
+    progress: ProgressOption = False,
+    throw: bool | None = None,
 ) -> SVRFit:
     """Minimise ‖f‖²/2 + C Σᵢ weights[i] · max(|y[i] − f(x[i])| − epsilon, 0).
 
@@ -83,11 +74,7 @@ def svr(
     cost = costs(C, weights, np.ones(len(points)), points.dtype)
     options = epsilon, tolerance, max_steps, cache_size, progress
     model = fit_svr(kernel, np.asarray(points), y, cost, *options)
-    if model.status == Status.STALLED:
-        repeat_in_float64(points.dtype, "Rounding moves the scores by more than the tolerance")
-    if not model.ok:
-        warn(svm_failure(model, "max_steps"), RuntimeWarning)
-    return jax.device_put(model._replace(_columns=columns_of(x)))
+    return model._concluded(x, svm_failure(model, "max_steps"), throw)
 
 
 def fit_svr(
@@ -99,7 +86,7 @@ def fit_svr(
     tolerance: float,
     max_steps: int | None,
     cache_size: float,
-    progress: bool,
+    progress: ProgressOption,
 ) -> SVRFit:
     """`svr` for checked points, with NumPy arrays in the result and no warning."""
     y = np.asarray(as_numbers("y", y), float)
@@ -121,17 +108,10 @@ def fit_svr(
     if gram_rows.fits(x, cache_size):
         gram = gram_rows.Stored(gram_rows.whole_gram(kernel, x))
     diagonal, sides = np.tile(diagonal_of(kernel, x), 2), np.repeat([1.0, -1.0], n)
+    targets, limits = np.tile(y[rows] - centre, 2) - epsilon * sides, (float(tolerance), max_steps)
     with Progress("SVR", progress) as line:
-
-        def report(steps: int, violation: float) -> None:
-            line.update(f"step {steps:,}, violation {violation:.2g}")
-
-        targets, limits = (
-            np.tile(y[rows] - centre, 2) - epsilon * sides,
-            (float(tolerance), max_steps),
-        )
         dual = solve_dual(
-            _Twice(gram, n), sides, np.tile(cost[rows], 2), diagonal, *limits, report, targets
+            _Twice(gram, n), sides, np.tile(cost[rows], 2), diagonal, *limits, line.step, targets
         )
     coefficients = dual.beta.reshape(2, n).sum(axis=0)
     used = coefficients != 0

@@ -42,11 +42,12 @@ def solve_dual(
     diagonal: np.ndarray,
     tol: float,
     max_steps: int,
-    report: Callable[[int, float], None],
+    report: Callable[[float, int], None],
     targets: np.ndarray | None = None,
 ) -> Dual:
     """Solve for labels ±1, both present, and positive costs. `diagonal` sets the dtype.
 
+    `report` gets the violation, and the steps taken since its last call.
     In a regression, `targets` take the place of y in the linear term.
     """
     n, dtype = len(y), diagonal.dtype
@@ -56,12 +57,12 @@ def solve_dual(
     whole = n <= (WHOLE if isinstance(gram, Stored) else WORKING_SET)
     size = max(128, 1 << (n - 1).bit_length()) if whole else WORKING_SET
     norms = np.sqrt(np.abs(diagonal, dtype=np.float64))
-    rows, fresh, block = np.arange(n), np.arange(0), None
+    rows, fresh, block, taken = np.arange(n), np.arange(0), None, 0
     while True:
         rising = np.where(beta < high, residual, -np.inf)
         falling = np.where(beta > low, residual, np.inf)
         violation = rising.max() - falling.min()
-        report(steps, violation)
+        report(violation, int(taken))
         # What the rounding of the kernel's entries does to a residual.
         magnitude = unit + norms.max() * np.sqrt(np.sum((beta * norms) ** 2))
         noise = float(np.finfo(dtype).eps) * magnitude
