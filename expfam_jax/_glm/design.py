@@ -53,12 +53,8 @@ def scale_of(response: Response, survey: terms.Survey) -> Scale:
 def _whitener(fisher: Array, shared: tuple[int, ...]) -> Array:
     """Triangular with the `shared` entries last, so that no other entry of θ moves them."""
     order = np.argsort(np.isin(np.arange(len(fisher)), shared), kind="stable")
-    back = np.argsort(order)
-    return (
-        inverse_factor(fisher[np.ix_(order, order)])[np.ix_(back, back)]
-        if shared
-        else inverse_factor(fisher)
-    )
+    back = np.ix_(np.argsort(order), np.argsort(order))
+    return inverse_factor(fisher[np.ix_(order, order)])[back] if shared else inverse_factor(fisher)
 
 
 class Design(NamedTuple):
@@ -123,9 +119,8 @@ class Ridge(NamedTuple):
         slopes, s = design.given[1:], design.scale.whitener
         metric = dot(s.T, dot(response.ridge_metric().astype(s.dtype), s)) / design.scale.spread
         pinned = jnp.repeat(jnp.all(design.given == 0, axis=0), len(s))
-        return cls(
-            jnp.kron(dot(alpha * slopes.T, slopes), metric) + jnp.diag(pinned.astype(s.dtype))
-        )
+        penalty = jnp.kron(dot(alpha * slopes.T, slopes), metric)
+        return cls(penalty + jnp.diag(pinned.astype(s.dtype)))
 
     def __call__(self, x: Array) -> Array:
         return dot(x, dot(self.hessian, x)) / 2

@@ -46,15 +46,13 @@ def in_turns(
 
 
 def _terms(_: Any, data: Any, mask: Array, log_count: Array) -> Any:
-    y, means, shares = (
-        jnp.where(mask & (data[2] > 0), a, fill) for a, fill in zip(data, (0, 1, 0), strict=True)
-    )
+    used = mask & (data[2] > 0)
+    y, means, shares = (jnp.where(used, a, fill) for a, fill in zip(data, (0, 1, 0), strict=True))
 
     def loss(t: Array) -> Array:
         member = NegativeBinomial._from_logits(jnp.log(means) - t, total_count=jnp.exp(t) + 0 * y)
         return -jnp.sum(shares * member._log_prob(y, mask))
 
-    (value, slope), (_, bend) = jax.jvp(
-        jax.value_and_grad(loss), (log_count,), (jnp.ones_like(log_count),)
-    )
+    one = jnp.ones_like(log_count)
+    (value, slope), (_, bend) = jax.jvp(jax.value_and_grad(loss), (log_count,), (one,))
     return (value, slope, bend), None

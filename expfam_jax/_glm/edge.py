@@ -21,13 +21,12 @@ def solve(model: Model, setup: Setup, limits: Limits, on_step: Any) -> tuple[Mod
         stopping = setup.stopping(model, (limits[0], limits[1] - steps))
         if height > _HEIGHTS[-1]:
             stopping = stopping._replace(tolerance=height)
-        found = descend(setup.objective(model, "convex"), x, stopping, on_step, reuse=False)
+        found = descend(setup.objective(model, "convex"), x, stopping, on_step, None, reuse=False)
         x, steps = found.x, steps + found.steps
         if found.status != Status.OK:
             break
-    objective = setup.objective(model)
-    end = objective(x, True)
-    verdict = judge(objective, setup.start, found, setup.objective(model, "capped")(x, True))
+    end, capped = setup.objective(model)(x, True), setup.objective(model, "capped")
+    verdict = judge(capped, setup.start, found, capped(x, True))
     return model, Solution(setup, x, end.hessian, end.aux[0], verdict, steps, barrier=_HEIGHTS[-1])
 
 

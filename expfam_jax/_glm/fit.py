@@ -106,15 +106,8 @@ def glm(
 
 
 def fit_glm(
-    problem: Problem,
-    limits: Limits,
-    alpha: Any = 0.0,
-    l1_ratio: Any = 0.0,
-    progress: Any = False,
-    *,
-    absorb: bool = True,
+    problem: Problem, limits: Limits, alpha: Any = 0.0, l1_ratio: Any = 0.0, progress: Any = False
 ) -> GLMFit:
-    """Without `absorb`, even a factor of very many levels has its whole covariance."""
     alpha, l1_ratio = inputs.read_alpha(alpha), inputs.read_ratio(l1_ratio)
     sparse = l1_ratio > 0 and (is_traced(alpha) or alpha > 0)
     if sparse or problem.fits_count or (problem.errors and problem.errors.clusters is not None):
@@ -126,8 +119,8 @@ def fit_glm(
 
         def solve() -> Figures:
             if sparse:
-                return next(host.Path(problem, l1_ratio, limits).at([float(alpha)], on_step))
-            return host.fit(problem, alpha, limits, on_step, absorb=absorb)
+                return next(host.lasso_of(problem, l1_ratio).path([float(alpha)], limits, on_step))
+            return host.fit(problem, alpha, limits, on_step)
 
         try:
             figures = _with_count(problem, solve) if problem.fits_count else solve()
@@ -148,6 +141,8 @@ def _stalled(problem: Problem) -> Figures:
 def finish(problem: Problem, figures: Figures) -> GLMFit:
     """Report how the fit ended, and make the result."""
     x, dtype = problem.predictors, problem.dtype
+    if problem.on_host:  # arrays of the caller's own, and scalars
+        figures = jax.tree.map(lambda v: np.array(v)[()], figures)
     if is_traced(figures):
         ok = figures.status == Status.OK
         figures = jax.tree.map(lambda v: nan_unless(ok, v) if v.dtype == dtype else v, figures)
@@ -229,7 +224,7 @@ def _stopped_short(figures: Figures, problem: Problem) -> Exception:
 
 def _warn_of(figures: Figures, problem: Problem) -> None:
     x, intercept, totals = problem.predictors, problem.intercept, figures.totals
-    collinear, marks, unknown = map(np.asarray, figures.by_term[2:])
+    collinear, separating, unknown = map(np.asarray, figures.by_term[2:])
 
     def listed(marks: Any) -> str:
         names = labels_of(x.names or range(x.values.shape[1]), x.factors, intercept, x.interactions)
@@ -249,8 +244,8 @@ def _warn_of(figures: Figures, problem: Problem) -> None:
     if int(figures.status) == Status.INFEASIBLE:
         cause = "the intercept alone"
         cure = "Some outcome never occurs in `y`; add rows that differ"
-        if marks[1:].any():
-            cause, cure = listed(marks), "Set `alpha` above 0, or drop or merge such columns"
+        if separating[1:].any():
+            cause, cure = listed(separating), "Set `alpha` above 0, or drop or merge such columns"
             cure += ". If all levels of a factor are named, look at its first" * bool(x.factors)
         warn(
             f"Perfect separation: some rows are predicted exactly, mainly by {cause}, so the "

@@ -1,6 +1,5 @@
 """A GLM's fit to rows on the host, in float64, by the solver that its columns and penalty need."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -35,23 +34,22 @@ _CURES = {
 }
 
 
-def fit(problem: Problem, alpha: Any, limits: Limits, on_step: Any, *, absorb: bool) -> Figures:
+def fit(problem: Problem, alpha: Any, limits: Limits, on_step: Any) -> Figures:
     x, intercept, size = problem.predictors, problem.intercept, problem.response.core._size
     source, fitted, levels = x.source, x.fitted(intercept), None
-    if absorb and size == 1 and (largest := x.largest_factor(MANY_COLUMNS)) is not None:
+    if problem.absorb and size == 1 and (largest := x.largest_factor(MANY_COLUMNS)) is not None:
         source, codes, place = largest
         levels, fitted = Levels(source, codes, fitted[place]), np.delete(fitted, place)
     size *= source.shape[1] + 1
-    require_room(
-        "The Hessian", (size, size), float, "Use fewer columns or levels.", copies=16, host=True
-    )
+    cure = "Use fewer columns or levels."
+    require_room("The Hessian", (size, size), float, cure, copies=16, host=True)
     model, survey = _model(problem, source, alpha)
     rows: Any = model.rows
     active = rows.pad(fitted)
     roles = Roles(active, active & False, None, rows.pad(_in_float32(source)), intercept)
     with np.errstate(all="ignore"):
         if levels is None:
-            solution = solver.solve(model, survey, roles, limits, on_step)
+            solution = solver.solve(model, survey, roles, limits, on_step, None)
             if solution.verdict.status != Status.OK and (barrier := Barrier.around(model.response)):
                 model = model._replace(response=barrier)
                 model, solution = edge.solve(model, solution.setup, limits, on_step)
@@ -68,7 +66,7 @@ def fit(problem: Problem, alpha: Any, limits: Limits, on_step: Any, *, absorb: b
         require_finite_columns(source)
         if problem.throw or problem.fits_count:
             raise no_start()
-    return _own_copy(figures)
+    return figures
 
 
 def _conclude(model: Model, solution: Solution, source: Source, design: Robust | None) -> Figures:
@@ -87,35 +85,18 @@ def _conclude(model: Model, solution: Solution, source: Source, design: Robust |
     return figures
 
 
-def _own_copy(figures: Figures) -> Figures:
-    """Arrays that may be written to, and scalars."""
-    return jax.tree.map(lambda value: np.array(value)[()], figures)
-
-
-class Path:
-    """Fits under an L1 penalty, each of which starts from the last."""
-
-    def __init__(self, problem: Problem, l1_ratio: float, limits: Limits) -> None:
-        if problem.errors is not None:
-            raise ValueError(
-                "A fit with `l1_ratio` has no standard errors. Drop `errors` and `cluster`."
-            )
-        source = problem.predictors.source
-        self._fitted = problem.predictors.fitted(problem.intercept)
-        model, survey = _model(problem, source, 0.0)
-        try:
-            self._lasso = Lasso(model, survey, source, self._fitted, problem.intercept, l1_ratio)
-        except ConvergenceError:
-            require_finite_columns(source)
-            raise
-        self._limits = limits
-
-    def greatest_alpha(self) -> float:
-        return self._lasso.greatest_alpha(self._limits)
-
-    def at(self, alphas: Any, on_step: Any) -> Iterator[Figures]:
-        for figures in self._lasso.path(alphas, self._limits, on_step):
-            yield _own_copy(figures.only(self._fitted))
+def lasso_of(problem: Problem, l1_ratio: float) -> Lasso:
+    if problem.errors is not None:
+        raise ValueError(
+            "A fit with `l1_ratio` has no standard errors. Drop `errors` and `cluster`."
+        )
+    source, fitted = problem.predictors.source, problem.predictors.fitted(problem.intercept)
+    model, survey = _model(problem, source, 0.0)
+    try:
+        return Lasso(model, survey, source, fitted, problem.intercept, l1_ratio)
+    except ConvergenceError:
+        require_finite_columns(source)
+        raise
 
 
 def require_support(rows: Any, response: Response, cases: terms.Cases) -> None:

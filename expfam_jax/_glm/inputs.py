@@ -27,12 +27,8 @@ def family_class(family: Any) -> type[Distribution] | None:
     """The class of the catalogue that a name, a class or a family stands for."""
     kind = family._member if isinstance(family, Family) else family
     name = _NAMES.get(plain_name(family) or getattr(kind, "__name__", "").lower())
-    found = getattr(families, name) if name else None
-    listed = (
-        isinstance(found, type)
-        and issubclass(found, Distribution)
-        and hasattr(found, "_constraints")
-    )
+    found: Any = getattr(families, name) if name else None
+    listed = hasattr(found, "_constraints") and issubclass(found, Distribution)
     return found if listed and (isinstance(family, str) or found is kind) else None
 
 
@@ -131,11 +127,8 @@ def split_known(known: dict[str, Any], rows: int) -> tuple[dict[str, Any], dict[
 def read_offset(offset: Any, exposure: Any, x: Predictors, response: Response) -> Any:
     """With the logarithm of the exposure added."""
     kind, link = response.family._member, link_of(response)
-    if (
-        offset is not None
-        and link is None
-        and kind in (families.NegativeBinomial, families.Geometric)
-    ):
+    unscaled = link is None and kind in (families.NegativeBinomial, families.Geometric)
+    if offset is not None and unscaled:
         raise ValueError(
             f"{kind.__name__} takes no `offset` with its canonical link, log(μ / (μ + "
             'total_count)), where a log exposure would not scale the mean. Pass link="log".'
@@ -148,9 +141,8 @@ def read_offset(offset: Any, exposure: Any, x: Predictors, response: Response) -
             '`exposure` scales a mean or a hazard, so it needs link="log" or "cloglog".'
         )
     exposure = _per_row("exposure", exposure, x, 1)
-    require(
-        "exposure", exposure[:, 0] > 0, "be positive", exposure[:, 0], "Drop rows that have none."
-    )
+    each = exposure[:, 0]
+    require("exposure", each > 0, "be positive", each, "Drop rows that have none.")
     logs = (jax.numpy if isinstance(exposure, jax.Array) else np).log(exposure * 1.0)
     return logs if total is None else total + logs
 

@@ -48,7 +48,7 @@ class Lasso:
             )
         self.origin: Any = 0.0
         self.source, self.origin = _near_zero(source) if intercept else (source, 0.0)
-        self.rows, self.ratio = Streamed(self.source, padded=False), l1_ratio
+        self.rows, self.ratio, self.fitted = Streamed(self.source, padded=False), l1_ratio, fitted
         self.model, shares = model._replace(rows=self.rows), model.cases.shares
         scale = self.rows.run(scale_of, model.response, survey)
         self.loss = terms.Likelihood(model.response, scale.whitener, scale.spread)
@@ -99,7 +99,7 @@ class Lasso:
                 sizes @ abs(coefficients) / abs(self.unit),
                 np.int32(result.status),
                 result.steps,
-            )
+            ).only(self.fitted)
 
     def solve(self, alpha: float, limits: tuple[Any, Any], on_step: Any = None) -> Any:
         size, self._forms = np.append(0, abs(self.unit) / self.spread), 0

@@ -95,8 +95,8 @@ class LevelObjective:
         if information == "observed":
             each = point.model.at_rows(terms.observed, self.unit * point.scores[:, None])[:, 0, 0]
         each = np.nan_to_num(each) * self.weights * factors * self.unit**2
-        weighted = point.model.weighted(point.model.cases.shares * factors)
-        rest = self.setup.objective(weighted, information)(point.x[: self.size], True).hessian
+        others = self.setup.objective(point.model.weighted(factors), information)
+        rest = others(point.x[: self.size], True).hessian
         sums = group_sums(source, codes, each[:, None], self.setup.design.given, len(fitted))
         diagonal = np.maximum(np.bincount(codes, each, len(fitted)) + self.ridge, 1e-300)
         return Blocks(rest, np.vstack(list(sums)) * fitted[:, None], np.where(fitted, diagonal, 1))

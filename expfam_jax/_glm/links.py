@@ -170,9 +170,8 @@ def with_link(response: Response, link: Any) -> Response:
 
 
 def link_of(response: Response) -> str | None:
-    return (
-        response.name if isinstance(response, Linked) else _CANONICAL.get(response.family._member)
-    )
+    canonical = _CANONICAL.get(response.family._member)
+    return response.name if isinstance(response, Linked) else canonical
 
 
 class QuasiPoisson(_Poisson):
@@ -199,13 +198,8 @@ class Tweedie(Response):
 
     @staticmethod
     def family_of(power: Any) -> Family:
-        functions: Any = {
-            "log_partition": _a,
-            "statistic": _y,
-            "inverse": _theta,
-            "support": _occurs,
-        }
-        family = Family._of(Distribution, init=[-1.0], domain=_is_negative, **functions)
+        parts: Any = {"log_partition": _a, "statistic": _y, "inverse": _theta, "support": _occurs}
+        family = Family._of(Distribution, init=[-1.0], domain=_is_negative, **parts)
         return family._replace(_known={"power": power})
 
     def half_deviance(self, eta: Array, y: Array) -> Array:

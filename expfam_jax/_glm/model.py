@@ -46,8 +46,8 @@ class Model(NamedTuple):
         """What a pass of `terms` gives for each row, from its η less the offset."""
         return self.rows.bare().fold(fn, add, (self.cases, eta), self.response)[1]
 
-    def weighted(self, shares: Array) -> "Model":
-        return self._replace(cases=self.cases._replace(shares=shares))
+    def weighted(self, factors: Array) -> "Model":
+        return self._replace(cases=self.cases.times(factors))
 
 
 class Setup(NamedTuple):
@@ -55,8 +55,7 @@ class Setup(NamedTuple):
 
     design: Design
     ridge: Ridge
-    centre: Array
-    intercept: Array
+    coordinates: Coordinates
     projected: Array
     start: Array
     noise: Array
@@ -69,11 +68,8 @@ class Setup(NamedTuple):
     def objective(self, model: Model, information: str = "expected") -> Objective:
         """Its Hessian is of a kind that `terms.Likelihood` names."""
         loss, k = self.loss(model, information), len(self.design.scale.eta)
-        coordinates = Coordinates(self.centre, self.design.given[1:, 1:], self.intercept)
-        scores, free = () if k == 1 else (k,), model.free
-        return Objective(
-            model.rows, loss, model.cases, coordinates, self.projected, self.ridge, scores, free
-        )
+        rows, to, shape = model.rows, self.coordinates, () if k == 1 else (k,)
+        return Objective(rows, loss, model.cases, to, self.projected, self.ridge, shape, model.free)
 
     def information(self, model: Model, x: Array, kind: str) -> Array:
         """A Hessian of the rows alone, without the penalty."""
@@ -98,8 +94,8 @@ def set_up(model: Model, survey: terms.Survey, roles: Roles) -> tuple[Setup, Any
     design, ridge, starts, noise = rows.run(_plan, frame, scale, roles, response, alpha, offsets)
     # Whitening a block would make its factors dense, so those get more latitude.
     projected = frame.gain > min(gain_limit(rows.dtype), _GAIN if rows.dense else np.inf)
-    centre = frame.mean * roles.centred - rows.origin
-    setup = Setup(design, ridge, centre, roles.centred, projected, starts[0], noise)
+    to = Coordinates(frame.mean * roles.centred - rows.origin, design.given[1:, 1:], roles.centred)
+    setup = Setup(design, ridge, to, projected, starts[0], noise)
     if len(starts) == 1:
         return setup, pilot
     objective = setup.objective(model)
@@ -111,17 +107,11 @@ def set_up(model: Model, survey: terms.Survey, roles: Roles) -> tuple[Setup, Any
 
 
 def descend(
-    objective: Objective,
-    start: Array,
-    stopping: Stopping,
-    on_step: Any,
-    pilot: Any = None,
-    *,
-    reuse: bool = True,
+    objective: Objective, start: Array, stopping: Stopping, on_step: Any, pilot: Any, *, reuse: bool
 ) -> Minimum:
     """Newton's method, from the answer on any `pilot` sample. It may `reuse` a costly Hessian."""
     rows, options = objective.rows, {"aux": objective.aux(), "on_step": on_step}
-    guess = None if pilot is None else objective.guess(pilot, _inflate, start, stopping.floor)
+    guess = pilot and objective.guess(pilot, terms.Cases.times, start, stopping.floor)
     rate = reuse_for(rows) if reuse else None
     return minimize(rows, objective, start, stopping, reuse=rate, guess=guess, **options)
 
@@ -138,7 +128,3 @@ def _plan(
 ) -> tuple[Design, Ridge, Array, Array]:
     design = Design.of(frame, scale, roles.centred)
     return design, Ridge.of(design, response, alpha), *design.starts(offsets)
-
-
-def _inflate(cases: terms.Cases, times: float) -> terms.Cases:
-    return cases._replace(shares=cases.shares * times)

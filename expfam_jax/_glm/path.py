@@ -15,10 +15,6 @@ from expfam_jax._glm.problem import Problem
 from expfam_jax._glm.result import GLMFit
 
 
-def _each(name: str) -> Any:
-    return property(lambda path: np.array([getattr(fit, name) for fit in path._fits]))
-
-
 class GLMPath(Pytree):
     """What `glm_path` returns. `path[i]` is the `GLMFit` at `alphas[i]`.
 
@@ -35,7 +31,9 @@ class GLMPath(Pytree):
     deviances: np.ndarray
     _fits: tuple[GLMFit, ...]
 
-    ok, status, steps = _each("ok"), _each("status"), _each("steps")
+    ok = property(lambda self: np.array([fit.ok for fit in self._fits]))
+    status = property(lambda self: np.array([fit.status for fit in self._fits]))
+    steps = property(lambda self: np.array([fit.steps for fit in self._fits]))
 
     def __getitem__(self, index: int) -> GLMFit:
         return self._fits[index]
@@ -80,7 +78,7 @@ def glm_path(
     problem.require_host("`glm_path`", alphas)
     if problem.fits_count:
         raise TypeError("A path needs the negative binomial's `total_count`. Take it from a `glm`.")
-    path = host.Path(problem, l1_ratio, limits)
+    lasso = host.lasso_of(problem, l1_ratio)
     if np.ndim(alphas):
         alphas = np.array(as_numbers("alphas", alphas), float)
         if alphas.ndim > 1 or not alphas.size:
@@ -92,10 +90,10 @@ def glm_path(
         y = np.asarray(problem.cases.y)
         if np.all(y == y[0]) and problem.cases.offset is None and intercept:
             raise ValueError("`y` is constant, so every penalty gives the same fit.")
-        alphas = path.greatest_alpha() * falling
+        alphas = lasso.greatest_alpha(limits) * falling
     order = np.argsort(-alphas, kind="stable")
     with reporting(progress) as on_step:
-        found = [finish(problem, figures) for figures in path.at(alphas[order], on_step)]
+        found = [finish(problem, each) for each in lasso.path(alphas[order], limits, on_step)]
     fits = tuple(found[i] for i in np.argsort(order))
     figures = [(fit.coefficients, fit.intercept, fit.deviance) for fit in fits]
     coefficients, intercepts, deviances = map(np.array, zip(*figures, strict=True))

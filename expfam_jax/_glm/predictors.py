@@ -17,7 +17,6 @@ from expfam_jax._tables.terms import Term, features_of
 _NUMBER = re.compile(r"\s*[-+]?[\d.,]+(e[-+]?\d+)?\s*", re.IGNORECASE)
 _MOST_NUMBERED_LEVELS = 20
 
-
 Factors = tuple[tuple[Any, tuple[Any, ...]], ...]
 """The name and the levels of each column that is a factor."""
 
@@ -56,11 +55,8 @@ class Predictors(NamedTuple):
         at = [term.name for term in terms].index(name)
         start = sum(len(term.levels) or 1 for term in terms[:at])
         rest = features_of(self.table, terms[:at] + terms[at + 1 :])
-        return (
-            rest,
-            self.table.levels(name).codes.astype(np.int32),
-            slice(start, start + len(levels)),
-        )
+        codes = self.table.levels(name).codes.astype(np.int32)
+        return rest, codes, slice(start, start + len(levels))
 
     def vector(self, name: str, value: Any) -> Any:
         """Numbers, or those in the column of the table that `value` names."""
@@ -89,13 +85,8 @@ def names_column(argument: str, value: Any) -> bool:
 
 def _require_unambiguous(others: dict[str, Any], columns: list[Any]) -> None:
     for name, value in others.items():
-        whole = isinstance(value, int | np.integer) and name not in (
-            "y",
-            "weights",
-            "cluster",
-            "num_classes",
-        )
-        if whole and value in columns:
+        whole = isinstance(value, int | np.integer) and not names_column(name, value)
+        if whole and name != "num_classes" and value in columns:
             raise ValueError(
                 f"`{name}` is {value}, which may be a number or column {value} of `x`. Write "
                 f"{value}.0 for the number, or give that column a name of text."
@@ -104,9 +95,8 @@ def _require_unambiguous(others: dict[str, Any], columns: list[Any]) -> None:
 
 def labels_of(names: Any, factors: Factors, intercept: bool, interactions: Any) -> tuple[Any, ...]:
     """One for each coefficient: a column's name, "name=level", or such joined by "*"."""
-    return tuple(
-        label for label, fitted in _columns(names, factors, intercept, interactions) if fitted
-    )
+    columns = _columns(names, factors, intercept, interactions)
+    return tuple(label for label, fitted in columns if fitted)
 
 
 def _columns(
@@ -129,10 +119,8 @@ def _columns(
 
 def _terms(names: Any, factors: Factors, interactions: tuple[Term, ...]) -> list[Term]:
     levels = dict(factors)
-    return [
-        *(Term(n, (), n, levels[n]) if n in levels else Term(n, (n,)) for n in names),
-        *interactions,
-    ]
+    alone = [Term(n, (), n, levels[n]) if n in levels else Term(n, (n,)) for n in names]
+    return [*alone, *interactions]
 
 
 def _interaction(table: Table, given: Any, names: tuple[Any, ...], factors: Factors) -> Term:
@@ -190,9 +178,7 @@ def read_predictors(
             _require_lower_terms(interactions, factors)
         else:
             crossed = [(term.factor, term.levels) for term in interactions if term.levels]
-            known = {
-                name: _known_levels(table, name, levels) for name, levels in (*factors, *crossed)
-            }
+            known = {n: _known_levels(table, n, levels) for n, levels in (*factors, *crossed)}
         source = features_of(table, _terms(names, factors, interactions), known)
         return Predictors(source, table, names, factors, interactions)
     if len(interactions):

@@ -32,7 +32,8 @@ class DesignWarning(UserWarning):
 
 
 class Problem:
-    """The arguments are those of `glm`. An array's columns may be given `names`."""
+    """The arguments are those of `glm`. An array's columns may be given `names`, and without
+    `absorb` even a factor of very many levels has its whole covariance."""
 
     def __init__(
         self,
@@ -53,11 +54,12 @@ class Problem:
         cluster: Any = None,
         names: Any = None,
         throw: bool = True,
+        absorb: bool = True,
     ) -> None:
         if not isinstance(intercept, bool | np.bool_):
             raise TypeError(f"`intercept` must be True or False, but it is {intercept!r}.")
         self.intercept, self.weight_kind = bool(intercept), read_kind(weight_kind, weights)
-        self.throw = throw
+        self.throw, self.absorb = throw, absorb
         family, kind, known, link = self._read_name(family, dict(known), link)
         others = {"y": y, "weights": weights, "offset": offset, "exposure": exposure}
         others |= {"cluster": cluster} | known
@@ -110,10 +112,8 @@ class Problem:
             family = name.removeprefix("quasi")
             kind = links.QuasiPoisson if family == "poisson" else links.QuasiBinomial
         inputs.require_known_names(family, known)
-        named = not isinstance(family, families.Family)
-        self.fits_count = (
-            named and inputs.family_class(family) is families.NegativeBinomial and not known
-        )
+        named = None if isinstance(family, families.Family) else inputs.family_class(family)
+        self.fits_count = named is families.NegativeBinomial and not known
         if self.fits_count:
             known, link = {"total_count": 1.0}, link or "log"
         return family, kind, known, link
@@ -131,9 +131,8 @@ class Problem:
 
     def _read_shared(self, shared: Any, response: Response) -> tuple[int, ...]:
         entries, size = np.atleast_1d(shared), response.core._size
-        if entries.size and not (
-            entries.dtype.kind in "iu" and set(entries.tolist()) < set(range(size))
-        ):
+        valid = entries.dtype.kind in "iu" and set(entries.tolist()) < set(range(size))
+        if entries.size and not valid:
             raise ValueError(
                 f"`shared` must list some, but not all, of the entries 0 to {size - 1} "
                 f"of η, but it is {shared!r}."

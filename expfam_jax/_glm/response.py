@@ -104,9 +104,8 @@ class _Bernoulli(Response):
 class _Binomial(Response):
     def half_deviance(self, eta: Array, y: Array) -> Array:
         n = self.family._known["total_count"]
-        return _counts_deviance(y, -softplus(-eta[0]), n) + _counts_deviance(
-            n - y, -softplus(eta[0]), n
-        )
+        successes = _counts_deviance(y, -softplus(-eta[0]), n)
+        return successes + _counts_deviance(n - y, -softplus(eta[0]), n)
 
 
 class _NegativeBinomial(Response):
@@ -184,9 +183,8 @@ class _InverseGaussian(_Dispersed):
         return (y * jnp.sqrt(eta[0]) - 1) ** 2 / (2 * y)
 
     def member(self, eta: Array, dispersion: Array) -> Distribution:
-        return families.InverseGaussian._unchecked(
-            loc=jax.lax.rsqrt(eta[0]), concentration=1 / dispersion
-        )
+        loc = jax.lax.rsqrt(eta[0])
+        return families.InverseGaussian._unchecked(loc=loc, concentration=1 / dispersion)
 
 
 _KINDS: dict[type, type[Response]] = {
@@ -209,22 +207,16 @@ def response_of(family: Family) -> Response:
 @functools.cache
 def _unit_families() -> tuple[Family, Family, Family]:
     """Normal, Gamma and InverseGaussian at dispersion 1, with η = μ, 1/μ and 1/μ²."""
-    unit = functools.partial(Family._of, Distribution, init=[1.0])
-    positive: dict[str, Any] = {"domain": lambda eta: eta > 0}
+
+    def unit(a: Any, phi: Any, inverse: Any, **domain: Any) -> Family:
+        functions = {"log_partition": a, "statistic": phi, "inverse": inverse} | domain
+        return Family._of(Distribution, init=[1.0], **functions)
+
+    positive = {"domain": lambda eta: eta > 0}
     return (
-        unit(log_partition=lambda eta: eta**2 / 2, statistic=lambda y: y, inverse=lambda m: m),
-        unit(
-            log_partition=lambda eta: -jnp.log(eta),
-            statistic=lambda y: -y,
-            inverse=lambda m: -1 / m,
-            **positive,
-        ),
-        unit(
-            log_partition=lambda eta: -jnp.sqrt(eta),
-            statistic=lambda y: -y / 2,
-            inverse=lambda m: 0.25 / m**2,
-            **positive,
-        ),
+        unit(lambda eta: eta**2 / 2, lambda y: y, lambda m: m),
+        unit(lambda eta: -jnp.log(eta), lambda y: -y, lambda m: -1 / m, **positive),
+        unit(lambda eta: -jnp.sqrt(eta), lambda y: -y / 2, lambda m: 0.25 / m**2, **positive),
     )
 
 

@@ -18,6 +18,7 @@ from expfam_jax._core.arrays import (
     require,
     require_finite,
 )
+from expfam_jax._core.choices import as_choice
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.devices import host_float64
 from expfam_jax._core.errors import PrecisionWarning, RoundedError, Status, warn
@@ -145,9 +146,8 @@ class GLMFit(Pytree):
     def terms(self) -> tuple[str, ...]:
         """The name of each coefficient: its column's, or "column=level"."""
         names = self._names or [f"x{j}" for j in range(len(self.coefficients))]
-        return tuple(
-            map(str, labels_of(names, self._factors, self._has_intercept, self._interactions))
-        )
+        labels = labels_of(names, self._factors, self._has_intercept, self._interactions)
+        return tuple(map(str, labels))
 
     @property
     def aic(self) -> Array:
@@ -186,8 +186,7 @@ class GLMFit(Pytree):
         with precision weights needs. The other arguments are those of `predict`.
         """
         kinds = "response", "pearson", "deviance"
-        if kind not in kinds:
-            raise ValueError(f"`kind` must be one of {kinds}, but it is {kind!r}.")
+        kind = as_choice("kind", kind, kinds)
         self._require_one_predictor("Residuals")
         require_same_rows(x=x, y=y, weights=weights, renumbered=True)
         predictors, response, cases = self._read(x, offset, known, exposure)
@@ -218,7 +217,6 @@ class GLMFit(Pytree):
         coefficients as well as for y's own spread. `weights` are then as for `distribution`. The
         other arguments are those of `predict`.
         """
-        require("level", 0 < level < 1, "lie between 0 and 1", level)
         self._require_one_predictor("Intervals")
         self._require_kind("Intervals depend")
         if self.covariance is None:
@@ -248,10 +246,8 @@ class GLMFit(Pytree):
             options = response, np.float64((1 - level) / 2)
             ends = rows.fold(intervals.of_observations, add, data, *options)[1]
             return ends[:, 0], ends[:, 1]
-        low, high = (
-            self._means(predictors, response, cases, eta + sign * reach * error[:, None])
-            for sign in (-1, 1)
-        )
+        ends = (eta + sign * reach * error[:, None] for sign in (-1, 1))
+        low, high = (self._means(predictors, response, cases, end) for end in ends)
         return np.minimum(low, high), np.maximum(low, high)
 
     def _require_one_predictor(self, what: str) -> None:
@@ -289,11 +285,9 @@ class GLMFit(Pytree):
         precisions = self._precisions(x, weights)
         return self.dispersion if weights is None else on_host(truediv, self.dispersion, precisions)
 
-    def _means(
-        self, predictors: Predictors, response: Response, cases: Cases, eta: Any = None
-    ) -> np.ndarray:
-        data = [cases, self._eta_on_host(predictors) if eta is None else eta]
-        found = Streamed(predictors.source).bare().fold(means, add, data, response)[1]
+    def _means(self, x: Predictors, response: Response, cases: Cases, eta: Any = None) -> Array:
+        data = [cases, self._eta_on_host(x) if eta is None else eta]
+        found = Streamed(x.source).bare().fold(means, add, data, response)[1]
         mean, inside = map(np.array, found)
         require("x", inside, _OUTSIDE, cure=_OUTSIDE_CURE)
         return mean
@@ -322,7 +316,6 @@ class GLMFit(Pytree):
         They use Student's t where the dispersion is estimated, and else the normal distribution.
         With robust errors or a survey's, they use t on the column `degrees_of_freedom`.
         """
-        require("level", 0 < level < 1, "lie between 0 and 1", level)
         self._require_kind("Tests depend")
         return summary.table(self, level)
 
@@ -339,9 +332,8 @@ class GLMFit(Pytree):
         return not np.any(np.finfo(np.float32).eps * np.asarray(self._cancellation) > _VISIBLE)
 
     def _require_unrounded(self, x: Any) -> None:
-        if self._needs_float64() and (
-            not holds_float64(self.coefficients) or (is_traced(x) and not holds_float64(x))
-        ):
+        rounded = not holds_float64(self.coefficients) or (is_traced(x) and not holds_float64(x))
+        if self._needs_float64() and rounded:
             raise RoundedError(
                 "The terms of this GLM's η cancel, so float32 cannot hold it, and a transform or "
                 "`jax.device_put` casts to that. Use the fit eagerly and as it was made, centre "
@@ -416,9 +408,8 @@ class GLMFit(Pytree):
         leaves, tree = jax.tree.flatten((x, cases))
 
         def core(*padded: Array) -> Any:
-            return _at_rows(
-                fn, response, linear, self.dispersion, *jax.tree.unflatten(tree, padded)
-            )
+            rows = jax.tree.unflatten(tree, padded)
+            return _at_rows(fn, response, linear, self.dispersion, *rows)
 
         found, inside = padded_rows(core, *((a, a.ndim - 1) for a in leaves))
         require("x", inside, _OUTSIDE, cure=_OUTSIDE_CURE)
@@ -443,9 +434,7 @@ def _means(response: Response, cases: Cases, eta: Array, _: Array) -> tuple[Arra
     return spoil_unless(inside, mean), inside
 
 
-def _members(
-    response: Response, cases: Cases, eta: Array, dispersion: Array
-) -> tuple[Distribution, Array]:
+def _members(response: Response, cases: Cases, eta: Array, dispersion: Array) -> tuple[Any, Array]:
     """`cases.y` holds each row's own dispersion, if they differ."""
 
     def one(response: Response, eta: Array, own: Array) -> tuple[Distribution, Array]:

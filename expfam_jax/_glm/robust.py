@@ -16,10 +16,11 @@ from expfam_jax._rows.sources import Source
 
 def by_rows(model: Model, solution: Solution, means: Means) -> Figures:
     """With errors for independent rows. It can be traced."""
-    squared = model.weighted(model.size.squared(model.cases.shares))
-    squares = solution.setup.information(squared, solution.x, "scores")
     solution = _observed(model, solution)
-    return conclude(model, solution, means, meat_of(model, solution, means, squares))
+    squared = model.cases._replace(shares=model.size.squared(model.cases.shares))
+    squares = solution.setup.information(model._replace(cases=squared), solution.x, "scores")
+    meat = meat_of(model, solution, means, squares, Robust(), None)
+    return conclude(model, solution, means, meat)
 
 
 def by_clusters(
@@ -31,8 +32,7 @@ def by_clusters(
     sums = group_sums(source, design.units(len(scores)), scores, setup.design.given)
 
     def information(factors: np.ndarray) -> Array:
-        weighted = model.weighted(model.cases.shares * factors)
-        return setup.information(weighted, solution.x, "expected")
+        return setup.information(model.weighted(factors), solution.x, "expected")
 
     squares = sum(some.T @ some for some in sums)
     meat = meat_of(model, solution, means, squares, design, information)
@@ -47,14 +47,9 @@ def scores_of(model: Model, setup: Setup, slopes: np.ndarray, design: Robust) ->
 
 
 def meat_of(
-    model: Model,
-    solution: Solution,
-    means: Means,
-    squares: Array,
-    design: Robust | None = None,
-    information: Any = None,
+    model: Model, solution: Solution, means: Means, squares: Array, design: Robust, information: Any
 ) -> Meat:
-    """Find what `squares` of scores miss. Clusters need the `information` of `unseen`."""
+    """With what the `squares` miss. For clusters, `information` is as in `within_one_cluster`."""
     setup, flat = solution.setup, solution.verdict.flat
     idle, usual = setup.ridge.hessian + flat, model.size.total / model.size.count
     if (free := model.free) is not None:
@@ -62,7 +57,7 @@ def meat_of(
     usual = usual if means.dispersion is None else usual * means.dispersion
     hessian = solution.hessian + flat
     lost, least = model.rows.run(unseen.without_scores, hessian, squares, idle, usual)
-    if design is None or design.clusters is None:
+    if design.clusters is None:
         return Meat(squares, lost, None)
     # With few clusters, the scores vanish in some directions merely for want of rank.
     fitted = setup.design.given.any(axis=0).sum() * len(setup.design.scale.eta)

@@ -9,12 +9,13 @@ import numpy as np
 from expfam_jax._core.arrays import Array
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.errors import Status
-from expfam_jax._glm import robust, terms
+from expfam_jax._glm import robust
 from expfam_jax._glm.design import Ridge
 from expfam_jax._glm.figures import Figures, conclude, means_of
 from expfam_jax._glm.links import Barrier
 from expfam_jax._glm.model import Limits, Model, descend, set_up
 from expfam_jax._glm.response import Response
+from expfam_jax._glm.terms import Cases, Survey
 from expfam_jax._glm.verdict import Solution, judge
 from expfam_jax._glm.weights import Size
 from expfam_jax._rows.resident import Resident
@@ -24,26 +25,20 @@ from expfam_jax.optimize._implicit import implicit_root
 
 
 def solve(
-    model: Model,
-    survey: terms.Survey,
-    roles: Roles,
-    limits: Limits,
-    on_step: Any = None,
-    live: Model | None = None,
+    model: Model, survey: Survey, roles: Roles, limits: Limits, on_step: Any, live: Model | None
 ) -> Solution:
     """The solution is differentiable in `live`, of which `model` is then a stopped copy."""
     setup, pilot = set_up(model, survey, roles)
-    objective = setup.objective(model)
-    found = descend(objective, setup.start, setup.stopping(model, limits), on_step, pilot)
+    objective, stopping = setup.objective(model), setup.stopping(model, limits)
+    found = descend(objective, setup.start, stopping, on_step, pilot, reuse=True)
     if live is None:
-        x = found.x
-        end = stopped = objective(x, True)
+        x, end = found.x, objective(found.x, True)
     else:
         setup = setup._replace(ridge=Ridge.of(setup.design, live.response, live.alpha))
         varying = setup.objective(live)
         x = implicit_root(lambda x: varying(x, False).grad, found.x)
         end = varying(x, True)
-        stopped = jax.lax.stop_gradient(end)
+    stopped = end if live is None else jax.lax.stop_gradient(end)
     verdict = judge(objective, setup.start, found, stopped)
     return Solution(setup, x, end.hessian, end.aux[0], verdict, found.steps)
 
@@ -52,7 +47,7 @@ def solve(
 def fit_resident(
     x: Array,
     response: Response,
-    cases: terms.Cases,
+    cases: Cases,
     alpha: Array,
     limits: Limits,
     *,
@@ -72,7 +67,7 @@ def fit_resident(
     for leaf in jax.tree.leaves((x, data[1:])):
         valid &= jnp.all(jnp.isfinite(leaf))
     roles = Roles.of(active, None)._replace(centred=intercept)
-    solution = solve(model, survey, roles, (limits[0], jnp.where(valid, limits[1], 1)), live=live)
+    solution = solve(model, survey, roles, (limits[0], jnp.where(valid, limits[1], 1)), None, live)
     means = means_of(live, solution.setup.loss(live), solution.scores)
     figures = (robust.by_rows if sandwich else conclude)(live, solution, means)
     status = figures.status

@@ -39,10 +39,8 @@ def table(fit: Any, level: float) -> Report:
 def _estimates(fit: Any) -> Report:
     k, skip = fit._response.core._size, int(not fit._has_intercept)
     names = ["intercept", *fit.terms][skip:]
-    return Report(
-        term=names if k == 1 else [f"{name}[{j}]" for name in names for j in range(k)],
-        estimate=np.asarray(fit._stacked(np), float)[skip:].ravel(),
-    )
+    terms = names if k == 1 else [f"{name}[{j}]" for name in names for j in range(k)]
+    return Report(term=terms, estimate=np.asarray(fit._stacked(np), float)[skip:].ravel())
 
 
 def text(fit: Any) -> str:

@@ -33,6 +33,9 @@ class Cases(NamedTuple):
     known: dict[str, Array]
     """The family's known parameters that differ from row to row."""
 
+    def times(self, factors: Array) -> "Cases":
+        return self._replace(shares=self.shares * factors)
+
 
 class Survey(NamedTuple):
     """Weighted means, from which the solver takes its start and its scale."""
@@ -137,9 +140,8 @@ def survey(_: Any, cases: Cases, mask: Array, response: Response) -> tuple[Surve
     phi = over_rows(lambda r, _, y: r.core._phi(y, cases.shares.dtype), response, cases)
     offset = jnp.zeros_like(phi) if cases.offset is None else cases.offset
     values = phi, phi[:, :, None] * phi[:, None, :], offset, cases.known
-    return Survey(
-        unsupported(_, cases, mask, response)[1].sum(), *_total(cases, mask, values)
-    ), None
+    impossible = unsupported(_, cases, mask, response)[1].sum()
+    return Survey(impossible, *_total(cases, mask, values)), None
 
 
 def is_counted(response: Response) -> bool:
@@ -160,11 +162,9 @@ def misfit(_: Any, data: tuple[Cases, Array], mask: Array, loss: Likelihood) -> 
 
     def one(response: Response, eta: Array, y: Array) -> tuple[Array, Array, Array]:
         deviance, zero = 2 * response.half_deviance(eta, y), jnp.zeros((), eta.dtype)
-        pearson = (
-            _pearson(response, eta, y) ** 2 if response.dispersed or is_counted(response) else zero
-        )
         if response.dispersed:
-            return deviance, pearson, zero
+            return deviance, _pearson(response, eta, y) ** 2, zero
+        pearson = _pearson(response, eta, y) ** 2 if is_counted(response) else zero
         return deviance, pearson, response.member(eta, zero + 1)._log_prob(y, jnp.array(True))
 
     # Padding is no point of the family, and the search for its best η might not end early.

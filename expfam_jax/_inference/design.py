@@ -45,12 +45,8 @@ class Influence(NamedTuple):
         return Influence(factor * self.terms, factor * self.corrected, *squared)
 
     def less(self, other: "Influence") -> "Influence":
-        return Influence(
-            self.terms - other.terms,
-            self.corrected - other.corrected,
-            self.load + other.load,
-            self.strain + other.strain,
-        )
+        terms, corrected = self.terms - other.terms, self.corrected - other.corrected
+        return Influence(terms, corrected, self.load + other.load, self.strain + other.strain)
 
 
 class _Stage(NamedTuple):
@@ -97,10 +93,8 @@ class Design:
         self.stages: list[_Stage] = []
         self._sampled: list[np.ndarray] = []
         outer = first.codes
-        for name, size, layer in itertools.zip_longest(clusters, sizes, [None, *layers[1:]]):
-            above, owners = (
-                _nested(table, layer, "strata", outer) if layer is not None else (outer, None)
-            )
+        for name, size, by in itertools.zip_longest(clusters, sizes, [None, *layers[1:]]):
+            above, owners = (outer, None) if by is None else _nested(table, by, "strata", outer)
             units, parents = _nested(table, name, "cluster", above)
             drawn, named = np.bincount(parents), None if self.stages else first.names
             sampled = _sampled_share(table, size, above, named, drawn)
@@ -170,9 +164,8 @@ class Design:
         units = self.units[rows]
         if units.min() < units.max() or self.left[self.strata[units[0]]] == 0:
             return 0.0
-        message = (
-            f"{what} has its weight in a single {self._unit}, so the standard error is unknown"
-        )
+        unit = self._unit
+        message = f"{what} has its weight in a single {unit}, so the standard error is unknown"
         if refuse:
             raise ValueError(f"{message}. Use smaller clusters.")
         warn(f"{message} (NaN).")
@@ -261,9 +254,8 @@ class Design:
         corrected = np.maximum(deviations @ deviations, widened @ widened)
         passed_on = np.sum(np.square(outside))
         if not np.isnan(corrected):
-            deviations, corrected = (
-                v + self.unless_lonely(reached) for v in (deviations, corrected)
-            )
+            unknown = self.unless_lonely(reached)
+            deviations, corrected = deviations + unknown, corrected + unknown
         freedom = self.effective_freedom(influence)
         if passed_on > 0:
             freedom /= max(corrected / (corrected + passed_on), 1e-6) ** 2

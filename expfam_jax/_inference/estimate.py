@@ -45,9 +45,8 @@ class _Recomputed(NamedTuple):
     def array(self) -> np.ndarray:
         first = self.row(0)
         cure = "Estimate fewer groups at once, or take their differences one at a time."
-        require_room(
-            "The estimates' deviations", (self.size, len(first)), float, cure, copies=2, host=True
-        )
+        shape = self.size, len(first)
+        require_room("The estimates' deviations", shape, float, cure, copies=2, host=True)
         return np.array([first, *map(self.row, range(1, self.size))])
 
     def __reduce__(self) -> Any:
@@ -80,9 +79,8 @@ class Estimate:
     def covariance(self) -> np.ndarray:
         """The covariance matrix of the estimates, in the order of `groups`."""
         size, deviations = np.size(self.estimate), self._all_deviations()
-        require_room(
-            "The covariance", (size, size), float, "Estimate fewer groups at once.", host=True
-        )
+        cure = "Estimate fewer groups at once."
+        require_room("The covariance", (size, size), float, cure, host=True)
         return deviations @ deviations.T
 
     def interval(self, level: float = 0.95) -> tuple[Any, Any]:
@@ -91,8 +89,6 @@ class Estimate:
         It allows for leverage and for the design's degrees of freedom, so it is wider than the
         normal one where few rows or clusters count. That of a share is Korn and Graubard's.
         """
-        if not 0 < level < 1:
-            raise ValueError(f"`level` must lie between 0 and 1, as 0.95 does, but it is {level}.")
         pairs = zip(self._each(), np.ravel(self.estimate), strict=True)
         ends = [each.interval(value, level) for each, value in pairs]
         lower, upper = np.array(ends).T
@@ -228,11 +224,8 @@ def collect(
         uncertainties.append(uncertainty)
         kept += [deviations] * (size == 1 or size * len(deviations) <= _KEPT)
     values, errors = np.array(numbers).T
-    rest = (
-        tuple(uncertainties),
-        np.array(kept) if kept else _Recomputed(figure, size, check),
-        sample,
-    )
+    held = np.array(kept) if kept else _Recomputed(figure, size, check)
+    rest = tuple(uncertainties), held, sample
     if groups is None:
         return Estimate(float(values[0]), float(errors[0]), None, *rest)
     names = [str(name) for name in headings]

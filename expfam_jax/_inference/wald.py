@@ -47,4 +47,6 @@ class Wald(NamedTuple):
 
 def critical(freedom: Array, level: float) -> Array:
     """How many standard errors a two-sided interval reaches."""
+    if not 0 < level < 1:
+        raise ValueError(f"`level` must lie between 0 and 1, as 0.95 does, but it is {level}.")
     return -special.stdtrit(freedom, (1 - level) / 2)

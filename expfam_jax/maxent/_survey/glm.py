@@ -1,7 +1,6 @@
 """A GLM on weighted rows, and how its coefficients depend on the weights."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from itertools import compress
 from typing import Any
 
@@ -24,7 +23,8 @@ from expfam_jax.maxent._survey.domains import Domains
 
 
 class WeightedFit:
-    """`rows` is a mask of those that it is fitted to."""
+    """`rows` is a mask of those that it is fitted to. `numbers` gives the "outcome", the "offset"
+    and the "total_count", in that order."""
 
     def __init__(
         self,
@@ -32,13 +32,11 @@ class WeightedFit:
         domains: Domains,
         weights: np.ndarray,
         family: Any,
-        outcome: Any,
         predictors: Sequence[Any],
-        offset: Any,
+        numbers: dict[str, Any],
         intercept: bool,
-        total_count: Any,
     ) -> None:
-        names = as_names("predictors", predictors)
+        names, outcome = as_names("predictors", predictors), numbers["outcome"]
         if not table.is_numeric(outcome):
             raise TypeError(
                 "`outcome` must hold numbers. For two levels, pass a comparison such as "
@@ -49,7 +47,6 @@ class WeightedFit:
         self.rows = domains.rows & (weights != 0)
         for name in names:
             self.rows &= domains.answered(name, "predictors")
-        numbers = {"outcome": outcome, "offset": offset, "total_count": total_count}
         columns = {}
         for argument, given in numbers.items():
             if isinstance(given, str) or np.ndim(given) or argument == "outcome":
@@ -60,25 +57,32 @@ class WeightedFit:
                 "A regression needs rows that have all its columns, and no negative weights. Drop "
                 "a predictor that is mostly missing, or calibrate with `ratio_bounds`."
             )
-        numbers |= {argument: values[self.rows] for argument, values in columns.items()}
+        numbers = numbers | {argument: values[self.rows] for argument, values in columns.items()}
         kept = table.take(np.flatnonzero(self.rows))
         self._x = {name: kept.column(name) for name in names} or np.zeros((kept.rows, 0))
         self._family, self._intercept = family, intercept
         self._y, self._offset, trials = numbers.values()
         self._known = {} if trials is None else {"total_count": trials}
-        self._weights = weights[self.rows]
-        self._mass = self._weights.mean()
-        self.fit = self.under(weights)
+        self._weights, self._mass = weights[self.rows], weights[self.rows].mean()
+        self.fit = fit = self.under(weights)
+        used = fit._basis.any(axis=0)  # the whitened coordinates that are not padding
+        self._basis = fit._basis[:, used]
+        self._inverse = fit._white[np.ix_(used, used)] / (fit.dispersion * self._mass)
+        """Of the Hessian, in those coordinates."""
+        self._predictors, response, cases = fit._read(self._x, self._offset, self._known)
+        data = cases._replace(y=self._y), fit._eta_on_host(self._predictors)
+        rows = Streamed(self._predictors.source).bare()
+        self._slopes, self._curvatures = rows.fold(terms.derivatives, add, data, response)[1]
 
     def under(self, weights: np.ndarray) -> GLMFit:
         """With these weights, one for each row of the table."""
         problem = Problem(
             self._family, self._x, self._y, self._known, weights=weights[self.rows] / self._mass,
-            weight_kind="frequency", offset=self._offset, intercept=self._intercept,
+            weight_kind="frequency", offset=self._offset, intercept=self._intercept, absorb=False,
         )  # fmt: skip
         if problem.fits_count:
             raise TypeError("A survey's negative binomial needs `total_count`. Or use 'poisson'.")
-        fit = fit_glm(problem, (1e-11, 200), absorb=False)
+        fit = fit_glm(problem, (1e-11, 200))
         errors = np.reshape(fit.standard_errors, (len(fit.terms), fit._response.core._size))
         if not (fit.ok and np.isfinite(errors).all() and fit.dispersion > 0):
             loose = [t for t, e in zip(fit.terms, errors, strict=True) if not np.isfinite(e).all()]
@@ -92,18 +96,16 @@ class WeightedFit:
     def changes(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """For each coefficient: its slope in every row's weight, which is −H⁻¹ times the row's
         score, and how large the model expects that to be."""
-        slopes, curvatures = self._derivatives
         for along in self._along(self._basis @ self._inverse):
             change, expected = np.zeros((2, len(self.rows)))
-            change[self.rows] = -np.sum(slopes * along, axis=1)
-            expected[self.rows] = abs(np.einsum("ia,iab,ib->i", along, curvatures, along)) ** 0.5
+            change[self.rows] = -np.sum(self._slopes * along, axis=1)
+            expected[self.rows] = abs(self._square(along)) ** 0.5
             yield change, expected
 
     def leverage(self) -> np.ndarray:
         """Of each row, per unit of its weight."""
-        out, curvatures = np.zeros(len(self.rows)), self._derivatives[1]
-        for along in self._along(self._root.T):
-            out[self.rows] += np.einsum("ia,iab,ib->i", along, curvatures, along)
+        out, root = np.zeros(len(self.rows)), np.linalg.cholesky(self._inverse)
+        out[self.rows] = sum(map(self._square, self._along(root.T)))
         return out
 
     def unless_single(self, design: Design, leverage: np.ndarray) -> np.ndarray:
@@ -111,11 +113,11 @@ class WeightedFit:
 
         Such a unit has a `leverage` of 1 or more.
         """
-        root, sampled = self._root, design.left[design.strata] > 0
+        root, sampled = np.linalg.cholesky(self._inverse), design.left[design.strata] > 0
         if not np.any(sampled & (leverage > 1 - 1e-6)):
             return np.zeros(len(self._basis))
         units, white = design.units[self.rows], np.stack(list(self._along(root.T)), axis=-1)
-        pulled = self._derivatives[1] @ white * self._weights[:, None, None]
+        pulled = self._curvatures @ white * self._weights[:, None, None]
 
         def information(factors: np.ndarray) -> np.ndarray:
             return np.tensordot(white * factors[:, None, None], pulled, ((0, 1), (0, 1)))
@@ -140,37 +142,15 @@ class WeightedFit:
             _by_design=True, _widened=widened, _basis=covariance.basis, _white=covariance.white,
         )  # fmt: skip
 
-    @cached_property
-    def _inverse(self) -> np.ndarray:
-        """Of the Hessian, in the fit's whitened coordinates."""
-        used = self.fit._basis.any(axis=0)
-        return self.fit._white[np.ix_(used, used)] / (self.fit.dispersion * self._mass)
-
-    @cached_property
-    def _basis(self) -> np.ndarray:
-        """The coefficients, for each such coordinate that is not padding."""
-        return self.fit._basis[:, self.fit._basis.any(axis=0)]
-
-    @cached_property
-    def _root(self) -> np.ndarray:
-        return np.linalg.cholesky(self._inverse)
-
-    @cached_property
-    def _read(self) -> Any:
-        return self.fit._read(self._x, self._offset, self._known)
-
-    @cached_property
-    def _derivatives(self) -> tuple[np.ndarray, np.ndarray]:
-        x, response, cases = self._read
-        data = [cases._replace(y=self._y), self.fit._eta_on_host(x)]
-        return Streamed(x.source).bare().fold(terms.derivatives, add, data, response)[1]
+    def _square(self, change: np.ndarray) -> np.ndarray:
+        return np.einsum("ia,iab,ib->i", change, self._curvatures, change)
 
     def _along(self, directions: np.ndarray) -> Iterator[np.ndarray]:
         """The change in each row's η, for each direction in the whitened coordinates.
 
         It is measured from one of the rows, so that columns far from zero cost no digits.
         """
-        x, size = self._read[0], self.fit._response.core._size
+        x, size = self._predictors, self.fit._response.core._size
         fitted, origin = x.fitted(self._intercept), as_array(x.source.take(slice(0, 1)))[0]
         basis = self._basis.reshape(-1, size, len(self._inverse))
         there = np.tensordot(np.append(1, origin[fitted]), basis, 1)

@@ -12,6 +12,7 @@ from expfam_jax._glm.result import GLMFit
 from expfam_jax._inference.design import DesignOptions
 from expfam_jax._inference.estimate import Estimate, Figure, collect
 from expfam_jax._inference.intervals import Share, is_binary
+from expfam_jax._inference.wald import critical
 from expfam_jax._tables.tables import Current, is_name
 from expfam_jax.maxent._survey.domains import Domains
 from expfam_jax.maxent._survey.glm import WeightedFit
@@ -211,8 +212,8 @@ class Statistics:
         columns = {"outcome": outcome, "offset": offset, "total_count": total_count}
         domains = self._domains(None, where, missing, **columns, **design)
         errors = self._under(design)._errors(design)
-        given = family, outcome, predictors, offset, intercept, total_count
-        fit = WeightedFit(self._table, domains, errors.weights, *given)
+        table, weights = self._table, errors.weights
+        fit = WeightedFit(table, domains, weights, family, predictors, columns, intercept)
         return fit.with_errors(errors.coefficients(fit), errors.freedom(fit.rows))
 
     def _errors(self, options: DesignOptions) -> Errors:
@@ -325,8 +326,6 @@ class _QuantileFunction(NamedTuple):
 
 
 def _quantile(errors: Errors, values: Any, rows: Any, _: bool, what: str, p: float) -> Figure:
-    from scipy import special  # late, since it is slow to import
-
     weights = errors.weights * rows
     if weights.min() < 0 or not weights.any():
         problem = "negative weights" if weights.any() else "no weight in the rows that count"
@@ -336,7 +335,7 @@ def _quantile(errors: Errors, values: Any, rows: Any, _: bool, what: str, p: flo
     quantile: Any = _QuantileFunction(distinct, mass / mass[-1])
     value = float(quantile(p))
     below = errors.ratio((rows & (values <= value)) * 1.0, rows * 1.0, rows, what, None)
-    error, t = np.linalg.norm(below.deviations), special.stdtrit(errors.freedom(rows), 0.975)
+    error, t = np.linalg.norm(below.deviations), critical(errors.freedom(rows), 0.95)
     lower, upper = quantile(below.value + np.array([-t, t]) * error)
     uncertainty, slope = below.uncertainty, (upper - lower) / (2 * t * max(error, 1e-300))
     if not np.isnan(error) and (np.isinf(upper - lower) or value == distinct[-1] != distinct[0]):
