@@ -84,6 +84,14 @@ def kernel_family(k=K, max_steps=1024, **options):
     return models.kernel_family(k, Y, key=KEY, rank=8, nodes=16 * max_steps, **options)
 
 
+def glm(**options):
+    return models.glm("bernoulli", X, LABELS, **options)
+
+
+def glm_path(**options):
+    return models.glm_path("bernoulli", X, LABELS, alphas=[0.001], **options)
+
+
 # Each fit, and a figure of its result.
 FITS = {
     calibrate: lambda fit: fit.weights,
@@ -102,10 +110,12 @@ FITS = {
     kernel_ridge: lambda fit: fit.predict(X),
     kernel_pca: lambda fit: fit.transform(X),
     kernel_family: lambda fit: fit.log_prob(Y),
+    glm: lambda fit: fit.coefficients,
+    glm_path: lambda fit: fit.coefficients,
 }
 WARN = {svm, svr, perceptron, mixture, hmm, gaussian_process, kernel_ridge, kernel_pca}
 KEEP_ITERATE = WARN | {ising, potts}
-PENDING = {"solve", "density", "glm", "glm_path"}
+PENDING = {"solve"}
 each_fit = pytest.mark.parametrize("fit", FITS, ids=lambda fit: fit.__name__)
 
 
