@@ -61,7 +61,7 @@ class ConvergenceError(RuntimeError):
         steps: How many the solver took, or 0 if they were not counted.
     """
 
-    def __init__(self, message: str, *, status: Status = Status.STALLED, steps: int = 0) -> None:
+    def __init__(self, message: str, *, status: Any = Status.STALLED, steps: Any = 0) -> None:
         super().__init__(message)
         self.status, self.steps = Status(int(status)), int(steps)
 

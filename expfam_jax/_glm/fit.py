@@ -218,8 +218,9 @@ def _stopped_short(figures: Figures, problem: Problem) -> Exception:
         "allows, such as 0. Use a link that cannot: 'log' for positive means, and 'logit' or "
         "'probit' for chances. Or raise `max_steps`."
     )
-    ending = f"{int(figures.steps)} steps ({Status(int(figures.status)).name})"
-    return ConvergenceError(f"The GLM stopped short of a maximum after {ending}. {cause}")
+    status, steps = Status(int(figures.status)), int(figures.steps)
+    message = f"The GLM stopped short of a maximum after {steps} steps ({status.name}). {cause}"
+    return ConvergenceError(message, status=status, steps=steps)
 
 
 def _warn_of(figures: Figures, problem: Problem) -> None:

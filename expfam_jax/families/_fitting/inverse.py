@@ -43,7 +43,8 @@ def require_solved(
     )
     raise ConvergenceError(
         f"{claim}, as far as the solver could tell ({Status(host[index]).name}). If that is so: "
-        f"{reason} If not: {cure}"
+        f"{reason} If not: {cure}",
+        status=host[index],
     )
 
 

@@ -38,7 +38,8 @@ class Calibration(Statistics, Outcome):
         log_partition: That A. With `by`, a dict by group.
         population: The size of the population: as given, or the total of margins given as counts,
             or else that of the prior. None if there is none of these.
-        status: A `Status`. Unless it is OK, the figures are NaN and the methods raise an error.
+        status: A `Status`. Unless it is OK, the methods raise an error, `weights` are NaN, and
+            each other figure is a single NaN.
         steps: How many steps the solver took; with `by`, the most for any group.
     """
 

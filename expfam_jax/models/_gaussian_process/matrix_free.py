@@ -43,7 +43,9 @@ class Operator:
         if int(status) != Status.OK:
             raise ConvergenceError(
                 f"Conjugate gradients stopped after {steps} steps ({Status(int(status)).name}). "
-                'Raise `noise`, test the kernel with `check_psd`, or pass solver="cholesky".'
+                'Raise `noise`, test the kernel with `check_psd`, or pass solver="cholesky".',
+                status=status,
+                steps=steps,
             )
         return np.asarray(solved)[: self.count]
 
