@@ -27,10 +27,16 @@ def is_accelerated() -> bool:
 
 
 @contextlib.contextmanager
+def in_float64() -> Iterator[None]:
+    """Have JAX compute at once and in float64, for this thread and block only."""
+    with jax.enable_x64(True), jax.core.eval_context(), standard_promotion():
+        yield
+
+
+@contextlib.contextmanager
 def host_float64() -> Iterator[None]:
-    """Have JAX compute at once, in float64 and on the CPU, for this thread and block only."""
-    on_processor = jax.default_device(_processor())
-    with jax.enable_x64(True), jax.core.eval_context(), on_processor, standard_promotion():
+    """The same on the CPU, for checks and figures too slight to be worth a transfer."""
+    with in_float64(), jax.default_device(_processor()):
         yield
 
 

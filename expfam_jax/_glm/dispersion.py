@@ -13,7 +13,9 @@ from expfam_jax._rows.fold import add
 from expfam_jax._rows.sources import Columns
 from expfam_jax._rows.streamed import Streamed
 from expfam_jax.families import NegativeBinomial
-from expfam_jax.optimize._loop import Evaluation, Stopping, minimize
+from expfam_jax.optimize._loop import minimize
+from expfam_jax.optimize._objective import Evaluation
+from expfam_jax.optimize._stopping import Stopping
 
 POISSON = 1e12
 """The count that stands for the Poisson limit."""

@@ -45,14 +45,14 @@ def fit(problem: Problem, alpha: Any, limits: Limits, on_step: Any) -> Figures:
     require_room("The Hessian", (size, size), float, cure, copies=16, host=True)
     model, survey = _model(problem, source, alpha)
     rows: Any = model.rows
-    active = rows.pad(fitted)
+    active, rows.on_step = rows.pad(fitted), on_step
     roles = Roles(active, active & False, None, rows.pad(_in_float32(source)), intercept)
     with np.errstate(all="ignore"):
         if levels is None:
-            solution = solver.solve(model, survey, roles, limits, on_step, None)
+            solution = solver.solve(model, survey, roles, limits)
             if solution.verdict.status != Status.OK and (barrier := Barrier.around(model.response)):
                 model = model._replace(response=barrier)
-                model, solution = edge.solve(model, solution.setup, limits, on_step)
+                model, solution = edge.solve(model, solution.setup, limits)
             figures = _conclude(model, solution, source, problem.errors).only(active)
         else:
             require_finite_columns(source)

@@ -19,10 +19,11 @@ from expfam_jax._rows.fold import add
 from expfam_jax._rows.losses import DIAGONAL, GRAM, Squares, sums_of
 from expfam_jax._rows.sources import Columns, Dense, Source, Sparse
 from expfam_jax._rows.streamed import Streamed
-from expfam_jax.optimize._loop import Stopping
-from expfam_jax.optimize._newton import Solved, damping
-from expfam_jax.optimize._products import Local, minimize_by_products
+from expfam_jax.optimize._newton import damping
+from expfam_jax.optimize._objective import Evaluation, Solved
+from expfam_jax.optimize._products import minimize_by_products
 from expfam_jax.optimize._proximal import least_subgradient, minimize_quadratic
+from expfam_jax.optimize._stopping import Stopping
 
 # A Hessian of k columns costs as much as k / this many passes.
 _COLUMNS_PER_PASS = 32
@@ -109,7 +110,7 @@ class Lasso:
         start = first = self.x
         if self._miss is not None and (here := self(start)).grad.any():
             # Along a path, the first step misses the answer by about what it did the last time.
-            first = self.x - here.curvature().direction
+            first = self.x - here.hessian().direction
             start = np.where(first * (first + self._miss) > 0, first + self._miss, first)
             start = start if self(start).value < here.value else self.x
         result = minimize_by_products(
@@ -118,7 +119,7 @@ class Lasso:
         self.x, self._miss = result.x, (result.x - first) * (self._miss is not None)
         return result
 
-    def __call__(self, x: np.ndarray) -> Local:
+    def __call__(self, x: np.ndarray, _: bool = False) -> Evaluation:
         value, smooth, scores = self._smooth(x)
         grad = smooth + self.ridge * x
         least = least_subgradient(x, grad, self.slope) * self.free
@@ -136,14 +137,18 @@ class Lasso:
                 direction, abs(direction[own] @ hessian @ direction[own]) ** 0.5, diagonal
             )
 
-        return Local(value + self.slope @ abs(x) + self.ridge @ x**2 / 2, least, solved)
+        return Evaluation(value + self.slope @ abs(x) + self.ridge @ x**2 / 2, least, solved)
 
     def _smooth(self, x: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray]:
         """The mean loss, its gradient and the rows' scores."""
         if self._last is None or not np.array_equal(x, self._last[0]):
             slopes = x[1:] / self.spread
             sums, scores = sums_of(
-                self.rows, self.loss, self.model.cases, (x[0] - self.centre @ slopes, slopes)
+                self.rows,
+                self.loss,
+                self.model.cases,
+                (x[0] - self.centre @ slopes, slopes),
+                scores=True,
             )
             first, rest = sums.grad
             self._last = (

@@ -14,8 +14,9 @@ from expfam_jax._glm.model import Limits, Model, Setup, no_start
 from expfam_jax._inference.sandwich import group_sums
 from expfam_jax._rows.sources import Source
 from expfam_jax.optimize._loop import Minimum
-from expfam_jax.optimize._newton import Solved, damping
-from expfam_jax.optimize._products import Local, minimize_by_products
+from expfam_jax.optimize._newton import damping
+from expfam_jax.optimize._objective import Evaluation, Solved
+from expfam_jax.optimize._products import minimize_by_products
 
 
 class Levels(NamedTuple):
@@ -71,9 +72,9 @@ class LevelObjective:
         """The directions of the other columns for which the levels can stand in."""
 
     def minimum(self, limits: Limits, on_step: Any) -> Minimum:
-        def local(x: np.ndarray) -> Local:
+        def local(x: np.ndarray, _: bool) -> Evaluation:
             point = self.at(x)
-            return Local(point.value, point.grad, lambda: Solved(*self._newton_step(point)))
+            return Evaluation(point.value, point.grad, lambda: Solved(*self._newton_step(point)))
 
         noise = np.append(self.setup.noise, self.setup.noise[0] * np.sqrt(self.masses))
         stopping = self.setup.stopping(self.model, limits)._replace(gradient_noise=noise)
@@ -106,8 +107,8 @@ class LevelObjective:
         offset = (self.unit * effects)[self.levels.codes, None]
         offset = offset if cases.offset is None else offset + cases.offset
         model = self.model._replace(cases=cases._replace(offset=offset))
-        found = self.setup.objective(model)(x[: self.size], False)
-        value, scores = found.value + self.ridge * (effects @ effects) / 2, found.aux[0]
+        found, scores = self.setup.objective(model).with_scores(x[: self.size], False)
+        value = found.value + self.ridge * (effects @ effects) / 2
         slopes, curvatures = model.at_rows(terms.derivatives, self.unit * scores[:, None])
         own = self.sums(slopes[:, 0]) * self.unit / self.setup.design.scale.spread
         grad = np.append(found.grad, (own + self.ridge * effects) * self.levels.fitted)

@@ -11,9 +11,11 @@ from expfam_jax._glm.design import Design, Ridge, Scale, scale_of
 from expfam_jax._glm.response import Response
 from expfam_jax._glm.weights import Size
 from expfam_jax._rows.fold import Rows, add
-from expfam_jax._rows.objective import Coordinates, Objective, pilot_of, reuse_for
+from expfam_jax._rows.objective import Coordinates, Objective, Terms, reuse_for
+from expfam_jax._rows.pilot import Sample, guess_from, pilot_of
 from expfam_jax._rows.whitening import Frame, Roles, gain_limit, whiten
-from expfam_jax.optimize._loop import Minimum, Stopping, minimize
+from expfam_jax.optimize._loop import Minimum
+from expfam_jax.optimize._stopping import Stopping
 
 # Sums of raw squares lose the square of this factor, which standard errors can still spare.
 _GAIN = 300.0
@@ -68,8 +70,8 @@ class Setup(NamedTuple):
     def objective(self, model: Model, information: str = "expected") -> Objective:
         """Its Hessian is of a kind that `terms.Likelihood` names."""
         loss, k = self.loss(model, information), len(self.design.scale.eta)
-        rows, to, shape = model.rows, self.coordinates, () if k == 1 else (k,)
-        return Objective(rows, loss, model.cases, to, self.projected, self.ridge, shape, model.free)
+        own = Terms(loss, self.coordinates, self.ridge, model.free, () if k == 1 else (k,))
+        return Objective(model.rows, own, model.cases, self.projected)
 
     def information(self, model: Model, x: Array, kind: str) -> Array:
         """A Hessian of the rows alone, without the penalty."""
@@ -82,7 +84,7 @@ class Setup(NamedTuple):
         return Stopping(tolerance=limits[0] / unit, gradient_noise=self.noise, max_steps=limits[1])
 
 
-def set_up(model: Model, survey: terms.Survey, roles: Roles) -> tuple[Setup, Any]:
+def set_up(model: Model, survey: terms.Survey, roles: Roles) -> tuple[Setup, Sample | None]:
     """Whiten the columns. Also gives the pilot sample that was used for it, if any."""
     rows, response, cases, _, alpha = model
     scale, pilot = rows.run(scale_of, response, survey), pilot_of(rows, factors=True)
@@ -107,13 +109,11 @@ def set_up(model: Model, survey: terms.Survey, roles: Roles) -> tuple[Setup, Any
 
 
 def descend(
-    objective: Objective, start: Array, stopping: Stopping, on_step: Any, pilot: Any, *, reuse: bool
+    objective: Objective, start: Array, stopping: Stopping, pilot: Sample | None
 ) -> Minimum:
-    """Newton's method, from the answer on any `pilot` sample. It may `reuse` a costly Hessian."""
-    rows, options = objective.rows, {"aux": objective.aux(), "on_step": on_step}
-    guess = pilot and objective.guess(pilot, terms.Cases.times, start, stopping.floor)
-    rate = reuse_for(rows) if reuse else None
-    return minimize(rows, objective, start, stopping, reuse=rate, guess=guess, **options)
+    """Newton's method, from the answer on any `pilot` sample."""
+    guess = pilot and guess_from(pilot, objective, terms.Cases.times, start, stopping.floor)
+    return objective.minimize(start, stopping, reuse_for(objective.rows), guess)
 
 
 def no_start() -> Exception:

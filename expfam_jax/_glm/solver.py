@@ -1,7 +1,5 @@
 """The plain fit of a GLM on any rows: whiten, minimise, judge. All of it can be traced."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -25,22 +23,22 @@ from expfam_jax.optimize._implicit import implicit_root
 
 
 def solve(
-    model: Model, survey: Survey, roles: Roles, limits: Limits, on_step: Any, live: Model | None
+    model: Model, survey: Survey, roles: Roles, limits: Limits, live: Model | None = None
 ) -> Solution:
     """The solution is differentiable in `live`, of which `model` is then a stopped copy."""
     setup, pilot = set_up(model, survey, roles)
-    objective, stopping = setup.objective(model), setup.stopping(model, limits)
-    found = descend(objective, setup.start, stopping, on_step, pilot, reuse=True)
+    objective = setup.objective(model)
+    found = descend(objective, setup.start, setup.stopping(model, limits), pilot)
     if live is None:
-        x, end = found.x, objective(found.x, True)
+        x, (end, scores) = found.x, objective.with_scores(found.x, True)
     else:
         setup = setup._replace(ridge=Ridge.of(setup.design, live.response, live.alpha))
         varying = setup.objective(live)
         x = implicit_root(lambda x: varying(x, False).grad, found.x)
-        end = varying(x, True)
+        end, scores = varying.with_scores(x, True)
     stopped = end if live is None else jax.lax.stop_gradient(end)
     verdict = judge(objective, setup.start, found, stopped)
-    return Solution(setup, x, end.hessian, end.aux[0], verdict, found.steps)
+    return Solution(setup, x, end.hessian, scores, verdict, found.steps)
 
 
 @compiled(static_argnames=("intercept", "sandwich", "kind"))
@@ -67,7 +65,7 @@ def fit_resident(
     for leaf in jax.tree.leaves((x, data[1:])):
         valid &= jnp.all(jnp.isfinite(leaf))
     roles = Roles.of(active, None)._replace(centred=intercept)
-    solution = solve(model, survey, roles, (limits[0], jnp.where(valid, limits[1], 1)), None, live)
+    solution = solve(model, survey, roles, (limits[0], jnp.where(valid, limits[1], 1)), live)
     means = means_of(live, solution.setup.loss(live), solution.scores)
     figures = (robust.by_rows if sandwich else conclude)(live, solution, means)
     status = figures.status

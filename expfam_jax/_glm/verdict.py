@@ -10,7 +10,8 @@ from expfam_jax._core.errors import Status
 from expfam_jax._glm.model import Setup
 from expfam_jax._rows.objective import Objective
 from expfam_jax._rows.rounding import epsilon
-from expfam_jax.optimize._loop import Evaluation, Minimum
+from expfam_jax.optimize._loop import Minimum
+from expfam_jax.optimize._objective import Evaluation
 
 # A direction of no return is followed this many times further, to see that the loss stays down.
 _PROBE = 4.0

@@ -87,21 +87,31 @@ class RowMajor(Pytree):
         return Dense(values.reshape(rows, self.columns).astype(np.float64))
 
 
+class Pieces(NamedTuple):
+    """Any number of rows, read in place through arrays of fixed sizes.
+
+    Two views of one length, which may overlap, hold the whole blocks, and a copy holds the rest.
+    """
+
+    first: RowMajor
+    last: RowMajor
+    rest: RowMajor
+    starts: Array
+    """The row at which each of the three begins."""
+
+    def block(self, start: Array, rows: int) -> Dense:
+        pieces = [
+            lambda i=i: self[i].block(start - self.starts[i], rows).values.ravel() for i in range(3)
+        ]
+        which = jnp.sum(start >= self.starts[1:], dtype=np.int32)
+        return Dense(lax.switch(which, pieces).reshape(rows, -1))
+
+
 class ColumnMajor(NamedTuple):
     transposed: Array
 
     def block(self, start: Array, rows: int) -> Dense:
         return Dense(lax.dynamic_slice_in_dim(self.transposed, start, rows, axis=1).T)
-
-
-class Gathered(NamedTuple):
-    """The rows of `values` that `index` lists."""
-
-    values: Array
-    index: Array  # type: ignore[assignment]
-
-    def block(self, start: Array, rows: int) -> Dense:
-        return Dense(self.values[lax.dynamic_slice_in_dim(self.index, start, rows)])
 
 
 class _Entries(Pytree):

@@ -17,6 +17,10 @@ Pass = Callable[..., tuple[Any, Any]]
 """A pure function of (block, data, mask, *arguments), where `data` is a pytree with one entry per
 row, and `mask` marks the rows that count. It returns sums, and a pytree with one entry per row."""
 
+Stage = Callable[..., tuple[Any, Any]]
+"""A pure function of (rows, data, *arguments, **flags), which may make many passes, and returns
+as a `Pass` does. It reads `data` only through `fold`. The flags are constants of its program."""
+
 Merge = Callable[[Any, Any], Any]
 
 
@@ -35,8 +39,11 @@ class Rows(Driver, Protocol):
     def fold(self, fn: Pass, merge: Merge, data: Any, *arguments: Any) -> tuple[Any, Any]:
         """The merged sums of `fn` over the blocks, and what it gives for each row."""
 
-    def take(self, index: np.ndarray, *, keep: bool) -> "Rows":
-        """Some of many dense rows; with `keep`, they are gathered once for many passes."""
+    def stage(self, fn: Stage, data: Any, *arguments: Any, **flags: Any) -> tuple[Any, Any]:
+        """Call `fn`, as one compiled program if the rows lie in one chunk."""
+
+    def take(self, index: np.ndarray) -> "Rows":
+        """A sample of many rows."""
 
     def project(self, centre: Array, basis: Array) -> "Rows":
         """The rows (F − centre)·basis, for a square basis."""

@@ -28,7 +28,6 @@ class Loss(Pytree):
 
     normalised: ClassVar[bool] = False
     """Whether it is the logarithm of such a sum, whose Hessian lacks the gradient's square."""
-    keeps_scores: ClassVar[bool] = True
 
     def __call__(self, scores: Array, data: Any, mask: Array) -> Array:
         raise NotImplementedError
@@ -46,21 +45,30 @@ class Loss(Pytree):
 class Squares(Loss):
     """Least squares. The data are the weights and the responses."""
 
-    keeps_scores: ClassVar = False
-
     def __call__(self, scores: Array, data: Any, mask: Array) -> Array:
         weights, responses = data
         return jnp.sum(jnp.where(mask, weights, 0) * (scores - responses) ** 2) / 2
 
 
 def sums_of(
-    rows: Rows, loss: Loss, data: Any, coefficients: Coefficients, second: Any = None
+    rows: Rows,
+    loss: Loss,
+    data: Any,
+    coefficients: Coefficients,
+    second: Any = None,
+    *,
+    scores: bool = False,
 ) -> tuple[Sums, Array]:
-    """One pass: the loss over all rows with its derivatives, and the rows' scores."""
-    return rows.fold(_block_sums, type(loss).merge, data, loss, coefficients, second)
+    """One pass: the loss over all rows with its derivatives, and if asked the rows' `scores`."""
+    fn = _with_scores if scores else _without_scores
+    return rows.fold(fn, type(loss).merge, data, loss, coefficients, second)
 
 
-def _block_sums(
+def _without_scores(*given: Any) -> tuple[Sums, None]:
+    return _with_scores(*given)[0], None
+
+
+def _with_scores(
     block: Block, data: Any, mask: Array, loss: Loss, coefficients: Coefficients, second: Any
 ) -> tuple[Sums, Array]:
     def objective(coefficients: Coefficients) -> tuple[Array, Array]:
@@ -70,7 +78,7 @@ def _block_sums(
 
     (value, scores), grad = jax.value_and_grad(objective, has_aux=True)(coefficients)
     summed = None if second is None else second(block, loss.curvatures(scores, data, mask))
-    return Sums(value, grad, summed), scores if loss.keeps_scores else None
+    return Sums(value, grad, summed), scores
 
 
 def _gram(block: Block, curvatures: Array) -> tuple[Array, Array, Array]:

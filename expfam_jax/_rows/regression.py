@@ -1,17 +1,18 @@
 """Weighted least squares with an intercept, for any kind of rows on the host."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from expfam_jax._core.arrays import Array, dot
-from expfam_jax._core.errors import ConvergenceError
+from expfam_jax._core.errors import ConvergenceError, Status
+from expfam_jax._rows.fold import Rows
 from expfam_jax._rows.losses import Squares
-from expfam_jax._rows.objective import Coordinates, Objective
+from expfam_jax._rows.objective import Coordinates, Objective, Terms
 from expfam_jax._rows.sources import Source
 from expfam_jax._rows.streamed import Streamed
 from expfam_jax._rows.whitening import Roles, gain_limit, whiten
-from expfam_jax.optimize._cg import conjugate_gradients
+from expfam_jax.optimize._cg import Diagonal, System, conjugate_gradients
 
 
 class _Ridge(NamedTuple):
@@ -35,25 +36,29 @@ class LeastSquares:
         self.mean, self._weights = frame.mean[: len(active)], weights
         coordinates = Coordinates(frame.mean - rows.origin, frame.basis, False)
         ridge, projected = _Ridge(frame.basis, roles.softness), frame.gain > gain_limit(rows.dtype)
-        self._objective = Objective(rows, Squares(), None, coordinates, projected, ridge)  # type: ignore[arg-type]
+        self._rows, self._projected = rows, projected
+        self._terms = Terms(Squares(), coordinates, ridge)  # type: ignore[arg-type]
 
     def slopes(self, values: np.ndarray) -> np.ndarray:
         """The columns are whitened, so with few of them this takes one step."""
-        objective, rows = self._objective, self._objective.rows
-
-        def gradient(x: np.ndarray, responses: np.ndarray) -> np.ndarray:
-            objective.data = self._weights, responses
-            return objective(x, False).grad
-
-        values = values - self._weights @ values
-        size, rhs = np.sqrt(self._weights @ values**2), -gradient(objective.zeros, values)
-        share = 1e-11 * size / max(float(np.linalg.norm(rhs)), 1e-300)
-        x, solved = conjugate_gradients(
-            lambda v: gradient(v, rows.full(0)), rhs, rhs * 0 + 1, min(share, 1)
-        )
-        if not solved:
+        data = self._weights, values - self._weights @ values
+        target = 1e-11 * np.sqrt(self._weights @ data[1] ** 2)
+        slopes, status = self._rows.stage(
+            _slopes, data, self._terms, target, projected=self._projected
+        )[0]
+        if status != Status.OK:
             raise ConvergenceError(
                 "The regression on the constraints did not converge, as their levels are too "
                 "weakly connected. Merge some levels."
             )
-        return objective.coordinates.lift(x)[1][: len(self.mean)]
+        return slopes[: len(self.mean)]
+
+
+def _slopes(rows: Rows, data: Any, terms: Terms, target: Array, *, projected: bool) -> Any:
+    """Without responses, the gradient at v is the Hessian's product with v."""
+    fitted, bare = (
+        Objective(rows, terms, (data[0], y), projected) for y in (data[1], rows.full(0))
+    )
+    system = System(-fitted(fitted.zeros + 0 * target, False).grad, target, Diagonal(1.0))
+    found = conjugate_gradients(rows, lambda v: bare(v, False).grad, system)
+    return (terms.coefficients(found.x)[1], found.status), None

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from expfam_jax._core.devices import is_accelerated, mesh_of
-from expfam_jax._rows.blocks import Dense, Gathered
-from expfam_jax._rows.fold import Merge, Pass, block_rows, fold_blocks, projected
+from expfam_jax._rows.blocks import Dense
+from expfam_jax._rows.fold import Merge, Pass, Stage, block_rows, fold_blocks, projected
 from expfam_jax.optimize._drivers import Traced
 
 # The most entries that count as one block: on a CPU, and on an accelerator.
@@ -22,11 +22,10 @@ class Resident(Traced):
 
     values: jax.Array
     mask: jax.Array | None = None
-    index: np.ndarray | None = None
     projection: Any = None
 
     def __post_init__(self) -> None:
-        self.count = len(self.values if self.index is None else self.index)
+        self.count = len(self.values)
         self.columns, self.dtype = self.values.shape[1], self.values.dtype
         self.origin, self.dense = 0.0, True
         most = _WHOLE_ACCELERATED if is_accelerated() else _WHOLE
@@ -36,19 +35,18 @@ class Resident(Traced):
     def fold(self, fn: Pass, merge: Merge, data: Any, *arguments: Any) -> tuple[Any, Any]:
         if self.whole:
             return fn(Dense(self.values), data, self._mask(), *arguments)
-        chunk = Dense(self.values) if self.index is None else Gathered(self.values, self.index)  # type: ignore[arg-type]
         rows = _WHOLE_ACCELERATED // 4 // self.columns if is_accelerated() else 0
         size, n = min(rows or block_rows(self.columns), self.count), self.count
-        given = chunk, (0, n), self.mask, self.projection, data, arguments
+        given = Dense(self.values), (0, n), self.mask, self.projection, data, arguments
         return fold_blocks(fn, merge, size, n, *given)
 
-    def take(self, index: np.ndarray, *, keep: bool) -> "Resident":
-        mask = None if self.mask is None else self.mask[index]
-        if keep:
-            some = Resident(self.values[index], mask)
-            some.whole = False  # they are summed as all the rows are, with no whitened copy
-            return some
-        return replace(self, mask=mask, index=index.astype(np.int32))
+    def stage(self, fn: Stage, data: Any, *arguments: Any, **flags: Any) -> tuple[Any, Any]:
+        return fn(self, data, *arguments, **flags)
+
+    def take(self, index: np.ndarray) -> "Resident":
+        some = Resident(self.values[index], None if self.mask is None else self.mask[index])
+        some.whole = False  # they are summed as all the rows are, with no whitened copy
+        return some
 
     def project(self, centre: jax.Array, basis: jax.Array) -> "Resident":
         if not self.whole:
@@ -57,7 +55,7 @@ class Resident(Traced):
         return replace(self, values=block.values)
 
     def bare(self) -> "Resident":
-        return Resident(self.values[: self.count, :0], self.mask)
+        return Resident(self.values[:, :0], self.mask)
 
     def full(self, value: Any) -> jax.Array:
         return jnp.where(self._mask(), jnp.asarray(value, self.dtype), 0)

@@ -18,6 +18,8 @@ Index = slice | np.ndarray
 
 # A subset up to this many entries is copied, and a larger one is gathered on each pass.
 _COPIED_ENTRIES = 2_000_000
+# With fewer entries, rows are copied even where they could be read in place.
+_VIEWED = 2**17
 
 
 class Room(NamedTuple):
@@ -109,7 +111,15 @@ class Dense(Source):
             return super().chunk(rows, room)
         dtype = np.dtype(np.float32 if values.dtype == np.float32 else float)
         line, part = ALIGNMENT // dtype.itemsize, values[rows]
-        size = room.rows * k + line
+        size, half = room.rows * k + line, room.rows // 2
+        if self.in_place and room.block <= half < len(part) == len(values) and part.size > _VIEWED:
+            whole = (len(part) - 1) // room.block * room.block
+            starts, lengths = np.int32([0, whole - half, whole]), (half, half, room.block)
+            pieces = [
+                self.chunk(slice(start, start + length), Room(length, room.block))
+                for start, length in zip(starts.tolist(), lengths, strict=True)
+            ]
+            return blocks.Pieces(*pieces, starts)
         if self.in_place and len(part) == room.rows:
             flat, offset = _whole_lines(values.reshape(-1))
             offset += rows.start * k

@@ -1,45 +1,51 @@
-"""Rows that lie on the host, and are handed to compiled calls a chunk at a time."""
+"""Rows that lie on the host, and are handed to compiled calls a chunk at a time.
 
+Rows of an everyday size are one chunk, as are all that fit on an accelerator. A whole `stage` of a
+solve is then one program. More rows are read by several threads, with Python between the passes.
+"""
+
+import copy
 import functools
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import numpy as np
 
-from expfam_jax._core.devices import threads
+from expfam_jax._core.devices import in_float64, in_threads, is_accelerated
+from expfam_jax._core.memory import device_memory
+from expfam_jax._core.padding import padded_size
 from expfam_jax._rows import sources
 from expfam_jax._rows.blocks import Chunk
-from expfam_jax._rows.fold import Merge, Pass, add, block_rows, fold_blocks
+from expfam_jax._rows.fold import Merge, Pass, Stage, block_rows, fold_blocks
 from expfam_jax._rows.sources import Coded, Columns, Dense, Joined, Room, Source, Sparse
-from expfam_jax.optimize._drivers import Eager
+from expfam_jax._rows.staged import KEPT_ENTRIES, Layout, Staged, for_projection
+from expfam_jax.optimize._drivers import Eager, OnStep
 
 MANY_COLUMNS = 2000
 """With more levels or sparse columns than this, no matrix over the columns is formed."""
 
 # Any table this small becomes dense, with one of a few widths, so that all share their programs.
 _SMALL_ROWS, _SMALL_WIDTHS = 8192, (0, 16, 32, 64)
-# The entries of a chunk: if it is the only one, if it is read in place, and if it is copied.
-_ONLY_ENTRIES, _VIEW_ENTRIES, _COPY_ENTRIES = 2**21, 2**22, 2**19
-_CHUNK_ROWS = 2**16
-# Rows that must be copied are kept between passes if they have no more entries than this.
-_KEPT_ENTRIES = 2**22
+# Threads win from so many entries, where a row's own terms cost as much as `_ROW` of them.
+_THREADED, _ROW = 2**23, 16
+# The entries of one chunk among many: if it is read in place, and if it is copied.
+_VIEW_ENTRIES, _COPY_ENTRIES, _CHUNK_ROWS = 2**22, 2**19, 2**16
+_ACCELERATED_BLOCK = 2**26
 
 
 class Streamed(Eager):
-    """See `Rows`. Everything is computed in float64.
+    """See `Rows`. Everything is computed in float64, on JAX's default device.
 
-    If `padded`, a small table gains columns of zeros. `block` is how many rows to sum in one run,
-    and `projection` a centre and a basis to apply to each block.
+    If `padded`, a small table gains columns of zeros. `block` is how many rows to sum in one run.
     """
 
     dtype, whole = np.dtype(np.float64), False
     origin: Any = 0.0
 
-    def __init__(
-        self, source: Source, *, padded: bool = True, block: int = 0, projection: Any = None
-    ) -> None:
-        self.source, self._projection = source, projection
+    def __init__(self, source: Source, *, padded: bool = True, block: int = 0) -> None:
+        self.source = source
+        self._projection: Any = None
+        self.on_step: OnStep = None
         self.count, k = source.shape
         self.small = padded and self.count <= _SMALL_ROWS and k <= _SMALL_WIDTHS[-1]
         self.columns = next(w for w in _SMALL_WIDTHS if w >= k) if self.small else k
@@ -47,11 +53,10 @@ class Streamed(Eager):
         numeric = source.dense.width if isinstance(source, Joined) else 0
         self.wide = not self.dense and k - numeric > MANY_COLUMNS
 
-        block = block or (self.dense or projection is not None) * block_rows(k)
-        self._room = Room(_SMALL_ROWS, 512) if self.small else _room_for(source, block)
-        # Views and codes take little memory.
-        slight = isinstance(source, Coded) or (isinstance(source, Dense) and source.in_place)
-        self._keeps = slight or self.count * source.width <= _KEPT_ENTRIES
+        self._room = Room(_SMALL_ROWS, 512)
+        if not self.small:
+            self._room = _room_for(source, block or self.dense * block_rows(k), self.wide)
+        self._keeps = self.count <= self._room.rows or _may_keep(source)
         self._kept: dict[int, Chunk] = {}
 
     @classmethod
@@ -75,7 +80,7 @@ class Streamed(Eager):
 
     def fold(self, fn: Pass, merge: Merge, data: Any, *arguments: Any) -> tuple[Any, Any]:
         room = self._room
-        program = _program(fn, merge, room)
+        program = _pass_program(fn, merge, room)
 
         def one(first: int) -> tuple[Any, Any]:
             start = max(0, min(first, self.count - room.rows))  # the last chunk overlaps
@@ -88,26 +93,33 @@ class Streamed(Eager):
         if self.count <= room.rows:
             return one(0)
         starts, total, out = range(0, n := self.count, room.rows), None, None
-        # XLA keeps one call on one core, so calls from several threads use the rest.
-        with ThreadPoolExecutor(threads()) as pool:
-            for start, (sums, each) in zip(starts, pool.map(one, starts), strict=True):
-                total = self.run(merge, total, sums) if start and sums is not None else sums
-                if not start:
-                    out = jax.tree.map(lambda a: np.empty_like(a, shape=(n, *a.shape[1:])), each)
-                for whole, part in zip(jax.tree.leaves(out), jax.tree.leaves(each), strict=True):
-                    whole[start : start + room.rows] = part
+        for start, (sums, each) in zip(starts, in_threads(one, starts), strict=True):
+            total = self.run(merge, total, sums) if start and sums is not None else sums
+            if not start:
+                out = jax.tree.map(lambda a: np.empty_like(a, shape=(n, *a.shape[1:])), each)
+            for whole, part in zip(jax.tree.leaves(out), jax.tree.leaves(each), strict=True):
+                whole[start : start + room.rows] = part
         return total, out
 
-    def take(self, index: np.ndarray, *, keep: bool) -> "Streamed":
+    def stage(self, fn: Stage, data: Any, *arguments: Any, **flags: Any) -> tuple[Any, Any]:
+        if self.count > self._room.rows or self.on_step is not None:
+            return fn(self, data, *arguments, **flags)
+        program = _stage_program(fn, Layout(self._room, self.columns, self.dense), **flags)
+        rows = self._chunk(0), np.int32(self.count), self.origin, self._projection
+        found, each = self.run(program, rows, jax.tree.map(self._filled, data), arguments)
+        return found, jax.tree.map(lambda a: a[: self.count], each)
+
+    def take(self, index: np.ndarray) -> "Streamed":
         rows = Streamed(sources.Subset(self.source, index), padded=False)
-        rows._keeps, rows._room = keep, _room_for(rows.source, rows._room.block, alone=False)
+        rows.origin = self.origin
         return rows
 
     def project(self, centre: np.ndarray, basis: np.ndarray) -> "Streamed":
-        rows = Streamed(self.source, padded=self.small, projection=(centre, basis))
-        if self.count * self.columns > _KEPT_ENTRIES:
-            return rows
-        return Streamed(Dense(rows.fold(_values, add, None)[1]), padded=self.small)
+        rows = copy.copy(self)
+        rows._projection, rows._room = (centre, basis), for_projection(self._room, self.columns)
+        if isinstance(self.source, Sparse) and not self.small:  # whose chunks are single blocks
+            rows._room, rows._kept = Room(*[block_rows(self.columns)] * 2), {}
+        return rows
 
     def bare(self) -> "Streamed":
         return Streamed(Columns([], self.count))
@@ -137,29 +149,45 @@ class Streamed(Eager):
             chunk: Chunk = sources.densified(self.source, self._room, self.columns)
         else:
             chunk = self.source.chunk(slice(start, start + self._room.rows), self._room)
-        if self._keeps:
-            self._kept[start] = chunk
+        if self._keeps:  # on a CPU, this copies nothing
+            with in_float64():
+                self._kept[start] = chunk = jax.device_put(chunk)
         return chunk
 
 
-def _room_for(source: Source, block: int, *, alone: bool = True) -> Room:
-    """Sizes are powers of two, so that there are few of them."""
+def _may_keep(source: Source) -> bool:
+    """Views and codes take little memory."""
+    slight = isinstance(source, Coded) or (isinstance(source, Dense) and source.in_place)
+    return not is_accelerated() and (slight or source.shape[0] * source.width <= KEPT_ENTRIES)
+
+
+def _room_for(source: Source, block: int, wide: bool) -> Room:
+    """There are few sizes, so that few programs are compiled."""
     (count, k), width = source.shape, max(source.width, 1)
-    most = _COPY_ENTRIES // width
-    if isinstance(source, Dense) and source.in_place:
-        most = min(_VIEW_ENTRIES // width, count // 8)
+    if is_accelerated() and 8 * count * (width + _ROW) < device_memory() / 3:
+        size = padded_size(count)
+        most = min(max(count // 8, _SMALL_ROWS), _ACCELERATED_BLOCK // (width if wide else k + 1))
+        block = size if isinstance(source, Sparse) else 1 << most.bit_length() >> 1
+        return Room(size + -size % block, block)
+    in_place = isinstance(source, Dense) and source.in_place
+    most = min(_VIEW_ENTRIES // width, count // 8) if in_place else _COPY_ENTRIES // width
     rows = 1 << min(most, _CHUNK_ROWS).bit_length() >> 1
-    if alone and count * width <= _ONLY_ENTRIES and count <= _CHUNK_ROWS:
-        rows = 4 ** -(-(count - 1).bit_length() // 2)
+    if count * (width + _ROW) <= _THREADED and _may_keep(source):
+        rows = 1 << (count - 1).bit_length()
     # A block of levels makes its own sums, so it must be long beside them.
     block = block or (4096 if k <= 256 else int(np.clip(rows, 512, 16384)))
     return Room(block if isinstance(source, Sparse) else max(rows, block), block)
 
 
 @functools.lru_cache(maxsize=1024)
-def _program(fn: Pass, merge: Merge, room: Room) -> Any:
+def _pass_program(fn: Pass, merge: Merge, room: Room) -> Any:
     return functools.partial(fold_blocks, fn, merge, room.block, room.rows)
 
 
-def _values(block: Any, data: None, mask: Any) -> tuple[None, jax.Array]:
-    return None, block.values
+@functools.lru_cache(maxsize=1024)
+def _stage_program(fn: Stage, layout: Layout, **flags: Any) -> Any:
+    return functools.partial(_staged, fn, layout, flags)
+
+
+def _staged(fn: Stage, layout: Layout, flags: Any, rows: Any, data: Any, arguments: Any) -> Any:
+    return fn(Staged(layout, *rows), data, *arguments, **flags)

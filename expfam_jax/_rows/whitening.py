@@ -121,7 +121,7 @@ def whiten(
         return _in_rounds(rows, weights, roles)
 
     def from_all() -> Frame:
-        frame, sound = rows.run(_from_gram, _moments(rows, weights), rows.origin, roles)
+        frame, sound = rows.stage(_by_gram, weights, roles)[0][:2]
         flat = roles.active & (frame.spread == 0)
         sound = rows.branch(sound & flat.any(), lambda: constant(flat), lambda: sound)
         sound = rows.branch(
@@ -140,9 +140,8 @@ def whiten(
     if sample is None:
         return from_all()
     some, index = sample
-    moments = _moments(some, weights[index])
-    frame, sound = rows.run(_from_gram, moments, rows.origin, roles)
-    fair = abs(moments[0] / weights.sum() * (rows.count / some.count) - 1) < 0.5
+    frame, sound, mass = some.stage(_by_gram, weights[index], roles)[0]
+    fair = abs(mass / weights.sum() * (rows.count / some.count) - 1) < 0.5
     full_rank = (frame.null == 0).all() & (~roles.active | (frame.spread > 0)).all()
     return rows.branch(sound & fair & full_rank, lambda: frame, from_all)
 
@@ -161,6 +160,11 @@ def whiten_source(source: Source, weights: Array, active: Array, *, exact: bool 
 def _moments(rows: Rows, weights: Array) -> tuple[Array, Array, Array]:
     zero = np.zeros((), rows.dtype), np.zeros(rows.columns, rows.dtype)
     return sums_of(rows, Squares(), (weights, rows.full(0)), zero, GRAM)[0].second
+
+
+def _by_gram(rows: Rows, weights: Array, roles: Roles) -> tuple[tuple[Frame, Array, Array], None]:
+    moments = _moments(rows, weights)
+    return (*rows.run(_from_gram, moments, rows.origin, roles), moments[0]), None
 
 
 def _added(roles: Roles, size: Array, spread: Array) -> Array:
@@ -199,14 +203,11 @@ def _is_null(rows: Rows, weights: Array, frame: Frame, roles: Roles) -> Array:
     probe = dot(frame.null, np.random.default_rng(0).uniform(1, 2, rows.columns).astype(rows.dtype))
     mean, mass = frame.mean - rows.origin, weights.sum()
     allowed = ((rounding.noise(frame.size) * probe) ** 2).sum()
-    second = GRAM if isinstance(rows, Streamed) and rows.small else None  # compiled already
 
     def look(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         probe, _, tries = state
         along = -dot(mean, probe), probe
-        value, (drift, sums), _ = sums_of(rows, Squares(), (weights, rows.full(0)), along, second)[
-            0
-        ]
+        value, (drift, sums), _ = sums_of(rows, Squares(), (weights, rows.full(0)), along)[0]
         # The probe leans on the other directions by the Gram matrix's error; take that part out.
         leaning = dot(sums - drift * mean, frame.basis) / mass
         variance = 2 * value / mass - (drift / mass) ** 2 - (leaning**2).sum()

@@ -10,7 +10,8 @@ from expfam_jax._core.sums import row_products
 from expfam_jax._rows.whitening import Roles, whiten
 from expfam_jax.maxent._dual.links import BoundedLink, Link, divergence, entropy
 from expfam_jax.maxent._dual.penalty import Bounds
-from expfam_jax.maxent._dual.rounds import Fit, Solver, State
+from expfam_jax.maxent._dual.rounds import Fit
+from expfam_jax.maxent._dual.solver import Solver, State
 from expfam_jax.optimize._implicit import implicit_root
 
 # Rows that the prior excludes matter only to derivatives in the prior. Keep those finite.
@@ -60,7 +61,7 @@ def assemble(
     left out.
     """
     stop, allowed, centre = jax.lax.stop_gradient, prior > 0, fit.centre
-    multipliers, intercept, scores = end.multipliers * fit.binding, fit.intercept, end.scores
+    multipliers, intercept, scores = end.point.multipliers * fit.binding, fit.intercept, end.scores
     weights, log_mass = end.weights, jnp.zeros_like(intercept)
     log_ratio = jnp.where(allowed, link.log_ratios(scores), 0)
     log_prior = jnp.log(jnp.where(allowed, prior, 1))
@@ -77,8 +78,8 @@ def assemble(
 
     if differentiable:
         basis, edge = end.frame.basis, bounds.lower
-        if end.proximal is not None:  # nearby, the intervals that bind act as equalities
-            above = end.proximal.aim(end.multipliers) >= end.proximal.bounds.upper
+        if end.point.proximal is not None:  # nearby, the intervals that bind act as equalities
+            above = end.point.proximal.aim(end.point.multipliers) >= end.point.proximal.bounds.upper
             edge = jnp.where(fit.binding, jnp.where(above, bounds.upper, bounds.lower), 0)
             roles = Roles.of(fit.binding, solver.bounds.standard_error)
             basis = whiten(solver.rows, solver.start().weights, roles).basis

@@ -33,7 +33,8 @@ from expfam_jax.maxent import _targets
 from expfam_jax.maxent._arrays import FLOAT64_DOOR, read_rows, require_same_order, shares_of
 from expfam_jax.maxent._dual.links import BoundedLink, Link, entropy
 from expfam_jax.maxent._dual.penalty import Bounds
-from expfam_jax.maxent._dual.rounds import Fit, Settings, Solver
+from expfam_jax.maxent._dual.rounds import Fit, Settings
+from expfam_jax.maxent._dual.solver import Solver
 from expfam_jax.maxent._feasibility.failure import Naming, explain, not_converged, require_reachable
 from expfam_jax.maxent._solution import Solution, assemble
 from expfam_jax.maxent._weighting import pose, weigh_rows
@@ -240,7 +241,8 @@ def _solve_one(
         stop(link),
         relaxed=not plain,
         uniform=prior is None or not prior.ndim,
-        settings=Settings(stop(tolerance), jnp.where(flaw, 1, max_steps), optimizer=optimizer),
+        settings=Settings(stop(tolerance), jnp.where(flaw, 1, max_steps)),
+        optimizer=optimizer,
     )
     end = solver.run(solver.start())
     fit = solver.fit(end)

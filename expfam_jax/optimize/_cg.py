@@ -1,25 +1,114 @@
 """Preconditioned conjugate gradients, for a matrix that is known only by its products."""
 
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
-_MAX_STEPS = 500
+from expfam_jax._core.arrays import Array
+from expfam_jax._core.errors import Status
+from expfam_jax.optimize._drivers import Driver, OnStep
+from expfam_jax.optimize._newton import damping
+from expfam_jax.optimize._objective import Products, Solved
+from expfam_jax.optimize._stopping import RUNNING
+
+
+class Diagonal(NamedTuple):
+    """The simplest preconditioner."""
+
+    entries: Array
+
+    def __call__(self, residual: Array) -> Array:
+        return residual / self.entries
+
+
+class System(NamedTuple):
+    """All but A of (A + shift)x = rhs. A matrix `rhs` holds one system in each column."""
+
+    rhs: Array
+    target: Array
+    """For the length of the residual times `unit`."""
+    precondition: Any
+    """A pytree that applies an approximate inverse, up to a constant factor."""
+    shift: Any = 0.0
+    unit: Any = 1.0
+    max_steps: Any = 500
+
+
+class Iterate(NamedTuple):
+    x: Array
+    residual: Array
+    direction: Array
+    product: Array
+    """That of the residual with its preconditioned self."""
+    excess: Array
+    """The greatest ratio of a residual to its target."""
+    steps: Array
+    status: Array
 
 
 def conjugate_gradients(
-    product: Callable[[np.ndarray], np.ndarray], rhs: np.ndarray, diagonal: np.ndarray, share: float
-) -> tuple[np.ndarray, bool]:
-    """Solve until the residual is down to this `share`. Also return whether it got there."""
-    x, residual, direction = 0 * rhs, rhs, rhs / diagonal
-    goal = share**2 * (square := np.sum(residual * direction))
-    for _ in range(_MAX_STEPS):
-        if not square > goal:
-            break
-        image = product(direction)
-        if not (curvature := np.sum(direction * image)) > 0:
-            break
-        x, residual = x + square / curvature * direction, residual - square / curvature * image
-        last, square = square, np.sum(residual**2 / diagonal)
-        direction = residual / diagonal + square / last * direction
-    return x, bool(square <= goal)
+    driver: Driver, times: Callable[[Array], Array], system: System, on_step: OnStep = None
+) -> Iterate:
+    """`times` is the product with A. The status is STALLED if that is not positive definite."""
+
+    def step(state: Iterate) -> Iterate:
+        state = driver.run(_step, system, state, times(state.direction))
+        if on_step is not None:
+            on_step(state.excess)
+        return state
+
+    return driver.loop(lambda state: state.status == RUNNING, step, driver.run(_start, system))
+
+
+def _start(system: System) -> Iterate:
+    zero, none = jnp.zeros_like(system.rhs), jnp.int32(0)
+    state = Iterate(zero, system.rhs, zero, 1 + zero.sum(axis=0), zero.sum(), none, none)
+    return _aim(system, state, ~jnp.all(jnp.isfinite(system.target)))
+
+
+def _step(system: System, state: Iterate, image: Array) -> Iterate:
+    image = image + system.shift * state.direction
+    curvature = jnp.sum(state.direction * image, axis=0)
+    positive = (curvature > 0) & (state.product > 0) & jnp.isfinite(curvature)
+    length = jnp.where(positive, state.product / curvature, 0)
+    broken = jnp.any(jnp.any(state.direction != 0, axis=0) & ~positive)
+    x, residual = state.x + length * state.direction, state.residual - length * image
+    return _aim(system, state._replace(x=x, residual=residual, steps=state.steps + 1), broken)
+
+
+def _aim(system: System, state: Iterate, broken: Array) -> Iterate:
+    """The next direction, which is zero in a column that has met its target."""
+    size = jnp.linalg.norm(state.residual * system.unit, axis=0)
+    unmet, smoothed = ~(size <= system.target), system.precondition(state.residual)
+    product = jnp.sum(state.residual * smoothed, axis=0)
+    direction = jnp.where(unmet, smoothed + product / state.product * state.direction, 0)
+    status = jnp.where(state.steps < system.max_steps, RUNNING, Status.MAX_STEPS)
+    status = jnp.where(broken, Status.STALLED, jnp.where(jnp.any(unmet), status, Status.OK))
+    excess = jnp.max(size / system.target).astype(size.dtype)
+    return state._replace(
+        direction=direction, product=product, excess=excess, status=status.astype(np.int32)
+    )
+
+
+def newton_direction(
+    driver: Driver, x: Array, grad: Array, hessian: Products, tolerance: Array
+) -> Solved:
+    system = driver.run(_newton_system, x, grad, hessian.diagonal, tolerance)
+    direction = conjugate_gradients(driver, hessian.times, system).x
+    return Solved(direction, driver.run(_length, system, direction), hessian.diagonal)
+
+
+def _newton_system(x: Array, grad: Array, diagonal: Array, tolerance: Array) -> System:
+    added, tiny = damping(x, grad), jnp.finfo(x.dtype).tiny ** 0.9
+    diagonal = diagonal + added + tiny
+    unit = diagonal**-0.5
+    # Far from the minimum a rough direction will do, and also just short of the tolerance.
+    error = jnp.linalg.norm(grad * unit)
+    share = jnp.maximum(jnp.sum(grad**2) ** 0.25, tolerance / (10 * error + tiny)).clip(1e-3, 0.1)
+    return System(grad, share * error, Diagonal(diagonal), added, unit)
+
+
+def _length(system: System, direction: Array) -> Array:
+    return jnp.sqrt(abs(jnp.sum(direction * (system.rhs - system.shift * direction))))

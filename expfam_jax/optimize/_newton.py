@@ -1,4 +1,4 @@
-"""Damped Newton steps that recycle their Hessian, as optax transformations."""
+"""Damped Newton steps that recycle their Hessian, as an optax transformation."""
 
 import inspect
 from collections.abc import Callable
@@ -12,6 +12,7 @@ from jax.flatten_util import ravel_pytree
 from expfam_jax._core.arrays import Array, dot
 from expfam_jax._core.public import Late
 from expfam_jax.optimize._factor import inverse_factor
+from expfam_jax.optimize._objective import Evaluation, Solved
 from expfam_jax.optimize._search import Search, narrow
 
 if TYPE_CHECKING:
@@ -24,16 +25,6 @@ _REACH = 30.0
 # The quadratic model is trusted for this many standard deviations, in the Hessian's metric, or
 # until some coordinate has changed by half, whichever is further.
 _TRUST = 4.0
-
-
-class Solved(NamedTuple):
-    """Stands in for a Hessian H that is too large to form."""
-
-    direction: Array
-    """H⁻¹g, with H damped."""
-    length: Array
-    """That of the direction, in the metric of H itself."""
-    diagonal: Array
 
 
 class Metric(NamedTuple):
@@ -85,52 +76,39 @@ def measure(hessian: Array, x: Array, grad: Array) -> Metric:
     return Metric(inverse_factor(hessian, damping(x, grad)), jnp.sqrt(abs(jnp.diagonal(hessian))))
 
 
-def first_state(x: Array, *, formed: bool = True) -> NewtonState:
-    """If `formed`, Hessians will be matrices, and else of the type `Solved`."""
+def first_state(x: Array, matrix_free: bool = False) -> NewtonState:
+    """In NumPy, so that a loop in Python need not compile for it."""
     zero, zeros, ones = np.zeros((), x.dtype), np.zeros(x.size, x.dtype), np.ones(x.size, x.dtype)
-    metric = Metric(np.diag(ones) if formed else ones, ones)
+    metric = Metric(ones if matrix_free else np.diag(ones), ones)
     search = Search(zero, zero, zero, np.int32(0))
     return NewtonState(x, zero, zeros, metric, zeros, zeros, search, np.True_, np.False_)
 
 
-def newton_step(reuse: Array | None = None) -> "optax.GradientTransformationExtraArgs":
-    """Newton's method for a vector, handed one evaluation at a time. It calls no objective.
+def _consider(
+    state: NewtonState, x: Array, found: Evaluation, reuse: Any, value_noise: Array
+) -> NewtonState:
+    """Accept the trial x and aim at the next, or else backtrack."""
+    value, grad, hessian, _ = found
+    noise = value_noise + 8 * jnp.finfo(x.dtype).eps * (1 + abs(state.value))
+    slopes = dot(grad, state.direction), dot(state.grad, state.direction)
+    passed, search = narrow(state.search, value - state.value, *slopes, noise)
+    here = state._replace(x=x, value=value, grad=grad, accepted=jnp.array(True))
 
-    `update(grad, state, params, value=..., hessian=...)` takes the evaluation at `params`, accepts
-    it or backtracks, and gives the move to the next point to evaluate. `hessian` is read only if
-    `state.refresh`. With `reuse` (see `newton`) of None, every evaluation brings one.
-    """
+    def accept() -> NewtonState:
+        if hessian is None:
+            return _without_hessian(here, state.grad, reuse)
+        if isinstance(reuse, int | float) and reuse == 0 and not isinstance(hessian, Solved):
+            return _with_hessian(here, hessian)
+        return jax.lax.cond(
+            state.refresh,
+            lambda: _with_hessian(here, hessian)._replace(refresh=jnp.array(False)),
+            lambda: _without_hessian(here, state.grad, reuse),
+        )
 
-    def update(
-        grad: Array,
-        state: NewtonState,
-        params: Array,
-        *,
-        value: Array,
-        hessian: Any,
-        value_noise: Array = 0.0,
-    ) -> tuple[Array, NewtonState]:
-        noise = value_noise + 8 * jnp.finfo(params.dtype).eps * (1 + abs(state.value))
-        slopes = dot(grad, state.direction), dot(state.grad, state.direction)
-        passed, search = narrow(state.search, value - state.value, *slopes, noise)
-        here = state._replace(x=params, value=value, grad=grad, accepted=jnp.array(True))
+    def backtrack() -> NewtonState:
+        return state._replace(search=search, accepted=jnp.array(False))
 
-        def accept() -> NewtonState:
-            if reuse is None:
-                return _with_hessian(here, hessian)
-            return jax.lax.cond(
-                state.refresh,
-                lambda: _with_hessian(here, hessian)._replace(refresh=jnp.array(False)),
-                lambda: _without_hessian(here, state.grad, reuse),
-            )
-
-        def backtrack() -> NewtonState:
-            return state._replace(search=search, accepted=jnp.array(False))
-
-        state = jax.lax.cond(passed | (state.search.trials == 0), accept, backtrack)
-        return state.trial - params, state
-
-    return optax.GradientTransformationExtraArgs(first_state, update)  # type: ignore[arg-type]
+    return jax.lax.cond(passed | (state.search.trials == 0), accept, backtrack)
 
 
 def _with_hessian(state: NewtonState, hessian: Any) -> NewtonState:
@@ -196,6 +174,9 @@ def newton(*, reuse: float = 0.0) -> "optax.GradientTransformationExtraArgs":
     parameters and defaults to `jax.hessian(value_fn)`. Outside its domain, `value_fn` may return
     NaN or infinity. Further keywords go to those of the two functions that take them.
 
+    With `hessian=` in the place of both functions, the optimiser calls nothing. Each update is then
+    one trial of the line search, and may lead back. The matrix is read only if `state.refresh`.
+
     Args:
         reuse: While each step shrinks the whitened gradient below this share of what it was, the
             last Hessian is kept up to date by BFGS and none is computed. Zero is Newton's method;
@@ -203,11 +184,10 @@ def newton(*, reuse: float = 0.0) -> "optax.GradientTransformationExtraArgs":
     """
     if isinstance(reuse, int | float) and not 0 <= reuse < 1:
         raise ValueError(f"`reuse` must be at least 0 and below 1, but it is {reuse}.")
-    step = newton_step(reuse)
 
     def init(params: Any) -> NewtonState:
         # `optax.value_and_grad_from_state` reads `grad`, and takes an infinite value for unknown.
-        state = jax.tree.map(jnp.asarray, step.init(ravel_pytree(params)[0]))
+        state = jax.tree.map(jnp.asarray, first_state(ravel_pytree(params)[0]))
         zeros = jax.tree.map(jnp.zeros_like, params)
         return state._replace(value=state.value + jnp.inf, grad=zeros)
 
@@ -217,12 +197,19 @@ def newton(*, reuse: float = 0.0) -> "optax.GradientTransformationExtraArgs":
         params: Any,
         *,
         value: Array,
-        value_fn: Callable[[Any], Array],
+        value_fn: Callable[[Any], Array] | None = None,
         hessian_fn: Callable[[Any], Array] | None = None,
+        hessian: Any = None,
         value_noise: Array = 0.0,
         **extra: Any,
     ) -> tuple[Any, NewtonState]:
         (x, unravel), (grad, _) = ravel_pytree(params), ravel_pytree(updates)
+        if value_fn is None:
+            if hessian is None:
+                raise TypeError("`newton` needs `value_fn`, or else `hessian`, in each update.")
+            state = state._replace(grad=ravel_pytree(state.grad)[0])
+            state = _consider(state, x, Evaluation(value, grad, hessian), reuse, value_noise)
+            return unravel(state.trial - x), state._replace(grad=unravel(state.grad))
 
         def flat_fn(x: Array) -> Array:
             return value_fn(unravel(x), **_taken_by(value_fn, extra)).astype(x.dtype)
@@ -237,9 +224,8 @@ def newton(*, reuse: float = 0.0) -> "optax.GradientTransformationExtraArgs":
             return _aim(here, white, dot(here.metric.whitener, white), jnp.linalg.norm(white))
 
         def try_next(state: NewtonState) -> NewtonState:
-            value, grad = jax.value_and_grad(flat_fn)(state.trial)
-            given = {"value": value, "hessian": state.metric.whitener, "value_noise": value_noise}
-            return step.update(grad, state, state.trial, **given)[1]
+            found = Evaluation(*jax.value_and_grad(flat_fn)(state.trial))
+            return _consider(state, state.trial, found, reuse, value_noise)
 
         here = state._replace(x=x, value=jnp.asarray(value, x.dtype), grad=grad)
         aimed = jax.lax.cond(state.refresh, fresh, kept)

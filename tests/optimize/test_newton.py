@@ -9,8 +9,9 @@ from scipy.special import expit
 from expfam_jax import Status, optimize
 from expfam_jax.optimize._drivers import Eager, Traced
 from expfam_jax.optimize._factor import inverse_factor
-from expfam_jax.optimize._loop import Evaluation, Guess, Stopping, by_autodiff, minimize
-from expfam_jax.optimize._newton import newton_step
+from expfam_jax.optimize._loop import Guess, minimize
+from expfam_jax.optimize._objective import Evaluation, by_autodiff
+from expfam_jax.optimize._stopping import Stopping
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(200, 3)) * [1, 10, 0.1]
@@ -87,7 +88,7 @@ def test_both_drivers_take_the_same_steps(far, optimum, x64):
 
 
 def test_the_step_is_an_optax_transformation_that_calls_no_objective(optimum, x64):
-    objective, optimizer, beta, refused = Logistic(), newton_step(), np.full(3, 3.0), 0
+    objective, optimizer, beta, refused = Logistic(), optimize.newton(), np.full(3, 3.0), 0
     state, update = optimizer.init(beta), jax.jit(optimizer.update)
     for _ in range(25):
         value, grad, hessian, _ = objective.evaluate(np.asarray(beta), True)

@@ -12,8 +12,8 @@ from expfam_jax import families, maxent
 from expfam_jax._glm.design import Ridge
 from expfam_jax._glm.response import response_of
 from expfam_jax._glm.terms import Cases, Likelihood
-from expfam_jax._rows import passes, resident, sources
-from expfam_jax._rows.objective import Coordinates, Objective
+from expfam_jax._rows import passes, resident, sources, streamed
+from expfam_jax._rows.objective import Coordinates, Objective, Terms
 from expfam_jax._rows.resident import Resident
 from expfam_jax._rows.streamed import Streamed
 from expfam_jax.maxent._dual.links import BoundedLink, Link
@@ -34,6 +34,17 @@ SOURCES = {
         np.isin(np.arange(K), [2, 6]),
     ),
 }
+
+
+@pytest.fixture
+def threaded(monkeypatch):
+    monkeypatch.setattr(streamed, "_THREADED", 0)
+
+
+@pytest.fixture(params=["one chunk", "threaded"])
+def either_way(request):
+    if request.param == "threaded":
+        request.getfixturevalue("threaded")
 
 
 def objective_named(name):
@@ -60,7 +71,7 @@ def objective_named(name):
 
 
 @pytest.mark.parametrize("name", ["exponential", "bounded", "poisson", "categorical"])
-def test_the_hessian_is_that_of_jax(name, x64, monkeypatch):
+def test_the_hessian_is_that_of_jax(name, x64, monkeypatch, either_way):
     monkeypatch.setattr(resident, "_WHOLE", 1000)
     loss, data, shape, written = objective_named(name)
     rng = np.random.default_rng(1)
@@ -72,7 +83,8 @@ def test_the_hessian_is_that_of_jax(name, x64, monkeypatch):
 
     def evaluate(rows, projected=False):
         coordinates, none = Coordinates(centre, basis, True), Ridge(np.zeros((x.size, x.size)))
-        return Objective(rows, loss, data, coordinates, projected, none, shape)(x, True)[:3]
+        terms = Terms(loss, coordinates, none, None, shape)
+        return Objective(rows, terms, data, projected)(x, True)[:3]
 
     expected = jax.jit(lambda *a: (*jax.value_and_grad(whole)(*a), jax.hessian(whole)(*a)))(x, z)
     found = {kind: evaluate(Streamed(source())) for kind, source in SOURCES.items()}
@@ -84,7 +96,7 @@ def test_the_hessian_is_that_of_jax(name, x64, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", SOURCES)
-def test_summaries_match_numpy(kind):
+def test_summaries_match_numpy(kind, either_way):
     source, v = SOURCES[kind](), np.arange(K) - 2.5
     assert_allclose(sources.as_array(source), F)
     assert_allclose(passes.total(source, PRIOR), PRIOR @ F, atol=1e-14)
@@ -94,7 +106,7 @@ def test_summaries_match_numpy(kind):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_rows_are_read_in_place_at_any_alignment(dtype):
+def test_rows_are_read_in_place_at_any_alignment(dtype, either_way):
     """What lies beside the array is NaN, and must not get in."""
     for shift in range(17):
         memory = np.full(N * K + 40, np.nan, dtype)
@@ -102,10 +114,11 @@ def test_rows_are_read_in_place_at_any_alignment(dtype):
         values[:] = F
         rows = Streamed(sources.Dense(values))
         assert_allclose(passes.total_of(rows, PRIOR), PRIOR @ values.astype(float), atol=1e-14)
-        assert all(np.shares_memory(chunk.flat, values) for chunk in rows._kept.values())
+        views = rows._kept[0][:2] if len(rows._kept) == 1 else rows._kept.values()
+        assert all(np.shares_memory(view.flat, values) for view in views)
 
 
-def test_an_error_in_a_worker_reaches_the_caller():
+def test_an_error_in_a_worker_reaches_the_caller(threaded):
     class Failing:
         def __getitem__(self, rows):
             return np.ones(N)[rows] if not rows.start else 1 / 0

@@ -14,7 +14,9 @@ from expfam_jax.families._base.bregman import curvature
 from expfam_jax.optimize._drivers import Traced
 from expfam_jax.optimize._factor import inverse_factor
 from expfam_jax.optimize._implicit import implicit_root
-from expfam_jax.optimize._loop import Stopping, by_autodiff, minimize
+from expfam_jax.optimize._loop import minimize
+from expfam_jax.optimize._objective import by_autodiff
+from expfam_jax.optimize._stopping import Stopping
 
 # A mean counts as on the boundary if its rounding moves the Fisher matrix by more than this share.
 _RESOLVED = 0.4

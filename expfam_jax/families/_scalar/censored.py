@@ -18,7 +18,9 @@ from expfam_jax.families._fitting.moments import Variety
 from expfam_jax.optimize._drivers import Traced
 from expfam_jax.optimize._factor import inverse_factor
 from expfam_jax.optimize._implicit import implicit_root
-from expfam_jax.optimize._loop import Evaluation, Stopping, minimize
+from expfam_jax.optimize._loop import minimize
+from expfam_jax.optimize._objective import Evaluation
+from expfam_jax.optimize._stopping import Stopping
 
 
 def read_sides(shape: tuple[int, ...], **masks: Any) -> Any:
@@ -103,9 +105,7 @@ def _solve(
         return Evaluation(value, grad, hessian, jnp.stack([curvatures[0], step]))
 
     stopping = Stopping(tolerance=eps**0.75, gradient_noise=1000 * eps, max_steps=100)
-    found = minimize(
-        Traced(), evaluate, jnp.zeros_like(start), stopping, aux=jnp.zeros(2, start.dtype)
-    )
+    found = minimize(Traced(), evaluate, jnp.zeros_like(start), stopping)
     # Without a maximum the gradient vanishes too, but so does the curvature.
     here = dot(whitener.T, dot(jax.hessian(fixed[0]._a)(start + dot(whitener, found.x)), whitener))
     flat = ~(found.aux[0] > eps**0.6 * jnp.minimum(jnp.linalg.eigvalsh(here)[0], 1))

@@ -19,7 +19,9 @@ from expfam_jax._core.arrays import dot
 from expfam_jax._core.errors import Status
 from expfam_jax._special import logsumexp
 from expfam_jax.optimize._drivers import Traced
-from expfam_jax.optimize._loop import Evaluation, Stopping, minimize
+from expfam_jax.optimize._loop import minimize
+from expfam_jax.optimize._objective import Evaluation
+from expfam_jax.optimize._stopping import Stopping
 
 MOST_STATES = 2**24
 _BLOCK_STATES = 2**16
@@ -147,8 +149,7 @@ def solve(
         return Evaluation(value, grad, hessian, hessian)
 
     stopping = Stopping(tolerance=0.0, gradient_noise=4 * eps, floor=-1.0, checked_elsewhere=True)
-    aux = jnp.zeros((space.size,) * 2, mu.dtype)
-    result = minimize(Traced(), evaluate, jnp.zeros_like(mu), stopping, aux=aux)
+    result = minimize(Traced(), evaluate, jnp.zeros_like(mu), stopping)
     curvatures, directions = jnp.linalg.eigh(result.aux)
     flat = ~(curvatures[0] > eps**0.7)
     status = jnp.where(flat, Status.INFEASIBLE, result.status)

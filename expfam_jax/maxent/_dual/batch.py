@@ -15,14 +15,15 @@ from expfam_jax._core.arrays import Array
 from expfam_jax._core.errors import Status
 from expfam_jax._rows import rounding
 from expfam_jax._rows.blocks import rmatvec
-from expfam_jax._rows.objective import Coordinates, Objective
+from expfam_jax._rows.objective import Coordinates, Objective, Terms
 from expfam_jax._rows.resident import Resident
 from expfam_jax._rows.sources import Room, Source
 from expfam_jax.maxent._dual.links import Distance
 from expfam_jax.maxent._dual.penalty import DualPenalty
 from expfam_jax.maxent._dual.rounds import Settings
 from expfam_jax.optimize._drivers import Eager
-from expfam_jax.optimize._loop import Stopping, minimize
+from expfam_jax.optimize._loop import minimize
+from expfam_jax.optimize._stopping import Stopping
 
 MOST_COLUMNS = 256
 """With more, each problem is better solved by itself."""
@@ -99,9 +100,9 @@ def _on_shared_rows(
 def _objective(rows: Resident, offset: Array, lane: Lanes) -> Objective:
     free, zeros = not lane.link.normalised, jnp.zeros(rows.columns)
     noise = np.append(0, np.ones(rows.columns))
-    penalty = DualPenalty(None, None, zeros, jnp.zeros(()) if free else None, noise)
-    coordinates = Coordinates(lane.targets, None, free)
-    return Objective(rows, lane.link, (lane.log_prior, offset), coordinates, False, penalty)
+    penalty = DualPenalty(None, None, zeros, jnp.zeros(()) if free else None, noise, 0 * noise)
+    terms = Terms(lane.link, Coordinates(lane.targets, None, free), penalty)
+    return Objective(rows, terms, (lane.log_prior, offset), False)
 
 
 def _solve(rows: Resident, offset: Array, hessian: Array, limits: Any, lane: Lanes) -> Solved:
@@ -109,12 +110,13 @@ def _solve(rows: Resident, offset: Array, hessian: Array, limits: Any, lane: Lan
     stopping = Stopping(tolerance / 2, tolerance / 2, max_steps=max_steps)
 
     def evaluate(x: Array, _: bool) -> Any:
-        found = objective(x, hessian is None)
+        found, scores = objective.with_scores(x, hessian is None)
+        found = found._replace(aux=(scores, found.aux))
         return found if hessian is None else found._replace(hessian=hessian)
 
-    x, reuse = jnp.asarray(objective.zeros), None if hessian is None else 0.9
-    result = minimize(rows, evaluate, x, stopping, reuse=reuse, aux=objective.aux())
-    scores, value, (mass, sums) = result.aux
+    x, reuse = jnp.asarray(objective.zeros), 0.0 if hessian is None else 0.9
+    result = minimize(rows, evaluate, x, stopping, reuse=reuse)
+    scores, (value, (mass, sums), _) = result.aux
     value = value * link.normalised
     weights = link.weights(scores + offset - value, lane.log_prior)
     weights = jnp.where(lane.log_prior > -jnp.inf, weights, 0)

@@ -102,9 +102,11 @@ class DualPenalty(NamedTuple):
     """None if A normalises the weights itself."""
     noise: Array
     """As in the frame: zero for the coordinates that stand for no column, which are pinned."""
+    rounded: Array
+    """A part of the gradient that is only rounding, and is taken off."""
 
     def __call__(self, x: Array) -> Array:
-        value = OFFSET + jnp.sum(self._pinned() * x**2) / 2
+        value = OFFSET + jnp.sum(self._pinned() * x**2) / 2 - dot(self.rounded, x)
         if self.intercept is not None:
             value -= self.intercept + x[0] + 1
         return value if self.proximal is None else value + self.proximal(self.at(x))

@@ -14,7 +14,8 @@ from expfam_jax._rows.sources import Source, subset
 from expfam_jax._rows.streamed import Streamed
 from expfam_jax.maxent._dual.links import Distance, link_of
 from expfam_jax.maxent._dual.penalty import Bounds
-from expfam_jax.maxent._dual.rounds import Fit, Settings, Solver
+from expfam_jax.maxent._dual.rounds import Fit, Settings
+from expfam_jax.maxent._dual.solver import Solver
 
 
 @stored_as("DualProblem")
@@ -82,7 +83,7 @@ def attempt(
     rows, centre = Streamed.near_zero(source), bounds.lower
     if not np.array_equal(bounds.lower, bounds.upper):
         centre = bounds.nearest(passes.total(source, problem.shares / problem.shares.sum()))
-    uniform = problem.prior is None
+    uniform, rows.on_step = problem.prior is None, settings.on_step
     solver = Solver(
         rows,
         rows.full(-np.log(rows.count)) if uniform else np.log(problem.shares),
@@ -108,8 +109,10 @@ def attempt(
             intercept = np.float64(0 if link.normalised else start[1] + centre @ start[0])
             scores = passes.scores(source, centre, start[0]) + intercept
             value = scores.max() * link.normalised
-            state = state._replace(multipliers=rows.pad(start[0]), intercept=intercept)
-            state = state._replace(scores=scores - value, value=value)
+            point = state.point._replace(
+                multipliers=rows.pad(start[0]), intercept=intercept, value=value
+            )
+            state = state._replace(point=point, scores=scores - value)
         fit = unpadded(solver.fit(solver.run(state, lambda fit: until(unpadded(fit)))))
     if not fit.steps and start is None and not np.isfinite(fit.moments).all():
         raise passes.NotFinite
@@ -121,7 +124,7 @@ def confirm(problem: Problem, settings: Settings, multipliers: np.ndarray) -> Fi
     rows, shares, k = Streamed(problem.features), problem.bounds.lower, len(multipliers)
     log_prior = rows.full(-np.log(rows.count)) if problem.prior is None else np.log(problem.prior)
     coefficients = -shares.dot(multipliers), rows.pad(multipliers)
-    sums, scores = sums_of(rows, problem.link, (log_prior, rows.full(0)), coefficients)
+    sums, scores = sums_of(rows, problem.link, (log_prior, rows.full(0)), coefficients, scores=True)
     value, moments = float(sums.value), np.array(sums.grad[1][:k])
     size = np.sqrt(np.where(shares > 0, shares, 1))
     scale = np.sqrt(np.where((shares > 0) & (shares < 1), shares - shares**2, 1))

@@ -6,8 +6,9 @@ import numpy as np
 
 from expfam_jax.maxent._network import pairs
 from expfam_jax.maxent._network.pairs import Side, over_pairs
-from expfam_jax.optimize._loop import Stopping
-from expfam_jax.optimize._products import Local, Product, minimize_by_products
+from expfam_jax.optimize._objective import Evaluation, Products
+from expfam_jax.optimize._products import minimize_by_products
+from expfam_jax.optimize._stopping import Stopping
 
 # Adding a constant to one side's multipliers and taking it from the other's changes nothing.
 # This share of the diagonal keeps rounding from sending a step that way.
@@ -43,14 +44,14 @@ class Dual:
         stopping = Stopping(0.0, gradient_noise=noise, max_steps=max_steps)
         terms = np.sum(self.left * self.scale) or 1.0
         result = minimize_by_products(self, self.start / self.scale, stopping, on_step, terms)
-        return self._with(result.x * self.scale), result.aux.aux, int(result.steps)
+        return self._with(result.x * self.scale), result.aux, int(result.steps)
 
-    def __call__(self, x: np.ndarray) -> Local:
+    def __call__(self, x: np.ndarray, _: bool) -> Evaluation:
         theta, scale = x * self.scale, self.scale
         sides = self._with(theta)
         value, mean = self._join(over_pairs(pairs.log_partition, self.edges, sides))
 
-        def curvature() -> tuple[np.ndarray, Product]:
+        def curvature() -> Products:
             products = pairs.curvature(self.edges, sides)
             variance = self._join(products(*self._split(np.ones(len(x)))))
 
@@ -58,13 +59,13 @@ class Dual:
                 v = v * scale
                 return scale * ((1 + _RIDGE) * variance * v + self._join(products(*self._split(v))))
 
-            return scale**2 * variance + ~self.active, product
+            return Products(product, scale**2 * variance + ~self.active)
 
         gap = np.max(abs(mean + self.sure - self.wanted) / np.where(self.wanted, self.wanted, 1))
         # Each edge has been counted at both its ends.
         value, grad = value.sum() / 2 - theta @ self.left, scale * (mean - self.left)
         # Once every degree is met, a gradient of zero ends the search.
-        return Local(value, grad * ~(gap <= self.tolerance), curvature, float(gap))
+        return Evaluation(value, grad * ~(gap <= self.tolerance), curvature, float(gap))
 
     def _guess(self, degree: np.ndarray, partners: np.ndarray) -> np.ndarray:
         """Right for a sparse graph, or for weights that are all alike."""

@@ -26,8 +26,8 @@ from expfam_jax.families._structured import recursion
 from expfam_jax.models._crf import features
 from expfam_jax.models._crf.objective import Objective
 from expfam_jax.models._shared.sequences import as_lengths, first_steps
-from expfam_jax.optimize._loop import Stopping
 from expfam_jax.optimize._products import minimize_by_products
+from expfam_jax.optimize._stopping import Stopping
 
 _MOST_LABELS = 1000
 
@@ -171,7 +171,7 @@ def crf(
     figures = (
         weights if rotation is None else rotation @ weights,
         transitions,
-        -float(result.aux.aux),
+        -float(result.aux),
     )
     if status != Status.OK:
         message = (

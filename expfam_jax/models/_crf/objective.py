@@ -13,7 +13,7 @@ from expfam_jax._core.compiling import compiled
 from expfam_jax._core.devices import host_float64, threads
 from expfam_jax._core.padding import padded_sizes
 from expfam_jax.families._structured import recursion
-from expfam_jax.optimize._products import Local, Product
+from expfam_jax.optimize._objective import Evaluation, Products
 
 # Fewer tokens than this are not worth a thread.
 _TOKENS_PER_THREAD = 4096
@@ -132,7 +132,7 @@ class Objective:
         weights, pairwise = table[: -self.labels], table[-self.labels :]
         return weights - weights.mean(axis=1, keepdims=True), pairwise - pairwise.mean()
 
-    def __call__(self, v: np.ndarray) -> Local:
+    def __call__(self, v: np.ndarray, _: bool) -> Evaluation:
         potentials = self.split(v)
         centred = np.append(*potentials)
         found = list(self.pool.map(lambda part: part.look(*potentials), self.parts))
@@ -142,7 +142,7 @@ class Objective:
         def over_parts(fn: Callable[[Lanes, Any], Any], each: list[Any]) -> list[Any]:
             return list(self.pool.map(fn, self.parts, each))
 
-        def curvature() -> tuple[np.ndarray, Product]:
+        def curvature() -> Products:
             hessians = over_parts(lambda part, _: part.hessian(*potentials), found)
 
             def product(u: np.ndarray) -> np.ndarray:
@@ -152,9 +152,9 @@ class Objective:
                 return np.append(*image) + self.alpha * np.append(*along)
 
             spreads = over_parts(lambda part, own: part.squares.T @ (own[3] * (1 - own[3])), found)
-            return np.append(sum(spreads), pairs) + self.alpha, product
+            return Products(product, np.append(sum(spreads), pairs) + self.alpha)
 
         grad = (
             np.append(*self.split(np.append(weights, pairs) - self.observed)) + self.alpha * centred
         )
-        return Local(loss + self.alpha * (centred @ centred) / 2, grad, curvature, loss)
+        return Evaluation(loss + self.alpha * (centred @ centred) / 2, grad, curvature, loss)

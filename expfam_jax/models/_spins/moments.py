@@ -13,7 +13,8 @@ from expfam_jax._core.errors import Status
 from expfam_jax._core.xla import opaque
 from expfam_jax.families._structured import gibbs, spins
 from expfam_jax.models._spins.data import Data, features
-from expfam_jax.optimize._cg import conjugate_gradients
+from expfam_jax.optimize._cg import Diagonal, System, conjugate_gradients
+from expfam_jax.optimize._drivers import Eager
 
 CHAINS = 256
 _BURN_IN, _MOST_THINNING = 200, 32
@@ -95,9 +96,13 @@ def _step(sample: Any, grad: Any, mean: Any, variance: Any, ridge: Any) -> np.nd
     ridge = ridge + 1 / (sample[1].shape[0] * sample[1].shape[1])
 
     def product(v: np.ndarray) -> np.ndarray:
-        return np.asarray(_covariance_product(*sample, v, mean @ v)) + ridge * v
+        return np.asarray(_covariance_product(*sample, v, mean @ v))
 
-    step = conjugate_gradients(product, grad, variance + ridge, 0.02)[0]
+    unit = (variance + ridge) ** -0.5
+    system = System(
+        grad, 0.02 * np.linalg.norm(grad * unit), Diagonal(variance + ridge), ridge, unit
+    )
+    step = conjugate_gradients(Eager(), product, system).x
     return step / max(1.0, np.sqrt(step @ grad))
 
 

@@ -15,8 +15,10 @@ from expfam_jax._rows.streamed import Streamed
 from expfam_jax.families import Bernoulli, Categorical
 from expfam_jax.families._structured import boundary
 from expfam_jax.models._spins.data import Data, features
-from expfam_jax.optimize._loop import Minimum, Stopping
-from expfam_jax.optimize._products import Local, minimize_by_products
+from expfam_jax.optimize._loop import Minimum
+from expfam_jax.optimize._objective import Evaluation, Products
+from expfam_jax.optimize._products import minimize_by_products
+from expfam_jax.optimize._stopping import Stopping
 
 
 def fit(
@@ -59,7 +61,7 @@ class _Objective:
         table = x.reshape(-1, self.data.space.width)
         return table[0], self.whitener @ self._without_own(table[1:]) * self.data.between
 
-    def __call__(self, x: np.ndarray) -> Local:
+    def __call__(self, x: np.ndarray, _: bool) -> Evaluation:
         at = self.lift(x)
         (value, grad, variance), _ = self._fold(_loss, at)
 
@@ -69,7 +71,7 @@ class _Objective:
 
         diagonal = np.tile(variance + min(self.alpha, 1), len(variance) + 1)
         value = value + self.alpha * np.sum(at[1] ** 2) / 2
-        return Local(value, self._lower(grad, at), lambda: (diagonal, product))
+        return Evaluation(value, self._lower(grad, at), lambda: Products(product, diagonal))
 
     def require_finite(self, result: Minimum, flat: float) -> None:
         """Where some rows are predicted for sure, look for a direction with no curvature left."""

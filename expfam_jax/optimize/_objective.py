@@ -1,0 +1,45 @@
+"""What `minimize` asks of a convex function: a value, a gradient and the curvature at a point."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+
+from expfam_jax._core.arrays import Array
+
+
+class Products(NamedTuple):
+    """A Hessian that is too large to form."""
+
+    times: Callable[[Array], Array]
+    diagonal: Array
+    """It may be rough, as it only preconditions."""
+
+
+class Solved(NamedTuple):
+    """All that a step needs of such a Hessian H. A function with structure may give this itself."""
+
+    direction: Array
+    """H⁻¹g, with H damped."""
+    length: Array
+    """That of the direction, in the metric of H itself."""
+    diagonal: Array
+
+
+class Evaluation(NamedTuple):
+    value: Array
+    grad: Array
+    hessian: Any = None
+    """A matrix, if one was asked for. For a matrix-free solve it is always a function, which gives
+    `Products` or `Solved`, and is called only if the point is accepted."""
+    aux: Any = None
+    """Whatever else the caller wants to have of the last point."""
+
+
+Objective = Callable[[Array, bool], Evaluation]
+"""Given x, and whether the Hessian is wanted as a matrix."""
+
+
+def by_autodiff(fn: Callable[[Array], Array]) -> Objective:
+    """For a function whose Hessian is cheap."""
+    return lambda x, _: Evaluation(*jax.value_and_grad(fn)(x), jax.hessian(fn)(x))
