@@ -4,6 +4,7 @@ import importlib as _importlib
 import typing as _typing
 
 from expfam_jax._core.errors import ConvergenceError, InfeasibleError, PrecisionWarning, Status
+from expfam_jax._core.pickling import restore
 from expfam_jax._core.public import publish as _publish
 from expfam_jax._load import load
 
@@ -21,6 +22,7 @@ __all__ = [
     "maxent",
     "models",
     "optimize",
+    "restore",
 ]
 _publish(globals())
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import IO, Any
 
 from expfam_jax._core.names import find
-from expfam_jax._core.pytree import unpickled_array
+from expfam_jax._core.pickling import jax_array
 
 RENAMED: dict[str, str] = {
     **{
@@ -126,7 +126,7 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         top, _, below = module.partition(".")
         if (top, name) == ("jax", "_reconstruct_array"):  # which would round float64
-            return functools.partial(unpickled_array, super().find_class(module, name))
+            return _old_array
         if top != "expfam_jax" or "._" not in module:
             return super().find_class(module, name)
         if (path := f"{below}.{name}") in CHANGED:
@@ -141,6 +141,12 @@ class _Unpickler(pickle.Unpickler):
             return functools.reduce(getattr, inner, find(RENAMED.get(f"{file}.{own}", own)))
         except LookupError:
             return super().find_class(module, name)
+
+
+def _old_array(build: Callable[..., Any], arguments: Any, state: Any, kind: dict[str, Any]) -> Any:
+    values = build(*arguments)
+    values.__setstate__(state)
+    return jax_array(values, kind["weak_type"])
 
 
 def _stand_in(convert: Callable[..., Any]) -> type:

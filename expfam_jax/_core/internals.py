@@ -74,6 +74,12 @@ def unwrapped(value: Any) -> Any:
     return value.fun if isinstance(value, _HashableCallableShim) else value
 
 
+def weakened(array: Any) -> Any:
+    """A new array, given the weak type of a Python number with no copy and no compiling."""
+    array.aval = array.aval.update(weak_type=True)
+    return array
+
+
 def clear_with_jax(cache: Any) -> None:
     """Have `jax.clear_caches` call its `cache_clear`."""
     util.register_cache(cache, "expfam_jax")

@@ -30,6 +30,9 @@ def stored_as(name: str) -> Callable[[T], T]:
 
 
 def stored_name(thing: Any) -> str:
+    """That of a public class has its package, as in "families.Normal"."""
+    if not is_private(thing):
+        return f"{thing.__module__}.{thing.__name__}".partition(".")[2]
     given = (name for name, each in list(_given.items()) if each is thing)
     return next(given, thing.__name__.lstrip("_"))
 

@@ -42,10 +42,18 @@ def publish_late(
     return get, lambda: sorted({*vars(sys.modules[package]), *homes})
 
 
+def is_ours(thing: Any) -> bool:
+    """Of a class or a function."""
+    return str(getattr(thing, "__module__", None)).partition(".")[0] == "expfam_jax"
+
+
 def is_private(thing: Any) -> bool:
-    """Whether a class or function is this library's, and no package exports it."""
-    _publish_imported()
-    return thing.__module__.startswith("expfam_jax.") and "._" in thing.__module__
+    """Whether it is ours, and no package exports it."""
+    if not is_ours(thing):
+        return False
+    if any(name == thing.__name__ for _, name, _ in list(_waiting)):
+        _publish_imported()
+    return "._" in thing.__module__
 
 
 def _publish_imported() -> None:

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from expfam_jax._core.devices import has_x64, host_float64
+from expfam_jax._core.pickling import versioned
 
 CACHE = "_cache"
 """The attribute for what an object has worked out from its leaves. No copy or pickle has it."""
@@ -28,6 +29,7 @@ class Marks(NamedTuple):
     unheld: bool
 
 
+@versioned
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static,))
 class Pytree:
     """Subclasses become frozen dataclasses and pytrees; they may write their own `__init__`.
@@ -124,7 +126,7 @@ class Pytree:
             return not (traced or self._is_held())
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: _for_pickle(value) for name, value in vars(self).items() if name != CACHE}
+        return {name: value for name, value in vars(self).items() if name != CACHE}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._set(**state)
@@ -153,29 +155,3 @@ def holds_float64(value: Any) -> bool:
     if isinstance(value, tuple | dict):
         return any(map(holds_float64, value.values() if isinstance(value, dict) else value))
     return isinstance(value, np.ndarray | np.float64 | jax.Array) and value.dtype == np.float64
-
-
-def unpickled_array(rebuild: Callable[..., jax.Array], *parts: Any) -> Any:
-    """JAX's own `rebuild` would round float64 for a reader with x64 off, who gets NumPy's."""
-    with jax.enable_x64(True):
-        array = rebuild(*parts)
-    if has_x64() or array.dtype.itemsize < 8:
-        return array
-    return np.asarray(array) if array.dtype == np.float64 else rebuild(*parts)
-
-
-class _Float64:
-    def __init__(self, array: jax.Array) -> None:
-        self._array = array
-
-    def __reduce__(self) -> Any:
-        rebuild, parts = self._array.__reduce__()  # type: ignore[str-unpack]
-        return unpickled_array, (rebuild, *parts)
-
-
-def _for_pickle(value: Any) -> Any:
-    if type(value) is dict:
-        return {name: _for_pickle(each) for name, each in value.items()}
-    if isinstance(value, tuple | list):
-        return getattr(value, "_make", type(value))(map(_for_pickle, value))
-    return _Float64(value) if isinstance(value, jax.Array) and holds_float64(value) else value

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from expfam_jax._core.pickling import versioned
 from expfam_jax._core.public import Late
 
 if TYPE_CHECKING:
@@ -15,6 +16,7 @@ else:
 _SHOWN_ROWS = 60
 
 
+@versioned
 class Report(dict[str, Any]):
     """A dict of columns that prints as a table, and that any data frame can be built from."""
 

@@ -12,6 +12,7 @@ import numpy as np
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.devices import host_float64
 from expfam_jax._core.memory import require_room
+from expfam_jax._core.pickling import versioned
 from expfam_jax._core.report import Report
 from expfam_jax._inference.intervals import Uncertainty
 from expfam_jax._tables.spelling import Spellings
@@ -57,6 +58,7 @@ def _operator(fn: Any, *, reflected: bool = False) -> Any:
     return lambda self, other: _elementwise(fn, *((other, self) if reflected else (self, other)))
 
 
+@versioned
 @dataclass(frozen=True, eq=False)
 class Estimate:
     """An estimate and its standard error: two floats, or arrays with one entry per group.

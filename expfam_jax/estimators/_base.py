@@ -17,6 +17,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from expfam_jax._core.arrays import as_numbers, require_finite, require_weights
 from expfam_jax._core.labels import Labels, columns_by_name, columns_of, require_same_rows
 from expfam_jax._core.memory import require_room
+from expfam_jax._core.pickling import versioned
 from expfam_jax.estimators._kernel_params import (
     kernel_params,
     named_kernel,
@@ -28,6 +29,7 @@ from expfam_jax.kernels._kernel import Kernel, as_kernel
 _FLOATS = [np.float64, np.float32]
 
 
+@versioned
 class Estimator(BaseEstimator):
     _columns: Labels = None
 

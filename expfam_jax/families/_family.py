@@ -1,8 +1,9 @@
 """A family as users see it: methods that check their arguments, and take any batch axes."""
 
+import copyreg
 from collections.abc import Callable
 from functools import partial
-from typing import Any, ClassVar, Self, SupportsIndex
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +23,7 @@ from expfam_jax._core.counts import Shape
 from expfam_jax._core.errors import Status, nan_unless
 from expfam_jax._core.labels import columns_by_name, columns_of, require_same_rows
 from expfam_jax._core.meshes import on_any_mesh
+from expfam_jax._core.names import stored_as
 from expfam_jax._core.padding import PASSES, padded, size_for, with_weights
 from expfam_jax._core.pytree import brief
 from expfam_jax._core.rounding import keeps_float64, prefers_float64
@@ -275,10 +277,10 @@ class Family(Definition):
     def _user_defined(self) -> bool:
         return self._member._user_defined
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+    def __reduce__(self) -> Any:
         if self._recipe is None:
-            return super().__reduce_ex__(protocol)
-        return _rebuild, (self._member, self._recipe, self.__getstate__()["_known"])
+            return copyreg.__newobj__, (type(self),), self.__getstate__()  # type: ignore[attr-defined]
+        return _rebuild, (self._member, self._recipe, self._known)
 
     def __repr__(self) -> str:
         name = "" if self._member._user_defined else f"{self._member.__name__}, "
@@ -412,6 +414,7 @@ def as_family(name: str, part: Any) -> Family:
     )
 
 
+@stored_as("rebuild")
 def _rebuild(member: type[Distribution], sizes: Shape, known: dict[str, Array]) -> Family:
     return member._sized_family(*sizes)._replace(_known=known)
 

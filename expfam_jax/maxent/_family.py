@@ -57,11 +57,6 @@ class _RowFamily(Family):
             return False
         return True
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Only in `_data` does a pickle keep float64 for a reader with x64 off."""
-        super().__setstate__(state)
-        self._set(_functions=_family(*self._data)._functions)
-
 
 class _RowMember(NaturalMember):
     """Works on centred features: an offset changes no probability, but cancels in ηᵀφ − A."""

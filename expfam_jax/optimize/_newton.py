@@ -10,6 +10,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from expfam_jax._core.arrays import Array, dot
+from expfam_jax._core.pickling import versioned
 from expfam_jax._core.public import Late
 from expfam_jax.optimize._factor import inverse_factor
 from expfam_jax.optimize._objective import Evaluation, Solved
@@ -40,6 +41,7 @@ class Metric(NamedTuple):
         return grad * self.whitener if self.whitener.ndim == 1 else dot(grad, self.whitener)
 
 
+@versioned
 class NewtonState(NamedTuple):
     """The last point accepted, and the search for the next along `direction`."""
 

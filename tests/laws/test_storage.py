@@ -10,6 +10,7 @@ import pytest
 
 from tests.laws.call import assert_same
 from tests.laws.table import each
+from tests.stored.format import assert_in_format, results_of
 
 
 @pytest.mark.parametrize("x64", [False, True], ids=["float32", "float64"])
@@ -29,6 +30,12 @@ def test_a_pickle_opens_in_the_other_precision(call, x64):
             *({u: r[u] for u in r if u not in call.draws} for r in (got, wanted)),
             call.allowed(float32=True),
         )
+
+
+@each("storage")
+def test_a_pickle_is_in_the_pinned_format(call, x64):
+    for result in results_of(call):
+        assert_in_format(pickle.dumps(result))
 
 
 def overwrite(value):

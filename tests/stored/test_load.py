@@ -11,6 +11,7 @@ import pytest
 
 import expfam_jax
 from expfam_jax import _load, families, kernels
+from tests.stored.format import private_names
 from tests.stored.make import FIRST, RELEASES, SAMPLES, archive_of
 
 EACH = [(release, name) for release, names in RELEASES.items() for name in names]
@@ -23,7 +24,8 @@ def stored(release, name):
 
 def assert_gives(thing, use, wanted, rtol):
     assert repr(thing)
-    for copy in (thing, pickle.loads(pickle.dumps(thing))):
+    assert private_names(again := pickle.dumps(thing)) == set()
+    for copy in (thing, pickle.loads(again)):
         for result, expected in zip(use(copy), wanted, strict=True):
             if np.asarray(expected).dtype.kind == "f":
                 np.testing.assert_allclose(result, expected, rtol=rtol, atol=rtol / 10)

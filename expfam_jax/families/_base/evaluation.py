@@ -13,6 +13,7 @@ from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import Shape
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._core.padding import can_pad, padded_size, unpadded
+from expfam_jax._core.pickling import versioned
 from expfam_jax._special.samplers.rejection import only_first
 from expfam_jax.families._base import batching
 from expfam_jax.families._base.batching import spoil_unless, trailing
@@ -40,6 +41,7 @@ class Member(Protocol):
     def _sample(self, key: Array, shape: Shape) -> Array: ...
 
 
+@versioned
 class Estimate(NamedTuple):
     estimate: Array
     standard_error: Array

@@ -13,6 +13,7 @@ from expfam_jax._core.arrays import require
 from expfam_jax._core.counts import as_count
 from expfam_jax._core.errors import Status
 from expfam_jax._core.outcome import FAILURES, Outcome, fail
+from expfam_jax._core.pickling import versioned
 from expfam_jax._core.progress import ProgressOption, reporting
 from expfam_jax._core.report import Report
 from expfam_jax._inference.design import Design, DesignOptions
@@ -137,6 +138,7 @@ class _Powers:
         return legendre.legvander(scaled, len(self._mix) - 1) @ self._mix
 
 
+@versioned
 class DoseResponse(Outcome):
     """Weights under which the dose is uncorrelated with the covariates, and the curves they give.
 

@@ -11,6 +11,7 @@ import numpy as np
 from expfam_jax._core.choices import as_choice
 from expfam_jax._core.errors import Status
 from expfam_jax._core.outcome import Failure, Outcome
+from expfam_jax._core.pickling import versioned
 from expfam_jax._core.report import Report
 from expfam_jax._inference.design import Design, DesignOptions
 from expfam_jax._inference.estimate import Estimate, Figure, collect
@@ -33,6 +34,7 @@ from expfam_jax.maxent._weighting import (
 )
 
 
+@versioned
 class Balance(Outcome):
     """Balancing weights, and the effects that follow from them.
 

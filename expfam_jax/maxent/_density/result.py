@@ -11,6 +11,7 @@ from expfam_jax._core.arrays import is_traced, require
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import as_shape
 from expfam_jax._core.labels import Labels, by_name
+from expfam_jax._core.pickling import versioned
 from expfam_jax.maxent._density.input import Request
 from expfam_jax.maxent._density.quadrature import Cells
 from expfam_jax.maxent._density.tilt import Fitted
@@ -19,6 +20,7 @@ from expfam_jax.maxent._targets import as_float64
 _BLOCK = 16_384
 
 
+@versioned
 class Density:
     """The density exp(multipliersᵀ·features(x) − log_partition) on `support`.
 

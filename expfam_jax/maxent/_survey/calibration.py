@@ -9,6 +9,7 @@ import numpy as np
 from expfam_jax._core.choices import as_choice
 from expfam_jax._core.errors import Status
 from expfam_jax._core.outcome import Failure, Outcome
+from expfam_jax._core.pickling import versioned
 from expfam_jax._core.progress import ProgressOption
 from expfam_jax._core.report import Report
 from expfam_jax._inference.design import Design, DesignOptions
@@ -28,6 +29,7 @@ from expfam_jax.maxent._survey.statistics import Statistics
 from expfam_jax.maxent._weighting import changed_in_place
 
 
+@versioned
 class Calibration(Statistics, Outcome):
     """Calibrated weights, and the estimates that follow from them.
 

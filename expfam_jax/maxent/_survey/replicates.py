@@ -7,6 +7,7 @@ import numpy as np
 
 from expfam_jax._core.devices import in_threads
 from expfam_jax._core.memory import require_room
+from expfam_jax._core.pickling import versioned
 from expfam_jax._core.progress import Progress, ProgressOption
 from expfam_jax._inference.design import DesignOptions
 from expfam_jax._inference.estimate import Figure
@@ -20,6 +21,7 @@ from expfam_jax.maxent._survey.resampling import Scheme, refuse_unused
 from expfam_jax.maxent._survey.statistics import Statistics
 
 
+@versioned
 class Replicates(Statistics):
     """Replicate weights. Its estimates are the calibration's, with errors from the replicates.
 

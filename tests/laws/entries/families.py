@@ -428,6 +428,7 @@ STORED = Call(
     lambda loc: expfam_jax.load(io.BytesIO(pickle.dumps(F.Normal(loc, 1.3)))),
     {"loc": 0.4, "x": LOC},
     uses={"families.Distribution.log_prob": USUAL["log_prob"]},
+    covers=("restore",),
     traced=False,
     units=first_column("loc", "x"),
     scales=False,
