@@ -24,7 +24,8 @@ def stored(release, name):
 
 def assert_gives(thing, use, wanted, rtol):
     assert repr(thing)
-    assert private_names(again := pickle.dumps(thing)) == set()
+    again = pickle.dumps(thing)
+    assert private_names(again) == set()
     for copy in (thing, pickle.loads(again)):
         for result, expected in zip(use(copy), wanted, strict=True):
             if np.asarray(expected).dtype.kind == "f":
