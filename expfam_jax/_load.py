@@ -31,27 +31,47 @@ RENAMED: dict[str, str] = {
     },
     "coded.Mixed": "JoinedSource",
     "design.Design": "SurveyDesign",
+    "evaluation.Estimate": "MonteCarloEstimate",
     "family.draw": "row_draw",
     "family.entry": "row_entry",
+    "input.evaluate": "given_features",
+    "input.products": "monomial_features",
+    "input.standardised": "standardised_features",
     "margins.Request": "MarginsRequest",
     "nodes.Rule": "KernelRule",
     "nodes.Space": "KernelSpace",
     "pairs.Side": "NetworkSide",
     "problem.Problem": "DualProblem",
+    "quadrature.Cells": "DensityCells",
     "report.BalanceTable": "Report",
     "rounding.Source": "Float64Recipe",
     "rounding.on_host": "float64_on_host",
     "table.Table": "PointTable",
     "table.log_partition": "table_log_partition",
+    "tables.Gathered": "GatheredColumn",
     "tables.Table": "DataTable",
+    "to_numpyro.Member": "NumPyroMember",
+    "truncated.Open": "OpenEnds",
+    "truncated.a": "truncated_log_partition",
+    "truncated.domain": "truncated_domain",
+    "truncated.log_h": "truncated_log_base",
+    "truncated.phi": "truncated_statistic",
+    "truncated.support": "truncated_support",
 }
 """By the file that held it then and its name there, a stored name that differs from that name."""
+
+_IN_CACHES = """
+    _rows.blocks.ColumnMajor _rows.losses.Squares _rows.objective.Coordinates
+    _rows.objective.Objective _rows.regression.LeastSquares _rows.regression._Ridge
+    _rows.sources.Room _rows.streamed.Streamed maxent._estimates.Regression
+    maxent._inference.regression.Leverage maxent._inference.regression.Regression
+"""
 
 CHANGED: dict[str, Callable[..., Any]] = {
     "maxent._coded._Joint": lambda *_: None,
     "maxent._coded.Coded": lambda factors, joints: restored("CodedSource", factors=factors),
     "maxent._features.Subset": lambda features, index: find("subset")(features, index),
-    "maxent._estimates.Regression": lambda **_: restored("Outdated"),
+    **dict.fromkeys(_IN_CACHES.split(), lambda *_, **__: restored("Outdated")),
 }
 """By its old path, what builds today's object from a class whose fields changed, or that is gone.
 
@@ -76,9 +96,10 @@ def load(file: str | os.PathLike[str] | IO[bytes]) -> Any:
     for thing in unpickler.memo.copy().values():  # type: ignore[attr-defined]
         if type(thing).__module__.startswith("expfam_jax.families"):
             _complete_family(thing)
-        elif type(thing).__name__ in ("Calibration", "Balance"):
+        elif type(thing).__name__ in ("Calibration", "Balance", "DoseResponse"):
             for cached in ("_regression", "_regressions"):
                 vars(thing).pop(cached, None)
+        if type(thing).__name__ == "Calibration":
             _complete_calibration(thing)
     return result
 

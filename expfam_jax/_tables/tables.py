@@ -270,7 +270,10 @@ class Table:
         table = self
         with contextlib.suppress(ValueError):
             table = self.current()
-        return {n: v for n, v in vars(table).items() if n not in ("_origin", "_read")}
+        state = {n: v for n, v in vars(table).items() if n not in ("_origin", "_read")}
+        # A narwhals series would be stored by that library's private names.
+        native = {n: c.to_native() for n, c in table._columns.items() if _is_narwhals(c)}
+        return state | {"_columns": table._columns | native}
 
     def _with(self, **changes: Any) -> "Table":
         other = Table.__new__(Table)
@@ -374,6 +377,7 @@ def as_names(argument: str, names: Any) -> list[Any]:
     return list(dict.fromkeys(names))
 
 
+@stored_as("GatheredColumn")
 class _Gathered(NamedTuple):
     table: Table
     name: Any
@@ -408,6 +412,10 @@ class Answers(Table):
         elif not self.crossing(name):
             return table.take(rows), table._find(name, argument)[0][rows]
         return table.take(rows), name
+
+
+def _is_narwhals(column: Any) -> bool:
+    return "narwhals" in sys.modules and isinstance(column, nw.Series)
 
 
 def _length(column: Any) -> tuple[int, ...]:

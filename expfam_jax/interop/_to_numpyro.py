@@ -14,6 +14,8 @@ from numpyro.distributions.kl import kl_divergence
 
 from expfam_jax import families
 from expfam_jax._core.arrays import is_traced
+from expfam_jax._core.names import stored_as
+from expfam_jax._core.pickling import versioned
 from expfam_jax.families._base.batching import batch_leaves
 from expfam_jax.families._custom.interval import _IntervalMember
 from expfam_jax.families._custom.table import TableMember
@@ -58,6 +60,8 @@ def to_numpyro(d: Distribution, *, support: Any = None) -> distributions.Distrib
     return Member(d, support)
 
 
+@stored_as("NumPyroMember")
+@versioned
 class Member(distributions.Distribution):
     """NumPyro's `scan` gives every leaf more axes. So a support is made when it is asked for, or
     is static if it can be, and the axes that a family's own arrays gain are mapped over."""

@@ -435,6 +435,48 @@ add(
     replicates=lambda: maxent.calibrate(TABLE, MARGINS).replicates("jackknife", **DESIGN),
 )
 
+add(
+    "later",
+    lambda d: [d.log_prob(0.5), d.multipliers],
+    density=lambda: maxent.density(2, [0.4, 0.2], support=(0, 1)),
+    own_density=lambda: maxent.density([user.identity], [0.4], support=(0, 1)),
+)
+add(
+    "later",
+    lambda family: [family.from_natural([0.5, -0.2]).log_prob(0.5)],
+    truncated_family=lambda: F.truncate(F.Normal(0.1, 1.3), 0.0, 2.0).family,
+)
+add(
+    "later",
+    lambda e: [np.isfinite(e.estimate), e.standard_error > 0],
+    entropy=lambda: F.Normal(0.0, 1.0).estimate_entropy(key(), num_samples=10),
+)
+add_with_caches(
+    "later",
+    lambda d: figures(d.curve("pay", 2.0)),
+    dose=lambda: maxent.balance_dose(TABLE, treatment="w", covariates=["age"]),
+)
+add_with_caches(
+    "later",
+    lambda c: [c.weights, *figures(c.mean("pay"))],
+    groups=lambda: maxent.calibrate(TABLE, {0: {"age": 41.0}, 1: {"age": 40.0}}, by="type"),
+    households=lambda: maxent.calibrate(TABLE, {"age": 40.5}, household="school"),
+    linear=lambda: maxent.calibrate(TABLE, MARGINS, distance="linear"),
+)
+add(
+    "later",
+    lambda b: figures(b.effect("pay")),
+    kernel_balance=lambda: balance(kernel=rbf(), rank=3, key=key()),
+    grouped_balance=lambda: balance(by="type"),
+)
+add(
+    "later",
+    lambda fit: [fit.coefficients, fit.standard_errors, fit.predict(NEW)],
+    probit=lambda: models.glm("bernoulli", X, Y > 0, link="probit"),
+    negative_binomial=lambda: models.glm("negative_binomial", X, COUNTS * (1 + 4 * TABLE["treat"])),
+    clustered=lambda: models.glm("poisson", X, COUNTS, cluster=TABLE["school"]),
+)
+
 # With x64 off, float64 was kept beside the leaves.
 FAR = 1e9 + 1
 add(

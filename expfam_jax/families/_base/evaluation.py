@@ -12,6 +12,7 @@ from jax import Array
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import Shape
 from expfam_jax._core.errors import nan_unless
+from expfam_jax._core.names import stored_as
 from expfam_jax._core.padding import can_pad, padded_size, unpadded
 from expfam_jax._core.pickling import versioned
 from expfam_jax._special.samplers.rejection import only_first
@@ -41,6 +42,7 @@ class Member(Protocol):
     def _sample(self, key: Array, shape: Shape) -> Array: ...
 
 
+@stored_as("MonteCarloEstimate")
 @versioned
 class Estimate(NamedTuple):
     estimate: Array

@@ -18,6 +18,7 @@ from expfam_jax._core.arrays import as_float, is_traced
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import Shape, as_count
 from expfam_jax._core.errors import nan_unless
+from expfam_jax._core.names import stored_as
 from expfam_jax._special.samplers.bits import uniform
 from expfam_jax._special.samplers.rejection import first_accepted
 from expfam_jax.families._custom.table import (
@@ -167,6 +168,7 @@ def _tabulate(statistic: Any, log_base: Any, edges: np.ndarray, count: int) -> T
     return Table(*map(jnp.asarray, (x, features, log_h, log_mass)))
 
 
+@stored_as("interval_is_resolved")
 @compiled
 def _is_resolved(table: Table, edges: Array, eta: Array) -> Array:
     weights = table.weights(eta)

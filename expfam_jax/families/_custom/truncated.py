@@ -13,6 +13,7 @@ from expfam_jax._core.casts import VISIBLE, as_read, narrowed_by, require_resolv
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import Shape
 from expfam_jax._core.errors import nan_unless
+from expfam_jax._core.names import stored_as
 from expfam_jax._core.pytree import Pytree, brief, static
 from expfam_jax._core.rounding import keeps_float64
 from expfam_jax._special import log1p, samplers
@@ -352,6 +353,7 @@ class Truncated(Distribution):
         )
 
 
+@stored_as("OpenEnds")
 class _Open(Pytree):
     ends: tuple[bool, bool] = static()
 
@@ -402,6 +404,7 @@ def _base(bare: Any, known: dict[str, Array]) -> Any:
     return bare._replace(_known={n: v for n, v in known.items() if n not in Truncated._known})
 
 
+@stored_as("truncated_log_partition")
 @compiled
 def _a(bare: Any, eta: Array, **known: Array) -> Array:
     family, own = _base(bare, known), cut(Truncated._unchecked(**_parts(bare, eta, **known)))
@@ -411,18 +414,22 @@ def _a(bare: Any, eta: Array, **known: Array) -> Array:
     return own.mass + jnp.where(own.hard, at_anchor, family._a(eta))
 
 
+@stored_as("truncated_domain")
 def _domain(bare: Any, eta: Array, **known: Array) -> Array:
     return _base(bare, known)._in_domain(eta)
 
 
+@stored_as("truncated_statistic")
 def _phi(bare: Any, x: Array, **known: Array) -> Array:
     return _base(bare, known)._phi(x, x.dtype)
 
 
+@stored_as("truncated_log_base")
 def _log_h(bare: Any, x: Array, **known: Array) -> Array:
     return _base(bare, known)._log_h(x, x.dtype)
 
 
+@stored_as("truncated_support")
 def _support(bare: Any, x: Array, **known: Array) -> Array:
     inside = (x >= known["lower"]) & (x <= known["upper"])
     return inside & _base(bare, known)._in_support(x, x.dtype)

@@ -258,6 +258,9 @@ class DoseResponse(Outcome):
             f"rows\n  effective sample size  {self.effective_sample_size:,.1f}"
         )
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_regression"}
+
     @cached_property
     def _regression(self) -> Regression:
         weighting = self._weighting

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from expfam_jax._core.arrays import require, require_finite
+from expfam_jax._core.names import stored_as
 from expfam_jax._tables.tables import require_one_order
 from expfam_jax.maxent._dual.penalty import Bounds
 from expfam_jax.maxent._targets import Sample, array_bounds, as_float64
@@ -81,6 +82,7 @@ def read_request(features: Any, targets: Any, support: Any) -> Request:
     return Request(statistic, bounds, box, points, np.eye(k), np.zeros(k), rounding)
 
 
+@stored_as("standardised_features")
 def _standardised(
     raw: Statistic, centre: np.ndarray, spread: np.ndarray, x: np.ndarray
 ) -> np.ndarray:
@@ -160,6 +162,7 @@ def _read_features(features: Any, dimensions: int) -> Statistic:
     return partial(_evaluate, functions)
 
 
+@stored_as("given_features")
 def _evaluate(functions: dict[str, Any], points: np.ndarray) -> np.ndarray:
     # JAX compiles for each length, so use few; they are odd, to be unlike a feature count.
     n = next(4**j + 1 for j in itertools.count(5) if 4**j >= min(len(points), 4**7))
@@ -194,6 +197,7 @@ def _terms(degree: int, dimensions: int) -> list[tuple[int, ...]]:
     ]
 
 
+@stored_as("monomial_features")
 def _products(terms: list[tuple[int, ...]], points: np.ndarray) -> np.ndarray:
     found: dict[tuple[int, ...], Any] = {(): 1.0}
     with np.errstate(all="ignore"):

@@ -7,11 +7,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.polynomial import legendre
 
+from expfam_jax._core.names import stored_as
+
 _ORDER = {1: 16, 2: 10, 3: 8}
 # Lobatto's end nodes sit this far inside a cell, since a feature may be infinite on its edge.
 _INSET = 1e-13
 
 
+@stored_as("DensityCells")
 class Cells(NamedTuple):
     """Boxes that do not overlap; both corners have shape (cells, dimensions)."""
 
