@@ -16,6 +16,7 @@ from pathlib import Path
 import jax
 
 import expfam_jax
+from expfam_jax import kernels, optimize
 from expfam_jax._core import pickling
 from expfam_jax._core.names import stored_name
 from expfam_jax._core.public import is_ours
@@ -84,7 +85,12 @@ def layout(data):
             )
 
     Spy(io.BytesIO(data)).load()
-    return lines - {line.partition(":")[0] for line in lines if ":" in line}
+    return lines
+
+
+def unpinned(lines):
+    """A class that is stored itself, with no instance, needs only its name."""
+    return lines - pinned() - set(map(name_in, pinned()))
 
 
 def optional(cls):
@@ -99,7 +105,7 @@ def optional(cls):
 
 def assert_in_format(data):
     assert private_names(data) == set(), "see `versioned` and `stored_as`"
-    assert layout(data) - pinned() == set(), __doc__
+    assert unpinned(layout(data)) == set(), __doc__
 
 
 def results_of(call):
@@ -111,6 +117,8 @@ def results_of(call):
 
 
 def everything():
+    yield optimize.newton().init(jax.numpy.ones(2))
+    yield kernels.from_function(jax.tree_util.Partial(functools.partial(max), jax.random.key(0)))
     for name, (build, _) in SAMPLES.items():
         with jax.enable_x64(not name.startswith("float32/")):
             yield build()
@@ -123,6 +131,7 @@ def everything():
 def main():
     warnings.simplefilter("ignore")
     old, new = pinned(), set().union(*(layout(pickle.dumps(thing)) for thing in everything()))
+    new -= {name_in(line) for line in new if ":" in line}
     known = set(map(name_in, old))
     if changed := (old - new) | {line for line in new - old if name_in(line) in known}:
         sys.exit("\n".join(["These need a new version:", *sorted(changed)]))
