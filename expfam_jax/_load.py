@@ -5,7 +5,7 @@ import importlib
 import os
 import pickle
 from collections.abc import Callable
-from typing import IO, Any
+from typing import IO, Any, Self
 
 from expfam_jax._core.names import find
 from expfam_jax._core.pickling import jax_array
@@ -71,7 +71,6 @@ CHANGED: dict[str, Callable[..., Any]] = {
     "maxent._coded._Joint": lambda *_: None,
     "maxent._coded.Coded": lambda factors, joints: restored("CodedSource", factors=factors),
     "maxent._features.Subset": lambda features, index: find("subset")(features, index),
-    **dict.fromkeys(_IN_CACHES.split(), lambda *_, **__: restored("Outdated")),
 }
 """By its old path, what builds today's object from a class whose fields changed, or that is gone.
 
@@ -114,6 +113,9 @@ def restored(name: str, /, **fields: Any) -> Any:
 class _Outdated:
     """Stands in for a cache, which is dropped and made anew when it is needed."""
 
+    def __new__(cls, *fields: Any) -> Self:
+        return super().__new__(cls)
+
 
 def _complete_family(thing: Any) -> None:
     """A family's table or parts were held only in the arguments of its functions.
@@ -152,6 +154,8 @@ class _Unpickler(pickle.Unpickler):
             return super().find_class(module, name)
         if (path := f"{below}.{name}") in CHANGED:
             return _stand_in(CHANGED[path])
+        if path in _IN_CACHES.split():
+            return _Outdated
         package = below.partition(".")[0]
         public = importlib.import_module(top if package[0] == "_" else f"{top}.{package}")
         if name in public.__all__:

@@ -56,7 +56,8 @@ def definitions() -> dict[str, list[tuple[str, str]]]:
     They are read from the source, so that there is no table to keep and nothing to import.
     """
     package = Path(__file__).parents[1]
-    given, others = defaultdict(list), defaultdict(list)
+    given: defaultdict[str, list[tuple[str, str]]] = defaultdict(list)
+    others = given.copy()
     for path in package.rglob("*.py"):
         module = ".".join(path.relative_to(package.parent).with_suffix("").parts)
         for name, own in _DEFINITION.findall(path.read_text("utf-8")):

@@ -85,7 +85,8 @@ def _reduction(value: Any) -> Any:
         return _partial_function, (function,)
     if reference := _reference(value):
         return reference
-    kind, reduction = type(value), object.__reduce_ex__(value, 4)
+    reduction: Any = object.__reduce_ex__(value, 4)
+    kind = type(value)
     if reduction[0] is not copyreg.__newobj__:  # type: ignore[attr-defined]
         return reduction
     if hasattr(value, "_asdict") and is_private(kind):
