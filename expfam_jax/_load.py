@@ -67,12 +67,12 @@ _IN_CACHES = """
     maxent._inference.regression.Leverage maxent._inference.regression.Regression
 """
 
-CHANGED: dict[str, Callable[..., Any]] = {
+CHANGED: dict[str, Any] = {
     "maxent._coded._Joint": lambda *_: None,
     "maxent._coded.Coded": lambda factors, joints: restored("CodedSource", factors=factors),
     "maxent._features.Subset": lambda features, index: find("subset")(features, index),
 }
-"""By its old path, what builds today's object from a class whose fields changed, or that is gone.
+"""By its old path, a function that builds today's object from a class that changed or is gone.
 
 It gets the stored fields, already converted: by position from a named tuple, and else by keyword.
 From keywords it must return an instance of a plain class; `restored` makes one.
