@@ -9,8 +9,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-# For each name whose file has not been imported yet: its package, the name, and the file.
-_waiting: set[tuple[str, str, str]] = set()
+# For each name whose file has not been imported yet: by the file and the name, its package.
+_waiting: dict[tuple[str, str], str] = {}
 
 
 def publish(namespace: dict[str, Any]) -> None:
@@ -30,7 +30,7 @@ def publish_late(
         for file, names in files.items()
         for name in names.split()
     }
-    _waiting.update((package, name, file) for name, file in homes.items())
+    _waiting.update({(file, name): package for name, file in homes.items()})
 
     def get(name: str) -> Any:
         if name not in homes:
@@ -51,19 +51,18 @@ def is_private(thing: Any) -> bool:
     """Whether it is ours, and no package exports it."""
     if not is_ours(thing):
         return False
-    if any(name == thing.__name__ for _, name, _ in list(_waiting)):
+    if (thing.__module__, thing.__name__) in _waiting:
         _publish_imported()
     return "._" in thing.__module__
 
 
 def _publish_imported() -> None:
     """A function's results are of classes that nobody need have asked for by name."""
-    for entry in list(_waiting):
-        package, name, file = entry
+    for (file, name), package in list(_waiting.items()):
         if (thing := getattr(sys.modules.get(file), name, None)) is not None:
             thing.__module__ = package
             setattr(sys.modules[package], name, thing)
-            _waiting.discard(entry)
+            _waiting.pop((file, name), None)
 
 
 class Late:
