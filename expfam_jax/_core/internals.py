@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 from jax._src import config, core, layout, util
+from jax._src.array import _reconstruct_array
 from jax._src.interpreters import partial_eval
 from jax._src.lax.linalg import initialize_lapack
 from jax._src.lib import xla_client
@@ -74,10 +75,9 @@ def unwrapped(value: Any) -> Any:
     return value.fun if isinstance(value, _HashableCallableShim) else value
 
 
-def weakened(array: Any) -> Any:
-    """A new array, given the weak type of a Python number with no copy and no compiling."""
-    array.aval = array.aval.update(weak_type=True)
-    return array
+def weak_array(values: Any) -> jax.Array:
+    """NumPy's array as one that has the weak type of a Python number, with no compiling."""
+    return _reconstruct_array(*values.__reduce__(), {"weak_type": True})  # type: ignore[call-arg]
 
 
 def clear_with_jax(cache: Any) -> None:

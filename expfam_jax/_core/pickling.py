@@ -199,8 +199,7 @@ def jax_array(values: np.ndarray, weak_type: bool) -> Any:
         values.setflags(write=False)
         return values
     with jax.core.eval_context():
-        array = jax.device_put(values)
-    return internals.weakened(array) if weak_type else array
+        return internals.weak_array(values) if weak_type else jax.device_put(values)
 
 
 @stored_as("random_keys")

@@ -191,6 +191,12 @@ def test_a_users_own_names_are_stored_as_usual():
     assert by_value(1.0, 2.0) == 6
 
 
+def test_a_pickle_that_is_loaded_under_a_transform_holds_no_tracer():
+    data, loaded = pickle.dumps(Holding([jnp.ones(2), jnp.asarray(1.0), jax.random.key(0)])), []
+    jax.jit(lambda: loaded.extend(pickle.loads(data).held))()
+    assert [isinstance(array, jax.core.Tracer) for array in loaded] == [False] * 3
+
+
 def test_a_deep_copy_works_under_a_transform():
     assert jax.grad(lambda loc: copy.deepcopy(families.Normal(loc, 1.0)).mean())(0.5) == 1
 
