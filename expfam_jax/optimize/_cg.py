@@ -8,7 +8,7 @@ import numpy as np
 
 from expfam_jax._core.arrays import Array
 from expfam_jax._core.errors import Status
-from expfam_jax.optimize._drivers import Driver, OnStep
+from expfam_jax.optimize._drivers import Driver
 from expfam_jax.optimize._newton import damping
 from expfam_jax.optimize._objective import Products, Solved
 from expfam_jax.optimize._stopping import RUNNING
@@ -42,6 +42,8 @@ class Iterate(NamedTuple):
     direction: Array
     product: Array
     """That of the residual with its preconditioned self."""
+    length: Array
+    """That of the last step, as a multiple of its direction."""
     excess: Array
     """The greatest ratio of a residual to its target."""
     steps: Array
@@ -49,22 +51,29 @@ class Iterate(NamedTuple):
 
 
 def conjugate_gradients(
-    driver: Driver, times: Callable[[Array], Array], system: System, on_step: OnStep = None
+    driver: Driver,
+    times: Callable[[Array], Array],
+    system: System,
+    on_step: Callable[[Iterate, Iterate], Any] | None = None,
 ) -> Iterate:
-    """`times` is the product with A. The status is STALLED if that is not positive definite."""
+    """`times` is the product with A. The status is STALLED if that is not positive definite.
+
+    `on_step` is given the iterates before and after each step.
+    """
 
     def step(state: Iterate) -> Iterate:
-        state = driver.run(_step, system, state, times(state.direction))
+        new = driver.run(_step, system, state, times(state.direction))
         if on_step is not None:
-            on_step(state.excess)
-        return state
+            on_step(state, new)
+        return new
 
     return driver.loop(lambda state: state.status == RUNNING, step, driver.run(_start, system))
 
 
 def _start(system: System) -> Iterate:
     zero, none = jnp.zeros_like(system.rhs), jnp.int32(0)
-    state = Iterate(zero, system.rhs, zero, 1 + zero.sum(axis=0), zero.sum(), none, none)
+    each = zero.sum(axis=0)
+    state = Iterate(zero, system.rhs, zero, 1 + each, each, zero.sum(), none, none)
     return _aim(system, state, ~jnp.all(jnp.isfinite(system.target)))
 
 
@@ -75,7 +84,8 @@ def _step(system: System, state: Iterate, image: Array) -> Iterate:
     length = jnp.where(positive, state.product / curvature, 0)
     broken = jnp.any(jnp.any(state.direction != 0, axis=0) & ~positive)
     x, residual = state.x + length * state.direction, state.residual - length * image
-    return _aim(system, state._replace(x=x, residual=residual, steps=state.steps + 1), broken)
+    state = state._replace(x=x, residual=residual, length=length, steps=state.steps + 1)
+    return _aim(system, state, broken)
 
 
 def _aim(system: System, state: Iterate, broken: Array) -> Iterate:

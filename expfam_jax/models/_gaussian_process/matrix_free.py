@@ -35,11 +35,9 @@ class Operator:
     def padded(self, columns: Any) -> Any:
         return padded(columns, len(self.system.x), 0)
 
-    def solve(self, columns: Any, on_step: Callable[[Any], Any] = lambda state: None) -> np.ndarray:
-        state = cg._start(self.system, self.padded(columns), _TOLERANCE)
-        while cg._unfinished(state, _MOST_STEPS):
-            on_step(state := cg._step(self.system, self.preconditioner, state))
-        solved, (status, steps) = cg._finish(state)
+    def solve(self, columns: Any, on_step: Callable[..., Any] | None = None) -> np.ndarray:
+        given = self.system, self.preconditioner, self.padded(columns), _TOLERANCE, _MOST_STEPS
+        solved, (status, steps) = cg.solve(cg.InPlace(), *given, on_step)
         if int(status) != Status.OK:
             raise ConvergenceError(
                 f"Conjugate gradients stopped after {steps} steps ({Status(int(status)).name}). "
@@ -64,7 +62,7 @@ class Operator:
         probes = np.sqrt(shift) * signs[: len(y)] + factor.T @ signs[len(y) :]
         centre, history = y.mean() if mean is None else float(mean), []
         columns = np.column_stack([y - centre, np.ones_like(y), probes])
-        solved = self.solve(columns, lambda state: history.append((state.length, state.product)))
+        solved = self.solve(columns, lambda old, new: history.append((new.length, old.product)))
         own, ones = solved[:, :2].T
         moved = own.sum() / ones.sum() if mean is None else 0
         smoothed = np.asarray(_smooth(self.preconditioner, self.padded(probes)))[: len(y)] / shift
@@ -79,7 +77,7 @@ class Operator:
         return Posterior._make([*map(np.asarray, figures), None]), solved[:, 2:], smoothed
 
 
-_smooth = compiled(cg._Preconditioner.smooth)
+_smooth = compiled(cg._Preconditioner.__call__)
 
 
 def explain(kernel: Kernel, x: Array, noise: Any, new: Array, fn: Callable[..., Array]) -> Array:

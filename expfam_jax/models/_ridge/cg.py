@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,13 +12,14 @@ from jax import Array, lax
 
 from expfam_jax._core.arrays import dot
 from expfam_jax._core.compiling import compiled
-from expfam_jax._core.errors import Status
 from expfam_jax._core.padding import can_pad, unpadded
 from expfam_jax._core.progress import Progress
 from expfam_jax.kernels._features.nystrom import pivoted_cholesky
 from expfam_jax.kernels._kernel import checked_diagonal
 from expfam_jax.kernels._matrices.matvec import _matvec
 from expfam_jax.models._ridge.system import Solved, System, TooFewDigits
+from expfam_jax.optimize import _cg
+from expfam_jax.optimize._drivers import Driver, Eager, Traced
 
 # The preconditioner's default rank is this times √n, up to a number of entries in all.
 _RANK_PER_ROOT, _FACTOR_ENTRIES = 7, 2**26
@@ -31,25 +33,17 @@ class _Preconditioner(NamedTuple):
     vectors: Array
     shift: Array
 
-    def smooth(self, columns: Array) -> Array:
+    def __call__(self, columns: Array) -> Array:
         """Its inverse times `shift`."""
         inner = dot(self.vectors.T, dot(self.factor, columns)) / (self.values[:, None] + self.shift)
         return columns - dot(dot(self.vectors, inner).T, self.factor).T
 
 
-class _State(NamedTuple):
-    """One column per output, each in its own `unit` so that squares stay in range."""
+class InPlace(Eager):
+    """Keeps the caller's precision, and leaves all arrays but scalars on their devices."""
 
-    solution: Array
-    residual: Array
-    direction: Array
-    product: Array
-    target: Array
-    unit: Array
-    steps: Array
-    breakdown: Array
-    length: Array
-    """That of the last step, or zero."""
+    def run(self, fn: Callable[..., Any], *arguments: Any) -> Any:
+        return jax.tree.map(lambda a: a if a.ndim else np.asarray(a), compiled(fn)(*arguments))
 
 
 def default_rank(n: int) -> int:
@@ -68,16 +62,15 @@ def by_cg(system: System, rank: int, tol: float, max_steps: int, line: Progress)
     """The steps in a loop on the host, which reports and which Ctrl-C stops."""
     line.update(f"building a preconditioner of rank {rank}")
     count, system = len(system.x), system.padded()
-    preconditioner, state = precondition(system, count, rank), _start(system, None, tol)
+    preconditioner = precondition(system, count, rank)
     if system.x.dtype == np.float32:
         # Beyond this the steps in float32 are many, and their answer is mostly rounding.
         shift, largest = float(np.min(system.alpha)), np.asarray(preconditioner.values)[-1]
         if np.finfo(np.float32).eps * largest > shift / 8 > 0:
             raise TooFewDigits
-    while _unfinished(state, max_steps):
-        state = _step(system, preconditioner, state)
-        line.step(_excess(state))
-    coefficients, status, steps = _judge(system, *_finish(state))
+    options = tol, max_steps, lambda _, new: line.step(new.excess)
+    solved = solve(InPlace(), system, preconditioner, None, *options)
+    coefficients, status, steps = _judge(system, *solved)
     return unpadded(coefficients, count), status, steps
 
 
@@ -85,17 +78,33 @@ def by_cg(system: System, rank: int, tol: float, max_steps: int, line: Progress)
 def by_traced_cg(system: System, rank: int, tol: float, max_steps: int) -> Solved:
     """The same steps in a compiled loop. A derivative costs one more solve."""
     fixed = lax.stop_gradient(system)
-    step = functools.partial(_step, fixed, _precondition(fixed, rank, rank))
+    preconditioner = _precondition(fixed, rank, rank)
 
-    def solve(_: Any, b: Array) -> Any:
-        start = _start(fixed, b, tol)
-        return _finish(lax.while_loop(lambda state: _unfinished(state, max_steps), step, start))
+    def inverse(_: Any, b: Array) -> Any:
+        return solve(Traced(), fixed, preconditioner, b, tol, max_steps)
 
     apply = functools.partial(_apply, system)
-    solved = lax.custom_linear_solve(apply, system.b, solve, symmetric=True, has_aux=True)
+    solved = lax.custom_linear_solve(apply, system.b, inverse, symmetric=True, has_aux=True)
     return _judge(system, *solved)
 
 
+def solve(
+    driver: Driver,
+    system: System,
+    preconditioner: _Preconditioner,
+    b: Array | None,
+    tol: float,
+    max_steps: int,
+    on_step: Callable[[_cg.Iterate, _cg.Iterate], Any] | None = None,
+) -> tuple[Array, tuple[Array, Array]]:
+    """z for `b`, or else for the system's own, with the status and the steps."""
+    rhs, target, unit = _scaled(system, b, tol)
+    scaled = _cg.System(rhs, target, preconditioner, max_steps=max_steps)
+    found = _cg.conjugate_gradients(driver, functools.partial(_apply, system), scaled, on_step)
+    return _in_units(found.x, unit), (found.status, found.steps)
+
+
+@compiled
 def _apply(system: System, v: Array) -> Array:
     """(S K S + alpha) v."""
     scaled = system.scale * v
@@ -122,7 +131,8 @@ def _precondition(system: System, rank: Any, room: int) -> _Preconditioner:
 
 
 @compiled
-def _start(system: System, b: Array | None, tol: float) -> _State:
+def _scaled(system: System, b: Array | None, tol: float) -> tuple[Array, Array, Array]:
+    """b and its residual's target, each column in a unit that keeps squares in range; the units."""
     b = system.b if b is None else b
     unit = jnp.where(b.any(axis=0), jnp.abs(b).max(axis=0), 1)
     b, scale, eps = b / unit, system.scale, jnp.finfo(b.dtype).eps
@@ -132,50 +142,12 @@ def _start(system: System, b: Array | None, tol: float) -> _State:
     # A residual r moves the prediction at z by at most |r| · √(k(z, z) / 4 alpha).
     peak = jnp.abs(checked_diagonal(system.kernel, system.x)).max()
     target = tol * spread * 2 * jnp.sqrt(system.alpha / jnp.where(peak == 0, 1, peak))
-    target = jnp.maximum(target, eps * jnp.maximum(size, 1)).astype(b.dtype)
-    zero, breakdown = jnp.zeros_like(b), ~jnp.isfinite(target).all()
-    return _State(
-        zero, b, zero, jnp.ones_like(unit), target, unit, jnp.int32(0), breakdown, 0 * unit
-    )
+    return b, jnp.maximum(target, eps * jnp.maximum(size, 1)).astype(b.dtype), unit
 
 
 @compiled
-def _step(system: System, preconditioner: _Preconditioner, state: _State) -> _State:
-    residual, active = state.residual, _norm(state.residual) > state.target
-    smoothed = preconditioner.smooth(residual)
-    product = jnp.sum(residual * smoothed, axis=0)
-    direction = jnp.where(active, smoothed + product / state.product * state.direction, 0)
-    image = _apply(system, direction)
-    curvature = jnp.sum(direction * image, axis=0)
-    positive = (curvature > 0) & (product > 0) & jnp.isfinite(curvature)
-    length = jnp.where(positive, product / curvature, 0)
-    return state._replace(
-        solution=state.solution + length * direction,
-        residual=residual - length * image,
-        direction=direction,
-        product=product,
-        length=length,
-        steps=state.steps + 1,
-        breakdown=jnp.any(active & ~positive),
-    )
-
-
-@compiled
-def _unfinished(state: _State, max_steps: int) -> Array:
-    unmet = jnp.any(_norm(state.residual) > state.target)
-    return unmet & ~state.breakdown & (state.steps < max_steps)
-
-
-@compiled
-def _finish(state: _State) -> tuple[Array, tuple[Array, Array]]:
-    met = jnp.all(_norm(state.residual) <= state.target)
-    status = jnp.where(state.breakdown, Status.STALLED, jnp.where(met, Status.OK, Status.MAX_STEPS))
-    return state.solution * state.unit, (status.astype(np.int32), state.steps)
-
-
-@compiled
-def _excess(state: _State) -> Array:
-    return jnp.max(_norm(state.residual) / state.target)
+def _in_units(z: Array, unit: Array) -> Array:
+    return z * unit
 
 
 def _norm(columns: Array) -> Array:
