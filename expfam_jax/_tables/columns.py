@@ -34,7 +34,8 @@ def _as_series(column: Any) -> Any:
         column = arrow.chunked_array([column])
     if pandas and isinstance(column, pandas.Index | pandas.api.extensions.ExtensionArray):
         column = pandas.Series(column)
-    column = nw.from_native(column, series_only=True, pass_through=True)
+    if not isinstance(column, nw.Series):
+        column = nw.from_native(column, series_only=True, pass_through=True)
     if not isinstance(column, nw.Series):
         return column
     native = column.to_native()

@@ -51,7 +51,7 @@ def is_table(data: Any) -> bool:
 
 def as_frame(data: Any) -> Any:
     """The narwhals frame of a pandas, Polars or Arrow table, or else None."""
-    if isinstance(data, np.ndarray | jax.Array | list | tuple | str | Real | None):
+    if isinstance(data, np.ndarray | jax.Array | dict | list | tuple | str | Real | None):
         return None  # without an import
     if (arrow := sys.modules.get("pyarrow")) and isinstance(data, arrow.RecordBatch | arrow.Table):
         # Arrow reads several blank headers as they are, which narwhals refuses.
@@ -94,16 +94,15 @@ class Table:
 
     def __init__(self, data: Any, argument: str, rows: int | None = None) -> None:
         self.argument, self._origin, self._read = argument, data, {}
-        if not is_table(data):
+        if (frame := as_frame(data)) is None and not is_table(data):
             raise TypeError(
                 f"`{argument}` must be a pandas, Polars or Arrow table or a dict of columns, but "
                 f"it is {type(data).__name__}."
             )
         self._index = None
-        if isinstance(data, Mapping):
+        if frame is None:
             self._require_one_order(data)
         else:
-            frame = as_frame(data)
             self._index = index_of(data)
             if isinstance(frame, nw.LazyFrame):
                 raise TypeError(f"`{argument}` is lazy. Collect it first.")

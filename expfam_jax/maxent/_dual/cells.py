@@ -1,7 +1,7 @@
 """Rows with the same levels get the same ratio to their prior, so one row can stand for them."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -35,9 +35,21 @@ def are_margins(source: Source) -> bool:
     return isinstance(source, Coded) and all(f.values is None for f in source.factors)
 
 
-def joint_code(outer: np.ndarray, inner: np.ndarray, levels: int) -> np.ndarray:
+def _joint_code(outer: np.ndarray, inner: np.ndarray, levels: int) -> np.ndarray:
     code = np.multiply(outer, levels, dtype=np.uint16, casting="unsafe")
     return np.add(code, inner, out=code, dtype=np.uint16, casting="unsafe")
+
+
+def grouped(source: Coded) -> tuple[list[np.ndarray], list[tuple[int, ...]]]:
+    """The joint codes of runs of factors whose table is small beside the rows, and its shape."""
+    most, joint, shapes = min(_TABLE, source.shape[0] // 16), list[Any](), list[Any]()
+    for codes, levels, _ in source.factors:
+        if shapes and math.prod(shapes[-1]) * levels <= most:
+            joint[-1], shapes[-1] = _joint_code(joint[-1], codes, levels), (*shapes[-1], levels)
+        else:
+            joint.append(codes)
+            shapes.append((levels,))
+    return joint, shapes
 
 
 def cells_of(source: Source, *, sort: bool = False) -> Cells | None:
@@ -49,7 +61,7 @@ def cells_of(source: Source, *, sort: bool = False) -> Cells | None:
         return _by_sorting(source) if sort else None
     codes = source.factors[0].codes
     for inner, levels, _ in source.factors[1:]:
-        codes = joint_code(codes, inner, levels)
+        codes = _joint_code(codes, inner, levels)
     counts = np.bincount(codes, minlength=size)
     rest = places = np.flatnonzero(counts)
     factors = []

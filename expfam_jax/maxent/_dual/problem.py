@@ -9,7 +9,6 @@ import numpy as np
 from expfam_jax._core.errors import Status
 from expfam_jax._core.names import stored_as
 from expfam_jax._rows import passes
-from expfam_jax._rows.losses import sums_of
 from expfam_jax._rows.sources import Source, subset
 from expfam_jax._rows.streamed import Streamed
 from expfam_jax.maxent._dual.links import Distance, link_of
@@ -117,24 +116,6 @@ def attempt(
     if not fit.steps and start is None and not np.isfinite(fit.moments).all():
         raise passes.NotFinite
     return fit
-
-
-def confirm(problem: Problem, settings: Settings, multipliers: np.ndarray) -> Fit | None:
-    """The fit at a start for margins alone, if the dual's gradient shows that no step is needed."""
-    rows, shares, k = Streamed(problem.features), problem.bounds.lower, len(multipliers)
-    log_prior = rows.full(-np.log(rows.count)) if problem.prior is None else np.log(problem.prior)
-    coefficients = -shares.dot(multipliers), rows.pad(multipliers)
-    sums, scores = sums_of(rows, problem.link, (log_prior, rows.full(0)), coefficients, scores=True)
-    value, moments = float(sums.value), np.array(sums.grad[1][:k])
-    size = np.sqrt(np.where(shares > 0, shares, 1))
-    scale = np.sqrt(np.where((shares > 0) & (shares < 1), shares - shares**2, 1))
-    miss = (moments - shares) / scale
-    if not miss.dot(miss) <= (settings.tolerance / 2) ** 2:
-        return None
-    weights = np.exp(scores + (log_prior - value))
-    weights /= weights.sum()
-    rest = shares, moments, np.ones(k, bool), size, scale, False
-    return Fit(Status.OK, 0, weights, multipliers, -value, *rest)
 
 
 def stiffening(

@@ -1,176 +1,193 @@
-"""A warm start for margins alone: proportional fitting, over joint codes.
+"""Margins alone, by proportional fitting: block coordinate descent on the dual.
 
-Each sweep minimises the dual exactly in one group of factors after another, and needs no Hessian
-and no exponential. Once the rate shows, each goes a little further than that (over-relaxation).
-The solver then has only to confirm the result. Where the error falls slowly, it takes over early.
+Each sweep minimises the dual exactly in one factor after another, and needs no Hessian. It starts
+from the best mix of the last few results (Anderson's acceleration). Where the error falls slowly
+even so, Newton's method takes over from the multipliers reached.
 """
 
-import functools
 import math
-from collections.abc import Callable, Iterator
-from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from expfam_jax._core.devices import threads
+from expfam_jax._core.arrays import Array
+from expfam_jax._core.compiling import compiled
+from expfam_jax._core.devices import in_float64
+from expfam_jax._core.errors import Status
+from expfam_jax._core.memory import aligned
+from expfam_jax._core.padding import PASSES, padded, padded_size
+from expfam_jax._core.xla import stored
 from expfam_jax._rows.sources import Coded
-from expfam_jax.maxent._dual.cells import are_margins, joint_code
+from expfam_jax.maxent._dual.cells import are_margins, grouped
 from expfam_jax.maxent._dual.problem import Problem
-from expfam_jax.maxent._dual.rounds import Settings
+from expfam_jax.maxent._dual.rounds import Fit, Settings
+from expfam_jax.optimize._factor import inverse_factor
+from expfam_jax.optimize._stopping import RUNNING
 
-Sweep = Callable[[float], float]
-"""Given the boost, it updates the weights and multipliers in place, and gives the miss before."""
-
-_GROUPED_ROWS = 10_000
-# Sweeps go on while each leaves at most this share of the error.
-_SLOWEST = 0.85
-_INNER_SWEEPS = 12
-# Factors share one code while the table of their joint cells stays in cache.
-_JOINT_CELLS = 2**16 - 1
-_BLOCK_ROWS = 2**16
-
-
-class Swept(NamedTuple):
-    multipliers: np.ndarray
-    steps: int
-    met: bool
+# So many sweeps are mixed, and together they must leave at most this share of the error.
+_MIXED, _SLOWEST = 8, 0.1
+# With a larger error, a sweep is too far from linear for a mix to help.
+_LINEAR = 0.1
+# A call reads about so many codes, and then gives Ctrl-C its chance.
+_CODES_PER_CALL = 2**29
+_UNCHECKED: Any = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
-def sweep(problem: Problem, settings: Settings) -> Swept | None:
-    """None if this way does not apply."""
+class _Margins(NamedTuple):
+    """Neighbouring factors form a group, so that a sweep reads each row once for them all."""
+
+    cells: Array
+    """Of shape (groups, rows): each row's cell in the table of a group's factors."""
+    columns: Array
+    """Of shape (factors, cells): the column of each cell's level."""
+    group: Array
+    """That of each factor."""
+    factor: Array
+    """That of each column."""
+    targets: Array
+    scale: Array
+
+    @classmethod
+    def of(cls, features: Coded, targets: np.ndarray, scale: np.ndarray) -> "_Margins":
+        (count, k), levels = features.shape, [factor.levels for factor in features.factors]
+        joint, shapes = grouped(features)
+        size, width = padded_size(count, PASSES * len(shapes)), padded_size(k, PASSES)
+        table = padded_size(max(map(math.prod, shapes)), PASSES)
+        own = [padded(c.ravel(), table, 0) for shape in shapes for c in np.indices(shape)]
+        cells = aligned((len(joint), size), np.uint16 if table < 2**16 else np.int32)
+        for row, codes in zip(cells, joint, strict=True):
+            row[:count], row[count:] = codes, 0
+        return cls(
+            cells=cells,
+            columns=np.int32(own + np.cumsum([0, *levels[:-1]])[:, None]),
+            group=np.arange(len(shapes)).repeat([len(shape) for shape in shapes]),
+            factor=padded(np.arange(len(levels)).repeat(levels), width, -1),
+            targets=padded(targets, width, 0),
+            scale=padded(scale, width, 1),
+        )
+
+    def table(self, group: Array, weights: Array) -> Array:
+        return _sums(weights, self.cells[group], self.columns.shape[1])
+
+
+class _State(NamedTuple):
+    """The first two have a row for each recent sweep, the latest first."""
+
+    multipliers: Array
+    """Those after the sweep."""
+    misses: Array
+    """Of the margins, as the sweep found them. Their length is its error."""
+    weights: Array
+    steps: Array
+
+
+def sweep(problem: Problem, settings: Settings) -> Fit | None:
+    """None if this way does not apply. Unless the fit is OK, it is only a start."""
     features, (targets, upper, error) = problem.features, problem.bounds
     plain = problem.link.normalised and (targets == upper).all() and not error.any()
     if not (plain and isinstance(features, Coded) and are_margins(features)):
         return None
-    multipliers = np.zeros(len(targets))
-    weights = problem.shares if problem.prior is None else problem.prior.copy()
-    goal, errors, boost, met = settings.tolerance / 8, [np.inf], 1.0, False
-    method = _by_factors if problem.rows < _GROUPED_ROWS else _by_groups
-    with method(features, weights, targets, multipliers, goal) as once, np.errstate(all="ignore"):
-        while len(errors) <= settings.max_steps:
-            if not math.isfinite(worst := once(boost)):
-                return None
+    count, k = features.shape
+    scale = np.sqrt(np.where((targets > 0) & (targets < 1), targets - targets**2, 1))
+    margins, status = _Margins.of(features, targets, scale), RUNNING
+    blank = np.zeros((_MIXED, len(margins.targets)))
+    state = _State(blank, blank, padded(problem.shares, margins.cells.shape[1], 0), np.int64(0))
+    turn = 1 if settings.on_step else _CODES_PER_CALL // margins.cells.size + 1
+    with in_float64():
+        margins = jax.device_put(margins) if turn < settings.max_steps else margins
+        while status == RUNNING:
+            limits = settings.tolerance / 2, settings.max_steps, turn
+            state, found = _sweeps(margins, state, *limits)
+            multipliers, mass, moments, status, error = map(np.asarray, found)
             if settings.on_step is not None:
-                settings.on_step(worst)
-            rate = worst / errors[-1]
-            errors.append(worst)
-            # The misses were seen before this sweep mended them.
-            if met := worst * (min(2 * rate, 1) if len(errors) > 3 else 1) <= goal:
-                break
-            if len(errors) % 3 == 2 and len(errors) > 3:
-                back = min(len(errors) - 2, 6)  # with a boost, the error does not fall evenly
-                if not worst < _SLOWEST**back * errors[-1 - back]:
-                    break
-                # Young's formulas: the rate without any boost, and the best boost for it.
-                before = (rate + boost - 1) ** 2 / (rate * boost**2)
-                if max(boost - 1, 0.1) < rate < 1:
-                    boost = 2 / (1 + math.sqrt(1 - min(before, 0.95)))
-    return Swept(multipliers, len(errors) - 1, met) if np.isfinite(multipliers).all() else None
+                settings.on_step(error)
+    if not np.isfinite(error + multipliers.sum()):
+        return None
+    return Fit(
+        status=Status(int(status)),
+        steps=int(np.asarray(state.steps)),
+        weights=np.asarray(state.weights)[:count] / mass,
+        multipliers=multipliers[:k].copy(),
+        intercept=float(targets @ multipliers[:k] - np.log(mass)),
+        centre=targets,
+        moments=moments[:k].copy(),
+        binding=np.ones(k, bool),
+        size=np.sqrt(np.where(targets > 0, targets, 1)),
+        scale=scale,
+        distorted=False,
+    )
 
 
-@contextmanager
-def _by_factors(
-    features: Coded, weights: np.ndarray, targets: np.ndarray, multipliers: np.ndarray, _: float
-) -> Iterator[Sweep]:
-    """For few rows, where the time is that of the calls."""
-    changes, roots, empty = np.empty(len(targets)), np.sqrt(targets), np.flatnonzero(targets == 0)
-    codes = [factor.codes.astype(np.intp, copy=False) for factor in features.factors]
-    factors = list(zip(codes, *map(features.by_factor, (targets, changes)), strict=True))
+@compiled
+def _sweeps(
+    margins: _Margins, state: _State, tolerance: Array, max_steps: Array, turn: Array
+) -> tuple[_State, tuple[Array, ...]]:
+    """Up to so many in one `turn`, and then the dual's gradient as a check."""
+    first = state.steps
 
-    def once(boost: float) -> float:
-        for codes, target, change in factors:
-            np.divide(target, np.bincount(codes, weights, len(target)), change)
-            np.multiply(weights, (change if boost == 1 else change**boost)[codes], weights)
-        changes[empty] = 1
-        moves = np.log(changes)
-        np.add(multipliers, boost * moves, multipliers)
-        moves *= roots
-        return math.sqrt(moves.dot(moves))
+    def ended(state: _State) -> Array:
+        errors = jnp.linalg.norm(state.misses, axis=1)
+        slow = (state.steps >= _MIXED) & ~(errors[0] < _SLOWEST * errors[-1])
+        return slow | ~jnp.isfinite(errors[0]) | (state.steps >= max_steps)
 
-    yield once
+    def going(state: _State) -> Array:
+        last, before = jnp.linalg.norm(state.misses[:2], axis=1)
+        expected = last * jnp.fmin(2 * last / before, 1)  # the sweep has since mended those misses
+        more = (expected > tolerance) & ~ended(state) & (state.steps < first + turn)
+        return more | (state.steps == first)
 
-
-@contextmanager
-def _by_groups(
-    features: Coded, weights: np.ndarray, targets: np.ndarray, multipliers: np.ndarray, goal: float
-) -> Iterator[Sweep]:
-    """For many rows, where the time is that of reading them."""
-    each = iter(zip(*map(features.by_factor, (targets, multipliers)), strict=True))
-    groups = [(codes, shape, [next(each) for _ in shape]) for codes, shape in _joints(features)]
-    pending = None
-
-    def once(boost: float) -> float:
-        nonlocal pending
-        misses = []
-        for codes, shape, factors in groups:
-            cells = _scale_and_sum(pool, weights, pending, codes, math.prod(shape))
-            miss, ratios = _fit_cells(cells.reshape(shape), factors, goal, boost)
-            pending = codes, ratios.ravel()
-            misses.append(miss)
-        return float(np.max(misses))
-
-    with ThreadPoolExecutor(threads()) as pool:
-        yield once
+    state = jax.lax.while_loop(going, lambda state: _sweep(margins, state), state)
+    tables = jax.lax.map(lambda g: margins.table(g, state.weights), jnp.arange(len(margins.cells)))
+    sums = _sums(tables[margins.group], margins.columns, len(margins.targets))
+    mass = sums.sum() / len(margins.columns)
+    error = jnp.linalg.norm((sums / mass - margins.targets) / margins.scale)
+    status = jnp.where(ended(state), Status.MAX_STEPS, RUNNING)
+    status = jnp.where(error <= tolerance, Status.OK, status)
+    return state, (state.multipliers[0], mass, sums / mass, status, error)
 
 
-def _joints(features: Coded) -> list[tuple[np.ndarray, tuple[int, ...]]]:
-    """Neighbouring factors under one code, so that a sweep reads each row once for them all."""
-    most, joints = min(_JOINT_CELLS, features.shape[0] // 16), list[Any]()
-    for codes, levels, _ in features.factors:
-        if joints and math.prod(joints[-1][1]) * levels <= most:
-            last, shape = joints.pop()
-            joints.append((joint_code(last, codes, levels), (*shape, levels)))
-        else:
-            joints.append((codes, (levels,)))
-    return joints
+def _sweep(margins: _Margins, state: _State) -> _State:
+    def fit_factor(f: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        table, ratios, moves = carry
+        sums = _sums(table * ratios, margins.columns[f], len(moves))
+        off = (margins.factor == f) & (sums != margins.targets)
+        move = jnp.where(off, jnp.log(margins.targets / sums), 0)
+        return table, ratios * _picked(jnp.exp(move), margins.columns[f]), moves + move
+
+    def fit_group(g: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        (weights, moves), table = carry, margins.table(g, carry[0])
+        factors = jnp.sum(margins.group < g), jnp.sum(margins.group <= g)
+        _, ratios, moves = jax.lax.fori_loop(*factors, fit_factor, (table, 1 + 0 * table, moves))
+        return weights * _picked(ratios, margins.cells[g]), moves
+
+    jump, groups = _to_mix(state), len(margins.cells)
+    ratios = jnp.exp(jax.ops.segment_sum(jump[margins.columns], margins.group, groups))
+    weights = math.prod(map(_picked, ratios, margins.cells), start=state.weights)
+    weights, moves = jax.lax.fori_loop(0, groups, fit_group, (weights, 0 * jump))
+    return _State(
+        multipliers=jnp.vstack([state.multipliers[0] + jump + moves, state.multipliers[:-1]]),
+        misses=jnp.vstack([moves * margins.targets / margins.scale, state.misses[:-1]]),
+        weights=weights,
+        steps=state.steps + 1,
+    )
 
 
-def _scale_and_sum(
-    pool: Executor, weights: np.ndarray, pending: Any, codes: np.ndarray, cells: int
-) -> np.ndarray:
-    """Apply the last group's ratios to the weights in place, and sum them by this group's cells."""
-
-    def block(start: int) -> np.ndarray:
-        rows = slice(start, start + _BLOCK_ROWS)
-        if pending is not None:
-            weights[rows] *= pending[1].take(pending[0][rows], mode="wrap")
-        return np.bincount(codes[rows], weights[rows], cells)
-
-    starts = range(0, len(weights), _BLOCK_ROWS)
-    return sum((pool.map if len(starts) > 3 else map)(block, starts))  # type: ignore[return-value]
+def _to_mix(state: _State) -> Array:
+    """The way from the last multipliers to the mix of them all whose mix of misses is least."""
+    errors = jnp.linalg.norm(state.misses, axis=1)
+    usable = (errors > 0) & (errors < _LINEAR)
+    misses = state.misses * usable[:, None]
+    factor = inverse_factor(misses @ misses.T, jnp.where(usable, 1e-12 * errors**2, 1))
+    shares = factor @ (usable @ factor)
+    jump = shares / shares.sum() @ (state.multipliers - state.multipliers[0])
+    return jnp.where(usable[0], jump, 0)
 
 
-def _fit_cells(
-    cells: np.ndarray, factors: list[tuple[np.ndarray, np.ndarray]], goal: float, boost: float
-) -> tuple[float, np.ndarray]:
-    """Return the cells' miss, and the ratios that mend it, to the power `boost`.
-
-    Each factor is its targets and its multipliers, which are updated in place.
-    """
-
-    def distance(sums: np.ndarray, target: np.ndarray) -> float:
-        return float(np.linalg.norm((sums - target) / np.sqrt(np.where(target > 0, target, 1))))
-
-    miss = math.hypot(*(distance(_margin(cells, i), t) for i, (t, _) in enumerate(factors)))
-    moves = [np.zeros(levels) for levels in cells.shape]
-    for _ in range(_INNER_SWEEPS):
-        left = 0.0
-        for axis, (target, _) in enumerate(factors):
-            sums = _margin(cells, axis)
-            left = max(left, distance(sums, target))
-            change = np.where(sums == target, 1, target / sums)
-            moves[axis] += boost * np.log(change)
-            cells *= change.reshape(-1, *[1] * (cells.ndim - 1 - axis))
-        if left <= max(goal / 4, miss * 1e-3):
-            break
-    for (_, multipliers), move in zip(factors, moves, strict=True):
-        multipliers += move
-    ratios = functools.reduce(np.multiply.outer, map(np.exp, moves))
-    return miss if all(np.isfinite(move).all() for move in moves) else np.nan, ratios
+def _sums(values: Array, codes: Array, size: int) -> Array:
+    return jnp.zeros(size).at[codes].add(values, **_UNCHECKED)
 
 
-def _margin(cells: np.ndarray, axis: int) -> np.ndarray:
-    """Sum over all the other axes."""
-    return np.einsum("ijk->j", cells.reshape(math.prod(cells.shape[:axis]), cells.shape[axis], -1))
+def _picked(values: Array, codes: Array) -> Array:
+    return stored(values).at[codes].get(**_UNCHECKED)

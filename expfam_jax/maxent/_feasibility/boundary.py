@@ -16,7 +16,7 @@ from expfam_jax._rows.sources import Source, subset
 from expfam_jax._rows.streamed import Streamed
 from expfam_jax._rows.whitening import whiten_source
 from expfam_jax.maxent._dual.cells import cells_of
-from expfam_jax.maxent._dual.problem import Problem, attempt, by_stiffening, confirm
+from expfam_jax.maxent._dual.problem import Problem, attempt, by_stiffening
 from expfam_jax.maxent._dual.rounds import Fit, Settings
 from expfam_jax.maxent._dual.sweeps import sweep
 
@@ -84,8 +84,8 @@ def _solve(problem: Problem, settings: Settings) -> tuple[Fit, tuple[Face, np.nd
     def until(fit: Fit) -> bool:
         return on_a_face(fit) or (soft.any() and fit.status == Status.MAX_STEPS)
 
-    if swept is not None and swept.met and (fit := confirm(problem, settings, swept.multipliers)):
-        return fit._replace(steps=swept.steps), None
+    if swept is not None and swept.status == Status.OK:
+        return swept, None
     fit = attempt(problem, settings, swept and (swept.multipliers, 0.0), until)
     steps = fit.steps + (swept.steps if swept else 0)
     if not on_a_face(fit) and soft.any() and fit.status in (Status.MAX_STEPS, Status.STALLED):
