@@ -40,6 +40,14 @@ def host_float64() -> Iterator[None]:
         yield
 
 
+def sent(tree: T) -> T:
+    """NumPy's arrays, for many calls on the default device. The first CPU reads them in place."""
+    if default_device() is _processor():
+        return tree
+    with in_float64():
+        return jax.device_put(tree)
+
+
 def is_on_host(value: Any) -> bool:
     """Whether NumPy can read `value` where it lies."""
     if not isinstance(value, jax.Array):

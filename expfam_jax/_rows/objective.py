@@ -124,8 +124,10 @@ class Objective:
 
 
 def reuse_for(rows: Rows) -> float:
-    """Recycle Hessians where one costs several passes."""
-    return 0.25 if rows.count * rows.columns**2 > 10_000_000 else 0.0
+    """Recycle Hessians where one costs several passes, and the more so the more it costs."""
+    if rows.count * rows.columns**2 <= 10_000_000:
+        return 0.0
+    return 0.25 if rows.columns < 40 else 0.7
 
 
 def _minimize(

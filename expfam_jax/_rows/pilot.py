@@ -56,7 +56,8 @@ def guess_from(
         return Objective(sample.rows, objective.terms, data, False)
 
     def solve() -> Guess:
-        stopping = Stopping(tolerance=0.03, floor=floor, max_steps=15)
+        own_error = (rows.columns / pilot.rows.count) ** 0.5  # of the sample's answer
+        stopping = Stopping(tolerance=own_error / 2, floor=floor, max_steps=15)
         found = on(pilot).minimize(x, stopping, 0.95, Guess(x, identity, np.True_))
         hessian = on(_sample(rows, size))(found.x, True).hessian if estimates else None
         return Guess(found.x, hessian, found.status == Status.OK)

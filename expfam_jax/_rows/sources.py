@@ -68,16 +68,19 @@ class Source:
         self.take(slice(None)).write(out)
 
     def chunk(self, rows: slice, room: Room) -> Any:
-        return densified(self.take(rows), room, self.width)
+        part = self.take(rows)
+        out = room.buffer(part.shape[0], (self.width,), axis=1)
+        part.write(out[:, : part.shape[0]].T)
+        return blocks.ColumnMajor(out)
 
 
-def densified(source: Source, room: Room, columns: int) -> blocks.ColumnMajor:
+def widened(source: Source, room: Room, columns: int) -> blocks.Dense:
     """All of a source as one chunk, with columns of zeros added."""
     rows, k = source.shape
-    out = room.buffer(rows, (columns,), axis=1)
-    source.write(out[:k, :rows].T)
-    out[k:, :rows] = 0
-    return blocks.ColumnMajor(out)
+    out = room.buffer(rows, (columns,))
+    out[:rows] = 0
+    source.write(out[:rows, :k])
+    return blocks.Dense(out)
 
 
 @stored_as("DenseSource")

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from expfam_jax._core.devices import in_float64, in_threads, is_accelerated
+from expfam_jax._core.devices import in_threads, is_accelerated, sent
 from expfam_jax._core.memory import device_memory
 from expfam_jax._core.padding import padded_size
 from expfam_jax._rows import sources
@@ -29,7 +29,7 @@ _SMALL_ROWS, _SMALL_WIDTHS = 8192, (0, 16, 32, 64)
 # Threads win from so many entries, where a row's own terms cost as much as `_ROW` of them.
 _THREADED, _ROW = 2**23, 16
 # The entries of one chunk among many: if it is read in place, and if it is copied.
-_VIEW_ENTRIES, _COPY_ENTRIES, _CHUNK_ROWS = 2**22, 2**19, 2**16
+_VIEW_ENTRIES, _COPY_ENTRIES, _COPY_ROWS = 2**23, 2**19, 2**16
 _ACCELERATED_BLOCK = 2**26
 
 
@@ -56,7 +56,8 @@ class Streamed(Eager):
         self._room = Room(_SMALL_ROWS, 512)
         if not self.small:
             self._room = _room_for(source, block or self.dense * block_rows(k), self.wide)
-        self._keeps = self.count <= self._room.rows or _may_keep(source)
+        self._is_one_chunk = self.count <= self._room.rows
+        self._keeps = self._is_one_chunk or _may_keep(source)
         self._kept: dict[int, Chunk] = {}
 
     @classmethod
@@ -102,7 +103,7 @@ class Streamed(Eager):
         return total, out
 
     def stage(self, fn: Stage, data: Any, *arguments: Any, **flags: Any) -> tuple[Any, Any]:
-        if self.count > self._room.rows or self.on_step is not None:
+        if not self._is_one_chunk or self.on_step is not None:
             return fn(self, data, *arguments, **flags)
         program = _stage_program(fn, Layout(self._room, self.columns, self.dense), **flags)
         rows = self._chunk(0), np.int32(self.count), self.origin, self._projection
@@ -112,6 +113,8 @@ class Streamed(Eager):
     def take(self, index: np.ndarray) -> "Streamed":
         rows = Streamed(sources.Subset(self.source, index), padded=False)
         rows.origin = self.origin
+        if not self._is_one_chunk:  # the sample is worth threads too, and shares their programs
+            rows._room, rows._is_one_chunk = _chunk_room(rows.source, rows._room.block), False
         return rows
 
     def project(self, centre: np.ndarray, basis: np.ndarray) -> "Streamed":
@@ -119,13 +122,14 @@ class Streamed(Eager):
         rows._projection, rows._room = (centre, basis), for_projection(self._room, self.columns)
         if isinstance(self.source, Sparse) and not self.small:  # whose chunks are single blocks
             rows._room, rows._kept = Room(*[block_rows(self.columns)] * 2), {}
+            rows._is_one_chunk = self.count <= rows._room.rows
         return rows
 
     def bare(self) -> "Streamed":
         return Streamed(Columns([], self.count))
 
     def full(self, value: Any) -> np.ndarray:
-        return np.broadcast_to(np.float64(value), self.count)
+        return np.ndarray(self.count, float, np.float64(value), strides=(0,))  # one number
 
     def pad(self, vector: Any) -> np.ndarray:
         """An array with one entry per column of the source, and zeros for the added columns."""
@@ -146,12 +150,11 @@ class Streamed(Eager):
         if start in self._kept:
             return self._kept[start]
         if self.small:
-            chunk: Chunk = sources.densified(self.source, self._room, self.columns)
+            chunk: Chunk = sources.widened(self.source, self._room, self.columns)
         else:
             chunk = self.source.chunk(slice(start, start + self._room.rows), self._room)
-        if self._keeps:  # on a CPU, this copies nothing
-            with in_float64():
-                self._kept[start] = chunk = jax.device_put(chunk)
+        if self._keeps:
+            self._kept[start] = chunk = sent(chunk)
         return chunk
 
 
@@ -169,14 +172,21 @@ def _room_for(source: Source, block: int, wide: bool) -> Room:
         most = min(max(count // 8, _SMALL_ROWS), _ACCELERATED_BLOCK // (width if wide else k + 1))
         block = size if isinstance(source, Sparse) else 1 << most.bit_length() >> 1
         return Room(size + -size % block, block)
-    in_place = isinstance(source, Dense) and source.in_place
-    most = min(_VIEW_ENTRIES // width, count // 8) if in_place else _COPY_ENTRIES // width
-    rows = 1 << min(most, _CHUNK_ROWS).bit_length() >> 1
-    if count * (width + _ROW) <= _THREADED and _may_keep(source):
-        rows = 1 << (count - 1).bit_length()
     # A block of levels makes its own sums, so it must be long beside them.
-    block = block or (4096 if k <= 256 else int(np.clip(rows, 512, 16384)))
-    return Room(block if isinstance(source, Sparse) else max(rows, block), block)
+    block = block or (4096 if k <= 256 else 1 << min(max(count, 512), 2**14).bit_length() >> 1)
+    if count * (width + _ROW) > _THREADED or not _may_keep(source) or isinstance(source, Sparse):
+        return _chunk_room(source, block)
+    return Room(max(1 << (count - 1).bit_length(), block), block)
+
+
+def _chunk_room(source: Source, block: int) -> Room:
+    """For one chunk among many."""
+    most, width = 0, max(source.width, 1)
+    if isinstance(source, Dense) and source.in_place:
+        most = min(_VIEW_ENTRIES // width, source.shape[0] // 6)
+    elif not isinstance(source, Sparse):  # whose chunks are single blocks
+        most = min(_COPY_ENTRIES // width, _COPY_ROWS)
+    return Room(max(1 << most.bit_length() >> 1, block), block)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -6,6 +6,7 @@ is added as a variance of its own. That keeps the sum positive definite, and the
 which it dominates, where the rows do not really vary, are left out as null.
 """
 
+import functools
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -96,10 +97,10 @@ class Frame(NamedTuple):
         return rounding.scale(self.size, self.spread)
 
     @classmethod
-    def blank(cls, rows: Rows) -> "Frame":
-        k = rows.columns
+    @functools.lru_cache(maxsize=16)
+    def blank(cls, k: int, dtype: np.dtype) -> "Frame":
         shapes = (k, k), (k, k), k, k, k, (), k + 1
-        return cls(*(np.broadcast_to(np.zeros((), rows.dtype), shape) for shape in shapes))
+        return cls(*(np.broadcast_to(np.zeros((), dtype), shape) for shape in shapes))
 
 
 def gain_limit(dtype: np.dtype) -> float:

@@ -64,13 +64,18 @@ class Solver:
         self.roles = Roles.of(self.active, error)._replace(loose=self.active & (lower < upper))
         self.tolerance = np.zeros((), rows.dtype) + self.settings.tolerance
         self.pilot, self.reuse = pilot_of(rows), reuse_for(rows)
-        self.least = self.log_prior.min(where=self.log_prior > -np.inf, initial=0)
+        some = self.log_prior[:1] if self.uniform else self.log_prior
+        self.least = some.min(where=some > -np.inf, initial=0)
         if self.relaxed:
             self.range = [end + rows.origin - self.centre for end in extent_of(rows, rows.full(1))]
 
     def start(self) -> State:
         """At the prior."""
-        rows, blank, zeros = self.rows, Frame.blank(self.rows), 0 * self.centre
+        rows, blank, zeros = (
+            self.rows,
+            Frame.blank(self.rows.columns, self.rows.dtype),
+            0 * self.centre,
+        )
         point = Point(zeros, zeros.sum(), zeros.sum(), zeros, self._proximal(blank))
         return State(point, rows.full(0), rows.full(1), blank, blank, Course())
 
@@ -184,6 +189,9 @@ class Solver:
         x, at_prior = objective.zeros, (state.point.multipliers == 0).all()
         at_prior &= state.course.rounds == 0
         if self.pilot is not None:
+            # Further from the prior, the sample has under ten effective rows for each column.
+            farthest = float(np.log(self.pilot.rows.count / (10 * self.rows.columns)))
+            floor = floor.clip(OFFSET - farthest)
             return guess_from(self.pilot, objective, _inflate, x, floor, at_prior)
         # Where the weights are those of the whitening, the Hessian is the identity.
         white = at_prior & (self.uniform and self.link.normalised and not self.relaxed)

@@ -14,7 +14,7 @@ import numpy as np
 
 from expfam_jax._core.arrays import Array
 from expfam_jax._core.compiling import compiled
-from expfam_jax._core.devices import in_float64
+from expfam_jax._core.devices import in_float64, sent
 from expfam_jax._core.errors import Status
 from expfam_jax._core.memory import aligned
 from expfam_jax._core.padding import PASSES, padded, padded_size
@@ -91,12 +91,11 @@ def sweep(problem: Problem, settings: Settings) -> Fit | None:
         return None
     count, k = features.shape
     scale = np.sqrt(np.where((targets > 0) & (targets < 1), targets - targets**2, 1))
-    margins, status = _Margins.of(features, targets, scale), RUNNING
+    margins, status = sent(_Margins.of(features, targets, scale)), RUNNING
     blank = np.zeros((_MIXED, len(margins.targets)))
     state = _State(blank, blank, padded(problem.shares, margins.cells.shape[1], 0), np.int64(0))
     turn = 1 if settings.on_step else _CODES_PER_CALL // margins.cells.size + 1
     with in_float64():
-        margins = jax.device_put(margins) if turn < settings.max_steps else margins
         while status == RUNNING:
             limits = settings.tolerance / 2, settings.max_steps, turn
             state, found = _sweeps(margins, state, *limits)
