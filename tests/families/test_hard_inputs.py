@@ -22,6 +22,17 @@ def test_the_inverse_map_does_not_step_across_a_pole(x64):
     np.testing.assert_allclose(beta.natural_parameters(mu), eta, rtol=1e-8)
 
 
+def test_the_inverse_map_keeps_the_digits_of_a_tiny_mean_beside_large_ones(x64):
+    classes = families.Family(
+        log_partition=lambda eta: jnp.log(1 + jnp.exp(eta).sum()),
+        statistic=lambda x: 1.0 * (x == jnp.arange(3)),
+        init=np.zeros(3),
+    )
+    eta = np.c_[np.linspace(-60, 0, 40), np.random.default_rng(0).normal(size=(40, 2))]
+    mu = special.softmax(np.c_[eta, np.zeros(40)], axis=1)[:, :3]
+    np.testing.assert_allclose(classes.natural_parameters(mu), eta, rtol=0, atol=1e-11)
+
+
 def test_the_inverse_map_reaches_a_concentrated_member_in_float32():
     poisson = families.Family(
         log_partition=lambda eta: jnp.exp(eta[0]), statistic=jnp.atleast_1d, init=[0.0]

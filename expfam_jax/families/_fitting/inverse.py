@@ -14,8 +14,8 @@ from expfam_jax.families._base.bregman import curvature
 from expfam_jax.optimize._drivers import Traced
 from expfam_jax.optimize._factor import inverse_factor
 from expfam_jax.optimize._implicit import implicit_root
-from expfam_jax.optimize._loop import minimize
-from expfam_jax.optimize._objective import by_autodiff
+from expfam_jax.optimize._loop import Minimum, minimize
+from expfam_jax.optimize._objective import Evaluation, by_autodiff
 from expfam_jax.optimize._stopping import Stopping
 
 # A mean counts as on the boundary if its rounding moves the Fisher matrix by more than this share.
@@ -62,23 +62,30 @@ def solve_for_natural(family: Definition, mu: Array, rounding: Array) -> tuple[A
         return jnp.where(fixed._in_domain(eta) & jnp.all(side * eta >= 0), value, jnp.inf)
 
     noise = 32 * rounding  # the gradient of a user's A is itself several roundings off
-    stopping = Stopping(tolerance=0.0, gradient_noise=noise, max_steps=500, checked_elsewhere=True)
-    result = minimize(Traced(), by_autodiff(dual), start, stopping)
+    eps, exact = jnp.finfo(mu.dtype).eps, by_autodiff(dual)
+    stopping = Stopping(tolerance=0.0, checked_elsewhere=True)
 
-    # The loop stops on the whitened gradient, which is small too soon where a mean is tiny.
-    def polish(_: int, eta: Array) -> Array:
-        gradient = jax.grad(dual)(eta)
-        gradient = jnp.where(abs(gradient) > noise, gradient, 0)
-        factor = inverse_factor(jax.hessian(fixed._a)(eta))
-        better = eta - dot(factor, dot(gradient, factor))
-        before, after = (jnp.linalg.norm(dot(jax.grad(dual)(x), factor)) for x in (eta, better))
-        return jnp.where(jnp.isfinite(dual(better)) & (after < before / 2), better, eta)
+    # The first solve stops too soon where a mean is tiny, or where A cancels within. So a second
+    # one goes by the gradient alone, magnified, and without the entries that are only rounding.
+    def solve(eta: Array, second: Array) -> tuple[Array, Minimum]:
+        gain, steps = jnp.where(second, eps**-2, 1), jnp.where(second, 8, 500)
 
-    eta = jax.lax.fori_loop(0, 4, polish, result.x)
+        def evaluate(eta: Array, _: bool) -> Evaluation:
+            value, gradient, hessian, _ = exact(eta, True)
+            gradient = jnp.where(second & (abs(gradient) <= noise), 0, gradient)
+            value = jnp.where(second & jnp.isfinite(value), gain, value)  # level in the domain
+            return Evaluation(value, gain * gradient, gain * hessian)
+
+        limits = stopping._replace(gradient_noise=gain * noise, max_steps=steps)
+        result = minimize(Traced(), evaluate, eta, limits)
+        return jnp.where(jnp.isfinite(dual(result.x)), result.x, eta), result
+
+    eta, results = jax.lax.scan(solve, start, np.array([False, True]))
+    result = jax.tree.map(lambda a: a[0], results)
     residual = jax.grad(dual)(eta)
     interior = _is_interior(fixed, eta, noise + abs(residual))
     # Where A cancels within, its gradient is noisier than the loop can know.
-    near = jnp.linalg.norm(dot(residual, result.whitener)) <= jnp.finfo(mu.dtype).eps ** 0.5
+    near = jnp.linalg.norm(dot(residual, result.whitener)) <= eps**0.5
     near &= jnp.isfinite(dual(eta)) & (result.status != Status.INFEASIBLE)
     status = jnp.where((result.status == Status.OK) | near, found(interior), result.status)
     return implicit_root(lambda eta: jax.grad(family._a)(eta) - mu, eta), status

@@ -156,6 +156,14 @@ def test_a_family_with_two_natural_parameters():
     assert "deviance undefined" in repr(fit)
 
 
+def test_a_loss_that_falls_for_ever_has_no_deviance(dtype):
+    """The likeliest exponential for a waiting time of zero has an infinite rate."""
+    y = np.array([0.0, 1.0, 2.0, 0.5], dtype)
+    fit = jax.jit(lambda y: models.glm("exponential", np.zeros((4, 0), dtype), y))
+    assert np.isnan(fit(y).deviance)
+    assert_allclose(fit(y + 1).deviance, -2 * np.log((y + 1) / (y + 1).mean()).sum(), rtol=1e-5)
+
+
 @pytest.mark.slow
 def test_a_bounded_domain_with_offsets_and_a_numerical_deviance():
     rng, x, _ = simulated()
