@@ -12,6 +12,7 @@ from expfam_jax._glm.response import Response
 from expfam_jax._glm.terms import Cases, over_rows
 from expfam_jax._rows import sources
 from expfam_jax._special import log1p
+from expfam_jax._special.roots import bisect
 
 _ENTRIES, _NODES = 2**20, 25
 
@@ -62,16 +63,9 @@ def of_observations(
     goals = jnp.stack([chance, 1 - chance])[:, None, None] + 0 * weights
     each = tails.quantile(jnp.log(goals), log1p(-goals))
 
-    def halve(_: int, pair: Any) -> Any:
-        low, high = pair
-        middle = jnp.where(low > 0, jnp.sqrt(abs(low * high)), (low + high) / 2)
-        reached = (
-            jnp.sum(weights * jnp.exp(tails.at(middle[:, None] + 0 * weights)[0]), axis=1)
-            >= goals[:, 0]
-        )
-        return jnp.where(reached, low, middle), jnp.where(reached, middle, high)
+    def is_reached(y: Array) -> Array:
+        below = jnp.exp(tails.at(y[:, None] + 0 * weights)[0])
+        return jnp.sum(weights * below, axis=1) >= goals[:, 0]
 
-    found = jax.lax.fori_loop(0, 50, halve, (each.min(axis=1) - tails.discrete, each.max(axis=1)))[
-        1
-    ]
-    return None, (jnp.floor(found) if tails.discrete else found).T
+    low, high = each.min(axis=1) - tails.discrete, each.max(axis=1)
+    return None, bisect(is_reached, low, high, whole=tails.discrete)[1].T

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from expfam_jax._special.functions.beta import dirichlet_log_density
@@ -21,6 +20,7 @@ from expfam_jax._special.functions.elementary import alike, is_double, log1p, lo
 from expfam_jax._special.functions.exponents import exp_gap
 from expfam_jax._special.functions.gamma import gamma_log_density, lgamma
 from expfam_jax._special.functions.normal_tails import Pair, both_tails
+from expfam_jax._special.quadrature import gauss
 
 _SMALL, _LARGE, _CENTRAL, _REACH = 0.25, 100.0, 3.0, 12.0
 # The near tail is taken up to this many counts past the mean, where the other converges sooner.
@@ -181,9 +181,8 @@ def _fraction(side: _Side) -> Array:
 
 def _rise(b: Array, a: Array) -> Array:
     """log Γ(b + a) − log Γ(b) for a small a, to relative accuracy, as an integral of digamma."""
-    nodes, weights = np.polynomial.legendre.leggauss(5 if is_double(a) else 3)
-    slopes = lgamma(b + 2 + a * (0.5 + nodes / 2).astype(a.dtype).reshape(-1, *[1] * a.ndim), 1)
-    mean = jnp.tensordot((weights / 2).astype(a.dtype), slopes, 1, precision="highest")
+    nodes, weights = gauss(5 if is_double(a) else 3, a.dtype, a.ndim)
+    mean = jnp.sum(weights * lgamma(b + 2 + a * nodes, 1), axis=0)
     return a * mean - log1p(a / b) - log1p(a / (b + 1))
 
 
@@ -200,10 +199,9 @@ def _series(a: Array, x: Array, bx: Array) -> Array:
 
 def _integral(log_ratio_at: Callable[[Array], Array], information: Array) -> Array:
     """The logarithm of ∫ exp over t > 0, for a function that falls as −information·t²/2."""
-    nodes, weights = (a.astype(information.dtype) for a in np.polynomial.legendre.leggauss(32))
-    half = _REACH / 2 * lax.rsqrt(lax.stop_gradient(information))
+    width = _REACH * lax.rsqrt(lax.stop_gradient(information))
 
     def add(total: Array, node: Any) -> tuple[Array, None]:
-        return total + node[1] * jnp.exp(log_ratio_at(half * node[0])), None
+        return total + node[1] * jnp.exp(log_ratio_at(width * node[0])), None
 
-    return jnp.log(half * lax.scan(add, jnp.zeros_like(half), (1 + nodes, weights))[0])
+    return jnp.log(width * lax.scan(add, jnp.zeros_like(width), gauss(32, width.dtype).T)[0])

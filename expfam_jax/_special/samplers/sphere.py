@@ -5,13 +5,13 @@ import math
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from expfam_jax._special.functions import bessel
 from expfam_jax._special.functions.differences import itakura_saito
 from expfam_jax._special.functions.elementary import is_double, log1p
 from expfam_jax._special.functions.sphere import inner, normalized, versine
+from expfam_jax._special.quadrature import gauss
 from expfam_jax._special.samplers import bits
 from expfam_jax._special.samplers.rejection import first_accepted
 
@@ -81,7 +81,6 @@ def _quantile_jvp(
         term = (complement - versine(angle + 2 * half)) * jnp.exp(log_density)
         return total + node[1] * term, None
 
-    points, weights = np.polynomial.legendre.leggauss(40 if double else 20)
-    rule = jnp.asarray(np.stack([points + 1, weights], axis=1) / 2, angle.dtype)
+    rule = gauss(40 if double else 20, angle.dtype).T
     slope = span * jax.lax.scan(add, jnp.zeros_like(angle), rule)[0]
     return angle, slope * tangents[0]

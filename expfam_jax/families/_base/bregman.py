@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._special import log_ratio
+from expfam_jax._special.quadrature import gauss
 
 Function = Callable[[Array], Array]
 
@@ -66,9 +67,8 @@ def taylor_remainder(curvature: Callable[[Array], Array], nodes: int, like: Arra
 
     For a convex f every term is positive, so nothing cancels.
     """
-    points, weights = np.polynomial.legendre.leggauss(nodes)
-    points = (points + 1) / 2
-    rule = jnp.asarray(np.stack([points, weights / 2 * (1 - points)], axis=1), like.dtype)
+    points, weights = gauss(nodes)
+    rule = jnp.asarray(np.stack([points, weights * (1 - points)], axis=1), like.dtype)
 
     def add(total: Array, node: Array) -> tuple[Array, None]:
         return total + node[1] * curvature(node[0]), None

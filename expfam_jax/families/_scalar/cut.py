@@ -16,6 +16,7 @@ from expfam_jax._core.errors import nan_unless
 from expfam_jax._core.xla import stored
 from expfam_jax._special.functions.elementary import is_double, only_where
 from expfam_jax._special.functions.normal_tails import Pair, both_tails, log_complement
+from expfam_jax._special.quadrature import gauss
 from expfam_jax.families._scalar import numerical, sums
 from expfam_jax.families._scalar.charts import Chart, PlainChart
 from expfam_jax.families._scalar.tails import Tails, newton, of_counts
@@ -286,8 +287,7 @@ def _gauss(rise: Curve, peak: Array, ends: Any, checked: Array | None) -> Pair:
     widths = jnp.where(short, jnp.sign(spans) * reach, spans)
 
     def integral(widths: Array, count: int) -> Array:
-        nodes, weights = np.polynomial.legendre.leggauss(count)
-        rows = np.column_stack([(1 + nodes) / 2, weights / 2]).astype(peak.dtype)
+        rows = gauss(count, peak.dtype).T
         sides = _total(lambda r: r[1] * jnp.exp(rise(peak + widths * r[0]) - top), rows, widths)
         return widths[1] * sides[1] - widths[0] * sides[0]
 
@@ -311,8 +311,8 @@ def _short_gauss(rise: Curve, _: Array, ends: Pair, checked: Array) -> Pair:
     first, last = (jnp.where(usable, end, 0) for end in ends)
 
     def mean(count: int) -> Array:
-        rule = zip(*(a.tolist() for a in np.polynomial.legendre.leggauss(count)), strict=True)
-        return sum(w / 2 * jnp.exp(rise(first + (last - first) * (1 + u) / 2)) for u, w in rule)  # type: ignore[return-value]
+        rule = gauss(count).T.tolist()
+        return sum(w * jnp.exp(rise(first + (last - first) * u)) for u, w in rule)  # type: ignore[return-value]
 
     fine, rough = mean(4), lax.stop_gradient(mean(3))
     error = jnp.where(usable, abs(rough / lax.stop_gradient(fine) - 1), 1)

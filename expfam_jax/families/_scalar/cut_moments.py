@@ -11,6 +11,7 @@ from expfam_jax._core.errors import nan_unless
 from expfam_jax._special import log1p
 from expfam_jax._special.functions.exponents import exp_gap
 from expfam_jax._special.functions.normal_tails import Pair
+from expfam_jax._special.quadrature import gauss
 from expfam_jax.families._scalar import numerical, panels
 from expfam_jax.families._scalar.cut import count_nodes, ends_of
 
@@ -131,9 +132,6 @@ class _Rule:
 def _slivers(ends: Array, moving: Array, safe: Any) -> Pair:
     """Gauss's rule from two stacked ends to where they move: no weight, but all its derivatives."""
     ends = jnp.where(moving, ends, safe)
-    fixed, shape = lax.stop_gradient(ends), (-1, *[1] * ends.ndim)
-    nodes, weights = (
-        a.astype(ends.dtype).reshape(shape) for a in np.polynomial.legendre.leggauss(3)
-    )
-    outwards = np.array([-1, 1], ends.dtype).reshape(shape[:-1])
-    return fixed + (ends - fixed) * (1 + nodes) / 2, outwards * (ends - fixed) * weights / 2
+    fixed, (nodes, weights) = lax.stop_gradient(ends), gauss(3, ends.dtype, ends.ndim)
+    outwards = np.array([-1, 1], ends.dtype).reshape(-1, *[1] * (ends.ndim - 1))
+    return fixed + (ends - fixed) * nodes, outwards * (ends - fixed) * weights

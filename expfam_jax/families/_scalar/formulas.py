@@ -19,6 +19,7 @@ from expfam_jax._special.functions.normal_tails import (
     normal_tails,
     rough_normal_quantile,
 )
+from expfam_jax._special.quadrature import gauss
 from expfam_jax.families._scalar.tails import Tails, newton
 
 
@@ -125,12 +126,9 @@ def inverse_gaussian(loc: Array, shape: Array, log_density: Any) -> Tails:
         near, far = mills(jnp.where(lower, -z, z))[0], mills(centre + root)[0]
         # Ratios that are close differ by the integral of their slope.
         close = ~lower & (root < 0.05 * (1 + centre))
-        nodes, weights = (
-            a.astype(x.dtype).reshape(-1, *[1] * z.ndim) for a in np.polynomial.legendre.leggauss(6)
-        )
-        between = root * jnp.sum(
-            weights * mills(centre + jnp.where(close, root, 0) * nodes)[1], axis=0
-        )
+        nodes, weights = gauss(6, x.dtype, z.ndim)
+        slopes = mills(centre + jnp.where(close, root, 0) * (2 * nodes - 1))[1]
+        between = 2 * root * jnp.sum(weights * slopes, axis=0)
         ratios = jnp.where(lower, near + far, jnp.where(close, between, near - far))
         return both_tails(jnp.log(ratios) - z * z / 2 - HALF_LOG_TWO_PI, lower)
 

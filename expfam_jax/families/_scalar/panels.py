@@ -2,7 +2,8 @@
 
 A panel has one sign, and is integrated in log |x|, which makes a power at zero smooth. Panels are
 split until each is accurate relative to its own mass, so far tails keep their digits too. A is
-known, so the total must be one; where it is not, the results are NaN.
+known, so the total must be one; where it is not, the results are NaN. JAX traces all this, so the
+number of splits is fixed, unlike that of the cells of `maxent.density`.
 """
 
 from collections.abc import Callable
@@ -16,7 +17,8 @@ from jax import Array, lax
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._special import log_ratio
 from expfam_jax._special.functions.normal_tails import Pair, both_tails
-from expfam_jax.families._base.batching import trailing
+from expfam_jax._special.quadrature import gauss
+from expfam_jax._special.roots import bisect
 from expfam_jax.families._scalar.tails import Tails, newton
 
 LogDensity = Callable[[Array], Array]
@@ -49,15 +51,13 @@ def magnitudes(dtype: Any) -> np.ndarray:
 
 def place(low: Array, high: Array, count: int = _NODES) -> Pair:
     """Gauss–Legendre nodes along a first axis, and the logarithms of their weights."""
-    nodes, weights = (
-        trailing(a.astype(low.dtype), low.ndim + 1) for a in np.polynomial.legendre.leggauss(count)
-    )
+    nodes, weights = gauss(count, low.dtype, low.ndim)
     near, far = jnp.where(low < 0, high, low), jnp.where(low < 0, low, high)
     empty = ~(low < high) | (near == 0)
     near, far = jnp.where(empty, 1, near), jnp.where(empty, 2, far)
-    half = log_ratio(abs(far), abs(near)) / 2
-    x = near * jnp.exp(half * (1 + nodes))
-    return x, jnp.where(empty, -np.inf, jnp.log(half * weights) + jnp.log(abs(x)))
+    width = log_ratio(abs(far), abs(near))
+    x = near * jnp.exp(width * nodes)
+    return x, jnp.where(empty, -np.inf, jnp.log(width * weights) + jnp.log(abs(x)))
 
 
 def log_terms(density: LogDensity, x: Any, log_weights: Array, safe: Array) -> Array:
@@ -212,19 +212,13 @@ def _far_tail(density: LogDensity, x: Array, is_lower: Array) -> Array:
 def _ends(density: LogDensity, grid: Array) -> Pair:
     """The outermost points of the support, by bisection from those of a grid."""
     found = density(grid) > -np.inf
-    index = jnp.stack([found.argmax(), len(grid) - 1 - found[::-1].argmax()])
-
-    def halve(_: int, pair: Pair) -> Pair:
-        inside, outside = pair
-        middle = jnp.sign(inside) * jnp.sqrt(abs(inside)) * jnp.sqrt(abs(outside))
-        middle = jnp.where(abs(outside - inside) < abs(middle), inside / 2 + outside / 2, middle)
-        holds = density(middle) > -np.inf
-        return jnp.where(holds, middle, inside), jnp.where(holds, outside, middle)
-
-    inside, outside = grid[index], grid[jnp.clip(index + np.array([-1, 1]), 0, len(grid) - 1)]
-    across = jnp.sign(inside) != jnp.sign(outside)
-    ends = lax.fori_loop(0, jnp.finfo(grid.dtype).bits + 4, halve, (inside, outside))[0]
-    return tuple(jnp.where(across, 0, ends))  # type: ignore[return-value]
+    # Each end lies between this point of the grid and the next.
+    before = jnp.stack([found.argmax() - 1, len(grid) - 1 - found[::-1].argmax()])
+    low, high = (grid[jnp.clip(i, 0, len(grid) - 1)] for i in (before, before + 1))
+    across = jnp.sign(low) != jnp.sign(high)
+    low, high = (jnp.where(across, 0, end) for end in (low, high))
+    low, high = bisect(lambda x: (density(x) > -np.inf) == np.array([True, False]), low, high)
+    return high[0], low[1]
 
 
 def _refined(density: LogDensity, edges: Array) -> Array:
@@ -272,17 +266,15 @@ def mode(density: LogDensity, panels: Panels) -> Array:
     def slope(x: Array) -> Array:
         return jax.jvp(density, (x,), (jnp.ones_like(x),))[1]
 
-    def halve(_: int, pair: Pair) -> Pair:
-        middle = pair[0] / 2 + pair[1] / 2
-        rises = jnp.where(density(middle) > -np.inf, slope(middle) > 0, middle < best)
-        return jnp.where(rises, middle, pair[0]), jnp.where(rises, pair[1], middle)
+    def is_past(x: Array) -> Array:
+        return ~jnp.where(density(x) > -np.inf, slope(x) > 0, x < best)
 
     def divide(bend: Any, y: Array) -> Array:
         """A mode at a kink or an end does not move with η."""
         curvature = bend(jnp.ones_like(y))
         return y * jnp.where(smooth, 1 / jnp.where(smooth, curvature, 1), 0)
 
-    left, right = lax.stop_gradient(lax.fori_loop(0, 100, halve, (low, high)))
+    left, right = bisect(is_past, low, high)
     x = jnp.where(
         left == edges[0], panels.ends[0], jnp.where(right == edges[-1], panels.ends[1], left)
     )

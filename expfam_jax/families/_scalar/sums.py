@@ -15,6 +15,8 @@ from jax import Array, lax
 
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._special.functions.normal_tails import Pair, both_tails
+from expfam_jax._special.quadrature import gauss
+from expfam_jax._special.roots import bisect
 from expfam_jax.families._base.batching import trailing
 from expfam_jax.families._scalar.tails import Tails, of_counts
 
@@ -45,10 +47,9 @@ def rule(dtype: np.dtype) -> np.ndarray:
     even steps. A row has its number, then the point's distance from the end and its weight, each
     as multiples of one, of the span and of the exponential, and then the exponential's argument.
     """
-    nodes, weights = np.polynomial.legendre.leggauss(16)
+    nodes, weights = gauss(16)
     (u, du), (v, dv) = (
-        (((np.arange(n)[:, None] + (1 + nodes) / 2) / n).ravel(), np.tile(weights / 2, n) / n)
-        for n in (4, 6)
+        (((np.arange(n)[:, None] + nodes) / n).ravel(), np.tile(weights, n) / n) for n in (4, 6)
     )
     parts: list[Any] = [
         (np.arange(_DIRECT), 0, 0, 1, 0, 0, 0),
@@ -82,17 +83,9 @@ def place(first: Array, last: Array) -> Pair:
 
 def reach(holds: Callable[[Array], Array], start: Array, direction: Any) -> Array:
     """The furthest whole number from `start` up to which a condition holds."""
-
-    def halve(_: int, pair: Pair) -> Pair:
-        near, far = pair
-        middle = jnp.floor(
-            jnp.where(far > 4 * near + 4, jnp.sqrt((near + 1) * far), (near + far) / 2)
-        )
-        good = holds(start + direction * middle)
-        return jnp.where(good, middle, near), jnp.where(good, far, middle)
-
     zero, bits = 0 * start * direction, jnp.finfo(start.dtype).nmant + 1
-    return start + direction * lax.fori_loop(0, bits + 8, halve, (zero, zero + 2.0**bits))[0]
+    steps = bisect(lambda n: ~holds(start + direction * n), zero, zero + 2.0**bits, whole=True)[0]
+    return start + direction * steps
 
 
 def find(mass: LogMass, hints: Array) -> Bulk:

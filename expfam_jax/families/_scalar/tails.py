@@ -14,8 +14,9 @@ from jax import Array, lax
 
 from expfam_jax._core.xla import stored
 from expfam_jax._special.functions.normal_tails import Pair, both_tails, rough_normal_quantile
+from expfam_jax._special.roots import Bracket
 
-_MOST_STEPS, _MANY = 200, 2**16
+_MANY = 2**16
 
 
 class Tails(NamedTuple):
@@ -70,8 +71,8 @@ def newton(
 ) -> Array:
     """Halley's method on the smaller tail's logarithm, against log |x|, or if `unit` the logit.
 
-    Steps that leave the bracket, and every second one of a slow search, bisect it instead. If the
-    functions take `shapes` before x, and close over no array, the slowest entries finish apart.
+    If the functions take `shapes` before x, and close over no array, the slowest entries finish
+    apart.
     """
     limits = jnp.finfo(start.dtype)
     low, high = bracket or (limits.tiny, 1 - limits.epsneg if unit else limits.max / 4)
@@ -81,10 +82,9 @@ def newton(
         (lower, upper), rising = inner(*shapes, x), goal[0] < goal[1]
         return jnp.where(rising, lower - goal[0], goal[1] - upper), jnp.where(rising, lower, upper)
 
-    def step(goal: Pair, shapes: Any, state: Any) -> Any:
-        (x, low, high, done), steps = state
-        (gap, tail), rising = excess(x, goal, shapes), goal[0] < goal[1]
-        low, high = jnp.where(gap < 0, x, low), jnp.where(gap > 0, x, high)
+    def step(goal: Pair, shapes: Any, bracket: Bracket) -> Bracket:
+        x, rising = bracket.x, goal[0] < goal[1]
+        gap, tail = excess(x, goal, shapes)
         stretch = x * (1 - x) if unit else x
         density, bend = jax.jvp(partial(log_density, *shapes), (x,), (stretch,))
         gap, tail, density, bend = stored((gap, tail, density, bend))
@@ -94,31 +94,22 @@ def newton(
         new = x * factor / ((1 - x) + x * factor) if unit else x * factor
         new, bend = stored((new, bend))
         met = (abs(gap) < close) & (abs(bend) < close) | (abs(new - x) <= limits.eps * abs(x))
-        inside = (new > low) & (new < high) & ((steps < 8) | (steps % 2 == 1))
-        middle = jnp.sign(x) * jnp.sqrt(abs(low)) * jnp.sqrt(abs(high))
-        middle = jnp.where(high - low < abs(middle), low + (high - low) / 2, middle)
-        new = jnp.where(gap == gap, jnp.where(met | inside, new, middle), np.nan)
-        ended = met | ~((middle > low) & (middle < high) & (new == new))
-        return (jnp.where(done, x, new), low, high, done | ended), steps + 1
+        return bracket.narrowed(gap, new, met)
 
-    def search(given: Any, state: Any, left: int) -> Any:
-        def going(state: Any) -> Array:
-            return (jnp.sum(~state[0][3]) > left) & (state[1] < _MOST_STEPS)
-
-        return lax.while_loop(going, partial(step, *given), state)
+    def search(given: Any, bracket: Bracket, left: int) -> Bracket:
+        return lax.while_loop(lambda b: jnp.sum(~b.done) > left, partial(step, *given), bracket)
 
     def solve(_: Any, x: Array) -> Array:
         left = x.size // 32 if shapes and x.size >= _MANY else 0
-        state, steps = search((goal, shapes), ((x, low + 0 * x, high + 0 * x, x != x), 0), left)
-        found = jnp.where(state[3], state[0], np.nan)
+        most = search((goal, shapes), Bracket(x, low + 0 * x, high + 0 * x, x != x), left)
         if not left:
-            return found
-        slow = jnp.flatnonzero(~state[3], size=left)
-        given, state = jax.tree.map(
-            lambda a: jnp.broadcast_to(a, x.shape).ravel()[slow], ((goal, shapes), state)
+            return most.x
+        slow = jnp.flatnonzero(~most.done, size=left)
+        given, rest = jax.tree.map(
+            lambda a: jnp.broadcast_to(a, x.shape).ravel()[slow], ((goal, shapes), most)
         )
-        state = search(given, (state, steps), 0)[0]
-        return found.ravel().at[slow].set(jnp.where(state[3], state[0], np.nan)).reshape(x.shape)
+        rest = search(given, rest._replace(steps=most.steps), 0)
+        return most.x.ravel().at[slow].set(rest.x).reshape(x.shape)
 
     start = lax.stop_gradient(jnp.clip(start + 0 * goal[0], low, high))
     return lax.custom_root(

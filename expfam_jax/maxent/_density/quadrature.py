@@ -8,6 +8,7 @@ import numpy as np
 from numpy.polynomial import legendre
 
 from expfam_jax._core.names import stored_as
+from expfam_jax._special.quadrature import gauss
 
 _ORDER = {1: 16, 2: 10, 3: 8}
 # Lobatto's end nodes sit this far inside a cell, since a feature may be infinite on its edge.
@@ -89,8 +90,8 @@ def errors(cells: Cells, integrand: Callable[[np.ndarray], np.ndarray]) -> np.nd
         values = integrand(nodes.reshape(-1, nodes.shape[-1])).reshape(*weights.shape, -1)
         return np.einsum("cn,cnk->ck", weights, values)
 
-    gauss = integrate(None)
-    found = [np.abs(integrate(axis) - gauss).max(axis=1) for axis in range(cells.low.shape[1])]
+    inner = integrate(None)
+    found = [np.abs(integrate(axis) - inner).max(axis=1) for axis in range(cells.low.shape[1])]
     return np.nan_to_num(np.stack(found, axis=1), nan=1e200, posinf=1e200)
 
 
@@ -121,12 +122,12 @@ def refine(
 @functools.cache
 def _unit_rule(dimensions: int, lobatto_axis: int | None) -> tuple[np.ndarray, np.ndarray]:
     order = _ORDER[dimensions]
-    rules = [legendre.leggauss(order)] * dimensions
+    rules = [gauss(order)] * dimensions
     if lobatto_axis is not None:
         polynomial = legendre.Legendre.basis(order)
         x = np.concatenate([[-1], polynomial.deriv().roots().real, [1]])
-        weights = 2 / (order * (order + 1) * polynomial(x) ** 2)
-        rules[lobatto_axis] = np.clip(x, _INSET - 1, 1 - _INSET), weights
-    nodes = np.stack(np.meshgrid(*((x + 1) / 2 for x, _ in rules), indexing="ij"), axis=-1)
-    weights = functools.reduce(np.multiply.outer, (w / 2 for _, w in rules))
+        weights = 1 / (order * (order + 1) * polynomial(x) ** 2)
+        rules[lobatto_axis] = np.stack([(1 + np.clip(x, _INSET - 1, 1 - _INSET)) / 2, weights])
+    nodes = np.stack(np.meshgrid(*(x for x, _ in rules), indexing="ij"), axis=-1)
+    weights = functools.reduce(np.multiply.outer, (w for _, w in rules))
     return nodes.reshape(-1, dimensions), weights.ravel()
