@@ -2,8 +2,12 @@
 
 from typing import Any
 
+import numpy as np
+
 from expfam_jax._core.labels import columns_of
-from expfam_jax._core.progress import reporting
+from expfam_jax._core.outcome import FAILURES, fail
+from expfam_jax._core.progress import ProgressOption, reporting
+from expfam_jax.maxent._density.failure import NoMaximum
 from expfam_jax.maxent._density.fit import fit_density
 from expfam_jax.maxent._density.input import read_request
 from expfam_jax.maxent._density.result import Density
@@ -12,7 +16,13 @@ from expfam_jax.maxent._targets import Sample
 
 
 def density(
-    features: Any, targets: Any, *, support: Any, tolerance: float = 1e-9, progress: Any = False
+    features: Any,
+    targets: Any,
+    *,
+    support: Any,
+    tolerance: float = 1e-9,
+    progress: ProgressOption = False,
+    throw: bool = True,
 ) -> Density:
     """Find the density of greatest entropy under which the features have the given means.
 
@@ -28,6 +38,8 @@ def density(
         tolerance: On the quadrature's error in the mass and the whitened moments. The features'
             own rounding may raise it, as far as 1e-6.
         progress: As in `calibrate`.
+        throw: If False, a failure gives a result that is not `ok`, with NaN figures, and no error.
+            Its status is `INFEASIBLE` also where no density has the greatest entropy.
 
     Raises:
         InfeasibleError: No density has these moments.
@@ -37,7 +49,13 @@ def density(
     """
     tolerance = Settings.checked(tolerance, 1).tolerance
     request = read_request(features, targets, support)
-    with reporting(progress) as on_step:
-        fitted = fit_density(request, tolerance, on_step)
+    try:
+        with reporting(progress) as on_step:
+            fitted = fit_density(request, tolerance, on_step)
+    except (*FAILURES, NoMaximum) as error:
+        fail(error, throw)
+        unknown = dict.fromkeys(["log_partition", "quadrature_error"], np.nan)
+        multipliers = np.full(len(request.offset), np.nan)
+        return Density._failed(error, support=request.support, multipliers=multipliers, **unknown)
     in_box = isinstance(targets, Sample) and len(request.box) > 1
     return Density(request, fitted, columns_of(targets.rows) if in_box else None)

@@ -2,12 +2,14 @@
 
 import numpy as np
 
-from expfam_jax._core.errors import ConvergenceError, InfeasibleError
+from expfam_jax._core.errors import ConvergenceError, InfeasibleError, Status
 from expfam_jax.maxent._density.input import Request
 
 
 class NoMaximum(ValueError):
     """Densities with these moments exist, but none of them has the greatest entropy."""
+
+    status, steps = Status.INFEASIBLE, 0
 
     def __str__(self) -> str:
         return (

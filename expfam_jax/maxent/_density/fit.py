@@ -4,11 +4,13 @@ On a line the nodes cover a window that grows until the mass outside it is negli
 beyond the mass would swamp the solver's whitening, so out there they only check.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from expfam_jax._core.errors import ConvergenceError, Status
+from expfam_jax._core.outcome import FAILURES
 from expfam_jax._rows.sources import Dense
 from expfam_jax._rows.whitening import whiten_source
 from expfam_jax.maxent._density import failure, quadrature, search
@@ -69,19 +71,29 @@ class _Fitting:
         """As it was at the last widening."""
         self.tried_without = False
         self.outside: list[Cells] = []
-        self.trouble: Exception = failure.unsolved()
+        self.trouble: ConvergenceError = failure.unsolved()
         """What to raise if the cells can be improved no further."""
 
     def run(self, on_step: Any = None) -> Fitted:
         if not self.active.any() and not np.isfinite(self.box).all():
             raise failure.spreading()
+        self.on_step = on_step
+        try:
+            return self._refine()
+        except (*FAILURES, failure.NoMaximum) as error:
+            error.steps = self.steps
+            raise
+
+    def _refine(self) -> Fitted:
         for _ in range(_MAX_ROUNDS):
             before = len(self.cells.low)
             if before * quadrature.nodes_per_cell(len(self.box)) > _MAX_NODES[len(self.box)]:
                 break
-            fitted = self._round(on_step)
+            fitted = self._round(self.on_step)
             if fitted is not None:
                 return fitted
+            if self.steps > _MAX_STEPS:
+                self.trouble.status = Status.MAX_STEPS
             if len(self.cells.low) == before or self.steps > _MAX_STEPS:
                 break
         raise self.trouble
@@ -96,7 +108,7 @@ class _Fitting:
         problem = Problem(Dense(values), self.request.bounds, prior).with_only(self.active)
         settings = Settings(max(self.tolerance / 100, 1e-13), _MAX_STEPS // 4, on_step)
         fit = attempt(problem, settings, self.start.rule if self.start else None)
-        self.steps += fit.steps
+        self.steps += int(fit.steps)
         self.start, self.outside = None, self._outside()
         if fit.status != Status.OK:
             self.trouble = failure.unsolved()
@@ -166,7 +178,9 @@ class _Fitting:
         # A feature that is not constrained may have much of its mean outside the window.
         found = tilt.statistic(cells.rule()[0].reshape(-1, len(self.box)))
         moments = mean + tilt.on(cells)[1].ravel() @ (found - mean)
-        return Fitted(tilt, cells, moments, spread, float(max(error.sum() + lost, noise)))
+        return Fitted(
+            tilt, cells, moments, spread, float(max(error.sum() + lost, noise)), self.steps
+        )
 
     def _miss(self, moments: np.ndarray, tilt: Tilt) -> np.ndarray:
         bounds = self.request.bounds
@@ -247,8 +261,9 @@ class _Fitting:
         signs = set(np.sign(growth[np.abs(growth[:, j]) > 1e6 * others, j]))
         if not signs:
             return None
+        without = _Fitting(self.request, self.tolerance, rest, self.first, self.cuts)
         try:
-            fitted = _Fitting(self.request, self.tolerance, rest, self.first, self.cuts).run()
+            fitted = without.run(self.on_step)
         except failure.NoMaximum:
             if len(signs) == 2:  # either sign of the multiplier blows up at one end
                 raise
@@ -258,7 +273,7 @@ class _Fitting:
         miss = (self.request.bounds.nearest(fitted.moments) - fitted.moments)[j]
         allowed = 10 * max(self.tolerance, fitted.error) * fitted.spread[j]
         if abs(miss) <= allowed + self.request.rounding[j]:
-            return fitted
+            return replace(fitted, steps=self.steps + fitted.steps)
         if np.sign(miss) in signs:
             raise failure.escaping(j)
         return None

@@ -38,6 +38,12 @@ class Request:
     rounding: np.ndarray
     """How far the rounding of the user's targets can move each of these."""
 
+    @property
+    def support(self) -> Any:
+        """As the user gave it: a pair, or a tuple of pairs."""
+        pairs = tuple(map(tuple, self.box.tolist()))
+        return pairs[0] if len(pairs) == 1 else pairs
+
 
 def read_request(features: Any, targets: Any, support: Any) -> Request:
     box = _read_support(support)

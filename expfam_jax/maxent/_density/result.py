@@ -10,8 +10,11 @@ import numpy as np
 from expfam_jax._core.arrays import is_traced, require
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import as_shape
+from expfam_jax._core.errors import Status
 from expfam_jax._core.labels import Labels, by_name
+from expfam_jax._core.outcome import Outcome
 from expfam_jax._core.pickling import versioned
+from expfam_jax._special.roots import Bracket
 from expfam_jax.maxent._density.input import Request
 from expfam_jax.maxent._density.quadrature import Cells
 from expfam_jax.maxent._density.tilt import Fitted
@@ -21,7 +24,7 @@ _BLOCK = 16_384
 
 
 @versioned
-class Density:
+class Density(Outcome):
     """The density exp(multipliersᵀ·features(x) − log_partition) on `support`.
 
     Its methods run eagerly and return NumPy float64. They refuse NaN and traced arguments.
@@ -31,15 +34,18 @@ class Density:
         log_partition: The log of the normalising constant.
         support: A pair (low, high), or a tuple of pairs for a box.
         quadrature_error: The estimated error of the total mass and of the whitened moments.
+        status: A `Status`. Unless it is OK, the figures are NaN and the methods raise an error.
+        steps: Those of the solver, over all refinements of the quadrature.
     """
 
+    status: Status = Status.OK
+    steps: int = 0
     _columns: Labels = None
     """In a box, those of the table that it was fitted to."""
 
     def __init__(self, request: Request, fitted: Fitted, columns: Labels) -> None:
         tilt, self._columns = fitted.log_density, columns
-        pairs = tuple((float(low), float(high)) for low, high in request.box)
-        self.support: Any = pairs[0] if len(pairs) == 1 else pairs
+        self.support, self.steps = request.support, fitted.steps
         self.multipliers: np.ndarray = tilt.multipliers @ request.mixing
         self.log_partition = float(
             tilt.multipliers @ (tilt.centre - request.offset) - tilt.intercept
@@ -53,6 +59,7 @@ class Density:
 
     def log_prob(self, x: Any) -> np.ndarray:
         """The log density, −inf outside the support. In a box, x has shape (..., dimensions)."""
+        self._require_ok()
         x, dimensions = self._read("x", by_name("x", x, self._columns)), len(self._box)
         if dimensions > 1 and x.shape[-1:] != (dimensions,):
             raise ValueError(f"`x` must have shape (..., {dimensions}), but has shape {x.shape}.")
@@ -77,11 +84,12 @@ class Density:
         self._require_line("quantile")
         p = self._read("p", p)
         require("p", (p >= 0) & (p <= 1), "lie between 0 and 1", p)
-        x = _in_blocks(self._quantile, p.ravel()).reshape(p.shape)
+        x = _in_blocks(self._quantile, np.where(p % 1 == 0, 0.5, p).ravel()).reshape(p.shape)
         return np.where(p == 0, self._box[0, 0], np.where(p == 1, self._box[0, 1], x))[()]
 
     def sample(self, key: jax.Array, shape: int | tuple[int, ...] = ()) -> np.ndarray:
         """Independent draws, of shape `shape`, or `shape` + (dimensions,) in a box."""
+        self._require_ok()
         if is_traced(key):
             raise TypeError("`key` is traced, but a Density runs eagerly. Sample outside jit.")
         shape = as_shape(list(shape) if np.iterable(shape) else shape)
@@ -104,9 +112,12 @@ class Density:
 
     def entropy(self) -> float:
         """The differential entropy, in nats."""
+        self._require_ok()
         return self._entropy
 
     def __repr__(self) -> str:
+        if not self.ok:
+            return self._describe_failure()
         support = " × ".join(f"({low:g}, {high:g})" for low, high in self._box)
         return (
             f"Maximum-entropy density on {support}\n"
@@ -123,6 +134,7 @@ class Density:
         return array
 
     def _require_line(self, method: str) -> None:
+        self._require_ok()
         if len(self._box) > 1:
             raise ValueError(f"`{method}` needs one dimension. In a box, estimate it by `sample`.")
 
@@ -144,20 +156,15 @@ class Density:
         cell = np.clip(np.searchsorted(self._below, total) - 1, 0, len(self._mass) - 1)
         wanted = np.clip(total - self._below[cell], 0, self._mass[cell])
         low, high = self._cells.low[cell, 0], self._cells.high[cell, 0]
-        x = (low + high) / 2
-        for step in range(80):
+        bracket = Bracket((low + high) / 2, low, high, np.zeros(len(p), bool))
+        while not bracket.done.all():
+            x = bracket.x
             miss = self._mass_to(cell, x) - wanted
-            low, high = np.where(miss < 0, x, low), np.where(miss < 0, high, x)
+            miss[np.abs(miss) <= 1e-14 * total] = 0
             with np.errstate(all="ignore"):
                 newton = x - miss * np.exp(-self._tilt(x[:, None]))
-            done = (np.abs(miss) <= 1e-14 * total) | (high - low <= np.abs(np.spacing(x)))
-            done |= newton == x
-            if done.all():
-                break
-            # After twenty steps only bisect, which is sure to finish.
-            safe = (newton > low) & (newton < high) & (step < 20)
-            x = np.where(done, x, np.where(safe, newton, (low + high) / 2))
-        return x
+            bracket = bracket.narrowed(miss, newton, newton == x)
+        return bracket.x
 
 
 def _in_blocks(function: Callable[[np.ndarray], np.ndarray], x: np.ndarray) -> np.ndarray:

@@ -41,3 +41,4 @@ class Fitted:
     spread: np.ndarray
     """Each feature's standard deviation."""
     error: float
+    steps: int

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from scipy import integrate, optimize, special, stats
 
-from expfam_jax import ConvergenceError, InfeasibleError, maxent
+from expfam_jax import ConvergenceError, InfeasibleError, Status, maxent
 from tests import shared
 
 LINE, HALF, UNIT = (-np.inf, np.inf), (0, np.inf), (0, 1)
@@ -244,7 +244,7 @@ def test_an_unreachable_tolerance_raises():
 )
 def test_bad_input_is_named(features, targets, support, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        maxent.density(features, targets, support=support)
+        maxent.density(features, targets, support=support, throw=False)
 
 
 def test_methods_refuse_bad_input():
@@ -267,8 +267,33 @@ def test_a_density_can_be_pickled(features, targets):
 
 def test_progress_is_called_with_each_step():
     steps = []
-    maxent.density(1, [0.3], support=(0, 1), progress=lambda step, error: steps.append(step))
-    assert steps[:2] == [1, 2]
+    d = maxent.density(1, [0.3], support=UNIT, progress=lambda step, error: steps.append(step))
+    assert d.ok and d.status == Status.OK and steps == list(range(1, d.steps + 1)) and d.steps > 1
+
+
+@pytest.mark.parametrize(
+    ("features", "targets", "support", "status"),
+    [
+        (2, [1, 0.5], LINE, Status.INFEASIBLE),
+        (1, [-1], HALF, Status.INFEASIBLE),
+        (2, [1, 2.5], HALF, Status.INFEASIBLE),
+        (quadratic, [1e5, 1e10 + 1], LINE, Status.STALLED),
+    ],
+)
+def test_without_throw_a_failure_is_a_status(features, targets, support, status):
+    d = pickle.loads(pickle.dumps(maxent.density(features, targets, support=support, throw=False)))
+    assert not d.ok and d.status == status and status.name in repr(d) and d.support == support
+    assert np.isnan([*d.multipliers, d.log_partition, d.quadrature_error]).sum() == len(targets) + 2
+    key = jax.random.key(0)
+    for method, *given in (
+        (d.log_prob, 1),
+        (d.cdf, 1),
+        (d.quantile, 1),
+        (d.sample, key),
+        [d.entropy],
+    ):
+        with pytest.raises((InfeasibleError, ConvergenceError), match="throw=True"):
+            method(*given)
 
 
 @pytest.mark.parametrize("offset", [0, 1e7])
