@@ -81,6 +81,6 @@ def _quantile_jvp(
         term = (complement - versine(angle + 2 * half)) * jnp.exp(log_density)
         return total + node[1] * term, None
 
-    rule = gauss(40 if double else 20, angle.dtype).T
+    rule = jnp.asarray(gauss(40 if double else 20).T, angle.dtype)
     slope = span * jax.lax.scan(add, jnp.zeros_like(angle), rule)[0]
     return angle, slope * tangents[0]

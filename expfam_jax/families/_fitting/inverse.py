@@ -80,7 +80,7 @@ def solve_for_natural(family: Definition, mu: Array, rounding: Array) -> tuple[A
         result = minimize(Traced(), evaluate, eta, limits)
         return jnp.where(jnp.isfinite(dual(result.x)), result.x, eta), result
 
-    eta, results = jax.lax.scan(solve, start, np.array([False, True]))
+    eta, results = jax.lax.scan(solve, start, jnp.array([False, True]))
     result = jax.tree.map(lambda a: a[0], results)
     residual = jax.grad(dual)(eta)
     interior = _is_interior(fixed, eta, noise + abs(residual))

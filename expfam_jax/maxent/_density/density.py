@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from expfam_jax._core.labels import columns_of
-from expfam_jax._core.outcome import FAILURES, fail
+from expfam_jax._core.outcome import fail
 from expfam_jax._core.progress import ProgressOption, reporting
-from expfam_jax.maxent._density.failure import NoMaximum
+from expfam_jax.maxent._density.failure import FAILURES
 from expfam_jax.maxent._density.fit import fit_density
 from expfam_jax.maxent._density.input import read_request
 from expfam_jax.maxent._density.result import Density
@@ -52,7 +52,7 @@ def density(
     try:
         with reporting(progress) as on_step:
             fitted = fit_density(request, tolerance, on_step)
-    except (*FAILURES, NoMaximum) as error:
+    except FAILURES as error:
         fail(error, throw)
         unknown = dict.fromkeys(["log_partition", "quadrature_error"], np.nan)
         multipliers = np.full(len(request.offset), np.nan)

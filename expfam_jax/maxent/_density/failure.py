@@ -1,5 +1,7 @@
 """The errors that say why there is no maximum-entropy density."""
 
+from typing import Any
+
 import numpy as np
 
 from expfam_jax._core.errors import ConvergenceError, InfeasibleError, Status
@@ -17,6 +19,9 @@ class NoMaximum(ValueError):
             "finite, or change the targets, or add a feature that grows faster than the rest, "
             "such as the next even power."
         )
+
+
+FAILURES: tuple[Any, ...] = InfeasibleError, ConvergenceError, NoMaximum
 
 
 def spreading() -> NoMaximum:

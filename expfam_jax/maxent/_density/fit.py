@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from expfam_jax._core.errors import ConvergenceError, Status
-from expfam_jax._core.outcome import FAILURES
 from expfam_jax._rows.sources import Dense
 from expfam_jax._rows.whitening import whiten_source
 from expfam_jax.maxent._density import failure, quadrature, search
@@ -80,7 +79,7 @@ class _Fitting:
         self.on_step = on_step
         try:
             return self._refine()
-        except (*FAILURES, failure.NoMaximum) as error:
+        except failure.FAILURES as error:
             error.steps = self.steps
             raise
 
