@@ -257,5 +257,6 @@ def _saturate(response: Response, eta: Array, y: Array) -> tuple[Array, Array]:
     tolerance = rounding(eta) ** 0.5
     stopping = Stopping(tolerance=tolerance, gradient_noise=noise, checked_elsewhere=True)
     best, status, *_ = minimize(Traced(), evaluate, eta, stopping)
-    # Where the loss falls for ever, the slope ends by underflowing.
-    return best, (status == Status.OK) & (rounding(best) < 1e-3) & jnp.isfinite(dot(best, best))
+    # Where the loss falls for ever, the search ends when its curvature underflows.
+    resolved = (rounding(best) < 1e-3) & jnp.all(abs(best) < jnp.finfo(eta.dtype).max ** 0.45)
+    return best, (status == Status.OK) & resolved
