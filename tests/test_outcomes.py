@@ -23,6 +23,10 @@ def calibrate(target=0.4, **options):
     return maxent.calibrate(TABLE, {"a": target}, **options)
 
 
+def solve(target=0.4, **options):
+    return maxent.solve(X[:, 0], target, **options)
+
+
 def balance(**options):
     return maxent.balance(TABLE, treatment="arm", covariates=["a", "b"], **options)
 
@@ -94,6 +98,7 @@ def glm_path(**options):
 
 # Each fit, and a figure of its result.
 FITS = {
+    solve: lambda fit: fit.weights,
     calibrate: lambda fit: fit.weights,
     balance: lambda fit: fit.weights,
     balance_dose: lambda fit: fit.weights,
@@ -115,14 +120,13 @@ FITS = {
 }
 WARN = {svm, svr, perceptron, mixture, hmm, gaussian_process, kernel_ridge, kernel_pca}
 KEEP_ITERATE = WARN | {ising, potts}
-PENDING = {"solve"}
 each_fit = pytest.mark.parametrize("fit", FITS, ids=lambda fit: fit.__name__)
 
 
 def test_every_function_with_a_step_limit_is_here_and_takes_both_options():
     functions = {f.__name__: f for f in exported().values() if inspect.isfunction(f)}
     taken = {name: set(inspect.signature(f).parameters) for name, f in functions.items()}
-    limited = {name for name in taken if taken[name] & {"max_steps", "max_epochs"}} - PENDING
+    limited = {name for name in taken if taken[name] & {"max_steps", "max_epochs"}}
     tested = {fit.__name__ for fit in FITS}
     assert limited <= tested
     assert [name for name in tested if not {"throw", "progress"} <= taken[name]] == []
@@ -165,6 +169,7 @@ def test_throw_decides_what_too_few_steps_give(fit):
 @pytest.mark.parametrize(
     ("fit", "options"),
     [
+        (solve, {"target": 9.0}),
         (calibrate, {"target": 9.0}),
         (calibrate, {"ratio_bounds": (2, 3)}),
         (balance, {"ratio_bounds": (0.99, 1.01)}),

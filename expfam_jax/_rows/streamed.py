@@ -4,8 +4,12 @@ Rows of an everyday size are one chunk, as are all that fit on an accelerator. A
 solve is then one program. More rows are read by several threads, with Python between the passes.
 """
 
+import contextlib
 import copy
 import functools
+import weakref
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import jax
@@ -31,6 +35,21 @@ _THREADED, _ROW = 2**23, 16
 # The entries of one chunk among many: if it is read in place, and if it is copied.
 _VIEW_ENTRIES, _COPY_ENTRIES, _COPY_ROWS = 2**23, 2**19, 2**16
 _ACCELERATED_BLOCK = 2**26
+
+_sent: ContextVar[Any] = ContextVar("sent", default=None)
+
+
+@contextlib.contextmanager
+def sending_once() -> Iterator[None]:
+    """Within this, all readers of a source share its chunks. Called, it serves as a decorator.
+
+    They are not kept for longer, since the caller may then edit the data.
+    """
+    token = _sent.set(weakref.WeakKeyDictionary())
+    try:
+        yield
+    finally:
+        _sent.reset(token)
 
 
 class Streamed(Eager):
@@ -58,7 +77,8 @@ class Streamed(Eager):
             self._room = _room_for(source, block or self.dense * block_rows(k), self.wide)
         self._is_one_chunk = self.count <= self._room.rows
         self._keeps = self._is_one_chunk or _may_keep(source)
-        self._kept: dict[int, Chunk] = {}
+        shared = {} if _sent.get() is None else _sent.get().setdefault(source, {})
+        self._kept: dict[int, Chunk] = shared.setdefault((self._room, self.columns), {})
 
     @classmethod
     def near_zero(cls, source: Source) -> "Streamed":
@@ -115,6 +135,7 @@ class Streamed(Eager):
         rows.origin = self.origin
         if not self._is_one_chunk:  # the sample is worth threads too, and shares their programs
             rows._room, rows._is_one_chunk = _chunk_room(rows.source, rows._room.block), False
+            rows._kept = {}
         return rows
 
     def project(self, centre: np.ndarray, basis: np.ndarray) -> "Streamed":

@@ -3,8 +3,9 @@
 import jax
 import jax.numpy as jnp
 
-from expfam_jax._core.arrays import dot, is_ok
+from expfam_jax._core.arrays import dot
 from expfam_jax._core.errors import Status, nan_unless
+from expfam_jax._core.outcome import Outcome
 from expfam_jax._core.pytree import Pytree
 from expfam_jax._core.sums import row_products
 from expfam_jax._rows.whitening import Roles, whiten
@@ -18,7 +19,7 @@ from expfam_jax.optimize._implicit import implicit_root
 _LARGEST_EXCLUDED_SCORE = 30.0
 
 
-class Solution(Pytree):
+class Solution(Pytree, Outcome):
     """The distribution closest to the prior that meets the targets. NaN unless `ok`.
 
     Attributes:
@@ -39,10 +40,6 @@ class Solution(Pytree):
     kl: jax.Array
     status: jax.Array
     steps: jax.Array
-
-    @property
-    def ok(self) -> jax.Array:
-        return is_ok(self.status)
 
 
 def assemble(

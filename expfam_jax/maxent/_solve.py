@@ -1,5 +1,6 @@
 """`solve`: maximum entropy on arrays, for use under jit, vmap and grad."""
 
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +22,7 @@ from expfam_jax._core.errors import ConvergenceError, InfeasibleError, Status
 from expfam_jax._core.lanes import in_groups
 from expfam_jax._core.meshes import on_any_mesh
 from expfam_jax._core.padding import can_pad, unpadded, with_weights
+from expfam_jax._core.progress import ProgressOption, reporting
 from expfam_jax._core.promotion import standard_promotion
 from expfam_jax._core.public import Late
 from expfam_jax._core.rounding import computes_as_given
@@ -58,6 +60,7 @@ def solve(
     optimizer: "optax.GradientTransformation | None" = None,
     tolerance: float = 1e-9,
     max_steps: int | None = None,
+    progress: ProgressOption = False,
     throw: bool = True,
 ) -> Solution:
     """Find the weights closest to the prior under which the features have the target means.
@@ -76,6 +79,8 @@ def solve(
             new one compiles anew. The default is `optimize.newton`.
         tolerance: On the moments' error after whitening. In float32, rounding comes first.
         max_steps: By default 500, or 20,000 for an optimiser of your own.
+        progress: True shows each step on stderr; a function is called with (step, error). Only an
+            eager call with the default optimiser can, and it then works in float64.
         throw: If False, or under a transform, failure gives a `status` and NaN, and no error.
 
     Raises:
@@ -93,8 +98,12 @@ def solve(
     require_same_order(features, targets, prior)
     dtype = float_dtype(features, *jax.tree.leaves(targets), prior)
     given = features, targets, prior, ratio_bounds
-    if optimizer is None and _has_soft(targets) and is_on_host(features) and not is_traced(given):
-        return _solve_soft(*given, settings, dtype, throw)
+    with reporting(progress) as on_step:
+        if on_step and optimizer is not None:
+            raise ValueError("`progress` cannot follow an `optimizer`. Leave one of them out.")
+        soft = optimizer is None and _has_soft(targets) and is_on_host(features)
+        if (on_step or soft) and not is_traced(given):
+            return _as_calibrate(*given, replace(settings, on_step=on_step), dtype, throw)
     features, prior = read_rows(features, prior, dtype, to_pad=True)
 
     def convert(name: str, value: Any) -> Any:
@@ -125,7 +134,7 @@ def _has_soft(targets: Any) -> bool:
     return any(isinstance(entry, _targets.Soft) for entry in entries)
 
 
-def _solve_soft(
+def _as_calibrate(
     features: Any,
     targets: Any,
     prior: Any,
@@ -134,7 +143,7 @@ def _solve_soft(
     dtype: np.dtype,
     throw: bool,
 ) -> Solution:
-    """As `calibrate` does. A far soft target needs float64, and a path that only Python drives."""
+    """For `progress`, and for a far soft target, which needs a path that only Python drives."""
     features = _targets.as_matrix("features", np.asarray(as_numbers("features", features)))
     require_finite("features", features)
     count, columns = features.shape
@@ -151,9 +160,8 @@ def _solve_soft(
     except (InfeasibleError, ConvergenceError) as error:
         if throw:
             raise
-        status = Status.INFEASIBLE if isinstance(error, InfeasibleError) else Status.MAX_STEPS
+        status, steps = error.status, error.steps
         fields = [np.full(shape, np.nan) for shape in (count, columns, (), (), ())]
-        steps = 0 if status == Status.INFEASIBLE else settings.max_steps
     else:
         fit, status, steps = found.fit, Status.OK, found.fit.steps
         multipliers = fit.multipliers * fit.binding

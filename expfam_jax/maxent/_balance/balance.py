@@ -12,6 +12,7 @@ from expfam_jax._core.outcome import FAILURES, fail
 from expfam_jax._core.progress import ProgressOption, reporting
 from expfam_jax._rows import passes
 from expfam_jax._rows.sources import subset
+from expfam_jax._rows.streamed import sending_once
 from expfam_jax._tables.tables import Table, as_names, is_name, near_match, some
 from expfam_jax._tables.terms import Term, features_of
 from expfam_jax.maxent import _report, _targets
@@ -26,6 +27,7 @@ from expfam_jax.maxent._weighting import weigh_rows
 _CURE = "Merge levels, drop a covariate, allow a miss with `within`, or choose another estimand"
 
 
+@sending_once()
 def balance(
     data: Any,
     *,

@@ -20,6 +20,7 @@ from expfam_jax._inference.design import Design, DesignOptions
 from expfam_jax._inference.estimate import Estimate, Figure, collect
 from expfam_jax._inference.regression import Regression
 from expfam_jax._rows import passes
+from expfam_jax._rows.streamed import sending_once
 from expfam_jax._tables.tables import Current, Table, as_names, is_name
 from expfam_jax._tables.terms import Term, features_of
 from expfam_jax.maxent import _report, _targets
@@ -33,6 +34,7 @@ from expfam_jax.maxent._weighting import Weighting, weigh_rows
 _MOST_DEGREE = 6
 
 
+@sending_once()
 def balance_dose(
     data: Any,
     *,

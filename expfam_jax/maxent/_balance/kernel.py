@@ -7,7 +7,7 @@ import numpy as np
 
 from expfam_jax import kernels
 from expfam_jax._core.compiling import compiled
-from expfam_jax._core.devices import host_float64
+from expfam_jax._core.devices import in_float64
 from expfam_jax._core.memory import require_room
 from expfam_jax._rows.sources import as_array
 from expfam_jax._tables.tables import Table
@@ -41,7 +41,7 @@ class KernelColumns(NamedTuple):
         numeric = np.concatenate([[t.factor is None] * max(len(t.levels), 1) for t in terms])
         centre, spread = points.mean(axis=0), points.std(axis=0)
         scale = np.where(numeric & (spread > 0), spread, 1)
-        with host_float64():
+        with in_float64():
             kernel = kernels.RBF(len(terms) ** 0.5) if kernel is True else kernel
             key = _default_key() if key is None else key
             features = kernels.nystrom(kernel, (points - centre) / scale, key, rank=rank)
@@ -49,7 +49,7 @@ class KernelColumns(NamedTuple):
 
     def of(self, table: Table) -> dict[str, np.ndarray]:
         points = (as_array(features_of(table, self.terms)) - self.centre) / self.scale
-        with host_float64():
+        with in_float64():
             values = np.array(np.asarray(self.features.transform(points)).T)
         return {f"kernel feature {j}": column for j, column in enumerate(values)}
 

@@ -9,6 +9,7 @@ from expfam_jax._core.choices import as_choice
 from expfam_jax._core.errors import warn
 from expfam_jax._core.outcome import FAILURES, fail
 from expfam_jax._core.progress import ProgressOption, reporting
+from expfam_jax._rows.streamed import sending_once
 from expfam_jax._tables.tables import Table, as_frame, is_name, is_table
 from expfam_jax.maxent import _report, _targets
 from expfam_jax.maxent._dual.rounds import Settings
@@ -17,6 +18,7 @@ from expfam_jax.maxent._survey.groups import solve_groups
 from expfam_jax.maxent._survey.part import Options, array_features, solve_part
 
 
+@sending_once()
 def calibrate(
     data: Any,
     targets: Any,
