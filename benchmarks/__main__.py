@@ -13,6 +13,7 @@ from typing import Any
 SUITES = [
     "scripts",
     "first_calls",
+    "sizes",
     "maxent_dense",
     "raking",
     "surveys",

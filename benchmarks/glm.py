@@ -13,7 +13,7 @@ from scipy.special import expit
 from benchmarks.limits import Work
 from benchmarks.maxent_dense import problem
 from benchmarks.race import Race, race
-from expfam_jax import estimators
+from expfam_jax import models
 
 ACCURACY = 1e-6
 # Each peer runs at the loosest of these tolerances that gives that accuracy. One that misses it
@@ -25,22 +25,31 @@ def races(scale: float) -> Iterator[Race]:
     n, k, rng = int(1_000_000 * scale), 50, np.random.default_rng(1)
     for columns in ("correlated", "independent"):
         x = problem(n, k)[0] if columns == "correlated" else rng.standard_normal((n, k))
-        eta = x @ rng.standard_normal(k)
-        eta = (eta - eta.mean()) / eta.std()
-        responses = {
-            "bernoulli": rng.random(n) < expit(eta),
-            "poisson": rng.poisson(np.exp(eta / 2)),
-        }
-        for family, y in responses.items():
-            yield _one(family, columns, x, y.astype(float), 2.5 if scale == 1 else None)
+        for family, y in responses(x, rng).items():
+            yield one(family, columns, x, y, 2.5 if scale == 1 else None, rounds=3)
 
 
-def _one(family: str, columns: str, x: np.ndarray, y: np.ndarray, target: float | None) -> Race:
+def responses(x: np.ndarray, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    eta = x @ rng.standard_normal(x.shape[1])
+    eta = (eta - eta.mean()) / eta.std()
+    return {
+        "bernoulli": 1.0 * (rng.random(len(x)) < expit(eta)),
+        "poisson": 1.0 * rng.poisson(np.exp(eta / 2)),
+    }
+
+
+def one(
+    family: str, columns: str, x: np.ndarray, y: np.ndarray, target: float | None, rounds: int
+) -> Race:
     def coefficients(model: Any) -> np.ndarray:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             model.fit(x, y)
         return np.append(model.intercept_, model.coef_)
+
+    def ours() -> np.ndarray:
+        fit = models.glm(family, x, y)
+        return np.append(fit.intercept, fit.coefficients)
 
     def scikit_learn(solver: str, tol: float) -> np.ndarray:
         from sklearn.linear_model import LogisticRegression, PoissonRegressor
@@ -73,18 +82,18 @@ def _one(family: str, columns: str, x: np.ndarray, y: np.ndarray, target: float 
         for tol in TOLERANCES:
             start = time.perf_counter()
             with contextlib.suppress(ImportError):  # the race reports that
-                if judge(fit(tol), None)[1] and time.perf_counter() - start < 2 * reference:
+                if judge(fit(tol), None)[1] and time.perf_counter() - start < 2 * reference + 0.2:
                     continue
             break
         return functools.partial(fit, tol)
 
     def work() -> Work:
-        passes = estimators.GLM(family).fit(x, y).n_iter_ + 1
+        passes = int(models.glm(family, x, y).steps) + 1
         return Work(passes * x.nbytes, x.size * (4 * passes + x.shape[1]))
 
     return race(
         f"{family.title()} GLM: {len(x):,} rows, {x.shape[1]} {columns} columns",
-        {"estimators.GLM, with its errors": lambda: coefficients(estimators.GLM(family))},
+        {"models.glm, with its errors": ours},
         {
             "scikit-learn newton-cholesky": loosest(
                 functools.partial(scikit_learn, "newton-cholesky")
@@ -95,6 +104,6 @@ def _one(family: str, columns: str, x: np.ndarray, y: np.ndarray, target: float 
         },
         judge,
         target=target,
-        rounds=3,
+        rounds=rounds,
         work=work,
     )

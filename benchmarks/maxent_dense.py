@@ -13,7 +13,7 @@ from benchmarks.race import Race, in_fresh_process, peak_memory, race, reset_pea
 from expfam_jax import maxent
 
 # The targets of `calibrate`, and of `solve` under jit.
-SIZES = {(1_000_000, 50): (5.0, 3.0), (200_000, 200): (4.0, 2.5)}
+SIZES = {(1_000_000, 50): (4.5, 3.0), (200_000, 200): (4.0, 2.5)}
 
 
 def problem(n: int, k: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:

@@ -22,7 +22,7 @@ from expfam_jax import maxent
 
 def races(scale: float) -> Iterator[Race]:
     full = scale == 1
-    yield _cps(2.5 if full else None)
+    yield _cps(1.0 if full else None)
     yield _bootstrap(max(2, int(1000 * scale)), 3.0 if full else None)
     yield _growth(int(1_000_000 * scale))
 

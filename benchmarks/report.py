@@ -1,4 +1,4 @@
-"""Write the tables and the chart of docs/speed.md from the JSON of one full run."""
+"""Write the tables of docs/speed.md from the JSON of a run. What it lacks stays as it is."""
 
 import argparse
 import json
@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import matplotlib.pyplot as plt
 
 DOCS = Path(__file__).parents[1] / "docs"
-# Each table's head stays as the page has it, and is known by its first cell.
-_TABLE = r"^(\| {} \|.*\n\|-.*\n)(\|.*\n)*"
+# The head of a table or of a topic stays as the page has it, and is known by its first cell.
+_TABLE = r"^(\| {} \|.*\n(?:\|-.*\n)?)((?:\| [^*].*\n)*)"
 _TOPICS = {
     "Calibration": ["maxent_dense", "maxent_jobs"],
     "Raking and surveys": ["raking", "surveys"],
@@ -60,21 +60,27 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
     parser.add_argument("results", type=Path, nargs="?", default="benchmarks/results/latest.json")
     races = json.loads(parser.parse_args().results.read_text())["races"]
-    if missing := {"scripts", "first_calls"}.union(*_TOPICS.values()) - {
-        race["suite"] for race in races
-    }:
-        parser.error(f"the run lacks {sorted(missing)}; run `make bench` with no suite named")
     results = [result for race in races for result in _results(race)]
     _fill("Script", (_script(race) for race in races if race["suite"] == "scripts"))
     _fill("Call", (_first_call(race) for race in races if race["suite"] == "first_calls"))
-    _fill("Job", _rows(results))
-    _chart(results)
+    _fill("Size", (_size(race) for race in races if race["suite"] == "sizes"))
+    for topic, suites in _TOPICS.items():
+        if {result.suite for result in results} >= set(suites):
+            _fill(re.escape(f"**{topic}**"), _rows(results, suites))
+    _chart()
 
 
 def _fill(first_cell: str, rows: Iterator[list[str]]) -> None:
     page, body = DOCS / "speed.md", "".join(f"| {' | '.join(row)} |\n" for row in rows)
     table = re.compile(_TABLE.format(first_cell), re.M)
-    page.write_text(table.sub(lambda found: found[1] + body, page.read_text()))
+    if body:
+        page.write_text(table.sub(lambda found: found[1] + body, page.read_text()))
+
+
+def _size(race: Any) -> list[str]:
+    first, *table = _results(race)
+    times = _ms(first.steady), _ms(first.first), first.peer, _ms(first.peer_time)
+    return [race["title"], *times, _times(first.speed), "".join(_times(r.speed) for r in table)]
 
 
 def _script(race: Any) -> list[str]:
@@ -108,12 +114,10 @@ def _results(race: Any) -> Iterator[Result]:
         yield Result(suite, title, _best(entry), entry["first"], floor, name, time, systems)
 
 
-def _rows(results: list[Result]) -> Iterator[list[str]]:
-    for topic, suites in _TOPICS.items():
-        yield [f"**{topic}**", *[""] * 6]
-        for suite in suites:
-            own = [result for result in results if result.suite == suite]
-            yield from _pooled(own) if suite in _POOLED else (result.row() for result in own)
+def _rows(results: list[Result], suites: list[str]) -> Iterator[list[str]]:
+    for suite in suites:
+        own = [result for result in results if result.suite == suite]
+        yield from _pooled(own) if suite in _POOLED else (result.row() for result in own)
 
 
 def _pooled(results: list[Result]) -> Iterator[list[str]]:
@@ -140,14 +144,15 @@ def _pooled(results: list[Result]) -> Iterator[list[str]]:
     yield from (result.row() for result in results if result.speed < _LOSS)
 
 
-def _chart(results: list[Result]) -> None:
+def _chart() -> None:
+    """Of the speeds in the page's table of jobs."""
     figure, axes = plt.subplots(figsize=(7.5, 4.6), layout="constrained")
-    raced = [result for result in results if result.peer and not result.peer.startswith("our own")]
-    speeds = {
-        topic: [result.speed for result in raced if result.suite in suites]
-        for topic, suites in ({"Whole scripts": ["scripts"]} | _TOPICS).items()
-    }
-    speeds = {topic: own for topic, own in speeds.items() if own}
+    page, speeds = (DOCS / "speed.md").read_text(), {}
+    for topic in _TOPICS:
+        rows = re.findall(_TABLE.format(re.escape(f"**{topic}**")), page, re.M)[0][1]
+        found = re.findall(r"^(?!.*our own).*\| ([\d.,]+)×[^|]*\|$", rows, re.M)
+        if found:
+            speeds[topic] = [float(speed.replace(",", "")) for speed in found]
     for line, own in enumerate(speeds.values()):
         colours = ["tab:blue" if speed >= 1 else "tab:orange" for speed in own]
         axes.scatter(own, [line] * len(own), color=colours, alpha=0.6)

@@ -11,7 +11,7 @@ from expfam_jax._core.sums import row_products
 from expfam_jax._rows.whitening import Roles, whiten
 from expfam_jax.maxent._dual.links import BoundedLink, Link, divergence, entropy
 from expfam_jax.maxent._dual.penalty import Bounds
-from expfam_jax.maxent._dual.rounds import Fit
+from expfam_jax.maxent._dual.fit import Fit
 from expfam_jax.maxent._dual.solver import Solver, State
 from expfam_jax.optimize._implicit import implicit_root
 

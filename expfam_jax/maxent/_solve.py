@@ -35,7 +35,7 @@ from expfam_jax.maxent import _targets
 from expfam_jax.maxent._arrays import FLOAT64_DOOR, read_rows, require_same_order, shares_of
 from expfam_jax.maxent._dual.links import BoundedLink, Link, entropy
 from expfam_jax.maxent._dual.penalty import Bounds
-from expfam_jax.maxent._dual.rounds import Fit, Settings
+from expfam_jax.maxent._dual.fit import Fit, Settings
 from expfam_jax.maxent._dual.solver import Solver
 from expfam_jax.maxent._feasibility.failure import Naming, explain, not_converged, require_reachable
 from expfam_jax.maxent._solution import Solution, assemble

@@ -13,7 +13,7 @@ from expfam_jax.maxent._dual import links
 from expfam_jax.maxent._dual.cells import are_margins
 from expfam_jax.maxent._dual.penalty import Bounds
 from expfam_jax.maxent._dual.problem import Problem
-from expfam_jax.maxent._dual.rounds import Fit, Settings
+from expfam_jax.maxent._dual.fit import Fit, Settings
 from expfam_jax.maxent._feasibility.boundary import Face, solve_to_boundary
 from expfam_jax.maxent._feasibility.failure import Naming, explain
 

@@ -11,7 +11,7 @@ from expfam_jax.maxent._density.failure import FAILURES
 from expfam_jax.maxent._density.fit import fit_density
 from expfam_jax.maxent._density.input import read_request
 from expfam_jax.maxent._density.result import Density
-from expfam_jax.maxent._dual.rounds import Settings
+from expfam_jax.maxent._dual.fit import Settings
 from expfam_jax.maxent._targets import Sample
 
 

@@ -17,7 +17,7 @@ from expfam_jax.maxent._density.input import EPS, Request, require_features
 from expfam_jax.maxent._density.quadrature import Cells
 from expfam_jax.maxent._density.tilt import Fitted, Tilt
 from expfam_jax.maxent._dual.problem import Problem, attempt
-from expfam_jax.maxent._dual.rounds import Fit, Settings
+from expfam_jax.maxent._dual.fit import Fit, Settings
 
 _MAX_ROUNDS = 120
 # Many, because a slight bump far out in a tail moves only a little with each step.

@@ -20,7 +20,7 @@ from expfam_jax._rows.resident import Resident
 from expfam_jax._rows.sources import Room, Source
 from expfam_jax.maxent._dual.links import Distance
 from expfam_jax.maxent._dual.penalty import DualPenalty
-from expfam_jax.maxent._dual.rounds import Settings
+from expfam_jax.maxent._dual.fit import Settings
 from expfam_jax.optimize._drivers import Eager
 from expfam_jax.optimize._loop import minimize
 from expfam_jax.optimize._stopping import Stopping

@@ -11,9 +11,9 @@ from expfam_jax._core.names import stored_as
 from expfam_jax._rows import passes
 from expfam_jax._rows.sources import Source, subset
 from expfam_jax._rows.streamed import Streamed
+from expfam_jax.maxent._dual.fit import Fit, Settings
 from expfam_jax.maxent._dual.links import Distance, link_of
 from expfam_jax.maxent._dual.penalty import Bounds
-from expfam_jax.maxent._dual.rounds import Fit, Settings
 from expfam_jax.maxent._dual.solver import Solver
 
 
@@ -99,6 +99,7 @@ def attempt(
         columns = ("multipliers", "centre", "moments", "binding", "size", "scale")
         return fit._replace(
             status=Status(fit.status), steps=int(fit.steps), intercept=float(fit.intercept),
+            weights=np.require(fit.weights, requirements="W"),
             **{name: np.array(getattr(fit, name)[:k]) for name in columns},
         )  # fmt: skip
 

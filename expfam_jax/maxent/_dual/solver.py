@@ -20,7 +20,7 @@ from expfam_jax._rows.whitening import Frame, Roles, gain_limit, whiten
 from expfam_jax.maxent._dual.links import Distance
 from expfam_jax.maxent._dual.penalty import OFFSET, Bounds, DualPenalty, Proximal
 from expfam_jax.maxent._dual.round import Course, Point, Round, take
-from expfam_jax.maxent._dual.rounds import Fit, Settings
+from expfam_jax.maxent._dual.fit import Fit, Settings
 from expfam_jax.optimize._loop import Guess
 from expfam_jax.optimize._stopping import Stopping
 

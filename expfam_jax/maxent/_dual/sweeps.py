@@ -22,7 +22,7 @@ from expfam_jax._core.xla import stored
 from expfam_jax._rows.sources import Coded
 from expfam_jax.maxent._dual.cells import are_margins, grouped
 from expfam_jax.maxent._dual.problem import Problem
-from expfam_jax.maxent._dual.rounds import Fit, Settings
+from expfam_jax.maxent._dual.fit import Fit, Settings
 from expfam_jax.optimize._factor import inverse_factor
 from expfam_jax.optimize._stopping import RUNNING
 

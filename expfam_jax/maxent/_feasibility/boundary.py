@@ -17,7 +17,7 @@ from expfam_jax._rows.streamed import Streamed
 from expfam_jax._rows.whitening import whiten_source
 from expfam_jax.maxent._dual.cells import cells_of
 from expfam_jax.maxent._dual.problem import Problem, attempt, by_stiffening
-from expfam_jax.maxent._dual.rounds import Fit, Settings
+from expfam_jax.maxent._dual.fit import Fit, Settings
 from expfam_jax.maxent._dual.sweeps import sweep
 
 

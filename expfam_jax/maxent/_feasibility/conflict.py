@@ -13,7 +13,7 @@ import numpy as np
 from expfam_jax._core.errors import Status
 from expfam_jax._rows import passes, rounding
 from expfam_jax.maxent._dual.problem import Problem, attempt, stiffening
-from expfam_jax.maxent._dual.rounds import Fit, Settings
+from expfam_jax.maxent._dual.fit import Fit, Settings
 
 # Shrinking a conflict takes a solve or more for each of its members, so a larger one is left whole.
 _MOST_SHRUNK = 1000

@@ -9,7 +9,7 @@ from expfam_jax._core.errors import ConvergenceError, InfeasibleError, Status
 from expfam_jax._rows import passes
 from expfam_jax._tables.terms import Term
 from expfam_jax.maxent._dual.problem import Problem
-from expfam_jax.maxent._dual.rounds import Fit, Settings
+from expfam_jax.maxent._dual.fit import Fit, Settings
 from expfam_jax.maxent._feasibility.conflict import Conflict, find_conflict
 
 _LISTED = 12

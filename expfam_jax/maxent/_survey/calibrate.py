@@ -12,7 +12,7 @@ from expfam_jax._core.progress import ProgressOption, reporting
 from expfam_jax._rows.streamed import sending_once
 from expfam_jax._tables.tables import Table, as_frame, is_name, is_table
 from expfam_jax.maxent import _report, _targets
-from expfam_jax.maxent._dual.rounds import Settings
+from expfam_jax.maxent._dual.fit import Settings
 from expfam_jax.maxent._survey.calibration import Calibration
 from expfam_jax.maxent._survey.groups import solve_groups
 from expfam_jax.maxent._survey.part import Options, array_features, solve_part

@@ -16,7 +16,7 @@ from expfam_jax.maxent._dual import batch
 from expfam_jax.maxent._dual.links import link_of
 from expfam_jax.maxent._dual.penalty import Bounds
 from expfam_jax.maxent._dual.problem import Problem
-from expfam_jax.maxent._dual.rounds import Fit
+from expfam_jax.maxent._dual.fit import Fit
 from expfam_jax.maxent._feasibility.failure import Naming
 from expfam_jax.maxent._survey import layouts
 from expfam_jax.maxent._survey.households import heads

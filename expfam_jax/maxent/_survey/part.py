@@ -13,7 +13,7 @@ from expfam_jax._rows.sources import Dense, Source, as_sparse
 from expfam_jax._tables.tables import Answers, Table, is_name
 from expfam_jax._tables.terms import Term, features_of
 from expfam_jax.maxent import _targets
-from expfam_jax.maxent._dual.rounds import Settings
+from expfam_jax.maxent._dual.fit import Settings
 from expfam_jax.maxent._feasibility.failure import Naming, require_reachable
 from expfam_jax.maxent._survey import households, nonresponse
 from expfam_jax.maxent._survey.margins import read_targets
