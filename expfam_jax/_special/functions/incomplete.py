@@ -182,7 +182,7 @@ def _fraction(side: _Side) -> Array:
 def _rise(b: Array, a: Array) -> Array:
     """log Γ(b + a) − log Γ(b) for a small a, to relative accuracy, as an integral of digamma."""
     nodes, weights = gauss(5 if is_double(a) else 3, a.dtype, a.ndim)
-    mean = jnp.sum(weights * lgamma(b + 2 + a * nodes, 1), axis=0)
+    mean = jnp.tensordot(weights.ravel(), lgamma(b + 2 + a * nodes, 1), 1, precision="highest")
     return a * mean - log1p(a / b) - log1p(a / (b + 1))
 
 
