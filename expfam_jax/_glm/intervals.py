@@ -13,6 +13,7 @@ from expfam_jax._glm.terms import Cases, over_rows
 from expfam_jax._rows import sources
 from expfam_jax._special import log1p
 from expfam_jax._special.roots import bisect
+from expfam_jax.families._base.batching import trailing
 
 _ENTRIES, _NODES = 2**20, 25
 
@@ -45,7 +46,7 @@ def of_observations(
 ) -> tuple[None, Array]:
     """Quantiles of the mixture of the members over the normal error of each row's η."""
     cases, eta, error, dispersion = jax.tree.map(
-        lambda a: jnp.where(mask.reshape(-1, *[1] * (a.ndim - 1)), a, a[0]), data
+        lambda a: jnp.where(trailing(mask, a.ndim), a, a[0]), data
     )
     nodes, weights = np.polynomial.hermite_e.hermegauss(_NODES)
 
@@ -57,7 +58,7 @@ def of_observations(
 
     members, inside = jax.vmap(member_at)(nodes)
     central = jax.tree.map(lambda a: a[_NODES // 2], members)
-    members = jax.tree.map(lambda a, b: jnp.where(inside, a, b), members, central)
+    members = jax.tree.map(lambda a, b: jnp.where(trailing(inside, a.ndim), a, b), members, central)
     weights = weights[:, None] * inside / jnp.sum(weights[:, None] * inside, axis=0)
     tails = members._attach(response.family)._tails()
     goals = jnp.stack([chance, 1 - chance])[:, None, None] + 0 * weights

@@ -10,14 +10,16 @@ from jax import Array
 
 from expfam_jax import families
 from expfam_jax._core.arrays import dot
+from expfam_jax._core.errors import Status
 from expfam_jax._core.pytree import Pytree, static
 from expfam_jax._special.functions.differences import deviance, itakura_saito
 from expfam_jax._special.functions.logistic import count_deviance, log_softmax, softplus
 from expfam_jax.families import Distribution, Family
 from expfam_jax.families._catalogue.multinomial import with_last
-from expfam_jax.optimize._factor import inverse_factor
-
-_SATURATION_STEPS, _LONGEST = 200, 32
+from expfam_jax.optimize._drivers import Traced
+from expfam_jax.optimize._loop import minimize
+from expfam_jax.optimize._objective import Evaluation
+from expfam_jax.optimize._stopping import Stopping
 
 
 class Response(Pytree):
@@ -231,45 +233,33 @@ def _saturate(response: Response, eta: Array, y: Array) -> tuple[Array, Array]:
     """The η that suits one y best, and whether the loss has a least value that the dtype resolves.
 
     It often lies at infinity, as for a count of zero, where `Family._invert` reports failure. Only
-    the value is needed, which plain Newton steps reach at a fraction of that solver's cost per row.
+    the value is needed, so the search ends once no more than its rounding is left to gain.
     """
     core, eps = response.core, jnp.finfo(eta.dtype).eps
+    phi = core._phi(y, eta.dtype)
+    noise = 64 * eps * abs(phi)
+    if core._size == 1 and "inverse" in core._functions:  # then few rows are left with a search
+        known, status = core._invert(phi, noise)
+        eta = jnp.where(status == Status.OK, known, eta)
 
-    def look(eta: Array) -> tuple[Array, Array, Array]:
-        """Newton's step, twice the decrease that it promises, and the rounding of the loss."""
-        slope, curvature = response.slope(eta, y), response.curvature(eta)
-        # Where the mean has reached φ(y), the curvature may be nothing but rounding.
-        phi = core._phi(y, eta.dtype)
-        reached = jnp.all(abs(slope) <= 64 * eps * abs(phi))
-        curvature = jnp.where(reached, jnp.eye(eta.size, dtype=eta.dtype), curvature)
-        factor = jax.lax.rsqrt(curvature) if eta.size == 1 else inverse_factor(curvature)
-        white = jnp.where(reached, 0, dot(slope, factor))
-        size = abs(core._a(eta)) + jnp.sum(abs(eta * phi))
-        return -dot(factor, white), jnp.sum(white**2), 8 * eps * (1 + size)
+    def rounding(eta: Array) -> Array:
+        return 8 * eps * (1 + abs(core._a(eta)) + jnp.sum(abs(eta * phi)))
 
-    def search(eta: Array, step: Array, rounding: Array) -> Array:
-        """How much of the step to take, or 0. A whole one gains only a factor e on a tail."""
+    def evaluate(eta: Array, _: bool) -> Evaluation:
+        value = jnp.where(core._in_domain(eta), response.loss(eta, y), jnp.inf)
+        slope = response.slope(eta, y)
+        slope = jnp.where(abs(slope) <= noise, 0, slope)
+        # On a tail, where the curvature falls as fast as the slope, Newton's step gains only a
+        # factor e. A curvature that is understated there makes the step longer.
+        along = slope / jnp.diagonal(response.curvature(eta))
+        hessian, change = jax.jvp(response.curvature, (eta,), (along,))
+        bend, fall = (dot(along, dot(matrix, along)) for matrix in (hessian, change))
+        on_tail = (dot(slope, along) / bend) * (fall / bend) > 0.9
+        return Evaluation(value, slope, hessian / jnp.where(on_tail, 16, 1))
 
-        def attempt(state: Any) -> Any:
-            share, best, least, _ = state
-            trial = eta + share * step
-            value = response.loss(trial, y)
-            better = core._in_domain(trial) & (value < least - rounding * (best > 0))
-            longer, shorter = (share >= 1) & (share < _LONGEST), (best == 0) & (share > eps**2)
-            improved, failed = (2 * share, share, value, longer), (share / 4, best, least, shorter)
-            return jax.tree.map(functools.partial(jnp.where, better), improved, failed)
-
-        one = jnp.ones((), eta.dtype)
-        start = one, 0 * one, response.loss(eta, y), jnp.any(step != 0)
-        return jax.lax.while_loop(lambda state: state[-1], attempt, start)[1]
-
-    def advance(state: Any) -> Any:
-        eta, _, _, steps = state
-        step, promise, rounding = look(eta)
-        share = search(eta, jnp.where(promise > rounding, step, 0), rounding)
-        found = (promise <= 100 * rounding) & (rounding < 1e-3)
-        going = (share > 0) & (steps < _SATURATION_STEPS)
-        return jnp.where(going, eta + share * step, eta), found, going, steps + 1
-
-    start = eta, jnp.array(False), jnp.array(True), jnp.zeros((), jnp.int32)
-    return jax.lax.while_loop(lambda state: state[2], advance, start)[:2]
+    tolerance = rounding(eta) ** 0.5
+    stopping = Stopping(tolerance=tolerance, gradient_noise=noise, checked_elsewhere=True)
+    best, status, *_ = minimize(Traced(), evaluate, eta, stopping)
+    # Where the loss falls for ever, the search ends when its curvature underflows.
+    resolved = (rounding(best) < 1e-3) & jnp.all(abs(best) < jnp.finfo(eta.dtype).max ** 0.45)
+    return best, (status == Status.OK) & resolved

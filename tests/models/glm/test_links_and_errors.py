@@ -184,3 +184,15 @@ def test_a_link_and_robust_errors_work_under_jit(x64):
 def test_bad_options_are_named(family, options, message):
     with pytest.raises(ValueError, match=message):
         models.glm(family, X, COUNTS, **options)
+
+
+def test_a_family_on_points_gives_the_intervals_of_the_binomial_that_it_is(x64):
+    rng, points = np.random.default_rng(0), np.arange(9.0)
+    x = rng.normal(size=(200, 1))
+    y = rng.binomial(8, 1 / (1 + np.exp(-x[:, 0])))
+    own = families.on_points(
+        lambda k: k, points, log_base=lambda k: -jax.lax.lgamma(k + 1) - jax.lax.lgamma(9 - k)
+    )
+    fits = models.glm(own, x, y), models.glm("binomial", x, y, total_count=8)
+    np.testing.assert_array_equal(*(fit.interval(x[:30], observation=True) for fit in fits))
+    np.testing.assert_allclose(*(fit.deviance for fit in fits), rtol=1e-9)
