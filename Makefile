@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-rest test-all lint docs bench clean
+.PHONY: demo test test-slow test-laws test-all lint docs bench clean
 
 demo: $(VENV)/.has-demo
 	@$(BIN)/python examples/demo.py
@@ -14,8 +14,11 @@ test: $(VENV)/.has-test
 	$(PYTEST) --dist loadfile -m "not (slow or accuracy or laws)" $(ARGS)
 
 # Many are in one file, so they are shared out by test.
-test-rest: $(VENV)/.has-test
-	EXPFAM_TEST_OPTIMISED=1 $(PYTEST) --dist worksteal -m "slow or accuracy or laws" $(ARGS)
+test-slow: $(VENV)/.has-test
+	EXPFAM_TEST_OPTIMISED=1 $(PYTEST) --dist worksteal -m "slow or accuracy" $(ARGS)
+
+test-laws: $(VENV)/.has-test
+	$(PYTEST) --dist worksteal -m "laws and not (slow or accuracy)" $(ARGS)
 
 test-all: $(VENV)/.has-test
 	EXPFAM_TEST_OPTIMISED=1 $(PYTEST) --dist worksteal $(ARGS)
