@@ -22,7 +22,7 @@ from expfam_jax._rows.streamed import Streamed
 from expfam_jax.optimize._newton import damping
 from expfam_jax.optimize._objective import Evaluation, Solved
 from expfam_jax.optimize._products import minimize_by_products
-from expfam_jax.optimize._proximal import least_subgradient, minimize_quadratic
+from expfam_jax.optimize._proximal import bfgs, least_subgradient, proximal_step
 from expfam_jax.optimize._stopping import Stopping
 
 # A Hessian of k columns costs as much as k / this many passes.
@@ -126,16 +126,12 @@ class Lasso:
 
         def solved() -> Solved:
             self._update(x, smooth, least, scores)
-            own, diagonal = self.working, np.ones(len(x))
-            hessian = self.hessian + np.diag((self.ridge + damping(x, least) + 1e-12)[own])
-            direction = 0 * x
-            direction[own] = x[own] - minimize_quadratic(
-                hessian, grad[own], self.slope[own], x[own]
-            )
-            diagonal[own] = hessian.diagonal()
-            return Solved(
-                direction, abs(direction[own] @ hessian @ direction[own]) ** 0.5, diagonal
-            )
+            own, direction, diagonal = self.working, 0 * x, np.ones(len(x))
+            shift = (self.ridge + damping(x, least) + 1e-12)[own]
+            given = self.hessian, shift, grad[own], self.slope[own], x[own]
+            direction[own], length = self.rows.run(proximal_step, *given)
+            diagonal[own] = self.hessian.diagonal() + shift
+            return Solved(direction, length, diagonal)
 
         return Evaluation(value + self.slope @ abs(x) + self.ridge @ x**2 / 2, least, solved)
 
@@ -169,11 +165,7 @@ class Lasso:
             self._form(x, smooth, scores, sampled=self._forms <= 2)
         else:
             move, change = (x - self._previous[0])[own], (smooth - self._previous[1])[own]
-            image = self.hessian @ move
-            if abs(move).max() > 1e-11 and move @ change > 0.1 * (move @ image) > 0:
-                self.hessian += np.outer(change, change / (move @ change)) - np.outer(
-                    image, image / (move @ image)
-                )
+            self.hessian = self.rows.run(bfgs, self.hessian, move, change)
         self._previous, self._error = (x, smooth), error
 
     def _form(self, x: np.ndarray, smooth: np.ndarray, scores: np.ndarray, sampled: bool) -> None:

@@ -3,44 +3,62 @@
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
-from jax import Array, lax
+from jax import lax
 
-from expfam_jax.optimize._drivers import Eager
+from expfam_jax._core.arrays import Array
+from expfam_jax.optimize._cg import Diagonal, System, conjugate_gradients
+from expfam_jax.optimize._drivers import Traced
 
 _ROUNDS, _SWEEPS = 200, 8
 
 
-def least_subgradient(x: np.ndarray, grad: np.ndarray, slopes: np.ndarray) -> np.ndarray:
+def least_subgradient(x: Any, grad: Any, slopes: Any) -> Any:
     """Of a function with this gradient, plus Σ slopes·|x|."""
-    return np.where(x != 0, grad + slopes * np.sign(x), grad - grad.clip(-slopes, slopes))
+    return grad + slopes * (x > 0) - slopes * (x < 0) - (x == 0) * grad.clip(-slopes, slopes)
 
 
-def minimize_quadratic(
-    hessian: np.ndarray, grad: np.ndarray, slopes: np.ndarray, x: np.ndarray
-) -> np.ndarray:
-    """The z that minimises gᵀ(z − x) + (z − x)ᵀH(z − x)/2 + Σ slopes·|z|.
+def proximal_step(
+    hessian: Array, shift: Array, grad: Array, slopes: Array, x: Array
+) -> tuple[Array, Array]:
+    """The d that minimises dᵀHd/2 − gᵀd + Σ slopes·|x − d|, and its length in the metric of H.
 
-    Coordinate descent finds the signs, and a linear solve then finds the values.
+    H has `shift` added to its diagonal. Coordinate descent finds the signs of z = x − d, and a
+    linear solve then finds the values.
     """
-    z, goal = x, 1e-4 * abs(least_subgradient(x, grad, slopes)).max(initial=0)
-    for _ in range(_ROUNDS * (goal > 0)):
-        z = np.array(Eager().run(_sweeps, hessian, grad + hessian @ (z - x), slopes, z))
-        least = least_subgradient(z, grad + hessian @ (z - x), slopes)
-        if not abs(least).max() > goal:
-            break
-        used = np.flatnonzero((z != 0) | (slopes == 0))
-        move = -np.linalg.solve(hessian[np.ix_(used, used)], least[used])
-        crossing = (slopes[used] > 0) & (z[used] * move < 0)
-        room = np.where(crossing, -z[used] / np.where(crossing, move, 1), np.inf)
-        share = min(room.min(initial=1), 1)
-        z[used] = np.where(room <= share, 0, z[used] + share * move)
-        if not abs(least_subgradient(z, grad + hessian @ (z - x), slopes)).max() > goal:
-            break
-    return z
+    hessian += jnp.diag(shift)
+    goal = 1e-4 * abs(least_subgradient(x, grad, slopes)).max(initial=0)
+
+    def unmet(z: Array, pull: Array) -> Array:
+        return abs(least_subgradient(z, pull, slopes)).max(initial=0) > goal
+
+    def with_signs(z: Array, pull: Array) -> tuple[Array, Array]:
+        used, least = (z != 0) | (slopes == 0), least_subgradient(z, pull, slopes)
+        system = System(-least * used, goal / 10, Diagonal(hessian.diagonal()))
+        move = conjugate_gradients(Traced(), lambda v: hessian @ v * used, system).x
+        room = jnp.where((slopes > 0) & (z * move < 0), -z / move, jnp.inf)
+        share = room.min(initial=1)
+        z = jnp.where(room <= share, 0, z + share * move)
+        return z, grad + hessian @ (z - x)
+
+    def improve(state: Any) -> Any:
+        rounds, z, pull = state
+        pull, z = _sweeps(hessian, pull, slopes, z)
+        return rounds + 1, *lax.cond(unmet(z, pull), with_signs, lambda *same: same, z, pull)
+
+    z = lax.while_loop(lambda s: (s[0] < _ROUNDS) & unmet(*s[1:]), improve, (0, x, grad))[1]
+    return x - z, jnp.sqrt(abs((x - z) @ hessian @ (x - z)))
 
 
-def _sweeps(hessian: Array, grad: Array, slopes: Array, z: Array) -> Array:
+def bfgs(hessian: Array, move: Array, change: Array) -> Array:
+    """The Hessian updated for this `change` of the gradient, unless rounding may have made that."""
+    image = hessian @ move
+    found, foreseen = move @ change, move @ image
+    usable = (abs(move).max() > 1e-11) & (found > 0.1 * foreseen) & (foreseen > 0)
+    update = jnp.outer(change, change / found) - jnp.outer(image, image / foreseen)
+    return hessian + jnp.where(usable, update, 0)
+
+
+def _sweeps(hessian: Array, grad: Array, slopes: Array, z: Array) -> tuple[Array, Array]:
     def coordinate(grad: Array, given: Any) -> tuple[Array, Array]:
         j, row, slope, old = given
         free = old - grad[j] / row[j]
@@ -50,4 +68,4 @@ def _sweeps(hessian: Array, grad: Array, slopes: Array, z: Array) -> Array:
     def sweep(_: int, state: Any) -> Any:
         return lax.scan(coordinate, state[0], (jnp.arange(len(z)), hessian, slopes, state[1]))
 
-    return lax.fori_loop(0, _SWEEPS, sweep, (grad, z))[1]
+    return lax.fori_loop(0, _SWEEPS, sweep, (grad, z))
