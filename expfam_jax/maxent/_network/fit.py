@@ -30,7 +30,7 @@ def network(
     progress: ProgressOption = False,
     throw: bool = True,
 ) -> Network:
-    """The random graph of greatest entropy with these expected degrees, in float64 on the CPU.
+    """The random graph of greatest entropy with these expected degrees, in float64.
 
     Args:
         degrees: One for each node, as an array, a Series or a dict. They need not be whole.

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +10,7 @@ import numpy as np
 
 from expfam_jax._core.arrays import Array
 from expfam_jax._core.compiling import compiled
-from expfam_jax._core.devices import host_float64, threads
+from expfam_jax._core.devices import in_float64, in_threads
 from expfam_jax._core.names import stored_as
 from expfam_jax._core.xla import stored
 from expfam_jax.families import Bernoulli, Distribution, Exponential, Geometric
@@ -113,10 +112,7 @@ def curvature(edges: str, sides: tuple[Side, Side]) -> Callable[..., tuple[np.nd
 
     def products(rows: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         u, v = tiling.cut(rows), tiling.cut(columns)
-        # Not by BLAS, whose own threads would spin against ours.
-        return tiling.sum(
-            lambda i, j: (np.einsum("ij,j", w := tile(i, j), v[j]), np.einsum("i,ij", u[i], w))
-        )
+        return tiling.sum(lambda i, j: _products(tile(i, j), u[i], v[j]))
 
     return products
 
@@ -136,19 +132,16 @@ class _Tiling:
         return np.moveaxis(padded, -2, 0)
 
     def run(self, fn: Callable[..., Any], options: tuple[Any, ...], i: int, j: int) -> Any:
-        with host_float64():
-            return jax.tree.map(np.asarray, _on_tile(fn, options, self.rows[i], self.columns[j]))
+        return _on_tile(fn, options, self.rows[i], self.columns[j])
 
     def sum(self, tile: Callable[[int, int], Any]) -> tuple[np.ndarray, np.ndarray]:
         def strip(i: int) -> Any:
-            found = [tile(i, j) for j in range(len(self.columns))]
+            found = [tuple(map(np.asarray, tile(i, j))) for j in range(len(self.columns))]
             return sum(each[0] for each in found), np.hstack([each[1] for each in found])
 
-        by_row, by_column = [], np.zeros(())
-        with ThreadPoolExecutor(threads()) as pool:
-            for own, shared in (pool.map if len(self.rows) > 1 else map)(
-                strip, range(len(self.rows))
-            ):
+        by_row, by_column, strips = [], np.zeros(()), range(len(self.rows))
+        with in_float64():
+            for own, shared in in_threads(strip, strips) if len(strips) > 1 else [strip(0)]:
                 by_row.append(own)
                 by_column = by_column + shared
         return np.hstack(by_row)[..., : self.shape[0]], by_column[..., : self.shape[1]]
@@ -170,6 +163,11 @@ def _sums(terms: Callable[..., list[Array]], edges: str, *pairs: Pairs) -> tuple
 def _variances(edges: str, pairs: Pairs) -> Array:
     second = jax.grad(jax.grad(functools.partial(_a, edges)))
     return jnp.vectorize(second)(pairs.eta) * pairs.size * pairs.free
+
+
+@compiled(effort="quick")
+def _products(tile: Array, rows: Array, columns: Array) -> tuple[Array, Array]:
+    return tile @ columns, rows @ tile
 
 
 @compiled(static_argnums=(0, 1), effort="quick")

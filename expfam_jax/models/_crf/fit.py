@@ -1,7 +1,6 @@
 """`crf`, and the fit that it returns."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -10,7 +9,7 @@ import numpy as np
 from expfam_jax._core.arrays import as_numbers
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import as_limits
-from expfam_jax._core.devices import host_float64, threads
+from expfam_jax._core.devices import in_float64
 from expfam_jax._core.errors import ConvergenceError, Status
 from expfam_jax._core.labels import require_same_rows
 from expfam_jax._core.memory import require_room
@@ -101,7 +100,7 @@ class CRFFit(Pytree, Outcome):
         """Padded, so that a new sentence seldom waits for the compiler."""
         unary = self._unary(x)
         first, size = first_steps(as_lengths(lengths, len(unary))), size_for(unary)
-        with host_float64():
+        with in_float64():
             out = fn(padded(unary, size, 0), self.transitions, padded(first, size, True))
         return np.array(out)[: len(unary)]
 
@@ -122,7 +121,7 @@ def crf(
     progress: ProgressOption = False,
     throw: bool = True,
 ) -> CRFFit:
-    """Fit a linear-chain conditional random field, in float64 on the CPU.
+    """Fit a linear-chain conditional random field, in float64.
 
     Each label has a weight for each feature, and each pair of labels one for following each other.
 
@@ -160,8 +159,8 @@ def crf(
     if isinstance(values, np.ndarray) and width <= MANY_COLUMNS:
         rotation = np.linalg.eigh(values.T @ values)[1]
         values = values @ rotation
-    with ThreadPoolExecutor(threads()) as pool, reporting(progress) as on_step:
-        objective = Objective(values, found.codes.astype(int), lengths, float(penalty), pool)
+    with reporting(progress) as on_step:
+        objective = Objective(values, found.codes.astype(int), lengths, float(penalty))
         start = np.zeros(objective.observed.size)
         noise = 8 * np.finfo(float).eps * (abs(objective.observed) + 1)
         stopping = Stopping(tolerance, gradient_noise=noise, max_steps=max_steps)

@@ -5,7 +5,7 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from expfam_jax._core.devices import host_float64
+from expfam_jax._core.devices import in_float64
 from expfam_jax._core.errors import Status
 from expfam_jax._core.memory import require_room
 from expfam_jax.families._structured import spins
@@ -22,7 +22,7 @@ def fit(data: Data, alpha: float) -> tuple[np.ndarray, np.ndarray, Status, int]:
     # An indicator is a constant plus these multiples of the contrasts.
     multiples = np.eye(1) if space.signed else data.basis[:-1] / space.values
     metric = np.kron(np.eye(space.spins), multiples @ multiples.T) * np.sqrt(alpha)
-    with host_float64():
+    with in_float64():
         penalty = Partial(_penalty, space.pairs, metric) if alpha else None
         moments = spins.moments_of(space, data.shares)
         eta, status, flattest, steps = spins.solve(space, moments, penalty)

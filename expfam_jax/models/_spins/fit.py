@@ -62,7 +62,7 @@ def ising(
     progress: ProgressOption = False,
     throw: bool = True,
 ) -> SpinFit:
-    """Fit an Ising model with any number of spins, in float64 on the CPU.
+    """Fit an Ising model with any number of spins, in float64.
 
     Args:
         spins: An array or a table of −1 and 1, with a row for each sample.

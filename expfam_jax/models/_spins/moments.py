@@ -8,7 +8,7 @@ import numpy as np
 
 from expfam_jax._core.arrays import Array, dot
 from expfam_jax._core.compiling import compiled
-from expfam_jax._core.devices import host_float64
+from expfam_jax._core.devices import in_float64
 from expfam_jax._core.errors import Status
 from expfam_jax._core.xla import opaque
 from expfam_jax.families._structured import gibbs, spins
@@ -48,7 +48,7 @@ def fit(
     ridge = alpha * (np.arange(space.size) >= width)
     eta = np.append(fields + data.mean @ couplings, couplings[space.pairs])
     kept = max(-(-draws // CHAINS), gibbs.LEAST_SWEEPS)
-    with host_float64():
+    with in_float64():
         while True:
             fields, couplings = map(np.array, spins.unpack(space, eta))
             fields -= data.mean @ couplings

@@ -1,12 +1,13 @@
 """Besag's pseudo-likelihood: a logistic GLM of each spin on the rest, all in the same passes."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from expfam_jax._core.arrays import Array, dot
+from expfam_jax._core.devices import sent
 from expfam_jax._core.xla import opaque, stored
 from expfam_jax._glm.response import response_of
 from expfam_jax._rows.fold import add
@@ -35,6 +36,28 @@ def fit(
     return intercepts - data.mean @ couplings, couplings, result
 
 
+class _Whitening(NamedTuple):
+    """From the solver's x to the regressions' intercepts and slopes, and back for a gradient."""
+
+    matrix: Array
+    own: Array
+    """For each spin, an orthonormal basis of the directions that involve it."""
+    between: Array
+
+    def lift(self, x: Array) -> tuple[Array, Array]:
+        table = x.reshape(-1, len(self.matrix))
+        return table[0], self.matrix @ self._without_own(table[1:]) * self.between
+
+    def lower(self, grad: Any, at: Any, alpha: float) -> Array:
+        """With the penalty's gradient."""
+        slopes = self.matrix @ ((grad[1] + alpha * at[1]) * self.between)
+        return jnp.append(grad[0], self._without_own(slopes))
+
+    def _without_own(self, slopes: Array) -> Array:
+        by_spin = slopes.reshape(len(slopes), len(self.own), -1).swapaxes(0, 1)
+        return (by_spin - self.own @ (self.own.mT @ by_spin)).swapaxes(0, 1).reshape(slopes.shape)
+
+
 class _Objective:
     """The sum of the regressions' mean losses. Column j of x predicts feature j's local field.
 
@@ -45,11 +68,13 @@ class _Objective:
     def __init__(self, data: Data, alpha: float) -> None:
         self.data, self.alpha, (spins, width) = data, alpha, (data.space.spins, data.space.width)
         self.rows = Streamed(Dense(data.codes), padded=False, block=512)
+        # Once, by NumPy: JAX's factorisations would make each process wait to import SciPy.
         variances, axes = np.linalg.eigh(data.covariance + alpha * np.eye(width))
         if not variances[0] > 1e-13 * variances[-1]:
             raise boundary.runs_off(data.by_spin(axes[:, 0]), data.names)
-        self.whitener = axes / np.sqrt(variances) @ axes.T
-        self.own = np.linalg.qr(self.whitener.reshape(spins, -1, width).mT)[0]
+        matrix = axes / np.sqrt(variances) @ axes.T
+        own = np.linalg.qr(matrix.reshape(spins, -1, width).mT)[0]
+        self.whitening = sent(_Whitening(matrix, own, data.between))
 
     def start(self) -> np.ndarray:
         """Independent spins."""
@@ -58,31 +83,30 @@ class _Objective:
         return np.append(intercepts, np.zeros(data.space.width**2))
 
     def lift(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        table = x.reshape(-1, self.data.space.width)
-        return table[0], self.whitener @ self._without_own(table[1:]) * self.data.between
+        return self.rows.run(_Whitening.lift, self.whitening, x)
 
     def __call__(self, x: np.ndarray, _: bool) -> Evaluation:
-        at = self.lift(x)
-        (value, grad, variance), _ = self._fold(_loss, at)
+        data = self.data
+        given = data.weights, (data.basis, data.mean), self.whitening, self.alpha
+        value, grad, variance, at = self.rows.stage(_evaluate, *given, x)[0]
 
         def product(v: np.ndarray) -> np.ndarray:
-            along = self.lift(v)
-            return self._lower(self._fold(_product, at, along)[0], along)
+            return self.rows.stage(_hessian_times, *given, at, v)[0]
 
         diagonal = np.tile(variance + min(self.alpha, 1), len(variance) + 1)
-        value = value + self.alpha * np.sum(at[1] ** 2) / 2
-        return Evaluation(value, self._lower(grad, at), lambda: Products(product, diagonal))
+        return Evaluation(value, grad, lambda: Products(product, diagonal))
 
     def require_finite(self, result: Minimum, flat: float) -> None:
         """Where some rows are predicted for sure, look for a direction with no curvature left."""
         data, at = self.data, self.lift(result.x)
         used, d = data.weights[data.weights > 0], data.space.values - 1
-        surest = self.rows.fold(_surest, _greater, data.weights, data.basis, data.mean, at)[0]
+        given = data.weights, data.basis, data.mean
+        surest = self.rows.fold(_surest, _greater, *given, at)[0]
         for spin in np.argsort(-surest):
             if surest[spin] < -np.log(flat / used.min()):
                 break
             part = slice(spin * d, (spin + 1) * d)
-            hessian = self._fold(_hessian, (at[0][part], at[1][:, part]))[0]
+            hessian = self.rows.fold(_hessian, add, *given, (at[0][part], at[1][:, part]))[0]
             others = np.append(True, data.space.owners != spin).repeat(d)
             curvatures, directions = np.linalg.eigh(hessian[np.ix_(others, others)])
             if not curvatures[0] > flat * (1 + curvatures[-1]):
@@ -92,17 +116,22 @@ class _Objective:
                 sizes[spin] = sizes.max()
                 raise boundary.runs_off(sizes, data.names)
 
-    def _fold(self, fn: Any, *arguments: Any) -> Any:
-        data = self.data
-        return self.rows.fold(fn, add, data.weights, data.basis, data.mean, *arguments)
 
-    def _lower(self, grad: Any, at: Any) -> np.ndarray:
-        slopes = self.whitener @ ((grad[1] + self.alpha * at[1]) * self.data.between)
-        return np.append(grad[0], self._without_own(slopes))
+def _evaluate(
+    rows: Any, weights: Array, coding: Any, whitening: _Whitening, alpha: float, x: Array
+) -> Any:
+    at = rows.run(_Whitening.lift, whitening, x)
+    value, grad, variance = rows.fold(_loss, add, weights, *coding, at)[0]
+    grad = rows.run(_Whitening.lower, whitening, grad, at, alpha)
+    return (value + alpha * (at[1] ** 2).sum() / 2, grad, variance, at), None
 
-    def _without_own(self, slopes: np.ndarray) -> np.ndarray:
-        by_spin = slopes.reshape(len(slopes), len(self.own), -1).swapaxes(0, 1)
-        return (by_spin - self.own @ (self.own.mT @ by_spin)).swapaxes(0, 1).reshape(slopes.shape)
+
+def _hessian_times(
+    rows: Any, weights: Array, coding: Any, whitening: _Whitening, alpha: float, at: Any, v: Array
+) -> Any:
+    along = rows.run(_Whitening.lift, whitening, v)
+    image = rows.fold(_product, add, weights, *coding, at, along)[0]
+    return rows.run(_Whitening.lower, whitening, image, along, alpha), None
 
 
 def _glm(basis: Array) -> tuple[Any, Array]:
