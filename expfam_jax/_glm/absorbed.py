@@ -33,7 +33,7 @@ def fit(
     fitted = _solve(objective, limits, "expected" if design is None else "observed", on_step)
     _, point, blocks, solution, empty = fitted
     model, centres, flat = objective.model, blocks.centres(), solution.verdict.flat
-    means = means_of(point.model, solution.setup.loss(model), point.scores)
+    means = means_of(point.model.rows, point.model.cases, solution.setup.loss(model), point.scores)
     # A level's effect moves with its own score, and against the other coefficients by this much.
     through = centres @ np.linalg.inv(solution.hessian + flat)
     variances = 1 / blocks.diagonal + np.sum(through * centres, axis=1)

@@ -30,6 +30,8 @@ class Scale(NamedTuple):
     """The rounding of that loss's slope in each entry of θ."""
     softness: Array
     """The spread that a penalty of 1 adds to each column."""
+    offset: Array
+    """The mean of the rows' offsets."""
 
 
 def scale_of(response: Response, survey: terms.Survey) -> Scale:
@@ -47,7 +49,8 @@ def scale_of(response: Response, survey: terms.Survey) -> Scale:
     softness = jnp.exp(-jnp.mean(jnp.log(jnp.diagonal(fisher))) / 2)
     eta = linked.predictor(eta)
     rate = abs(jax.jvp(linked.natural, (eta,), (jnp.ones_like(eta),))[1][0])
-    return Scale(eta, factor * jnp.sqrt(spread) / rate, spread, noise, softness / rate)
+    whitener = factor * jnp.sqrt(spread) / rate
+    return Scale(eta, whitener, spread, noise, softness / rate, survey.offset)
 
 
 def _whitener(fisher: Array, shared: tuple[int, ...]) -> Array:

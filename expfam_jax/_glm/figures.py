@@ -1,6 +1,6 @@
 """What a solution tells, in the caller's units: coefficients, errors and measures of fit."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +13,7 @@ from expfam_jax._glm.weights import Size
 from expfam_jax._inference.sandwich import Meat
 from expfam_jax._inference.unseen import is_unseen
 from expfam_jax._inference.wald import Covariance
-from expfam_jax._rows.fold import add
+from expfam_jax._rows.fold import Rows, add
 from expfam_jax._rows.rounding import epsilon
 
 
@@ -68,14 +68,14 @@ class Figures(NamedTuple):
         (matrix, basis, white), k = self.covariance, self.by_term.errors.shape[1]
         if matrix is not None:
             flat = (kept[:, None] * k + np.arange(k)).ravel()
-            matrix, basis = matrix[flat[:, None], flat], basis[flat]
+            matrix, basis = matrix[flat][:, flat], basis[flat]
         by_term = ByTerm._make(each[kept] for each in self.by_term)
         return self._replace(by_term=by_term, covariance=Covariance(matrix, basis, white))
 
 
-def means_of(model: Model, loss: terms.Likelihood, scores: Array) -> Means:
-    sums = model.rows.bare().fold(terms.misfit, add, (model.cases, scores), loss)[0]
-    (deviance, pearson, likelihood), response = sums, model.response
+def means_of(rows: Rows, cases: terms.Cases, loss: Any, scores: Array) -> Means:
+    sums = rows.bare().fold(terms.misfit, add, (cases, scores), loss)[0]
+    (deviance, pearson, likelihood), response = sums, loss.response
     excess = pearson if terms.is_counted(response) else None
     return Means(deviance, likelihood, pearson if response.dispersed else None, excess)
 

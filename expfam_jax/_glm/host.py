@@ -9,7 +9,8 @@ from expfam_jax._core.arrays import require, require_finite
 from expfam_jax._core.errors import ConvergenceError, Status
 from expfam_jax._core.memory import require_room
 from expfam_jax._glm import absorbed, edge, robust, solver, terms
-from expfam_jax._glm.figures import ByTerm, Figures, conclude, means_of
+from expfam_jax._glm.design import Scale
+from expfam_jax._glm.figures import ByTerm, Figures, Means, conclude, means_of
 from expfam_jax._glm.lasso import Lasso
 from expfam_jax._glm.levels import LevelObjective, Levels
 from expfam_jax._glm.links import Barrier
@@ -43,20 +44,21 @@ def fit(problem: Problem, alpha: Any, limits: Limits, on_step: Any) -> Figures:
     size *= source.shape[1] + 1
     cure = "Use fewer columns or levels."
     require_room("The Hessian", (size, size), float, cure, copies=16, host=True)
-    model, survey = _model(problem, source, alpha)
+    model, scale = _model(problem, source, alpha)
     rows: Any = model.rows
     active, rows.on_step = rows.pad(fitted), on_step
     roles = Roles(active, active & False, None, rows.pad(_in_float32(source)), intercept)
     with np.errstate(all="ignore"):
         if levels is None:
-            solution = solver.solve(model, survey, roles, limits)
+            solution, means = solver.solve(model, scale, roles, limits)
             if solution.verdict.status != Status.OK and (barrier := Barrier.around(model.response)):
                 model = model._replace(response=barrier)
                 model, solution = edge.solve(model, solution.setup, limits)
-            figures = _conclude(model, solution, source, problem.errors).only(active)
+                means = means_of(rows, model.cases, solution.setup.loss(model), solution.scores)
+            figures = _conclude(model, solution, means, source, problem.errors).only(active)
         else:
             require_finite_columns(source)
-            objective = LevelObjective(model, set_up(model, survey, roles)[0], levels)
+            objective = LevelObjective(model, set_up(model, scale, roles)[0], levels)
             figures, by_level = absorbed.fit(objective, limits, problem.errors, on_step)
             at = 1 + fitted[: place.start].sum()
             pairs = zip(figures.only(active).by_term, by_level, strict=True)
@@ -69,8 +71,10 @@ def fit(problem: Problem, alpha: Any, limits: Limits, on_step: Any) -> Figures:
     return figures
 
 
-def _conclude(model: Model, solution: Solution, source: Source, design: Robust | None) -> Figures:
-    means, refined = means_of(model, solution.setup.loss(model), solution.scores), None
+def _conclude(
+    model: Model, solution: Solution, means: Means, source: Source, design: Robust | None
+) -> Figures:
+    refined = None
     if model.response.quadratic and solution.verdict.status == Status.OK:
         refined, deviance = refine(source, model, solution, means.deviance)
         means = means._replace(deviance=deviance, dispersion=deviance)
@@ -91,9 +95,9 @@ def lasso_of(problem: Problem, l1_ratio: float) -> Lasso:
             "A fit with `l1_ratio` has no standard errors. Drop `errors` and `cluster`."
         )
     source, fitted = problem.predictors.source, problem.predictors.fitted(problem.intercept)
-    model, survey = _model(problem, source, 0.0)
+    model, scale = _model(problem, source, 0.0)
     try:
-        return Lasso(model, survey, source, fitted, problem.intercept, l1_ratio)
+        return Lasso(model, scale, source, fitted, problem.intercept, l1_ratio)
     except ConvergenceError:
         require_finite_columns(source)
         raise
@@ -116,7 +120,7 @@ def require_finite_columns(source: Source) -> None:
         raise ValueError(f"`x` must be finite, but {where}. Drop or fill such entries first.")
 
 
-def _model(problem: Problem, source: Source, alpha: Any) -> tuple[Model, terms.Survey]:
+def _model(problem: Problem, source: Source, alpha: Any) -> tuple[Model, Scale]:
     response, cases = jax.tree.map(np.asarray, (problem.response, problem.cases))
     rows = Streamed.near_zero(source) if problem.intercept else Streamed(source)
     rows.wide = False  # standard errors need the whole Hessian
@@ -128,10 +132,10 @@ def _model(problem: Problem, source: Source, alpha: Any) -> tuple[Model, terms.S
         shares = np.divide(cases.shares, total, dtype=np.float64)
         size = Size.of(cases.shares, total, problem.weight_kind)
     model = Model(rows, response, cases._replace(shares=shares), size, np.float64(alpha))
-    survey = model.survey()
-    if survey.unsupported:
+    scale, unsupported = model.survey()
+    if unsupported:
         require_support(rows, response, model.cases)
-    return model, survey
+    return model, scale
 
 
 def _in_float32(source: Any) -> np.ndarray:

@@ -11,7 +11,7 @@ import numpy as np
 
 from expfam_jax._core.memory import require_room
 from expfam_jax._glm import terms
-from expfam_jax._glm.design import scale_of
+from expfam_jax._glm.design import Scale
 from expfam_jax._glm.figures import ByTerm, Figures, means_of, totals_of
 from expfam_jax._glm.model import Model, no_start
 from expfam_jax._rows import sources
@@ -36,7 +36,7 @@ class Lasso:
     def __init__(
         self,
         model: Model,
-        survey: terms.Survey,
+        scale: Scale,
         source: Source,
         fitted: np.ndarray,
         intercept: bool,
@@ -51,7 +51,6 @@ class Lasso:
         self.source, self.origin = _near_zero(source) if intercept else (source, 0.0)
         self.rows, self.ratio, self.fitted = Streamed(self.source, padded=False), l1_ratio, fitted
         self.model, shares = model._replace(rows=self.rows), model.cases.shares
-        scale = self.rows.run(scale_of, model.response, survey)
         self.loss = terms.Likelihood(model.response, scale.whitener, scale.spread)
         self.unit, self.noise = scale.whitener[0, 0], scale.noise[0]
         sums = sums_of(
@@ -63,7 +62,7 @@ class Lasso:
         varies = square - self.centre**2 > 1e-13 * square
         self.spread = np.sqrt(np.where(varies, square - self.centre**2, 1))
         self.free = np.append(intercept, fitted & varies)
-        self.x = np.append((scale.eta - survey.offset) / self.unit * intercept, 0 * square)
+        self.x = np.append((scale.eta - scale.offset) / self.unit * intercept, 0 * square)
         self.slope = self.ridge = 0 * self.x
         self.working, self.hessian = np.arange(0), np.zeros((0, 0))
         self._last: Any = None
@@ -92,7 +91,7 @@ class Lasso:
             coefficients = np.append(
                 self.x[0] * self.unit - (self.centre + self.origin) @ slopes, slopes
             )
-            means = means_of(self.model, self.loss, self._smooth(self.x)[2])
+            means = means_of(self.rows, self.model.cases, self.loss, self._smooth(self.x)[2])
             freedom = self.model.size.count - np.count_nonzero(slopes) - self.free[0]
             yield Figures(
                 ByTerm.without_errors(coefficients[:, None]),

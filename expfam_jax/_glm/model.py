@@ -1,4 +1,4 @@
-"""A GLM as an objective in whitened coordinates, and the search for its minimum."""
+"""A GLM as an objective in whitened coordinates, and where to start the search for its minimum."""
 
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from expfam_jax._rows.fold import Rows, add
 from expfam_jax._rows.objective import Coordinates, Objective, Terms, reuse_for
 from expfam_jax._rows.pilot import Sample, guess_from, pilot_of
 from expfam_jax._rows.whitening import Frame, Roles, gain_limit, whiten
-from expfam_jax.optimize._loop import Minimum
+from expfam_jax.optimize._loop import Guess
 from expfam_jax.optimize._stopping import Stopping
 
 # Sums of raw squares lose the square of this factor, which standard errors can still spare.
@@ -41,8 +41,9 @@ class Model(NamedTuple):
         slopes = ~np.isin(np.arange(self.response.core._size), self.response.shared)
         return np.append(slopes | True, np.tile(slopes, self.rows.columns))
 
-    def survey(self) -> terms.Survey:
-        return self.rows.bare().fold(terms.survey, add, self.cases, self.response)[0]
+    def survey(self) -> tuple[Scale, Array]:
+        """The scale of the responses, and how many of them cannot occur."""
+        return self.rows.bare().stage(_survey, self.cases, self.response)[0]
 
     def at_rows(self, fn: Any, eta: Array) -> Any:
         """What a pass of `terms` gives for each row, from its η less the offset."""
@@ -84,13 +85,13 @@ class Setup(NamedTuple):
         return Stopping(tolerance=limits[0] / unit, gradient_noise=self.noise, max_steps=limits[1])
 
 
-def set_up(model: Model, survey: terms.Survey, roles: Roles) -> tuple[Setup, Sample | None]:
+def set_up(model: Model, scale: Scale, roles: Roles) -> tuple[Setup, Sample | None]:
     """Whiten the columns. Also gives the pilot sample that was used for it, if any."""
     rows, response, cases, _, alpha = model
-    scale, pilot = rows.run(scale_of, response, survey), pilot_of(rows, factors=True)
+    pilot = pilot_of(rows, factors=True)
     roles = roles._replace(softness=roles.active * alpha**0.5 * scale.softness)
     frame = whiten(rows, cases.shares, roles, sample=pilot, exact=True)
-    offsets: Any = (survey.offset,)
+    offsets: Any = (scale.offset,)
     if cases.offset is not None:  # one of these keeps η in a domain with one end
         offsets += cases.offset.min(axis=0), cases.offset.max(axis=0)
     design, ridge, starts, noise = rows.run(_plan, frame, scale, roles, response, alpha, offsets)
@@ -108,12 +109,19 @@ def set_up(model: Model, survey: terms.Survey, roles: Roles) -> tuple[Setup, Sam
     return setup._replace(start=starts[rows.loop(outside, lambda i: i + 1, np.int32(0))]), pilot
 
 
-def descend(
-    objective: Objective, start: Array, stopping: Stopping, pilot: Sample | None
-) -> Minimum:
-    """Newton's method, from the answer on any `pilot` sample."""
-    guess = pilot and guess_from(pilot, objective, terms.Cases.times, start, stopping.floor)
-    return objective.minimize(start, stopping, reuse_for(objective.rows), guess)
+def prepare(
+    model: Model, scale: Scale, roles: Roles, limits: Limits
+) -> tuple[Setup, Stopping, Guess | None]:
+    """All that Newton's method needs."""
+    setup, pilot = set_up(model, scale, roles)
+    stopping = setup.stopping(model, limits).under(model.rows, setup.start.size)
+    guess, start, cases = None, setup.start, model.cases
+    if pilot is not None:
+        guess = guess_from(pilot, setup.objective(model), terms.Cases.times, start, stopping.floor)
+    elif reuse_for(model.rows) and roles.centred and cases.offset is None and not cases.known:
+        # All rows start with one curvature, which the coordinates have whitened.
+        guess = Guess(start, np.eye(start.size, dtype=start.dtype), np.True_)
+    return setup, stopping, guess
 
 
 def no_start() -> Exception:
@@ -121,6 +129,11 @@ def no_start() -> Exception:
         "No coefficients were found at which every row's η is in the family's domain and its loss "
         "is finite. Fit an intercept, and check the scale of `y` and `offset`."
     )
+
+
+def _survey(rows: Rows, cases: terms.Cases, response: Response) -> tuple[tuple[Scale, Array], None]:
+    sums = rows.fold(terms.survey, add, cases, response)[0]
+    return (rows.run(scale_of, response, sums), sums.unsupported), None
 
 
 def _plan(

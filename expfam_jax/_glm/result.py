@@ -341,7 +341,8 @@ class GLMFit(Pytree):
             )
 
     def _warn_if_cancelling(self, dtype: np.dtype) -> None:
-        if is_traced(self) or np.ndim(self.status) or self.status.item() != Status.OK:
+        status = self.status
+        if is_traced(status, self._cancellation) or np.ndim(status) or status.item() != Status.OK:
             return
         error = float(np.finfo(dtype).eps) * self._cancellation.item()
         if error > _VISIBLE:

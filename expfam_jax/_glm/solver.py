@@ -1,4 +1,6 @@
-"""The plain fit of a GLM on any rows: whiten, minimise, judge. All of it can be traced."""
+"""The plain fit of a GLM on any rows: whiten, minimise, judge."""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,36 +10,64 @@ from expfam_jax._core.arrays import Array
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.errors import Status
 from expfam_jax._glm import robust
-from expfam_jax._glm.design import Ridge
-from expfam_jax._glm.figures import Figures, conclude, means_of
+from expfam_jax._glm.design import Ridge, Scale
+from expfam_jax._glm.figures import Figures, Means, conclude, means_of
 from expfam_jax._glm.links import Barrier
-from expfam_jax._glm.model import Limits, Model, descend, set_up
+from expfam_jax._glm.model import Limits, Model, prepare
 from expfam_jax._glm.response import Response
-from expfam_jax._glm.terms import Cases, Survey
-from expfam_jax._glm.verdict import Solution, judge
+from expfam_jax._glm.terms import Cases
+from expfam_jax._glm.verdict import Solution, Verdict, is_curved, judge
 from expfam_jax._glm.weights import Size
+from expfam_jax._rows.fold import Rows
+from expfam_jax._rows.objective import Objective, Terms, reuse_for
 from expfam_jax._rows.resident import Resident
 from expfam_jax._rows.rounding import epsilon
 from expfam_jax._rows.whitening import Roles
 from expfam_jax.optimize._implicit import implicit_root
+from expfam_jax.optimize._loop import Minimum, minimize
+from expfam_jax.optimize._objective import Evaluation
 
 
-def solve(
-    model: Model, survey: Survey, roles: Roles, limits: Limits, live: Model | None = None
-) -> Solution:
-    """The solution is differentiable in `live`, of which `model` is then a stopped copy."""
-    setup, pilot = set_up(model, survey, roles)
+def solve(model: Model, scale: Scale, roles: Roles, limits: Limits) -> tuple[Solution, Means]:
+    setup, stopping, guess = prepare(model, scale, roles, limits)
     objective = setup.objective(model)
-    found = descend(objective, setup.start, setup.stopping(model, limits), pilot)
-    if live is None:
-        x, (end, scores) = found.x, objective.with_scores(found.x, True)
-    else:
-        setup = setup._replace(ridge=Ridge.of(setup.design, live.response, live.alpha))
-        varying = setup.objective(live)
-        x = implicit_root(lambda x: varying(x, False).grad, found.x)
-        end, scores = varying.with_scores(x, True)
-    stopped = end if live is None else jax.lax.stop_gradient(end)
-    verdict = judge(objective, setup.start, found, stopped)
+    given = model.cases, objective.terms, setup.start, stopping, guess
+    flags = {"projected": objective.projected, "reuse": reuse_for(model.rows)}
+    (found, end, curved, means), scores = model.rows.stage(_search, *given, **flags)
+    verdict = Verdict.of(found) if curved else judge(objective, setup.start, found, end)
+    return Solution(setup, found.x, end.hessian, scores, verdict, found.steps), means
+
+
+def _search(
+    rows: Rows, cases: Cases, terms: Terms, *given: Any, projected: Array, reuse: float
+) -> tuple[tuple[Minimum, Evaluation, Array, Means], Array]:
+    """One stage: the minimum, its Hessian, whether that `is_curved`, and the rows' misfit."""
+    objective, (start, stopping, guess) = Objective(rows, terms, cases, projected), given
+
+    def evaluate(x: Array, hessian: bool) -> Evaluation:
+        found, scores = objective.with_scores(x, hessian)
+        return found._replace(aux=(found._replace(aux=None), scores))
+
+    searched: Any = objective if reuse else evaluate
+    found = minimize(rows, searched, start, stopping, reuse=reuse, guess=guess)
+    # Unless Hessians are recycled, the last evaluation had one.
+    end, scores = evaluate(found.x, True).aux if reuse else found.aux
+    curved, means = rows.run(is_curved, end.hessian), means_of(rows, cases, terms.loss, scores)
+    return (found._replace(aux=None, whitener=None), end, curved, means), scores
+
+
+def _solve_traced(
+    model: Model, live: Model, scale: Scale, roles: Roles, limits: Limits
+) -> Solution:
+    """The solution is differentiable in `live`, of which `model` is a stopped copy."""
+    setup, stopping, guess = prepare(model, scale, roles, limits)
+    objective = setup.objective(model)
+    found = objective.minimize(setup.start, stopping, reuse_for(model.rows), guess)
+    setup = setup._replace(ridge=Ridge.of(setup.design, live.response, live.alpha))
+    varying = setup.objective(live)
+    x = implicit_root(lambda x: varying(x, False).grad, found.x)
+    end, scores = varying.with_scores(x, True)
+    verdict = judge(objective, setup.start, found, jax.lax.stop_gradient(end))
     return Solution(setup, x, end.hessian, scores, verdict, found.steps)
 
 
@@ -60,13 +90,14 @@ def fit_resident(
     data = response, cases._replace(shares=weights / total), Size.of(weights, total, kind), alpha
     live = Model(Resident(x), *data)
     model = Model(Resident(jax.lax.stop_gradient(x)), *jax.lax.stop_gradient(data))
-    survey = model.survey()
-    valid = (survey.unsupported == 0) & (alpha >= 0) & jnp.all(weights >= 0) & (total > 0)
+    scale, unsupported = model.survey()
+    valid = (unsupported == 0) & (alpha >= 0) & jnp.all(weights >= 0) & (total > 0)
     for leaf in jax.tree.leaves((x, data[1:])):
         valid &= jnp.all(jnp.isfinite(leaf))
     roles = Roles.of(active, None)._replace(centred=intercept)
-    solution = solve(model, survey, roles, (limits[0], jnp.where(valid, limits[1], 1)), live)
-    means = means_of(live, solution.setup.loss(live), solution.scores)
+    limits = limits[0], jnp.where(valid, limits[1], 1)
+    solution = _solve_traced(model, live, scale, roles, limits)
+    means = means_of(live.rows, live.cases, solution.setup.loss(live), solution.scores)
     figures = (robust.by_rows if sandwich else conclude)(live, solution, means)
     status = figures.status
     if Barrier.around(response) is not None:

@@ -24,6 +24,12 @@ class Verdict(NamedTuple):
     flat: Array
     """The projector onto the directions that are then without curvature."""
 
+    @classmethod
+    def of(cls, found: Minimum) -> "Verdict":
+        """The optimiser's own, where no direction is flat."""
+        x = found.x
+        return cls(found.status, np.zeros(x.size, x.dtype), np.zeros((x.size, x.size), x.dtype))
+
 
 class Solution(NamedTuple):
     setup: Setup
@@ -42,7 +48,7 @@ class Solution(NamedTuple):
 def judge(objective: Objective, start: Array, found: Minimum, end: Evaluation) -> Verdict:
     rows, x, status, eps = objective.rows, found.x, found.status, epsilon(found.x)
     curvatures, vectors = rows.run(_spectrum, end.hessian)
-    plain = Verdict(status, np.zeros(x.shape, x.dtype), np.zeros(vectors.shape, x.dtype))
+    plain = Verdict.of(found)
 
     def along(cut: float, otherwise: Verdict) -> Verdict:
         flat = dot(vectors * (curvatures < cut), vectors.T)
@@ -60,6 +66,13 @@ def judge(objective: Objective, start: Array, found: Minimum, end: Evaluation) -
         return along(eps**0.5, along(100 * eps, verdict))
 
     return rows.branch(curvatures[0] < eps**0.5, probe, lambda: plain)
+
+
+def is_curved(hessian: Array) -> Array:
+    """If so, `judge` would find no flat direction. This costs far less than the spectrum."""
+    cut = epsilon(hessian) ** 0.5 * jnp.maximum(jnp.trace(hessian), 1)
+    lowered = hessian - cut * np.eye(len(hessian))
+    return jnp.isfinite(jnp.linalg.cholesky(lowered, symmetrize_input=False).sum())
 
 
 def _spectrum(hessian: Array) -> tuple[Array, Array]:
