@@ -19,7 +19,7 @@ from expfam_jax._core.identity import identify
 
 Effort = Literal["full", "by size", "quick", "least"]
 """Of a CPU's compiler. "by size" skips the optimiser for slight arrays, "quick" takes JAX 0.10's
-older and quicker emitters, and "least" does both."""
+older and quicker emitters, and "least" does both, and optimises the other arrays' loops lightly."""
 
 # On arrays up to this size, a call costs more than its arithmetic, which is not worth optimising.
 _SLIGHT = 6000
@@ -156,13 +156,15 @@ def _obtain(request: Request, leaves: list[Any]) -> store.Code:
 
 
 def _options(effort: Effort, leaves: list[Any]) -> dict[str, Any]:
-    """Each halves the wait for the compiler."""
+    """Each shortens the wait for the compiler."""
     options: dict[str, Any] = {}
     if effort == "full" or is_accelerated():
         return options
     slight = effort != "quick" and all(getattr(leaf, "size", 1) <= _SLIGHT for leaf in leaves)
     if slight:
         options |= {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
+    elif effort == "least":
+        options["xla_backend_optimization_level"] = 1  # passes over rows gain nothing from more
     if (slight or effort != "by size") and jax.__version_info__ < (0, 11):
         options["xla_cpu_use_fusion_emitters"] = False  # later versions have no others
     return options
