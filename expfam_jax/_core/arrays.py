@@ -1,7 +1,7 @@
 """Turning what users pass into floating arrays, and refusing values that are not allowed."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, overload
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +27,19 @@ _NO_NUMBER = str, type(None), np.timedelta64, np.datetime64
 Array = Any
 """A JAX array, or a NumPy array between two compiled calls."""
 
+Scalar = Array | np.number | float
+Flag = Array | np.bool_
 
+Kind = TypeVar("Kind", jax.Array, np.ndarray, Array)
+"""The same kind of array wherever one signature or record names it."""
+
+
+@overload
+def dot(a: jax.Array, b: Array) -> jax.Array: ...
+@overload
+def dot(a: np.ndarray, b: jax.Array) -> jax.Array: ...
+@overload
+def dot(a: np.ndarray, b: np.ndarray) -> np.ndarray: ...
 def dot(a: Array, b: Array) -> Array:
     if b.dtype == np.float64:  # it needs no precision, and with one JAX 0.12 is three times slower
         return a @ b

@@ -4,7 +4,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any, Self, SupportsFloat
 
 import numpy as np
 
@@ -35,7 +35,7 @@ class Progress:
         if self._line:
             print(self._line, file=sys.stderr, flush=True)
 
-    def step(self, error: float, steps: int = 1, note: str = "") -> None:
+    def step(self, error: SupportsFloat, steps: int = 1, note: str = "") -> None:
         """So many more steps have been taken, and have left this error."""
         self._steps += steps
         if self._prints:
@@ -61,7 +61,7 @@ class Progress:
 
 
 @contextmanager
-def reporting(progress: ProgressOption) -> Iterator[Callable[[float], None] | None]:
+def reporting(progress: ProgressOption) -> Iterator[Callable[[SupportsFloat], None] | None]:
     """Yield what a solver calls with its error after each step, or None if nobody is listening."""
     with Progress("", progress) as line:
         yield None if progress is False else line.step

@@ -5,7 +5,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
-from expfam_jax._core.arrays import HIGHEST
+from expfam_jax._core.arrays import HIGHEST, Array, Kind
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.devices import is_accelerated, mesh_of
 
@@ -27,7 +27,7 @@ def contract(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
     return jax.lax.platform_dependent(a, b, cpu=reordered, default=exact)
 
 
-def pad_rows(*arrays: jax.Array) -> tuple[jax.Array, ...]:
+def pad_rows(*arrays: Kind) -> tuple[Kind | jax.Array, ...]:
     """Add rows of zeros up to a whole number of runs, once, to save `weighted_sum` its copies."""
     rows = len(arrays[0])
     if rows <= _SHORT or mesh_of(*arrays) is not None:  # that would shift rows between devices
@@ -64,7 +64,7 @@ def heaviest_row(weights: jax.Array, values: jax.Array) -> jax.Array:
     return jnp.sum(jnp.where(jnp.expand_dims(chosen, range(1, values.ndim)), values, 0), axis=0)
 
 
-def row_products(values: jax.Array, vector: jax.Array) -> jax.Array:
+def row_products(values: Array, vector: jax.Array) -> jax.Array:
     """values·vector, written so that its transpose, and so a gradient, sums as `weighted_sum`."""
     rows, columns = values.shape
     if vector.ndim == 1 and (is_accelerated() or mesh_of(values) is not None):

@@ -68,7 +68,7 @@ class Figures(NamedTuple):
         (matrix, basis, white), k = self.covariance, self.by_term.errors.shape[1]
         if matrix is not None:
             flat = (kept[:, None] * k + np.arange(k)).ravel()
-            matrix, basis = matrix[flat][:, flat], basis[flat]
+            matrix, basis = matrix[flat][:, flat], basis[flat]  # type: ignore[index]
         by_term = ByTerm._make(each[kept] for each in self.by_term)
         return self._replace(by_term=by_term, covariance=Covariance(matrix, basis, white))
 

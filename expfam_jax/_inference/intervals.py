@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from expfam_jax._core.arrays import Scalar
 from expfam_jax._inference.wald import Wald, critical, special
 
 
@@ -49,7 +50,7 @@ class Uncertainty(NamedTuple):
             lower, upper = np.clip([lower, upper], 0, self.share.whole)
         return float(lower), float(upper)
 
-    def _around(self, estimate: float, level: float) -> tuple[float, float]:
+    def _around(self, estimate: float, level: float) -> tuple[Scalar, Scalar]:
         plain = Wald(estimate, self.spread, self.freedom).interval(level)
         if self.share is None or np.isnan(self.spread):
             return plain

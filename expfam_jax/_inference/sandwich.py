@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from expfam_jax._core.arrays import Array, dot
+from expfam_jax._core.arrays import Array, Scalar, dot
 from expfam_jax._rows.sources import Columns, Dense, Joined, Source, as_array, as_csr
 
 _ENTRIES = 2**21
@@ -35,7 +35,7 @@ class Meat(NamedTuple):
     """The part of the Hessian whose variance they do not show."""
     clusters: int | None
 
-    def correction(self, count: Array, freedom: Array) -> Array:
+    def correction(self, count: Scalar, freedom: Scalar) -> Scalar:
         """For few clusters, as in statsmodels and Stata."""
         groups = self.clusters
         return 1.0 if groups is None else groups / (groups - 1) * (count - 1) / freedom

@@ -1,10 +1,10 @@
 """Estimates' covariance, and their tests and intervals on Student's t."""
 
-from typing import NamedTuple
+from typing import NamedTuple, overload
 
 import numpy as np
 
-from expfam_jax._core.arrays import Array
+from expfam_jax._core.arrays import Array, Scalar
 from expfam_jax._core.public import Late
 
 special = Late("scipy.special")
@@ -13,9 +13,9 @@ special = Late("scipy.special")
 class Covariance(NamedTuple):
     """`matrix` is basis·white·basisᵀ, but its own entries cancel for columns far from zero."""
 
-    matrix: Array = None
-    basis: Array = None
-    white: Array = None
+    matrix: Array | None = None
+    basis: Array | None = None
+    white: Array | None = None
 
     @classmethod
     def of(cls, deviations: np.ndarray) -> "Covariance":
@@ -25,15 +25,15 @@ class Covariance(NamedTuple):
 
 
 class Wald(NamedTuple):
-    estimate: Array
-    standard_error: Array
-    freedom: Array
+    estimate: Scalar
+    standard_error: Scalar
+    freedom: Scalar
 
-    def interval(self, level: float) -> tuple[Array, Array]:
+    def interval(self, level: float) -> tuple[Scalar, Scalar]:
         reach = critical(self.freedom, level) * self.standard_error
         return self.estimate - reach, self.estimate + reach
 
-    def test(self) -> tuple[Array, Array]:
+    def test(self) -> tuple[Scalar, Scalar]:
         """The statistic, and its two-sided p-value."""
         statistic = self.estimate / self.standard_error
         return statistic, 2 * special.stdtr(self.freedom, -abs(statistic))
@@ -45,7 +45,11 @@ class Wald(NamedTuple):
         return self._replace(freedom=np.where(spread > error * (1 + 1e-12), fewer, self.freedom))
 
 
-def critical(freedom: Array, level: float) -> Array:
+@overload
+def critical(freedom: float, level: float) -> float: ...
+@overload
+def critical(freedom: Scalar, level: float) -> Scalar: ...
+def critical(freedom: Scalar, level: float) -> Scalar:
     """How many standard errors a two-sided interval reaches."""
     if not 0 < level < 1:
         raise ValueError(f"`level` must lie between 0 and 1, as 0.95 does, but it is {level}.")

@@ -16,30 +16,30 @@ from expfam_jax._core.xla import opaque
 class Chunk(Protocol):
     """Many blocks, as one compiled call is given them."""
 
-    def block(self, start: Array, rows: int) -> "Block": ...
+    def block(self, start: jax.Array, rows: int) -> "Block": ...
 
 
 class Block(Protocol):
     @property
     def columns(self) -> int: ...
 
-    def matvec(self, v: Array) -> Array:
+    def matvec(self, v: jax.Array) -> jax.Array:
         """Fv, for a vector or a matrix."""
 
-    def gram(self, weights: Array) -> Array:
+    def gram(self, weights: jax.Array) -> jax.Array:
         """Fᵀdiag(w)F."""
 
-    def project(self, centre: Array, basis: Array) -> Array:
+    def project(self, centre: jax.Array, basis: jax.Array) -> jax.Array:
         """(F − centre)·basis, subtracting first wherever that saves digits."""
 
-    def extent(self, mask: Array) -> tuple[Array, Array]:
+    def extent(self, mask: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The least and the greatest value of each column, over the marked rows."""
 
-    def squares(self, weights: Array, centre: Array) -> Array:
+    def squares(self, weights: jax.Array, centre: jax.Array) -> jax.Array:
         """Each column's weighted sum of squares about `centre`."""
 
 
-def rmatvec(block: Block, weights: Array) -> Array:
+def rmatvec(block: Block, weights: jax.Array) -> jax.Array:
     """Fᵀw."""
     zeros = jnp.zeros((block.columns, *weights.shape[1:]), weights.dtype)
     return jax.vjp(block.matvec, zeros)[1](weights)[0]
@@ -52,24 +52,24 @@ class Dense(NamedTuple):
     def columns(self) -> int:
         return self.values.shape[1]
 
-    def block(self, start: Array, rows: int) -> "Dense":
+    def block(self, start: jax.Array, rows: int) -> "Dense":
         return Dense(opaque(lax.dynamic_slice_in_dim(self.values, start, rows)))
 
-    def matvec(self, v: Array) -> Array:
+    def matvec(self, v: jax.Array) -> jax.Array:
         return row_products(self.values, v)
 
-    def gram(self, weights: Array) -> Array:
+    def gram(self, weights: jax.Array) -> jax.Array:
         # XLA's quick product wants the transpose formed, and not folded into it.
-        return dot(opaque(self.values.T * weights), self.values)
+        return dot(opaque(self.values.T * weights), self.values)  # type: ignore[return-value]
 
-    def project(self, centre: Array, basis: Array) -> Array:
+    def project(self, centre: jax.Array, basis: jax.Array) -> jax.Array:
         return dot(self.values - centre, basis)
 
-    def extent(self, mask: Array) -> tuple[Array, Array]:
+    def extent(self, mask: jax.Array) -> tuple[jax.Array, jax.Array]:
         low = jnp.min(self.values, axis=0, where=mask[:, None], initial=jnp.inf)
         return low, jnp.max(self.values, axis=0, where=mask[:, None], initial=-jnp.inf)
 
-    def squares(self, weights: Array, centre: Array) -> Array:
+    def squares(self, weights: jax.Array, centre: jax.Array) -> jax.Array:
         return dot(weights, (self.values - centre) ** 2)
 
 
@@ -77,10 +77,10 @@ class RowMajor(Pytree):
     """Dense rows that start `offset` numbers into a vector, which is aligned for JAX."""
 
     flat: Array
-    offset: Array
+    offset: Array | int
     columns: int = static()
 
-    def block(self, start: Array, rows: int) -> Dense:
+    def block(self, start: jax.Array, rows: int) -> Dense:
         first = self.offset + start * self.columns
         # Unless it is fused with the reshape, the slice is a plain copy of memory, twice as quick.
         values = opaque(lax.dynamic_slice_in_dim(self.flat, first, rows * self.columns))
@@ -99,9 +99,10 @@ class Pieces(NamedTuple):
     starts: Array
     """The row at which each of the three begins."""
 
-    def block(self, start: Array, rows: int) -> Dense:
+    def block(self, start: jax.Array, rows: int) -> Dense:
         pieces = [
-            lambda i=i: self[i].block(start - self.starts[i], rows).values.ravel() for i in range(3)
+            lambda i=i: self[i].block(start - self.starts[i], rows).values.ravel()  # type: ignore[union-attr]
+            for i in range(3)
         ]
         which = jnp.sum(start >= self.starts[1:], dtype=np.int32)
         return Dense(lax.switch(which, pieces).reshape(rows, -1))
@@ -110,7 +111,7 @@ class Pieces(NamedTuple):
 class ColumnMajor(NamedTuple):
     transposed: Array
 
-    def block(self, start: Array, rows: int) -> Dense:
+    def block(self, start: jax.Array, rows: int) -> Dense:
         return Dense(lax.dynamic_slice_in_dim(self.transposed, start, rows, axis=1).T)
 
 
@@ -119,38 +120,38 @@ class _Entries(Pytree):
 
     columns: int = static()
     column: Array
-    values: Array
+    values: Array | None
     """In the shape of `column`, or None if all are ones."""
 
-    def of_row(self, per_row: Array) -> Array:
+    def of_row(self, per_row: jax.Array) -> jax.Array:
         """For each entry, what its row has; zero for an entry that only pads."""
         raise NotImplementedError
 
-    def matvec(self, v: Array) -> Array:
+    def matvec(self, v: jax.Array) -> jax.Array:
         raise NotImplementedError
 
     def entries(self) -> Array:
         return jnp.ones(self.column.shape) if self.values is None else self.values
 
-    def project(self, centre: Array, basis: Array) -> Array:
+    def project(self, centre: jax.Array, basis: jax.Array) -> jax.Array:
         return self.matvec(basis) - dot(centre, basis)
 
-    def extent(self, mask: Array) -> tuple[Array, Array]:
+    def extent(self, mask: jax.Array) -> tuple[jax.Array, jax.Array]:
         used, values = self.of_row(mask), self.entries()
         has_zero = self._by_column(used.astype(np.int32)) < mask.sum()
         low, high = jnp.where(has_zero, 0, jnp.inf), jnp.where(has_zero, 0, -jnp.inf)
         low = low.at[self.column].min(jnp.where(used, values, jnp.inf))
         return low, high.at[self.column].max(jnp.where(used, values, -jnp.inf))
 
-    def squares(self, weights: Array, centre: Array) -> Array:
+    def squares(self, weights: jax.Array, centre: jax.Array) -> jax.Array:
         own = self.of_row(weights)
         stored = self._by_column(own * (self.entries() - centre[self.column]) ** 2)
         return stored + (weights.sum() - self._by_column(own)) * centre**2
 
-    def _by_column(self, values: Array) -> Array:
+    def _by_column(self, values: jax.Array) -> jax.Array:
         return jnp.zeros(self.columns, values.dtype).at[self.column].add(values)
 
-    def _symmetric(self, pairs: Array, weights: Array) -> Array:
+    def _symmetric(self, pairs: jax.Array, weights: jax.Array) -> jax.Array:
         """The Gram matrix, from the products of each two different entries of a row."""
         diagonal = self._by_column(self.of_row(weights) * self.entries() ** 2)
         return pairs + pairs.T + jnp.diag(diagonal)
@@ -159,24 +160,24 @@ class _Entries(Pytree):
 class Coded(_Entries):
     """Factors. `column` has shape (factors, rows)."""
 
-    def block(self, start: Array, rows: int) -> "Coded":
+    def block(self, start: jax.Array, rows: int) -> "Coded":
         cut = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, rows, axis=1), self)
         return cut._replace(column=cut.column.astype(np.int32))
 
-    def of_row(self, per_row: Array) -> Array:
+    def of_row(self, per_row: jax.Array) -> jax.Array:
         return jnp.broadcast_to(per_row, self.column.shape)
 
-    def matvec(self, v: Array) -> Array:
-        def factor(i: int) -> Array:
+    def matvec(self, v: jax.Array) -> jax.Array:
+        def factor(i: int) -> jax.Array:
             picked = v.at[self.column[i]].get(mode="promise_in_bounds", wrap_negative_indices=False)
             return picked if self.values is None else (picked.T * self.values[i]).T
 
         return sum(map(factor, range(1, len(self.column))), factor(0))
 
-    def gram(self, weights: Array) -> Array:
+    def gram(self, weights: jax.Array) -> jax.Array:
         values = self.entries()
 
-        def add(pairs: Array, factors: tuple[Array, Array]) -> tuple[Array, None]:
+        def add(pairs: jax.Array, factors: tuple[Array, Array]) -> tuple[jax.Array, None]:
             a, b = factors
             return pairs.at[self.column[a], self.column[b]].add(
                 weights * values[a] * values[b]
@@ -189,25 +190,26 @@ class Coded(_Entries):
 class Sparse(_Entries):
     """Entries in the order of their rows. Those that only pad are in row `rows`."""
 
+    values: Array
     row: Array
     longest: Array
     """The most entries that a row has."""
     rows: int = static()
 
-    def block(self, start: Array, rows: int) -> "Sparse":
+    def block(self, start: jax.Array, rows: int) -> "Sparse":
         return self  # rows differ in length, so a chunk is not cut further
 
-    def of_row(self, per_row: Array) -> Array:
+    def of_row(self, per_row: jax.Array) -> jax.Array:
         return per_row.at[self.row].get(mode="fill", fill_value=0)
 
-    def matvec(self, v: Array) -> Array:
+    def matvec(self, v: jax.Array) -> jax.Array:
         products = (v[self.column].T * self.values).T
         return jax.ops.segment_sum(products, self.row, self.rows, indices_are_sorted=True)
 
-    def gram(self, weights: Array) -> Array:
+    def gram(self, weights: jax.Array) -> jax.Array:
         weighted, place = self.of_row(weights) * self.values, jnp.arange(len(self.row))
 
-        def add(gap: Array, pairs: Array) -> Array:
+        def add(gap: jax.Array, pairs: jax.Array) -> jax.Array:
             row, column, values = (jnp.roll(a, gap) for a in (self.row, self.column, self.values))
             same = (row == self.row) & (place >= gap)
             return pairs.at[self.column, column].add(jnp.where(same, weighted * values, 0))
@@ -227,27 +229,27 @@ class Joined(NamedTuple):
     def columns(self) -> int:
         return self.coded.columns
 
-    def block(self, start: Array, rows: int) -> "Joined":
+    def block(self, start: jax.Array, rows: int) -> "Joined":
         return Joined(self.dense.block(start, rows), self.coded.block(start, rows), self.places)
 
-    def matvec(self, v: Array) -> Array:
+    def matvec(self, v: jax.Array) -> jax.Array:
         return self.dense.matvec(v[self.places]) + self.coded.matvec(v)
 
-    def gram(self, weights: Array) -> Array:
+    def gram(self, weights: jax.Array) -> jax.Array:
         cross = rmatvec(self.coded, weights[:, None] * self.dense.values)
         gram = self.coded.gram(weights).at[:, self.places].set(cross)
         return gram.at[self.places].set(cross.at[self.places].set(self.dense.gram(weights)).T)
 
-    def project(self, centre: Array, basis: Array) -> Array:
+    def project(self, centre: jax.Array, basis: jax.Array) -> jax.Array:
         dense = self.dense.project(centre[self.places], basis[self.places])
         return dense + self.coded.project(centre.at[self.places].set(0), basis)
 
-    def extent(self, mask: Array) -> tuple[Array, Array]:
+    def extent(self, mask: jax.Array) -> tuple[jax.Array, jax.Array]:
         return jax.tree.map(self._join, self.coded.extent(mask), self.dense.extent(mask))
 
-    def squares(self, weights: Array, centre: Array) -> Array:
+    def squares(self, weights: jax.Array, centre: jax.Array) -> jax.Array:
         dense = self.dense.squares(weights, centre[self.places])
         return self._join(self.coded.squares(weights, centre), dense)
 
-    def _join(self, coded: Array, dense: Array) -> Array:
+    def _join(self, coded: jax.Array, dense: jax.Array) -> jax.Array:
         return coded.at[self.places].set(dense)

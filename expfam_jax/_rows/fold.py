@@ -31,10 +31,12 @@ class Rows(Driver, Protocol):
     columns: int
     """May include columns of zeros, which keep the number of compiled shapes small."""
     dtype: np.dtype
-    origin: Array
     whole: bool
     """Whether they are one block, whose whitened copy costs little."""
     dense: bool
+
+    @property
+    def origin(self) -> Array | float: ...
 
     def fold(self, fn: Pass, merge: Merge, data: Any, *arguments: Any) -> tuple[Any, Any]:
         """The merged sums of `fn` over the blocks, and what it gives for each row."""
@@ -45,13 +47,13 @@ class Rows(Driver, Protocol):
     def take(self, index: np.ndarray) -> "Rows":
         """A sample of many rows."""
 
-    def project(self, centre: Array, basis: Array) -> "Rows":
-        """The rows (F − centre)·basis, for a square basis."""
+    def project(self, centre: Any, basis: Any) -> "Rows":
+        """The rows (F − centre)·basis, for a square basis. Both are of the driver's kind."""
 
     def bare(self) -> "Rows":
         """The same rows with no columns, for a pass that needs only their data."""
 
-    def full(self, value: Array) -> Array:
+    def full(self, value: float) -> Array:
         """This value in each row that counts, and zero in any other."""
 
 
@@ -59,7 +61,9 @@ def add(a: Any, b: Any) -> Any:
     return jax.tree.map(jnp.add, a, b)
 
 
-def projected(block: Block, mask: Array, projection: tuple[Array, Array] | None) -> Block:
+def projected(
+    block: Block, mask: jax.Array, projection: tuple[jax.Array, jax.Array] | None
+) -> Block:
     if projection is None:
         return block
     return Dense(jnp.where(mask[:, None], block.project(*projection), 0))
@@ -71,9 +75,9 @@ def fold_blocks(
     size: int,
     room: int,
     chunk: Chunk,
-    span: tuple[Array, Array],
-    mask: Array | None,
-    projection: tuple[Array, Array] | None,
+    span: tuple[jax.Array | np.int32 | int, jax.Array | int],
+    mask: jax.Array | None,
+    projection: tuple[jax.Array, jax.Array] | None,
     data: Any,
     arguments: tuple[Any, ...],
 ) -> tuple[Any, Any]:
@@ -84,7 +88,7 @@ def fold_blocks(
     begin, end = span
 
     @jax.jit  # so that the shapes of its results and the loop share one trace
-    def one(first: Array) -> tuple[Array, Any, Any]:
+    def one(first: jax.Array) -> tuple[jax.Array, Any, Any]:
         start = jnp.minimum(first, room - size)  # the last block may overlap the one before
         own, marked = jax.tree.map(
             lambda a: lax.dynamic_slice_in_dim(a, start, size) if a.ndim else jnp.full(size, a),
@@ -95,7 +99,7 @@ def fold_blocks(
         block = projected(chunk.block(start, size), kept, projection)
         return start, *fn(block, own, kept & (index >= jnp.maximum(first, begin)), *arguments)
 
-    def step(i: Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
+    def step(i: jax.Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
         start, sums, each = one(jnp.asarray(i * size, np.int32))
         merged = jax.tree.map(partial(jnp.where, i == begin // size), sums, merge(carry[0], sums))
         put = partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)

@@ -29,10 +29,10 @@ class Loss(Pytree):
     normalised: ClassVar[bool] = False
     """Whether it is the logarithm of such a sum, whose Hessian lacks the gradient's square."""
 
-    def __call__(self, scores: Array, data: Any, mask: Array) -> Array:
+    def __call__(self, scores: jax.Array, data: Any, mask: jax.Array) -> jax.Array:
         raise NotImplementedError
 
-    def curvatures(self, scores: Array, data: Any, mask: Array) -> Array:
+    def curvatures(self, scores: jax.Array, data: Any, mask: jax.Array) -> jax.Array:
         """Each row's second derivative in its own score."""
         slopes = jax.grad(lambda scores: self(scores, data, mask))
         return jax.jvp(slopes, (scores,), (jnp.ones_like(scores),))[1]
@@ -45,7 +45,7 @@ class Loss(Pytree):
 class Squares(Loss):
     """Least squares. The data are the weights and the responses."""
 
-    def __call__(self, scores: Array, data: Any, mask: Array) -> Array:
+    def __call__(self, scores: jax.Array, data: Any, mask: jax.Array) -> jax.Array:
         weights, responses = data
         return jnp.sum(jnp.where(mask, weights, 0) * (scores - responses) ** 2) / 2
 
@@ -69,9 +69,14 @@ def _without_scores(*given: Any) -> tuple[Sums, None]:
 
 
 def _with_scores(
-    block: Block, data: Any, mask: Array, loss: Loss, coefficients: Coefficients, second: Any
-) -> tuple[Sums, Array]:
-    def objective(coefficients: Coefficients) -> tuple[Array, Array]:
+    block: Block,
+    data: Any,
+    mask: jax.Array,
+    loss: Loss,
+    coefficients: tuple[jax.Array, jax.Array],
+    second: Any,
+) -> tuple[Sums, jax.Array]:
+    def objective(coefficients: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         intercept, slopes = coefficients
         scores = intercept + block.matvec(slopes)
         return loss(scores, data, mask), scores
@@ -81,7 +86,7 @@ def _with_scores(
     return Sums(value, grad, summed), scores
 
 
-def _gram(block: Block, curvatures: Array) -> tuple[Array, Array, Array]:
+def _gram(block: Block, curvatures: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Their moments of order 0, 1 and 2. A matrix per row gives one set for each of its entries."""
     if curvatures.ndim == 1:
         return curvatures.sum(), rmatvec(block, curvatures), block.gram(curvatures)
@@ -91,11 +96,13 @@ def _gram(block: Block, curvatures: Array) -> tuple[Array, Array, Array]:
     return jax.tree.map(lambda moments: moments[place], upper)
 
 
-def _diagonal(block: Block, curvatures: Array) -> Coefficients:
+def _diagonal(block: Block, curvatures: jax.Array) -> Coefficients:
     return curvatures.sum(), block.squares(curvatures, jnp.zeros(block.columns))
 
 
-def _times(vector: Coefficients, block: Block, curvatures: Array) -> Coefficients:
+def _times(
+    vector: tuple[jax.Array, jax.Array], block: Block, curvatures: jax.Array
+) -> Coefficients:
     changes = curvatures * (vector[0] + block.matvec(vector[1]))
     return changes.sum(), rmatvec(block, changes)
 

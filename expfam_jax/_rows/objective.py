@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from expfam_jax._core.arrays import Array, dot
+from expfam_jax._core.arrays import Array, Flag, dot
 from expfam_jax._core.pytree import Pytree, static
 from expfam_jax._rows.blocks import Block
 from expfam_jax._rows.fold import Rows, add
@@ -25,9 +25,9 @@ from expfam_jax.optimize._stopping import Stopping
 class Penalty(Protocol):
     """A pytree: the part of an objective that needs no rows."""
 
-    def __call__(self, x: Array) -> Array: ...
+    def __call__(self, x: jax.Array) -> jax.Array: ...
 
-    def curvature(self, x: Array, grad: Array, v: Array) -> Array:
+    def curvature(self, x: jax.Array, grad: jax.Array, v: jax.Array) -> Array:
         """The Hessian's product with v, where the whole objective has this gradient."""
 
 
@@ -37,14 +37,14 @@ class Coordinates(NamedTuple):
     centre: Array
     basis: Any
     """None for the identity."""
-    intercept: Any
+    intercept: Flag | bool
 
     def lift(self, x: Array) -> Coefficients:
         """The coefficients of the raw columns."""
         slopes = x[1:] if self.basis is None else dot(self.basis, x[1:])
         return x[0] * self.intercept - dot(self.centre, slopes), slopes
 
-    def pull(self, sums: Coefficients) -> Array:
+    def pull(self, sums: Coefficients) -> jax.Array:
         """Sums over the whitened columns from those over the raw ones; the transpose of `lift`."""
         constant, columns = sums
         columns = columns - self.centre.reshape(-1, *[1] * constant.ndim) * constant
@@ -61,7 +61,7 @@ class Terms(Pytree):
     """With the centre measured from the rows' origin."""
     penalty: Penalty
     """Must also give curvature to any coordinate that stands for no column."""
-    free: Array = None
+    free: Array | None = None
     """Which entries of x may move, if not all."""
     scores: tuple[int, ...] = static(default=())
     """The shape of one row's scores."""
@@ -77,7 +77,7 @@ class Objective:
     summed, to keep its digits.
     """
 
-    def __init__(self, rows: Rows, terms: Terms, data: Any, projected: Array) -> None:
+    def __init__(self, rows: Rows, terms: Terms, data: Any, projected: Flag | bool) -> None:
         self.rows, self.terms, self.data = rows, terms, data
         centre, basis, intercept = terms.coordinates
         self.projected = True if rows.whole and basis is not None else projected
@@ -102,7 +102,7 @@ class Objective:
 
     def minimize(
         self, x: Array, stopping: Stopping, reuse: float, guess: Guess | None = None
-    ) -> Minimum:
+    ) -> Minimum[Array]:
         """As one stage."""
         given = self.terms, x, stopping.under(self.rows, x.size), guess
         return self.rows.stage(_minimize, self.data, *given, projected=self.projected, reuse=reuse)[
@@ -117,7 +117,7 @@ class Objective:
             self.projected, lambda: over(*self._whitened), lambda: over(self.rows, self.terms)
         )
 
-    def _products(self, x: Array, grad: Array) -> Products:
+    def _products(self, x: Array, grad: Array) -> Products[Array]:
         """Each costs one pass."""
         diagonal = self._pass(_diagonal, x, grad)[0]
         return Products(lambda v: self._pass(_product, x, grad, v)[0], diagonal)
@@ -131,8 +131,8 @@ def reuse_for(rows: Rows) -> float:
 
 
 def _minimize(
-    rows: Rows, data: Any, terms: Terms, *given: Any, projected: Array, reuse: float
-) -> tuple[Minimum, None]:
+    rows: Rows, data: Any, terms: Terms, *given: Any, projected: Flag | bool, reuse: float
+) -> tuple[Minimum[Array], None]:
     objective, (x, stopping, guess) = Objective(rows, terms, data, projected), given
     options: Any = {"reuse": reuse, "guess": guess}
     options = {"matrix_free": True} if objective.matrix_free else options
@@ -147,7 +147,7 @@ def _evaluate(
     return rows.run(_whitened, terms, sums, x), each
 
 
-def _whitened(terms: Terms, sums: Sums, x: Array) -> Evaluation:
+def _whitened(terms: Terms, sums: Sums, x: jax.Array) -> Evaluation:
     """Whiten the sums, and add the penalty."""
     own, free = terms.coordinates.pull(sums.grad).ravel(), terms.free
     value, slope = jax.value_and_grad(terms.penalty)(x)
@@ -162,7 +162,9 @@ def _whitened(terms: Terms, sums: Sums, x: Array) -> Evaluation:
     return Evaluation(sums.value + value, grad, hessian, sums._replace(second=None))
 
 
-def _whitened_gram(to: Coordinates, mass: Array, first: Array, gram: Array) -> Array:
+def _whitened_gram(
+    to: Coordinates, mass: jax.Array, first: jax.Array, gram: jax.Array
+) -> jax.Array:
     if mass.ndim:  # one for each pair of a row's scores
         each = jax.vmap(jax.vmap(lambda *sums: _whitened_gram(to, *sums)))
         return each(mass, first, gram).transpose(2, 0, 3, 1)
@@ -175,7 +177,9 @@ def _diagonal(rows: Rows, data: Any, terms: Terms, x: Array, grad: Array) -> tup
     return rows.run(_whitened_diagonal, terms, sums.second, x, grad), None
 
 
-def _whitened_diagonal(terms: Terms, sums: Coefficients, x: Array, grad: Array) -> Array:
+def _whitened_diagonal(
+    terms: Terms, sums: Coefficients, x: jax.Array, grad: jax.Array
+) -> jax.Array:
     (mass, squares), basis = sums, terms.coordinates.basis
     diagonal = (basis.diagonal**2 * squares).at[basis.places].set(mass)
     return jnp.append(mass, diagonal) + abs(terms.penalty.curvature(x, grad, jnp.ones_like(x)))
@@ -186,7 +190,9 @@ def _product(rows: Rows, data: Any, terms: Terms, x: Array, grad: Array, v: Arra
     return rows.run(_whitened_product, terms, sums, x, grad, v), None
 
 
-def _whitened_product(terms: Terms, sums: Sums, x: Array, grad: Array, v: Array) -> Array:
+def _whitened_product(
+    terms: Terms, sums: Sums, x: jax.Array, grad: jax.Array, v: jax.Array
+) -> Array:
     product = terms.coordinates.pull(sums.second) + terms.penalty.curvature(x, grad, v)
     own = terms.coordinates.pull(sums.grad)
     return product - own * dot(own, v) if terms.loss.normalised else product
@@ -196,5 +202,7 @@ def _fold_scores(rows: Rows, data: Any, terms: Terms, x: Array, fn: Partial) -> 
     return rows.fold(_of_scores, add, data, terms.coefficients(x), fn)
 
 
-def _of_scores(block: Block, data: Any, mask: Array, at: Coefficients, fn: Partial) -> Any:
+def _of_scores(
+    block: Block, data: Any, mask: jax.Array, at: tuple[jax.Array, jax.Array], fn: Partial
+) -> Any:
     return fn(at[0] + block.matvec(at[1]), data, mask)

@@ -1,11 +1,10 @@
 """Whole passes over rows that are not part of an objective: sums, scores and ranges."""
 
-from typing import Any
-
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from expfam_jax._core.arrays import Array
+from expfam_jax._core.arrays import Array, Kind
 from expfam_jax._rows.blocks import Block, rmatvec
 from expfam_jax._rows.fold import Rows, add
 from expfam_jax._rows.sources import Source, as_array
@@ -18,12 +17,12 @@ class NotFinite(Exception):
     """Some feature is NaN or infinite. The first pass shows that, so none is spent on checking."""
 
 
-def total_of(rows: Rows, weights: Array) -> Array:
+def total_of(rows: Rows, weights: Kind) -> Kind:
     """Fᵀw."""
     return rows.fold(_total, add, weights)[0]
 
 
-def extent_of(rows: Rows, weights: Array) -> tuple[Array, Array]:
+def extent_of(rows: Rows, weights: Kind) -> tuple[Kind, Kind]:
     """The least and the greatest value of each column, over the rows that have weight."""
     return rows.fold(_extent, _wider, weights)[0]
 
@@ -46,7 +45,7 @@ def extent(source: Source) -> tuple[np.ndarray, np.ndarray]:
     return low[: source.shape[1]], high[: source.shape[1]]
 
 
-def scores(source: Source, centre: np.ndarray, direction: np.ndarray) -> np.ndarray:
+def scores(source: Source, centre: Array, direction: np.ndarray) -> np.ndarray:
     """(F − centre)·direction, for a vector or a matrix."""
     rows = Streamed(source)
     return rows.fold(_scores, add, None, rows.pad(centre), rows.pad(direction))[1]
@@ -71,21 +70,29 @@ def first_not_finite(source: Source) -> tuple[int, int, float] | None:
     return int(bad[0]), column, float(values[column])
 
 
-def _total(block: Block, weights: Array, mask: Array) -> tuple[Array, None]:
+def _total(block: Block, weights: jax.Array, mask: jax.Array) -> tuple[jax.Array, None]:
     return rmatvec(block, jnp.where(mask, weights, 0)), None
 
 
-def _extent(block: Block, weights: Array, mask: Array) -> tuple[Any, None]:
+def _extent(
+    block: Block, weights: jax.Array, mask: jax.Array
+) -> tuple[tuple[jax.Array, jax.Array], None]:
     return block.extent(mask & (weights > 0)), None
 
 
-def _wider(a: Any, b: Any) -> tuple[Array, Array]:
+def _wider(
+    a: tuple[jax.Array, jax.Array], b: tuple[jax.Array, jax.Array]
+) -> tuple[jax.Array, jax.Array]:
     return jnp.minimum(a[0], b[0]), jnp.maximum(a[1], b[1])
 
 
-def _scores(block: Block, _: None, mask: Array, centre: Array, v: Array) -> tuple[None, Array]:
+def _scores(
+    block: Block, _: None, mask: jax.Array, centre: jax.Array, v: jax.Array
+) -> tuple[None, jax.Array]:
     return None, block.project(centre, v)
 
 
-def _squares(block: Block, weights: Array, mask: Array, centre: Array) -> tuple[Array, None]:
+def _squares(
+    block: Block, weights: jax.Array, mask: jax.Array, centre: jax.Array
+) -> tuple[jax.Array, None]:
     return block.squares(jnp.where(mask, weights, 0), centre), None

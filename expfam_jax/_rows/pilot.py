@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from expfam_jax._core.arrays import Array
+from expfam_jax._core.arrays import Array, Flag, Scalar
 from expfam_jax._core.errors import Status
 from expfam_jax._rows.fold import Rows
 from expfam_jax._rows.objective import Objective
@@ -39,8 +39,8 @@ def guess_from(
     objective: Objective,
     inflate: Callable[..., Any],
     x: Array,
-    floor: Array,
-    wanted: Array = True,
+    floor: Scalar,
+    wanted: Flag | bool = True,
 ) -> Guess:
     """Solve roughly on the pilot, and if the rows are many take the Hessian there from a sample.
 

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from expfam_jax._core.arrays import Array, dot
@@ -19,7 +20,7 @@ class _Ridge(NamedTuple):
     basis: Array
     softness: Array
 
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: jax.Array) -> jax.Array:
         return ((self.softness * dot(self.basis, x[1:])) ** 2).sum() / 2
 
 

@@ -22,7 +22,7 @@ class Resident(Traced):
 
     values: jax.Array
     mask: jax.Array | None = None
-    projection: Any = None
+    projection: tuple[jax.Array, jax.Array] | None = None
 
     def __post_init__(self) -> None:
         self.count = len(self.values)
@@ -57,7 +57,7 @@ class Resident(Traced):
     def bare(self) -> "Resident":
         return Resident(self.values[:, :0], self.mask)
 
-    def full(self, value: Any) -> jax.Array:
+    def full(self, value: float) -> jax.Array:
         return jnp.where(self._mask(), jnp.asarray(value, self.dtype), 0)
 
     def _mask(self) -> jax.Array:

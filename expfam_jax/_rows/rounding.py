@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from expfam_jax._core.arrays import Array
+from expfam_jax._core.arrays import Array, Flag
 
 
-def epsilon(array: Array) -> float:
+def epsilon(array: Array | np.floating) -> float:
     return float(np.finfo(array.dtype).eps)
 
 
@@ -30,18 +30,18 @@ def scale(size: Array, spread: Array) -> Array:
     return varying * spread + ~varying * size
 
 
-def attainable(tolerance: Array) -> Array:
+def attainable(tolerance: Array | np.floating) -> Array | np.floating:
     """A whitened tolerance, raised to what its dtype can tell from zero."""
     return tolerance.clip(25 * epsilon(tolerance))
 
 
-def largest_miss(size: Array, spread: Array, tolerance: Array) -> Array:
+def largest_miss(size: Array, spread: Array, tolerance: Array | np.floating) -> Array:
     """The largest miss of each raw moment that a finished solve may show."""
     varying, solved = varies(size, spread), 10 * attainable(tolerance) * spread
     # A constant's target is often its mean over many rows, with the rounding of that long sum.
     return varying * solved + ~varying * size * 1e-10 + 4 * allowance(size)
 
 
-def distorted(whitener: Array) -> Array:
+def distorted(whitener: Array) -> Flag:
     """Whether a Hessian with this factor is so unlike the identity as to need new whitening."""
     return ~(abs(whitener).max(initial=0) < epsilon(whitener) ** -0.25)

@@ -117,12 +117,13 @@ class Dense(Source):
         size, half = room.rows * k + line, room.rows // 2
         if self.in_place and room.block <= half < len(part) == len(values) and part.size > _VIEWED:
             whole = (len(part) - 1) // room.block * room.block
-            starts, lengths = np.int32([0, whole - half, whole]), (half, half, room.block)
+            starts: np.ndarray
+            starts, lengths = np.int32([0, whole - half, whole]), (half, half, room.block)  # type: ignore[assignment, arg-type]
             pieces = [
                 self.chunk(slice(start, start + length), Room(length, room.block))
                 for start, length in zip(starts.tolist(), lengths, strict=True)
             ]
-            return blocks.Pieces(*pieces, starts)
+            return blocks.Pieces(*pieces, starts)  # type: ignore[call-arg, arg-type]
         if self.in_place and len(part) == room.rows:
             flat, offset = _whole_lines(values.reshape(-1))
             offset += rows.start * k

@@ -31,9 +31,9 @@ class Staged(Traced):
 
     layout: Layout
     chunk: Chunk
-    count: Any
-    origin: Any
-    projection: Any
+    count: jax.Array
+    origin: jax.Array
+    projection: tuple[jax.Array, jax.Array] | None
 
     dtype, whole = np.dtype(np.float64), False
 
@@ -59,7 +59,7 @@ class Staged(Traced):
     def bare(self) -> "Staged":
         return replace(self, chunk=Dense(jnp.zeros((self.layout.room.rows, 0))), projection=None)
 
-    def full(self, value: Any) -> jax.Array:
+    def full(self, value: float) -> jax.Array:
         return jnp.asarray(value, self.dtype)
 
 
@@ -68,5 +68,5 @@ def for_projection(room: Room, columns: int) -> Room:
     return room if is_accelerated() else Room(room.rows, min(room.block, block_rows(columns)))
 
 
-def _values(block: Block, data: None, mask: Any) -> tuple[None, jax.Array]:
+def _values(block: Block, data: None, mask: jax.Array) -> tuple[None, jax.Array]:
     return None, block.values  # type: ignore[attr-defined]

@@ -59,11 +59,11 @@ class Streamed(Eager):
     """
 
     dtype, whole = np.dtype(np.float64), False
-    origin: Any = 0.0
+    origin: np.ndarray | float = 0.0
 
     def __init__(self, source: Source, *, padded: bool = True, block: int = 0) -> None:
         self.source = source
-        self._projection: Any = None
+        self._projection: tuple[np.ndarray, np.ndarray] | None = None
         self.on_step: OnStep = None
         self.count, k = source.shape
         self.small = padded and self.count <= _SMALL_ROWS and k <= _SMALL_WIDTHS[-1]
@@ -149,7 +149,7 @@ class Streamed(Eager):
     def bare(self) -> "Streamed":
         return Streamed(Columns([], self.count))
 
-    def full(self, value: Any) -> np.ndarray:
+    def full(self, value: float) -> np.ndarray:
         return np.ndarray(self.count, float, np.float64(value), strides=(0,))  # one number
 
     def pad(self, vector: Any) -> np.ndarray:

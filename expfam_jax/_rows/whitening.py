@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from expfam_jax._core.arrays import Array, dot
+from expfam_jax._core.arrays import Array, Flag, dot
 from expfam_jax._core.pytree import Pytree
 from expfam_jax._rows import rounding
 from expfam_jax._rows.fold import Rows
@@ -36,7 +36,7 @@ class Roles(NamedTuple):
     """A spread to add, such as a target's standard error. It has the same effect."""
     single: Array
     """Whether its rounding counts as that of float32."""
-    centred: Any = True
+    centred: Flag | bool = True
     """Whether moments are about the mean, or else about zero."""
 
     @classmethod
@@ -82,7 +82,7 @@ class Frame(NamedTuple):
     """Each column's standard deviation."""
     mean: Array
     """Of the rows that were looked at, which may be a sample."""
-    gain: Array
+    gain: Array | np.floating
     """The most that a whitened coordinate magnifies the rounding of sums over the raw columns."""
     noise: Array
     """The rounding of each whitened mean, after a zero for the intercept."""
@@ -132,7 +132,7 @@ def whiten(
         )
         return rows.branch(sound, lambda: frame, lambda: _in_rounds(rows, weights, roles))
 
-    def constant(columns: Array) -> Array:
+    def constant(columns: Array) -> Flag:
         """A column that shows no spread may only be too narrow or too small for its squares."""
         low, high = extent_of(rows, weights)
         visible = (high == 0) | (abs(high) > np.finfo(rows.dtype).tiny ** 0.25)
@@ -168,15 +168,15 @@ def _by_gram(rows: Rows, weights: Array, roles: Roles) -> tuple[tuple[Frame, Arr
     return (*rows.run(_from_gram, moments, rows.origin, roles), moments[0]), None
 
 
-def _added(roles: Roles, size: Array, spread: Array) -> Array:
+def _added(roles: Roles, size: jax.Array, spread: jax.Array) -> jax.Array:
     return jnp.hypot(roles.softness, roles.loose * rounding.scale(size, spread))
 
 
-def _noise(roles: Roles, size: Array) -> Array:
+def _noise(roles: Roles, size: jax.Array) -> jax.Array:
     return jnp.where(roles.single, 8 * np.finfo(np.float32).eps * size, rounding.noise(size))
 
 
-def _from_gram(moments: Any, origin: Array, roles: Roles) -> tuple[Frame, Array]:
+def _from_gram(moments: Any, origin: jax.Array, roles: Roles) -> tuple[Frame, jax.Array]:
     """A frame, and whether it is sound. What it calls null may only be too narrow to resolve."""
     mass, mean, gram = moments
     mean, gram, limits = mean / mass, gram / mass, jnp.finfo(mean.dtype)
@@ -199,13 +199,13 @@ def _from_gram(moments: Any, origin: Array, roles: Roles) -> tuple[Frame, Array]
     return frame, resolved & (jnp.sum(abs(gram)) < limits.max**0.75)
 
 
-def _is_null(rows: Rows, weights: Array, frame: Frame, roles: Roles) -> Array:
+def _is_null(rows: Rows, weights: Array, frame: Frame, roles: Roles) -> Flag:
     """Whether the rows are constant, up to rounding, along a random mix of the null directions."""
     probe = dot(frame.null, np.random.default_rng(0).uniform(1, 2, rows.columns).astype(rows.dtype))
     mean, mass = frame.mean - rows.origin, weights.sum()
     allowed = ((rounding.noise(frame.size) * probe) ** 2).sum()
 
-    def look(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def look(state: tuple[Array, Flag, Array | np.int32]) -> Any:
         probe, _, tries = state
         along = -dot(mean, probe), probe
         value, (drift, sums), _ = sums_of(rows, Squares(), (weights, rows.full(0)), along)[0]
@@ -227,8 +227,8 @@ class _Rounds(NamedTuple):
     spread: Array
     size: Array
     noise: Array
-    count: Array
-    final: Array
+    count: Array | np.int32  # type: ignore[assignment]
+    final: Flag
 
 
 def _in_rounds(rows: Rows, weights: Array, roles: Roles) -> Frame:
@@ -243,7 +243,7 @@ def _in_rounds(rows: Rows, weights: Array, roles: Roles) -> Frame:
     return rows.run(_part, end, mean + rows.origin)
 
 
-def _first_round(mean: Array, low: Array, high: Array, roles: Roles) -> _Rounds:
+def _first_round(mean: jax.Array, low: jax.Array, high: jax.Array, roles: Roles) -> _Rounds:
     """Start in units of each column's largest value, so that no square leaves the dtype's range."""
     unit = jnp.maximum(abs(low), abs(high))
     unit = jnp.where(unit == 0, 1, jnp.minimum(unit, jnp.finfo(unit.dtype).max / 8))
@@ -252,7 +252,7 @@ def _first_round(mean: Array, low: Array, high: Array, roles: Roles) -> _Rounds:
     return _Rounds(jnp.diag(1 / unit), centre, unit, unit, unit, unit, np.int32(0), np.False_)
 
 
-def _sharpen(state: _Rounds, moments: Any, origin: Array, roles: Roles) -> _Rounds:
+def _sharpen(state: _Rounds, moments: Any, origin: jax.Array, roles: Roles) -> _Rounds:
     """Whiten the covariance in the present basis, and see if it had the digits to be final."""
     mass, drift, gram = moments
     covariance = gram / mass - roles.centred * jnp.outer(drift / mass, drift / mass)
@@ -272,10 +272,10 @@ def _sharpen(state: _Rounds, moments: Any, origin: Array, roles: Roles) -> _Roun
     return _Rounds(basis, state.centre, state.unit, spread, size, noise, state.count + 1, final)
 
 
-def _part(state: _Rounds, mean: Array) -> Frame:
+def _part(state: _Rounds, mean: jax.Array) -> Frame:
     """Rotate the basis to part signal from noise."""
 
-    def rotate(carry: tuple[Array, ...]) -> tuple[Array, Array, Array]:
+    def rotate(carry: tuple[Array, jax.Array, jax.Array]) -> tuple[Array, jax.Array, jax.Array]:
         added = state.noise[:, None] * carry[0]  # from the carry, or XLA hoists it out of the loop
         # The columns to spare get a share of their own, which keeps them apart.
         share, vectors = jnp.linalg.eigh(dot(added.T, added) - jnp.diag(spare))
@@ -293,7 +293,7 @@ def _part(state: _Rounds, mean: Array) -> Frame:
     return Frame.of(basis * real, basis * ~real, state.size, state.spread, mean, gain)
 
 
-def _by_diagonal(rows: Streamed, weights: np.ndarray, roles: Roles) -> Frame:
+def _by_diagonal(rows: Streamed, weights: Array, roles: Roles) -> Frame:
     """Only scale the levels and sparse columns. Conjugate gradients see to the rest."""
     zero, mass = (np.zeros(()), np.zeros(rows.columns)), weights.sum()
     sums = sums_of(rows, Squares(), (weights, rows.full(-1)), zero, DIAGONAL)[0]

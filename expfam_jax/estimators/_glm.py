@@ -171,7 +171,7 @@ class GLM(Estimator):
     def _mean(self, X: Any, **rows: Any) -> np.ndarray:
         require_paired(X, None, **rows)
         x = self._new_input(X, accept_sparse="csr")
-        mean = self.result_.predict(x, **rows)
+        mean: Any = self.result_.predict(x, **rows)
         if family_class(self.family) is families.Bernoulli:
             return np.column_stack([1 - mean, mean])
         return np.roll(mean, 1, axis=1) if self._classifies() else mean

@@ -9,9 +9,9 @@ from expfam_jax._core.outcome import Outcome
 from expfam_jax._core.pytree import Pytree
 from expfam_jax._core.sums import row_products
 from expfam_jax._rows.whitening import Roles, whiten
+from expfam_jax.maxent._dual.fit import Fit
 from expfam_jax.maxent._dual.links import BoundedLink, Link, divergence, entropy
 from expfam_jax.maxent._dual.penalty import Bounds
-from expfam_jax.maxent._dual.fit import Fit
 from expfam_jax.maxent._dual.solver import Solver, State
 from expfam_jax.optimize._implicit import implicit_root
 
@@ -45,10 +45,10 @@ class Solution(Pytree, Outcome):
 def assemble(
     solver: Solver,
     end: State,
-    fit: Fit,
+    fit: Fit[jax.Array],
     features: jax.Array,
     prior: jax.Array,
-    bounds: Bounds,
+    bounds: Bounds[jax.Array],
     link: Link | BoundedLink,
     differentiable: bool,
 ) -> Solution:

@@ -33,9 +33,9 @@ from expfam_jax._rows.resident import Resident
 from expfam_jax._rows.sources import Dense
 from expfam_jax.maxent import _targets
 from expfam_jax.maxent._arrays import FLOAT64_DOOR, read_rows, require_same_order, shares_of
+from expfam_jax.maxent._dual.fit import Fit, Settings
 from expfam_jax.maxent._dual.links import BoundedLink, Link, entropy
 from expfam_jax.maxent._dual.penalty import Bounds
-from expfam_jax.maxent._dual.fit import Fit, Settings
 from expfam_jax.maxent._dual.solver import Solver
 from expfam_jax.maxent._feasibility.failure import Naming, explain, not_converged, require_reachable
 from expfam_jax.maxent._solution import Solution, assemble
@@ -201,7 +201,7 @@ def _explained(solution: Solution, features: np.ndarray, rest: Any) -> Exception
 @compiled(static_argnames=("plain", "optimizer"), effort="by size")
 def _solve(
     features: jax.Array, *rest: Any, plain: bool, optimizer: "optax.GradientTransformation | None"
-) -> tuple[Solution, Fit]:
+) -> tuple[Solution, Fit[jax.Array]]:
     quick, full = (
         partial(_solve_one, plain=plain, optimizer=optimizer, differentiable=flag)
         for flag in (False, True)
@@ -213,7 +213,7 @@ def _solve(
 @standard_promotion()
 def _solve_one(
     features: jax.Array,
-    bounds: Bounds,
+    bounds: Bounds[jax.Array],
     prior: jax.Array | None,
     limits: tuple[jax.Array, jax.Array] | None,
     tolerance: jax.Array,
@@ -222,7 +222,7 @@ def _solve_one(
     plain: bool,
     optimizer: "optax.GradientTransformation | None",
     differentiable: bool,
-) -> tuple[Solution, Fit]:
+) -> tuple[Solution, Fit[jax.Array]]:
     """The solution, and the fit less its weights, from which a failure can be explained."""
     stop, dtype, (count, columns) = jax.lax.stop_gradient, features.dtype, features.shape
     if columns == 0:  # a column of zeros constrains nothing either
@@ -268,7 +268,9 @@ def _bounded(lower: jax.Array, upper: jax.Array) -> BoundedLink:
     return BoundedLink(log_lower, jnp.log(upper))
 
 
-def _screen(rows: Resident, bounds: Bounds, prior: Any, limits: Any, tolerance: Any) -> jax.Array:
+def _screen(
+    rows: Resident, bounds: Bounds[jax.Array], prior: Any, limits: Any, tolerance: Any
+) -> jax.Array:
     """A status that is plain without solving, or else OK."""
     low, high = extent_of(rows, rows.full(1))
     outside = jnp.maximum(bounds.lower - high, low - bounds.upper)
@@ -281,7 +283,7 @@ def _screen(rows: Resident, bounds: Bounds, prior: Any, limits: Any, tolerance: 
     return jnp.where(valid, status, Status.INVALID_INPUT).astype(np.int32)
 
 
-def _is_valid(bounds: Bounds, prior: jax.Array | None, limits: Any) -> jax.Array:
+def _is_valid(bounds: Bounds[jax.Array], prior: jax.Array | None, limits: Any) -> jax.Array:
     """The checks that an eager call makes before it starts, but for those of the features."""
     lower, upper, error = bounds
     valid = jnp.all((lower <= upper) & (lower < jnp.inf) & (upper > -jnp.inf))

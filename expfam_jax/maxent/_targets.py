@@ -7,6 +7,7 @@ import numpy as np
 
 from expfam_jax._core.arrays import (
     Array,
+    Kind,
     as_numbers,
     is_traced,
     require,
@@ -18,7 +19,7 @@ from expfam_jax._core.sums import weighted_sum
 from expfam_jax._tables.tables import require_one_order
 from expfam_jax.maxent._dual.penalty import Bounds
 
-Convert = Callable[[str, Any], Array]
+Convert = Callable[[str, Any], Kind]
 
 
 class Interval(Pytree):
@@ -91,7 +92,9 @@ def is_plain(targets: Any) -> bool:
     return not any(isinstance(entry, RELAXED) for entry in entries)
 
 
-def array_bounds(targets: Any, k: int, convert: Convert, population: float | None = None) -> Bounds:
+def array_bounds(
+    targets: Any, k: int, convert: Convert[Kind], population: float | None = None
+) -> Bounds[Kind]:
     """Bounds on k columns, from one target over all of them or from a list with one for each."""
     if isinstance(targets, Sample):
         targets = _sample_mean(targets, k, convert)
@@ -107,11 +110,11 @@ def array_bounds(targets: Any, k: int, convert: Convert, population: float | Non
 
 
 def bounds_of(
-    name: str, target: Any, shape: tuple[int, ...], convert: Convert, population: float | None
-) -> Bounds:
+    name: str, target: Any, shape: tuple[int, ...], convert: Convert[Kind], population: float | None
+) -> Bounds[Kind]:
     """Check one target and bring it to `shape`. Tolerances and limits may be shared scalars."""
 
-    def read(field: str, value: Any, *, shared: bool, finite: bool = True) -> Array:
+    def read(field: str, value: Any, *, shared: bool, finite: bool = True) -> Kind:
         array = convert(name + field, value)
         if array.shape != shape and not (array.ndim == 0 and (shared or shape == (1,))):
             if array.ndim == 1 and shape:
@@ -123,7 +126,7 @@ def bounds_of(
             require_finite(name + field, array)
         return array.__array_namespace__().broadcast_to(array, shape)
 
-    def width(field: str, value: Any) -> Array:
+    def width(field: str, value: Any) -> Kind:
         array = read(field, value, shared=True)
         require(name + field, array >= 0, "not be negative", array)
         return array
@@ -155,7 +158,7 @@ def bounds_of(
     return Bounds(value, value, _zeros(value))
 
 
-def as_matrix(name: str, array: Array) -> Array:
+def as_matrix(name: str, array: Kind) -> Kind:
     """Rows by columns; a vector is one column."""
     if array.ndim not in (1, 2) or array.shape[0] == 0:
         raise ValueError(
@@ -165,7 +168,7 @@ def as_matrix(name: str, array: Array) -> Array:
     return array if array.ndim == 2 else array[:, None]
 
 
-def ratio_limits(ratio_bounds: Any, convert: Convert) -> tuple[Array, Array]:
+def ratio_limits(ratio_bounds: Any, convert: Convert[Kind]) -> tuple[Kind, Kind]:
     """Check the pair (lower, upper), either of which may be None."""
     if not hasattr(ratio_bounds, "__len__") or len(ratio_bounds) != 2:
         raise ValueError(f"`ratio_bounds` must be a pair (lower, upper), not {ratio_bounds!r}.")
@@ -177,7 +180,7 @@ def ratio_limits(ratio_bounds: Any, convert: Convert) -> tuple[Array, Array]:
     return lower, upper
 
 
-def _sample_mean(sample: Sample, k: int, convert: Convert) -> Array:
+def _sample_mean(sample: Sample, k: int, convert: Convert[Kind]) -> Kind:
     if sample.columns is not None:
         raise ValueError("`columns` picks from a table. For an array, pass just those columns.")
     require_one_order(**{"targets.rows": sample.rows, "targets.weights": sample.weights})
@@ -192,11 +195,11 @@ def _sample_mean(sample: Sample, k: int, convert: Convert) -> Array:
     require_weights("targets.weights", weights, len(rows))
     weights = weights.__array_namespace__().where(weights >= 0, weights, np.nan) / weights.max()
     origin = rows[weights.argmax()]  # summing differences keeps a constant column's mean exact
-    total = np.dot if isinstance(rows, np.ndarray) else weighted_sum
+    total: Callable[..., Array] = np.dot if isinstance(rows, np.ndarray) else weighted_sum
     return origin + total(weights, rows - origin) / weights.sum()
 
 
-def _zeros(like: Array) -> Array:
+def _zeros(like: Kind) -> Kind:
     return like.__array_namespace__().zeros_like(like)
 
 

@@ -11,9 +11,9 @@ from expfam_jax._rows import passes
 from expfam_jax._rows.sources import Coded, Source, as_array
 from expfam_jax.maxent._dual import links
 from expfam_jax.maxent._dual.cells import are_margins
+from expfam_jax.maxent._dual.fit import Fit, Settings
 from expfam_jax.maxent._dual.penalty import Bounds
 from expfam_jax.maxent._dual.problem import Problem
-from expfam_jax.maxent._dual.fit import Fit, Settings
 from expfam_jax.maxent._feasibility.boundary import Face, solve_to_boundary
 from expfam_jax.maxent._feasibility.failure import Naming, explain
 
@@ -26,7 +26,7 @@ class Weighting:
     prior: np.ndarray | None
     weights: np.ndarray
     problem: Problem
-    fit: Fit
+    fit: Fit[np.ndarray]
     faces: list[Face]
     fingerprint: int | None = None
 
@@ -78,7 +78,7 @@ class Weighting:
 
 def weigh_rows(
     features: Source,
-    bounds: Bounds,
+    bounds: Bounds[np.ndarray],
     prior: np.ndarray | None,
     ratio_bounds: Any,
     settings: Settings,
@@ -147,7 +147,7 @@ def changed_in_place() -> ValueError:
 
 def pose(
     features: Source,
-    bounds: Bounds,
+    bounds: Bounds[np.ndarray],
     prior: np.ndarray | None,
     ratio_bounds: Any,
     distance: str = "exponential",

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from expfam_jax._core.arrays import Array
+from expfam_jax._core.arrays import Array, Scalar
 from expfam_jax._core.errors import Status
 from expfam_jax.optimize._drivers import Driver
 from expfam_jax.optimize._newton import damping
@@ -17,7 +18,7 @@ from expfam_jax.optimize._stopping import RUNNING
 class Diagonal(NamedTuple):
     """The simplest preconditioner."""
 
-    entries: Array
+    entries: Scalar
 
     def __call__(self, residual: Array) -> Array:
         return residual / self.entries
@@ -27,13 +28,13 @@ class System(NamedTuple):
     """All but A of (A + shift)x = rhs. A matrix `rhs` holds one system in each column."""
 
     rhs: Array
-    target: Array
+    target: Scalar
     """For the length of the residual times `unit`."""
     precondition: Any
     """A pytree that applies an approximate inverse, up to a constant factor."""
-    shift: Any = 0.0
-    unit: Any = 1.0
-    max_steps: Any = 500
+    shift: Scalar = 0.0
+    unit: Scalar = 1.0
+    max_steps: Scalar = 500
 
 
 class Iterate(NamedTuple):
@@ -77,7 +78,7 @@ def _start(system: System) -> Iterate:
     return _aim(system, state, ~jnp.all(jnp.isfinite(system.target)))
 
 
-def _step(system: System, state: Iterate, image: Array) -> Iterate:
+def _step(system: System, state: Iterate, image: jax.Array) -> Iterate:
     image = image + system.shift * state.direction
     curvature = jnp.sum(state.direction * image, axis=0)
     positive = (curvature > 0) & (state.product > 0) & jnp.isfinite(curvature)
@@ -88,7 +89,7 @@ def _step(system: System, state: Iterate, image: Array) -> Iterate:
     return _aim(system, state, broken)
 
 
-def _aim(system: System, state: Iterate, broken: Array) -> Iterate:
+def _aim(system: System, state: Iterate, broken: jax.Array) -> Iterate:
     """The next direction, which is zero in a column that has met its target."""
     size = jnp.linalg.norm(state.residual * system.unit, axis=0)
     unmet, smoothed = ~(size <= system.target), system.precondition(state.residual)
@@ -103,14 +104,16 @@ def _aim(system: System, state: Iterate, broken: Array) -> Iterate:
 
 
 def newton_direction(
-    driver: Driver, x: Array, grad: Array, hessian: Products, tolerance: Array
+    driver: Driver, x: Array, grad: Array, hessian: Products[Array], tolerance: Scalar
 ) -> Solved:
     system = driver.run(_newton_system, x, grad, hessian.diagonal, tolerance)
     direction = conjugate_gradients(driver, hessian.times, system).x
     return Solved(direction, driver.run(_length, system, direction), hessian.diagonal)
 
 
-def _newton_system(x: Array, grad: Array, diagonal: Array, tolerance: Array) -> System:
+def _newton_system(
+    x: jax.Array, grad: jax.Array, diagonal: jax.Array, tolerance: jax.Array
+) -> System:
     added, tiny = damping(x, grad), jnp.finfo(x.dtype).tiny ** 0.9
     diagonal = diagonal + added + tiny
     unit = diagonal**-0.5
@@ -120,5 +123,5 @@ def _newton_system(x: Array, grad: Array, diagonal: Array, tolerance: Array) -> 
     return System(grad, share * error, Diagonal(diagonal), added, unit)
 
 
-def _length(system: System, direction: Array) -> Array:
+def _length(system: System, direction: jax.Array) -> jax.Array:
     return jnp.sqrt(abs(jnp.sum(direction * (system.rhs - system.shift * direction))))

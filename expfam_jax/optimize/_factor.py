@@ -2,13 +2,14 @@
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+
+from expfam_jax._core.arrays import Scalar
 
 # Up to this size LAPACK gains little, costs several times the work under vmap, and imports SciPy.
 _SMALL = 33
 
 
-def inverse_factor(hessian: Array, damping: Array | float = 0.0) -> Array:
+def inverse_factor(hessian: jax.Array, damping: Scalar = 0.0) -> jax.Array:
     """Return the upper triangular S with SSᵀ = (H + diag(damping))⁻¹, up to rounding.
 
     Keeping the factor, and not the inverse, keeps every direction a descent direction.
@@ -21,11 +22,11 @@ def inverse_factor(hessian: Array, damping: Array | float = 0.0) -> Array:
     scaled = jnp.clip(hessian * unit[:, None] * unit, -1, 1)
 
     # Rounding can leave a singular matrix slightly indefinite: raise the ridge until it is not.
-    def failed(carry: tuple[Array, Array]) -> Array:
+    def failed(carry: tuple[jax.Array, jax.Array]) -> jax.Array:
         ridge, factor = carry
         return ~jnp.all(jnp.isfinite(factor)) & (ridge < 1e6)
 
-    def attempt(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+    def attempt(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         ridge, _ = carry
         return 30 * ridge, _inverse_cholesky(scaled + ridge * identity)
 
@@ -34,26 +35,26 @@ def inverse_factor(hessian: Array, damping: Array | float = 0.0) -> Array:
     return unit[:, None] * factor.T
 
 
-def _inverse_cholesky(matrix: Array) -> Array:
+def _inverse_cholesky(matrix: jax.Array) -> jax.Array:
     """L⁻¹ where LLᵀ = matrix; not finite unless the matrix is positive definite."""
     if not 0 < len(matrix) <= _SMALL:
         return _by_lapack(matrix)
     return jax.lax.platform_dependent(matrix, cpu=_by_elimination, default=_by_lapack)
 
 
-def _by_lapack(matrix: Array) -> Array:
+def _by_lapack(matrix: jax.Array) -> jax.Array:
     identity = jnp.eye(len(matrix), dtype=matrix.dtype)
     return jax.lax.linalg.triangular_solve(
         jax.lax.linalg.cholesky(matrix), identity, left_side=True, lower=True
     )
 
 
-def _by_elimination(matrix: Array) -> Array:
+def _by_elimination(matrix: jax.Array) -> jax.Array:
     """The row operations that reduce the matrix to Lᵀ turn the identity into L⁻¹."""
     k = len(matrix)
     index = jnp.arange(k)
 
-    def eliminate(j: Array, pair: Array) -> Array:
+    def eliminate(j: jax.Array, pair: jax.Array) -> jax.Array:
         row = pair[j] * jax.lax.rsqrt(pair[j, j])
         below = jnp.where(index > j, row[:k], 0)
         return jnp.where((index == j)[:, None], row, pair - below[:, None] * row)

@@ -4,8 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
-from expfam_jax._core.arrays import Array, dot
+from expfam_jax._core.arrays import dot
 from expfam_jax._core.public import Late
 from expfam_jax.optimize._loop import Minimum
 from expfam_jax.optimize._newton import Metric, NewtonState, measure
@@ -19,8 +20,11 @@ else:
 
 
 def minimize_with(
-    optimizer: "optax.GradientTransformation", objective: Objective, x: Array, stopping: Stopping
-) -> Minimum:
+    optimizer: "optax.GradientTransformation",
+    objective: Objective[Array],
+    x: Any,
+    stopping: Stopping,
+) -> Minimum[Array]:
     """As `minimize`, and by the same rule to stop, but only traced."""
     optimizer, dtype = optax.with_extra_args_support(optimizer), x.dtype
 
@@ -52,7 +56,13 @@ def minimize_with(
         progress, worse = judge(progress.after_step(True), x, found, metric, stopping, True)
         return jnp.where(worse, last, x), found, inner, metric.whitener, progress
 
-    start = x, evaluate(x), optimizer.init(x), jnp.eye(x.size, dtype=dtype), Progress.start(dtype)
+    start: Any = (
+        x,
+        evaluate(x),
+        optimizer.init(x),
+        jnp.eye(x.size, dtype=dtype),
+        Progress.start(dtype),
+    )
     x, _, _, whitener, progress = jax.lax.while_loop(lambda c: c[-1].status == RUNNING, step, start)
     return Minimum(x, progress.status, progress.steps, whitener, evaluate(x).aux)
 

@@ -1,12 +1,12 @@
 """Minimising a convex function of a vector: evaluate, hand that to `newton`, apply its updates."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from expfam_jax._core.arrays import Array, dot
+from expfam_jax._core.arrays import Array, Flag, Kind, dot
 from expfam_jax._core.public import Late
 from expfam_jax.optimize._cg import newton_direction
 from expfam_jax.optimize._drivers import Driver
@@ -24,42 +24,42 @@ class Guess(NamedTuple):
     """If `usable`, a point to try first. It is given up if it may be much worse than the start."""
 
     x: Array
-    hessian: Any
+    hessian: Array | None
     """An estimate of the Hessian there, or None."""
-    usable: Array
+    usable: Flag
 
 
-class Minimum(NamedTuple):
-    x: Array
-    status: Array
-    steps: Array
-    whitener: Array
+class Minimum(NamedTuple, Generic[Kind]):
+    x: Kind
+    status: Kind
+    steps: Kind
+    whitener: Kind
     """S, where SSᵀ is the optimiser's last estimate of the inverse Hessian."""
     aux: Any
     """That of the evaluation at x."""
 
 
 class _State(NamedTuple):
-    x: Array
-    """The point to evaluate next."""
+    x: Any
+    """The point to evaluate next, which is of the driver's kind."""
     newton: NewtonState
     progress: Progress
-    guessing: Array
+    guessing: Flag
     """Whether x is the guess."""
-    running: Array
+    running: Flag
     """False once the status is known, and the last evaluation was at the answer."""
 
 
 def minimize(
     driver: Driver,
-    objective: Objective,
+    objective: Objective[Kind],
     x: Array,
     stopping: Stopping,
     *,
     reuse: float = 0.0,
     guess: Guess | None = None,
     matrix_free: bool = False,
-) -> Minimum:
+) -> Minimum[Kind]:
     """Newton's method from x. `reuse` is as for `newton`. See `implicit_root` for derivatives."""
     stopping = stopping.under(driver, x.size)
     options = stopping, reuse or None, None if guess is None else x
@@ -106,11 +106,15 @@ def minimize(
     state = _State(x, first_state(x, matrix_free), Progress.start(x.dtype), guess.usable, np.True_)
     turn = with_products if matrix_free else with_matrix
     (_, last, progress, *_), aux = driver.repeat(lambda state: state.running, turn, state)
-    return Minimum(last.x, progress.status, progress.steps, last.metric.whitener, aux)
+    return Minimum(last.x, progress.status, progress.steps, last.metric.whitener, aux)  # type: ignore[arg-type]
 
 
 def _step(
-    state: _State, found: Evaluation, stopping: Stopping, reuse: Array | None, start: Array | None
+    state: _State,
+    found: Evaluation,
+    stopping: Stopping,
+    reuse: jax.Array | None,
+    start: jax.Array | None,
 ) -> _State:
     """Hand one evaluation to the optimiser, and judge the point if it is accepted."""
     x, before = state.x, state.newton
@@ -119,7 +123,7 @@ def _step(
         found.grad, before, x, **given
     )
 
-    def judged() -> tuple[Progress, Array]:
+    def judged() -> tuple[Progress, jax.Array]:
         new = before.search.trials > 0
         progress = _where(new, state.progress.after_step(jnp.any(x != before.x)), state.progress)
         return judge(progress, x, found, after.metric, stopping, new)
@@ -144,5 +148,5 @@ def _identity(x: Array, matrix_free: bool) -> Any:
     return Solved(ones, ones.sum(), ones) if matrix_free else np.diag(ones)
 
 
-def _where(test: Array, a: Progress, b: Progress) -> Progress:
+def _where(test: Flag | bool, a: Progress, b: Progress) -> Progress:
     return jax.tree.map(lambda a, b: jnp.where(test, a, b), a, b)

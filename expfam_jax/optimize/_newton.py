@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from expfam_jax._core.arrays import Array, dot
+from expfam_jax._core.arrays import Array, Flag, Scalar, dot
 from expfam_jax._core.pickling import versioned
 from expfam_jax._core.public import Late
 from expfam_jax.optimize._factor import inverse_factor
@@ -46,16 +46,16 @@ class NewtonState(NamedTuple):
     """The last point accepted, and the search for the next along `direction`."""
 
     x: Array
-    value: Array
+    value: Array | np.floating
     grad: Array
     metric: Metric
     direction: Array
     white_direction: Array
     search: Search
     """With no trials, the point to evaluate next is x itself."""
-    refresh: Array
+    refresh: Flag
     """Whether the next evaluation must bring the Hessian."""
-    accepted: Array
+    accepted: Flag
     """Whether the last evaluation was accepted."""
 
     @property
@@ -74,7 +74,7 @@ def damping(x: Array, grad: Array) -> Array:
     return abs(grad) / (_REACH * (1 + abs(x)))
 
 
-def measure(hessian: Array, x: Array, grad: Array) -> Metric:
+def measure(hessian: jax.Array, x: Array, grad: Array) -> Metric:
     return Metric(inverse_factor(hessian, damping(x, grad)), jnp.sqrt(abs(jnp.diagonal(hessian))))
 
 
@@ -87,7 +87,7 @@ def first_state(x: Array, matrix_free: bool = False) -> NewtonState:
 
 
 def _consider(
-    state: NewtonState, x: Array, found: Evaluation, reuse: Any, value_noise: Array
+    state: NewtonState, x: Array, found: Evaluation, reuse: Scalar, value_noise: Scalar
 ) -> NewtonState:
     """Accept the trial x and aim at the next, or else backtrack."""
     value, grad, hessian, _ = found
@@ -128,7 +128,7 @@ def _with_hessian(state: NewtonState, hessian: Any) -> NewtonState:
     return _aim(state._replace(metric=metric), white, direction, length)
 
 
-def _without_hessian(state: NewtonState, last_grad: Array, reuse: Array) -> NewtonState:
+def _without_hessian(state: NewtonState, last_grad: Array, reuse: Scalar) -> NewtonState:
     """Go on by BFGS if the last step did well, and else ask for the Hessian here."""
     whitener, scale = state.metric
     if whitener.ndim == 1:
@@ -144,7 +144,7 @@ def _without_hessian(state: NewtonState, last_grad: Array, reuse: Array) -> Newt
     )
 
 
-def _aim(state: NewtonState, white: Array, direction: Array, length: Array) -> NewtonState:
+def _aim(state: NewtonState, white: Array, direction: Array, length: Scalar) -> NewtonState:
     """Start a search against `direction`, which is `length` standard deviations long."""
     ratios = jnp.where(direction == 0, jnp.inf, abs(state.x / direction))
     share = jnp.minimum(1, jnp.maximum(_TRUST / length, jnp.min(ratios, initial=jnp.inf) / 2))
@@ -167,7 +167,7 @@ def _bfgs(whitener: Array, move: Array, change: Array) -> Array:
     return jnp.where((curvature > 0.02) & (curvature < 50), updated, whitener)
 
 
-def newton(*, reuse: float = 0.0) -> "optax.GradientTransformationExtraArgs":
+def newton(*, reuse: float | jax.Array = 0.0) -> "optax.GradientTransformationExtraArgs":
     """A Newton-type optimiser for smooth convex functions, with a line search.
 
     The gradient is preconditioned by the inverse Hessian, damped where that is singular.
@@ -198,11 +198,11 @@ def newton(*, reuse: float = 0.0) -> "optax.GradientTransformationExtraArgs":
         state: NewtonState,
         params: Any,
         *,
-        value: Array,
-        value_fn: Callable[[Any], Array] | None = None,
-        hessian_fn: Callable[[Any], Array] | None = None,
+        value: jax.Array,
+        value_fn: Callable[[Any], jax.Array] | None = None,
+        hessian_fn: Callable[[Any], jax.Array] | None = None,
         hessian: Any = None,
-        value_noise: Array = 0.0,
+        value_noise: Scalar = 0.0,
         **extra: Any,
     ) -> tuple[Any, NewtonState]:
         (x, unravel), (grad, _) = ravel_pytree(params), ravel_pytree(updates)
@@ -211,9 +211,9 @@ def newton(*, reuse: float = 0.0) -> "optax.GradientTransformationExtraArgs":
                 raise TypeError("`newton` needs `value_fn`, or else `hessian`, in each update.")
             state = state._replace(grad=ravel_pytree(state.grad)[0])
             state = _consider(state, x, Evaluation(value, grad, hessian), reuse, value_noise)
-            return unravel(state.trial - x), state._replace(grad=unravel(state.grad))
+            return unravel(state.trial - x), state._replace(grad=unravel(state.grad))  # type: ignore[arg-type]
 
-        def flat_fn(x: Array) -> Array:
+        def flat_fn(x: jax.Array) -> jax.Array:
             return value_fn(unravel(x), **_taken_by(value_fn, extra)).astype(x.dtype)
 
         def fresh() -> NewtonState:
@@ -233,7 +233,7 @@ def newton(*, reuse: float = 0.0) -> "optax.GradientTransformationExtraArgs":
         aimed = jax.lax.cond(state.refresh, fresh, kept)
         aimed = aimed._replace(refresh=jnp.array(False), accepted=jnp.array(False))
         state = jax.lax.while_loop(lambda state: ~state.accepted, try_next, aimed)
-        return unravel(state.x - x), state._replace(grad=unravel(state.grad))
+        return unravel(state.x - x), state._replace(grad=unravel(state.grad))  # type: ignore[arg-type]
 
     return optax.GradientTransformationExtraArgs(init, update)
 

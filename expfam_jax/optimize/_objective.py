@@ -1,17 +1,18 @@
 """What `minimize` asks of a convex function: a value, a gradient and the curvature at a point."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import jax
+import numpy as np
 
-from expfam_jax._core.arrays import Array
+from expfam_jax._core.arrays import Array, Kind
 
 
-class Products(NamedTuple):
+class Products(NamedTuple, Generic[Kind]):
     """A Hessian that is too large to form."""
 
-    times: Callable[[Array], Array]
+    times: Callable[[Kind], Array]
     diagonal: Array
     """It may be rough, as it only preconditions."""
 
@@ -21,13 +22,13 @@ class Solved(NamedTuple):
 
     direction: Array
     """H⁻¹g, with H damped."""
-    length: Array
+    length: Array | np.floating
     """That of the direction, in the metric of H itself."""
     diagonal: Array
 
 
 class Evaluation(NamedTuple):
-    value: Array
+    value: Array | np.floating
     grad: Array
     hessian: Any = None
     """A matrix, if one was asked for. For a matrix-free solve it is always a function, which gives
@@ -36,10 +37,10 @@ class Evaluation(NamedTuple):
     """Whatever else the caller wants to have of the last point."""
 
 
-Objective = Callable[[Array, bool], Evaluation]
+Objective = Callable[[Kind, bool], Evaluation]
 """Given x, and whether the Hessian is wanted as a matrix."""
 
 
-def by_autodiff(fn: Callable[[Array], Array]) -> Objective:
+def by_autodiff(fn: Callable[[jax.Array], jax.Array]) -> Objective[jax.Array]:
     """For a function whose Hessian is cheap."""
     return lambda x, _: Evaluation(*jax.value_and_grad(fn)(x), jax.hessian(fn)(x))

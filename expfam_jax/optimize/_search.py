@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from expfam_jax._core.arrays import Array
+from expfam_jax._core.arrays import Array, Scalar
 
 _MAX_TRIALS = 40
 _LONGEST = 1024.0
@@ -15,14 +15,14 @@ _DECREASE, _SLOPE = 1e-4, 0.9
 class Search(NamedTuple):
     """Lengths are in multiples of the direction. A good one lies between `short` and `long`."""
 
-    length: Array
-    short: Array
-    long: Array
-    trials: Array
+    length: Scalar
+    short: Scalar
+    long: Scalar
+    trials: Scalar
 
 
 def narrow(
-    search: Search, rise: Array, slope: Array, first_slope: Array, noise: Array
+    search: Search, rise: Scalar, slope: Array, first_slope: Array, noise: Scalar
 ) -> tuple[Array, Search]:
     """Whether the trial passes, given the value's `rise` and the `slope` there; else the next one.
 

@@ -2,10 +2,11 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from expfam_jax._core.arrays import Array
+from expfam_jax._core.arrays import Array, Flag, Scalar
 from expfam_jax._core.errors import Status
 from expfam_jax.optimize._drivers import Driver, Eager
 from expfam_jax.optimize._newton import Metric
@@ -28,11 +29,11 @@ class Stopping(NamedTuple):
     """
 
     tolerance: Any = 1e-9
-    gradient_tolerance: Any = float("inf")
+    gradient_tolerance: Scalar = float("inf")
     checked_elsewhere: Any = False
-    gradient_noise: Any = 0.0
+    gradient_noise: Scalar = 0.0
     floor: Any = -float("inf")
-    max_steps: Any = 200
+    max_steps: Scalar = 200
 
     def under(self, driver: Driver, size: int) -> "Stopping":
         """If eager, in one form, so that all solves of a size share their program."""
@@ -44,7 +45,7 @@ class Stopping(NamedTuple):
             max_steps=np.int64(self.max_steps),
         )
 
-    def value_noise(self, x: Array) -> Array:
+    def value_noise(self, x: Array) -> jax.Array:
         """The rounding of the value that comes from the data."""
         return jnp.sum(abs(x) * self.gradient_noise).astype(x.dtype)
 
@@ -58,27 +59,32 @@ class Stopping(NamedTuple):
 class Progress(NamedTuple):
     """As of the last point that was accepted."""
 
-    error: Array
+    error: Scalar
     """The whitened gradient's length."""
-    excess: Array
+    excess: Scalar
     """The gradient as a multiple of its rounding if the point is acceptable, else infinity."""
-    stalls: Array
+    stalls: Array | np.int32
     """How many steps in a row have not changed x."""
-    steps: Array
-    status: Array
+    steps: Array | np.int32
+    status: Array | np.int32
 
     @classmethod
     def start(cls, dtype: np.dtype) -> "Progress":
         unknown, none = dtype.type(np.inf), np.int32(0)
         return cls(unknown, unknown, none, none, np.int32(RUNNING))
 
-    def after_step(self, changed: Array) -> "Progress":
+    def after_step(self, changed: jax.Array | bool) -> "Progress":
         return self._replace(steps=self.steps + 1, stalls=jnp.where(changed, 0, self.stalls + 1))
 
 
 def judge(
-    progress: Progress, x: Array, found: Evaluation, metric: Metric, stopping: Stopping, new: Array
-) -> tuple[Progress, Array]:
+    progress: Progress,
+    x: Array,
+    found: Evaluation,
+    metric: Metric,
+    stopping: Stopping,
+    new: Flag | bool,
+) -> tuple[Progress, jax.Array]:
     """The progress at x, and whether the answer is the point before, which was better.
 
     A point is not `new` if it is the first, or is seen again with its Hessian.

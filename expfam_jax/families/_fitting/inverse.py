@@ -67,7 +67,7 @@ def solve_for_natural(family: Definition, mu: Array, rounding: Array) -> tuple[A
 
     # The first solve stops too soon where a mean is tiny, or where A cancels within. So a second
     # one goes by the gradient alone, magnified, and without the entries that are only rounding.
-    def solve(eta: Array, second: Array) -> tuple[Array, Minimum]:
+    def solve(eta: Array, second: Array) -> tuple[Array, Minimum[Array]]:
         gain, steps = jnp.where(second, eps**-2, 1), jnp.where(second, 8, 500)
 
         def evaluate(eta: Array, _: bool) -> Evaluation:

@@ -19,8 +19,8 @@ from expfam_jax.maxent import _report, _targets
 from expfam_jax.maxent._balance.covariates import centred, crossed, expand, require_overlap
 from expfam_jax.maxent._balance.effects import Arm, Balance
 from expfam_jax.maxent._balance.kernel import SOFTNESS, KernelColumns
-from expfam_jax.maxent._dual.penalty import Bounds
 from expfam_jax.maxent._dual.fit import Settings
+from expfam_jax.maxent._dual.penalty import Bounds
 from expfam_jax.maxent._feasibility.failure import Naming, require_reachable
 from expfam_jax.maxent._weighting import weigh_rows
 

@@ -25,8 +25,8 @@ from expfam_jax._tables.tables import Current, Table, as_names, is_name
 from expfam_jax._tables.terms import Term, features_of
 from expfam_jax.maxent import _report, _targets
 from expfam_jax.maxent._balance.covariates import centred, expand
-from expfam_jax.maxent._dual.penalty import Bounds
 from expfam_jax.maxent._dual.fit import Settings
+from expfam_jax.maxent._dual.penalty import Bounds
 from expfam_jax.maxent._feasibility.failure import Naming, require_reachable
 from expfam_jax.maxent._survey.domains import Domains
 from expfam_jax.maxent._weighting import Weighting, weigh_rows

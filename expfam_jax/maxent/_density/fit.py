@@ -16,8 +16,8 @@ from expfam_jax.maxent._density import failure, quadrature, search
 from expfam_jax.maxent._density.input import EPS, Request, require_features
 from expfam_jax.maxent._density.quadrature import Cells
 from expfam_jax.maxent._density.tilt import Fitted, Tilt
-from expfam_jax.maxent._dual.problem import Problem, attempt
 from expfam_jax.maxent._dual.fit import Fit, Settings
+from expfam_jax.maxent._dual.problem import Problem, attempt
 
 _MAX_ROUNDS = 120
 # Many, because a slight bump far out in a tail moves only a little with each step.
@@ -64,7 +64,7 @@ class _Fitting:
         self.request, self.tolerance, self.active = request, tolerance, active
         self.first = self.cells = cells
         self.box, self.cuts = request.box, cuts
-        self.start: Fit | None = None
+        self.start: Fit[np.ndarray] | None = None
         self.widenings = self.failures = self.steps = 0
         self.entropy = np.inf
         """As it was at the last widening."""
@@ -277,7 +277,7 @@ class _Fitting:
             raise failure.escaping(j)
         return None
 
-    def _seek_feasibility(self, fit: Fit) -> None:
+    def _seek_feasibility(self, fit: Fit[np.ndarray]) -> None:
         """Add nodes where they could meet the targets, or prove that there is no such place."""
         lower, upper, error = self.request.bounds
         direction = np.where(self.active & (error == 0), fit.multipliers, 0)

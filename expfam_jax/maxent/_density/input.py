@@ -28,7 +28,7 @@ class Request:
     """The problem in the features that the solver sees: `mixing` @ the user's + `offset`."""
 
     statistic: Statistic
-    bounds: Bounds
+    bounds: Bounds[np.ndarray]
     box: np.ndarray
     """The support, of shape (dimensions, 2)."""
     hints: np.ndarray
@@ -53,7 +53,7 @@ def read_request(features: Any, targets: Any, support: Any) -> Request:
     if not k:
         raise ValueError("`features` gave no feature. Pass at least one function of x.")
 
-    def bounds_for(statistic: Statistic) -> Bounds:
+    def bounds_for(statistic: Statistic) -> Bounds[np.ndarray]:
         if not isinstance(targets, Sample):
             return array_bounds(targets, k, as_float64)
         rows = statistic(points)

@@ -5,24 +5,25 @@ its boundary or its conflict.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from expfam_jax._core.arrays import Array
+from expfam_jax._core.arrays import Array, Kind
 from expfam_jax._core.errors import Status
 from expfam_jax._rows import rounding
 from expfam_jax._rows.blocks import rmatvec
 from expfam_jax._rows.objective import Coordinates, Objective, Terms
 from expfam_jax._rows.resident import Resident
 from expfam_jax._rows.sources import Room, Source
+from expfam_jax.maxent._dual.fit import Settings
 from expfam_jax.maxent._dual.links import Distance
 from expfam_jax.maxent._dual.penalty import DualPenalty
-from expfam_jax.maxent._dual.fit import Settings
 from expfam_jax.optimize._drivers import Eager
 from expfam_jax.optimize._loop import minimize
+from expfam_jax.optimize._objective import Evaluation
 from expfam_jax.optimize._stopping import Stopping
 
 MOST_COLUMNS = 256
@@ -43,11 +44,11 @@ class Lanes(NamedTuple):
     link: Distance
 
 
-class Solved(NamedTuple):
-    ok: Array
-    steps: Array
-    weights: Array
-    x: Array
+class Solved(NamedTuple, Generic[Kind]):
+    ok: Kind
+    steps: Kind
+    weights: Kind
+    x: Kind
     """The intercept, and the multipliers of the whitened columns less their targets."""
 
 
@@ -57,25 +58,27 @@ def stacked(links: list[Distance]) -> Distance:
 
 def solve_on_shared_rows(
     white: np.ndarray, offset: np.ndarray, prior: np.ndarray, lanes: Lanes, settings: Settings
-) -> Solved:
+) -> Solved[np.ndarray]:
     """Problems near the one whose `prior` is solved by the scores `offset`."""
     given = white, offset, prior, lanes, settings.tolerance, min(settings.max_steps, _STEPS)
     return Eager().run(_on_shared_rows, *given)
 
 
 def solve_on_own_rows(
-    source: Source, centre: np.ndarray, basis: np.ndarray, lanes: Lanes, settings: Settings
-) -> tuple[Solved, np.ndarray]:
+    source: Source, centre: Array, basis: np.ndarray, lanes: Lanes, settings: Settings
+) -> tuple[Solved[np.ndarray], np.ndarray]:
     """With their raw moments. `source` holds the rows of one problem after another."""
     size = source.shape[0]
     given = source.chunk(slice(0, size), Room(size, size)), centre, basis, lanes
     return Eager().run(_on_own_rows, *given, settings.tolerance, min(settings.max_steps, _STEPS))
 
 
-def _on_own_rows(chunk: Any, centre: Array, basis: Array, lanes: Lanes, *limits: Any) -> Any:
+def _on_own_rows(
+    chunk: Any, centre: jax.Array, basis: jax.Array, lanes: Lanes, *limits: Any
+) -> Any:
     count, size = lanes.log_prior.shape
 
-    def one(given: tuple[Array, Lanes]) -> tuple[Solved, Array]:
+    def one(given: tuple[jax.Array, Lanes]) -> tuple[Solved[jax.Array], jax.Array]:
         block, lane = chunk.block(given[0] * size, size), given[1]
         rows = Resident(block.project(centre, basis) - lane.targets)
         found = _solve(rows, jnp.zeros(size), None, limits, lane._replace(targets=0 * lane.targets))
@@ -85,8 +88,8 @@ def _on_own_rows(chunk: Any, centre: Array, basis: Array, lanes: Lanes, *limits:
 
 
 def _on_shared_rows(
-    white: Array, offset: Array, prior: Array, lanes: Lanes, *limits: Any
-) -> Solved:
+    white: jax.Array, offset: jax.Array, prior: jax.Array, lanes: Lanes, *limits: Any
+) -> Solved[jax.Array]:
     rows = Resident(white)
     if white.size * white.shape[1] < _SHARED_HESSIAN:
         return jax.lax.map(functools.partial(_solve, rows, offset, None, limits), lanes)
@@ -97,7 +100,7 @@ def _on_shared_rows(
     return jax.vmap(functools.partial(_solve, rows, offset, hessian, limits))(lanes)
 
 
-def _objective(rows: Resident, offset: Array, lane: Lanes) -> Objective:
+def _objective(rows: Resident, offset: jax.Array, lane: Lanes) -> Objective:
     free, zeros = not lane.link.normalised, jnp.zeros(rows.columns)
     noise = np.append(0, np.ones(rows.columns))
     penalty = DualPenalty(None, None, zeros, jnp.zeros(()) if free else None, noise, 0 * noise)
@@ -105,11 +108,13 @@ def _objective(rows: Resident, offset: Array, lane: Lanes) -> Objective:
     return Objective(rows, terms, (lane.log_prior, offset), False)
 
 
-def _solve(rows: Resident, offset: Array, hessian: Array, limits: Any, lane: Lanes) -> Solved:
+def _solve(
+    rows: Resident, offset: jax.Array, hessian: jax.Array | None, limits: Any, lane: Lanes
+) -> Solved[jax.Array]:
     objective, (tolerance, max_steps), link = _objective(rows, offset, lane), limits, lane.link
     stopping = Stopping(tolerance / 2, tolerance / 2, max_steps=max_steps)
 
-    def evaluate(x: Array, _: bool) -> Any:
+    def evaluate(x: jax.Array, _: bool) -> Evaluation:
         found, scores = objective.with_scores(x, hessian is None)
         found = found._replace(aux=(scores, found.aux))
         return found if hessian is None else found._replace(hessian=hessian)

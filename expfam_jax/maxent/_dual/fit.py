@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic
 
-from expfam_jax._core.arrays import Array, dot
+from expfam_jax._core.arrays import Kind, Scalar, dot
 from expfam_jax._core.counts import as_limits
 from expfam_jax._core.pytree import Pytree
 
@@ -13,14 +13,14 @@ from expfam_jax._core.pytree import Pytree
 class Settings:
     tolerance: Any = 1e-9
     max_steps: Any = 500
-    on_step: Callable[[float], None] | None = None
+    on_step: Callable[[Scalar], None] | None = None
 
     @classmethod
     def checked(cls, tolerance: Any, max_steps: Any) -> "Settings":
         return cls(*as_limits(tolerance, max_steps))
 
 
-class Fit(Pytree):
+class Fit(Pytree, Generic[Kind]):
     """Where the solver stopped. A row's score is (f − centre)ᵀ·multipliers + intercept.
 
     With status INFEASIBLE, the multipliers are a candidate for a certificate.
@@ -28,21 +28,21 @@ class Fit(Pytree):
 
     status: Any
     steps: Any
-    weights: Array
-    multipliers: Array
+    weights: Kind
+    multipliers: Kind
     intercept: Any
     """Such that a weight is its prior share times exp(score), clipped to the ratio bounds."""
-    centre: Array
-    moments: Array
-    binding: Array
+    centre: Kind
+    moments: Kind
+    binding: Kind
     """The constraints that shape the weights: all but the intervals with room to spare."""
-    size: Array
-    scale: Array
+    size: Kind
+    scale: Kind
     """Each column's standard deviation over the rows, or its size if it is constant."""
     distorted: Any
     """Whether the weights all but vanish in some direction, as they do on a boundary."""
 
     @property
-    def rule(self) -> tuple[Array, float]:
+    def rule(self) -> tuple[Kind, float]:
         """The multipliers, and the score of a row of zeros."""
         return self.multipliers, self.intercept - dot(self.centre, self.multipliers)

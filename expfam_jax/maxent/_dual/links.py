@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from expfam_jax._core.arrays import Array
+from expfam_jax._core.arrays import Array, Kind
 from expfam_jax._rows.losses import Loss, Sums
 from expfam_jax._special import softplus
 
@@ -23,11 +23,11 @@ class Distance(Loss):
     vanishes: ClassVar[bool] = True
     """Whether a weight can reach zero only in the limit."""
 
-    def weights(self, scores: Array, log_prior: Array) -> Array:
+    def weights(self, scores: Array, log_prior: Array | float) -> Array:
         """Before any normalising."""
         return scores.__array_namespace__().exp(self.log_ratios(scores) + log_prior)
 
-    def log_ratios(self, scores: Array) -> Array:
+    def log_ratios(self, scores: Kind) -> Kind:
         """Of the weights to the prior, before any normalising."""
         raise NotImplementedError
 
@@ -45,14 +45,14 @@ class Link(Distance):
 
     normalised: ClassVar = True
 
-    def __call__(self, scores: Array, data: Any, mask: Array) -> Array:
+    def __call__(self, scores: jax.Array, data: Any, mask: jax.Array) -> jax.Array:
         log_prior, offset = data
         logits = jnp.where(mask, scores + offset + log_prior, -jnp.inf)
         limits = jnp.finfo(logits.dtype)  # they keep a block without weight finite
         peak = jax.lax.stop_gradient(jnp.max(logits, initial=limits.min))
         return peak + jnp.log(jnp.sum(jnp.exp(logits - peak)) + limits.tiny)
 
-    def curvatures(self, scores: Array, data: Any, mask: Array) -> Array:
+    def curvatures(self, scores: jax.Array, data: Any, mask: jax.Array) -> jax.Array:
         """In the scores, ∇²A = diag(∇A) − ∇A∇Aᵀ."""
         return jax.grad(self)(scores, data, mask)
 
@@ -63,7 +63,7 @@ class Link(Distance):
         rest = jax.tree.map(lambda x, y: shares[0] * x + shares[1] * y, a[1:], b[1:])
         return Sums(jnp.logaddexp(a.value, b.value), *rest)
 
-    def log_ratios(self, scores: Array) -> Array:
+    def log_ratios(self, scores: Kind) -> Kind:
         return scores
 
 
@@ -73,14 +73,14 @@ class BoundedLink(Distance):
     log_lower: Array
     log_upper: Array
 
-    def __call__(self, scores: Array, data: Any, mask: Array) -> Array:
+    def __call__(self, scores: jax.Array, data: Any, mask: jax.Array) -> jax.Array:
         log_prior, offset = data
         scores = jnp.where(mask, scores + offset, 0)
         clipped = self.log_ratios(scores)
         weights = jnp.exp(jnp.where(mask, clipped + log_prior, -jnp.inf))
         return jnp.sum(weights * (scores - clipped + 1))
 
-    def log_ratios(self, scores: Array) -> Array:
+    def log_ratios(self, scores: Kind) -> Kind:
         return _clipped(scores, self.log_lower, self.log_upper)
 
 
@@ -91,14 +91,14 @@ class LinearLink(Distance):
     upper: Array
     vanishes: ClassVar = False
 
-    def __call__(self, scores: Array, data: Any, mask: Array) -> Array:
+    def __call__(self, scores: jax.Array, data: Any, mask: jax.Array) -> jax.Array:
         log_prior, offset = data
         scores = jnp.where(mask, scores + offset, 0)
         ratios = _clipped(1 + scores, self.lower, self.upper)
         each = 1 + ratios * scores - (ratios - 1) ** 2 / 2
         return jnp.sum(jnp.exp(jnp.where(mask, log_prior, -jnp.inf)) * each)
 
-    def weights(self, scores: Array, log_prior: Array) -> Array:
+    def weights(self, scores: Array, log_prior: Array | float) -> Array:
         ratios = _clipped(1 + scores, self.lower, self.upper)
         return ratios * scores.__array_namespace__().exp(log_prior)
 
@@ -117,14 +117,14 @@ class LogitLink(Distance):
     lower: Array
     upper: Array
 
-    def __call__(self, scores: Array, data: Any, mask: Array) -> Array:
+    def __call__(self, scores: jax.Array, data: Any, mask: jax.Array) -> jax.Array:
         log_prior, offset = data
         scores = jnp.where(mask, scores + offset, 0)
         rise = softplus(self._logits(scores)) - softplus(self._logits(0 * scores[:1]))
         each = 1 + self.lower * scores + (1 - self.lower) * (self.upper - 1) * rise
         return jnp.sum(jnp.exp(jnp.where(mask, log_prior, -jnp.inf)) * each)
 
-    def log_ratios(self, scores: Array) -> Array:
+    def log_ratios(self, scores: Kind) -> Kind:
         xp = scores.__array_namespace__()
         share = xp.exp(-xp.logaddexp(0, -self._logits(scores)))
         return xp.log(self.lower + (self.upper - self.lower) * share)
@@ -150,13 +150,13 @@ def link_of(distance: str, bounds: Any) -> Distance:
         return BoundedLink(*np.log(bounds))
 
 
-def _clipped(values: Array, lower: Array, upper: Array) -> Array:
+def _clipped(values: Kind, lower: Array, upper: Array) -> Kind:
     """A value that is just at a bound still responds, which `clip` would count by half."""
     xp = values.__array_namespace__()
     return xp.where(values < lower, lower, xp.where(values > upper, upper, values))
 
 
-def entropy(weights: Array) -> Array:
+def entropy(weights: Kind) -> Kind:
     xp = weights.__array_namespace__()
     return 0 - (weights * xp.log(xp.where(weights > 0, weights, 1))).sum()
 

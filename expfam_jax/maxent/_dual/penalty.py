@@ -5,27 +5,29 @@ of multipliers smooths: a weak quadratic ties the moment to an anchor inside the
 between rounds the anchor moves to the moment. Once it rests, the quadratic changes nothing.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from expfam_jax._core.arrays import Array, dot
+from expfam_jax._core.arrays import Array, Kind, Scalar, dot
 from expfam_jax._rows.rounding import epsilon
 
 # optax's line searches measure their slack relative to the value, which would start at zero.
 OFFSET = -1.0
 
+Value = TypeVar("Value", bound=Scalar, covariant=True)
 
-class Bounds(NamedTuple):
+
+class Bounds(NamedTuple, Generic[Value]):
     """Targets in the solver's form. An equality has lower = upper and no standard error."""
 
-    lower: Array
-    upper: Array
-    standard_error: Array
+    lower: Value
+    upper: Value
+    standard_error: Value
 
-    def nearest(self, moments: Array) -> Array:
+    def nearest(self, moments: Kind) -> Kind:
         return moments.clip(self.lower, self.upper)
 
     def edge(self, direction: np.ndarray, otherwise: Any = 0) -> np.ndarray:
@@ -36,14 +38,14 @@ class Bounds(NamedTuple):
 class Proximal(NamedTuple):
     """The term for relaxed targets. Everything is measured from the centre of the features."""
 
-    bounds: Bounds
+    bounds: Bounds[Array]
     anchor: Array
     radius: Array
     """The quadratic charges (moment − anchor)²/2, in units of this."""
     spread: Array
 
     @classmethod
-    def start(cls, bounds: Bounds, centre: Array, spread: Array) -> "Proximal":
+    def start(cls, bounds: Bounds[Array], centre: Array, spread: Array) -> "Proximal":
         centred = Bounds(bounds.lower - centre, bounds.upper - centre, bounds.standard_error)
         return cls(centred, 0 * centre, 3 * spread, spread)
 
@@ -98,20 +100,20 @@ class DualPenalty(NamedTuple):
     proximal: Proximal | None
     basis: Any
     multipliers: Array
-    intercept: Array | None
+    intercept: Array | np.floating | None
     """None if A normalises the weights itself."""
     noise: Array
     """As in the frame: zero for the coordinates that stand for no column, which are pinned."""
     rounded: Array
     """A part of the gradient that is only rounding, and is taken off."""
 
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: jax.Array) -> jax.Array:
         value = OFFSET + jnp.sum(self._pinned() * x**2) / 2 - dot(self.rounded, x)
         if self.intercept is not None:
             value -= self.intercept + x[0] + 1
         return value if self.proximal is None else value + self.proximal(self.at(x))
 
-    def curvature(self, x: Array, grad: Array, v: Array) -> Array:
+    def curvature(self, x: jax.Array, grad: jax.Array, v: jax.Array) -> Array:
         if self.proximal is None:
             return self._pinned() * v
         root = self.proximal.root_curvature(self.at(x), jnp.linalg.norm(grad))

@@ -23,7 +23,7 @@ class Problem:
     """Every row has a positive prior. A constraint with infinite bounds is ignored."""
 
     features: Source
-    bounds: Bounds
+    bounds: Bounds[np.ndarray]
     prior: np.ndarray | None
     """Shares of a total of one, less the rows left out; None is uniform."""
     ratio_bounds: tuple[float, float] | None = None
@@ -72,8 +72,8 @@ def attempt(
     problem: Problem,
     settings: Settings,
     start: tuple[np.ndarray, float] | None = None,
-    until: Callable[[Fit], bool] = lambda _: False,
-) -> Fit:
+    until: Callable[[Fit[np.ndarray]], bool | np.bool_] = lambda _: False,
+) -> Fit[np.ndarray]:
     """Minimise the dual. Failure is only a status.
 
     `start` is a `Fit.rule`, and `until` is as for `Solver.run`.
@@ -95,7 +95,7 @@ def attempt(
         settings=settings,
     )
 
-    def unpadded(fit: Fit) -> Fit:
+    def unpadded(fit: Fit[np.ndarray]) -> Fit[np.ndarray]:
         columns = ("multipliers", "centre", "moments", "binding", "size", "scale")
         return fit._replace(
             status=Status(fit.status), steps=int(fit.steps), intercept=float(fit.intercept),
@@ -121,7 +121,7 @@ def attempt(
 
 def stiffening(
     problem: Problem, scale: np.ndarray, settings: Settings, softened: np.ndarray
-) -> Iterator[tuple[Fit, bool]]:
+) -> Iterator[tuple[Fit[np.ndarray], bool]]:
     """Solve with the `softened` targets very soft and then ever less so, each from the last fit.
 
     Targets far out of reach need huge multipliers, which only such a path finds. Yields each
@@ -152,7 +152,7 @@ def stiffening(
         path = [*path[-1:], (stiffness, fit)]
 
 
-def by_stiffening(problem: Problem, fit: Fit, settings: Settings) -> Fit:
+def by_stiffening(problem: Problem, fit: Fit[np.ndarray], settings: Settings) -> Fit[np.ndarray]:
     """Go on from a `fit` that is slow to reach its soft targets."""
     steps = fit.steps
     for stage, final in stiffening(problem, fit.scale, settings, problem.bounds.standard_error > 0):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from expfam_jax._core.arrays import Array
+from expfam_jax._core.arrays import Array, Flag
 from expfam_jax._core.errors import Status
 from expfam_jax._rows import rounding
 from expfam_jax._rows.fold import Rows
@@ -27,7 +27,7 @@ class Point(NamedTuple):
     """Where the solver stands."""
 
     multipliers: Array
-    intercept: Array
+    intercept: Array | np.floating
     """Zero where A normalises the weights."""
     value: Array
     """Of A, where it normalises the weights, and else zero."""
@@ -38,14 +38,14 @@ class Point(NamedTuple):
 class Course(NamedTuple):
     """How the rounds have gone."""
 
-    status: Array = np.int32(Status.OK)
-    steps: Array = np.int32(0)
-    rounds: Array = np.int32(0)
-    renewals: Array = np.int32(0)
-    distorted: Array = np.False_
+    status: Array | np.int32 = np.int32(Status.OK)
+    steps: Array | np.int32 = np.int32(0)
+    rounds: Array | np.int32 = np.int32(0)
+    renewals: Array | np.int32 = np.int32(0)
+    distorted: Flag = np.False_
     """Whether the weights have ever all but vanished in some direction."""
-    again: Array = np.True_
-    renew: Array = np.True_
+    again: Flag = np.True_
+    renew: Flag = np.True_
     """Whether the next round is to whiten first."""
 
 
@@ -63,10 +63,11 @@ class Round(NamedTuple):
 
 
 def take(
-    rows: Rows, data: Any, plan: Round, *, projected: Array, reuse: float, optimizer: Any
+    rows: Rows, data: Any, plan: Round, *, projected: Flag | bool, reuse: float, optimizer: Any
 ) -> tuple[tuple[Point, Course], tuple[Array, Array]]:
     """A `Stage`. It takes each row's log prior and score, and gives its score and weight."""
     objective, link = Objective(rows, plan.terms, data, projected), plan.terms.loss
+    found: Minimum[Array] | Minimum[jax.Array]
     if optimizer is None:
         found = objective.minimize(objective.zeros, plan.stopping, reuse, plan.guess)
     else:
@@ -81,14 +82,16 @@ def take(
     return rows.run(_advance, plan, found, moments + rows.origin), (scores, weights)
 
 
-def _weigh(link: Distance, value: Array, moves: Array, data: Any, mask: Array) -> tuple[Array, Any]:
+def _weigh(
+    link: Distance, value: jax.Array, moves: jax.Array, data: Any, mask: jax.Array
+) -> tuple[jax.Array, Any]:
     log_prior, offset = data
     scores = offset + moves - value  # so that those of the rows with weight keep their digits
     weights = jnp.where(mask & (log_prior > -jnp.inf), link.weights(scores, log_prior), 0)
     return weights.sum(), (scores, weights)
 
 
-def _advance(plan: Round, found: Minimum, moments: Array) -> tuple[Point, Course]:
+def _advance(plan: Round, found: Minimum[jax.Array], moments: jax.Array) -> tuple[Point, Course]:
     penalty: DualPenalty = plan.terms.penalty  # type: ignore[assignment]
     multipliers, proximal, course = penalty.at(found.x), penalty.proximal, plan.course
     intercept = 0 * plan.value if penalty.intercept is None else penalty.intercept + found.x[0]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from expfam_jax._core.arrays import Array, dot
+from expfam_jax._core.arrays import Array, Flag, dot
 from expfam_jax._core.errors import Status
 from expfam_jax._rows import rounding
 from expfam_jax._rows.fold import Rows
@@ -17,10 +17,10 @@ from expfam_jax._rows.objective import Coordinates, Objective, Terms, reuse_for
 from expfam_jax._rows.passes import extent_of
 from expfam_jax._rows.pilot import guess_from, pilot_of
 from expfam_jax._rows.whitening import Frame, Roles, gain_limit, whiten
+from expfam_jax.maxent._dual.fit import Fit, Settings
 from expfam_jax.maxent._dual.links import Distance
 from expfam_jax.maxent._dual.penalty import OFFSET, Bounds, DualPenalty, Proximal
 from expfam_jax.maxent._dual.round import Course, Point, Round, take
-from expfam_jax.maxent._dual.fit import Fit, Settings
 from expfam_jax.optimize._loop import Guess
 from expfam_jax.optimize._stopping import Stopping
 
@@ -47,7 +47,7 @@ class Solver:
 
     rows: Rows
     log_prior: Array
-    bounds: Bounds
+    bounds: Bounds[Array]
     active: Array
     centre: Array
     """Moments that the bounds permit, near those of the prior."""
@@ -79,10 +79,10 @@ class Solver:
         point = Point(zeros, zeros.sum(), zeros.sum(), zeros, self._proximal(blank))
         return State(point, rows.full(0), rows.full(1), blank, blank, Course())
 
-    def run(self, state: State, until: Callable[[Fit], bool] | None = None) -> State:
+    def run(self, state: State, until: Callable[[Fit], bool | np.bool_] | None = None) -> State:
         """Take rounds. If eager, `until` sees the fit before each renewal, and may call it off."""
 
-        def going(state: State) -> Array:
+        def going(state: State) -> Flag | bool:
             course = state.course
             if until is not None and course.again and course.renew and course.rounds:
                 return not until(self.fit(state))
@@ -168,7 +168,7 @@ class Solver:
             lambda: objective(objective.zeros, False).grad.clip(-noise, noise),
             lambda: 0 * noise,
         )
-        return terms._replace(penalty=terms.penalty._replace(rounded=rounded))
+        return terms._replace(penalty=terms.penalty._replace(rounded=rounded))  # type: ignore[attr-defined]
 
     def _stopping(self, state: State) -> Stopping:
         proximal, left = state.point.proximal, self.settings.max_steps - state.course.steps
@@ -205,5 +205,5 @@ def _inflate(data: Any, times: float) -> Any:
     return data[0] + float(np.log(times)), data[1]
 
 
-def _where(test: Any, status: Status, otherwise: Array) -> Array:
+def _where(test: Flag, status: Status, otherwise: Array | np.int32) -> Array | np.int32:
     return otherwise + test * (np.int32(status) - otherwise)

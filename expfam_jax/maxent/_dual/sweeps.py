@@ -21,8 +21,8 @@ from expfam_jax._core.padding import PASSES, padded, padded_size
 from expfam_jax._core.xla import stored
 from expfam_jax._rows.sources import Coded
 from expfam_jax.maxent._dual.cells import are_margins, grouped
-from expfam_jax.maxent._dual.problem import Problem
 from expfam_jax.maxent._dual.fit import Fit, Settings
+from expfam_jax.maxent._dual.problem import Problem
 from expfam_jax.optimize._factor import inverse_factor
 from expfam_jax.optimize._stopping import RUNNING
 
@@ -61,14 +61,14 @@ class _Margins(NamedTuple):
             row[:count], row[count:] = codes, 0
         return cls(
             cells=cells,
-            columns=np.int32(own + np.cumsum([0, *levels[:-1]])[:, None]),
+            columns=np.int32(own + np.cumsum([0, *levels[:-1]])[:, None]),  # type: ignore[arg-type]
             group=np.arange(len(shapes)).repeat([len(shape) for shape in shapes]),
             factor=padded(np.arange(len(levels)).repeat(levels), width, -1),
             targets=padded(targets, width, 0),
             scale=padded(scale, width, 1),
         )
 
-    def table(self, group: Array, weights: Array) -> Array:
+    def table(self, group: jax.Array, weights: Array) -> jax.Array:
         return _sums(weights, self.cells[group], self.columns.shape[1])
 
 
@@ -80,10 +80,10 @@ class _State(NamedTuple):
     misses: Array
     """Of the margins, as the sweep found them. Their length is its error."""
     weights: Array
-    steps: Array
+    steps: Array | np.int64
 
 
-def sweep(problem: Problem, settings: Settings) -> Fit | None:
+def sweep(problem: Problem, settings: Settings) -> Fit[np.ndarray] | None:
     """None if this way does not apply. Unless the fit is OK, it is only a start."""
     features, (targets, upper, error) = problem.features, problem.bounds
     plain = problem.link.normalised and (targets == upper).all() and not error.any()
@@ -91,6 +91,7 @@ def sweep(problem: Problem, settings: Settings) -> Fit | None:
         return None
     count, k = features.shape
     scale = np.sqrt(np.where((targets > 0) & (targets < 1), targets - targets**2, 1))
+    status: int | np.ndarray
     margins, status = sent(_Margins.of(features, targets, scale)), RUNNING
     blank = np.zeros((_MIXED, len(margins.targets)))
     state = _State(blank, blank, padded(problem.shares, margins.cells.shape[1], 0), np.int64(0))
@@ -121,17 +122,17 @@ def sweep(problem: Problem, settings: Settings) -> Fit | None:
 
 @compiled
 def _sweeps(
-    margins: _Margins, state: _State, tolerance: Array, max_steps: Array, turn: Array
-) -> tuple[_State, tuple[Array, ...]]:
+    margins: _Margins, state: _State, tolerance: jax.Array, max_steps: jax.Array, turn: jax.Array
+) -> tuple[_State, tuple[jax.Array, ...]]:
     """Up to so many in one `turn`, and then the dual's gradient as a check."""
     first = state.steps
 
-    def ended(state: _State) -> Array:
+    def ended(state: _State) -> jax.Array:
         errors = jnp.linalg.norm(state.misses, axis=1)
         slow = (state.steps >= _MIXED) & ~(errors[0] < _SLOWEST * errors[-1])
         return slow | ~jnp.isfinite(errors[0]) | (state.steps >= max_steps)
 
-    def going(state: _State) -> Array:
+    def going(state: _State) -> jax.Array:
         last, before = jnp.linalg.norm(state.misses[:2], axis=1)
         expected = last * jnp.fmin(2 * last / before, 1)  # the sweep has since mended those misses
         more = (expected > tolerance) & ~ended(state) & (state.steps < first + turn)
@@ -148,14 +149,16 @@ def _sweeps(
 
 
 def _sweep(margins: _Margins, state: _State) -> _State:
-    def fit_factor(f: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def fit_factor(
+        f: jax.Array, carry: tuple[jax.Array, jax.Array, jax.Array]
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
         table, ratios, moves = carry
         sums = _sums(table * ratios, margins.columns[f], len(moves))
         off = (margins.factor == f) & (sums != margins.targets)
         move = jnp.where(off, jnp.log(margins.targets / sums), 0)
         return table, ratios * _picked(jnp.exp(move), margins.columns[f]), moves + move
 
-    def fit_group(g: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+    def fit_group(g: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         (weights, moves), table = carry, margins.table(g, carry[0])
         factors = jnp.sum(margins.group < g), jnp.sum(margins.group <= g)
         _, ratios, moves = jax.lax.fori_loop(*factors, fit_factor, (table, 1 + 0 * table, moves))
@@ -173,7 +176,7 @@ def _sweep(margins: _Margins, state: _State) -> _State:
     )
 
 
-def _to_mix(state: _State) -> Array:
+def _to_mix(state: _State) -> jax.Array:
     """The way from the last multipliers to the mix of them all whose mix of misses is least."""
     errors = jnp.linalg.norm(state.misses, axis=1)
     usable = (errors > 0) & (errors < _LINEAR)
@@ -184,9 +187,9 @@ def _to_mix(state: _State) -> Array:
     return jnp.where(usable[0], jump, 0)
 
 
-def _sums(values: Array, codes: Array, size: int) -> Array:
+def _sums(values: Array, codes: Array, size: int) -> jax.Array:
     return jnp.zeros(size).at[codes].add(values, **_UNCHECKED)
 
 
-def _picked(values: Array, codes: Array) -> Array:
+def _picked(values: jax.Array, codes: Array) -> jax.Array:
     return stored(values).at[codes].get(**_UNCHECKED)

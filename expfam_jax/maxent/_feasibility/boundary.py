@@ -16,8 +16,8 @@ from expfam_jax._rows.sources import Source, subset
 from expfam_jax._rows.streamed import Streamed
 from expfam_jax._rows.whitening import whiten_source
 from expfam_jax.maxent._dual.cells import cells_of
-from expfam_jax.maxent._dual.problem import Problem, attempt, by_stiffening
 from expfam_jax.maxent._dual.fit import Fit, Settings
+from expfam_jax.maxent._dual.problem import Problem, attempt, by_stiffening
 from expfam_jax.maxent._dual.sweeps import sweep
 
 
@@ -36,7 +36,7 @@ class Face(NamedTuple):
         return np.sign(height).astype(np.int8) * (np.abs(height) > self.thickness)
 
 
-def solve_to_boundary(problem: Problem, settings: Settings) -> tuple[Fit, list[Face]]:
+def solve_to_boundary(problem: Problem, settings: Settings) -> tuple[Fit[np.ndarray], list[Face]]:
     """Solve, leaving out the rows that the targets rule out; they get a weight of exactly zero."""
     if (cells := cells_of(problem.features)) is None:
         return _without_excluded(problem, settings)
@@ -52,7 +52,7 @@ def solve_to_boundary(problem: Problem, settings: Settings) -> tuple[Fit, list[F
     return fit._replace(weights=weights if prior is None else weights * prior), faces
 
 
-def _without_excluded(problem: Problem, settings: Settings) -> tuple[Fit, list[Face]]:
+def _without_excluded(problem: Problem, settings: Settings) -> tuple[Fit[np.ndarray], list[Face]]:
     index, faces, steps, part = None, [], 0, problem
     found = _face_of_zeros(problem)
     while True:
@@ -71,22 +71,24 @@ def _without_excluded(problem: Problem, settings: Settings) -> tuple[Fit, list[F
     return fit, faces
 
 
-def _solve(problem: Problem, settings: Settings) -> tuple[Fit, tuple[Face, np.ndarray] | None]:
+def _solve(
+    problem: Problem, settings: Settings
+) -> tuple[Fit[np.ndarray], tuple[Face, np.ndarray] | None]:
     """Solve, or get far enough to find a face."""
     swept, found, soft = sweep(problem, settings), None, problem.bounds.standard_error > 0
 
-    def on_a_face(fit: Fit) -> bool:
+    def on_a_face(fit: Fit[np.ndarray]) -> bool:
         nonlocal found
         if found is None and fit.distorted and fit.status != Status.INFEASIBLE:
             found = _find_face(problem, fit)
         return found is not None
 
-    def until(fit: Fit) -> bool:
+    def until(fit: Fit[np.ndarray]) -> bool | np.bool_:
         return on_a_face(fit) or (soft.any() and fit.status == Status.MAX_STEPS)
 
     if swept is not None and swept.status == Status.OK:
         return swept, None
-    fit = attempt(problem, settings, swept and (swept.multipliers, 0.0), until)
+    fit = attempt(problem, settings, swept and (swept.multipliers, 0.0), until)  # type: ignore[arg-type]
     steps = fit.steps + (swept.steps if swept else 0)
     if not on_a_face(fit) and soft.any() and fit.status in (Status.MAX_STEPS, Status.STALLED):
         return by_stiffening(problem, replace(fit, steps=steps), settings), None
@@ -112,7 +114,7 @@ def _face_of_zeros(problem: Problem) -> tuple[Face, np.ndarray] | None:
     return (face, on_face) if on_face.any() else None
 
 
-def _find_face(problem: Problem, fit: Fit) -> tuple[Face, np.ndarray] | None:
+def _find_face(problem: Problem, fit: Fit[np.ndarray]) -> tuple[Face, np.ndarray] | None:
     """Return a face that leaves some row out, and a mask of the rows on it."""
     columns = fit.binding & problem.hard
     if not (columns.any() and _may_exclude(problem) and np.isfinite(fit.weights).all()):
@@ -134,7 +136,9 @@ def _find_face(problem: Problem, fit: Fit) -> tuple[Face, np.ndarray] | None:
     return None
 
 
-def _face_through(problem: Problem, fit: Fit, core: np.ndarray, columns: np.ndarray) -> Face | None:
+def _face_through(
+    problem: Problem, fit: Fit[np.ndarray], core: np.ndarray, columns: np.ndarray
+) -> Face | None:
     """The multipliers' part along the directions in which the `core` rows do not vary."""
     rows = subset(problem.features, core)
     shares, multipliers, rough = np.full(len(core), 1 / len(core)), fit.multipliers * columns, 1.0

@@ -12,8 +12,8 @@ import numpy as np
 
 from expfam_jax._core.errors import Status
 from expfam_jax._rows import passes, rounding
-from expfam_jax.maxent._dual.problem import Problem, attempt, stiffening
 from expfam_jax.maxent._dual.fit import Fit, Settings
+from expfam_jax.maxent._dual.problem import Problem, attempt, stiffening
 
 # Shrinking a conflict takes a solve or more for each of its members, so a larger one is left whole.
 _MOST_SHRUNK = 1000
@@ -30,7 +30,7 @@ class Conflict(NamedTuple):
 
 
 def find_conflict(
-    problem: Problem, failed: Fit, settings: Settings, groups: np.ndarray
+    problem: Problem, failed: Fit[np.ndarray], settings: Settings, groups: np.ndarray
 ) -> Conflict | None:
     """Explain a failed solve, or return None if its targets cannot be proved impossible.
 
@@ -64,7 +64,7 @@ def find_conflict(
     return Conflict(certificate, np.flatnonzero(certificate).tolist(), nearest, bool(irreducible))
 
 
-def checked(problem: Problem, direction: np.ndarray, fit: Fit) -> np.ndarray | None:
+def checked(problem: Problem, direction: np.ndarray, fit: Fit[np.ndarray]) -> np.ndarray | None:
     """Return `direction`, less the entries that no bound backs, if it proves infeasibility."""
     direction = np.where(np.isfinite(problem.bounds.edge(direction)), direction, 0)
     noise = np.abs(direction) @ rounding.noise(fit.size) / 4
@@ -83,7 +83,7 @@ def _gap(problem: Problem, direction: np.ndarray) -> float:
     return -(least @ heights + np.diff(filled, prepend=0) @ heights[order])
 
 
-def _out_of_range(problem: Problem, fit: Fit) -> np.ndarray | None:
+def _out_of_range(problem: Problem, fit: Fit[np.ndarray]) -> np.ndarray | None:
     """The plainest certificate: one target outside its column's range."""
     low, high = passes.extent(problem.features)
     over, under = problem.bounds.lower - high, low - problem.bounds.upper
@@ -93,7 +93,7 @@ def _out_of_range(problem: Problem, fit: Fit) -> np.ndarray | None:
     return checked(problem, direction, fit)
 
 
-def _closest(problem: Problem, scale: np.ndarray, settings: Settings) -> Fit:
+def _closest(problem: Problem, scale: np.ndarray, settings: Settings) -> Fit[np.ndarray]:
     """Soften every target and then stiffen them, until the moments are provably near the closest.
 
     Any direction's gap bounds the distance from below, and the moments bound it from above.
@@ -109,7 +109,7 @@ def _closest(problem: Problem, scale: np.ndarray, settings: Settings) -> Fit:
     return fit
 
 
-def _distinct_rows(problem: Problem, columns: np.ndarray, fit: Fit) -> Problem:
+def _distinct_rows(problem: Problem, columns: np.ndarray, fit: Fit[np.ndarray]) -> Problem:
     """Merge the rows that agree in `columns`. For a few factors that leaves only their cells."""
     mix = columns * np.random.default_rng(0).uniform(1, 2, len(columns)) / fit.scale
     keys = passes.scores(problem.features, fit.centre, mix)
@@ -120,7 +120,11 @@ def _distinct_rows(problem: Problem, columns: np.ndarray, fit: Fit) -> Problem:
 
 
 def _irreducible(
-    problem: Problem, certificate: np.ndarray, groups: np.ndarray, fit: Fit, settings: Settings
+    problem: Problem,
+    certificate: np.ndarray,
+    groups: np.ndarray,
+    fit: Fit[np.ndarray],
+    settings: Settings,
 ) -> np.ndarray:
     """Shrink a certificate to a conflict from which no group of constraints can be left out.
 

@@ -8,8 +8,8 @@ import numpy as np
 from expfam_jax._core.errors import ConvergenceError, InfeasibleError, Status
 from expfam_jax._rows import passes
 from expfam_jax._tables.terms import Term
-from expfam_jax.maxent._dual.problem import Problem
 from expfam_jax.maxent._dual.fit import Fit, Settings
+from expfam_jax.maxent._dual.problem import Problem
 from expfam_jax.maxent._feasibility.conflict import Conflict, find_conflict
 
 _LISTED = 12
@@ -37,7 +37,9 @@ class Naming(NamedTuple):
         return cls([label for label, _ in pairs], [owner for _, owner in pairs])
 
 
-def explain(problem: Problem, fit: Fit, settings: Settings, naming: Naming) -> Exception:
+def explain(
+    problem: Problem, fit: Fit[np.ndarray], settings: Settings, naming: Naming
+) -> Exception:
     """InfeasibleError if the targets can be proved impossible, and else ConvergenceError."""
     keys = {owner: i for i, owner in enumerate(dict.fromkeys(naming.owners))}
     groups = np.array([keys[owner] for owner in naming.owners], int)

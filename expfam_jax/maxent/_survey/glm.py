@@ -133,7 +133,7 @@ class WeightedFit:
 
     def with_errors(self, figures: list[Figure], freedom: int) -> GLMFit:
         fit, covariance = self.fit, Covariance.of(np.array([f.deviations for f in figures]))
-        errors = np.sqrt(np.diagonal(covariance.matrix)).reshape(-1, *np.shape(fit.intercept))
+        errors = np.sqrt(np.diagonal(covariance.matrix)).reshape(-1, *np.shape(fit.intercept))  # type: ignore[arg-type]
         left = max(freedom - np.size(fit.coefficients) + (not self._intercept), 1)
         widened = np.array([(u.spread, min(u.freedom, left)) for _, _, u in figures]).T
         return fit._replace(

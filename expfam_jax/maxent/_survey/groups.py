@@ -13,10 +13,10 @@ from expfam_jax._rows.whitening import whiten_source
 from expfam_jax._tables.spelling import Spellings
 from expfam_jax._tables.tables import Levels, Table, is_name, is_table, near_match, some
 from expfam_jax.maxent._dual import batch
+from expfam_jax.maxent._dual.fit import Fit
 from expfam_jax.maxent._dual.links import link_of
 from expfam_jax.maxent._dual.penalty import Bounds
 from expfam_jax.maxent._dual.problem import Problem
-from expfam_jax.maxent._dual.fit import Fit
 from expfam_jax.maxent._feasibility.failure import Naming
 from expfam_jax.maxent._survey import layouts
 from expfam_jax.maxent._survey.households import heads
@@ -179,7 +179,7 @@ def _together(
                 continue
             features = taken.take(slice(lane * size, lane * size + count))
             weights, bounds = found.weights[lane, :count], Bounds(goals[i], goals[i], errors)
-            fit = Fit(
+            fit: Fit = Fit(
                 Status.OK, int(found.steps[lane]), weights, multipliers[lane],
                 float(found.x[lane, 0]), goals[i], moments[lane], active, frame.size, scale, False,
             )  # fmt: skip

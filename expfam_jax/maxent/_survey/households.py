@@ -48,14 +48,14 @@ def shared(prior: np.ndarray | None, members: np.ndarray) -> np.ndarray | None:
 
 def add_targets(
     homes: Households,
-    bounds: Bounds,
+    bounds: Bounds[np.ndarray],
     naming: Naming,
     table: Any,
     members: np.ndarray,
     targets: Any,
     population: float | None,
     rescale: bool,
-) -> tuple[Households, Bounds, Naming]:
+) -> tuple[Households, Bounds[np.ndarray], Naming]:
     """Put the constraints on households after those on persons."""
     try:
         request = read_targets(table.take(heads(members)), targets, None, None, rescale)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from expfam_jax._core.arrays import Scalar
 from expfam_jax._core.names import stored_as
 from expfam_jax._rows import passes
 from expfam_jax._rows.sources import Coded, Factor, Source
@@ -36,7 +37,7 @@ class Request(NamedTuple):
 
     terms: list[Term]
     features: Source
-    bounds: Bounds
+    bounds: Bounds[np.ndarray]
     population: float | None
     units: list[float]
     """For each term, what its shares or its mean were multiplied by in the user's targets."""
@@ -147,7 +148,8 @@ def _cells(table: Table, key: Any, target: Any, found: Levels) -> Margin:
     levels = [Spellings(names) for names in labels]
     stated, target = (Unit.TOTALS, target.value) if isinstance(target, Total) else (None, target)
     entries = _entries(name, target, lambda given: layouts.by_level(name, given, parts, levels))
-    cells = {}
+    cells: dict[Any, Bounds[Scalar]] = {}
+    cell: Bounds[Scalar]
     for level, value in entries.items():
         if len(parts) > 1 and not (isinstance(level, tuple) and len(level) == len(parts)):
             raise ValueError(

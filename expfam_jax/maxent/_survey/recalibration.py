@@ -11,8 +11,8 @@ from expfam_jax._rows.sources import subset
 from expfam_jax._rows.whitening import whiten_source
 from expfam_jax.maxent._dual import batch
 from expfam_jax.maxent._dual.cells import cells_of
-from expfam_jax.maxent._dual.links import link_of
 from expfam_jax.maxent._dual.fit import Settings
+from expfam_jax.maxent._dual.links import link_of
 from expfam_jax.maxent._feasibility.failure import require_reachable
 from expfam_jax.maxent._survey.part import Part, within
 from expfam_jax.maxent._weighting import weigh_rows

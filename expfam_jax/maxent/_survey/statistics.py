@@ -335,6 +335,7 @@ def _quantile(errors: Errors, values: Any, rows: Any, _: bool, what: str, p: flo
     quantile: Any = _QuantileFunction(distinct, mass / mass[-1])
     value = float(quantile(p))
     below = errors.ratio((rows & (values <= value)) * 1.0, rows * 1.0, rows, what, None)
+    error: Any
     error, t = np.linalg.norm(below.deviations), critical(errors.freedom(rows), 0.95)
     lower, upper = quantile(below.value + np.array([-t, t]) * error)
     uncertainty, slope = below.uncertainty, (upper - lower) / (2 * t * max(error, 1e-300))

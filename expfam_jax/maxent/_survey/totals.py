@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from expfam_jax._core.arrays import Scalar
 from expfam_jax._core.errors import warn
 from expfam_jax._tables.spelling import Spellings, plain
 from expfam_jax._tables.tables import some
@@ -39,7 +40,7 @@ class Totals(NamedTuple):
     """Why the `population` may be none, if its margins could as well be percentages."""
 
 
-def _values(cells: dict[Any, Bounds]) -> list[float] | None:
+def _values(cells: dict[Any, Bounds[Scalar]]) -> list[float] | None:
     if any(isinstance(cell, Open) for cell in cells.values()):
         return None
     return [float(cell.lower + cell.upper) / 2 for cell in cells.values()]
@@ -82,7 +83,9 @@ def is_sum(total: float, terms: Sequence[float]) -> bool:
     return abs(math.fsum(terms) - total) <= rounding + _FLOAT32 * abs(total)
 
 
-def without_sums(key: Any, cells: dict[Any, Bounds], levels: list[Spellings]) -> dict[Any, Bounds]:
+def without_sums(
+    key: Any, cells: dict[Any, Bounds[Scalar]], levels: list[Spellings]
+) -> dict[Any, Bounds[Scalar]]:
     """Leave out a table's "Total" rows and columns, once they prove to be its sums."""
 
     def labels(level: Any) -> tuple[Any, ...]:

@@ -96,7 +96,7 @@ def solve(
     tol: float,
     max_steps: int,
     on_step: Callable[[_cg.Iterate, _cg.Iterate], Any] | None = None,
-) -> tuple[Array, tuple[Array, Array]]:
+) -> tuple[Array, tuple[Array | np.ndarray, Array | np.ndarray]]:
     """z for `b`, or else for the system's own, with the status and the steps."""
     rhs, target, unit = _scaled(system, b, tol)
     scaled = _cg.System(rhs, target, preconditioner, max_steps=max_steps)
