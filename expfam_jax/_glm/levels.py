@@ -6,13 +6,17 @@ its Schur complement, a matrix over the other columns.
 
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from expfam_jax._core.memory import require_room
+from expfam_jax._core.padding import padded, padded_size
 from expfam_jax._glm import terms
 from expfam_jax._glm.model import Limits, Model, Setup, no_start
 from expfam_jax._inference.sandwich import group_sums
 from expfam_jax._rows.sources import Source
+from expfam_jax.optimize._factor import inverse_factor
 from expfam_jax.optimize._loop import Minimum
 from expfam_jax.optimize._newton import damping
 from expfam_jax.optimize._objective import Evaluation, Solved
@@ -74,7 +78,7 @@ class LevelObjective:
     def minimum(self, limits: Limits, on_step: Any) -> Minimum:
         def local(x: np.ndarray, _: bool) -> Evaluation:
             point = self.at(x)
-            return Evaluation(point.value, point.grad, lambda: Solved(*self._newton_step(point)))
+            return Evaluation(point.value, point.grad, lambda: self._solved(point))
 
         noise = np.append(self.setup.noise, self.setup.noise[0] * np.sqrt(self.masses))
         stopping = self.setup.stopping(self.model, limits)._replace(gradient_noise=noise)
@@ -114,15 +118,24 @@ class LevelObjective:
         grad = np.append(found.grad, (own + self.ridge * effects) * self.levels.fitted)
         return Point(x, model, value, grad, scores, slopes, curvatures[:, 0, 0])
 
-    def _newton_step(self, point: Point) -> tuple[np.ndarray, float, np.ndarray]:
-        """The direction, its length in the Hessian's norm, and the Hessian's diagonal."""
-        (rest, cross, diagonal), grad, k = self.blocks(point), point.grad, self.size
-        added = damping(point.x, grad)
-        damped = Blocks(rest + np.diag(added[:k]), cross, diagonal + added[k:])
-        matrix = damped.complement() + self.pinned + 1e-15 * np.eye(k)
-        first = np.linalg.solve(matrix, grad[:k] - cross.T @ (grad[k:] / damped.diagonal))
-        direction = np.append(first, (grad[k:] - cross @ first) / damped.diagonal)
-        return direction, abs(direction @ grad) ** 0.5, np.append(rest.diagonal(), diagonal)
+    def _solved(self, point: Point) -> Solved:
+        """The levels are padded with ones that never move."""
+        rest, cross, diagonal = self.blocks(point)
+        count, size = len(point.x), padded_size(len(diagonal))
+        blocks = Blocks(rest + self.pinned, padded(cross, size, 0), padded(diagonal, size, 1))
+        x, grad = (padded(vector, self.size + size, 0) for vector in (point.x, point.grad))
+        direction, length = self.model.rows.run(_direction, blocks, x, grad)
+        return Solved(direction[:count], length, np.append(rest.diagonal(), diagonal))
+
+
+def _direction(blocks: Blocks, x: jax.Array, grad: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Newton's, and its length in the Hessian's norm."""
+    k, added = len(blocks.rest), damping(x, grad)
+    damped = blocks._replace(diagonal=blocks.diagonal + added[k:])
+    factor = inverse_factor(damped.complement(), added[:k] + 1e-15)
+    first = factor @ ((grad[:k] - grad[k:] @ damped.centres()) @ factor)
+    direction = jnp.append(first, (grad[k:] - blocks.cross @ first) / damped.diagonal)
+    return direction, abs(direction @ grad) ** 0.5
 
 
 def flat_part(hessian: np.ndarray) -> np.ndarray:

@@ -78,8 +78,8 @@ def widened(source: Source, room: Room, columns: int) -> blocks.Dense:
     """All of a source as one chunk, with columns of zeros added."""
     rows, k = source.shape
     out = room.buffer(rows, (columns,))
-    out[:rows] = 0
     source.write(out[:rows, :k])
+    out[:rows, k:] = 0
     return blocks.Dense(out)
 
 

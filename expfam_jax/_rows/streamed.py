@@ -29,7 +29,7 @@ MANY_COLUMNS = 2000
 """With more levels or sparse columns than this, no matrix over the columns is formed."""
 
 # Any table this small becomes dense, with one of a few widths, so that all share their programs.
-_SMALL_ROWS, _SMALL_WIDTHS = 8192, (0, 16, 32, 64)
+_SMALL_ROWS, _SMALL_WIDTHS = 8192, (0, 16, 24, 32, 40, 48, 56, 64)
 # Threads win from so many entries, where a row's own terms cost as much as `_ROW` of them.
 _THREADED, _ROW = 2**23, 16
 # The entries of one chunk among many: if it is read in place, and if it is copied.

@@ -75,7 +75,7 @@ def test_the_solver_moves_by_the_updates_of_the_public_optimiser(patch_traced):
     assert not weights(X[:1000], 0.5, throw=False, max_steps=5)[0].ok
 
 
-def test_an_interrupt_does_not_wait_for_the_program_to_end():
+def test_an_interrupt_does_not_wait_for_the_program_to_end(request):
     @jax.jit
     def slow(count):
         return jax.lax.fori_loop(0, count, lambda _, a: jax.numpy.tanh(a @ a), np.eye(300))
@@ -85,11 +85,11 @@ def test_an_interrupt_does_not_wait_for_the_program_to_end():
         streamed.Eager().run(slow, np.int64(count))
         return time.perf_counter() - start
 
-    count = round(3 / min(seconds(20), seconds(20)) * 20)
+    count = round(4 / min(seconds(20), seconds(20)) * 20)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
     start = time.perf_counter()
     with pytest.raises(KeyboardInterrupt):
         seconds(count)
-    interrupted = time.perf_counter() - start
-    seconds(1)  # which queues behind it
-    assert interrupted < (time.perf_counter() - start) / 2
+    assert time.perf_counter() - start < 2
