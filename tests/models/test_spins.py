@@ -111,3 +111,9 @@ def test_bad_input_is_named(change, options, error, message):
     x = pd.DataFrame(itertools.product([-1, 1], repeat=3), columns=list("abc"))
     with pytest.raises(error, match=message):
         models.ising(change(x), **options)
+
+
+def test_a_loose_tolerance_is_not_taken_for_a_boundary():
+    x = np.asarray(ising(8).sample(KEY, 1500))
+    loose, tight = (models.ising(x, method="pseudolikelihood", tolerance=t) for t in (0.1, 1e-8))
+    assert_allclose(loose.member.couplings, tight.member.couplings, atol=0.1)

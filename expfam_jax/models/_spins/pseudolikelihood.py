@@ -27,6 +27,8 @@ def fit(
 ) -> tuple[np.ndarray, np.ndarray, Minimum]:
     """The fields and couplings. A coupling is the mean of what its two regressions find."""
     objective = _Objective(data, alpha)
+    if not alpha:  # short of this, a finite minimum cannot be told from couplings that run off
+        tolerance = min(tolerance, 1e-4)
     stopping = Stopping(tolerance, gradient_noise=8 * np.finfo(float).eps, max_steps=max_steps)
     result = minimize_by_products(objective, objective.start(), stopping, on_step)
     intercepts, slopes = objective.lift(result.x)
