@@ -92,7 +92,7 @@ def load(file: str | os.PathLike[str] | IO[bytes]) -> Any:
             return load(opened)
     unpickler = _Unpickler(file)
     result = unpickler.load()
-    for thing in unpickler.memo.copy().values():  # type: ignore[attr-defined]
+    for thing in unpickler.memo.copy().values():
         if type(thing).__module__.startswith("expfam_jax.families"):
             _complete_family(thing)
         elif type(thing).__name__ in ("Calibration", "Balance", "DoseResponse"):

@@ -24,7 +24,7 @@ _SPREAD_LOST = 1e-3
 
 _NO_NUMBER = str, type(None), np.timedelta64, np.datetime64
 
-Array = Any
+Array = jax.Array | np.ndarray
 """A JAX array, or a NumPy array between two compiled calls."""
 
 Scalar = Array | np.number | float
@@ -115,7 +115,7 @@ def as_float(
     if isinstance(array, jax.Array):
         return array if array.dtype == dtype and not array.weak_type else jnp.asarray(array, dtype)
     if to_pad and array.dtype == dtype and array.size > FETCHED and not is_accelerated():
-        return array  # type: ignore[return-value]
+        return array
     cast = aligned(array.shape, dtype)  # a copy, since the caller may write to theirs
     with np.errstate(over="ignore"):
         cast[...] = array

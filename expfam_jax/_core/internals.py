@@ -90,7 +90,7 @@ def forget_traces() -> None:
 
     No program is dropped with them.
     """
-    partial_eval.trace_to_jaxpr.cache_clear()  # type: ignore[attr-defined]
+    partial_eval.trace_to_jaxpr.cache_clear()
 
 
 def link(serialized: bytes) -> None:

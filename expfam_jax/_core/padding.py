@@ -112,7 +112,7 @@ def unpadded(array: Any, count: int, batch: tuple[int, ...] | None = None) -> An
     """`first_rows` as a JAX array, which on a CPU shares their memory. They may form a `batch`."""
     cut = first_rows(array, count)
     if batch not in (None, (count,)):
-        cut = reshaped(cut, (*batch, *array.shape[1:]))  # type: ignore[misc]
+        cut = reshaped(cut, (*batch, *array.shape[1:]))
     return cut if isinstance(cut, jax.Array) else jax.device_put(placed_as(array, cut))
 
 

@@ -78,7 +78,7 @@ def _reduction(value: Any) -> Any:
     if isinstance(value, jax.Array):
         if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
             return _keys, (jax.random.key_data(value), jax.random.key_impl(value))
-        return jax_array, (np.asarray(value), value.weak_type)  # type: ignore[attr-defined]
+        return jax_array, (np.asarray(value), value.weak_type)
     if isinstance(value, PyTreeDef):
         return _structure, (value.node_data(), value.children())
     if (function := internals.unwrapped(value)) is not value:

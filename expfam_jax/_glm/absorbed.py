@@ -1,9 +1,10 @@
 """The figures of a GLM with one absorbed factor, from the blocks of its Hessian."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from expfam_jax._core.arrays import Array
 from expfam_jax._core.errors import Status
 from expfam_jax._glm import robust
 from expfam_jax._glm.design import Ridge
@@ -14,6 +15,7 @@ from expfam_jax._glm.verdict import Solution, Verdict
 from expfam_jax._inference import unseen
 from expfam_jax._inference.sandwich import Meat, Robust, group_sums
 from expfam_jax._inference.wald import Covariance
+from expfam_jax.optimize._drivers import OnStep
 
 
 class _Fitted(NamedTuple):
@@ -27,7 +29,7 @@ class _Fitted(NamedTuple):
 
 
 def fit(
-    objective: LevelObjective, limits: Limits, design: Robust | None, on_step: Any
+    objective: LevelObjective, limits: Limits, design: Robust | None, on_step: OnStep
 ) -> tuple[Figures, ByTerm]:
     """The figures of the other columns, and those of the levels."""
     fitted = _solve(objective, limits, "expected" if design is None else "observed", on_step)
@@ -56,7 +58,7 @@ def fit(
     return figures._replace(covariance=Covariance()), by_level
 
 
-def _solve(objective: LevelObjective, limits: Limits, information: str, on_step: Any) -> _Fitted:
+def _solve(objective: LevelObjective, limits: Limits, information: str, on_step: OnStep) -> _Fitted:
     found = objective.minimum(limits, on_step)
     setup, pinned, fitted = objective.setup, objective.pinned, objective.levels.fitted
     point, x = objective.at(found.x), found.x[: objective.size]
@@ -74,7 +76,7 @@ def _solve(objective: LevelObjective, limits: Limits, information: str, on_step:
 
 
 def _sandwich(
-    fitted: _Fitted, means: Means, through: np.ndarray, design: Robust
+    fitted: _Fitted, means: Means, through: Array, design: Robust
 ) -> tuple[Meat, np.ndarray, np.ndarray]:
     """The meat for the other columns; each level's variance, and the part that it cannot see."""
     from scipy import sparse  # late, since it is slow to import
@@ -94,7 +96,7 @@ def _sandwich(
     variances = (alone - 2 * np.sum(mixed * through, axis=1)) / diagonal
     variances += np.sum(through @ squares * through, axis=1)
 
-    def information(factors: np.ndarray) -> np.ndarray:
+    def information(factors: np.ndarray) -> Array:
         """Of the other columns less their centres."""
         rest, cross, mass = objective.blocks(point, factors=factors)
         mixed, own = cross.T @ centres, centres.T * (mass - objective.ridge) @ centres

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from expfam_jax._core.arrays import Array, dot
+from expfam_jax._core.arrays import Array, Flag, Scalar, dot
 from expfam_jax._core.errors import Status
 from expfam_jax._glm import terms
 from expfam_jax._glm.response import Response
@@ -53,7 +53,7 @@ def scale_of(response: Response, survey: terms.Survey) -> Scale:
     return Scale(eta, whitener, spread, noise, softness / rate, survey.offset)
 
 
-def _whitener(fisher: Array, shared: tuple[int, ...]) -> Array:
+def _whitener(fisher: jax.Array, shared: tuple[int, ...]) -> jax.Array:
     """Triangular with the `shared` entries last, so that no other entry of θ moves them."""
     order = np.argsort(np.isin(np.arange(len(fisher)), shared), kind="stable")
     back = np.ix_(np.argsort(order), np.argsort(order))
@@ -76,14 +76,14 @@ class Design(NamedTuple):
     scale: Scale
 
     @classmethod
-    def of(cls, frame: Frame, scale: Scale, intercept: Array) -> "Design":
+    def of(cls, frame: Frame, scale: Scale, intercept: Flag | bool) -> "Design":
         # Taking the null directions out of the basis picks one answer for collinear columns.
         size, centre = frame.size[:, None], frame.mean * intercept
         lengths = jnp.linalg.norm(size * frame.null, axis=0)
         unit = size * frame.null / jnp.where(lengths > 0, lengths, 1)  # orthonormal in these units
         basis = frame.basis - dot(unit, dot(unit.T, size * frame.basis)) / size
 
-        def after(first: Array, rest: Array) -> Array:
+        def after(first: Flag | int, rest: Array) -> jax.Array:
             return jnp.append(jnp.asarray(first, centre.dtype), rest)
 
         given = jnp.pad(basis, (1, 0)).at[0].set(after(intercept, -dot(centre, basis)))
@@ -118,15 +118,15 @@ class Ridge(NamedTuple):
     hessian: Array
 
     @classmethod
-    def of(cls, design: Design, response: Response, alpha: Array) -> "Ridge":
+    def of(cls, design: Design, response: Response, alpha: Scalar) -> "Ridge":
         slopes, s = design.given[1:], design.scale.whitener
         metric = dot(s.T, dot(response.ridge_metric().astype(s.dtype), s)) / design.scale.spread
         pinned = jnp.repeat(jnp.all(design.given == 0, axis=0), len(s))
         penalty = jnp.kron(dot(alpha * slopes.T, slopes), metric)
         return cls(penalty + jnp.diag(pinned.astype(s.dtype)))
 
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: jax.Array) -> jax.Array:
         return dot(x, dot(self.hessian, x)) / 2
 
-    def curvature(self, x: Array, grad: Array, v: Array) -> Array:
+    def curvature(self, x: jax.Array, grad: jax.Array, v: jax.Array) -> jax.Array:
         return dot(self.hessian, v)

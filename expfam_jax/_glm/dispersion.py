@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from expfam_jax._core.arrays import Array
 from expfam_jax._core.errors import ConvergenceError
 from expfam_jax._rows.fold import add
 from expfam_jax._rows.sources import Columns
@@ -34,7 +33,7 @@ def in_turns(
         following = POISSON
         if excess > 0:
 
-            def evaluate(x: Array, _: bool, means: np.ndarray = means) -> Evaluation:
+            def evaluate(x: np.ndarray, _: bool, means: np.ndarray = means) -> Evaluation:
                 value, slope, bend = rows.fold(_terms, add, (y, means, shares), x[0])[0]
                 return Evaluation(value, slope[None], abs(bend)[None, None])
 
@@ -47,11 +46,11 @@ def in_turns(
     raise ConvergenceError("The negative binomial's `total_count` did not settle. Pass a value.")
 
 
-def _terms(_: Any, data: Any, mask: Array, log_count: Array) -> Any:
+def _terms(_: Any, data: Any, mask: jax.Array, log_count: jax.Array) -> Any:
     used = mask & (data[2] > 0)
     y, means, shares = (jnp.where(used, a, fill) for a, fill in zip(data, (0, 1, 0), strict=True))
 
-    def loss(t: Array) -> Array:
+    def loss(t: jax.Array) -> jax.Array:
         member = NegativeBinomial._from_logits(jnp.log(means) - t, total_count=jnp.exp(t) + 0 * y)
         return -jnp.sum(shares * member._log_prob(y, mask))
 

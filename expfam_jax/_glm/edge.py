@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from expfam_jax._core.arrays import Array
 from expfam_jax._core.errors import Status
 from expfam_jax._glm import terms
 from expfam_jax._glm.model import Limits, Model, Setup
@@ -13,6 +14,7 @@ _HEIGHTS = 1e-3, 1e-5, 1e-7, 1e-9
 
 def solve(model: Model, setup: Setup, limits: Limits) -> tuple[Model, Solution]:
     """Lower the barrier in stages. Gives the model with the last, and its solution."""
+    steps: Array | np.int32
     x, steps, spread = setup.start, np.int32(0), setup.design.scale.spread
     for height in _HEIGHTS:
         model = model._replace(response=model.response._replace(height=height * spread))
@@ -32,4 +34,4 @@ def solve(model: Model, setup: Setup, limits: Limits) -> tuple[Model, Solution]:
 def rows_on_edge(model: Model, solution: Solution) -> np.ndarray:
     loss = solution.setup.loss(model)
     gaps = model.at_rows(terms.gaps, loss.eta(solution.scores))
-    return (gaps < solution.barrier**0.5 * abs(loss.whitener[0, 0])) & (model.cases.shares > 0)
+    return (gaps < solution.barrier**0.5 * abs(loss.whitener[0, 0])) & (model.cases.shares > 0)  # type: ignore[operator]

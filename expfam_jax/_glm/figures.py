@@ -22,17 +22,17 @@ class Means(NamedTuple):
 
     deviance: Array
     likelihood: Array
-    dispersion: Array
-    overdispersion: Array
+    dispersion: Array | None
+    overdispersion: Array | None
 
 
 class Totals(NamedTuple):
-    deviance: Array
-    log_likelihood: Array
-    dispersion: Array
-    overdispersion: Array
-    observations: Array
-    freedom: Array
+    deviance: Array | np.floating
+    log_likelihood: Array | np.floating
+    dispersion: Array | np.floating
+    overdispersion: Array | np.floating | None
+    observations: Array | np.floating
+    freedom: Array | np.floating
 
 
 class ByTerm(NamedTuple):
@@ -53,11 +53,11 @@ class ByTerm(NamedTuple):
 class Figures(NamedTuple):
     by_term: ByTerm
     totals: Totals
-    cancellation: Array
-    status: Array
-    steps: Array
+    cancellation: Array | np.floating
+    status: Array | np.int32
+    steps: Array | np.int32
     covariance: Covariance = Covariance()
-    edge: Array = None
+    edge: Any = None
     """The rows whose means lie on the edge of their domain."""
 
     def only(self, fitted: np.ndarray) -> "Figures":
@@ -86,7 +86,7 @@ def totals_of(model: Model, means: Means, freedom: Array) -> Totals:
 
 def conclude(model: Model, solution: Solution, means: Means, meat: Meat | None = None) -> Figures:
     """With a `meat`, the errors are those of a sandwich."""
-    means, short = _with_likelihood(model, means), solution._replace(scores=None)
+    means, short = _with_likelihood(model, means), solution._replace(scores=None)  # type: ignore[arg-type]
     return model.rows.run(_conclude, short, means, model.size, meat, model.free)
 
 
@@ -104,7 +104,7 @@ def _with_likelihood(model: Model, means: Means) -> Means:
 def _totals(means: Means, size: Size, freedom: Array) -> Totals:
     (deviance, likelihood, pearson, excess), total = means, size.total
     per_freedom = total / jnp.where(freedom > 1e-6 * size.count, freedom, jnp.nan)
-    dispersion = jnp.ones_like(deviance)
+    dispersion: Array = jnp.ones_like(deviance)
     if pearson is not None:
         dispersion, likelihood = pearson * per_freedom, jnp.where(deviance > 0, likelihood, jnp.inf)
     excess = None if excess is None else excess * per_freedom
@@ -112,7 +112,7 @@ def _totals(means: Means, size: Size, freedom: Array) -> Totals:
 
 
 def _conclude(
-    solution: Solution, means: Means, size: Size, meat: Meat | None, free: Array
+    solution: Solution, means: Means, size: Size, meat: Meat | None, free: Array | None
 ) -> Figures:
     design, verdict, x = solution.setup.design, solution.verdict, solution.x
     scale, k = design.scale, len(design.scale.whitener)

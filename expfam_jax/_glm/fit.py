@@ -289,6 +289,7 @@ def _nan(value: Any) -> Any:
 def _assemble(figures: Figures, problem: Problem) -> GLMFit:
     response, x, robust = problem.response, problem.predictors, problem.errors
     response = jax.tree.map(np.asarray, response) if problem.on_host else response
+    errors: Any
     coefficients, errors = figures.by_term.coefficients, figures.by_term.errors
     totals, covariance = figures.totals, figures.covariance
     if response.core._size == 1:

@@ -27,6 +27,7 @@ from expfam_jax._rows.sources import Columns, Dense, Joined, Source
 from expfam_jax._rows.streamed import MANY_COLUMNS, Streamed
 from expfam_jax._rows.whitening import Roles
 from expfam_jax.families import Bernoulli, Binomial, Poisson
+from expfam_jax.optimize._drivers import OnStep
 
 _CURES = {
     Poisson: " For rates, pass the counts with `exposure`, or use 'quasipoisson'.",
@@ -35,7 +36,7 @@ _CURES = {
 }
 
 
-def fit(problem: Problem, alpha: Any, limits: Limits, on_step: Any) -> Figures:
+def fit(problem: Problem, alpha: Any, limits: Limits, on_step: OnStep) -> Figures:
     x, intercept, size = problem.predictors, problem.intercept, problem.response.core._size
     source, fitted, levels = x.source, x.fitted(intercept), None
     if problem.absorb and size == 1 and (largest := x.largest_factor(MANY_COLUMNS)) is not None:
@@ -47,7 +48,7 @@ def fit(problem: Problem, alpha: Any, limits: Limits, on_step: Any) -> Figures:
     model, scale = _model(problem, source, alpha)
     rows: Any = model.rows
     active, rows.on_step = rows.pad(fitted), on_step
-    roles = Roles(active, active & False, None, rows.pad(_in_float32(source)), intercept)
+    roles = Roles(active, active & False, None, rows.pad(_in_float32(source)), intercept)  # type: ignore[arg-type]
     with np.errstate(all="ignore"):
         if levels is None:
             solution, means = solver.solve(model, scale, roles, limits)

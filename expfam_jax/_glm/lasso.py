@@ -19,6 +19,7 @@ from expfam_jax._rows.fold import add
 from expfam_jax._rows.losses import DIAGONAL, GRAM, Squares, sums_of
 from expfam_jax._rows.sources import Columns, Dense, Source, Sparse
 from expfam_jax._rows.streamed import Streamed
+from expfam_jax.optimize._drivers import OnStep
 from expfam_jax.optimize._newton import damping
 from expfam_jax.optimize._objective import Evaluation, Solved
 from expfam_jax.optimize._products import minimize_by_products
@@ -82,7 +83,7 @@ class Lasso:
             pull.max(initial=0) * self.loss.spread / abs(self.unit) / self.ratio * (1 + 1e-9)
         )
 
-    def path(self, alphas: Any, limits: tuple[Any, Any], on_step: Any) -> Iterator[Figures]:
+    def path(self, alphas: Any, limits: tuple[Any, Any], on_step: OnStep) -> Iterator[Figures]:
         """The figures of a fit at each."""
         sizes = np.append(1, np.hypot(self.centre + self.origin, self.spread))
         for alpha in alphas:
@@ -101,7 +102,7 @@ class Lasso:
                 result.steps,
             ).only(self.fitted)
 
-    def solve(self, alpha: float, limits: tuple[Any, Any], on_step: Any = None) -> Any:
+    def solve(self, alpha: float, limits: tuple[Any, Any], on_step: OnStep = None) -> Any:
         size, self._forms = np.append(0, abs(self.unit) / self.spread), 0
         self.slope = alpha * self.ratio * size / self.loss.spread
         self.ridge, self._error = alpha * (1 - self.ratio) * size**2 / self.loss.spread, np.inf

@@ -10,12 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from expfam_jax._core.arrays import Array
 from expfam_jax._core.memory import require_room
 from expfam_jax._core.padding import padded, padded_size
 from expfam_jax._glm import terms
 from expfam_jax._glm.model import Limits, Model, Setup, no_start
 from expfam_jax._inference.sandwich import group_sums
 from expfam_jax._rows.sources import Source
+from expfam_jax.optimize._drivers import OnStep
 from expfam_jax.optimize._factor import inverse_factor
 from expfam_jax.optimize._loop import Minimum
 from expfam_jax.optimize._newton import damping
@@ -34,15 +36,15 @@ class Levels(NamedTuple):
 class Blocks(NamedTuple):
     """The Hessian [[rest, crossᵀ], [cross, diag(diagonal)]], with the levels last."""
 
-    rest: np.ndarray
-    cross: np.ndarray
-    diagonal: np.ndarray
+    rest: Array
+    cross: Array
+    diagonal: Array
 
-    def centres(self) -> np.ndarray:
+    def centres(self) -> Array:
         """Each level's mean of the other columns, weighted by curvature."""
         return self.cross / self.diagonal[:, None]
 
-    def complement(self) -> np.ndarray:
+    def complement(self) -> Array:
         return self.rest - self.cross.T @ self.centres()
 
 
@@ -52,7 +54,7 @@ class Point(NamedTuple):
     """Of the other columns, with the levels' effects in its offset."""
     value: Any
     grad: np.ndarray
-    scores: np.ndarray
+    scores: Array
     slopes: np.ndarray
     """Of each row's loss in its η, as are the `curvatures`."""
     curvatures: np.ndarray
@@ -75,7 +77,7 @@ class LevelObjective:
         self.pinned = flat_part(self.blocks(self._last).complement())
         """The directions of the other columns for which the levels can stand in."""
 
-    def minimum(self, limits: Limits, on_step: Any) -> Minimum:
+    def minimum(self, limits: Limits, on_step: OnStep) -> Minimum[np.ndarray]:
         def local(x: np.ndarray, _: bool) -> Evaluation:
             point = self.at(x)
             return Evaluation(point.value, point.grad, lambda: self._solved(point))
@@ -138,7 +140,7 @@ def _direction(blocks: Blocks, x: jax.Array, grad: jax.Array) -> tuple[jax.Array
     return direction, abs(direction @ grad) ** 0.5
 
 
-def flat_part(hessian: np.ndarray) -> np.ndarray:
+def flat_part(hessian: Array) -> np.ndarray:
     """The projector onto the directions without curvature."""
     curvatures, vectors = np.linalg.eigh(hessian)
     return vectors * (curvatures < 1e-11) @ vectors.T

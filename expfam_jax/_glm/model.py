@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from expfam_jax._core.arrays import Array
+from expfam_jax._core.arrays import Array, Flag, Scalar
 from expfam_jax._core.errors import ConvergenceError
 from expfam_jax._glm import terms
 from expfam_jax._glm.design import Design, Ridge, Scale, scale_of
@@ -20,7 +20,7 @@ from expfam_jax.optimize._stopping import Stopping
 # Sums of raw squares lose the square of this factor, which standard errors can still spare.
 _GAIN = 300.0
 
-Limits = tuple[Array, Array]
+Limits = tuple[Scalar, Scalar]
 """The tolerance and the most steps."""
 
 
@@ -31,7 +31,7 @@ class Model(NamedTuple):
     response: Response
     cases: terms.Cases
     size: Size
-    alpha: Array
+    alpha: Array | np.floating
 
     @property
     def free(self) -> np.ndarray | None:
@@ -59,7 +59,7 @@ class Setup(NamedTuple):
     design: Design
     ridge: Ridge
     coordinates: Coordinates
-    projected: Array
+    projected: Flag
     start: Array
     noise: Array
     """The rounding of the gradient."""
@@ -103,7 +103,7 @@ def set_up(model: Model, scale: Scale, roles: Roles) -> tuple[Setup, Sample | No
         return setup, pilot
     objective = setup.objective(model)
 
-    def outside(i: Array) -> Array:
+    def outside(i: Array | np.int32) -> Flag:
         return (i < len(starts) - 1) & ~(abs(objective(starts[i], False).value) < np.inf)
 
     return setup._replace(start=starts[rows.loop(outside, lambda i: i + 1, np.int32(0))]), pilot

@@ -42,7 +42,7 @@ def refine(source: Source, model: Model, solution: Solution, deviance: Array) ->
     return whole, np.maximum(squares, 0)
 
 
-def _residual_sums(source: Source, cases: Cases, beta: Array) -> tuple[float, np.ndarray]:
+def _residual_sums(source: Source, cases: Cases, beta: np.ndarray) -> tuple[float, np.ndarray]:
     """The means of r² and of r·[1, x], where r = y − offset − [1, x]·beta."""
     rows, k = source.shape
     signs, squares = np.append(-beta, [1, -1]), 0.0
@@ -52,7 +52,7 @@ def _residual_sums(source: Source, cases: Cases, beta: Array) -> tuple[float, np
         shares = cases.shares[part]
         block = np.zeros((len(shares), k + 3), order="F")
         source.take(part).write(block[:, 1:-2])
-        block[:, 0], block[:, -2] = 1, cases.y[part]
+        block[:, 0], block[:, -2] = 1, cases.y[part]  # type: ignore[index]
         if cases.offset is not None:
             block[:, -1] = cases.offset[part, 0]
         block[shares == 0] = 0
@@ -65,7 +65,7 @@ def _residual_sums(source: Source, cases: Cases, beta: Array) -> tuple[float, np
     return squares, total + lost
 
 
-def _split(values: Array, bits: int) -> tuple[Array, Array, Array]:
+def _split(values: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each column as (high + low)·unit, where `high` holds whole numbers of so many bits."""
     top = abs(values).max(axis=0)
     unit = np.ldexp(1.0, np.frexp(top)[1] - bits)
@@ -74,13 +74,15 @@ def _split(values: Array, bits: int) -> tuple[Array, Array, Array]:
     return high, scaled - high, unit * (top > 0)
 
 
-def _product(high: Array, low: Array, vector: Array) -> tuple[Array, Array]:
+def _product(
+    high: np.ndarray, low: np.ndarray, vector: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """(high + low)·vector as an exact part and a small one, after Ozaki et al. (2012)."""
     whole, rest, unit = _split(vector, 53 - _BITS - len(vector).bit_length())
     return high @ whole * unit, high @ rest * unit + low @ vector
 
 
-def _two_sum(a: Array, b: Array) -> tuple[Array, Array]:
+def _two_sum(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     total = a + b
     moved = total - a
     return total, (a - (total - moved)) + (b - moved)

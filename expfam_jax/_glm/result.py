@@ -108,17 +108,17 @@ class GLMFit(Pytree):
     _factors: Factors = static(default=())
     _by_design: bool = static(default=False)
     """Whether the errors are those of a survey's design, which has no likelihood."""
-    _widened: Array = None
+    _widened: Array | None = None
     """For tests and intervals: each error corrected for leverage, and its degrees of freedom."""
-    _overdispersion: Array = None
+    _overdispersion: Array | None = None
     _interactions: tuple[Term, ...] = static(default=())
     _has_exposure: bool = static(default=False)
     _fits_count: bool = static(default=False)
     _clusters: int | None = static(default=None)
     """Their number for clustered errors, and zero for other robust ones."""
     _weight_kind: str = static(default="frequency")
-    _basis: Array = None
-    _white: Array = None
+    _basis: Array | None = None
+    _white: Array | None = None
     """The covariance is basis·white·basisᵀ. Its own entries cancel for columns far from zero."""
 
     standard_errors = _if_stated("standard_errors")
@@ -134,7 +134,7 @@ class GLMFit(Pytree):
         super().__setstate__({"_" * (name in moved) + name: v for name, v in state.items()})
 
     @property
-    def total_count(self) -> Array:
+    def total_count(self) -> Array | None:
         """A negative binomial's r, with variance μ + μ²/r, or a binomial's trials; else None."""
         return self._response.family._known.get("total_count")
 
@@ -285,7 +285,9 @@ class GLMFit(Pytree):
         precisions = self._precisions(x, weights)
         return self.dispersion if weights is None else on_host(truediv, self.dispersion, precisions)
 
-    def _means(self, x: Predictors, response: Response, cases: Cases, eta: Any = None) -> Array:
+    def _means(
+        self, x: Predictors, response: Response, cases: Cases, eta: Any = None
+    ) -> np.ndarray:
         data = [cases, self._eta_on_host(x) if eta is None else eta]
         found = Streamed(x.source).bare().fold(means, add, data, response)[1]
         mean, inside = map(np.array, found)
@@ -394,7 +396,7 @@ class GLMFit(Pytree):
         shared, varying = inputs.split_known(known, rows)
         offset = inputs.read_offset(offset, exposure, predictors, self._response)
         shared = {name: value * 1.0 for name, value in shared.items()}
-        return predictors, self._response.knowing(shared), Cases(None, None, offset, varying)
+        return predictors, self._response.knowing(shared), Cases(None, None, offset, varying)  # type: ignore[arg-type]
 
     def _on_device(self, fn: Any, predictors: Predictors, response: Response, cases: Cases) -> Any:
         """`_means` or `_members`, as JAX arrays."""
@@ -435,10 +437,12 @@ def _means(response: Response, cases: Cases, eta: Array, _: Array) -> tuple[Arra
     return spoil_unless(inside, mean), inside
 
 
-def _members(response: Response, cases: Cases, eta: Array, dispersion: Array) -> tuple[Any, Array]:
+def _members(
+    response: Response, cases: Cases, eta: jax.Array, dispersion: jax.Array
+) -> tuple[Any, jax.Array]:
     """`cases.y` holds each row's own dispersion, if they differ."""
 
-    def one(response: Response, eta: Array, own: Array) -> tuple[Distribution, Array]:
+    def one(response: Response, eta: jax.Array, own: jax.Array) -> tuple[Distribution, jax.Array]:
         inside = response.inside(eta)
         member = response.member(spoil_unless(inside, eta), dispersion if own is None else own)
         return member._attach(None), inside

@@ -34,7 +34,7 @@ def by_clusters(
     def information(factors: np.ndarray) -> Array:
         return setup.information(model.weighted(factors), solution.x, "expected")
 
-    squares = sum(some.T @ some for some in sums)
+    squares: Any = sum(some.T @ some for some in sums)
     meat = meat_of(model, solution, means, squares, design, information)
     return conclude(model, solution, means, meat)
 

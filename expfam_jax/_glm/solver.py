@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from expfam_jax._core.arrays import Array
+from expfam_jax._core.arrays import Array, Flag
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.errors import Status
 from expfam_jax._glm import robust
@@ -39,8 +39,8 @@ def solve(model: Model, scale: Scale, roles: Roles, limits: Limits) -> tuple[Sol
 
 
 def _search(
-    rows: Rows, cases: Cases, terms: Terms, *given: Any, projected: Array, reuse: float
-) -> tuple[tuple[Minimum, Evaluation, Array, Means], Array]:
+    rows: Rows, cases: Cases, terms: Terms, *given: Any, projected: Flag | bool, reuse: float
+) -> tuple[tuple[Minimum[Array], Evaluation, Array, Means], Array]:
     """One stage: the minimum, its Hessian, whether that `is_curved`, and the rows' misfit."""
     objective, (start, stopping, guess) = Objective(rows, terms, cases, projected), given
 
@@ -62,7 +62,7 @@ def _solve_traced(
     """The solution is differentiable in `live`, of which `model` is a stopped copy."""
     setup, stopping, guess = prepare(model, scale, roles, limits)
     objective = setup.objective(model)
-    found = objective.minimize(setup.start, stopping, reuse_for(model.rows), guess)
+    found: Minimum[Any] = objective.minimize(setup.start, stopping, reuse_for(model.rows), guess)
     setup = setup._replace(ridge=Ridge.of(setup.design, live.response, live.alpha))
     varying = setup.objective(live)
     x = implicit_root(lambda x: varying(x, False).grad, found.x)
@@ -73,10 +73,10 @@ def _solve_traced(
 
 @compiled(static_argnames=("intercept", "sandwich", "kind"))
 def fit_resident(
-    x: Array,
+    x: jax.Array,
     response: Response,
     cases: Cases,
-    alpha: Array,
+    alpha: jax.Array,
     limits: Limits,
     *,
     intercept: bool,
@@ -94,7 +94,7 @@ def fit_resident(
     valid = (unsupported == 0) & (alpha >= 0) & jnp.all(weights >= 0) & (total > 0)
     for leaf in jax.tree.leaves((x, data[1:])):
         valid &= jnp.all(jnp.isfinite(leaf))
-    roles = Roles.of(active, None)._replace(centred=intercept)
+    roles = Roles.of(active, None)._replace(centred=intercept)  # type: ignore[arg-type]
     limits = limits[0], jnp.where(valid, limits[1], 1)
     solution = _solve_traced(model, live, scale, roles, limits)
     means = means_of(live.rows, live.cases, solution.setup.loss(live), solution.scores)

@@ -25,10 +25,10 @@ _CAP = 100.0
 class Cases(NamedTuple):
     """All that a row has besides its columns."""
 
-    y: Array
+    y: Array | None
     shares: Array
     """The weights, as shares of their total."""
-    offset: Array
+    offset: Array | None
     """Of shape (rows, k), or None."""
     known: dict[str, Array]
     """The family's known parameters that differ from row to row."""
@@ -40,12 +40,12 @@ class Cases(NamedTuple):
 class Survey(NamedTuple):
     """Weighted means, from which the solver takes its start and its scale."""
 
-    unsupported: Array
+    unsupported: jax.Array
     """How many responses cannot occur."""
-    statistic: Array
-    square: Array
-    offset: Array
-    known: dict[str, Array]
+    statistic: jax.Array
+    square: jax.Array
+    offset: jax.Array
+    known: dict[str, jax.Array]
 
 
 class Likelihood(Loss):
@@ -58,15 +58,15 @@ class Likelihood(Loss):
     """What `curvatures` gives: that, the same "capped", the "observed" Hessian, its "convex" part,
     or the square of the "scores"."""
 
-    def __call__(self, scores: Array, data: Cases, mask: Array) -> Array:
-        def one(response: Response, eta: Array, y: Array) -> Array:
+    def __call__(self, scores: jax.Array, data: Cases, mask: jax.Array) -> jax.Array:
+        def one(response: Response, eta: jax.Array, y: jax.Array) -> jax.Array:
             loss = response.loss(eta, y)
             return jnp.where(response.inside(eta), loss, jnp.inf) if response.bounded else loss
 
         eta = _guarded(self.eta(scores), data.shares * mask)
         return _total(data, mask, over_rows(one, self.response, data, eta)) / self.spread
 
-    def curvatures(self, scores: Array, data: Cases, mask: Array) -> Array:
+    def curvatures(self, scores: jax.Array, data: Cases, mask: jax.Array) -> Array:
         each = over_rows(_INFORMATION[self.information], self.response, data, self.eta(scores))
         s = self.whitener
         if self.information == "capped":
@@ -82,7 +82,7 @@ class Likelihood(Loss):
         return scores[:, None] * self.whitener if scores.ndim == 1 else dot(scores, self.whitener.T)
 
 
-_INFORMATION: dict[str, Callable[[Response, Array, Array], Array]] = {
+_INFORMATION: dict[str, Callable[[Response, jax.Array, jax.Array], jax.Array]] = {
     "expected": lambda r, eta, y: r.curvature(eta),
     "capped": lambda r, eta, y: r.curvature(eta),
     "observed": lambda r, eta, y: jax.jacfwd(r.slope)(eta, y),
@@ -92,7 +92,7 @@ _INFORMATION: dict[str, Callable[[Response, Array, Array], Array]] = {
 
 
 @jax.custom_vjp
-def _guarded(eta: Array, shares: Array) -> Array:
+def _guarded(eta: jax.Array, shares: jax.Array) -> jax.Array:
     """A row without weight may lie outside the domain, and must not spoil the gradient."""
     return eta
 
@@ -116,27 +116,29 @@ def over_rows(fn: Callable[..., Any], response: Response, cases: Cases, eta: Any
     return jax.vmap(one)(rows)
 
 
-def _finite(shares: Array, values: Array) -> Array:
+def _finite(shares: Array, values: jax.Array) -> jax.Array:
     return jnp.where(trailing(shares == 0, values.ndim) & ~jnp.isfinite(values), 0, values)
 
 
-def _weighted(shares: Array, values: Array) -> Array:
+def _weighted(shares: Array, values: jax.Array) -> jax.Array:
     return trailing(shares, values.ndim) * _finite(shares, values)
 
 
-def _total(cases: Cases, mask: Array, values: Any) -> Any:
+def _total(cases: Cases, mask: jax.Array, values: Any) -> Any:
     return jax.tree.map(lambda leaf: jnp.sum(_weighted(cases.shares * mask, leaf), axis=0), values)
 
 
 # The rest are passes for `Rows.fold` that need no columns.
 
 
-def unsupported(_: Any, cases: Cases, mask: Array, response: Response) -> tuple[None, Array]:
+def unsupported(
+    _: Any, cases: Cases, mask: jax.Array, response: Response
+) -> tuple[None, jax.Array]:
     dtype = cases.shares.dtype
     return None, mask & ~over_rows(lambda r, _, y: r.supports(y, dtype), response, cases)
 
 
-def survey(_: Any, cases: Cases, mask: Array, response: Response) -> tuple[Survey, None]:
+def survey(_: Any, cases: Cases, mask: jax.Array, response: Response) -> tuple[Survey, None]:
     phi = over_rows(lambda r, _, y: r.core._phi(y, cases.shares.dtype), response, cases)
     offset = jnp.zeros_like(phi) if cases.offset is None else cases.offset
     values = phi, phi[:, :, None] * phi[:, None, :], offset, cases.known
@@ -150,17 +152,21 @@ def is_counted(response: Response) -> bool:
     return not response.dispersed and response.family._member in counts
 
 
-def _pearson(response: Response, eta: Array, y: Array) -> Array:
+def _pearson(response: Response, eta: jax.Array, y: jax.Array) -> jax.Array:
     """Pearson's residual at unit dispersion, up to its sign."""
     base, theta = response.canonical, response.natural(eta)
     slope, variance = base.slope(theta, y)[0], base.curvature(theta)[0, 0]
     return slope * jax.lax.rsqrt(jnp.where(slope == 0, 1, variance))
 
 
-def misfit(_: Any, data: tuple[Cases, Array], mask: Array, loss: Likelihood) -> tuple[Any, None]:
+def misfit(
+    _: Any, data: tuple[Cases, jax.Array], mask: jax.Array, loss: Likelihood
+) -> tuple[Any, None]:
     """The means of the deviance, of Pearson's statistic, and if not dispersed of log p(y)."""
 
-    def one(response: Response, eta: Array, y: Array) -> tuple[Array, Array, Array]:
+    def one(
+        response: Response, eta: jax.Array, y: jax.Array
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
         deviance, zero = 2 * response.half_deviance(eta, y), jnp.zeros((), eta.dtype)
         if response.dispersed:
             return deviance, _pearson(response, eta, y) ** 2, zero
@@ -172,13 +178,15 @@ def misfit(_: Any, data: tuple[Cases, Array], mask: Array, loss: Likelihood) -> 
     return _total(cases, mask, over_rows(one, loss.response, cases, loss.eta(scores))), None
 
 
-def peak(_: Any, cases: Cases, mask: Array, response: Response, deviance: Array, size: Size) -> Any:
+def peak(
+    _: Any, cases: Cases, mask: jax.Array, response: Response, deviance: jax.Array, size: Size
+) -> Any:
     """The mean over the observations of log p(y) if each one's mean were its y.
 
     The dispersion is the mean `deviance`, over a row's relative precision if it has one.
     """
 
-    def one(response: Response, dispersion: Array, y: Array) -> Array:
+    def one(response: Response, dispersion: jax.Array, y: jax.Array) -> jax.Array:
         eta = response.core._call("inverse", response.core._phi(y, y.dtype))
         return response.canonical.member(eta, dispersion)._log_prob(y, jnp.array(True))
 
@@ -190,30 +198,38 @@ def peak(_: Any, cases: Cases, mask: Array, response: Response, deviance: Array,
 
 
 @compiled
-def means(_: Any, data: tuple[Cases, Array], mask: Any, response: Response) -> tuple[None, Any]:
+def means(
+    _: Any, data: tuple[Cases, jax.Array], mask: jax.Array | None, response: Response
+) -> tuple[None, Any]:
     """Each row's prediction from its η, and whether that lies in the domain."""
     return None, over_rows(lambda r, eta, _: (r.mean(eta), r.inside(eta)), response, *data)
 
 
-def derivatives(_: Any, data: tuple[Cases, Array], mask: Any, response: Response) -> Any:
+def derivatives(
+    _: Any, data: tuple[Cases, jax.Array], mask: jax.Array | None, response: Response
+) -> Any:
     """Each row's gradient and curvature of its loss in its η."""
     return None, over_rows(lambda r, eta, y: (r.slope(eta, y), r.curvature(eta)), response, *data)
 
 
-def observed(_: Any, data: tuple[Cases, Array], mask: Any, response: Response) -> Any:
+def observed(
+    _: Any, data: tuple[Cases, jax.Array], mask: jax.Array | None, response: Response
+) -> Any:
     """Each row's Hessian itself, which differs for a link that is not canonical."""
     return None, over_rows(_INFORMATION["observed"], response, *data)
 
 
-def gaps(_: Any, data: tuple[Cases, Array], mask: Any, response: Response) -> Any:
+def gaps(_: Any, data: tuple[Cases, jax.Array], mask: jax.Array | None, response: Response) -> Any:
     """For a `Barrier`, how far each row's η is from the edge on which its y lies."""
     return None, over_rows(lambda r, eta, y: r.gap(eta, y), response, *data)
 
 
-def residuals(_: Any, data: tuple[Cases, Array], mask: Any, response: Response) -> Any:
+def residuals(
+    _: Any, data: tuple[Cases, jax.Array], mask: jax.Array | None, response: Response
+) -> Any:
     """Each row's y less its mean, and the sizes of Pearson's and of the deviance residual."""
 
-    def one(response: Response, eta: Array, y: Array) -> Any:
+    def one(response: Response, eta: jax.Array, y: jax.Array) -> Any:
         deviance = jnp.sqrt(jnp.maximum(2 * response.half_deviance(eta, y), 0))
         return y - response.mean(eta), abs(_pearson(response, eta, y)), deviance
 

@@ -2,10 +2,11 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from expfam_jax._core.arrays import Array, dot
+from expfam_jax._core.arrays import Array, Scalar, dot
 from expfam_jax._core.errors import Status
 from expfam_jax._glm.model import Setup
 from expfam_jax._rows.objective import Objective
@@ -18,14 +19,14 @@ _PROBE = 4.0
 
 
 class Verdict(NamedTuple):
-    status: Array
+    status: Array | np.int32
     runaway: Array
     """A direction in which the likelihood rises for ever, or zeros."""
     flat: Array
     """The projector onto the directions that are then without curvature."""
 
     @classmethod
-    def of(cls, found: Minimum) -> "Verdict":
+    def of(cls, found: Minimum[Array]) -> "Verdict":
         """The optimiser's own, where no direction is flat."""
         x = found.x
         return cls(found.status, np.zeros(x.size, x.dtype), np.zeros((x.size, x.size), x.dtype))
@@ -38,14 +39,14 @@ class Solution(NamedTuple):
     scores: Array
     """Each row's η less its offset, in the solver's units."""
     verdict: Verdict
-    steps: Array
-    absorbed: Array = 0.0
+    steps: Array | np.int32
+    absorbed: Scalar = 0.0
     """The effective number of parameters that x leaves out."""
-    barrier: Array = None
+    barrier: float | None = None
     """Its relative height, if one keeps some means from the edge of their domain."""
 
 
-def judge(objective: Objective, start: Array, found: Minimum, end: Evaluation) -> Verdict:
+def judge(objective: Objective, start: Array, found: Minimum[Array], end: Evaluation) -> Verdict:
     rows, x, status, eps = objective.rows, found.x, found.status, epsilon(found.x)
     curvatures, vectors = rows.run(_spectrum, end.hessian)
     plain = Verdict.of(found)
@@ -68,13 +69,13 @@ def judge(objective: Objective, start: Array, found: Minimum, end: Evaluation) -
     return rows.branch(curvatures[0] < eps**0.5, probe, lambda: plain)
 
 
-def is_curved(hessian: Array) -> Array:
+def is_curved(hessian: jax.Array) -> jax.Array:
     """If so, `judge` would find no flat direction. This costs far less than the spectrum."""
     cut = epsilon(hessian) ** 0.5 * jnp.maximum(jnp.trace(hessian), 1)
     lowered = hessian - cut * np.eye(len(hessian))
     return jnp.isfinite(jnp.linalg.cholesky(lowered, symmetrize_input=False).sum())
 
 
-def _spectrum(hessian: Array) -> tuple[Array, Array]:
+def _spectrum(hessian: jax.Array) -> tuple[jax.Array, jax.Array]:
     curvatures, vectors = jnp.linalg.eigh(jnp.where(jnp.isfinite(hessian), hessian, 0))
     return curvatures / jnp.maximum(curvatures[-1], 1), vectors

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from expfam_jax._core.arrays import Array
 from expfam_jax._core.choices import as_choice
 from expfam_jax._core.pytree import Pytree, static
@@ -36,9 +38,9 @@ def read_kind(kind: Any, weights: Any) -> str:
 class Size(Pytree):
     """Of the sample."""
 
-    total: Array
+    total: Array | np.floating
     """The weight by which a mean over the rows becomes their sum."""
-    count: Array
+    count: Array | np.floating
     """Of the observations."""
     repeats: bool = static()
     """Whether a weight counts observations. If not, each row with weight is one."""

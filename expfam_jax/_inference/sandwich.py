@@ -45,7 +45,7 @@ class Meat(NamedTuple):
 
 
 def group_sums(
-    source: Source, codes: np.ndarray, scores: np.ndarray, basis: np.ndarray, groups: int = 0
+    source: Source, codes: np.ndarray, scores: np.ndarray, basis: Array, groups: int = 0
 ) -> Iterator[np.ndarray]:
     """Σ [1, x]·basis ⊗ scores over each group's rows, for some groups at a time."""
     each = [_raw_sums(source, codes, groups or codes.max() + 1, column) for column in scores.T]

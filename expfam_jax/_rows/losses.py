@@ -32,7 +32,7 @@ class Loss(Pytree):
     def __call__(self, scores: jax.Array, data: Any, mask: jax.Array) -> jax.Array:
         raise NotImplementedError
 
-    def curvatures(self, scores: jax.Array, data: Any, mask: jax.Array) -> jax.Array:
+    def curvatures(self, scores: jax.Array, data: Any, mask: jax.Array) -> Array:
         """Each row's second derivative in its own score."""
         slopes = jax.grad(lambda scores: self(scores, data, mask))
         return jax.jvp(slopes, (scores,), (jnp.ones_like(scores),))[1]

@@ -53,7 +53,7 @@ def crossed(parts: list[Levels]) -> Levels:
     for part in parts:
         count = len(part.names)
         codes, cells = _encode_array(codes.astype(np.intp) * count + part.codes)
-        names = [(*names[cell // count], part.names[cell % count]) for cell in cells]  # type: ignore[misc]
+        names = [(*names[cell // count], part.names[cell % count]) for cell in cells]
     return Levels(codes, list(names))
 
 

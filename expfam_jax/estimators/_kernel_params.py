@@ -127,5 +127,5 @@ def with_params(node: Any, path: str, changes: dict[str, Any]) -> Any:
 def _children(node: Any) -> dict[str, Any]:
     if not isinstance(node, Kernel):
         return {}
-    names = [field.name for field in dataclasses.fields(node)]  # type: ignore[arg-type]
+    names = [field.name for field in dataclasses.fields(node)]
     return {name: getattr(node, name) for name in names if name[0] != "_"}

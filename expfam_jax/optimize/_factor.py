@@ -3,13 +3,13 @@
 import jax
 import jax.numpy as jnp
 
-from expfam_jax._core.arrays import Scalar
+from expfam_jax._core.arrays import Array, Scalar
 
 # Up to this size LAPACK gains little, costs several times the work under vmap, and imports SciPy.
 _SMALL = 33
 
 
-def inverse_factor(hessian: jax.Array, damping: Scalar = 0.0) -> jax.Array:
+def inverse_factor(hessian: Array, damping: Scalar = 0.0) -> jax.Array:
     """Return the upper triangular S with SSᵀ = (H + diag(damping))⁻¹, up to rounding.
 
     Keeping the factor, and not the inverse, keeps every direction a descent direction.

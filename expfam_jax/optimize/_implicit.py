@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 import jax
 
-from expfam_jax._core.arrays import dot
+from expfam_jax._core.arrays import Array, dot
 from expfam_jax.optimize._factor import inverse_factor
 
 Function = Callable[[jax.Array], jax.Array]
 
 
-def implicit_root(gradient_fn: Function, x: jax.Array) -> jax.Array:
+def implicit_root(gradient_fn: Callable[[jax.Array], Array], x: jax.Array) -> jax.Array:
     """Return x, differentiable to any order in whatever `gradient_fn` closes over.
 
     `gradient_fn` is the gradient of a convex function, and x its root, found on inputs passed

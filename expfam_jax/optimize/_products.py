@@ -13,7 +13,7 @@ from expfam_jax.optimize._stopping import Stopping
 
 def minimize_by_products(
     objective: Objective, x: np.ndarray, stopping: Stopping, on_step: OnStep, terms: float = 1.0
-) -> Minimum:
+) -> Minimum[np.ndarray]:
     """Pads x with entries that never move, so that few steps are compiled.
 
     The solver's safeguards suit a mean, so a function that is a sum gives its number of `terms`.
@@ -26,7 +26,7 @@ def minimize_by_products(
     def evaluate(x: np.ndarray, _: bool) -> Evaluation:
         found = objective(x[:count], False)
 
-        def hessian() -> Products | Solved:
+        def hessian() -> Products[np.ndarray] | Solved:
             if not found.grad.any():
                 return Solved(0 * x, np.float64(0), np.ones(size))
             own = found.hessian()

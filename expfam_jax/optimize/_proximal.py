@@ -2,10 +2,10 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
-from expfam_jax._core.arrays import Array
 from expfam_jax.optimize._cg import Diagonal, System, conjugate_gradients
 from expfam_jax.optimize._drivers import Traced
 
@@ -18,8 +18,8 @@ def least_subgradient(x: Any, grad: Any, slopes: Any) -> Any:
 
 
 def proximal_step(
-    hessian: Array, shift: Array, grad: Array, slopes: Array, x: Array
-) -> tuple[Array, Array]:
+    hessian: jax.Array, shift: jax.Array, grad: jax.Array, slopes: jax.Array, x: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     """The d that minimises dᵀHd/2 − gᵀd + Σ slopes·|x − d|, and its length in the metric of H.
 
     H has `shift` added to its diagonal. Coordinate descent finds the signs of z = x − d, and a
@@ -28,10 +28,10 @@ def proximal_step(
     hessian += jnp.diag(shift)
     goal = 1e-4 * abs(least_subgradient(x, grad, slopes)).max(initial=0)
 
-    def unmet(z: Array, pull: Array) -> Array:
+    def unmet(z: jax.Array, pull: jax.Array) -> jax.Array:
         return abs(least_subgradient(z, pull, slopes)).max(initial=0) > goal
 
-    def with_signs(z: Array, pull: Array) -> tuple[Array, Array]:
+    def with_signs(z: jax.Array, pull: jax.Array) -> tuple[jax.Array, jax.Array]:
         used, least = (z != 0) | (slopes == 0), least_subgradient(z, pull, slopes)
         system = System(-least * used, goal / 10, Diagonal(hessian.diagonal()))
         move = conjugate_gradients(Traced(), lambda v: hessian @ v * used, system).x
@@ -49,7 +49,7 @@ def proximal_step(
     return x - z, jnp.sqrt(abs((x - z) @ hessian @ (x - z)))
 
 
-def bfgs(hessian: Array, move: Array, change: Array) -> Array:
+def bfgs(hessian: jax.Array, move: jax.Array, change: jax.Array) -> jax.Array:
     """The Hessian updated for this `change` of the gradient, unless rounding may have made that."""
     image = hessian @ move
     found, foreseen = move @ change, move @ image
@@ -58,8 +58,10 @@ def bfgs(hessian: Array, move: Array, change: Array) -> Array:
     return hessian + jnp.where(usable, update, 0)
 
 
-def _sweeps(hessian: Array, grad: Array, slopes: Array, z: Array) -> tuple[Array, Array]:
-    def coordinate(grad: Array, given: Any) -> tuple[Array, Array]:
+def _sweeps(
+    hessian: jax.Array, grad: jax.Array, slopes: jax.Array, z: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    def coordinate(grad: jax.Array, given: Any) -> tuple[jax.Array, jax.Array]:
         j, row, slope, old = given
         free = old - grad[j] / row[j]
         new = free - jnp.clip(free, -slope / row[j], slope / row[j])

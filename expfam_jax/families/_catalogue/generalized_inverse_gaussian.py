@@ -125,7 +125,7 @@ class _Nodes:
         rising, falling = a * self.peak / 2, b / self.peak / 2
         self.terms = rising, falling, p - rising + falling
         fixed = jax.lax.stop_gradient(self.terms)
-        sides = trailing(np.array([-1, 1], p.dtype), p.ndim + 1)  # type: ignore[arg-type]
+        sides = trailing(np.array([-1, 1], p.dtype), p.ndim + 1)
 
         def narrow(i: Array, reach: Array) -> Array:
             trial = reach * jnp.exp(-16 / 2.0**i).astype(p.dtype)

@@ -45,9 +45,9 @@ class GibbsDraws(Pytree):
 class Energy(NamedTuple):
     """hᵀz + zᵀJz/2, where z joins the rows of `basis` that the spins' values pick."""
 
-    basis: Array
-    fields: Array
-    couplings: Array
+    basis: Array | np.ndarray
+    fields: Array | np.ndarray
+    couplings: Array | np.ndarray
 
     def features(self, codes: Array) -> Array:
         """Spins and features run along the first axis, and chains along the second."""

@@ -46,7 +46,9 @@ def _log_partition_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     return log_partition(*primals), slope
 
 
-def expected(unary: Array, pairwise: Array, first: Array, *, scaled: bool = False) -> Expected:
+def expected(
+    unary: Array, pairwise: Array, first: Array | np.ndarray, *, scaled: bool = False
+) -> Expected:
     """`jax.grad` of the recursion, for independent lanes along a last axis of `unary` and `first`.
 
     Rounding makes the gradient's scale wander along the chain, so each step's is set right.
@@ -55,7 +57,7 @@ def expected(unary: Array, pairwise: Array, first: Array, *, scaled: bool = Fals
     steps, states, lanes = unary.shape
     size = next((n for n in range(_BLOCK, _BLOCK // 4, -1) if steps % n == 0), min(steps, _BLOCK))
 
-    def cut(array: Array, filler: Any) -> Array:
+    def cut(array: Array | np.ndarray, filler: Any) -> Array:
         padding = jnp.broadcast_to(filler, (-steps % size, *array.shape[1:])).astype(array.dtype)
         return jnp.concatenate([array, padding]).reshape(-1, size, *array.shape[1:])
 

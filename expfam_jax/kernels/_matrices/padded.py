@@ -82,7 +82,7 @@ def by_tiles(
             np.fill_diagonal(own, np.asarray(_diagonal(kernel, rows[i]))[: len(own)])
 
     places = [(i, j) for i in rows for j in columns if j <= i or not mirror]
-    list((in_threads if out.size > WHOLE // 4 else map)(fill, places))  # type: ignore[operator]
+    list((in_threads if out.size > WHOLE // 4 else map)(fill, places))
     return out
 
 

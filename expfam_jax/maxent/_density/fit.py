@@ -5,7 +5,6 @@ beyond the mass would swamp the solver's whitening, so out there they only check
 """
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -18,6 +17,7 @@ from expfam_jax.maxent._density.quadrature import Cells
 from expfam_jax.maxent._density.tilt import Fitted, Tilt
 from expfam_jax.maxent._dual.fit import Fit, Settings
 from expfam_jax.maxent._dual.problem import Problem, attempt
+from expfam_jax.optimize._drivers import OnStep
 
 _MAX_ROUNDS = 120
 # Many, because a slight bump far out in a tail moves only a little with each step.
@@ -31,7 +31,7 @@ _MAX_WIDENINGS = 18
 _NARROW = 1e5
 
 
-def fit_density(request: Request, tolerance: float, on_step: Any = None) -> Fitted:
+def fit_density(request: Request, tolerance: float, on_step: OnStep = None) -> Fitted:
     """The maximum-entropy density, or the error that says why there is none."""
     with np.errstate(all="ignore"):
         active = np.isfinite(request.bounds.lower) | np.isfinite(request.bounds.upper)
@@ -73,7 +73,7 @@ class _Fitting:
         self.trouble: ConvergenceError = failure.unsolved()
         """What to raise if the cells can be improved no further."""
 
-    def run(self, on_step: Any = None) -> Fitted:
+    def run(self, on_step: OnStep = None) -> Fitted:
         if not self.active.any() and not np.isfinite(self.box).all():
             raise failure.spreading()
         self.on_step = on_step
@@ -97,7 +97,7 @@ class _Fitting:
                 break
         raise self.trouble
 
-    def _round(self, on_step: Any) -> Fitted | None:
+    def _round(self, on_step: OnStep) -> Fitted | None:
         """Solve on the present cells; then return the answer, or improve the cells."""
         nodes, weights = self.cells.rule()
         points, volume = nodes.reshape(-1, len(self.box)), weights.sum()

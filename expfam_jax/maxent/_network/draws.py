@@ -9,7 +9,7 @@ from expfam_jax.maxent._network.pairs import Pairs, Side
 _CELLS = 2**18
 
 
-def chance(edges: str, pairs: Pairs) -> np.ndarray:
+def chance(edges: str, pairs: Pairs[np.ndarray]) -> np.ndarray:
     """That an edge is there at all."""
     if edges == "real":
         return pairs.free * 1.0

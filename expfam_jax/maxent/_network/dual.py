@@ -6,6 +6,7 @@ import numpy as np
 
 from expfam_jax.maxent._network import pairs
 from expfam_jax.maxent._network.pairs import Side, over_pairs
+from expfam_jax.optimize._drivers import OnStep
 from expfam_jax.optimize._objective import Evaluation, Products
 from expfam_jax.optimize._products import minimize_by_products
 from expfam_jax.optimize._stopping import Stopping
@@ -37,7 +38,7 @@ class Dual:
         self.scale = 1.0 if edges == "binary" else np.where(self.active, -self.start, 1.0)
         self.scale = np.minimum(self.scale, np.inf if edges == "real" else 1)
 
-    def solve(self, tolerance: float, max_steps: int, on_step: Any) -> tuple[Any, float, int]:
+    def solve(self, tolerance: float, max_steps: int, on_step: OnStep) -> tuple[Any, float, int]:
         """The sides with their multipliers, the largest relative gap in a degree, and the steps."""
         self.tolerance = tolerance
         noise = 16 * np.finfo(float).eps * self.wanted * self.scale
@@ -51,7 +52,7 @@ class Dual:
         sides = self._with(theta)
         value, mean = self._join(over_pairs(pairs.log_partition, self.edges, sides))
 
-        def curvature() -> Products:
+        def curvature() -> Products[np.ndarray]:
             products = pairs.curvature(self.edges, sides)
             variance = self._join(products(*self._split(np.ones(len(x)))))
 

@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from expfam_jax._core.arrays import Array
+from expfam_jax._core.arrays import Array, Kind
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.devices import in_float64, in_threads
 from expfam_jax._core.names import stored_as
@@ -48,16 +48,16 @@ class Side(NamedTuple):
         return Side(*(each[index] for each in self))
 
 
-class Pairs(NamedTuple):
+class Pairs(NamedTuple, Generic[Kind]):
     """Ordered pairs of different nodes. Where an edge is not `free`, η is a harmless −1."""
 
-    size: Array
-    eta: Array
-    free: Array
-    sure: Array
+    size: Kind
+    eta: Kind
+    free: Kind
+    sure: Kind
 
     @classmethod
-    def of(cls, rows: Side, columns: Side) -> "Pairs":
+    def of(cls: Any, rows: Side, columns: Side) -> "Pairs":
         size = rows.size * (columns.size - (rows.number == columns.number))
         rank, some = rows.rank + columns.rank, size > 0
         free = some & (abs(rank) < _TIED)
@@ -77,17 +77,17 @@ def partners(own: Side, other: Side) -> tuple[np.ndarray, np.ndarray]:
     return own.size * free, own.size * sure
 
 
-def log_partition(edges: str, pairs: Pairs) -> list[Array]:
+def log_partition(edges: str, pairs: Pairs[jax.Array]) -> list[Array]:
     """The free edges' A, and its derivative."""
     found = jnp.vectorize(jax.value_and_grad(functools.partial(_a, edges)))(pairs.eta)
     return [each * pairs.size * pairs.free for each in found]
 
 
-def entropy(edges: str, pairs: Pairs) -> list[Array]:
+def entropy(edges: str, pairs: Pairs[jax.Array]) -> list[Array]:
     return [pairs.size * pairs.free * _member(edges, pairs)._entropy()]
 
 
-def kl(edges: str, p: Pairs, q: Pairs) -> list[Array]:
+def kl(edges: str, p: Pairs[jax.Array], q: Pairs[jax.Array]) -> list[Array]:
     theirs = _member(edges, q)
     surprise = jnp.inf if edges == "real" else -theirs._log_prob(p.sure * 1.0, q.free)
     with_free = jnp.where(p.free, _member(edges, p)._kl(theirs), surprise)
@@ -106,9 +106,9 @@ def over_pairs(
 def curvature(edges: str, sides: tuple[Side, Side]) -> Callable[..., tuple[np.ndarray, np.ndarray]]:
     """The products of W and of Wᵀ with two vectors, where W holds the sums of A″ over pairs."""
     tiling = _Tiling(sides)
-    tile = functools.partial(tiling.run, _variances, (edges,))
+    tile: Callable[[int, int], jax.Array] = functools.partial(tiling.run, _variances, (edges,))
     if len(sides[0].size) * len(sides[1].size) <= _KEPT:
-        tile = functools.cache(tile)  # type: ignore[assignment]
+        tile = functools.cache(tile)
 
     def products(rows: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         u, v = tiling.cut(rows), tiling.cut(columns)
@@ -147,20 +147,22 @@ class _Tiling:
         return np.hstack(by_row)[..., : self.shape[0]], by_column[..., : self.shape[1]]
 
 
-def _a(edges: str, eta: Array) -> Array:
+def _a(edges: str, eta: jax.Array) -> jax.Array:
     return EDGES[edges]._sized_family()._a(eta[None])
 
 
-def _member(edges: str, pairs: Pairs) -> Distribution:
+def _member(edges: str, pairs: Pairs[jax.Array]) -> Distribution:
     return EDGES[edges]._from_natural(EDGES[edges]._sized_family(), pairs.eta[..., None])
 
 
-def _sums(terms: Callable[..., list[Array]], edges: str, *pairs: Pairs) -> tuple[Array, Array]:
+def _sums(
+    terms: Callable[..., list[jax.Array]], edges: str, *pairs: Pairs[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
     found, ones = stored(terms(edges, *pairs)), np.ones(len(pairs[0].size))
     return jnp.stack([each @ ones for each in found]), jnp.stack([ones @ each for each in found])
 
 
-def _variances(edges: str, pairs: Pairs) -> Array:
+def _variances(edges: str, pairs: Pairs[jax.Array]) -> Array:
     second = jax.grad(jax.grad(functools.partial(_a, edges)))
     return jnp.vectorize(second)(pairs.eta) * pairs.size * pairs.free
 

@@ -147,11 +147,12 @@ class Network(Pytree, Outcome):
         require_room("The result", shape, float, "Ask for fewer pairs at a time.", 5, host=True)
         return i, j
 
-    def _between(self, i: np.ndarray, j: np.ndarray) -> Pairs:
+    def _between(self, i: np.ndarray, j: np.ndarray) -> Pairs[np.ndarray]:
         """With each node as a class of its own."""
         self._require_ok()
+        columns: Any
         rows, columns = (
-            side.take(classes[nodes])._replace(size=1, number=nodes)
+            side.take(classes[nodes])._replace(size=1, number=nodes)  # type: ignore[arg-type]
             for side, classes, nodes in zip(self._sides, self._classes, (i, j), strict=True)
         )
         return Pairs.of(rows, columns._replace(number=-1) if self.kind == "bipartite" else columns)

@@ -64,6 +64,7 @@ class WeightedFit:
         self._y, self._offset, trials = numbers.values()
         self._known = {} if trials is None else {"total_count": trials}
         self._weights, self._mass = weights[self.rows], weights[self.rows].mean()
+        fit: Any
         self.fit = fit = self.under(weights)
         used = fit._basis.any(axis=0)  # the whitened coordinates that are not padding
         self._basis = fit._basis[:, used]

@@ -8,6 +8,7 @@ sum then follows from the sampling design.
 from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -67,10 +68,11 @@ class Linearised:
     def _leverage(self) -> np.ndarray:
         """Of each unit; for one that lies in several groups, the mean over them."""
         absorbed, mass = np.zeros((2, self.design.count))
+        units: slice | np.ndarray
         for part, regression in zip(self.parts, self.regressions, strict=True):
             units, own = slice(None), self.design.units[part.rows]
             if len(self.parts) > 1:
-                units, own = np.unique(own, return_inverse=True)  # type: ignore[assignment]
+                units, own = np.unique(own, return_inverse=True)
             weights = part.share * np.bincount(own, part.weighting.shares)
             absorbed[units] += weights * regression.leverage.of_units(own, len(weights))
             mass[units] += weights
@@ -107,11 +109,15 @@ class Linearised:
         influence = self.design.influence(
             terms + unknown, abs(self.weights) * rows, leverage, centred=centred
         )
-        options = {"outside": np.concatenate(outside), "share": share, "shift": shift}
+        options: dict[str, Any] = {
+            "outside": np.concatenate(outside),
+            "share": share,
+            "shift": shift,
+        }
         # Calibration spreads a domain's error over all rows, and so does a total's known size.
         spreads = any(
             part.weighting.problem.constrained.any() or (part.size_is_known and is_total)
             for part in self.parts
         )
         options["rows"] = None if spreads else rows != 0
-        return self.design.figure(value, influence.plus(of_sizes), **options)  # type: ignore[arg-type]
+        return self.design.figure(value, influence.plus(of_sizes), **options)

@@ -271,8 +271,8 @@ class Statistics:
         labels = [name + outcome.label for name in domains.names for outcome in outcomes]
         headings = domains.headings + headings
         groups = [label[0] for label in labels] if len(headings) == 1 else labels
-        options = {"headings": headings, "check": self._require_unchanged}
-        return collect(figure, groups if headings else None, errors.sample, **options)  # type: ignore[arg-type]
+        options: dict[str, Any] = {"headings": headings, "check": self._require_unchanged}
+        return collect(figure, groups if headings else None, errors.sample, **options)
 
 
 def _is_several(domains: Domains, outcome: Any) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -54,7 +55,7 @@ def map_entries(fn: Callable[[Array], Array], x: Matrix) -> Matrix:
     return x._replace(values=fn(x.values)) if isinstance(x, Runs) else fn(x)
 
 
-def times(x: Matrix, v: Array, rows: int) -> Array:
+def times(x: Matrix, v: jax.Array, rows: int) -> jax.Array:
     if not isinstance(x, Runs):
         return dot(x, v)
     v, terms = stored(v), zip(x.values.T, x.columns.T, strict=True)

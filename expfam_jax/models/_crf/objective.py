@@ -31,7 +31,7 @@ class Lanes(NamedTuple):
     first: Array
     """Of shape (steps, lanes): where a sequence starts."""
     used: Array
-    size: Array
+    size: Array | np.floating
     """That of the largest feature."""
 
 
@@ -68,7 +68,7 @@ class Objective:
         values, grads, chances = zip(*found, strict=True)
         value, grad, loss = run(_loss, values, grads, self._table(self.observed), table, self.alpha)
 
-        def hessian() -> Products:
+        def hessian() -> Products[np.ndarray]:
             pairs = list(zip(self.parts, chances, strict=True))
             found = _each(lambda part: _hessian(*part, table, roughly_scaled), pairs)
 
@@ -113,7 +113,7 @@ def _potentials(table: Any) -> tuple[Any, Any]:
     return weights - weights.mean(axis=1, keepdims=True), pairwise - pairwise.mean()
 
 
-def _centred(table: Array) -> Array:
+def _centred(table: Array) -> jax.Array:
     return jnp.vstack(_potentials(table)[::-1]).ravel()
 
 
@@ -134,7 +134,7 @@ def _diagonal(spreads: list[Array], grads: list[Array], alpha: float) -> Array:
     return jnp.append(counts, sum(spreads)) + alpha
 
 
-def _expected(lanes: Lanes, scaled: bool, scores: Array, pairwise: Array) -> Any:
+def _expected(lanes: Lanes, scaled: bool, scores: jax.Array, pairwise: jax.Array) -> Any:
     """The gradient of A in the potentials, and A."""
     unary, used = scores.reshape(*lanes.first.shape, -1).mT, lanes.used[:, None]
     unary = jnp.where(used, unary, recursion.idle(len(pairwise), unary.dtype)[:, None])
@@ -143,7 +143,7 @@ def _expected(lanes: Lanes, scaled: bool, scores: Array, pairwise: Array) -> Any
 
 
 @compiled(static_argnums=2)
-def _log_partition(lanes: Lanes, table: Array, scaled: bool) -> Any:
+def _log_partition(lanes: Lanes, table: jax.Array, scaled: bool) -> Any:
     """A, its gradient, and the tokens' scores with the chance of each label."""
     weights, pairwise = _potentials(table)
     scores = times(lanes.x, weights, lanes.first.size)
@@ -151,12 +151,14 @@ def _log_partition(lanes: Lanes, table: Array, scaled: bool) -> Any:
     return value, jnp.vstack([pairs, times(lanes.transposed, nodes, len(weights))]), (scores, nodes)
 
 
-def _linear(lanes: Lanes, scaled: bool, *potentials: Array) -> Any:
+def _linear(lanes: Lanes, scaled: bool, *potentials: jax.Array) -> Any:
     return jax.linearize(lambda *a: _expected(lanes, scaled, *a)[0], *potentials)[1]
 
 
 @compiled(static_argnums=3)
-def _hessian(lanes: Lanes, tokens: tuple[Array, Array], table: Array, scaled: bool) -> Any:
+def _hessian(
+    lanes: Lanes, tokens: tuple[jax.Array, jax.Array], table: jax.Array, scaled: bool
+) -> Any:
     """About its diagonal in the weights, and what `_product` needs.
 
     Newton's direction needs few digits, and float32 halves the time of finding it. Of the linear
@@ -170,7 +172,7 @@ def _hessian(lanes: Lanes, tokens: tuple[Array, Array], table: Array, scaled: bo
 
 
 @compiled(static_argnums=3)
-def _product(rough: Lanes, arrays: list[Array], along: Array, scaled: bool) -> Array:
+def _product(rough: Lanes, arrays: list[jax.Array], along: jax.Array, scaled: bool) -> jax.Array:
     """The map is traced again for its structure alone, and the compiler drops the rest."""
     weights, pairwise = _potentials(along)
     scores = times(rough.x, jnp.float32(weights * rough.size), rough.first.size)

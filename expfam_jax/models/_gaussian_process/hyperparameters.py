@@ -18,6 +18,7 @@ from expfam_jax.kernels._matrices.padded import diagonal
 from expfam_jax.models._gaussian_process import exact, matrix_free
 from expfam_jax.models._gaussian_process.slopes import Inputs
 from expfam_jax.models._gaussian_process.units import in_units_of
+from expfam_jax.optimize._drivers import OnStep
 
 if TYPE_CHECKING:
     import optax
@@ -36,7 +37,7 @@ class Unpack(Pytree):
 
     kernel: Kernel
     noise: Array
-    floor: Array
+    floor: Array | None
     """That of a fitted noise, and else None."""
     peak: Array
     """The point of the largest prior variance, as a row."""
@@ -97,7 +98,7 @@ def _values(kernel: Kernel) -> list[np.ndarray]:
 
 
 def choose(
-    inputs: Inputs, optimize: bool, direct: bool, limits: tuple[float, int], on_step: Any
+    inputs: Inputs, optimize: bool, direct: bool, limits: tuple[float, int], on_step: OnStep
 ) -> tuple[Kernel, Array, Status, int]:
     """The kernel, the noise, the status and the steps."""
     kernel, x, y, noise, mean = inputs
@@ -124,7 +125,7 @@ def _search(
     mean: Any,
     direct: bool,
     limits: tuple[float, int],
-    on_step: Any,
+    on_step: OnStep,
 ) -> tuple[Array, Status, int]:
     """The logarithms, the status and the steps. Without a factor, a sample goes first.
 
@@ -174,7 +175,7 @@ def _best_start(
 
 
 def _ascend(
-    unpack: Unpack, data: exact.Data, mean: Any, u: Any, limits: tuple[float, int], on_step: Any
+    unpack: Unpack, data: exact.Data, mean: Any, u: Any, limits: tuple[float, int], on_step: OnStep
 ) -> tuple[Array, Status, int, float]:
     """The logarithms, the status, the steps and the loss."""
     state, last = _first_state(u), np.inf

@@ -35,7 +35,7 @@ _BY_POINT = (
 class Sample(Pytree):
     """The rows that a start looks at. They depend on the data's own rows, and not on padding."""
 
-    count: Array
+    count: Array | np.int32
     room: int | None = static()
     """The most that are drawn from any number of rows, or None if all rows are used."""
 
@@ -48,7 +48,7 @@ class Sample(Pytree):
         count = size * min(blocks, -(-least // size))
         longest = block_shape(most, most)[1]
         room = longest if most >= 2 * least else least + longest
-        return cls(np.int32(count), room if count < blocks * size else None)  # type: ignore[arg-type]
+        return cls(np.int32(count), room if count < blocks * size else None)
 
 
 def start(
@@ -95,7 +95,9 @@ def _memberships(labels: Array, weights: Array, components: int) -> Array:
     return jnp.where(labels == jnp.arange(components)[:, None], weights, 0)
 
 
-def _k_means(points: Array, weights: Array, count: Array, components: int, key: Array) -> Array:
+def _k_means(
+    points: Array, weights: Array, count: Array | np.int32, components: int, key: Array
+) -> Array:
     """Greedy k-means++, then a few of Lloyd's steps."""
 
     def distances(centres: Array) -> Array:

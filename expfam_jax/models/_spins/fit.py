@@ -1,6 +1,5 @@
 """`ising` and `potts`: the checks, the choice of a method, and the verdict."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -22,6 +21,7 @@ from expfam_jax.families._structured import boundary, gibbs
 from expfam_jax.families._structured.enumeration import Space
 from expfam_jax.models._spins import exact, moments, pseudolikelihood
 from expfam_jax.models._spins.data import Data
+from expfam_jax.optimize._drivers import OnStep
 
 _METHODS = "exact", "pseudolikelihood", "moments"
 # Up to these counts of states and of parameters, the exact fit is quick.
@@ -195,7 +195,7 @@ def _solve(
     draws: Any,
     tolerance: float,
     max_steps: int,
-    on_step: Callable[[float], None] | None,
+    on_step: OnStep,
 ) -> SpinFit:
     values = [-1, 1] if data.space.signed else range(data.space.values)
     (boundary.require_every_value if alpha else boundary.require_every_pair)(

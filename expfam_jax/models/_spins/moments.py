@@ -14,7 +14,7 @@ from expfam_jax._core.xla import opaque
 from expfam_jax.families._structured import gibbs, spins
 from expfam_jax.models._spins.data import Data, features
 from expfam_jax.optimize._cg import Diagonal, System, conjugate_gradients
-from expfam_jax.optimize._drivers import Eager
+from expfam_jax.optimize._drivers import Eager, OnStep
 
 CHAINS = 256
 _BURN_IN, _MOST_THINNING = 200, 32
@@ -37,7 +37,7 @@ def fit(
     key: Array,
     draws: int,
     max_steps: int,
-    on_step: Any,
+    on_step: OnStep,
 ) -> Matched:
     """Step from a good start, until fresh draws match the data within their own noise.
 
@@ -53,7 +53,7 @@ def fit(
             fields, couplings = map(np.array, spins.unpack(space, eta))
             fields -= data.mean @ couplings
             key, start, own = _scatter(space, key)
-            energy = gibbs.Energy(data.basis, fields, couplings)  # type: ignore[arg-type]
+            energy = gibbs.Energy(data.basis, fields, couplings)
             codes, r_hat = gibbs.run(energy, start, own, kept, _BURN_IN * thin, thin)
             r_hat = np.array(r_hat)
             # About so many draws of a chain are worth one independent draw.
@@ -90,12 +90,12 @@ def _scatter(space: Any, key: Array) -> tuple[Array, Array, Array]:
     return key, gibbs.scattered(start_key, space.spins, space.values, CHAINS), own
 
 
-def _step(sample: Any, grad: Any, mean: Any, variance: Any, ridge: Any) -> np.ndarray:
+def _step(sample: Any, grad: Any, mean: Any, variance: Any, ridge: Any) -> Array:
     """Newton's, cut short where it changes the energy by more than the draws can foresee."""
     # A product that no draw has shown still has a chance of about one in their number.
     ridge = ridge + 1 / (sample[1].shape[0] * sample[1].shape[1])
 
-    def product(v: np.ndarray) -> np.ndarray:
+    def product(v: Array) -> np.ndarray:
         return np.asarray(_covariance_product(*sample, v, mean @ v))
 
     unit = (variance + ridge) ** -0.5

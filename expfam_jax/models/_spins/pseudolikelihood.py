@@ -16,6 +16,7 @@ from expfam_jax._rows.streamed import Streamed
 from expfam_jax.families import Bernoulli, Categorical
 from expfam_jax.families._structured import boundary
 from expfam_jax.models._spins.data import Data, features
+from expfam_jax.optimize._drivers import OnStep
 from expfam_jax.optimize._loop import Minimum
 from expfam_jax.optimize._objective import Evaluation, Products
 from expfam_jax.optimize._products import minimize_by_products
@@ -23,8 +24,8 @@ from expfam_jax.optimize._stopping import Stopping
 
 
 def fit(
-    data: Data, alpha: float, tolerance: float, max_steps: int, on_step: Any
-) -> tuple[np.ndarray, np.ndarray, Minimum]:
+    data: Data, alpha: float, tolerance: float, max_steps: int, on_step: OnStep
+) -> tuple[np.ndarray, np.ndarray, Minimum[np.ndarray]]:
     """The fields and couplings. A coupling is the mean of what its two regressions find."""
     objective = _Objective(data, alpha)
     if not alpha:  # short of this, a finite minimum cannot be told from couplings that run off
@@ -98,7 +99,7 @@ class _Objective:
         diagonal = np.tile(variance + min(self.alpha, 1), len(variance) + 1)
         return Evaluation(value, grad, lambda: Products(product, diagonal))
 
-    def require_finite(self, result: Minimum, flat: float) -> None:
+    def require_finite(self, result: Minimum[np.ndarray], flat: float) -> None:
         """Where some rows are predicted for sure, look for a direction with no curvature left."""
         data, at = self.data, self.lift(result.x)
         used, d = data.weights[data.weights > 0], data.space.values - 1
