@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from expfam_jax._core.arrays import Array
 from expfam_jax._core.devices import is_accelerated
-from expfam_jax._rows.blocks import Block, Chunk, Dense, Sparse
+from expfam_jax._rows.blocks import Chunk, Dense, Sparse
 from expfam_jax._rows.fold import Merge, Pass, Stage, add, block_rows, fold_blocks
 from expfam_jax._rows.sources import Room
 from expfam_jax.optimize._drivers import Traced
@@ -68,5 +69,5 @@ def for_projection(room: Room, columns: int) -> Room:
     return room if is_accelerated() else Room(room.rows, min(room.block, block_rows(columns)))
 
 
-def _values(block: Block, data: None, mask: jax.Array) -> tuple[None, jax.Array]:
-    return None, block.values  # type: ignore[attr-defined]
+def _values(block: Dense, data: None, mask: jax.Array) -> tuple[None, Array]:
+    return None, block.values
