@@ -59,12 +59,17 @@ def fit(
 
 
 def _solve(objective: LevelObjective, limits: Limits, information: str, on_step: OnStep) -> _Fitted:
+    """Two projectors mark the other columns' directions without curvature: `pinned` those that the
+    levels can stand in for, and `flat` those that have lost it by separation."""
     found = objective.minimum(limits, on_step)
     setup, pinned, fitted = objective.setup, objective.pinned, objective.levels.fitted
     point, x = objective.at(found.x), found.x[: objective.size]
     blocks = objective.blocks(point, information)
     hessian = blocks.complement() + pinned
-    flat, empty = flat_part(hessian), fitted & (blocks.diagonal < 1e-9 * objective.masses)
+    # A typical row has a curvature of one in x. Without a dispersion, η has a scale of its own too.
+    own = 1e3 * objective.unit**2 / setup.design.scale.spread
+    least = 1e-9 * (1 if objective.model.response.dispersed else min(own, 1))
+    flat, empty = flat_part(hessian), fitted & (blocks.diagonal < least * objective.masses)
     status = Status.INFEASIBLE if flat.any() or empty.any() else found.status
     verdict = Verdict(np.int32(status), flat @ (x - setup.start), flat)
     moved = abs(setup.design.given @ pinned).max(axis=1) * setup.design.size
@@ -78,7 +83,12 @@ def _solve(objective: LevelObjective, limits: Limits, information: str, on_step:
 def _sandwich(
     fitted: _Fitted, means: Means, through: Array, design: Robust
 ) -> tuple[Meat, np.ndarray, np.ndarray]:
-    """The meat for the other columns; each level's variance, and the part that it cannot see."""
+    """The meat for the other columns; each level's variance, and the part that it cannot see.
+
+    A cluster moves level j's effect by u/d − tᵀc. Here u is its score for that level, d the level's
+    curvature, t the level's row of `through`, and c its centred scores for the other columns. The
+    variance is the sum of the squares, expanded so that no table of clusters by levels is dense.
+    """
     from scipy import sparse  # late, since it is slow to import
 
     objective, point, blocks, solution, _ = fitted

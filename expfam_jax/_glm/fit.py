@@ -15,6 +15,7 @@ from expfam_jax._core.progress import reporting
 from expfam_jax._core.rounding import computes_as_given
 from expfam_jax._glm import dispersion, host, inputs, solver
 from expfam_jax._glm.figures import ByTerm, Figures, Totals
+from expfam_jax._glm.links import search_information
 from expfam_jax._glm.model import Limits, no_start
 from expfam_jax._glm.predictors import labels_of
 from expfam_jax._glm.problem import DesignWarning, Problem
@@ -214,6 +215,7 @@ def _stopped_short(figures: Figures, problem: Problem) -> Exception:
         "resolves. Try a small `alpha`, more `max_steps`, or float64. An `offset` is on the scale "
         "of η, so an exposure needs its logarithm."
         if problem.response.canonical is problem.response
+        or search_information(problem.response) == "convex"
         else "Under this link, a fitted mean has likely reached the edge of what the family "
         "allows, such as 0. Use a link that cannot: 'log' for positive means, and 'logit' or "
         "'probit' for chances. Or raise `max_steps`."

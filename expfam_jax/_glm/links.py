@@ -124,6 +124,14 @@ class Linked(Response):
         return _CANONICAL[self.family._member] == "logit"
 
 
+def search_information(response: Response) -> str:
+    """The Hessian itself where the loss is convex, since Fisher's scoring may then crawl."""
+    if not isinstance(response, Linked) or Barrier.around(response) is not None:
+        return "expected"
+    curved = response.family._member in (families.Normal, families.InverseGaussian)
+    return "convex" if response.name in ("log", "probit", "cloglog") and not curved else "expected"
+
+
 class Barrier(Linked):
     """For a link that reaches the edge of the family's means at a finite η, such as a rate of 0.
 

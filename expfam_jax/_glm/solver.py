@@ -12,7 +12,7 @@ from expfam_jax._core.errors import Status
 from expfam_jax._glm import robust
 from expfam_jax._glm.design import Ridge, Scale
 from expfam_jax._glm.figures import Figures, Means, conclude, means_of
-from expfam_jax._glm.links import Barrier
+from expfam_jax._glm.links import Barrier, search_information
 from expfam_jax._glm.model import Limits, Model, prepare
 from expfam_jax._glm.response import Response
 from expfam_jax._glm.terms import Cases
@@ -48,10 +48,14 @@ def _search(
         found, scores = objective.with_scores(x, hessian)
         return found._replace(aux=(found._replace(aux=None), scores))
 
-    searched: Any = objective if reuse else evaluate
+    loss: Any = terms.loss
+    kind = search_information(loss.response)
+    # Unless Hessians are recycled or of another kind, the last evaluation has what is needed.
+    again = reuse or kind != loss.information
+    own = Objective(rows, terms._replace(loss=loss._replace(information=kind)), cases, projected)
+    searched: Any = own if again else evaluate
     found = minimize(rows, searched, start, stopping, reuse=reuse, guess=guess)
-    # Unless Hessians are recycled, the last evaluation had one.
-    end, scores = evaluate(found.x, True).aux if reuse else found.aux
+    end, scores = evaluate(found.x, True).aux if again else found.aux
     curved, means = rows.run(is_curved, end.hessian), means_of(rows, cases, terms.loss, scores)
     return (found._replace(aux=None, whitener=None), end, curved, means), scores
 
@@ -61,7 +65,7 @@ def _solve_traced(
 ) -> Solution:
     """The solution is differentiable in `live`, of which `model` is a stopped copy."""
     setup, stopping, guess = prepare(model, scale, roles, limits)
-    objective = setup.objective(model)
+    objective = setup.objective(model, search_information(model.response))
     found: Minimum[Any] = objective.minimize(setup.start, stopping, reuse_for(model.rows), guess)
     setup = setup._replace(ridge=Ridge.of(setup.design, live.response, live.alpha))
     varying = setup.objective(live)
@@ -95,8 +99,8 @@ def fit_resident(
     for leaf in jax.tree.leaves((x, data[1:])):
         valid &= jnp.all(jnp.isfinite(leaf))
     roles = Roles.of(active, None)._replace(centred=intercept)  # type: ignore[arg-type]
-    limits = limits[0], jnp.where(valid, limits[1], 1)
-    solution = _solve_traced(model, live, scale, roles, limits)
+    tolerance, max_steps = limits
+    solution = _solve_traced(model, live, scale, roles, (tolerance, jnp.where(valid, max_steps, 1)))
     means = means_of(live.rows, live.cases, solution.setup.loss(live), solution.scores)
     figures = (robust.by_rows if sandwich else conclude)(live, solution, means)
     status = figures.status

@@ -62,13 +62,13 @@ def minimize(
 ) -> Minimum[Kind]:
     """Newton's method from x. `reuse` is as for `newton`. See `implicit_root` for derivatives."""
     stopping = stopping.under(driver, x.size)
-    options = stopping, reuse or None, None if guess is None else x
+    rate, fallback = reuse or None, None if guess is None else x  # None shapes the program
     guess = guess or Guess(x, None, np.False_)
     # What the step is given where it reads no Hessian, or only the estimate.
     estimate = guess.hessian if guess.hessian is not None else _identity(x, matrix_free)
 
     def step(state: _State, found: Evaluation) -> _State:
-        new = driver.run(_step, state, found._replace(aux=None), *options)
+        new = driver.run(_step, state, found._replace(aux=None), stopping, rate, fallback)
         if driver.on_step is not None and new.progress.steps > state.progress.steps:
             driver.on_step(new.progress.error)
         return new
@@ -83,7 +83,10 @@ def minimize(
         return step(state, found), found.aux
 
     def with_products(state: _State) -> tuple[_State, Any]:
-        """The line search sees a point first, so that only one that it accepts costs a solve."""
+        """Only a point that is accepted is worth a solve, so the optimiser sees it twice.
+
+        Having accepted it, the optimiser stays there and sets `refresh`, to ask for the direction.
+        """
         at, found = state.x, objective(state.x, False)
 
         def solved() -> Evaluation:
@@ -98,9 +101,8 @@ def minimize(
             lambda: step(state, found._replace(hessian=estimate)),
         )
         accepted = searched.running & searched.newton.refresh & (searched.x == at).all()
-        return driver.branch(
-            accepted, lambda: step(searched, solved()), lambda: searched
-        ), found.aux
+        state = driver.branch(accepted, lambda: step(searched, solved()), lambda: searched)
+        return state, found.aux
 
     x = driver.branch(guess.usable, lambda: guess.x, lambda: x)
     state = _State(x, first_state(x, matrix_free), Progress.start(x.dtype), guess.usable, np.True_)
@@ -114,7 +116,7 @@ def _step(
     found: Evaluation,
     stopping: Stopping,
     reuse: jax.Array | None,
-    start: jax.Array | None,
+    fallback: jax.Array | None,
 ) -> _State:
     """Hand one evaluation to the optimiser, and judge the point if it is accepted."""
     x, before = state.x, state.newton
@@ -131,10 +133,12 @@ def _step(
     due = after.accepted & (state.progress.status == RUNNING)
     progress, back = jax.lax.cond(due, judged, lambda: (state.progress, jnp.array(False)))
     earlier = before.x
-    if start is not None:  # by convexity, gᵀ(x − start) bounds how much worse a guess is
-        poor = state.guessing & ~(jnp.isfinite(found.value) & (dot(found.grad, x - start) < 1))
+    if fallback is not None:
+        # By convexity, this bounds by how many nats a row the guess is worse than the start.
+        loss = dot(found.grad, x - fallback)
+        poor = state.guessing & ~(jnp.isfinite(found.value) & (loss < 1))
         progress = _where(poor, Progress.start(x.dtype), progress)
-        back, earlier = back | poor, jnp.where(poor, start, earlier)
+        back, earlier = back | poor, jnp.where(poor, fallback, earlier)
     x, after = jax.lax.cond(
         back,
         lambda: (earlier, after.at(earlier)),

@@ -93,3 +93,9 @@ def test_an_interrupt_does_not_wait_for_the_program_to_end(request):
     with pytest.raises(KeyboardInterrupt):
         seconds(count)
     assert time.perf_counter() - start < 2
+
+
+def test_sweeps_and_newton_s_steps_share_one_limit():
+    table = {name: (X[:3000, 0] + X[:3000, j] > 0).astype(int) for j, name in enumerate("abc", 1)}
+    margins = {name: {0: 0.3, 1: 0.7} for name in table}
+    assert maxent.calibrate(table, margins, max_steps=3, throw=False).steps == 3

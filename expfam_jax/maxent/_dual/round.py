@@ -39,6 +39,7 @@ class Course(NamedTuple):
     """How the rounds have gone."""
 
     status: Array | np.int32 = np.int32(Status.OK)
+    """What it would be if no round followed: MAX_STEPS while there is more to do."""
     steps: Array | np.int32 = np.int32(0)
     rounds: Array | np.int32 = np.int32(0)
     renewals: Array | np.int32 = np.int32(0)

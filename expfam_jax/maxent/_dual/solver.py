@@ -102,11 +102,12 @@ class Solver:
         met = (abs(miss) <= rounding.largest_miss(size, spread, self.tolerance)).all()
         unmet = (course.status == Status.OK) & ~met
         status = _where(unmet, Status.STALLED, course.status)
-        if first.null is not None:
+        if first.null is not None:  # a miss along those is a proof, which replaces the multipliers
             along = dot(miss, first.null)
-            unmet &= (abs(along) > dot(rounding.allowance(first.size), abs(first.null))).any()
-            status, certificate = _where(unmet, Status.INFEASIBLE, status), dot(first.null, along)
-            multipliers = self.rows.branch(unmet, lambda: certificate, lambda: point.multipliers)
+            rounded = dot(rounding.allowance(first.size), abs(first.null))
+            proved = unmet & (abs(along) > rounded).any()
+            status, certificate = _where(proved, Status.INFEASIBLE, status), dot(first.null, along)
+            multipliers = self.rows.branch(proved, lambda: certificate, lambda: point.multipliers)
         return Fit(
             status=status,
             steps=course.steps,
@@ -173,6 +174,7 @@ class Solver:
     def _stopping(self, state: State) -> Stopping:
         proximal, left = state.point.proximal, self.settings.max_steps - state.course.steps
         # No weights are further from the prior, so a lower value proves the targets impossible.
+        # The floor lies a little lower still, to spare a solution at that distance.
         farthest = self.link.farthest(self.least)
         farthest += 0 if proximal is None else proximal.largest(*self.range)
         return Stopping(

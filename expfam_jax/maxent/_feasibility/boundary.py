@@ -86,8 +86,10 @@ def _solve(
     def until(fit: Fit[np.ndarray]) -> bool | np.bool_:
         return on_a_face(fit) or (soft.any() and fit.status == Status.MAX_STEPS)
 
-    if swept is not None and swept.status == Status.OK:
-        return swept, None
+    if swept is not None:
+        if swept.status == Status.OK or swept.steps >= settings.max_steps:
+            return swept, None
+        settings = replace(settings, max_steps=settings.max_steps - swept.steps)
     fit = attempt(problem, settings, swept and (swept.multipliers, 0.0), until)  # type: ignore[arg-type]
     steps = fit.steps + (swept.steps if swept else 0)
     if not on_a_face(fit) and soft.any() and fit.status in (Status.MAX_STEPS, Status.STALLED):

@@ -196,3 +196,15 @@ def test_a_family_on_points_gives_the_intervals_of_the_binomial_that_it_is(x64):
     fits = models.glm(own, x, y), models.glm("binomial", x, y, total_count=8)
     np.testing.assert_array_equal(*(fit.interval(x[:30], observation=True) for fit in fits))
     np.testing.assert_allclose(*(fit.deviance for fit in fits), rtol=1e-9)
+
+
+def test_a_gamma_with_a_log_link_converges_on_heavy_tails():
+    """Fisher's scoring takes hundreds of steps on some of these."""
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        x = rng.standard_cauchy((60, 3))
+        y = rng.gamma(0.3, np.exp(np.clip(x @ rng.normal(size=3), -6, 6)))
+        fit = models.glm("gamma", x, y, link="log", max_steps=40)
+        ones = np.column_stack([np.ones(60), x])
+        scores = (y / fit.predict(x) - 1) @ ones / np.linalg.norm(ones, axis=0)
+        np.testing.assert_allclose(scores, 0, atol=1e-6)

@@ -85,3 +85,13 @@ def test_thirty_thousand_levels_meet_their_totals():
     left = y - fit.predict(x)
     assert abs(np.bincount(x["shop"].cat.codes, left)).max() < 1e-5
     assert abs(fit.coefficients[0] - 0.3) < 3 * fit.standard_errors[0] < 0.01
+
+
+def test_levels_of_far_smaller_counts_are_not_taken_for_empty(monkeypatch):
+    x, means, rng = table(600, 40)
+    y = (1.0 + rng.poisson(means)) * np.where(x["shop"].cat.codes % 2, 1, 1e10)
+    whole = models.glm("poisson", x, y)
+    monkeypatch.setattr(host, "MANY_COLUMNS", 10)
+    absorbed = models.glm("poisson", x, y)
+    assert absorbed.ok
+    assert_allclose(absorbed.standard_errors, whole.standard_errors, rtol=1e-4)
