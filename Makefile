@@ -11,14 +11,14 @@ demo: $(VENV)/.has-demo
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4
 
 test: $(VENV)/.has-test
-	$(PYTEST) --dist loadfile -m "not (slow or accuracy or laws)" $(ARGS)
+	$(PYTEST) --dist loadfile -m "not (slow or accuracy or laws or unoptimised)" $(ARGS)
 
 # Many are in one file, so they are shared out by test.
 test-slow: $(VENV)/.has-test
 	EXPFAM_TEST_OPTIMISED=1 $(PYTEST) --dist worksteal -m "slow or accuracy" $(ARGS)
 
 test-laws: $(VENV)/.has-test
-	$(PYTEST) --dist worksteal -m "laws and not (slow or accuracy)" $(ARGS)
+	$(PYTEST) --dist worksteal -m "(laws or unoptimised) and not (slow or accuracy)" $(ARGS)
 
 test-all: $(VENV)/.has-test
 	EXPFAM_TEST_OPTIMISED=1 $(PYTEST) --dist worksteal $(ARGS)

@@ -148,7 +148,7 @@ QUICK = "Normal", "Poisson"
 
 
 def cases(names):
-    return [pytest.param(n, marks=[pytest.mark.slow] * (n not in QUICK)) for n in names]
+    return [pytest.param(n, marks=[pytest.mark.unoptimised] * (n not in QUICK)) for n in names]
 
 
 def member(name, row):
