@@ -40,7 +40,7 @@ def races(scale: float) -> Iterator[Race]:
 
 def _calibration(n: int, k: int, target: float | None) -> Race:
     x, targets = problem(n, k)
-    frame = pd.DataFrame(x).add_prefix("x")
+    frame = pd.DataFrame({f"x{j}": column.copy() for j, column in enumerate(x.T)})
     named = dict(zip(frame, targets, strict=True))
     return race(
         f"calibrate, {n:,} × {k}",

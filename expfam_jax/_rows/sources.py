@@ -20,6 +20,7 @@ Index = slice | np.ndarray
 _COPIED_ENTRIES = 2_000_000
 # With fewer entries, rows are copied even where they could be read in place.
 _VIEWED = 2**17
+_TILE_ROWS = 2048
 
 
 class Room(NamedTuple):
@@ -28,6 +29,8 @@ class Room(NamedTuple):
     rows: int
     block: int
     """The rows of a block. Only the blocks that hold data are read."""
+    kept: bool = False
+    """Whether a chunk serves many passes, which repays a copy of columns into rows."""
 
     def buffer(self, used: int, shape: tuple[int, ...], dtype: Any = float, axis: int = 0) -> Any:
         """An aligned array with the rows along `axis`, zero from row `used` to its block's end."""
@@ -69,21 +72,30 @@ class Source:
 
     def chunk(self, rows: slice, room: Room) -> Any:
         part = self.take(rows)
+        if room.kept:
+            return widened(part, room, self.width)
         out = room.buffer(part.shape[0], (self.width,), axis=1)
         part.write(out[:, : part.shape[0]].T)
         return blocks.ColumnMajor(out)
 
 
-def widened(source: Source, room: Room, columns: int) -> blocks.Dense:
-    """All of a source as one chunk, with columns of zeros added."""
+def widened(source: Source, room: Room, columns: int) -> blocks.RowMajor:
+    """All of a source as one dense chunk, with columns of zeros added."""
     rows, k = source.shape
     out = room.buffer(rows, (columns,))
-    source.write(out[:rows, :k])
     out[:rows, k:] = 0
-    return blocks.Dense(out)
+    if isinstance(source, Dense) and source.in_place:
+        out[:rows, :k] = source.values
+        return blocks.RowMajor(out.reshape(-1), 0, columns)
+    # A tile at a time, since writing a column across all rows would miss the cache.
+    tile = np.empty((min(rows, _TILE_ROWS), k), order="F")
+    for start in range(0, rows, _TILE_ROWS):
+        part = source.take(slice(start, start + _TILE_ROWS))
+        part.write(tile[: part.shape[0]])
+        out[start : start + part.shape[0], :k] = tile[: part.shape[0]]
+    return blocks.RowMajor(out.reshape(-1), 0, columns)
 
 
-@stored_as("DenseSource")
 @dataclass(frozen=True, eq=False)
 class Dense(Source):
     """A matrix in any layout and dtype, or a memory map of one."""

@@ -14,8 +14,8 @@ from expfam_jax._rows.fold import Merge, Pass, Stage, add, block_rows, fold_bloc
 from expfam_jax._rows.sources import Room
 from expfam_jax.optimize._drivers import Traced
 
-KEPT_ENTRIES = 2**22
-"""A copy of rows is kept between passes if it has no more entries than this."""
+# Up to so many entries, rows are projected once, and not again in each pass.
+_PROJECTED = 2**22
 
 
 class Layout(NamedTuple):
@@ -53,7 +53,7 @@ class Staged(Traced):
         room = self.layout.room
         room = room if isinstance(self.chunk, Sparse) else for_projection(room, self.columns)
         rows = replace(self, layout=self.layout._replace(room=room), projection=(centre, basis))
-        if room.rows * self.columns > KEPT_ENTRIES:
+        if room.rows * self.columns > _PROJECTED:
             return rows
         return replace(rows, chunk=Dense(rows.fold(_values, add, None)[1]), projection=None)
 
@@ -66,7 +66,7 @@ class Staged(Traced):
 
 def for_projection(room: Room, columns: int) -> Room:
     """A projected block is dense, whatever its rows were."""
-    return room if is_accelerated() else Room(room.rows, min(room.block, block_rows(columns)))
+    return room if is_accelerated() else room._replace(block=min(room.block, block_rows(columns)))
 
 
 def _values(block: Dense, data: None, mask: jax.Array) -> tuple[None, Array]:

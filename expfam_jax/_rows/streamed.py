@@ -22,7 +22,7 @@ from expfam_jax._rows import sources
 from expfam_jax._rows.blocks import Chunk
 from expfam_jax._rows.fold import Merge, Pass, Stage, block_rows, fold_blocks
 from expfam_jax._rows.sources import Coded, Columns, Dense, Joined, Room, Source, Sparse
-from expfam_jax._rows.staged import KEPT_ENTRIES, Layout, Staged, for_projection
+from expfam_jax._rows.staged import Layout, Staged, for_projection
 from expfam_jax.optimize._drivers import Eager, OnStep
 
 MANY_COLUMNS = 2000
@@ -35,6 +35,8 @@ _THREADED, _ROW = 2**23, 16
 # The entries of one chunk among many: if it is read in place, and if it is copied.
 _VIEW_ENTRIES, _COPY_ENTRIES, _COPY_ROWS = 2**23, 2**19, 2**16
 _ACCELERATED_BLOCK = 2**26
+# Rows that must be copied are kept between passes if they have no more entries than this.
+_KEPT_ENTRIES = 2**24
 
 _sent: ContextVar[Any] = ContextVar("sent", default=None)
 
@@ -76,7 +78,7 @@ class Streamed(Eager):
         if not self.small:
             self._room = _room_for(source, block or self.dense * block_rows(k), self.wide)
         self._is_one_chunk = self.count <= self._room.rows
-        self._keeps = self._is_one_chunk or _may_keep(source)
+        self._room = self._room._replace(kept=self._is_one_chunk or _may_keep(source))
         shared = {} if _sent.get() is None else _sent.get().setdefault(source, {})
         self._kept: dict[int, Chunk] = shared.setdefault((self._room, self.columns), {})
 
@@ -134,8 +136,8 @@ class Streamed(Eager):
         rows = Streamed(sources.Subset(self.source, index), padded=False)
         rows.origin = self.origin
         if not self._is_one_chunk:  # the sample is worth threads too, and shares their programs
-            rows._room, rows._is_one_chunk = _chunk_room(rows.source, rows._room.block), False
-            rows._kept = {}
+            rows._room = _chunk_room(rows.source, rows._room.block)._replace(kept=rows._room.kept)
+            rows._is_one_chunk, rows._kept = False, {}
         return rows
 
     def project(self, centre: np.ndarray, basis: np.ndarray) -> "Streamed":
@@ -174,7 +176,7 @@ class Streamed(Eager):
             chunk: Chunk = sources.widened(self.source, self._room, self.columns)
         else:
             chunk = self.source.chunk(slice(start, start + self._room.rows), self._room)
-        if self._keeps:
+        if self._room.kept:
             self._kept[start] = chunk = sent(chunk)
         return chunk
 
@@ -182,7 +184,7 @@ class Streamed(Eager):
 def _may_keep(source: Source) -> bool:
     """Views and codes take little memory."""
     slight = isinstance(source, Coded) or (isinstance(source, Dense) and source.in_place)
-    return not is_accelerated() and (slight or source.shape[0] * source.width <= KEPT_ENTRIES)
+    return not is_accelerated() and (slight or source.shape[0] * source.width <= _KEPT_ENTRIES)
 
 
 def _room_for(source: Source, block: int, wide: bool) -> Room:

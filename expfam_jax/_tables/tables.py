@@ -27,6 +27,7 @@ from expfam_jax._tables.columns import (
     is_arrow_dictionary,
     is_missing,
     missing_in,
+    unwrapped,
     varies,
 )
 from expfam_jax._tables.levels import Levels, crossed, encode
@@ -141,6 +142,7 @@ class Table:
     def numbers(self, name: Any, argument: str = "") -> np.ndarray:
         """A column of finite numbers in its own dtype, without a copy where possible."""
         column, label = self._find(name, argument)
+        column = unwrapped(column)
         refuse_missing_rows(missing_in(column), label, self._cure)
         if is_arrow_dictionary(column):
             codes, names = self.levels(name, argument)
