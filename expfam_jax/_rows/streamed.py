@@ -15,7 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from expfam_jax._core.devices import in_threads, is_accelerated, sent
+from expfam_jax._core.devices import in_threads, is_accelerated, sent, threads
 from expfam_jax._core.memory import device_memory
 from expfam_jax._core.padding import padded_size
 from expfam_jax._rows import sources
@@ -30,9 +30,9 @@ MANY_COLUMNS = 2000
 
 # Any table this small becomes dense, with one of a few widths, so that all share their programs.
 _SMALL_ROWS, _SMALL_WIDTHS = 8192, (0, 16, 24, 32, 40, 48, 56, 64)
-# Threads win from so many entries, where a row's own terms cost as much as `_ROW` of them.
-_THREADED, _ROW = 2**23, 16
-# The entries of one chunk among many: if it is read in place, and if it is copied.
+# Threads win once their number times the entries passes this. A row's own terms count as `_ROW`.
+_THREADED, _ROW = 2**26, 16
+# The entries of one chunk among many: if it is read in place, and if it is copied in each pass.
 _VIEW_ENTRIES, _COPY_ENTRIES, _COPY_ROWS = 2**23, 2**19, 2**16
 _ACCELERATED_BLOCK = 2**26
 # Rows that must be copied are kept between passes if they have no more entries than this.
@@ -133,11 +133,8 @@ class Streamed(Eager):
         return found, jax.tree.map(lambda a: a[: self.count], each)
 
     def take(self, index: np.ndarray) -> "Streamed":
-        rows = Streamed(sources.Subset(self.source, index), padded=False)
+        rows = self._likewise(Streamed(sources.Subset(self.source, index), padded=False))
         rows.origin = self.origin
-        if not self._is_one_chunk:  # the sample is worth threads too, and shares their programs
-            rows._room = _chunk_room(rows.source, rows._room.block)._replace(kept=rows._room.kept)
-            rows._is_one_chunk, rows._kept = False, {}
         return rows
 
     def project(self, centre: np.ndarray, basis: np.ndarray) -> "Streamed":
@@ -149,7 +146,7 @@ class Streamed(Eager):
         return rows
 
     def bare(self) -> "Streamed":
-        return Streamed(Columns([], self.count))
+        return self._likewise(Streamed(Columns([], self.count)))
 
     def full(self, value: float) -> np.ndarray:
         return np.ndarray(self.count, float, np.float64(value), strides=(0,))  # one number
@@ -159,6 +156,13 @@ class Streamed(Eager):
         out = np.zeros((self.columns, *np.shape(vector)[1:]), np.asarray(vector).dtype)
         out[: self.source.shape[1]] = vector
         return out
+
+    def _likewise(self, part: "Streamed") -> "Streamed":
+        """A part of rows that are worth threads is read in the same way, and shares programs."""
+        if not (self._is_one_chunk or part.small):
+            part._room = _chunk_room(part.source, part._room.block)._replace(kept=part._room.kept)
+            part._is_one_chunk, part._kept = False, {}
+        return part
 
     def _filled(self, values: np.ndarray) -> np.ndarray:
         if values.strides == (0,) and not self.small:
@@ -197,7 +201,8 @@ def _room_for(source: Source, block: int, wide: bool) -> Room:
         return Room(size + -size % block, block)
     # A block of levels makes its own sums, so it must be long beside them.
     block = block or (4096 if k <= 256 else 1 << min(max(count, 512), 2**14).bit_length() >> 1)
-    if count * (width + _ROW) > _THREADED or not _may_keep(source) or isinstance(source, Sparse):
+    many = threads() * count * (width + _ROW) > _THREADED
+    if many or not _may_keep(source) or isinstance(source, Sparse):
         return _chunk_room(source, block)
     return Room(max(1 << (count - 1).bit_length(), block), block)
 
@@ -208,7 +213,7 @@ def _chunk_room(source: Source, block: int) -> Room:
     if isinstance(source, Dense) and source.in_place:
         most = min(_VIEW_ENTRIES // width, source.shape[0] // 6)
     elif not isinstance(source, Sparse):  # whose chunks are single blocks
-        most = min(_COPY_ENTRIES // width, _COPY_ROWS)
+        most = min(_COPY_ENTRIES * (4 if _may_keep(source) else 1) // width, _COPY_ROWS)
     return Room(max(1 << most.bit_length() >> 1, block), block)
 
 
