@@ -141,7 +141,8 @@ class Streamed(Eager):
         rows = copy.copy(self)
         rows._projection, rows._room = (centre, basis), for_projection(self._room, self.columns)
         if isinstance(self.source, Sparse) and not self.small:  # whose chunks are single blocks
-            rows._room, rows._kept = Room(*[block_rows(self.columns)] * 2), {}
+            size = block_rows(self.columns)
+            rows._room, rows._kept = Room(size, size), {}
             rows._is_one_chunk = self.count <= rows._room.rows
         return rows
 
