@@ -144,11 +144,12 @@ COUNTS = {
         [(3, 0.7, 1, 6), (3, 0.7, 1e4, INF), (1e5, 1, 0, 10)],
     ),
 }
-QUICK = "Normal", "Poisson"
+OPTIMISED = "Normal", "Poisson"
 
 
 def cases(names):
-    return [pytest.param(n, marks=[pytest.mark.unoptimised] * (n not in QUICK)) for n in names]
+    mark = pytest.mark
+    return [pytest.param(n, marks=mark.slow if n in OPTIMISED else mark.unoptimised) for n in names]
 
 
 def member(name, row):
