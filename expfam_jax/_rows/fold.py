@@ -102,7 +102,13 @@ def fold_blocks(
     def step(i: jax.Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
         start, sums, each = one(jnp.asarray(i * size, np.int32))
         merged = jax.tree.map(partial(jnp.where, i == begin // size), sums, merge(carry[0], sums))
-        put = partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
+
+        def put(whole: jax.Array, part: jax.Array) -> jax.Array:
+            if room % size:  # the rows of an overlap were masked, so their earlier results stand
+                new = lax.broadcasted_iota(np.int32, part.shape, 0) >= i * size - start
+                part = jnp.where(new, part, lax.dynamic_slice_in_dim(whole, start, size))
+            return lax.dynamic_update_slice_in_dim(whole, part, start, 0)
+
         return merged, jax.tree.map(put, carry[1], each)
 
     _, sums, each = one.eval_shape(np.int32(0))

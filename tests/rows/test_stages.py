@@ -11,7 +11,7 @@ import pytest
 
 from expfam_jax import maxent, models, optimize
 from expfam_jax._core import compiling
-from expfam_jax._rows import streamed
+from expfam_jax._rows import resident, streamed
 from expfam_jax.optimize import _loop
 
 RNG = np.random.default_rng(0)
@@ -99,3 +99,10 @@ def test_sweeps_and_newton_s_steps_share_one_limit():
     table = {name: (X[:3000, 0] + X[:3000, j] > 0).astype(int) for j, name in enumerate("abc", 1)}
     margins = {name: {0: 0.3, 1: 0.7} for name in table}
     assert maxent.calibrate(table, margins, max_steps=3, throw=False).steps == 3
+
+
+def test_resident_rows_keep_their_weights_where_the_last_block_overlaps(patch_traced, x64):
+    patch_traced(resident, "_WHOLE", 1000)
+    exact = np.exp(0.7 * X[:, 0]) / np.exp(0.7 * X[:, 0]).sum()
+    found = jax.jit(lambda x, targets: maxent.solve(x, targets).weights)(X, exact @ X)
+    np.testing.assert_allclose(found, exact, rtol=1e-8)
