@@ -96,6 +96,7 @@ def widened(source: Source, room: Room, columns: int) -> blocks.RowMajor:
     return blocks.RowMajor(out.reshape(-1), 0, columns)
 
 
+@stored_as("DenseSource")
 @dataclass(frozen=True, eq=False)
 class Dense(Source):
     """A matrix in any layout and dtype, or a memory map of one."""
