@@ -39,7 +39,7 @@ class Stopping(NamedTuple):
         """If eager, in one form, so that all solves of a size share their program."""
         if not isinstance(driver, Eager):
             return self
-        return Stopping(*map(np.float64, self))._replace(
+        return Stopping(*map(np.float64, self._replace(gradient_noise=0.0)))._replace(
             checked_elsewhere=np.bool_(self.checked_elsewhere),
             gradient_noise=np.full(size, self.gradient_noise, float),
             max_steps=np.int64(self.max_steps),
