@@ -79,7 +79,8 @@ def _solve(
 
     def on_a_face(fit: Fit[np.ndarray]) -> bool:
         nonlocal found
-        if found is None and fit.distorted and fit.status != Status.INFEASIBLE:
+        suspect = fit.distorted or (swept is not None and _vanishes(problem, fit, 1e-9))
+        if found is None and suspect and fit.status != Status.INFEASIBLE:
             found = _find_face(problem, fit)
         return found is not None
 
@@ -87,7 +88,9 @@ def _solve(
         return on_a_face(fit) or (soft.any() and fit.status == Status.MAX_STEPS)
 
     if swept is not None:
-        if swept.status == Status.OK or swept.steps >= settings.max_steps:
+        # Sweeps may meet the margins while weights are still on their way to zero.
+        settled = swept.status == Status.OK and not _vanishes(problem, swept, 1e-4)
+        if settled or swept.steps >= settings.max_steps:
             return swept, None
         settings = replace(settings, max_steps=settings.max_steps - swept.steps)
     fit = attempt(problem, settings, swept and (swept.multipliers, 0.0), until)  # type: ignore[arg-type]
@@ -95,6 +98,12 @@ def _solve(
     if not on_a_face(fit) and soft.any() and fit.status in (Status.MAX_STEPS, Status.STALLED):
         return by_stiffening(problem, replace(fit, steps=steps), settings), None
     return replace(fit, steps=steps), found
+
+
+def _vanishes(problem: Problem, fit: Fit[np.ndarray], ratio: float) -> bool:
+    """Whether some weight is below this multiple of its prior."""
+    shares = 1 / problem.rows if problem.prior is None else problem.prior
+    return bool(np.any(fit.weights < ratio * shares))
 
 
 def _may_exclude(problem: Problem) -> bool:

@@ -72,6 +72,12 @@ def test_a_boundary_is_exact():
     assert_allclose(c.weights, weights, rtol=1e-7)
 
 
+def test_a_small_table_s_boundary_is_exact_too():
+    table = {"a": [0, 0, 1], "b": [0, 1, 1]}
+    c = maxent.calibrate(table, {name: {0: 0.4, 1: 0.6} for name in table})
+    assert c.excluded.tolist() == [1] and c.weights[1] == 0
+
+
 def test_a_conflict_is_named():
     with pytest.raises(InfeasibleError, match="target for x") as caught:
         maxent.calibrate(TABLE, targets_under(softmax(SCORES)) | {"x": 9.0})
