@@ -11,7 +11,7 @@ from expfam_jax._core.arrays import as_float, is_traced, on_host, require_finite
 from expfam_jax._core.counts import as_limits
 from expfam_jax._core.errors import ConvergenceError, Status, nan_unless, warn
 from expfam_jax._core.meshes import on_any_mesh
-from expfam_jax._core.progress import reporting
+from expfam_jax._core.progress import ProgressOption, reporting
 from expfam_jax._core.rounding import computes_as_given
 from expfam_jax._glm import dispersion, host, inputs, solver
 from expfam_jax._glm.figures import ByTerm, Figures, Totals
@@ -48,7 +48,7 @@ def glm(
     intercept: bool = True,
     tolerance: float = 1e-9,
     max_steps: int = 200,
-    progress: bool | Callable[[int, float], Any] = False,
+    progress: ProgressOption = False,
     throw: bool = True,
     **known: Any,
 ) -> GLMFit:

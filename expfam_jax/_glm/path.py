@@ -1,13 +1,12 @@
 """`glm_path`: a GLM under the lasso or the elastic net, at one penalty after another."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from expfam_jax._core.arrays import as_numbers, require
 from expfam_jax._core.counts import as_count, as_limits
-from expfam_jax._core.progress import reporting
+from expfam_jax._core.progress import ProgressOption, reporting
 from expfam_jax._core.pytree import Pytree
 from expfam_jax._glm import host, inputs
 from expfam_jax._glm.fit import finish
@@ -58,7 +57,7 @@ def glm_path(
     intercept: bool = True,
     tolerance: float = 1e-5,
     max_steps: int = 200,
-    progress: bool | Callable[[int, float], Any] = False,
+    progress: ProgressOption = False,
     throw: bool = True,
     **known: Any,
 ) -> GLMPath:

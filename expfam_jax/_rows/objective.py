@@ -105,9 +105,8 @@ class Objective:
     ) -> Minimum[Array]:
         """As one stage."""
         given = self.terms, x, stopping.under(self.rows, x.size), guess
-        return self.rows.stage(_minimize, self.data, *given, projected=self.projected, reuse=reuse)[
-            0
-        ]
+        flags = {"projected": self.projected, "reuse": reuse}
+        return self.rows.stage(_minimize, self.data, *given, **flags)[0]
 
     def _pass(self, fn: Any, *arguments: Any, **flags: Any) -> tuple[Any, Any]:
         def over(rows: Rows, terms: Terms) -> tuple[Any, Any]:

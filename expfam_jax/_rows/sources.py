@@ -130,8 +130,7 @@ class Dense(Source):
         size, half = room.rows * k + line, room.rows // 2
         if self.in_place and room.block <= half < len(part) == len(values) and part.size > _VIEWED:
             whole = (len(part) - 1) // room.block * room.block
-            starts: np.ndarray
-            starts, lengths = np.int32([0, whole - half, whole]), (half, half, room.block)  # type: ignore[assignment, arg-type]
+            starts, lengths = np.array([0, whole - half, whole], np.int32), (half, half, room.block)
             pieces = [
                 self.chunk(slice(start, start + length), Room(length, room.block))
                 for start, length in zip(starts.tolist(), lengths, strict=True)

@@ -61,7 +61,7 @@ class _Margins(NamedTuple):
             row[:count], row[count:] = codes, 0
         return cls(
             cells=cells,
-            columns=np.int32(own + np.cumsum([0, *levels[:-1]])[:, None]),  # type: ignore[arg-type]
+            columns=np.array(own + np.cumsum([0, *levels[:-1]])[:, None], np.int32),
             group=np.arange(len(shapes)).repeat([len(shape) for shape in shapes]),
             factor=padded(np.arange(len(levels)).repeat(levels), width, -1),
             targets=padded(targets, width, 0),
