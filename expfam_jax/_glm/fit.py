@@ -13,11 +13,10 @@ from expfam_jax._core.errors import ConvergenceError, Status, nan_unless, warn
 from expfam_jax._core.meshes import on_any_mesh
 from expfam_jax._core.progress import ProgressOption, reporting
 from expfam_jax._core.rounding import computes_as_given
-from expfam_jax._glm import dispersion, host, inputs, solver
+from expfam_jax._glm import dispersion, effects, host, inputs, solver
 from expfam_jax._glm.figures import ByTerm, Figures, Totals
 from expfam_jax._glm.links import search_information
 from expfam_jax._glm.model import Limits, no_start
-from expfam_jax._glm.predictors import labels_of
 from expfam_jax._glm.problem import DesignWarning, Problem
 from expfam_jax._glm.result import GLMFit
 from expfam_jax._glm.weights import UNSTATED
@@ -163,6 +162,7 @@ def finish(problem: Problem, figures: Figures) -> GLMFit:
         )
         fit = moved._replace(_response=fit._response, _unheld=False)  # the warning below tells
     fit._warn_if_cancelling(fit.coefficients.dtype)
+    effects.remember(fit, problem)
     return fit
 
 
@@ -230,7 +230,7 @@ def _warn_of(figures: Figures, problem: Problem) -> None:
     collinear, separating, unknown = map(np.asarray, figures.by_term[2:])
 
     def listed(marks: Any) -> str:
-        names = labels_of(x.names or range(x.values.shape[1]), x.factors, intercept, x.interactions)
+        names = x._replace(names=x.names or range(x.values.shape[1])).labels(intercept)
         chosen = [names[j] for j in np.flatnonzero(marks[1:])]
         if not chosen:
             return "the intercept"
@@ -311,6 +311,7 @@ def _assemble(figures: Figures, problem: Problem) -> GLMFit:
         _count=totals.observations, _degrees_of_freedom=totals.freedom,
         status=figures.status, steps=figures.steps, _cancellation=figures.cancellation,
         _response=response, _names=x.names, _factors=x.factors, _interactions=x.interactions,
+        _formula=x.formula,
         _has_intercept=problem.intercept, _has_offset=problem.has_offset,
         _has_exposure=problem.has_exposure, _fits_count=problem.fits_count,
         _clusters=None if robust is None else robust.groups, _weight_kind=problem.weight_kind,

@@ -28,6 +28,28 @@ class Predictors(NamedTuple):
     names: tuple[Any, ...] | None = None
     factors: Factors = ()
     interactions: tuple[Term, ...] = ()
+    formula: Any = None
+
+    def at(self, x: Any, others: dict[str, Any]) -> "Predictors":
+        """The same columns, for other rows."""
+        return read_predictors(x, others, self.names, self.factors, self.interactions)
+
+    def labels(self, intercept: bool) -> tuple[Any, ...]:
+        """One for each coefficient: a column's name, "name=level", or such joined by "*"."""
+        columns = _columns(self.names, self.factors, intercept, self.interactions)
+        return tuple(label for _, label, fitted in columns if fitted)
+
+    def groups(self, intercept: bool) -> dict[Any, list[int]]:
+        """For each term of the model, such as a factor, the positions of its coefficients."""
+        columns, found = _columns(self.names, self.factors, intercept, self.interactions), {}
+        for j, term in enumerate(term for term, _, fitted in columns if fitted):
+            found.setdefault(term, []).append(j)
+        return found
+
+    @property
+    def variables(self) -> dict[Any, tuple[Any, ...] | None]:
+        """The table's columns that are read, each with its levels if it is a factor."""
+        return {name: dict(self.factors).get(name) for name in self.names or ()}
 
     @property
     def source(self) -> Source:
@@ -44,7 +66,7 @@ class Predictors(NamedTuple):
         if not self.factors:
             return np.ones(self.values.shape[1], bool)
         columns = _columns(self.names, self.factors, intercept, self.interactions)
-        return np.array([fitted for _, fitted in columns])
+        return np.array([fitted for _, _, fitted in columns])
 
     def largest_factor(self, least: int) -> tuple[Source, np.ndarray, slice] | None:
         """If it has more than so many levels: the other columns, its codes, and its own place."""
@@ -93,28 +115,26 @@ def _require_unambiguous(others: dict[str, Any], columns: list[Any]) -> None:
             )
 
 
-def labels_of(names: Any, factors: Factors, intercept: bool, interactions: Any) -> tuple[Any, ...]:
-    """One for each coefficient: a column's name, "name=level", or such joined by "*"."""
-    columns = _columns(names, factors, intercept, interactions)
-    return tuple(label for label, fitted in columns if fitted)
-
-
 def _columns(
     names: Any, factors: Factors, intercept: bool, interactions: Any
-) -> Iterator[tuple[Any, bool]]:
-    """A first level is the reference, unless it is the first factor's and there is no intercept."""
+) -> Iterator[tuple[Any, Any, bool]]:
+    """Each column's term and label, and whether it has a coefficient.
+
+    A first level is the reference, unless it is the first factor's and there is no intercept.
+    """
     levels = dict(factors)
     for name in names:
         if name not in levels:
-            yield name, True
+            yield name, name, True
         for i, level in enumerate(levels.get(name, ())):
-            yield f"{name}={level}", i > 0 or (not intercept and name == factors[0][0])
+            yield name, f"{name}={level}", i > 0 or (not intercept and name == factors[0][0])
     for term in interactions:
         crossed = [name for name in term.name if name in levels]
         for cell in term.levels or [()]:
             chosen = dict(zip(crossed, (cell,) if len(crossed) == 1 else cell, strict=True))
             label = "*".join(f"{n}={chosen[n]}" if n in chosen else str(n) for n in term.name)
-            yield label, all(level != levels[n][0] for n, level in chosen.items())
+            whole = "*".join(map(str, term.name))
+            yield whole, label, all(level != levels[n][0] for n, level in chosen.items())
 
 
 def _terms(names: Any, factors: Factors, interactions: tuple[Term, ...]) -> list[Term]:

@@ -28,7 +28,7 @@ from expfam_jax._core.pytree import Pytree, holds_float64, static
 from expfam_jax._core.report import Report
 from expfam_jax._core.rounding import computes_as_given
 from expfam_jax._glm import inputs, intervals, summary, terms
-from expfam_jax._glm.predictors import Factors, Predictors, labels_of, read_predictors
+from expfam_jax._glm.predictors import Factors, Predictors
 from expfam_jax._glm.response import Response
 from expfam_jax._glm.terms import Cases, means, over_rows
 from expfam_jax._glm.weights import UNSTATED, unstated
@@ -120,6 +120,7 @@ class GLMFit(Pytree):
     _basis: Array | None = None
     _white: Array | None = None
     """The covariance is basis·white·basisᵀ. Its own entries cancel for columns far from zero."""
+    _formula: Any = static(default=None)
 
     standard_errors = _if_stated("standard_errors")
     intercept_error = _if_stated("intercept_error")
@@ -145,9 +146,17 @@ class GLMFit(Pytree):
     @property
     def terms(self) -> tuple[str, ...]:
         """The name of each coefficient: its column's, or "column=level"."""
-        names = self._names or [f"x{j}" for j in range(len(self.coefficients))]
-        labels = labels_of(names, self._factors, self._has_intercept, self._interactions)
-        return tuple(map(str, labels))
+        return tuple(map(str, self._named_layout.labels(self._has_intercept)))
+
+    @property
+    def _layout(self) -> Predictors:
+        """How the columns are made from a table."""
+        return Predictors(None, None, self._names, self._factors, self._interactions, self._formula)
+
+    @property
+    def _named_layout(self) -> Predictors:
+        numbered = (f"x{j}" for j in range(len(self.coefficients)))
+        return self._layout._replace(names=self._names or tuple(numbered))
 
     @property
     def aic(self) -> Array:
@@ -368,7 +377,7 @@ class GLMFit(Pytree):
         self, x: Any, offset: Any, known: dict[str, Any], exposure: Any = None
     ) -> tuple[Predictors, Response, Cases]:
         others = {"offset": offset, "exposure": exposure} | known
-        predictors = read_predictors(x, others, self._names, self._factors, self._interactions)
+        predictors = self._layout.at(x, others)
         self._require_unrounded((predictors.values, others))
         rows, family = predictors.values.shape[0], self._response.family
         columns = np.count_nonzero(predictors.fitted(self._has_intercept))
