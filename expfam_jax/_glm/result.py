@@ -27,11 +27,12 @@ from expfam_jax._core.meshes import on_any_mesh
 from expfam_jax._core.pytree import Pytree, holds_float64, static
 from expfam_jax._core.report import Report
 from expfam_jax._core.rounding import computes_as_given
-from expfam_jax._glm import inputs, intervals, summary, terms
+from expfam_jax._glm import effects, inputs, intervals, summary, terms
 from expfam_jax._glm.predictors import Factors, Predictors
 from expfam_jax._glm.response import Response
 from expfam_jax._glm.terms import Cases, means, over_rows
 from expfam_jax._glm.weights import UNSTATED, unstated
+from expfam_jax._inference.estimate import Estimate
 from expfam_jax._inference.wald import critical
 from expfam_jax._rows import passes
 from expfam_jax._rows.fold import add
@@ -258,6 +259,54 @@ class GLMFit(Pytree):
         ends = (eta + sign * reach * error[:, None] for sign in (-1, 1))
         low, high = (self._means(predictors, response, cases, end) for end in ends)
         return np.minimum(low, high), np.maximum(low, high)
+
+    def predicted_means(
+        self,
+        x: Any = None,
+        *,
+        at: Any = None,
+        by: Any = None,
+        weights: Any = None,
+        offset: Any = None,
+        exposure: Any = None,
+        **known: Any,
+    ) -> Estimate:
+        """The average of `predict` over the rows, with its error: a predictive margin.
+
+        Args:
+            x: Other rows than the fitted ones. A copy or a pickle of the fit needs them.
+            at: Values to give columns in all rows, as in {"age": [30, 60], "region": "West"}.
+                Each combination of the listed ones gets a group. An array's columns are "x0", "x1"
+                and so on.
+            by: A column, several, or a label for each row. Each group of rows gets its average.
+            weights: Of the rows in the average. The fitted rows have their frequency or sampling
+                weights by default, and other rows count equally.
+            offset: As for `predict`, like `exposure` and `known`. The fitted rows have their own
+                by default.
+        """
+        rows = effects.read_population(self, x, by, weights, offset, exposure, known)
+        return effects.predicted_means(rows, at)
+
+    def marginal_effects(
+        self,
+        x: Any = None,
+        *,
+        variables: Any = None,
+        at: Any = None,
+        by: Any = None,
+        weights: Any = None,
+        offset: Any = None,
+        exposure: Any = None,
+        **known: Any,
+    ) -> Estimate:
+        """How the mean changes with each of the `variables`, averaged over the rows.
+
+        A numeric column gets the slope, through all its terms. A boolean one gets the difference
+        of True from False, and a factor that of each level from the reference, as "region=West".
+        The default is all variables. The other arguments are those of `predicted_means`.
+        """
+        rows = effects.read_population(self, x, by, weights, offset, exposure, known)
+        return effects.marginal_effects(rows, variables, at)
 
     def _require_one_predictor(self, what: str) -> None:
         if self._response.core._size > 1:

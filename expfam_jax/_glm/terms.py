@@ -235,3 +235,25 @@ def residuals(
 
     cases, eta = jax.tree.map(lambda a: jnp.where(trailing(mask, a.ndim), a, a[0]), data)
     return None, over_rows(one, response, cases, eta)
+
+
+def deviance(
+    _: Any, data: tuple[Cases, jax.Array], mask: jax.Array, response: Response, rounding: jax.Array
+) -> tuple[Any, None]:
+    """The weighted sum of the deviances, and how far it may be off if each η is by `rounding`."""
+
+    def one(response: Response, eta: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
+        eps, value = 64 * jnp.finfo(eta.dtype).eps, response.half_deviance(eta, y)
+        step = rounding + eps * abs(eta)
+        moved = abs(response.slope(eta, y)) + dot(abs(response.curvature(eta)), step)
+        return 2 * value, 2 * dot(moved, step) + eps * (1 + abs(response.loss(eta, y)))
+
+    cases, eta = jax.tree.map(lambda a: jnp.where(trailing(mask, a.ndim), a, a[0]), data)
+    return _total(cases, mask, over_rows(one, response, cases, eta)), None
+
+
+def curvatures(
+    _: Any, data: tuple[Cases, jax.Array], mask: jax.Array | None, response: Response
+) -> Any:
+    """Each row's Fisher information in its η."""
+    return None, over_rows(_INFORMATION["expected"], response, *data)

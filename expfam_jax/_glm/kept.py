@@ -1,0 +1,85 @@
+"""The rows that a fit keeps for its marginal effects, and the proof that they are unchanged."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from expfam_jax._core.arrays import is_traced
+from expfam_jax._core.pytree import CACHE
+from expfam_jax._glm import terms
+from expfam_jax._glm.predictors import Predictors
+from expfam_jax._rows.fold import add
+from expfam_jax._rows.sources import Source, as_array
+from expfam_jax._rows.streamed import Streamed
+
+_SAMPLE = 64
+
+
+class Kept(NamedTuple):
+    x: Any
+    """The caller's own table or array."""
+    cases: terms.Cases
+    """With `y` only if the fit's deviance can show an edit."""
+    witness: np.ndarray | None
+
+    def require_unchanged(self, fit: Any, x: Predictors) -> None:
+        """A few rows show an edit of a whole column, and the deviance one of any row that counts.
+
+        Unlike a checksum of all rows, neither costs the fit a pass.
+        """
+        if self.witness is None:
+            return
+        now = _witness(fit, x, self.cases)
+        rounding = 64 * np.finfo(float).eps * (1 + abs(sample_of(x.source)).max(axis=0, initial=0))
+        rounding = np.append(0, rounding[x.fitted(fit._has_intercept)]) @ abs(fit._stacked(np))
+        same = np.all(abs(now - self.witness) <= rounding + 1e-10 * np.ptp(self.witness, axis=0))
+        if not (same and (self.cases.y is None or _has_deviance(fit, x, self.cases, rounding))):
+            raise ValueError(
+                "The data have been changed in place since the fit. Pass the rows to average over "
+                "as `x`, or fit again."
+            )
+
+
+def remember(fit: Any, problem: Any) -> None:
+    """Let a fit find its own rows again. No copy, pickle or tree map of it has them."""
+    x, cases = problem.predictors, problem.cases
+    if is_traced(fit, x.values, cases) or fit._covariance is None:
+        return
+    is_fixed = isinstance(x.values, jax.Array)
+    if is_fixed or fit._by_design or not problem.on_host or not np.isfinite(fit.deviance):
+        cases = jax.tree.map(_own, cases._replace(y=None))
+    witness = None if is_fixed else _witness(fit, x, cases)
+    fit._cached("rows", lambda: Kept(x.values if x.table is None else x.table, cases, witness))
+
+
+def kept_by(fit: Any) -> Kept | None:
+    return vars(fit).get(CACHE, {}).get("rows")
+
+
+def sample_of(source: Source) -> np.ndarray:
+    """Some rows, spread evenly."""
+    return as_array(source.take(slice(0, None, -(-source.shape[0] // _SAMPLE))))
+
+
+def _own(array: Any) -> Any:
+    return array.copy() if isinstance(array, np.ndarray) else array
+
+
+def _witness(fit: Any, x: Predictors, cases: terms.Cases) -> np.ndarray:
+    """η, less any offset: in a few rows, or in all if no deviance vouches for the others."""
+    if cases.y is None:
+        return np.array(fit._eta_on_host(x))
+    slopes = fit.coefficients.reshape(-1, fit._response.core._size)
+    return sample_of(x.source)[:, x.fitted(fit._has_intercept)] @ slopes
+
+
+def _has_deviance(fit: Any, x: Predictors, cases: terms.Cases, rounding: np.ndarray) -> bool:
+    rows, weights = Streamed(x.source).bare(), cases.shares
+    if weights is None:
+        weights = rows.full(1)
+    elif fit._weight_kind == "sampling":
+        weights = weights * (fit._count / np.sum(weights, dtype=float))
+    data = jax.tree.map(np.asarray, (cases._replace(shares=weights), fit._eta_on_host(x)))
+    value, room = rows.fold(terms.deviance, add, data, fit._response, rounding)[0]
+    return bool(abs(value - fit.deviance) <= room + 1e-11 * abs(fit.deviance))

@@ -1,0 +1,106 @@
+"""A population in which some variables have the same value in all rows.
+
+A variable with only a term of its own just shifts η, so its values share a pass over the rows. For
+any other, the columns are built again.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from expfam_jax._core.memory import require_room
+from expfam_jax._glm import averages, changes
+from expfam_jax._glm.averages import Average
+from expfam_jax._glm.population import Population
+from expfam_jax._rows import passes
+
+Setting = dict[Any, Any]
+
+
+class Scenario:
+    """For `settings` that differ only in the variables that have `places` of their own."""
+
+    def __init__(
+        self, population: Population, places: dict[Any, slice], settings: list[Setting]
+    ) -> None:
+        fit, self._averager, self._centre = population.fit, population.averager, population.centre
+        fitted, stacked = population.x.fitted(fit._has_intercept), fit._stacked(np).astype(float)
+        self._slopes = np.zeros((len(fitted), stacked.shape[1]))
+        self._slopes[fitted], self._places = stacked[1:], places
+        self._x = changes.with_values(
+            population.x, {name: v for name, v in settings[0].items() if name not in places}
+        )
+        self._pinned, rows = np.zeros(len(fitted), bool), np.zeros((len(settings), len(fitted)))
+        variables = population.variables
+        for name in settings[0].keys() & places.keys():
+            values, place = [setting[name] for setting in settings], places[name]
+            self._pinned[place] = True
+            if (levels := variables[name]) is None:
+                rows[:, place.start] = values
+            else:
+                codes = {level: place.start + i for i, level in enumerate(levels)}
+                rows[np.arange(len(rows)), [codes[value] for value in values]] = 1
+        self._pins = (rows - self._centre)[:, self._pinned]
+        self._shifts = self._pins @ self._slopes[self._pinned]
+        self._shifts += stacked[0] + self._centre @ self._slopes
+        free = self._slopes * ~self._pinned[:, None]
+        self._eta = passes.scores(self._x.source, self._centre, free)
+
+    def means(self) -> Average:
+        return self._average(averages.of_means)
+
+    def slopes(self, names: list[Any]) -> Iterator[Average]:
+        rates = None
+        for name in names:
+            if name not in self._places:
+                yield self._through_terms(name)
+                continue
+            if rates is None:
+                value, gradient = self._average(averages.of_rates)
+                shape = *value.shape[:2], -1, self._slopes.shape[1]
+                rates = value.reshape(shape), gradient.reshape(*shape, *gradient.shape[3:])
+            column = self._places[name].start
+            gradient = np.einsum("sgcapk,a->sgcpk", rates[1], self._slopes[column])
+            gradient[:, :, :, 1 + column] += rates[0]
+            yield Average(rates[0] @ self._slopes[column], gradient)
+
+    def _through_terms(self, name: Any) -> Average:
+        """The coefficients move the slope through η, and through η's own slope."""
+        source, zeros = changes.derivative(self._x, name), np.zeros_like(self._centre)
+        found = self._average(averages.of_slopes, passes.scores(source, zeros, self._slopes))
+        direct = self._averager.average(averages.of_means, source, zeros, self._eta, self._shifts)
+        found.gradient[:, :, :, 1:] += direct.gradient[:, :, :, 1:]
+        return found
+
+    def _average(self, fn: Any, along: Any = None) -> Average:
+        given = self._x.source, self._centre, self._eta, self._shifts
+        value, gradient = self._averager.average(fn, *given, along)
+        pins = self._pins[:, None, None, :, None] * gradient[:, :, :, :1]
+        gradient[:, :, :, 1 + np.flatnonzero(self._pinned)] = pins
+        return Average(value, gradient)
+
+
+def over_settings(
+    population: Population,
+    settings: list[Setting],
+    compute: Callable[[Scenario], Any],
+    count: int = 1,
+) -> list[Average]:
+    """The `count` averages that `compute` gives, each with a first axis for the `settings`."""
+    size = population.fit._response.core._size
+    shape = count * len(settings) * len(population.by.labels) * size, len(population.centre) * size
+    cure = "Ask for fewer `variables`, values in `at` or groups in `by` at once."
+    require_room("The effects' gradients", shape, float, cure, copies=6, host=True)
+    places, alike = changes.places_of(population.fit._named_layout), dict[Any, list[int]]()
+    for i, setting in enumerate(settings):
+        alike.setdefault(tuple(v for n, v in setting.items() if n not in places), []).append(i)
+    found = [
+        list(compute(Scenario(population, places, [settings[i] for i in some])))
+        for some in alike.values()
+    ]
+    order = np.argsort(np.concatenate(list(alike.values())))
+    return [
+        Average(*(np.concatenate(parts)[order] for parts in zip(*each, strict=True)))
+        for each in zip(*found, strict=True)
+    ]
