@@ -10,21 +10,22 @@ def figures(found):
 
 
 def on_own_rows(kind):
-    """The uses' own inputs would stand for other rows, so `make` gives the figures."""
+    """No copy of a fit has its rows, so `make` gives the estimates."""
 
     def make(x, y, w):
-        fit = models.glm("poisson", x, y, weights=w, weight_kind=kind)
-        return figures(fit.marginal_effects()), figures(fit.predicted_means())
+        fit = models.glm("binomial", x, y, total_count=20, weights=w, weight_kind=kind)
+        return fit.marginal_effects(), fit.predicted_means()
 
     return Call(
         f"models.GLMFit.marginal_effects with {kind} weights",
         make,
         {"x": X, "y": COUNTS, "w": W},
-        uses={"models.GLMFit.marginal_effects": lambda found: found[0]}
-        | {"models.GLMFit.predicted_means": lambda found: found[1]},
+        uses={"models.GLMFit.marginal_effects": lambda found: figures(found[0])}
+        | {"models.GLMFit.predicted_means": lambda found: figures(found[1])},
         tolerance=1e-8,
         exempt={"transforms": ("*",)},
         traced=False,
+        pytree=False,
         units=first_column("x"),
         in_units={"models.GLMFit.marginal_effects": per_unit},
         repeats=kind == "frequency",
@@ -42,9 +43,8 @@ def on_other_rows(method):
     return use
 
 
-def with_an_interaction(table):
-    given = table[["u", "band", "y", "years"]]
-    return models.glm("poisson", given, "y", exposure="years", interactions=[("u", "band")])
+def with_an_interaction():
+    return models.glm("poisson", TABLE, "y", exposure=W, interactions=[("u", "band")])
 
 
 CALLS = [
