@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from expfam_jax._core.arrays import require
-from expfam_jax._core.errors import ConvergenceError
 from expfam_jax._core.outcome import FAILURES, fail
 from expfam_jax._core.progress import ProgressOption, reporting
 from expfam_jax._rows import passes
@@ -15,16 +14,15 @@ from expfam_jax._rows.sources import subset
 from expfam_jax._rows.streamed import sending_once
 from expfam_jax._tables.tables import Table, as_names, is_name, near_match, some
 from expfam_jax._tables.terms import Term, features_of
-from expfam_jax.maxent import _report, _targets
+from expfam_jax.maxent import _targets
+from expfam_jax.maxent._balance.arms import Arm, warn_if_concentrated, weigh_arm
 from expfam_jax.maxent._balance.covariates import centred, crossed, expand, require_overlap
-from expfam_jax.maxent._balance.effects import Arm, Balance
+from expfam_jax.maxent._balance.effects import Balance
 from expfam_jax.maxent._balance.kernel import SOFTNESS, KernelColumns
+from expfam_jax.maxent._balance.overlap import overlap_arms
 from expfam_jax.maxent._dual.fit import Settings
 from expfam_jax.maxent._dual.penalty import Bounds
 from expfam_jax.maxent._feasibility.failure import Naming, require_reachable
-from expfam_jax.maxent._weighting import weigh_rows
-
-_CURE = "Merge levels, drop a covariate, allow a miss with `within`, or choose another estimand"
 
 
 @sending_once()
@@ -58,7 +56,8 @@ def balance(
         treatment: The column that gives each row's arm. There may be more than two.
         covariates: The columns to balance. Those that are not numbers balance every level.
         estimand: Whose moments all arms are given: the treated's ("att"), the controls' ("atc"),
-            or those of all rows ("ate").
+            or those of all rows ("ate"). "ato" gives two arms overlap weights, from a logistic
+            propensity score on the terms; its population is the rows that could be in either.
         treated: The treated arm's level. Only 0 and 1, or booleans, have a default.
         control: The control arm's level; needed only among three arms or more.
         categorical: Covariates whose numbers are to be taken as levels.
@@ -82,12 +81,15 @@ def balance(
         throw: As in `calibrate`.
 
     Raises:
-        InfeasibleError: An arm cannot reach the moments. The message names it.
+        InfeasibleError: An arm cannot reach the moments. The message names it. For "ato",
+            the covariates separate the arms.
     """
     settings, table = Settings.checked(tolerance, max_steps), Table(data, "data")
     table = table.paired_with(treatment=treatment, prior=prior)
-    if not isinstance(estimand, str) or estimand.lower() not in ("att", "atc", "ate"):
-        raise ValueError(f'`estimand` must be "att", "atc" or "ate", but it is {estimand!r}.')
+    if not isinstance(estimand, str) or estimand.lower() not in ("att", "atc", "ate", "ato"):
+        raise ValueError(
+            f'`estimand` must be "att", "atc", "ate" or "ato", but it is {estimand!r}.'
+        )
     estimand, arms = estimand.lower(), table.levels(treatment, "treatment")
     if len(arms.names) > max(table.rows // 2, 10):
         raise ValueError(
@@ -115,6 +117,9 @@ def balance(
             "`by` must name a column, and cannot go with `kernel` or `within`. For those, call "
             "balance on each subgroup's rows."
         )
+    if estimand == "ato":
+        bounded = ratio_bounds is not None
+        _require_plain(arms.names, kernel=smooth, within=width > 0, ratio_bounds=bounded)
     factors = {term.name: term.factor is not None for term in terms[: len(covariates)]}
 
     design = table.weights(prior, "prior")
@@ -123,7 +128,7 @@ def balance(
     for name, rows in members.items():
         if not base[rows].any():
             raise ValueError(f"`prior` is zero in all of arm {name!r}. Drop the arm's rows.")
-    fixed = {"att": [treated], "atc": [control], "ate": []}[estimand]
+    fixed = {"att": [treated], "atc": [control]}.get(estimand, [])
     reference = base * (arms.codes == arms.names.index(fixed[0])) if fixed else base
     reference = reference / reference.sum()
     require_overlap(known, members, reference)
@@ -145,48 +150,50 @@ def balance(
     soft = np.arange(len(target)) >= len(target) - (len(columns) if smooth else 0)
     room = width * scale * ~soft
 
-    results = {}
+    def entropy_arm(name: Any, settings: Settings) -> Arm:
+        rows, weighting = members[name], None
+        if name not in fixed:
+            softness = soft * np.sqrt(SOFTNESS * size / np.count_nonzero(base[rows]))
+            weighting = weigh_arm(
+                name, subset(features, rows), Bounds(target - room, target + room, softness),
+                None if design is None else design[rows], ratio_bounds, settings, naming,
+            )  # fmt: skip
+        return Arm(rows, weighting, float(base[rows].sum()))
+
     try:
         if ratio_bounds is not None:
             require_reachable(*ratio_bounds)
         with reporting(progress) as on_step:
-            for name, rows in members.items():
-                results[name] = Arm(rows, None, float(base[rows].sum()))
-                if name in fixed:
-                    continue
-                part, shares = (
-                    subset(features, rows),
-                    None if design is None else design[rows],
-                )
-                softness = soft * np.sqrt(SOFTNESS * size / np.count_nonzero(base[rows]))
-                bounds = Bounds(target - room, target + room, softness)
-                where = naming._replace(rows=f"the {len(rows):,} rows of arm {name!r}", cure=_CURE)
-                try:
-                    weighting = weigh_rows(
-                        part,
-                        bounds,
-                        shares,
-                        ratio_bounds,
-                        replace(settings, on_step=on_step),
-                        where,
-                    )
-                except ConvergenceError as error:
-                    error.args = (f"In arm {name!r}: {error}",)
-                    raise
-                results[name] = results[name]._replace(weighting=weighting)
+            watched = replace(settings, on_step=on_step)
+            if estimand == "ato":
+                results, reference, target = overlap_arms(features, members, base, watched, naming)
+            else:
+                results = {name: entropy_arm(name, watched) for name in members}
     except FAILURES as error:
         fail(error, throw)
         return Balance._without_weights(error, members, estimand)
-    result = Balance(
+    for name, arm in results.items():
+        warn_if_concentrated(name, arm, table.rows)
+    return Balance(
         table, terms, features, results, reference, target, scale,
         estimand=estimand, treated=treated, control=control, treatment=treatment, prior=prior,
-        adjusts=bool(width > 0), covariates=factors, by=by, extra=extra,
+        adjusts=bool(width > 0), covariates=factors, by=by, extra=extra, settings=settings,
     )  # fmt: skip
-    for name, arm in results.items():
-        if arm.weighting is not None:
-            weights = result.weights * (arms.codes == arms.names.index(name))
-            _report.warn_if_concentrated(weights, arm.weighting.problem.rows, f" of arm {name!r}")
-    return result
+
+
+def _require_plain(arms: list[Any], **options: Any) -> None:
+    """Overlap weights have no freedom to spend on options, and balance only two arms exactly."""
+    if len(arms) > 2:
+        raise ValueError(
+            f'estimand="ato" needs two arms, but `treatment` has {some(arms)}. Keep the rows of '
+            "the two to compare, or choose another estimand."
+        )
+    for name, given in options.items():
+        if given:
+            raise ValueError(
+                f'`{name}` cannot go with estimand="ato", whose weights are bounded already and '
+                "balance every term exactly. Leave it out, or choose another estimand."
+            )
 
 
 def _treated_of(arms: list[Any], estimand: str, treated: Any, control: Any) -> Any:

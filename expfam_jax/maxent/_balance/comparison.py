@@ -1,11 +1,14 @@
 """How far apart two weighted groups are in a column, by the conventions of R's cobalt."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from expfam_jax._core.report import Report
 from expfam_jax._tables.tables import Table
+from expfam_jax.maxent._balance.study import Study
 
 Group = tuple[np.ndarray, np.ndarray]
 """Some rows, and their weights, which sum to one."""
@@ -13,7 +16,33 @@ Group = tuple[np.ndarray, np.ndarray]
 _MOST_LEVELS = 10_000
 
 
-def compare(
+def comparison(
+    study: Study, table: Table, factors: dict[Any, bool], treated: Any, control: Any
+) -> Report:
+    """`Balance.compare` for some columns, of which `factors` says whether each is a factor."""
+    before, after = {}, {}
+    for name, (rows, weighting, _) in study.arms.items():
+        after[name] = rows, study.weights[rows]
+        before[name] = (rows, weighting.shares) if weighting else after[name]
+    fixed = [name for name, arm in study.arms.items() if arm.weighting is None]
+    pairs = [
+        (a, b) if treated == a or control == b else (b, a)
+        for a, b in itertools.combinations(study.arms, 2)
+        if not fixed or fixed[0] in (a, b)
+    ]
+    groups = [(each[a], each[b]) for each in (before, after) for a, b in pairs]
+    units, lines, n = [before[name] for name in fixed or study.arms], [], len(pairs)
+    for name, is_factor in factors.items():
+        for term, gaps, distances in _compare(table, name, is_factor, groups, units):
+            lines += [(term, *p, *gaps[i::n], *distances[i::n]) for i, p in enumerate(pairs)]
+    names, out = ["term", "arm", "versus", "difference_before", "difference_after"], Report()
+    for j, heading in enumerate([*names, "ks_before", "ks_after"]):
+        if j not in (1, 2) or len(study.arms) > 2:
+            out[heading] = (list if j < 3 else np.array)([line[j] for line in lines])
+    return out
+
+
+def _compare(
     table: Table, name: Any, is_factor: bool, pairs: list[tuple[Group, Group]], units: list[Group]
 ) -> Iterator[tuple[str, list[float], list[float]]]:
     """For each term of a column: its label, and each pair's difference and KS distance.

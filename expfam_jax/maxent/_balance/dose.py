@@ -24,6 +24,7 @@ from expfam_jax._rows.streamed import sending_once
 from expfam_jax._tables.tables import Current, Table, as_names, is_name
 from expfam_jax._tables.terms import Term, features_of
 from expfam_jax.maxent import _report, _targets
+from expfam_jax.maxent._balance.arms import regression_on
 from expfam_jax.maxent._balance.covariates import centred, expand
 from expfam_jax.maxent._dual.fit import Settings
 from expfam_jax.maxent._dual.penalty import Bounds
@@ -32,6 +33,7 @@ from expfam_jax.maxent._survey.domains import Domains
 from expfam_jax.maxent._weighting import Weighting, weigh_rows
 
 _MOST_DEGREE = 6
+_CURE = "Lower `degree`, merge levels or drop a covariate"
 
 
 @sending_once()
@@ -87,7 +89,7 @@ def balance_dose(
     )
     terms, powers = centred(terms, table, shares), _Powers(doses, shares, degree)
     label = treatment if is_name(treatment) else "dose"
-    names = [f"({label})" if p == 1 else f"({label})^{p}" for p in range(1, degree + 1)]
+    names = _power_names(label, degree)
     wider = table.with_columns(dict(zip(names, powers(doses).T[1:], strict=True)))
     # A plain number is centred first, or its product with a power would cancel.
     others = [
@@ -96,19 +98,14 @@ def balance_dose(
         else term
         for term in terms
     ]
-    products = [
-        term._replace(name=f"{term.name}*{name}", numeric=(*term.numeric, name))
-        for name in names
-        for term in others
-    ]
-    every = [*terms, *(Term(name, (name,)) for name in names), *products]
+    every = _all_terms(terms, others, names)
     features, means = (
         features_of(wider, every, known),
         passes.mean(features_of(table, terms, known), shares),
     )
     # The powers have mean zero, so a product with mean zero is a covariance of zero.
     target = np.pad(means, (0, features.shape[1] - len(means)))
-    naming = Naming.of(every)._replace(cure="Lower `degree`, merge levels or drop a covariate")
+    naming = Naming.of(every)._replace(cure=_CURE)
     try:
         if ratio_bounds is not None:
             require_reachable(*ratio_bounds)
@@ -123,7 +120,21 @@ def balance_dose(
         return DoseResponse._failed(error, weights=np.full(table.rows, np.nan))
     _report.warn_if_concentrated(weighting.weights, weighting.problem.rows)
     offsets = passes.mean(features_of(table, others, known), shares)
-    return DoseResponse(table, terms, weighting, doses, powers, offsets, label)
+    return DoseResponse(table, terms, weighting, doses, powers, offsets, label, settings)
+
+
+def _power_names(label: Any, degree: int) -> list[str]:
+    return [f"({label})" if p == 1 else f"({label})^{p}" for p in range(1, degree + 1)]
+
+
+def _all_terms(terms: list[Term], factors: list[Term], powers: list[str]) -> list[Term]:
+    """The covariates' terms, the dose's powers, and the product of each with each of `factors`."""
+    products = [
+        term._replace(name=f"{term.name}*{name}", numeric=(*term.numeric, name))
+        for name in powers
+        for term in factors
+    ]
+    return [*terms, *(Term(name, (name,)) for name in powers), *products]
 
 
 class _Powers:
@@ -151,6 +162,8 @@ class DoseResponse(Outcome):
 
     status = Status.OK
     _table = Current()
+    _limits = 1e-9, 500
+    """The solver's tolerance and most steps."""
 
     def __init__(
         self,
@@ -161,7 +174,9 @@ class DoseResponse(Outcome):
         powers: _Powers,
         offsets: np.ndarray,
         label: Any,
+        settings: Settings,
     ) -> None:
+        self._limits = settings.tolerance, settings.max_steps
         self._table, self._terms, self._weighting, self._doses = table, terms, weighting, doses
         self._powers, self._offsets, self._label = powers, offsets, label
         self.weights, self._token = weighting.weights, uuid.uuid4().int
@@ -207,18 +222,20 @@ class DoseResponse(Outcome):
         Args:
             outcome: A column's name, or one value per row.
             at: A dose or a list, within the range observed. By default, the nine deciles.
-            missing: With "omit", the curve is fitted to the rows that have an outcome.
+            missing: With "omit", the rows that have an outcome are weighted again, to the same
+                targets. That is valid if outcomes are missing at random, given the dose and the
+                covariates.
             **design: As in `Calibration.mean`.
         """
         self._require_ok()
-        weighting, weights, powers = self._weighting, self.weights, self._powers
+        weighting, powers = self._weighting, self._powers
         weighting.require_unchanged()
         table = self._table.paired_with(outcome=outcome, **design)
         values, answered = Domains(table, None, None, missing).numbers(outcome, "outcome")
-        plan, used = Design.of(table, design), weights * answered
+        plan = Design.of(table, design)
         if weighting.prior is None:
             plan.require_prior([slice(None)])
-        seen = np.unique(self._doses[used > 0])
+        seen = np.unique(self._doses[self.weights * answered > 0])
         if at is None:
             at = np.unique(np.quantile(self._doses[weighting.shares > 0], np.arange(1, 10) / 10))
         at = _targets.as_float64("at", at)
@@ -230,14 +247,15 @@ class DoseResponse(Outcome):
             raise ValueError(
                 f"`outcome` is known at only {len(seen)} doses, too few for the curve."
             )
-        inverse = np.linalg.inv((rows.T * used) @ rows)
-        coefficients = inverse @ ((used * values) @ rows)
+        weights, regression = self._answering(answered, rows.shape[1] - 1)
+        inverse = np.linalg.inv((rows.T * weights) @ rows)
+        coefficients = inverse @ ((weights * values) @ rows)
         residuals, known = values - rows @ coefficients, len(self._offsets)
-        absorbed = self._regression.leverage.of_units(plan.units, plan.count)
+        absorbed = regression.leverage.of_units(plan.units, plan.count)
 
         def figure(i: int) -> Figure:
-            reach = answered * (rows @ (inverse @ wanted[i]))
-            own, slopes = self._regression.fit(reach * residuals)
+            reach = rows @ (inverse @ wanted[i])
+            own, slopes = regression.fit(reach * residuals)
             # The targets are estimated too: the means, and those about which products are formed.
             degree = rows.shape[1] - 1
             of_means = np.where(np.arange(len(slopes)) < known + degree, slopes, 0)
@@ -265,6 +283,19 @@ class DoseResponse(Outcome):
 
     @cached_property
     def _regression(self) -> Regression:
-        weighting = self._weighting
-        softness = weighting.problem.bounds.standard_error
-        return Regression(weighting.features, self.weights, weighting.fit.binding, softness)
+        return regression_on(self._weighting.features, self._weighting, self._weighting.fit.binding)
+
+    def _answering(self, answered: np.ndarray, degree: int) -> tuple[np.ndarray, Regression]:
+        """Weights that meet the targets with only the rows that answered, and their regression."""
+        whole, problem = self._weighting, self._weighting.problem
+        if answered[whole.shares > 0].all():
+            return self.weights, self._regression
+        rows = f"the {answered.sum():,} rows that have an outcome"
+        every = _all_terms(self._terms, self._terms, _power_names(self._label, degree))
+        naming = Naming.of(every)._replace(rows=rows, cure=_CURE)
+        own = weigh_rows(
+            whole.features, problem.bounds, whole.shares * answered, problem.ratio_bounds,
+            Settings(*self._limits), naming,
+        )  # fmt: skip
+        _report.warn_if_concentrated(own.weights, own.problem.rows)
+        return own.weights, regression_on(own.features, own, own.fit.binding)

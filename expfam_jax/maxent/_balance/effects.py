@@ -8,30 +8,27 @@ from typing import Any, Self, Unpack
 
 import numpy as np
 
-from expfam_jax._core.choices import as_choice
 from expfam_jax._core.errors import Status
 from expfam_jax._core.outcome import Failure, Outcome
 from expfam_jax._core.pickling import versioned
 from expfam_jax._core.report import Report
-from expfam_jax._inference.design import Design, DesignOptions
-from expfam_jax._inference.estimate import Estimate, Figure, collect
-from expfam_jax._inference.regression import Regression
-from expfam_jax._rows import passes
+from expfam_jax._inference.design import DesignOptions
+from expfam_jax._inference.estimate import Estimate
+from expfam_jax._inference.intervals import is_binary
 from expfam_jax._rows.sources import Source, subset
 from expfam_jax._tables.tables import Current, Table, as_names, is_name, near_match, some
 from expfam_jax._tables.terms import Term, features_of
 from expfam_jax.maxent import _report
-from expfam_jax.maxent._balance.comparison import compare
-from expfam_jax.maxent._balance.covariates import crossed, expand
+from expfam_jax.maxent._balance.arms import Arm
+from expfam_jax.maxent._balance.comparison import comparison
+from expfam_jax.maxent._balance.estimates import Estimator, lists_outcomes
 from expfam_jax.maxent._balance.kernel import KernelColumns
-from expfam_jax.maxent._balance.means import Arm, ArmMeans, regression_on
+from expfam_jax.maxent._balance.sensitivity import Sensitivity, strengths
+from expfam_jax.maxent._balance.study import Study
+from expfam_jax.maxent._dual.fit import Settings
 from expfam_jax.maxent._feasibility.failure import Naming
 from expfam_jax.maxent._survey.domains import Domains
-from expfam_jax.maxent._weighting import (
-    changed_in_place,
-    fingerprint_of,
-    require_unchanged,
-)
+from expfam_jax.maxent._weighting import changed_in_place, fingerprint_of, require_unchanged
 
 
 @versioned
@@ -41,7 +38,7 @@ class Balance(Outcome):
     Attributes:
         weights: One per row, in row order, summing to one in each arm.
         arms: The levels of the treatment.
-        estimand: "att", "atc" or "ate".
+        estimand: "att", "atc", "ate" or "ato".
         status: As in `Calibration`.
     """
 
@@ -54,6 +51,8 @@ class Balance(Outcome):
     """Whether each is a factor."""
     _by: Any = None
     _extra: KernelColumns | None = None
+    _limits = 1e-9, 500
+    """The solver's tolerance and most steps."""
 
     def __init__(
         self,
@@ -74,7 +73,9 @@ class Balance(Outcome):
         covariates: dict[Any, bool],
         by: Any,
         extra: KernelColumns | None,
+        settings: Settings,
     ) -> None:
+        self._limits = settings.tolerance, settings.max_steps
         self._covariates, self._by, self._extra = covariates, by, extra
         self._table, self._terms, self._features, self._arms = table, terms, features, arms
         self._reference, self._target, self._scale = reference, target, scale
@@ -82,7 +83,7 @@ class Balance(Outcome):
         self._treatment, self._prior = treatment, prior
         self.arms, self.estimand = tuple(arms), estimand
         self._fingerprint, self._adjusts = fingerprint_of(features), adjusts
-        self.weights = self._fitted_weights()
+        self.weights = self._study.weights.copy()
 
     @classmethod
     def _without_weights(cls, error: Failure, rows: dict[Any, np.ndarray], estimand: str) -> Self:
@@ -151,35 +152,13 @@ class Balance(Outcome):
         control, and its Kolmogorov–Smirnov distances `ks_before` and `ks_after`. With more than two
         arms, `arm` and `versus` name the pair. As in R's cobalt, a difference in shares is left
         as it is. One in means is divided by the standard deviation before weighting, of the
-        treated for the ATT, of the controls for the ATC, and pooled for the ATE.
+        treated for the ATT, of the controls for the ATC, and otherwise pooled.
         """
         self._require_unchanged()
-        known = self._covariates or {
-            t.name: t.factor is not None for t in self._terms if t.name in self._table.names
-        }
-        before, after = {}, {}
-        for name, (rows, weighting, _) in self._arms.items():
-            after[name] = rows, self.weights[rows]
-            before[name] = (rows, weighting.shares) if weighting else after[name]
-        fixed = [name for name, arm in self._arms.items() if arm.weighting is None]
-        pairs = [
-            (a, b) if self._treated == a or self._control == b else (b, a)
-            for a, b in itertools.combinations(self.arms, 2)
-            if not fixed or fixed[0] in (a, b)
-        ]
-        groups = [(each[a], each[b]) for each in (before, after) for a, b in pairs]
-        units, lines = [before[name] for name in fixed or self.arms], []
-        for name in known if columns is None else as_names("columns", columns):
-            is_factor = known.get(name) or not self._table.is_numeric(name)
-            for term, gaps, distances in compare(self._table, name, is_factor, groups, units):
-                n = len(pairs)
-                lines += [(term, *p, *gaps[i::n], *distances[i::n]) for i, p in enumerate(pairs)]
-        names = ["term", "arm", "versus", "difference_before", "difference_after"]
-        table = Report()
-        for j, heading in enumerate([*names, "ks_before", "ks_after"]):
-            if j not in (1, 2) or len(self.arms) > 2:
-                table[heading] = (list if j < 3 else np.array)([line[j] for line in lines])
-        return table
+        known = self._factors
+        names, table = known if columns is None else as_names("columns", columns), self._table
+        factors = {name: known.get(name) or not table.is_numeric(name) for name in names}
+        return comparison(self._study, table, factors, self._treated, self._control)
 
     def effect(
         self,
@@ -200,7 +179,7 @@ class Balance(Outcome):
         estimated from the same rows.
 
         Args:
-            outcome: A column's name, or one value per row.
+            outcome: A column's name, one value per row, or a list of names.
             treated: By default, the arm given to `balance`.
             control: Likewise.
             by: Gives the effect in each subgroup. It must be the `by` of `balance`, or part of it.
@@ -208,30 +187,13 @@ class Balance(Outcome):
                 logarithmic scale.
             adjust: Further columns. A weighted regression in each arm, on these and on the
                 balanced terms, corrects its mean for their imbalance.
-            missing: With "omit", each arm's mean is over its rows that have an outcome. They keep
-                their weights.
+            missing: With "omit", each arm's rows that have an outcome are weighted again, to the
+                same targets. That is valid if outcomes are missing at random, given the arm and
+                the covariates.
             **design: As in `Calibration.mean`.
         """
-        self._require_ok()
-        treated = self._treated if treated is None else treated
-        if treated is None and len(self.arms) == 2 and control in self.arms:
-            treated = self.arms[1 - self.arms.index(control)]
-        if control is None:
-            others = [arm for arm in self.arms if arm != treated]
-            control = others[0] if len(others) == 1 else self._control
-        for argument, arm in (("treated", treated), ("control", control)):
-            if arm not in self._arms:
-                advice = (
-                    f"There are: {some(list(self.arms))}."
-                    if arm is None
-                    else near_match(arm, self.arms)
-                )
-                raise ValueError(f"`{argument}` must name an arm, but it is {arm!r}. {advice}")
-        if treated == control:
-            raise ValueError(f"`treated` and `control` are both {control!r}. Name two arms.")
-        return self._estimate(
-            outcome, [(treated, control)], None, by, scale, adjust, missing, design
-        )
+        pair = self._pair(treated, control)
+        return self._estimator().estimate(outcome, [pair], [], by, scale, adjust, missing, design)
 
     def contrasts(
         self,
@@ -244,8 +206,13 @@ class Balance(Outcome):
         **design: Unpack[DesignOptions],
     ) -> Estimate:
         """The `effect` between every two arms; the group (a, b) holds a less b."""
-        pairs = [(b, a) for a, b in itertools.combinations(self.arms, 2)]
-        return self._estimate(outcome, pairs, ["arm", "versus"], by, scale, adjust, missing, design)
+        pairs, headings = (
+            [(b, a) for a, b in itertools.combinations(self.arms, 2)],
+            ["arm", "versus"],
+        )
+        return self._estimator().estimate(
+            outcome, pairs, headings, by, scale, adjust, missing, design
+        )
 
     def means(
         self,
@@ -258,7 +225,53 @@ class Balance(Outcome):
     ) -> Estimate:
         """The weighted mean of `outcome` in each arm, with standard errors as in `effect`."""
         arms = [(arm,) for arm in self.arms]
-        return self._estimate(outcome, arms, ["arm"], by, "difference", adjust, missing, design)
+        return self._estimator().estimate(
+            outcome, arms, ["arm"], by, "difference", adjust, missing, design
+        )
+
+    def sensitivity(
+        self,
+        outcome: Any,
+        *,
+        treated: Any = None,
+        control: Any = None,
+        benchmarks: Sequence[Any] | None = None,
+        level: float = 0.95,
+        missing: str = "raise",
+        **design: Unpack[DesignOptions],
+    ) -> Sensitivity:
+        """How strong a hidden confounder must be to remove the `effect`.
+
+        Args:
+            outcome: A column's name, or one value per row.
+            treated: As in `effect`, as are the arguments that are not listed.
+            benchmarks: The covariates to compare a confounder with. The study is balanced again
+                without each. By default all of them, but none with `kernel`.
+            level: Of the interval that the confounder is to bring to zero.
+        """
+        pair, estimator = self._pair(treated, control), self._estimator()
+        if lists_outcomes(outcome):
+            raise TypeError("`outcome` must be one column. Call sensitivity for each.")
+        possible = [name for name in self._factors if name not in estimator.balanced_by]
+        possible = possible if self._extra is None else []
+        names = possible if benchmarks is None else as_names("benchmarks", benchmarks)
+        if strays := [name for name in names if name not in possible]:
+            raise ValueError(
+                f"`benchmarks` names {some(strays)}, but only covariates can be left out of the "
+                f"balance, and neither with `kernel` nor those of `by`. "
+                f"{near_match(strays[0], possible)}".rstrip()
+            )
+
+        def effect(scale: str) -> Estimate:
+            return estimator.estimate(outcome, [pair], [], None, scale, (), missing, design)
+
+        difference, table = effect("difference"), estimator.table
+        difference.interval(level)  # refuses a bad level
+        values, answered = Domains(table, None, None, missing).numbers(outcome, "outcome")
+        occurs = all((values * answered * self.weights)[self._arms[arm].rows].any() for arm in pair)
+        ratio = effect("risk_ratio") if is_binary(values) and occurs else None
+        found = strengths(self._study, table, pair, values, answered, names)
+        return Sensitivity(difference, ratio, float(level), *found)
 
     def weigh(self, rows: Any, *, treatment: Any = None, prior: Any = None) -> np.ndarray:
         """The weights that each arm's fitted rule gives to new rows, on the scale of `weights`.
@@ -307,7 +320,7 @@ class Balance(Outcome):
         return f"{title}\n{Report(columns)}{edge}"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_regressions"}
+        return {name: value for name, value in vars(self).items() if name != "_study"}
 
     @cached_property
     def _token(self) -> int:
@@ -315,102 +328,53 @@ class Balance(Outcome):
         return uuid.uuid4().int
 
     @cached_property
-    def _regressions(self) -> dict[Any, Regression]:
-        fitted = {name: arm.weighting for name, arm in self._arms.items() if arm.weighting}
-        return {
-            n: regression_on(w.features, w, w.fit.binding | self._adjusts)
-            for n, w in fitted.items()
+    def _study(self) -> Study:
+        return Study(
+            self._terms, self._features, self._arms, self._reference, self._target, self._adjusts,
+            self.estimand == "ato", Settings(*self._limits),
+        )  # fmt: skip
+
+    @property
+    def _factors(self) -> dict[Any, bool]:
+        """Whether each covariate is one. The oldest pickles hold only the terms."""
+        return self._covariates or {
+            t.name: t.factor is not None for t in self._terms if t.name in self._table.names
         }
 
-    def _fitted_weights(self) -> np.ndarray:
-        weights = self._reference.copy()
-        for arm in self._arms.values():
-            if arm.weighting is not None:
-                weights[arm.rows] = arm.weighting.weights
-        return weights
+    def _estimator(self) -> Estimator:
+        self._require_unchanged()
+        return Estimator(
+            self._study, self._table, self._treatment, self._by, self._prior is not None,
+            self._token, self._require_unchanged,
+        )  # fmt: skip
+
+    def _pair(self, treated: Any, control: Any) -> tuple[Any, Any]:
+        self._require_ok()
+        treated = self._treated if treated is None else treated
+        if treated is None and len(self.arms) == 2 and control in self.arms:
+            treated = self.arms[1 - self.arms.index(control)]
+        if control is None:
+            others = [arm for arm in self.arms if arm != treated]
+            control = others[0] if len(others) == 1 else self._control
+        for argument, arm in (("treated", treated), ("control", control)):
+            if arm not in self._arms:
+                advice = (
+                    f"There are: {some(list(self.arms))}."
+                    if arm is None
+                    else near_match(arm, self.arms)
+                )
+                raise ValueError(f"`{argument}` must name an arm, but it is {arm!r}. {advice}")
+        if treated == control:
+            raise ValueError(f"`treated` and `control` are both {control!r}. Name two arms.")
+        return treated, control
 
     def _require_unchanged(self) -> None:
         self._require_ok()
         require_unchanged(
             self._features, self._fingerprint, self._reference, self._target, self._scale
         )
-        if not np.array_equal(self.weights, self._fitted_weights()):
+        if not np.array_equal(self.weights, self._study.weights):
             raise changed_in_place()
         for arm in self._arms.values():
             if arm.weighting is not None:
                 arm.weighting.require_unchanged()
-
-    def _estimate(
-        self,
-        outcome: Any,
-        compared: list[Any],
-        headings: list[str] | None,
-        by: Any,
-        scale: str,
-        adjust: Sequence[Any],
-        missing: str,
-        options: DesignOptions,
-    ) -> Estimate:
-        """Each of `compared` is one arm or two. Without `headings`, there is just one."""
-        self._require_unchanged()
-        scale = as_choice("scale", scale, ("difference", "risk_ratio", "odds_ratio"))
-        table = self._table.paired_with(outcome=outcome, **options)
-        values, answered = Domains(table, None, None, missing).numbers(outcome, "outcome")
-        design, (codes, subgroups, names) = Design.of(table, options), self._subgroups(by)
-        if self._prior is None:
-            design.require_prior([self._reference > 0, *(a.rows for a in self._arms.values())])
-        means = self._means(design, as_names("adjust", adjust), outcome)
-
-        def figure(i: int) -> Figure:
-            subgroup, arms = i // len(compared), compared[i % len(compared)]
-            where = f" in subgroup {subgroups[subgroup]!r}" * bool(names)
-            return means.figure(values, arms, codes == subgroup, answered, scale, where)
-
-        labels = [(*s, *arms[: len(headings or ())]) for s in subgroups for arms in compared]
-        names = names + (headings or [])
-        groups = [label[0] for label in labels] if len(names) == 1 else labels
-        sample = self._token, design.checksum
-        return collect(figure, groups if names else None, sample, names, self._require_unchanged)
-
-    def _subgroups(self, by: Any) -> tuple[np.ndarray, list[Any], list[Any]]:
-        """Each row's code, each subgroup's levels, and the columns that those are of."""
-        table = self._table
-        if by is None:
-            return np.zeros(table.rows, np.int8), [()], []
-        names = list(table.crossing(by) or [by])
-        balanced = () if self._by is None else table.crossing(self._by) or (self._by,)
-        if not all(is_name(name) and name in balanced for name in names):
-            raise ValueError(
-                "The arms were not balanced within the subgroups of `by`, so effects there would "
-                f"be confounded. Pass by={by if is_name(by) else 'that column'!r} to balance too."
-            )
-        codes, levels = table.levels(by, "by")
-        return codes, levels if len(names) > 1 else [(level,) for level in levels], names
-
-    def _means(self, design: Design, adjust: list[Any], outcome: Any) -> ArmMeans:
-        shared = self._arms, self.weights, self._reference, design
-        if not adjust:
-            return ArmMeans(*shared, self._features, self._target, self._regressions, self._adjusts)
-        for name in (outcome, self._treatment):
-            if is_name(name) and name in adjust:
-                raise ValueError(
-                    f"`adjust` must not include the outcome or the treatment, {name!r}."
-                )
-        terms = expand(self._table, adjust, [], 1, False)[0]
-        terms = [
-            *self._terms,
-            *(terms if self._by is None else crossed(terms, self._table, self._by)),
-        ]
-        features, regressions = features_of(self._table, terms), {}
-        target, labels = passes.mean(features, self._reference), Naming.of(terms).labels
-        for name, (rows, weighting, _) in self._arms.items():
-            if weighting is not None:
-                own = subset(features, rows)
-                low, high = passes.extent(subset(features, rows[weighting.weights > 0]))
-                if (stuck := (low == high) & ~np.isclose(low, target, rtol=1e-8, atol=1e-12)).any():
-                    raise ValueError(
-                        f"{labels[stuck.argmax()]} does not vary in arm {name!r}, so no regression "
-                        "can adjust for it. Merge levels, or drop it from `adjust`."
-                    )
-                regressions[name] = regression_on(own, weighting, np.ones(len(target), bool))
-        return ArmMeans(*shared, features, target, regressions, True)

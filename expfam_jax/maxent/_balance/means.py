@@ -11,21 +11,8 @@ from expfam_jax._inference.intervals import Share, is_binary
 from expfam_jax._inference.regression import Regression
 from expfam_jax._rows import passes
 from expfam_jax._rows.sources import Source
-from expfam_jax.maxent._weighting import Weighting
-
-
-class Arm(NamedTuple):
-    rows: np.ndarray
-    weighting: Weighting | None
-    """None for the arm that sets the targets."""
-    prior_total: float
-
-
-def regression_on(features: Source, weighting: Weighting, active: np.ndarray) -> Regression:
-    """Under the fitted weights: these move far from the prior, which surveys' weights do not."""
-    softness = weighting.problem.bounds.standard_error
-    softness = np.pad(softness, (0, len(active) - len(softness)))
-    return Regression(features, weighting.weights, active, softness)
+from expfam_jax.maxent._balance.arms import Arm
+from expfam_jax.maxent._balance.overlap import Propensity
 
 
 class ArmMeans(NamedTuple):
@@ -33,6 +20,7 @@ class ArmMeans(NamedTuple):
     weights: np.ndarray
     reference: np.ndarray
     """The weights that give the `target` means of the `features`."""
+    propensity: Propensity | None
     design: Design
     features: Source
     target: np.ndarray
@@ -45,15 +33,14 @@ class ArmMeans(NamedTuple):
         values: np.ndarray,
         arms: tuple[Any, ...],
         subgroup: np.ndarray,
-        answered: np.ndarray,
         scale: str,
         where: str,
     ) -> Figure:
         """One arm's mean in a subgroup, or the first's contrast with the second."""
-        member, figure = subgroup & answered, partial(self.design.figure, rows=subgroup)
-        means = [self._linearised(values, name, member, f"Arm {name!r}{where}") for name in arms]
+        figure = partial(self.design.figure, rows=subgroup)
+        means = [self._linearised(values, name, subgroup, f"Arm {name!r}{where}") for name in arms]
         if len(arms) == 1:
-            own = (self.weights * member)[self.arms[arms[0]].rows]
+            own = (self.weights * subgroup)[self.arms[arms[0]].rows]
             return figure(*means[0], share=Share.of(own) if is_binary(values) else None)
         if scale == "difference":
             return figure(means[0][0] - means[1][0], means[0][1].less(means[1][1]))
@@ -77,7 +64,7 @@ class ArmMeans(NamedTuple):
         own = self.weights[rows]
         weights[rows] = own * member[rows]
         if not (mass := weights.sum()) > 0:
-            raise ValueError(f"{what} has no weight in the rows with an outcome, and so no mean.")
+            raise ValueError(f"{what} has no weight, and so no mean.")
         mean = weights @ values / mass
         residuals, absorbed = (member * (values - mean) / mass)[rows], np.zeros(design.count)
         if weighting is not None:
@@ -89,7 +76,10 @@ class ArmMeans(NamedTuple):
             if self.adjusts:
                 gap = self.target - regression.mean
                 mean, residuals = mean + slopes @ gap, residuals * regression.leverage.tilt(gap)
-        terms[rows] = own * residuals + design.unless_single(np.flatnonzero(weights), what)
+        terms[rows] = own * residuals
+        if self.propensity is not None:
+            from_targets += self.propensity.influence(terms + from_targets)
+        terms[rows] += design.unless_single(np.flatnonzero(weights), what)
         if is_binary(values):
             mean = np.clip(mean, 0, 1)
         return mean, design.influence(terms, weights, absorbed).plus(from_targets)

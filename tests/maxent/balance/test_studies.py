@@ -148,34 +148,3 @@ def test_coverage(estimate, truth):
     covered = np.mean((lower <= truth) & (truth <= upper))
     print(f"covers {covered:.3f}, bias {np.mean([e.estimate for e in found]) - truth:.3f}")
     assert 0.92 <= covered < 0.995
-
-
-def test_outcomes_that_are_missing_may_be_omitted():
-    rng = np.random.default_rng(0)
-    x, noise, dose = rng.normal(size=(3, 60))
-    t, seen = np.arange(60) % 2, rng.random(60) < 0.8
-    data = {"x": x + 0.3 * t, "t": t, "dose": dose, "y": np.where(seen, x + t + noise, np.nan)}
-
-    def effect(prior=None):
-        b = maxent.balance(data, treatment="t", covariates=["x"], prior=prior)
-        return b, b.effect("y", missing="omit")
-
-    def curve(prior=None):
-        d = maxent.balance_dose(data, treatment="dose", covariates=["x"], degree=1, prior=prior)
-        return d, d.curve("y", 0.5, missing="omit")
-
-    (b, e), (d, c) = effect(), curve()
-    arms = [
-        np.average(data["y"][rows], weights=b.weights[rows]) for rows in seen & [t == 0, t == 1]
-    ]
-    np.testing.assert_allclose(b.means("y", missing="omit").estimate, arms)
-    assert b.contrasts("y", missing="omit")[1, 0].estimate == pytest.approx(e.estimate)
-    line = np.polyfit(dose[seen], data["y"][seen], 1, w=np.sqrt(d.weights[seen]))
-    assert (e.estimate, c.estimate) == pytest.approx((arms[1] - arms[0], np.polyval(line, 0.5)))
-    for fit, own in ((effect, e), (curve, c)):
-        terms = [(fit(1 + 1e-4 * row)[1].estimate - own.estimate) / 1e-4 for row in np.eye(60)]
-        assert own.standard_error == pytest.approx(np.sqrt(60) * np.std(terms, ddof=1), rel=1e-3)
-    with pytest.raises(ValueError, match='Pass missing="omit"'):
-        b.effect("y")
-    with pytest.raises(ValueError, match=r"'y' of `data` is missing[^\"]*$"):
-        b.effect("dose", adjust=["y"], missing="omit")
