@@ -76,6 +76,8 @@ class ArmMeans(NamedTuple):
             if self.adjusts:
                 gap = self.target - regression.mean
                 mean, residuals = mean + slopes @ gap, residuals * regression.leverage.tilt(gap)
+                # The correction is divided by the subgroup's share, which is estimated too.
+                from_targets -= (slopes @ gap) * self.reference * (member / mass - 1)
         terms[rows] = own * residuals
         if self.propensity is not None:
             from_targets += self.propensity.influence(terms + from_targets)

@@ -46,7 +46,7 @@ def test_errors_allow_for_weighting_again(options):
     assert_allclose(effect(DATA["w"]).standard_error, wanted, rtol=1e-5)
 
 
-@pytest.mark.parametrize("options", [{"within": 0.1}, {"kernel": True, "rank": 16}], ids=str)
+@pytest.mark.parametrize("options", [{"within": 0.1}, {"kernel": True}], ids=str)
 def test_loose_targets_are_met_again(options):
     b, full = balance(**options), 3 * DATA["x"] + DATA["t"]
     e = b.effect(full.where(DATA["seen"].notna()), missing="omit")

@@ -47,6 +47,7 @@ def test_weights_and_errors_are_those_of_the_stacked_equations(weighted):
     assert error == pytest.approx(np.sqrt(3 * sums.var(axis=1, ddof=1).sum()), rel=1e-7)
 
 
+@pytest.mark.slow
 def test_lalonde():
     nsw, cps = (pd.read_csv(shared.path(f"data/lalonde_{name}.csv")) for name in ("nsw", "cps1"))
     men = pd.concat([nsw[nsw["treat"] == 1], cps]).rename(columns={"treat": "t"})
@@ -110,8 +111,8 @@ def test_what_makes_no_sense_is_refused():
             overlap(**option)
     with pytest.raises(ValueError, match="needs two arms"):
         overlap(DATA.assign(t=DATA.index % 3))
-    with pytest.raises(ValueError, match=r"finite.*row 3"):
-        overlap(DATA.assign(x=np.where(DATA.index == 3, np.inf, DATA["x"])))
+    with pytest.raises(ValueError, match=r"finite.*x\^2"):
+        overlap(DATA.assign(x=np.where(DATA.index == 3, 1e200, DATA["x"])), moments=2)
 
 
 @pytest.mark.slow

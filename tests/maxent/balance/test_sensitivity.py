@@ -69,6 +69,7 @@ def test_benchmarks_are_partial_r2_without_the_covariate(estimand):
     assert alone["r2_treatment"][0] == pytest.approx(np.corrcoef(T, DATA["x"])[0, 1] ** 2)
 
 
+@pytest.mark.slow
 def test_a_covariate_foretells_the_bias_of_its_hidden_twin():
     rng = np.random.default_rng(0)
     x, hidden, noise = rng.normal(size=(3, 40_000))
@@ -124,4 +125,4 @@ def test_bad_input_is_refused():
         b.sensitivity(["y", "z"])
     with pytest.raises(ValueError, match="`r2_treatment`"):
         b.sensitivity("y").adjusted(r2_treatment=5, r2_outcome=0.1)
-    assert not balance(kernel=True, rank=16).sensitivity("y").benchmarks["covariate"]
+    assert not balance(kernel=True).sensitivity("y").benchmarks["covariate"]
