@@ -147,6 +147,8 @@ def strengths(
     members, softness = [whole.arms[arm].rows for arm in arms], whole.problem.bounds.standard_error
     treatment = np.bincount(members[0], minlength=table.rows).astype(float)
 
+    outcome = outcome - outcome[0]  # so that a constant is exactly zero
+
     def variances(weights: np.ndarray, active: np.ndarray) -> tuple[float, float]:
         """What these columns leave of the treatment, and with it of the outcome."""
         pooled = np.zeros(table.rows)
@@ -160,6 +162,11 @@ def strengths(
 
     weights, every = whole.answering(answered, arms).weights, np.ones(len(softness), bool)
     (of_treatment, of_outcome), found = variances(weights, every), {}
+    if not np.sqrt(of_outcome) > 1e-9 * np.ptp(outcome):
+        raise ValueError(
+            "The treatment and the balanced terms determine `outcome` exactly, so a confounder "
+            "has nothing to explain. Is it constant, or one of the covariates?"
+        )
     for name in covariates:
         kept = [not _involves(term, name, table) for term in whole.terms]
         # The weights have cut its tie to the treatment, which shows under those fitted without it.

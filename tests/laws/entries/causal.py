@@ -13,7 +13,6 @@ STUDY = {
     "g": RNG.choice(["a", "b"], N),
     "t": RNG.integers(0, 2, N),
     "w": RNG.uniform(1, 3, N),
-    "seen": RNG.random(N) < 0.85,
 }
 STUDY["y"] = STUDY["x"] + 2 * STUDY["t"] + RNG.normal(size=N)
 Eager = functools.partial(
@@ -27,8 +26,8 @@ def balance(x, g, t, w, estimand="ato"):
     return maxent.balance(data, treatment=t, covariates=["x", "g"], prior=w, estimand=estimand)
 
 
-def omitting(b, y, seen):
-    return b.effect(np.where(seen, y, np.nan), missing="omit")
+def omitting(b, y):
+    return b.effect(y + np.where(y > 3, np.nan, 0), missing="omit")
 
 
 CALLS = [
@@ -40,8 +39,9 @@ CALLS = [
         uses={
             "weights": lambda b: b.weights,
             "weigh": lambda b, x, g, t, w: b.weigh({"x": x, "g": g}, treatment=t, prior=w),
-            "effect": lambda b, y, seen: omitting(b, y, seen).estimate,
-            "effect interval": lambda b, y, seen: omitting(b, y, seen).interval(),
+            "means": lambda b, y: b.means(y).estimate,
+            "effect": lambda b, y: omitting(b, y).estimate,
+            "effect interval": lambda b, y: omitting(b, y).interval(),
         },
         units=first_column("x"),
         per_row=("weights", "weigh"),
@@ -50,8 +50,8 @@ CALLS = [
     ),
     Eager(
         "maxent.Balance.sensitivity",
-        lambda x, g, t, w, y: balance(x, g, t, w, "att").sensitivity(y > 1),
-        STUDY,
+        lambda x, g, t, w, y: balance(x, g, t, w, "att").sensitivity(y),
+        STUDY | {"y": 1.0 * (STUDY["y"] > 1)},
         of=SENSITIVITY,
         uses={
             "robustness_value": lambda s: (s.robustness_value, s.interval_robustness_value),

@@ -125,7 +125,7 @@ def test_an_arm_too_small_is_named_with_its_columns():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"estimand": "ato"}, "`estimand` must be"),
+        ({"estimand": "atx"}, "`estimand` must be"),
         ({"treated": "1"}, "Did you mean 1"),
         ({"covariates": ["x", "arm"]}, "must not include the treatment"),
         ({"covariates": ["xx"]}, "no column 'xx'"),

@@ -119,6 +119,9 @@ def test_bad_input_is_refused():
     for name in ("z", "g"):
         with pytest.raises(ValueError, match=f"`benchmarks` names '{name}'"):
             b.sensitivity("y", benchmarks=[name])
+    for fixed in ("x", np.full(len(DATA), 0.3)):
+        with pytest.raises(ValueError, match="determine `outcome` exactly"):
+            b.sensitivity(fixed)
     with pytest.raises(ValueError, match="`level`"):
         b.sensitivity("y", level=95)
     with pytest.raises(TypeError, match="one column"):
