@@ -34,6 +34,7 @@ def glm(
     y: Any,
     *,
     link: str | None = None,
+    predictors: Any = None,
     interactions: Any = (),
     weights: Any = None,
     weight_kind: str | None = None,
@@ -66,10 +67,12 @@ def glm(
             known parameters may then be its columns, by name or as Series, and all other columns
             are the predictors. A text or categorical column is a factor, whose first level is the
             reference. Without an intercept, the first factor keeps all its levels.
-        y: One point of the family per row.
+        y: One point of the family per row. With a table, it may be a formula such as
+            "claims ~ bs(age, df=5) + region * power", which needs the extra `formula`.
         link: "identity", "log", "sqrt", "inverse" or "inverse_squared"; for chances "logit",
             "probit", "cloglog", "log" or "identity". The default is the canonical link, but "log"
             for "tweedie" and for a fitted `total_count`.
+        predictors: The names of a table's columns to use, in place of all the others.
         interactions: Groups of a table's predictors to multiply, as in [("age", "region")].
         weights: Of each row's term in the loss. A row with no weight or no trials is left out.
         weight_kind: "frequency" if a row stands for so many identical observations, "precision" if
@@ -100,7 +103,7 @@ def glm(
     problem = Problem(
         family, x, y, known, link=link, interactions=interactions, weights=weights,
         weight_kind=weight_kind, offset=offset, exposure=exposure, errors=errors, cluster=cluster,
-        shared=shared, intercept=intercept, throw=throw,
+        predictors=predictors, shared=shared, intercept=intercept, throw=throw,
     )  # fmt: skip
     return fit_glm(problem, limits, alpha, l1_ratio, progress)
 

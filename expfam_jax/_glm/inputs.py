@@ -125,15 +125,18 @@ def split_known(known: dict[str, Any], rows: int) -> tuple[dict[str, Any], dict[
 
 
 def read_offset(offset: Any, exposure: Any, x: Predictors, response: Response) -> Any:
-    """With the logarithm of the exposure added."""
+    """With a formula's offset and the logarithm of the exposure added."""
     kind, link = response.family._member, link_of(response)
     unscaled = link is None and kind in (families.NegativeBinomial, families.Geometric)
-    if offset is not None and unscaled:
+    if (offset is not None or x.offset is not None) and unscaled:
         raise ValueError(
             f"{kind.__name__} takes no `offset` with its canonical link, log(μ / (μ + "
             'total_count)), where a log exposure would not scale the mean. Pass link="log".'
         )
     total = None if offset is None else _per_row("offset", offset, x, response.core._size)
+    if x.offset is not None:
+        own = _per_row("offset", x.offset, x, response.core._size)
+        total = own if total is None else total + own
     if exposure is None:
         return total
     if link not in ("log", "cloglog"):

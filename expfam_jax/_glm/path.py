@@ -49,6 +49,7 @@ def glm_path(
     alphas: Any = 100,
     l1_ratio: float = 1.0,
     link: str | None = None,
+    predictors: Any = None,
     interactions: Any = (),
     weights: Any = None,
     weight_kind: str | None = None,
@@ -73,6 +74,7 @@ def glm_path(
     problem = Problem(
         family, x, y, known, link=link, interactions=interactions, weights=weights,
         weight_kind=weight_kind, offset=offset, exposure=exposure, intercept=intercept, throw=throw,
+        predictors=predictors,
     )  # fmt: skip
     problem.require_host("`glm_path`", alphas)
     if problem.fits_count:
@@ -87,7 +89,7 @@ def glm_path(
         rows, columns = problem.predictors.values.shape
         falling = np.geomspace(1, 1e-3 if rows > columns else 1e-2, as_count("alphas", alphas))
         y = np.asarray(problem.cases.y)
-        if np.all(y == y[0]) and problem.cases.offset is None and intercept:
+        if np.all(y == y[0]) and problem.cases.offset is None and problem.intercept:
             raise ValueError("`y` is constant, so every penalty gives the same fit.")
         alphas = lasso.greatest_alpha(limits) * falling
     order = np.argsort(-alphas, kind="stable")

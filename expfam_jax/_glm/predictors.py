@@ -1,7 +1,5 @@
 """A GLM's columns: numbers, factors and their interactions, each with its name."""
 
-import datetime
-import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -10,15 +8,14 @@ import numpy as np
 
 from expfam_jax._core.arrays import as_numbers, is_traced
 from expfam_jax._core.labels import require_same_rows
+from expfam_jax._glm.naming import find_term
 from expfam_jax._rows.sources import Dense, Source, as_array, as_sparse
-from expfam_jax._tables.tables import Levels, Table, is_name, is_table, near_match, some
-from expfam_jax._tables.terms import Term, features_of
-
-_NUMBER = re.compile(r"\s*[-+]?[\d.,]+(e[-+]?\d+)?\s*", re.IGNORECASE)
-_MOST_NUMBERED_LEVELS = 20
-
-Factors = tuple[tuple[Any, tuple[Any, ...]], ...]
-"""The name and the levels of each column that is a factor."""
+from expfam_jax._tables.coding import Formula, Rows
+from expfam_jax._tables.expressions import columns_in
+from expfam_jax._tables.factors import Factors, require_factor, require_seen
+from expfam_jax._tables.formula import Parsed
+from expfam_jax._tables.tables import Table, is_name, is_table, near_match
+from expfam_jax._tables.terms import Term, features_of, without_factor
 
 
 class Predictors(NamedTuple):
@@ -28,23 +25,50 @@ class Predictors(NamedTuple):
     names: tuple[Any, ...] | None = None
     factors: Factors = ()
     interactions: tuple[Term, ...] = ()
-    formula: Any = None
+    formula: Formula | None = None
+    """With one, `names` and `factors` are the table's columns that it reads."""
+    offset: np.ndarray | None = None
+    """The sum of the formula's offset(...) terms."""
 
-    def at(self, x: Any, others: dict[str, Any]) -> "Predictors":
-        """The same columns, for other rows."""
-        return read_predictors(x, others, self.names, self.factors, self.interactions)
+    def at(self, x: Any, others: dict[str, Any], *, quiet: bool = False) -> "Predictors":
+        """The same columns, for other rows. If `quiet`, a spline is extrapolated unannounced."""
+        if self.formula is None:
+            return read_predictors(x, others, self.names, self.factors, self.interactions)
+        if (table := read_table(x, others, self.names)) is None:
+            raise TypeError("`x` must be a table, since the fit has a formula.")
+        return _of_formula(self.formula, self.factors, Rows(table, self.factors, quiet))
 
     def labels(self, intercept: bool) -> tuple[Any, ...]:
         """One for each coefficient: a column's name, "name=level", or such joined by "*"."""
-        columns = _columns(self.names, self.factors, intercept, self.interactions)
-        return tuple(label for _, label, fitted in columns if fitted)
+        return tuple(label for _, label, fitted in self._columns(intercept) if fitted)
 
     def groups(self, intercept: bool) -> dict[Any, list[int]]:
         """For each term of the model, such as a factor, the positions of its coefficients."""
-        columns, found = _columns(self.names, self.factors, intercept, self.interactions), {}
-        for j, term in enumerate(term for term, _, fitted in columns if fitted):
+        found: dict[Any, list[int]] = {}
+        for j, term in enumerate(term for term, _, fitted in self._columns(intercept) if fitted):
             found.setdefault(term, []).append(j)
         return found
+
+    def group(self, name: Any, intercept: bool) -> list[int]:
+        """Those of one term, however it is spelt."""
+        groups, levels = self.groups(intercept), dict(self.factors)
+        if self.formula is None:
+            terms = {n: [n] for n in self.names or ()}
+            terms |= {"*".join(map(str, term.name)): term.name for term in self.interactions}
+            parts = {t: [(str(n), [n], n in levels) for n in each] for t, each in terms.items()}
+        else:
+            parts = {
+                effect.name: [
+                    (v.text, columns_in(v.tree), bool(v.levels)) for v in effect.variables
+                ]
+                for effect in self.formula.effects
+            }
+        return groups[find_term(name, {term: parts[term] for term in groups})]
+
+    def _columns(self, intercept: bool) -> Iterator[tuple[Any, Any, bool]]:
+        if self.formula is None:
+            return _columns(self.names, self.factors, intercept, self.interactions)
+        return self.formula.columns(intercept)
 
     @property
     def variables(self) -> dict[Any, tuple[Any, ...] | None]:
@@ -63,22 +87,29 @@ class Predictors(NamedTuple):
 
     def fitted(self, intercept: bool) -> np.ndarray:
         """Which columns of the source have a coefficient."""
-        if not self.factors:
+        if not self.factors and self.formula is None:
             return np.ones(self.values.shape[1], bool)
-        columns = _columns(self.names, self.factors, intercept, self.interactions)
-        return np.array([fitted for _, _, fitted in columns])
+        return np.array([fitted for _, _, fitted in self._columns(intercept)], bool)
 
     def largest_factor(self, least: int) -> tuple[Source, np.ndarray, slice] | None:
         """If it has more than so many levels: the other columns, its codes, and its own place."""
-        name, levels = max(self.factors, key=lambda factor: len(factor[1]), default=(None, ()))
-        if len(levels) <= least or self.table is None:
+        if self.table is None or self.values.shape[1] <= least:
             return None
-        terms = _terms(self.names, self.factors, self.interactions)
-        at = [term.name for term in terms].index(name)
-        start = sum(len(term.levels) or 1 for term in terms[:at])
-        rest = features_of(self.table, terms[:at] + terms[at + 1 :])
-        codes = self.table.levels(name).codes.astype(np.int32)
-        return rest, codes, slice(start, start + len(levels))
+        if self.formula is None:
+            alone = [name for name, _ in self.factors]
+        else:
+            alone = [e.name for e in self.formula.effects if len(e.factors) == len(e.variables)]
+        columns = list(self._columns(True))
+        sizes, references = (
+            Counter(t for t, *_ in columns),
+            Counter(t for t, _, f in columns if not f),
+        )
+        name = max((n for n in alone if references[n] <= 1), key=sizes.__getitem__, default=None)
+        if sizes[name] <= least:
+            return None
+        start = [term for term, *_ in columns].index(name)
+        rest, codes = without_factor(self.values, start)
+        return rest, codes.astype(np.int32), slice(start, start + sizes[name])
 
     def vector(self, name: str, value: Any) -> Any:
         """Numbers, or those in the column of the table that `value` names."""
@@ -89,6 +120,21 @@ class Predictors(NamedTuple):
         return as_numbers(name, value)
 
     def response(self, y: Any) -> Any:
+        """A formula's response goes by the formula, by its own text, or by its column's name."""
+        if self.formula is not None and self.table is not None:
+            response = self.formula.response
+            names = columns_in(response.tree)
+            if is_name(y) and y in (self.formula.text, response.text, *names):
+                return Rows(self.table).values(response)
+            if (
+                response.tree[0] != "column"
+                and is_name(n := getattr(y, "name", None))
+                and n in names
+            ):
+                raise ValueError(
+                    f"The response is {response.text}, and `y` is named after column {n!r}. Pass "
+                    f"y={n!r} to have it transformed, or the transformed values as a NumPy array."
+                )
         try:
             return self.vector("y", y)
         except TypeError as error:
@@ -176,6 +222,28 @@ def _require_lower_terms(interactions: tuple[Term, ...], factors: Factors) -> No
                 )
 
 
+def as_table(x: Any) -> Table | None:
+    return x if isinstance(x, Table) else Table(x, "x") if is_table(x) else None
+
+
+def read_table(x: Any, others: dict[str, Any], names: Any = None) -> Table | None:
+    """`x`, if it is a table, once it agrees with the other arguments. `names` are predictors."""
+    require_same_rows(x=x, **others, renumbered=True)
+    if (table := as_table(x)) is not None:
+        _require_unambiguous(others, [name for name in table.names if name not in (names or ())])
+    return table
+
+
+def read_formula(table: Table, text: str, parsed: Parsed) -> Predictors:
+    rows = Rows(table)
+    return _of_formula(*rows.learn(text, parsed), rows)
+
+
+def _of_formula(formula: Formula, factors: Factors, rows: Rows) -> Predictors:
+    source, table = rows.features(formula), rows.reader.table
+    return Predictors(source, table, formula.names, factors, (), formula, rows.offset(formula))
+
+
 def read_predictors(
     x: Any,
     others: dict[str, Any],
@@ -183,24 +251,28 @@ def read_predictors(
     factors: Factors = (),
     interactions: Any = (),
     taken: Any = (),
+    chosen: list[Any] | None = None,
 ) -> Predictors:
-    """A table's columns but those `taken` or in `others`; or a fit's `names` and `factors`."""
-    require_same_rows(x=x, **others, renumbered=True)
-    if is_table(x):
-        table = Table(x, "x")
+    """A table's `chosen` columns, or all but those `taken` or in `others`; or a fit's `names`."""
+    if (table := read_table(x, others, names or chosen)) is not None:
         taken = [*taken, *(value for name, value in others.items() if names_column(name, value))]
-        _require_unambiguous(others, [name for name in table.names if name not in (names or ())])
         if names is None:
-            names = tuple(name for name in table.names if name not in taken)
-            known = {name: _levels(table, name) for name in names if not table.is_numeric(name)}
+            names = tuple([n for n in table.names if n not in taken] if chosen is None else chosen)
+            text = [name for name in names if not table.is_numeric(name)]
+            known = {name: require_factor(table.levels(name), table, name) for name in text}
             factors = tuple((name, tuple(found.names)) for name, found in known.items())
             interactions = tuple(_interaction(table, each, names, factors) for each in interactions)
             _require_lower_terms(interactions, factors)
         else:
             crossed = [(term.factor, term.levels) for term in interactions if term.levels]
-            known = {n: _known_levels(table, n, levels) for n, levels in (*factors, *crossed)}
+            known = {
+                n: require_seen(table.levels(n), levels, f"Column {n!r} of `{table.argument}`")
+                for n, levels in (*factors, *crossed)
+            }
         source = features_of(table, _terms(names, factors, interactions), known)
         return Predictors(source, table, names, factors, interactions)
+    if chosen is not None:
+        raise TypeError("`x` must be a table, since `predictors` are the names of its columns.")
     if len(interactions):
         raise TypeError("`x` must be a table, since `interactions` go by the columns' names.")
     if factors:
@@ -213,31 +285,3 @@ def read_predictors(
             f"`x` must have shape (rows, columns) with at least one row, but has {array.shape}."
         )
     return Predictors(array[:, None] if array.ndim == 1 else array)
-
-
-def _levels(table: Table, name: Any) -> Levels:
-    """Refuse text that is more likely a mistake than a factor."""
-    found = table.levels(name)
-    if all(isinstance(level, datetime.date | datetime.timedelta) for level in found.names):
-        table.numbers(name)
-    numeric = sum(bool(_NUMBER.fullmatch(str(level))) for level in found.names)
-    if numeric > _MOST_NUMBERED_LEVELS and not table.is_categorical(name):
-        raise TypeError(
-            f"Column {name!r} of `x` holds numbers as text, such as {some(found.names, 3)}. "
-            "Convert it to numbers, or to a categorical type if they are the levels of a factor."
-        )
-    if len(found.names) == table.rows > 2:
-        raise ValueError(
-            f"Column {name!r} of `x` has another level in every row, as names do. Leave it out."
-        )
-    return found
-
-
-def _known_levels(table: Table, name: Any, levels: tuple[Any, ...]) -> Levels:
-    found, known = table.levels(name), set(levels)
-    if new := [level for level in found.names if level not in known]:
-        raise ValueError(
-            f"Column {name!r} of `x` has levels that the fit did not see: {some(new)}. "
-            f"{near_match(new[0], levels)}"
-        )
-    return found

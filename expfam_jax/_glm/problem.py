@@ -17,12 +17,19 @@ from expfam_jax._core.arrays import (
 from expfam_jax._core.devices import host_float64, is_on_host
 from expfam_jax._core.errors import warn
 from expfam_jax._glm import inputs, links, terms
-from expfam_jax._glm.predictors import read_predictors
+from expfam_jax._glm.predictors import (
+    Predictors,
+    as_table,
+    read_formula,
+    read_predictors,
+    read_table,
+)
 from expfam_jax._glm.response import Response, response_of
 from expfam_jax._glm.series import taken_from
 from expfam_jax._glm.weights import UNSTATED, read_kind, unstated
 from expfam_jax._inference.sandwich import Robust
-from expfam_jax._tables.tables import Table, is_name
+from expfam_jax._tables.formula import is_formula, parse
+from expfam_jax._tables.tables import Table, as_names, is_name
 
 _BY_POWER = {0.0: "normal", 1.0: "quasipoisson", 2.0: "gamma", 3.0: "inversegaussian"}
 
@@ -48,6 +55,7 @@ class Problem:
         exposure: Any = None,
         intercept: bool = True,
         link: Any = None,
+        predictors: Any = None,
         interactions: Any = (),
         shared: Any = (),
         errors: Any = None,
@@ -63,7 +71,8 @@ class Problem:
         family, kind, known, link = self._read_name(family, dict(known), link)
         others = {"y": y, "weights": weights, "offset": offset, "exposure": exposure}
         others |= {"cluster": cluster} | known
-        self.predictors = predictors = self._read_columns(x, others, interactions, names)
+        predictors = self._read_columns(x, others, predictors, interactions, names)
+        self.predictors: Predictors = predictors
         rows, y = predictors.values.shape[0], predictors.response(y)
         require_finite("y", y)
         if weights is not None:
@@ -118,16 +127,35 @@ class Problem:
             known, link = {"total_count": 1.0}, link or "log"
         return family, kind, known, link
 
-    def _read_columns(self, x: Any, others: dict[str, Any], interactions: Any, names: Any) -> Any:
-        named, doubts = taken_from(x, others)
-        predictors = read_predictors(x, others, interactions=interactions, taken=named)
-        for doubt in doubts:
-            warn(doubt, DesignWarning)
+    def _read_columns(
+        self, x: Any, others: dict[str, Any], chosen: Any, interactions: Any, names: Any
+    ) -> Predictors:
+        y = others["y"]
+        if is_formula(y, None) and is_formula(y, as_table(x)):
+            if chosen is not None or len(interactions):
+                given = "interactions" if chosen is None else "predictors"
+                raise ValueError(f"The formula gives the terms, so leave out `{given}`.")
+            predictors = self._read_formula(x, others)
+        elif chosen is None:
+            taken = _taken(x, others)
+            predictors = read_predictors(x, others, interactions=interactions, taken=taken)
+        else:
+            chosen, response = as_names("predictors", chosen), y if is_name(y) else None
+            if response in chosen:
+                raise ValueError(f"`predictors` has the response, {response!r}. Leave it out.")
+            predictors = read_predictors(x, others, interactions=interactions, chosen=chosen)
         if not (predictors.values.shape[1] or self.intercept):
             raise ValueError(
                 "`x` has no columns and `intercept` is False, which leaves nothing to fit."
             )
         return predictors if names is None else predictors._replace(names=tuple(names))
+
+    def _read_formula(self, x: Any, others: dict[str, Any]) -> Predictors:
+        if (table := read_table(x, others)) is None:
+            raise TypeError("`x` must be a table, since a formula goes by the columns' names.")
+        parsed = parse(others["y"], table, lambda: _taken(x, others), self.intercept)
+        self.intercept = parsed.intercept
+        return read_formula(table, others["y"], parsed)
 
     def _read_shared(self, shared: Any, response: Response) -> tuple[int, ...]:
         entries, size = np.atleast_1d(shared), response.core._size
@@ -167,3 +195,10 @@ class Problem:
         if used.sum() < 2:
             raise ValueError("`cluster` must have two clusters or more with weight, but has one.")
         return Robust(np.maximum(used.cumsum() - 1, 0)[codes])
+
+
+def _taken(x: Any, others: dict[str, Any]) -> list[Any]:
+    taken, doubts = taken_from(x, others)
+    for doubt in doubts:
+        warn(doubt, DesignWarning)
+    return taken

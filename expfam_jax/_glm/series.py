@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from expfam_jax._core.labels import require_same_rows
-from expfam_jax._glm.predictors import names_column
-from expfam_jax._tables.tables import Table, is_name, is_table
+from expfam_jax._glm.predictors import as_table, names_column
+from expfam_jax._tables.tables import Table, is_name
 
 
 def taken_from(x: Any, others: dict[str, Any]) -> tuple[list[Any], list[str]]:
@@ -18,10 +18,9 @@ def taken_from(x: Any, others: dict[str, Any]) -> tuple[list[Any], list[str]]:
     """
     taken, doubts = [v for name, v in others.items() if names_column(name, v)], list[str]()
     labels = {name: _label_of(name, value, x) for name, value in others.items()}
-    if all(label is None for label in labels.values()) or not is_table(x):
+    if all(label is None for label in labels.values()) or (table := as_table(x)) is None:
         return taken, doubts
     require_same_rows(x=x, **others, renumbered=True)
-    table = Table(x, "x")
     whole = names_column("y", others["y"]) or labels["y"] in table.names
     found = {n: label for n, label in labels.items() if label is not None and label in table.names}
     same = {name: _is_column(table, label, others[name], name) for name, label in found.items()}

@@ -1,6 +1,7 @@
 """Terms: the recipe that turns a table's columns into features, for these rows or new ones."""
 
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,10 +54,24 @@ def features_of(
             found = (known or {}).get(term.factor) or table.levels(term.factor)
             factors.append(Factor(_recode(found, term, table), len(term.levels), values))
         is_dense += [True] if term.factor is None else [False] * len(term.levels)
+    return _joined(Columns(dense, table.rows), factors, np.array(is_dense))
+
+
+def without_factor(source: Any, start: int) -> tuple[Source, np.ndarray]:
+    """Some `features_of` less the factor whose first column is at `start`, and its codes."""
+    if isinstance(source, Coded):
+        source = Joined(Columns([], source.shape[0]), source, np.zeros(source.shape[1], bool))
+    factors = list(source.coded.factors)
+    starts = list(accumulate((factor.levels for factor in factors), initial=0))
+    codes, levels, _ = factors.pop(starts.index(np.count_nonzero(~source.is_dense[:start])))
+    is_dense = np.delete(source.is_dense, slice(start, start + levels))
+    return _joined(source.dense, factors, is_dense), codes
+
+
+def _joined(dense: Source, factors: list[Factor], is_dense: np.ndarray) -> Source:
     if not factors:
-        return Columns(dense, table.rows)
-    coded = Coded(factors)
-    return Joined(Columns(dense, table.rows), coded, np.array(is_dense)) if dense else coded
+        return dense
+    return Joined(dense, Coded(factors), is_dense) if dense.shape[1] else Coded(factors)
 
 
 def _recode(found: Levels, term: Term, table: Table) -> np.ndarray:
