@@ -1,10 +1,12 @@
 """How a computation says that it failed: an exception when eager, a status and NaN when traced."""
 
+import contextlib
+import contextvars
 import enum
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -83,8 +85,24 @@ def nan_unless(ok: Any, value: Any) -> jax.Array:
     return value * jnp.where(ok, jax.lax.full_like(value, 1, shape=()), jnp.nan)
 
 
+_withheld = contextvars.ContextVar[list[tuple[str, type[Warning]]] | None]("withheld", default=None)
+
+
+@contextlib.contextmanager
+def withheld_warnings() -> Iterator[list[tuple[str, type[Warning]]]]:
+    """Gather what `warn` is given, so that many warnings of one kind can become one."""
+    token = _withheld.set(found := [])
+    try:
+        yield found
+    finally:
+        _withheld.reset(token)
+
+
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn, pointing at the first caller outside this package."""
+    if (withheld := _withheld.get()) is not None:
+        withheld.append((message, category))
+        return
     package = os.path.dirname(os.path.dirname(__file__)) + os.sep
     frame, level = sys._getframe(), 1
     while frame.f_back is not None and frame.f_code.co_filename.startswith(package):

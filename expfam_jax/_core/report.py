@@ -1,5 +1,6 @@
 """Results as a table of columns."""
 
+import html
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -27,14 +28,45 @@ class Report(dict[str, Any]):
     def __repr__(self) -> str:
         return format_table(self)
 
+    def _repr_html_(self) -> str:
+        columns, more = _cells(self)
+        sides = ["right" if numeric else "left" for numeric, _ in columns]
+
+        def line(tag: str, cells: Any) -> str:
+            pairs = zip(sides, map(escaped, cells), strict=True)
+            return "".join(f'<{tag} style="text-align: {s}">{cell}</{tag}>' for s, cell in pairs)
+
+        head, *rows = zip(*(cells for _, cells in columns), strict=True)
+        body = "".join(f"<tr>{line('td', cells)}</tr>" for cells in rows)
+        table = f"<table><thead><tr>{line('th', head)}</tr></thead><tbody>{body}</tbody></table>"
+        return table + as_html(*more)
+
 
 def format_table(columns: Mapping[str, Any]) -> str:
-    padded = []
-    for name, values in columns.items():
-        numeric = isinstance(values, np.ndarray) and values.dtype.kind in "iuf"
-        cells = [name, *(f"{v:.6g}" if numeric else str(v) for v in values[:_SHOWN_ROWS])]
+    padded, (shown, more) = [], _cells(columns)
+    for numeric, cells in shown:
         width = max(map(len, cells))
         padded.append([cell.rjust(width) if numeric else cell.ljust(width) for cell in cells])
-    lines = ["  ".join(cells).rstrip() for cells in zip(*padded, strict=True)]
+    return "\n".join(["  ".join(cells).rstrip() for cells in zip(*padded, strict=True)] + more)
+
+
+def as_html(*parts: "str | Report") -> str:
+    """Paragraphs and tables, for a notebook."""
+    return "".join(f"<p>{escaped(p)}</p>" if isinstance(p, str) else p._repr_html_() for p in parts)
+
+
+def escaped(text: str) -> str:
+    """A notebook would also set "$10 to $20" as mathematics, unless a tag breaks it up."""
+    return html.escape(text).replace("$", "<span>$</span>").replace("\\", "<span>\\</span>")
+
+
+def _cells(columns: Mapping[str, Any]) -> tuple[list[tuple[bool, list[str]]], list[str]]:
+    """Whether each column holds numbers, and its heading and cells; and a note of any others."""
+    found = []
+    for name, values in columns.items():
+        kind = values.dtype.kind if isinstance(values, np.ndarray) else "O"
+        cells = [f"{v:.6g}" if kind == "f" else str(v) for v in values[:_SHOWN_ROWS]]
+        printable = [c if c.isprintable() else repr(c)[1:-1] for c in (str(name), *cells)]
+        found.append((kind in "iuf", printable))
     hidden = len(next(iter(columns.values()))) - _SHOWN_ROWS
-    return "\n".join(lines + [f"... and {hidden} more rows"] * (hidden > 0))
+    return found, [f"... and {hidden} more rows"] * (hidden > 0)

@@ -1,5 +1,6 @@
 """A sampling design, and the variance under it of a sum with one term per row."""
 
+import copy
 import functools
 import itertools
 import zlib
@@ -12,7 +13,7 @@ from expfam_jax._core.choices import as_choice
 from expfam_jax._core.errors import warn
 from expfam_jax._core.names import stored_as
 from expfam_jax._inference.estimate import Figure
-from expfam_jax._inference.intervals import Share, Uncertainty
+from expfam_jax._inference.intervals import Share, Tally, Uncertainty
 from expfam_jax._tables.tables import MOST_STAGES, Levels, Table, is_name, near_match
 
 _LONELY = ("raise", "certainty", "adjust", "average")
@@ -146,6 +147,42 @@ class Design:
                 "its units in the population over its units in the sample."
             )
 
+    def within(self, rows: np.ndarray) -> "Design":
+        """For sums over these rows alone, at a cost that follows their number."""
+        return self if len(rows) == len(self.units) else _Subdesign(self, rows)
+
+    def by_finest_unit(self) -> tuple[np.ndarray, "Design"]:
+        """Each row's unit at the last stage that has a variance, and the design of those units."""
+        finest, other = self.stages[self._depth - 1], copy.copy(self)
+        rows = np.empty(len(finest.parents), np.intp)
+        rows[finest.units] = np.arange(len(finest.units))
+        other.stages = [stage._replace(units=stage.units[rows]) for stage in self.stages]
+        other.units = other.stages[0].units
+        return finest.units, other
+
+    def unpack(self, deviations: np.ndarray) -> np.ndarray:
+        """With an entry for each unit of the whole design."""
+        return deviations
+
+    @property
+    def sample_freedom(self) -> int:
+        return self.count - len(self.drawn)
+
+    @property
+    def is_finite(self) -> bool:
+        """Whether the units were drawn without replacement."""
+        return bool((self.left < 1).any())
+
+    @property
+    def _is_census(self) -> bool:
+        return not any(stage.left.any() for stage in self.stages)
+
+    @property
+    def _depth(self) -> int:
+        """A stage adds to the variance only if the one before it has an `fpc`."""
+        corrected = ((stage.left < 1).any() for stage in self.stages[:-1])
+        return 1 + len(list(itertools.takewhile(bool, corrected)))
+
     def describe(self, unit: int) -> str:
         row = int(np.argmax(self.units == unit))
         if self._cluster is None:
@@ -157,7 +194,7 @@ class Design:
     def freedom(self, rows: np.ndarray) -> int:
         """The units that these rows lie in, less their strata."""
         units = np.flatnonzero(np.bincount(self.units[rows]))
-        return max(len(units) - len(np.unique(self.strata[units])), 1)
+        return max(len(units) - int(np.count_nonzero(np.bincount(self.strata[units]))), 1)
 
     def unless_single(self, rows: np.ndarray, what: str, *, refuse: bool = False) -> float:
         """Zero; or NaN, with a warning, if these rows lie in one unit and so show no variance."""
@@ -198,11 +235,9 @@ class Design:
         if self.lonely == "average":
             widening = reached.sum() / max(np.count_nonzero(reached & ~self.alone), 1)
         fallback = reached * terms.sum() / max(self.drawn[reached].sum(), 1)
-        for units, parents, drawn, left, owners in self.stages:
+        for units, parents, drawn, left, owners in self.stages[: self._depth]:
             if owners is not None:
                 reach, fallback = reach[owners], fallback[owners]
-            if not reach.any():
-                break
             sums = np.bincount(units, terms)
             means = np.bincount(parents, sums) / drawn
             # A lone unit is measured from the mean of all, or later of its parent's peers.
@@ -210,14 +245,21 @@ class Design:
                 means = np.where(drawn > 1, means, fallback)
             factor = widening * reach * left * drawn / np.maximum(drawn - 1, 1)
             found.append(np.sqrt(factor)[parents] * (sums - means[parents]))
+            found += self._absent(parents, drawn, np.sqrt(factor) * means)
             reach, fallback, widening = (reach * (1 - left))[parents], means[parents], 1.0
         return np.concatenate(found)
+
+    def _absent(
+        self, parents: np.ndarray, drawn: np.ndarray, means: np.ndarray
+    ) -> list[np.ndarray]:
+        """The deviations of the units that hold none of the rows."""
+        return []
 
     def influence(
         self, terms: np.ndarray, weights: np.ndarray, leverage: Any, *, centred: bool = True
     ) -> Influence:
         """Of residuals under these weights, `centred` on their own mean or else on the sample's."""
-        mass = np.bincount(self.units, weights, self.count)
+        mass = np.bincount(self.units, weights, len(self.strata))
         mass = mass / (mass.sum() or 1)
         # The variance formula allows for the mean of equal units already.
         kept = np.clip(1 - leverage, 0, 1)
@@ -232,7 +274,7 @@ class Design:
         """Satterthwaite's degrees of freedom."""
         if not (strain := influence.load @ influence.strain) > 0:
             return np.inf
-        return max(min(max(influence.load.sum() ** 2 / strain, 2), self.count - len(self.drawn)), 1)
+        return max(min(max(influence.load.sum() ** 2 / strain, 2), self.sample_freedom), 1)
 
     def figure(
         self,
@@ -259,10 +301,63 @@ class Design:
         freedom = self.effective_freedom(influence)
         if passed_on > 0:
             freedom /= max(corrected / (corrected + passed_on), 1e-6) ** 2
-        if not any(stage.left.any() for stage in self.stages):  # a census
+        if self._is_census:
             share = None
         own = Uncertainty(float(np.sqrt(corrected + passed_on)), float(freedom), share, shift)
-        return Figure(float(value), np.append(deviations, outside), own)
+        deviations = np.append(deviations, outside) if len(outside) else deviations
+        most, error = max(self.sample_freedom, 1), float(np.sqrt(deviations @ deviations))
+        tally = Tally(most, most, error=error)
+        return Figure(float(value), deviations, own._replace(tally=tally))
+
+
+class _Subdesign(Design):
+    """Only the units and strata that some rows lie in.
+
+    A parent's other units all have a sum of zero, so one deviation stands for them together.
+    """
+
+    sample_freedom, is_finite, _is_census, _depth = 0, False, False, 1
+
+    def __init__(self, whole: Design, rows: np.ndarray) -> None:
+        vars(self).update(vars(whole), stages=[])
+        self.sample_freedom, self.is_finite = whole.sample_freedom, whole.is_finite
+        self._is_census, self._depth = whole._is_census, whole._depth
+        self._whole, self._places = whole, list[tuple[np.ndarray, np.ndarray]]()
+        for units, parents, drawn, left, owners in whole.stages:
+            present, units = _numbered(units[rows])
+            kept, parents = _numbered(parents[present])
+            if owners is not None:
+                owners = np.searchsorted(self._places[-1][0], owners[kept])
+            self.stages.append(_Stage(units, parents, drawn[kept], left[kept], owners))
+            self._places.append((present, kept))
+        self.units, self.strata, self.drawn, self.left, _ = self.stages[0]
+        self.alone = whole.alone[self._places[0][1]]
+        if self.alone.any():
+            self.names = [whole.names[i] for i in self._places[0][1]]
+
+    def _absent(
+        self, parents: np.ndarray, drawn: np.ndarray, means: np.ndarray
+    ) -> list[np.ndarray]:
+        return [-np.sqrt(drawn - np.bincount(parents)) * means]
+
+    def unpack(self, deviations: np.ndarray) -> np.ndarray:
+        found = []
+        for i, (present, kept) in enumerate(self._places[: self._depth]):
+            whole, own = self._whole.stages[i], self.stages[i]
+            units, others, deviations = np.split(deviations, np.cumsum([len(present), len(kept)]))
+            each = np.zeros(len(whole.drawn))
+            each[kept] = others / np.sqrt(np.maximum(own.drawn - np.bincount(own.parents), 1))
+            found.append(each[whole.parents])
+            found[-1][present] = units
+        return np.concatenate(found)
+
+
+def _numbered(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct keys in order, and each one's place among them. Counting beats a sort."""
+    if keys.max(initial=0) > 16 * len(keys):
+        return np.unique(keys, return_inverse=True)
+    there = np.bincount(keys) > 0
+    return np.flatnonzero(there), (np.cumsum(there) - 1)[keys]
 
 
 def _nested(table: Table, name: Any, argument: str, above: np.ndarray) -> tuple[Any, Any]:
@@ -270,7 +365,7 @@ def _nested(table: Table, name: Any, argument: str, above: np.ndarray) -> tuple[
     if name is None:
         return np.arange(table.rows), above
     codes, names = table.levels(name, argument)
-    cells, units = np.unique(above.astype(np.intp) * len(names) + codes, return_inverse=True)
+    cells, units = _numbered(above.astype(np.intp) * len(names) + codes)
     return units, cells // len(names)
 
 

@@ -9,12 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from expfam_jax._core.choices import as_choice
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.devices import host_float64
+from expfam_jax._core.errors import warn, withheld_warnings
 from expfam_jax._core.memory import require_room
 from expfam_jax._core.pickling import versioned
-from expfam_jax._core.report import Report
-from expfam_jax._inference.intervals import Uncertainty
+from expfam_jax._core.report import Report, as_html
+from expfam_jax._inference.intervals import Tally, Uncertainty
 from expfam_jax._tables.spelling import Spellings
 from expfam_jax._tables.tables import near_match, some
 
@@ -34,21 +36,23 @@ class Figure(NamedTuple):
 class _Recomputed(NamedTuple):
     """Stands for the deviations of many figures. It is pickled as their array."""
 
-    figure: Callable[[int], Figure]
+    deviations: Callable[[int], np.ndarray]
     size: int
     check: Callable[[], None]
     """Raises if the data have changed meanwhile."""
 
     def row(self, i: int) -> np.ndarray:
         self.check()
-        return self.figure(i).deviations
+        with withheld_warnings():  # they were given the first time
+            return self.deviations(i)
 
     def array(self) -> np.ndarray:
         first = self.row(0)
         cure = "Estimate fewer groups at once, or take their differences one at a time."
         shape = self.size, len(first)
         require_room("The estimates' deviations", shape, float, cure, copies=2, host=True)
-        return np.array([first, *map(self.row, range(1, self.size))])
+        with withheld_warnings():
+            return np.array([first, *map(self.deviations, range(1, self.size))])
 
     def __reduce__(self) -> Any:
         return np.asarray, (self.array(),)
@@ -85,16 +89,44 @@ class Estimate:
         require_room("The covariance", (size, size), float, cure, host=True)
         return deviations @ deviations.T
 
-    def interval(self, level: float = 0.95) -> tuple[Any, Any]:
+    @property
+    def p_value(self) -> Any:
+        """Of the two-sided test that agrees with `interval`, against a true value of zero.
+
+        For an effect on the scale of a ratio, it is against one.
+        """
+        return self._shaped(self._p_values(None))
+
+    @property
+    def n(self) -> Any:
+        """The unweighted number of rows that it rests on. None for a function of several."""
+        return self._tallied("rows")
+
+    @property
+    def degrees_of_freedom(self) -> Any:
+        """The design's: the sampling units that its rows lie in, less their strata."""
+        return self._shaped([u.freedom for u in self._each("wald")])
+
+    @property
+    def design_effect(self) -> Any:
+        """Its variance, over that from a simple random sample of as many rows.
+
+        That sample is drawn with replacement unless the design has an `fpc`. None for what is no
+        survey's estimate, and for a function of several.
+        """
+        return self._tallied("design_effect")
+
+    def interval(self, level: float = 0.95, *, method: str | None = None) -> tuple[Any, Any]:
         """The confidence interval (lower, upper).
 
-        It allows for leverage and for the design's degrees of freedom, so it is wider than the
-        normal one where few rows or clusters count. That of a share is Korn and Graubard's.
+        By default it allows for leverage and for uneven weights, so it is wider than the usual one
+        where few rows or clusters count. That of a share is Korn and Graubard's.
+
+        With method="wald" it is R's: Student's t on `degrees_of_freedom` times the standard error.
         """
-        pairs = zip(self._each(), np.ravel(self.estimate), strict=True)
-        ends = [each.interval(value, level) for each, value in pairs]
-        lower, upper = np.array(ends).T
-        return ends[0] if np.ndim(self.estimate) == 0 else (lower, upper)
+        pairs = zip(self._each(method), np.ravel(self.estimate), strict=True)
+        lower, upper = zip(*(each.interval(value, level) for each, value in pairs), strict=True)
+        return self._shaped(lower), self._shaped(upper)
 
     def apply(self, fn: Callable[[Any], Any]) -> "Estimate":
         """The estimate of `fn(self.estimate)`, for a JAX function that gives a number or a vector.
@@ -120,17 +152,27 @@ class Estimate:
         groups = range(len(values)) if values.ndim else None
         return collect(figure, groups, self._sample, ("entry",))
 
-    def table(self, level: float = 0.95) -> Report:
-        """A dict of columns: the groups, `estimate`, `standard_error`, `lower` and `upper`."""
-        numbers = self.estimate, self.standard_error, *self.interval(level)
-        names = "estimate", "standard_error", "lower", "upper"
-        columns = {name: np.atleast_1d(value) for name, value in zip(names, numbers, strict=True)}
-        labels = self._labels()
-        return Report({f"{n}_" if n in columns else n: v for n, v in labels.items()} | columns)
+    def table(self, level: float = 0.95, *, method: str | None = None) -> Report:
+        """A dict of columns: the groups, `estimate`, `standard_error`, `lower` and `upper`.
 
-    def to_frame(self, backend: str = "pandas", *, level: float = 0.95) -> Any:
+        A survey's estimate adds `n`, `degrees_of_freedom` and `design_effect`, and any other its
+        `p_value`. The `method` is that of `interval`, and holds for the p-value too.
+        """
+        lower, upper = self.interval(level, method=method)
+        found = {"estimate": self.estimate, "standard_error": self.standard_error}
+        found |= {"lower": lower, "upper": upper, "n": self.n}
+        effect = self.design_effect
+        if effect is not None or method is not None:
+            found |= {"degrees_of_freedom": self.degrees_of_freedom, "design_effect": effect}
+        if effect is None:
+            found["p_value"] = self._p_values(method)
+        return self._report(found)
+
+    def to_frame(
+        self, backend: str = "pandas", *, level: float = 0.95, method: str | None = None
+    ) -> Any:
         """The `table` as a data frame of "pandas", "polars" or "pyarrow"."""
-        return self.table(level).to_frame(backend)
+        return self.table(level, method=method).to_frame(backend)
 
     def __getitem__(self, group: Any) -> "Estimate":
         i = self._positions.get(self._spellings.own(group))
@@ -180,8 +222,25 @@ class Estimate:
                 f"95% interval {lower:.7g} to {upper:.7g})"
             )
         columns = {"estimate": self.estimate, "standard error": self.standard_error}
+        return repr(self._report(columns | {"2.5%": lower, "97.5%": upper}))
+
+    def _repr_html_(self) -> str:
+        return as_html(self.table(), "The intervals are at 95%.")
+
+    def _report(self, columns: dict[str, Any]) -> Report:
         labels = {f"{n}_" if n in columns else n: v for n, v in self._labels().items()}
-        return repr(Report(labels | columns | {"2.5%": lower, "97.5%": upper}))
+        return Report(labels | {n: np.atleast_1d(v) for n, v in columns.items() if v is not None})
+
+    def _shaped(self, values: Sequence[Any]) -> Any:
+        return values[0] if np.ndim(self.estimate) == 0 else np.array(values)
+
+    def _tallied(self, name: str) -> Any:
+        values = [each.tally and getattr(each.tally, name) for each in self._each()]
+        return None if None in values else self._shaped(values)
+
+    def _p_values(self, method: str | None) -> list[float]:
+        numbers = map(np.ravel, (self.estimate, self.standard_error))
+        return [u.p_value(*pair) for u, *pair in zip(self._each(method), *numbers, strict=True)]
 
     @cached_property
     def _positions(self) -> dict[Any, int]:
@@ -197,8 +256,13 @@ class Estimate:
         parts = zip(*self.groups, strict=True) if len(self._headings) > 1 else [self.groups]
         return dict(zip(self._headings, map(list, parts), strict=True))
 
-    def _each(self) -> tuple[Uncertainty, ...]:
-        return self._uncertainties or tuple(map(Uncertainty, np.ravel(self.standard_error)))
+    def _each(self, method: str | None = None) -> tuple[Uncertainty, ...]:
+        errors = np.ravel(self.standard_error)
+        own = self._uncertainties or tuple(map(Uncertainty, errors))
+        if method is None:
+            return own
+        as_choice("method", method, ("wald",))
+        return tuple(map(Uncertainty.conventional, own, errors))
 
     def _row(self, i: int) -> np.ndarray:
         held = self._deviations
@@ -217,16 +281,30 @@ def collect(
     sample: Hashable,
     headings: Sequence[Any] = ("group",),
     check: Callable[[], None] = lambda: None,
+    unpack: Callable[[int, np.ndarray], np.ndarray] = lambda i, deviations: deviations,
 ) -> Estimate:
-    """The estimate whose i-th group is `figure(i)`. `sample` tells what it may be combined with."""
+    """The estimate whose i-th group is `figure(i)`. `sample` tells what it may be combined with.
+
+    If a figure's deviations cover only some units, `unpack` lines them up with the others'.
+    """
     size, kept, numbers, uncertainties = 1 if groups is None else len(groups), [], [], []
-    for i in range(size):
-        value, deviations, uncertainty = figure(i)
-        numbers.append((value, np.linalg.norm(deviations)))
-        uncertainties.append(uncertainty)
-        kept += [deviations] * (size == 1 or size * len(deviations) <= _KEPT)
+    keeps = True
+    with withheld_warnings() as warned:
+        for i in range(size):
+            value, deviations, uncertainty = figure(i)
+            numbers.append((value, np.linalg.norm(deviations)))
+            uncertainties.append(uncertainty)
+            if keeps:
+                kept.append(unpack(i, deviations))
+                keeps = size == 1 or size * len(kept[0]) <= _KEPT
     values, errors = np.array(numbers).T
-    held = np.array(kept) if kept else _Recomputed(figure, size, check)
+    if warned:
+        unknown = np.count_nonzero(np.isnan(errors))
+        more = f" In all, {unknown:,} of the {size:,} estimates have none." * (unknown > 1)
+        warn(warned[0][0] + more, warned[0][1])
+    held: Any = np.array(kept)
+    if not keeps:
+        held = _Recomputed(lambda i: unpack(i, figure(i).deviations), size, check)
     rest = tuple(uncertainties), held, sample
     if groups is None:
         return Estimate(float(values[0]), float(errors[0]), None, *rest)
@@ -297,4 +375,10 @@ def _combined(value: float, terms: list[tuple[float, Estimate, int]]) -> Figure:
     shift = sum(slope * u.shift for (slope, _, _), (u, _) in zip(terms, own, strict=True))
     spread = float(np.linalg.norm(deviations) * widening)
     uncertainty = Uncertainty(spread, min(u.freedom for u, _ in own), shift=float(shift))
+    tallies = [u.tally for u, _ in own if u.tally]
+    if len(tallies) == len(own) == 1:
+        uncertainty = uncertainty._replace(tally=tallies[0]._replace(error=None))
+    elif tallies:
+        most = min(tally.sample_freedom for tally in tallies)
+        uncertainty = uncertainty._replace(tally=Tally(most, most))
     return Figure(float(value), deviations, uncertainty)

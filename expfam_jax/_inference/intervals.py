@@ -27,6 +27,21 @@ class Share(NamedTuple):
         return cls(whole, int(np.count_nonzero(weights)), float(size))
 
 
+class Tally(NamedTuple):
+    """What a published table says of an estimate, and what its conventional interval needs."""
+
+    freedom: float
+    """The units that its rows lie in, less their strata."""
+    sample_freedom: float
+    """The same for the whole sample, which a contrast of several estimates takes."""
+    rows: int | None = None
+    design_effect: float | None = None
+    error: float | None = None
+    """The plain standard error on the scale of an `origin`."""
+    centre: float | None = None
+    """Where the conventional interval is centred on that scale, if not at the origin."""
+
+
 class Uncertainty(NamedTuple):
     """What one estimate's interval is made of."""
 
@@ -38,6 +53,31 @@ class Uncertainty(NamedTuple):
     """How far the estimate would move if the targets that have room were met at their middles."""
     origin: tuple[float, Callable[[Any], Any]] | None = None
     """If the interval is formed on another scale: the estimate there, and the way back."""
+    tally: Tally | None = None
+    is_ratio: bool = False
+    """Whether no effect is a value of 1, and the `origin` is the logarithm."""
+
+    def conventional(self, standard_error: float) -> "Uncertainty":
+        """R's: the plain standard error, and Student's t on the design's degrees of freedom."""
+        tally = self.tally or Tally(self.freedom, self.freedom)
+        if self.origin is None or tally.error is None:
+            return Uncertainty(standard_error, tally.freedom)
+        origin = self.origin[0] if tally.centre is None else tally.centre, self.origin[1]
+        return Uncertainty(tally.error, tally.freedom, origin=origin, is_ratio=self.is_ratio)
+
+    def p_value(self, estimate: float, standard_error: float) -> float:
+        """Two-sided: it is below 1 − level where the interval leaves out no effect."""
+        spread = self.spread
+        if self.origin is not None:
+            estimate, spread = (
+                (self.origin[0], spread) if self.is_ratio else (estimate, standard_error)
+            )
+        if self.shift * estimate < 0:
+            estimate = np.maximum(abs(estimate) - abs(self.shift), 0)
+        if estimate == spread == 0:
+            return 1.0
+        with np.errstate(divide="ignore"):
+            return float(Wald(np.float64(estimate), spread, self.freedom).test()[1])
 
     def interval(self, estimate: float, level: float) -> tuple[float, float]:
         if self.origin is not None:

@@ -94,6 +94,9 @@ class Distribution(Unrounded):
         kept = family._known | {name: self._stored()[name] for name in self._known}
         known = {name: _collapsed(value) for name, value in kept.items()}
         family = family._replace(_known=known) if known else family
+        # A family has no spread by which to judge the rounding of a location, but a member has.
+        if "loc" in known and self._needs_float64():
+            family = family._replace(_unheld=True)
         return family._replace(_form=form) if (form := self._kept_form()) else family
 
     @property

@@ -6,6 +6,7 @@ from expfam_jax._core.public import publish_late as _publish_late
 
 if _typing.TYPE_CHECKING:
     from expfam_jax._inference.estimate import Estimate
+    from expfam_jax._inference.hypotheses import HypothesisTest
     from expfam_jax.maxent._balance.balance import balance
     from expfam_jax.maxent._balance.dose import DoseResponse, balance_dose
     from expfam_jax.maxent._balance.effects import Balance
@@ -20,20 +21,24 @@ if _typing.TYPE_CHECKING:
     from expfam_jax.maxent._survey.calibrate import calibrate
     from expfam_jax.maxent._survey.calibration import Calibration
     from expfam_jax.maxent._survey.replicates import Replicates
+    from expfam_jax.maxent._survey.survey import CalibratedSurvey, Survey, survey
     from expfam_jax.maxent._targets import Interval, Sample, Soft, Total, Within
 
 __all__ = [
     "Balance",
+    "CalibratedSurvey",
     "Calibration",
     "Density",
     "DoseResponse",
     "Estimate",
+    "HypothesisTest",
     "Interval",
     "Network",
     "Replicates",
     "Sample",
     "Soft",
     "Solution",
+    "Survey",
     "Total",
     "WeightWarning",
     "Within",
@@ -44,6 +49,7 @@ __all__ = [
     "family",
     "network",
     "solve",
+    "survey",
 ]
 
 __getattr__, __dir__ = _publish_late(
@@ -64,6 +70,8 @@ __getattr__, __dir__ = _publish_late(
         "_survey.calibrate": "calibrate",
         "_survey.calibration": "Calibration",
         "_survey.replicates": "Replicates",
+        "_survey.survey": "CalibratedSurvey Survey survey",
+        "expfam_jax._inference.hypotheses": "HypothesisTest",
         "_targets": "Interval Sample Soft Total Within",
     },
 )

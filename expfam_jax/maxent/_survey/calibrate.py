@@ -87,8 +87,8 @@ def calibrate(
     if household is None and household_targets is not None:
         raise ValueError("`household_targets` needs `household`, the column of households.")
     source: Any
-    if is_table(data):
-        source = table = Table(data, "data")
+    if isinstance(data, Table) or is_table(data):
+        source = table = data if isinstance(data, Table) else Table(data, "data")
     elif by is not None or household_targets is not None or omit:
         raise TypeError("`by`, `household_targets` and `missing` need `data` to be a table.")
     else:

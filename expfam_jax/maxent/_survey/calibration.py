@@ -21,8 +21,9 @@ from expfam_jax.maxent import _report
 from expfam_jax.maxent._dual import links
 from expfam_jax.maxent._survey import households, resampling
 from expfam_jax.maxent._survey.domains import Domains
+from expfam_jax.maxent._survey.errors import Errors
 from expfam_jax.maxent._survey.groups import rows_by_level
-from expfam_jax.maxent._survey.linearised import Linearised, regression_of
+from expfam_jax.maxent._survey.linearised import Linearised, Weighted, regression_of
 from expfam_jax.maxent._survey.part import Part, size_of, started_from, with_shares, within
 from expfam_jax.maxent._survey.replicates import Replicates
 from expfam_jax.maxent._survey.statistics import Statistics
@@ -141,15 +142,17 @@ class Calibration(Statistics, Outcome):
         scale: Any = None,
         fay: float | None = None,
         centre: str | None = None,
-        missing: str = "raise",
+        missing: str | None = None,
+        infeasible: str = "raise",
         progress: ProgressOption = False,
         **design: Unpack[DesignOptions],
     ) -> Replicates:
         """Replicate weights, each calibrated anew to the same targets.
 
         Args:
-            method: "jackknife" leaves out one first-stage unit at a time, and "bootstrap" draws
-                them again as Rao and Wu do. With `columns`, also "brr" or "successive-difference".
+            method: "jackknife" leaves out one first-stage unit at a time, "bootstrap" draws them
+                again as Rao and Wu do, and "brr" takes balanced half-samples from strata of two
+                units. With `columns`, also "successive-difference".
             key: A random key, for the bootstrap.
             count: How many bootstrap replicates to draw; 500 by default.
             columns: The names of replicate weights that came with the data, or an array of them
@@ -160,6 +163,9 @@ class Calibration(Statistics, Outcome):
             centre: Deviations are from the replicates' "mean" or from the full sample's
                 "estimate". The default is "mean", but for "successive-difference".
             missing: The default for the estimates.
+            infeasible: For a replicate that cannot meet the targets: "raise"; "unbounded" to
+                calibrate it without `ratio_bounds`; or "drop" to leave it out and scale up the
+                others, which makes errors somewhat too small.
             progress: As in `calibrate`, with the replicates done and the share that is left.
             **design: As for `mean`.
 
@@ -167,19 +173,15 @@ class Calibration(Statistics, Outcome):
             InfeasibleError: A replicate cannot meet the targets. The message names it.
         """
         self._require_unchanged()
-        missing = as_choice("missing", missing, ("raise", "omit"))
         own = self._under(design) if columns is None else self
         if columns is None:
-            resampling.refuse_unused("without `columns`", scale=scale, fay=fay)
-            scheme = resampling.from_design(method, self._design(design), key, count)
+            resampling.refuse_unused("without `columns`", scale=scale)
+            scheme = resampling.from_design(method, self._design(design), key, count, fay)
         else:
             resampling.refuse_unused("with `columns`", key=key, count=count, **design)
-            scheme = resampling.from_columns(method, self._table, columns, scale, fay)
-        default = "estimate" if scheme.method == "successive-difference" else "mean"
-        centre = as_choice("centre", centre or default, ("mean", "estimate"))
+            scheme = resampling.from_columns(method, self._table, columns, scale, fay, "columns")
         table = self._table.paired_with(columns=columns, **design)
-        given = own._parts, table, own.weights, own.population, self._households
-        return Replicates(*given, scheme, centre, missing, progress)
+        return own._replicated(table, scheme, centre, missing, infeasible, progress)
 
     def weigh(self, rows: Any, *, prior: Any = None) -> np.ndarray:
         """The weights that the fitted rule gives to new rows, on the scale of `weights`.
@@ -260,6 +262,22 @@ class Calibration(Statistics, Outcome):
                 raise changed_in_place()
         return None
 
+    def _replicated(
+        self,
+        table: Table,
+        scheme: resampling.Scheme,
+        centre: str | None,
+        missing: str | None,
+        infeasible: str,
+        progress: ProgressOption,
+    ) -> Replicates:
+        default = "estimate" if scheme.method == "successive-difference" else "mean"
+        centre = as_choice("centre", centre or default, ("mean", "estimate"))
+        missing = as_choice("missing", missing or self._missing, ("raise", "omit"))
+        infeasible = as_choice("infeasible", infeasible, ("raise", "unbounded", "drop"))
+        given = self._parts, table, self.weights, self.population, self._households
+        return Replicates(*given, scheme, centre, missing, infeasible, progress)
+
     def _design(self, options: DesignOptions) -> Design:
         if options.get("cluster") is None and self._households is not None:
             options = options | {"cluster": self._households}
@@ -281,8 +299,10 @@ class Calibration(Statistics, Outcome):
             self._redone = redone = design.checksum, other
         return redone[1]
 
-    def _errors(self, options: DesignOptions) -> Linearised:
+    def _errors(self, options: DesignOptions) -> Errors:
         self._require_unchanged()
-        design = self._design(options)
+        design, (part, *others) = self._design(options), self._parts
         sample = self._token, design.checksum
-        return Linearised(self._parts, self._regressions, self.weights, design, sample)
+        if not (others or part.size_is_known or part.weighting.problem.constrained.any()):
+            return Weighted(self.weights, design, sample)
+        return Linearised(self.weights, design, sample, self._parts, self._regressions)

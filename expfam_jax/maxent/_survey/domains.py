@@ -1,11 +1,14 @@
 """The rows that an estimate is about: those of a group that qualify and that answered."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from expfam_jax._core.choices import as_choice
+from expfam_jax._tables.levels import renumbered
 from expfam_jax._tables.tables import OMIT, Answers, Levels, Table, is_name, refuse_missing_rows
+from expfam_jax.maxent._survey.groups import rows_by_level
 
 
 class Domains:
@@ -37,6 +40,17 @@ class Domains:
     def member(self, group: int) -> np.ndarray:
         return self.rows & (self._codes == group) if self.headings else self.rows
 
+    def positions(self, group: int) -> np.ndarray:
+        """Of a group's rows."""
+        return self._by_group[group]
+
+    @cached_property
+    def _by_group(self) -> list[np.ndarray]:
+        rows = np.flatnonzero(self.rows)
+        if not self.headings:
+            return [rows]
+        return [rows[own] for own in rows_by_level(Levels(self._codes[rows], self.names))]
+
     def describe(self, group: int) -> str:
         name = self.names[group]
         return f"Group {name[0] if len(name) == 1 else name!r}" if name else "The sample"
@@ -58,7 +72,8 @@ class Domains:
                 "each to have an estimate. Merge its levels, or cut it into bands."
             )
         kept = [name for name, there in zip(names, present, strict=True) if there]
-        return Levels((np.cumsum(present) - 1)[codes], kept), answered
+        codes = codes if present.all() else renumbered(codes, np.cumsum(present) - 1)
+        return Levels(codes, kept), answered
 
     def answered(self, name: Any, argument: str) -> np.ndarray:
         missing = self._table.missing(name, argument) & self.rows

@@ -5,7 +5,7 @@ features, so each row's term is only its residual from a regression on them. The
 sum then follows from the sampling design.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -16,6 +16,7 @@ from expfam_jax._inference.design import Design
 from expfam_jax._inference.estimate import Figure
 from expfam_jax._inference.intervals import Share
 from expfam_jax._inference.regression import Regression
+from expfam_jax.maxent._survey.errors import Domain, Errors
 from expfam_jax.maxent._survey.glm import WeightedFit
 from expfam_jax.maxent._survey.part import Part
 from expfam_jax.maxent._weighting import Weighting
@@ -30,39 +31,93 @@ def regression_of(weighting: Weighting) -> Regression:
 
 
 @dataclass
-class Linearised:
-    """See `Errors`."""
+class Weighted(Errors):
+    """For weights that are fixed, so that only a domain's own rows have terms."""
 
-    parts: list[Part]
-    regressions: list[Regression]
     weights: np.ndarray
     design: Design
     sample: Hashable
 
     def ratio(
-        self, top: np.ndarray, bottom: np.ndarray, rows: np.ndarray, what: str, share: Share | None
+        self, domain: Domain, top: np.ndarray, bottom: np.ndarray, share: Share | None = None
     ) -> Figure:
-        mass = self.weights @ bottom
-        value = self.weights @ top / mass
-        unknown = self.design.unless_single(np.flatnonzero(rows & (self.weights != 0)), what)
-        return self._figure(value, (top - value * bottom) / mass, rows, share, unknown, True)
+        mass = domain.weights @ bottom
+        value = domain.weights @ top / mass
+        unknown = domain.design.unless_single(domain.weights != 0, domain.name)
+        return self._of_domain(domain, value, (top - value * bottom) / mass, share, unknown, True)
 
-    def total(self, values: np.ndarray, rows: np.ndarray, share: Share | None) -> Figure:
-        return self._figure(self.weights @ values, values, rows, share, 0.0, False)
-
-    def freedom(self, rows: np.ndarray) -> int:
-        return self.design.freedom(rows & (self.weights != 0))
+    def total(self, domain: Domain, values: np.ndarray, share: Share | None) -> Figure:
+        return self._of_domain(domain, domain.weights @ values, values, share, 0.0, False)
 
     def coefficients(self, fit: WeightedFit) -> list[Figure]:
         design = self.design
-        design.unless_single(np.flatnonzero(fit.rows), "The regression", refuse=True)
-        own = np.bincount(design.units, self.weights * fit.leverage(), design.count)
+        design.unless_single(fit.rows, "The regression", refuse=True)
+        own = fit.leverage(design.units, design.count)
         kept = np.clip(1 - own, 0, 1) * np.clip(1 - self._leverage, 0, 1) / (1 - 1 / design.count)
-        pairs = zip(fit.changes(), fit.unless_single(design, own), strict=True)
-        return [
-            self._figure(0.0, change, expected, None, unknown, False, 1 - kept)
-            for (change, expected), unknown in pairs
-        ]
+        return list(self._of_coefficients(fit, fit.unless_single(design, own), 1 - kept))
+
+    def unpack(self, domain: Domain, deviations: np.ndarray) -> np.ndarray:
+        return domain.design.unpack(deviations)
+
+    @cached_property
+    def _leverage(self) -> Any:
+        return 0.0
+
+    def _of_domain(
+        self,
+        domain: Domain,
+        value: float,
+        change: np.ndarray,
+        share: Share | None,
+        unknown: float,
+        centred: bool,
+    ) -> Figure:
+        """`change` is the value's slope in each row's weight."""
+        design, weights = domain.design, domain.weights
+        influence = design.influence(weights * change + unknown, abs(weights), 0.0, centred=centred)
+        return design.figure(value, influence, share=share)
+
+    def _of_coefficients(
+        self, fit: WeightedFit, unknowns: np.ndarray, leverage: np.ndarray
+    ) -> Iterator[Figure]:
+        units, design = self.design.by_finest_unit()
+        changes = fit.changes(units, len(design.units), self.weights)
+        for (terms, loads), unknown in zip(changes, unknowns, strict=True):
+            influence = design.influence(terms + unknown, loads, leverage, centred=False)
+            yield design.figure(0.0, influence, rows=loads != 0)
+
+
+@dataclass
+class Linearised(Weighted):
+    """For calibrated weights. Trimming has multiplied those by `factors`, which count as fixed."""
+
+    parts: list[Part]
+    regressions: list[Regression]
+    factors: Any = 1.0
+
+    def unpack(self, domain: Domain, deviations: np.ndarray) -> np.ndarray:
+        return deviations
+
+    def _of_domain(
+        self,
+        domain: Domain,
+        value: float,
+        change: np.ndarray,
+        share: Share | None,
+        unknown: float,
+        centred: bool,
+    ) -> Figure:
+        changes, counts = np.zeros((2, len(self.weights)))
+        changes[domain.rows], counts[domain.rows] = change, 1
+        return self._figure(value, changes, counts, share, unknown, centred)
+
+    def _of_coefficients(
+        self, fit: WeightedFit, unknowns: np.ndarray, leverage: np.ndarray
+    ) -> Iterator[Figure]:
+        rows = len(self.weights)
+        changes = fit.changes(np.arange(rows), rows, np.ones(rows))
+        for (change, expected), unknown in zip(changes, unknowns, strict=True):
+            yield self._figure(0.0, change, expected, None, unknown, False, leverage)
 
     @cached_property
     def _leverage(self) -> np.ndarray:
@@ -90,7 +145,7 @@ class Linearised:
     ) -> Figure:
         """`change` is the value's slope in each row's weight, and `rows` how much each counts."""
         terms, of_sizes = np.zeros((2, len(change)))
-        outside, shift = [], 0.0
+        change, outside, shift = change * self.factors, [], 0.0
         for part, regression in zip(self.parts, self.regressions, strict=True):
             weighting, own = part.weighting, change[part.rows]
             lower, upper, error = weighting.problem.bounds

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from expfam_jax._core.errors import InfeasibleError
 from expfam_jax._core.padding import padded_size
 from expfam_jax._rows import passes
 from expfam_jax._rows.sources import subset
@@ -25,9 +26,13 @@ _CURE = "Merge the rare levels or drop a target named here"
 
 
 class Recalibration:
-    """Called with some replicates' priors, it turns them in place into their weights."""
+    """Called with some replicates' priors, it turns them in place into their weights.
 
-    def __init__(self, part: Part, describe: Callable[[int], str]) -> None:
+    `failed` lists those that could not meet the targets, and were treated as `infeasible` says.
+    """
+
+    def __init__(self, part: Part, describe: Callable[[int], str], infeasible: str) -> None:
+        self._infeasible, self.failed = infeasible, list[int]()
         self._part, self._describe, self._settings = part, describe, Settings()
         weighting, problem = part.weighting, part.weighting.problem
         self._kept = weighting.shares > 0
@@ -69,12 +74,27 @@ class Recalibration:
         if self._white is not None:
             solved = self._together(priors, totals, masses, limits)
         for i in np.flatnonzero(~solved).tolist():
-            weighting, naming = part.weighting, part.naming._replace(cure=_CURE, rows="its rows")
             with within(self._where(first + i)):
-                if (own := limits[i]) is not None:
-                    require_reachable(*own, strictly=problem.distance == "logit")
-                given = weighting.features, problem.bounds, priors[i], own, self._settings, naming
-                priors[i] = masses[i] * weigh_rows(*given, problem.distance).weights
+                try:
+                    priors[i] = masses[i] * self._alone(priors[i], limits[i])
+                except InfeasibleError as error:
+                    if self._infeasible == "raise":
+                        choices = '"unbounded" or "drop"' if problem.ratio_bounds else '"drop"'
+                        error.args = (f"{error} Or pass infeasible={choices}.",)
+                        raise
+                    self.failed.append(first + i)
+                    if self._infeasible == "unbounded":
+                        priors[i] = masses[i] * self._alone(priors[i], None)
+
+    def _alone(self, prior: np.ndarray, limits: Any) -> np.ndarray:
+        weighting, naming = self._part.weighting, self._part.naming
+        distance, naming = weighting.problem.distance, naming._replace(cure=_CURE, rows="its rows")
+        if limits is not None:
+            require_reachable(*limits, strictly=distance == "logit")
+        elif distance == "logit":  # which becomes raking as its bounds widen
+            distance = "exponential"
+        given = weighting.features, weighting.problem.bounds, prior, limits, self._settings, naming
+        return weigh_rows(*given, distance).weights
 
     def _together(self, priors: np.ndarray, totals: Any, masses: Any, limits: Any) -> np.ndarray:
         assert self._white is not None

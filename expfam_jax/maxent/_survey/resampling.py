@@ -41,8 +41,10 @@ def refuse_unused(when: str, **options: Any) -> None:
         raise TypeError(f"`{given[0]}` has no meaning {when}. Leave it out.")
 
 
-def from_design(method: str, design: Design, key: Any, count: Any) -> Scheme:
-    method = as_choice("method", method, ("jackknife", "bootstrap"))
+def from_design(method: str, design: Design, key: Any, count: Any, fay: Any) -> Scheme:
+    method = as_choice("method", method, ("jackknife", "bootstrap", "brr"))
+    if method != "brr":
+        refuse_unused('unless the method is "brr"', fay=fay)
     if len(design.stages) > 1 and (design.left < 1).any():
         raise ValueError(
             "Replicates resample only the first stage, so with its `fpc` they would miss the "
@@ -65,12 +67,42 @@ def from_design(method: str, design: Design, key: Any, count: Any) -> Scheme:
         return Scheme(
             method, np.full(count, widening / (count - 1)), draw, "replicate {}".format, design
         )
-    refuse_unused("for the jackknife", key=key, count=count)
+    refuse_unused(f'for the method "{method}"', key=key, count=count)
+    if method == "brr":
+        return _balanced(design, varies, _as_fay(fay), widening)
     dropped = np.flatnonzero(varies)
     _require_few(len(dropped), 'Name the `cluster`, or use "bootstrap".')
     scales = (widening * design.left * (1 - 1 / design.drawn))[design.strata[dropped]]
     weights = partial(_without, design, design.strata[design.units], dropped)
     return Scheme(method, scales, weights, partial(_describe_dropped, design, dropped), design)
+
+
+def _as_fay(fay: Any) -> float:
+    require("fay", fay is None or 0 <= fay < 1, "be at least 0 and below 1", fay)
+    return float(fay or 0)
+
+
+def _balanced(design: Design, varies: np.ndarray, fay: float, widening: float) -> Scheme:
+    """Half-samples from Sylvester's Hadamard matrix, with a column for each stratum."""
+    strata, first = np.unique(design.strata[varies], return_index=True)
+    if (odd := strata[design.drawn[strata] != 2]).size:
+        name = design.names[odd[0]]
+        where = "the sample" if name is None else f"stratum {name!r}"
+        raise ValueError(
+            f"Balanced repeated replication needs two sampling units in each stratum, but "
+            f"{where} has {design.drawn[odd[0]]:,}. "
+            'Use "jackknife" or "bootstrap", or merge its units into two.'
+        )
+    count = _require_few(1 << len(strata).bit_length(), 'Use "bootstrap".')
+    moves = -(1 - fay) * np.sqrt(design.left[design.strata]) * varies
+    moves[np.flatnonzero(varies)[first]] *= -1
+    weights = partial(_half, design.units, np.searchsorted(strata, design.strata) + 1, moves)
+    scales = np.full(count, widening / (count * (1 - fay) ** 2))
+    return Scheme("brr", scales, weights, "replicate {}".format, design)
+
+
+def _half(units: np.ndarray, columns: np.ndarray, moves: np.ndarray, i: int) -> np.ndarray:
+    return (1 + np.where(np.bitwise_count(columns & i) & 1, -moves, moves))[units]
 
 
 def _require_few(count: int, cure: str) -> int:
@@ -114,30 +146,31 @@ class _Bootstrap:
         return factors if self._place is None else factors[self._place]
 
 
-def from_columns(method: str, table: Table, columns: Any, scale: Any, fay: Any) -> Scheme:
+def from_columns(
+    method: str, table: Table, columns: Any, scale: Any, fay: Any, argument: str
+) -> Scheme:
     method = as_choice("method", method, ("jackknife", "bootstrap", "brr", "successive-difference"))
     if is_table(columns):
-        named = Table(columns, "columns")
+        named = Table(columns, argument)
         columns = {name: named.column(name) for name in named.names}
     elif np.ndim(columns) == 2:
         columns = dict(enumerate(np.asarray(columns).T))
     elif np.ndim(columns) == 1 and all(map(is_name, columns)):
-        columns = as_dict("columns", ((name, name) for name in columns))
+        columns = as_dict(argument, ((name, name) for name in columns))
     if not isinstance(columns, dict) or len(columns) < 2:
         raise ValueError(
-            "`columns` must list at least two replicate weights, by name or as a table."
+            f"`{argument}` must list at least two replicate weights, by name or as a table."
         )
-    names, count = list(columns), _require_few(len(columns), "Pass fewer `columns`.")
+    names, count = list(columns), _require_few(len(columns), f"Pass fewer `{argument}`.")
     if method != "brr" or scale is not None:
         refuse_unused('unless the method is "brr", and there is no `scale`', fay=fay)
-    require("fay", fay is None or 0 <= fay < 1, "be at least 0 and below 1", fay)
     checks = {"jackknife": _require_one_stratum, "brr": _require_halves}
     check = checks.get(method) if scale is None and fay is None else None
     if scale is None:
         scale = {
             "jackknife": (count - 1) / count,
             "bootstrap": 1 / (count - 1),
-            "brr": 1 / (count * (1 - (fay or 0)) ** 2),
+            "brr": 1 / (count * (1 - _as_fay(fay)) ** 2),
             "successive-difference": 4 / count,
         }[method]
     scales = as_float64("scale", by_name("scale", scale, tuple(names)))
@@ -146,7 +179,7 @@ def from_columns(method: str, table: Table, columns: Any, scale: Any, fay: Any) 
     require("scale", (scales > 0) & (scales < np.inf), "be positive", scales)
 
     def weights(i: int) -> np.ndarray:
-        return table.numbers(columns[names[i]], f"columns[{names[i]!r}]").astype(np.float64)
+        return table.numbers(columns[names[i]], f"{argument}[{names[i]!r}]").astype(np.float64)
 
     def describe(i: int) -> str:
         return f"replicate {names[i]!r}"
@@ -158,8 +191,8 @@ def from_columns(method: str, table: Table, columns: Any, scale: Any, fay: Any) 
 def _require_halves(weights: Callable[[int], np.ndarray], count: int) -> None:
     if not (_times_left_out(weights, count)[0] % count).any():
         raise ValueError(
-            "`columns` leave no row out, so they are no plain half-samples. Pass the file's `fay` "
-            "coefficient, such as 0.5, or its `scale`."
+            "The replicates leave no row out, so they are no plain half-samples. Pass the file's "
+            "`fay` coefficient, such as 0.5, or its `scale`."
         )
 
 
@@ -183,7 +216,7 @@ def _require_one_stratum(weights: Callable[[int], np.ndarray], count: int) -> No
         plain = squares[1] > max(0.15, 2 / count) * np.median(squares[1:])
     if not plain:
         raise ValueError(
-            "`columns` may be those of a stratified jackknife, and do not show its factors. Pass "
+            "The replicates may be a stratified jackknife's, and do not show its factors. Pass "
             "`scale`: for each column (n − 1)/n, where n is the number of units in its stratum. It "
             "is 1 for a paired jackknife with one column for each stratum, and "
             f"{count - 1}/{count} without strata. Replicates made here hold theirs in `scales`."

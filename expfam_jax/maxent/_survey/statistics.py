@@ -1,55 +1,42 @@
 """The estimates that a survey's weights give, however their errors are found."""
 
+import functools
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Protocol, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 
 from expfam_jax._core.arrays import require
+from expfam_jax._core.counts import as_limits
 from expfam_jax._core.errors import warn
+from expfam_jax._core.progress import ProgressOption
 from expfam_jax._glm.result import GLMFit
 from expfam_jax._inference.design import DesignOptions
 from expfam_jax._inference.estimate import Estimate, Figure, collect
-from expfam_jax._inference.intervals import Share, is_binary
+from expfam_jax._inference.hypotheses import HypothesisTest
+from expfam_jax._inference.intervals import Share, Tally, is_binary
 from expfam_jax._inference.wald import critical
 from expfam_jax._tables.tables import Current, is_name
 from expfam_jax.maxent._survey.domains import Domains
-from expfam_jax.maxent._survey.glm import WeightedFit
+from expfam_jax.maxent._survey.errors import Domain, Errors
+from expfam_jax.maxent._survey.glm import WeightedFit, pose
+from expfam_jax.maxent._survey.independence import rao_scott
 from expfam_jax.maxent._survey.part import Part, size_of
 from expfam_jax.maxent._targets import as_float64
 
 
-class Errors(Protocol):
-    """A way to find sampling errors. `rows` is a mask, outside which all values are zero."""
-
-    weights: np.ndarray
-    sample: Any
-
-    def ratio(
-        self, top: np.ndarray, bottom: np.ndarray, rows: np.ndarray, what: str, share: Share | None
-    ) -> Figure:
-        """Of two weighted sums. `what` is what a message calls the rows."""
-
-    def total(self, values: np.ndarray, rows: np.ndarray, share: Share | None) -> Figure:
-        """A weighted sum."""
-
-    def freedom(self, rows: np.ndarray) -> int:
-        """The design's degrees of freedom."""
-
-    def coefficients(self, fit: WeightedFit) -> list[Figure]:
-        """One for each, of which only the errors count."""
-
-
 class _Outcome(NamedTuple):
     label: tuple[Any, ...]
-    values: Callable[[], np.ndarray]
+    values: Callable[[np.ndarray], np.ndarray]
+    """At some rows."""
     answered: np.ndarray
+    binary: bool
     detail: Any = None
 
 
 class Statistics:
-    """What a calibration and its replicates share."""
+    """What a survey, a calibration and replicates share."""
 
     _table = Current()
     _parts: list[Part]
@@ -80,7 +67,8 @@ class Statistics:
                 units count as drawn with replacement. Without a `prior`, it also gives the design
                 weights. A list gives each of these by stage, first stage first. `lonely` is how to
                 treat a stratum with one unit: "raise", "adjust", "average" or "certainty".
-                Replicates take none of these.
+                A `survey` holds its design, and so do its calibrations and any replicates. They
+                take none of these.
         """
         domains = self._domains(by, where, missing, outcome=outcome, **design)
         return self._estimate(_mean, domains, *_outcomes(domains, outcome), design)
@@ -179,42 +167,73 @@ class Statistics:
         headings = headings + ["probability"] * chances.ndim
         return self._estimate(_quantile, domains, outcomes, headings, design)
 
+    def test(
+        self,
+        first: Any,
+        second: Any,
+        *,
+        where: Any = None,
+        missing: str | None = None,
+        **design: Unpack[DesignOptions],
+    ) -> HypothesisTest:
+        """Rao and Scott's test that two categorical columns are independent. See `mean`.
+
+        It is Pearson's statistic with their second-order correction for the design, referred to an
+        F distribution, as in R's `svychisq`.
+        """
+        domains = self._domains(None, where, missing, first=first, second=second, **design)
+        errors = self._under(design)._errors(design)
+        return rao_scott(errors, domains, first, second)
+
     def glm(
         self,
         family: Any,
         outcome: Any,
-        predictors: Sequence[Any],
+        predictors: Sequence[Any] | None = None,
         *,
+        link: str | None = None,
+        interactions: Any = (),
         offset: Any = None,
+        exposure: Any = None,
         intercept: bool = True,
-        total_count: Any = None,
+        shared: Any = (),
         where: Any = None,
         missing: str | None = None,
-        **design: Unpack[DesignOptions],
+        tolerance: float = 1e-11,
+        max_steps: int = 200,
+        progress: ProgressOption = False,
+        **others: Any,
     ) -> GLMFit:
         """`models.glm` on the weighted rows, with the design's standard errors.
 
         Tests and intervals allow for leverage, as those of a mean do, and use Student's t on at
         most the design's degrees of freedom less the slopes.
         The log-likelihood and the AIC are NaN, since weighted rows have no likelihood.
+        The options that are not listed below are those of `models.glm`.
 
         Args:
             family: As for `models.glm`.
-            outcome: The response.
-            predictors: The names of columns. Text and categories are factors.
-            offset: As for `models.glm`.
-            intercept: As for `models.glm`.
-            total_count: The trials, for a family that has them.
+            outcome: The response, or a formula such as "pay ~ bs(age, df=4) + sex".
+            predictors: Without a formula, the names of columns. Text and categories are factors.
             where: As for `mean`.
             missing: With "omit", the fit is to the rows that have all of these columns.
-            **design: As for `mean`.
+            **others: The design, as for `mean`; and the family's known parameters, such as
+                `total_count`.
         """
-        columns = {"outcome": outcome, "offset": offset, "total_count": total_count}
-        domains = self._domains(None, where, missing, **columns, **design)
-        errors = self._under(design)._errors(design)
-        table, weights = self._table, errors.weights
-        fit = WeightedFit(table, domains, weights, family, predictors, columns, intercept)
-        return fit.with_errors(errors.coefficients(fit), errors.freedom(fit.rows))
+        design: Any = {n: others.pop(n) for n in DesignOptions.__annotations__ if n in others}
+        columns = {"offset": offset, "exposure": exposure} | others
+        domains = self._domains(None, where, missing, outcome=outcome, **columns, **design)
+        errors, table = self._under(design)._errors(design), self._table
+        form = {
+            "link": link,
+            "interactions": interactions,
+            "intercept": intercept,
+            "shared": shared,
+        }
+        given = family, outcome, predictors, columns, form
+        rows, problem = pose(table, domains, errors.weights, *given)
+        fit = WeightedFit(problem, rows, errors.weights, as_limits(tolerance, max_steps), progress)
+        return fit.with_errors(errors.coefficients(fit), errors.freedom(errors.domain(rows)))
 
     def _errors(self, options: DesignOptions) -> Errors:
         raise NotImplementedError
@@ -230,13 +249,19 @@ class Statistics:
     def _require_unchanged(self) -> None:
         """For what is computed again later."""
 
+    def _size(self) -> tuple[float | None, bool]:
+        """That of the population, and whether it is known and no mere estimate."""
+        return size_of(self._parts), self._parts[0].size_is_known
+
     def _totals(self) -> Any:
-        if (size := size_of(self._parts)) is None:
+        size, known = self._size()
+        if size is None:
             raise ValueError(
-                "A total needs the size of the population. Pass `population` to calibrate, or "
-                "design weights as its `prior`, or give the margins as counts."
+                "A total needs the size of the population. Give a survey its `weights`. Or pass "
+                "`population` to calibrate, or design weights as its `prior`, or give the margins "
+                "as counts."
             )
-        return partial(_total, size, self._parts[0].size_is_known)
+        return partial(_total, size, known)
 
     def _indicators(self, domains: Domains, outcome: Any) -> tuple[list[_Outcome], list[Any]]:
         several, outcomes = _is_several(domains, outcome), []
@@ -245,7 +270,7 @@ class Statistics:
             (codes, levels), answered = domains.levels(name, "outcome")
             for j, level in enumerate(levels):
                 label = (name,) * several + (level if len(crossed or ()) > 1 else (level,))
-                outcomes.append(_Outcome(label, partial(np.equal, codes, j), answered))
+                outcomes.append(_Outcome(label, partial(_is_level, codes, j), answered, True))
         if several:
             return outcomes, ["outcome", "level"]
         return outcomes, list(crossed or [outcome if is_name(outcome) else "level"])
@@ -258,21 +283,39 @@ class Statistics:
         headings: list[Any],
         design: Any,
     ) -> Estimate:
-        errors = self._under(design)._errors(design)
+        source = self._under(design)
+        errors = source._errors(design)
+        finite = errors.design is not None and errors.design.is_finite
+        # Weights that sum to no more than the rows do not count a population.
+        size = source.population if finite else None
+        size = size if size and size > 1.000001 * np.count_nonzero(errors.weights) else np.inf
+
+        whole = functools.cache(
+            lambda: Share.of(errors.weights) if errors.weights.min() >= 0 else None
+        )
+        latest: dict[Any, Domain] = {}
+
+        def domain_of(i: int) -> Domain:
+            group, answered = i // len(outcomes), outcomes[i % len(outcomes)].answered
+            if (key := (group, id(answered))) not in latest:
+                rows = domains.positions(group)
+                latest.clear()
+                latest[key] = errors.domain(rows[answered[rows]], domains.describe(group))
+            return latest[key]
 
         def figure(i: int) -> Figure:
-            group, outcome = i // len(outcomes), outcomes[i % len(outcomes)]
-            rows, values = domains.member(group) & outcome.answered, outcome.values()
-            binary, what = is_binary(values[outcome.answered]), domains.describe(group)
-            return statistic(
-                errors, np.where(rows, values, 0.0), rows, binary, what, outcome.detail
-            )
+            domain, outcome = domain_of(i), outcomes[i % len(outcomes)]
+            found, linear = statistic(errors, domain, outcome.values(domain.rows), outcome, whole)
+            return _tallied(found, errors, domain, linear, size)
+
+        def unpack(i: int, deviations: np.ndarray) -> np.ndarray:
+            return errors.unpack(domain_of(i), deviations)
 
         labels = [name + outcome.label for name in domains.names for outcome in outcomes]
         headings = domains.headings + headings
         groups = [label[0] for label in labels] if len(headings) == 1 else labels
-        options: dict[str, Any] = {"headings": headings, "check": self._require_unchanged}
-        return collect(figure, groups if headings else None, errors.sample, **options)
+        given = errors.sample, headings, self._require_unchanged, unpack
+        return collect(figure, groups if headings else None, *given)
 
 
 def _is_several(domains: Domains, outcome: Any) -> bool:
@@ -288,32 +331,67 @@ def _outcomes(
     several, outcomes = _is_several(domains, outcome), []
     for name in dict.fromkeys(outcome) if several else [outcome]:
         values, answered = domains.numbers(name, argument)
-        outcomes.append(_Outcome((name,) * several, values.view, answered))
+        outcomes.append(
+            _Outcome((name,) * several, values.take, answered, is_binary(values[answered]))
+        )
     return outcomes, ["outcome"] * several
 
 
-def _mean(errors: Errors, values: Any, rows: Any, binary: bool, what: str, _: Any) -> Figure:
-    weights = errors.weights * rows
+def _is_level(codes: np.ndarray, level: int, rows: np.ndarray) -> np.ndarray:
+    return (codes[rows] == level) * 1.0
+
+
+def _tallied(
+    figure: Figure, errors: Errors, domain: Domain, linear: np.ndarray, size: float
+) -> Figure:
+    """The figure moves as the domain's mean of `linear` does. `size` is the population's."""
+    own, weights = figure.uncertainty, domain.weights
+    rows, mass, effect = np.count_nonzero(weights), weights.sum(), np.nan
+    if rows > 1 and mass > 0:
+        spread = weights @ (linear - weights @ linear / mass) ** 2 / mass
+        if (simple := spread / (rows - 1) * (1 - rows / (size * mass))) > 0:
+            effect = figure.deviations @ figure.deviations / simple
+    tally = (own.tally or Tally(0, 0))._replace(
+        freedom=errors.freedom(domain), sample_freedom=errors.sample_freedom, rows=int(rows),
+        design_effect=float(effect),
+    )  # fmt: skip
+    return figure._replace(uncertainty=own._replace(tally=tally))
+
+
+# Each statistic gives its figure, and the `linear` values for `_tallied`.
+_Found = tuple[Figure, np.ndarray]
+
+
+def _mean(errors: Errors, domain: Domain, values: Any, outcome: _Outcome, _: Any) -> _Found:
+    weights = domain.weights
     if not weights.sum() > 0:
-        raise ValueError(f"{what} has no weight in the rows that count, and so no estimate.")
-    share = Share.of(weights) if binary and weights.min() >= 0 else None
-    figure = errors.ratio(values, rows * 1.0, rows, what, share)
-    return figure._replace(value=min(figure.value, 1)) if share else figure
+        raise ValueError(f"{domain.name} has no weight in the rows that count, and so no estimate.")
+    share = Share.of(weights) if outcome.binary and weights.min() >= 0 else None
+    figure = errors.ratio(domain, values, np.ones(len(values)), share)
+    return figure._replace(value=min(figure.value, 1)) if share else figure, values
 
 
 def _total(
-    size: float, known: bool, errors: Errors, values: Any, rows: Any, binary: bool, *_: Any
-) -> Figure:
+    size: float,
+    known: bool,
+    errors: Errors,
+    domain: Domain,
+    values: Any,
+    outcome: _Outcome,
+    whole: Any,
+) -> _Found:
     # An estimated population is no limit for a count that is most of it.
-    limited = binary and errors.weights.min() >= 0 and (known or errors.weights @ values < 0.5)
-    return errors.total(size * values, rows, Share.of(errors.weights, size) if limited else None)
+    share = whole() if outcome.binary and (known or domain.weights @ values < 0.5) else None
+    figure = errors.total(domain, size * values, share and share._replace(whole=size))
+    return figure, size * domain.weights.sum() * values
 
 
-def _ratio(errors: Errors, values: Any, rows: Any, _: bool, what: str, below: Any) -> Figure:
-    below = np.where(rows, below, 0)
-    if abs(errors.weights @ below) <= 1e-14 * (abs(errors.weights) @ abs(below)):
-        raise ValueError(f"{what} has a total of zero in `denominator`, and so no ratio.")
-    return errors.ratio(values, below, rows, what, None)
+def _ratio(errors: Errors, domain: Domain, values: Any, outcome: _Outcome, _: Any) -> _Found:
+    weights, below = domain.weights, outcome.detail[domain.rows]
+    if abs(mass := weights @ below) <= 1e-14 * (abs(weights) @ abs(below)):
+        raise ValueError(f"{domain.name} has a total of zero in `denominator`, and so no ratio.")
+    figure = errors.ratio(domain, values, below)
+    return figure, (values - figure.value * below) * (weights.sum() / mass)
 
 
 class _QuantileFunction(NamedTuple):
@@ -325,18 +403,18 @@ class _QuantileFunction(NamedTuple):
         return np.select([np.isnan(p), p < 0, p > 1], [np.nan, -np.inf, np.inf], self.values[place])
 
 
-def _quantile(errors: Errors, values: Any, rows: Any, _: bool, what: str, p: float) -> Figure:
-    weights = errors.weights * rows
-    if weights.min() < 0 or not weights.any():
+def _quantile(errors: Errors, domain: Domain, values: Any, outcome: _Outcome, _: Any) -> _Found:
+    weights, what, p = domain.weights, domain.name, outcome.detail
+    if not weights.any() or weights.min() < 0:
         problem = "negative weights" if weights.any() else "no weight in the rows that count"
         raise ValueError(f"{what} has {problem}, and so no quantiles.")
     distinct, places = np.unique(values[weights > 0], return_inverse=True)
     mass = np.cumsum(np.bincount(places, weights[weights > 0]))
     quantile: Any = _QuantileFunction(distinct, mass / mass[-1])
     value = float(quantile(p))
-    below = errors.ratio((rows & (values <= value)) * 1.0, rows * 1.0, rows, what, None)
+    below = errors.ratio(domain, (values <= value) * 1.0, np.ones(len(values)))
     error: Any
-    error, t = np.linalg.norm(below.deviations), critical(errors.freedom(rows), 0.95)
+    error, t = np.linalg.norm(below.deviations), critical(errors.freedom(domain), 0.95)
     lower, upper = quantile(below.value + np.array([-t, t]) * error)
     uncertainty, slope = below.uncertainty, (upper - lower) / (2 * t * max(error, 1e-300))
     if not np.isnan(error) and (np.isinf(upper - lower) or value == distinct[-1] != distinct[0]):
@@ -348,4 +426,6 @@ def _quantile(errors: Errors, values: Any, rows: Any, _: bool, what: str, p: flo
     # At the largest value the share is one and shows no spread, so take that of a binomial.
     if value == distinct[-1]:
         uncertainty = uncertainty._replace(spread=np.sqrt(p * (1 - p) / Share.of(weights).size))
-    return Figure(value, -slope * below.deviations, uncertainty._replace(origin=(p, quantile)))
+    tally = Tally(0, 0, error=float(error), centre=below.value)
+    uncertainty = uncertainty._replace(origin=(p, quantile), tally=tally)
+    return Figure(value, -slope * below.deviations, uncertainty), slope * (values <= value)
