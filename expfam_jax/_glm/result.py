@@ -25,14 +25,15 @@ from expfam_jax._core.errors import PrecisionWarning, RoundedError, Status, warn
 from expfam_jax._core.labels import require_same_rows
 from expfam_jax._core.meshes import on_any_mesh
 from expfam_jax._core.pytree import Pytree, holds_float64, static
-from expfam_jax._core.report import Report
+from expfam_jax._core.report import Report, as_html
 from expfam_jax._core.rounding import computes_as_given
-from expfam_jax._glm import effects, inputs, intervals, summary, terms
+from expfam_jax._glm import effects, hypotheses, inputs, intervals, summary, terms
 from expfam_jax._glm.predictors import Factors, Predictors
 from expfam_jax._glm.response import Response
 from expfam_jax._glm.terms import Cases, means, over_rows
 from expfam_jax._glm.weights import UNSTATED, unstated
 from expfam_jax._inference.estimate import Estimate
+from expfam_jax._inference.hypotheses import HypothesisTest
 from expfam_jax._inference.wald import critical
 from expfam_jax._rows import passes
 from expfam_jax._rows.fold import add
@@ -370,23 +371,60 @@ class GLMFit(Pytree):
         member = self._on_device(_members, predictors, response, cases)
         return member._attach(response.family)
 
-    def table(self, level: float = 0.95) -> Report:
+    def table(self, level: float = 0.95, *, method: str | None = None) -> Report:
         """A dict of columns with each term's estimate, Wald test and interval at this `level`.
 
         They use Student's t where the dispersion is estimated, and else the normal distribution.
-        With robust errors or a survey's, they use t on the column `degrees_of_freedom`.
+        With robust errors or a survey's, they use t on the column `degrees_of_freedom`. A survey's
+        has fewer for a term that rests on few units, unless method="wald" asks for R's figures.
         """
         self._require_kind("Tests depend")
-        return summary.table(self, level)
+        return summary.table(self, level, method)
 
-    def to_frame(self, backend: str = "pandas", *, level: float = 0.95) -> Any:
+    def to_frame(
+        self, backend: str = "pandas", *, level: float = 0.95, method: str | None = None
+    ) -> Any:
         """The `table` as a data frame of "pandas", "polars" or "pyarrow"."""
-        return self.table(level).to_frame(backend)
+        return self.table(level, method=method).to_frame(backend)
+
+    def ratios(self, level: float = 0.95, *, method: str | None = None) -> Report:
+        """Each coefficient's exponential, with its interval and p-value. See `table`.
+
+        By the link and the family, the column is `odds_ratio`, `rate_ratio`, `risk_ratio`,
+        `hazard_ratio` or `mean_ratio`.
+        """
+        self._require_kind("Tests depend")
+        return summary.ratios(self, level, method)
+
+    def test(self, term: Any, *, method: str | None = None) -> HypothesisTest:
+        """Wald's test that all the coefficients of a term, or of a list of terms, are zero.
+
+        Args:
+            term: As the formula has it, such as "C(region)"; or a column, or "age*region".
+            method: With clusters or a survey's design, the default allows for how few units the
+                covariance rests on. "wald" does not, and is R's `regTermTest`.
+        """
+        self._require_kind("Tests depend")
+        return hypotheses.wald(self, term, method)
+
+    def compare(self, other: "GLMFit") -> HypothesisTest:
+        """The likelihood-ratio test of two nested fits to the same rows, in either order.
+
+        It is an F test if the dispersion is estimated. With robust errors or a survey's, it has Rao
+        and Scott's correction.
+        """
+        return hypotheses.likelihood_ratio(self, other)
 
     def __repr__(self) -> str:
+        return "\n".join(map(str, self._summary()))
+
+    def _repr_html_(self) -> str:
+        return as_html(*self._summary())
+
+    def _summary(self) -> list[str | Report]:
         if is_traced(self) or getattr(self.status, "shape", None) != ():
-            return super().__repr__()
-        return summary.text(self)
+            return [super().__repr__()]
+        return summary.parts(self)
 
     def _is_held(self) -> bool:
         return not np.any(np.finfo(np.float32).eps * np.asarray(self._cancellation) > _VISIBLE)

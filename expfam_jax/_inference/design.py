@@ -324,8 +324,8 @@ class _Subdesign(Design):
         self._is_census, self._depth = whole._is_census, whole._depth
         self._whole, self._places = whole, list[tuple[np.ndarray, np.ndarray]]()
         for units, parents, drawn, left, owners in whole.stages:
-            present, units = _numbered(units[rows])
-            kept, parents = _numbered(parents[present])
+            present, units = numbered(units[rows])
+            kept, parents = numbered(parents[present])
             if owners is not None:
                 owners = np.searchsorted(self._places[-1][0], owners[kept])
             self.stages.append(_Stage(units, parents, drawn[kept], left[kept], owners))
@@ -352,7 +352,7 @@ class _Subdesign(Design):
         return np.concatenate(found)
 
 
-def _numbered(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def numbered(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The distinct keys in order, and each one's place among them. Counting beats a sort."""
     if keys.max(initial=0) > 16 * len(keys):
         return np.unique(keys, return_inverse=True)
@@ -365,7 +365,7 @@ def _nested(table: Table, name: Any, argument: str, above: np.ndarray) -> tuple[
     if name is None:
         return np.arange(table.rows), above
     codes, names = table.levels(name, argument)
-    cells, units = _numbered(above.astype(np.intp) * len(names) + codes)
+    cells, units = numbered(above.astype(np.intp) * len(names) + codes)
     return units, cells // len(names)
 
 

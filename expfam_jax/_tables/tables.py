@@ -4,7 +4,7 @@ import contextlib
 import difflib
 import re
 import sys
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from decimal import Decimal
 from itertools import starmap
 from numbers import Real
@@ -222,6 +222,9 @@ class Table:
     def with_columns(self, columns: Mapping[Any, Any]) -> "Table":
         added = {**self._added, **columns}
         return self._with(_columns=self._columns | added, _added=added)
+
+    def without(self, names: Collection[Any]) -> "Table":
+        return self._with(_columns={n: c for n, c in self._columns.items() if n not in names})
 
     def advising_omit(self) -> "Table":
         """For the columns that missing="omit" applies to."""

@@ -276,7 +276,8 @@ class Calibration(Statistics, Outcome):
         missing = as_choice("missing", missing or self._missing, ("raise", "omit"))
         infeasible = as_choice("infeasible", infeasible, ("raise", "unbounded", "drop"))
         given = self._parts, table, self.weights, self.population, self._households
-        return Replicates(*given, scheme, centre, missing, infeasible, progress)
+        found = Replicates(*given, scheme, centre, missing, infeasible, progress)
+        return found._leaving_out(self._design_columns)
 
     def _design(self, options: DesignOptions) -> Design:
         if options.get("cluster") is None and self._households is not None:

@@ -1,89 +1,129 @@
 """A GLM on weighted rows, and how its coefficients depend on the weights."""
 
-from collections.abc import Iterator, Sequence
+import copy
+from collections.abc import Callable, Iterator, Sequence
 from itertools import compress
 from typing import Any
 
+import jax
 import numpy as np
 
+from expfam_jax._core.devices import in_threads
+from expfam_jax._core.progress import ProgressOption
+from expfam_jax._core.public import Late
 from expfam_jax._glm import terms
 from expfam_jax._glm.fit import fit_glm
+from expfam_jax._glm.kept import kept_by
+from expfam_jax._glm.model import Limits
 from expfam_jax._glm.problem import DesignWarning, Problem
 from expfam_jax._glm.result import GLMFit
 from expfam_jax._inference import unseen
-from expfam_jax._inference.design import Design
+from expfam_jax._inference.design import Design, numbered
 from expfam_jax._inference.estimate import Figure
 from expfam_jax._inference.wald import Covariance
 from expfam_jax._rows import passes
 from expfam_jax._rows.fold import add
 from expfam_jax._rows.sources import as_array
 from expfam_jax._rows.streamed import Streamed
+from expfam_jax._tables.formula import columns_used, is_formula
 from expfam_jax._tables.tables import Table, as_names, is_name, some
 from expfam_jax.maxent._survey.domains import Domains
 
+sparse = Late("scipy.sparse")
+
+_ENTRIES, _KEPT = 2**19, 2**25
+
+
+def pose(
+    table: Table,
+    domains: Domains,
+    weights: np.ndarray,
+    family: Any,
+    outcome: Any,
+    predictors: Sequence[Any] | None,
+    others: dict[str, Any],
+    form: dict[str, Any],
+    taken: list[Any],
+) -> tuple[np.ndarray, Problem]:
+    """The rows that have weight and all that the model reads, and the GLM on them.
+
+    `others` may hold a value for each row, and `form` cannot. A `.` leaves out the columns `taken`.
+    """
+    if is_formula(outcome, table):
+        taken = [*taken, *(value for value in others.values() if isinstance(value, str))]
+        names = columns_used(outcome, table, taken)
+        table = table.without(set(taken) - set(names))
+    elif predictors is None:
+        raise TypeError('Name the `predictors`, or give a formula such as "pay ~ age + sex".')
+    elif table.is_numeric(outcome):
+        names, others = as_names("predictors", predictors), others | {"outcome": outcome}
+        if is_name(outcome) and outcome in names:
+            raise ValueError(f"`predictors` must not include the outcome, {outcome!r}.")
+    else:
+        raise TypeError(
+            "`outcome` must hold numbers. For two levels, pass a comparison such as "
+            'table["awards"] == "Yes"; for more, code them as 0, 1, 2 and so on.'
+        )
+    used, columns = domains.rows & (weights != 0), {}
+    for name in names:
+        used &= domains.answered(name, "predictors")
+    for argument, given in others.items():
+        if isinstance(given, str) or np.ndim(given) or argument == "outcome":
+            columns[argument], answered = domains.numbers(given, argument)
+            used &= answered
+    rows = np.flatnonzero(used)
+    if not len(rows) or weights[rows].min() < 0:
+        raise ValueError(
+            "A regression needs rows that have all its columns, and no negative weights. Drop "
+            "a predictor that is mostly missing, or calibrate with `ratio_bounds`."
+        )
+    known = {n: columns[n][rows] if n in columns else v for n, v in others.items() if v is not None}
+    y, linear = (
+        known.pop("outcome", outcome),
+        {n: known.pop(n, None) for n in ("offset", "exposure")},
+    )
+    return rows, Problem(
+        family, table if used.all() else table.take(rows), y, known, predictors=predictors,
+        weights=weights[rows] / weights[rows].mean(), weight_kind="frequency", absorb=False,
+        **linear, **form,
+    )  # fmt: skip
+
 
 class WeightedFit:
-    """`rows` is a mask of those that it is fitted to. `numbers` gives the "outcome", the "offset"
-    and the "total_count", in that order."""
+    """`rows` are the positions of the problem's rows, among those that have `weights`."""
 
     def __init__(
         self,
-        table: Table,
-        domains: Domains,
+        problem: Problem,
+        rows: np.ndarray,
         weights: np.ndarray,
-        family: Any,
-        predictors: Sequence[Any],
-        numbers: dict[str, Any],
-        intercept: bool,
+        limits: Limits,
+        progress: ProgressOption,
     ) -> None:
-        names, outcome = as_names("predictors", predictors), numbers["outcome"]
-        if not table.is_numeric(outcome):
-            raise TypeError(
-                "`outcome` must hold numbers. For two levels, pass a comparison such as "
-                'table["awards"] == "Yes"; for more, code them as 0, 1, 2 and so on.'
-            )
-        if is_name(outcome) and outcome in names:
-            raise ValueError(f"`predictors` must not include the outcome, {outcome!r}.")
-        self.rows = domains.rows & (weights != 0)
-        for name in names:
-            self.rows &= domains.answered(name, "predictors")
-        columns = {}
-        for argument, given in numbers.items():
-            if isinstance(given, str) or np.ndim(given) or argument == "outcome":
-                columns[argument], answered = domains.numbers(given, argument)
-                self.rows &= answered
-        if not self.rows.any() or weights[self.rows].min() < 0:
-            raise ValueError(
-                "A regression needs rows that have all its columns, and no negative weights. Drop "
-                "a predictor that is mostly missing, or calibrate with `ratio_bounds`."
-            )
-        numbers = numbers | {argument: values[self.rows] for argument, values in columns.items()}
-        kept = table.take(np.flatnonzero(self.rows))
-        self._x = {name: kept.column(name) for name in names} or np.zeros((kept.rows, 0))
-        self._family, self._intercept = family, intercept
-        self._y, self._offset, trials = numbers.values()
-        self._known = {} if trials is None else {"total_count": trials}
-        self._weights, self._mass = weights[self.rows], weights[self.rows].mean()
+        self._problem, self._limits, self.rows = problem, limits, rows
+        self._weights, self._mass = weights[rows], weights[rows].mean()
         fit: Any
-        self.fit = fit = self.under(weights)
+        self.fit = fit = self._fitted(problem, progress)
         used = fit._basis.any(axis=0)  # the whitened coordinates that are not padding
-        self._basis = fit._basis[:, used]
-        self._inverse = fit._white[np.ix_(used, used)] / (fit.dispersion * self._mass)
-        """Of the Hessian, in those coordinates."""
-        self._predictors, response, cases = fit._read(self._x, self._offset, self._known)
-        data = cases._replace(y=self._y), fit._eta_on_host(self._predictors)
-        rows = Streamed(self._predictors.source).bare()
-        self._slopes, self._curvatures = rows.fold(terms.derivatives, add, data, response)[1]
+        inverse = fit._white[np.ix_(used, used)] / (fit.dispersion * self._mass)
+        self._basis, self._root = fit._basis[:, used], np.linalg.cholesky(inverse)
+        """The root is that of the Hessian's inverse, in those coordinates."""
+        x, cases = problem.predictors, jax.tree.map(np.asarray, problem.cases)
+        data = cases._replace(shares=None), fit._eta_on_host(x)
+        found = Streamed(x.source).bare().fold(terms.derivatives, add, data, fit._response)[1]
+        self._slopes, self._curvatures = found
 
     def under(self, weights: np.ndarray) -> GLMFit:
-        """With these weights, one for each row of the table."""
-        problem = Problem(
-            self._family, self._x, self._y, self._known, weights=weights[self.rows] / self._mass,
-            weight_kind="frequency", offset=self._offset, intercept=self._intercept, absorb=False,
-        )  # fmt: skip
-        if problem.fits_count:
-            raise TypeError("A survey's negative binomial needs `total_count`. Or use 'poisson'.")
-        fit = fit_glm(problem, (1e-11, 200))
+        """With other weights, one for each row of the table."""
+        if (own := weights[self.rows]).min() < 0:
+            raise ValueError("A regression needs weights that are not negative.")
+        problem = copy.copy(self._problem)
+        shares = own / self._mass * (problem.cases.shares > 0)  # a row with no trials has none
+        problem.cases, problem.fits_count = problem.cases._replace(shares=shares), False
+        return self._fitted(problem, False)
+
+    def _fitted(self, problem: Problem, progress: ProgressOption) -> GLMFit:
+        fit = fit_glm(problem, self._limits, progress=progress)
         errors = np.reshape(fit.standard_errors, (len(fit.terms), fit._response.core._size))
         if not (fit.ok and np.isfinite(errors).all() and fit.dispersion > 0):
             loose = [t for t, e in zip(fit.terms, errors, strict=True) if not np.isfinite(e).all()]
@@ -94,30 +134,42 @@ class WeightedFit:
             )
         return fit
 
-    def changes(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """For each coefficient: its slope in every row's weight, which is −H⁻¹ times the row's
-        score, and how large the model expects that to be."""
-        for along in self._along(self._basis @ self._inverse):
-            change, expected = np.zeros((2, len(self.rows)))
-            change[self.rows] = -np.sum(self._slopes * along, axis=1)
-            expected[self.rows] = abs(self._square(along)) ** 0.5
-            yield change, expected
+    def changes(
+        self, units: np.ndarray, count: int, weights: np.ndarray
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """For each coefficient, two weighted sums over each unit's rows.
 
-    def leverage(self) -> np.ndarray:
-        """Of each row, per unit of its weight."""
-        out, root = np.zeros(len(self.rows)), np.linalg.cholesky(self._inverse)
-        out[self.rows] = sum(map(self._square, self._along(root.T)))
-        return out
+        The first is of its slope in a row's weight, which is −H⁻¹ times the row's score. The
+        second is of how large the model expects that to be.
+        """
+
+        def terms(along: np.ndarray, part: slice, adder: Any) -> np.ndarray:
+            change = -np.einsum("ia,iap->ip", self._slopes[part], along)
+            expected = np.sqrt(abs(self._square(along, part)))
+            return np.stack([adder @ change, abs(adder) @ expected], axis=1)
+
+        directions, step = self._basis @ self._root @ self._root.T, max(_KEPT // count, 1)
+        for start in range(0, len(directions), step):
+            some = directions[start : start + step]
+            yield from self._sums(terms, some, units, count, weights[self.rows]).T  # type: ignore[misc]
+
+    def leverage(self, units: np.ndarray, count: int) -> np.ndarray:
+        """Of each unit."""
+
+        def terms(along: np.ndarray, part: slice, adder: Any) -> np.ndarray:
+            return adder @ self._square(along, part).sum(axis=1)
+
+        return self._sums(terms, self._root.T, units, count, self._weights)
 
     def unless_single(self, design: Design, leverage: np.ndarray) -> np.ndarray:
         """For each coefficient zero; or NaN, with a warning, if it rests on a single unit.
 
         Such a unit has a `leverage` of 1 or more.
         """
-        root, sampled = np.linalg.cholesky(self._inverse), design.left[design.strata] > 0
+        root, sampled = self._root, design.left[design.strata] > 0
         if not np.any(sampled & (leverage > 1 - 1e-6)):
             return np.zeros(len(self._basis))
-        units, white = design.units[self.rows], np.stack(list(self._along(root.T)), axis=-1)
+        units, white = design.units[self.rows], self._along(root.T)(slice(None))
         pulled = self._curvatures @ white * self._weights[:, None, None]
 
         def information(factors: np.ndarray) -> np.ndarray:
@@ -128,34 +180,61 @@ class WeightedFit:
         if unknown.any():
             marks = unknown.reshape(len(self.fit.terms) + 1, -1).any(axis=1)
             names = list(compress(("intercept", *self.fit.terms), marks))
-            unit = "row" if design.count == len(self.rows) else "cluster"
+            unit = "row" if design.count == len(design.units) else "cluster"
             unseen.warn_of(some(names), unit, DesignWarning)
         return np.where(unknown, np.nan, 0)
 
     def with_errors(self, figures: list[Figure], freedom: int) -> GLMFit:
         fit, covariance = self.fit, Covariance.of(np.array([f.deviations for f in figures]))
         errors = np.sqrt(np.diagonal(covariance.matrix)).reshape(-1, *np.shape(fit.intercept))  # type: ignore[arg-type]
-        left = max(freedom - np.size(fit.coefficients) + (not self._intercept), 1)
+        left = max(freedom - np.size(fit.coefficients) + (not fit._has_intercept), 1)
         widened = np.array([(u.spread, min(u.freedom, left)) for _, _, u in figures]).T
-        return fit._replace(
+        found = fit._replace(
             _covariance=covariance.matrix, _intercept_error=errors[0], _standard_errors=errors[1:],
             log_likelihood=np.float64(np.nan), _degrees_of_freedom=np.float64(left),
             _by_design=True, _widened=widened, _basis=covariance.basis, _white=covariance.white,
         )  # fmt: skip
+        found._cached("rows", lambda: kept_by(fit))
+        found._cached("whitening", lambda: self._basis)
+        return found
 
-    def _square(self, change: np.ndarray) -> np.ndarray:
-        return np.einsum("ia,iab,ib->i", change, self._curvatures, change)
+    def _square(self, along: np.ndarray, part: slice) -> np.ndarray:
+        pulled = np.einsum("iab,ibp->iap", self._curvatures[part], along)
+        return np.einsum("iap,iap->ip", pulled, along)
 
-    def _along(self, directions: np.ndarray) -> Iterator[np.ndarray]:
-        """The change in each row's η, for each direction in the whitened coordinates.
+    def _sums(
+        self, terms: Any, directions: np.ndarray, units: np.ndarray, count: int, weights: np.ndarray
+    ) -> np.ndarray:
+        """`terms` gets `_along` for some rows, their slice, and a matrix that sums them by unit."""
+        along, units = self._along(directions), units[self.rows]
+        step = max(_ENTRIES // (len(directions) * self._slopes.shape[1]), 256)
+
+        def sums(start: int) -> tuple[np.ndarray, np.ndarray]:
+            present, own = numbered(units[(part := slice(start, start + step))])
+            adder = sparse.csc_array((weights[part], own, np.arange(len(own) + 1)))
+            return present, terms(along(part), part, adder)
+
+        total = None
+        for present, found in in_threads(sums, range(0, len(units), step)):
+            total = np.zeros((count, *found.shape[1:])) if total is None else total
+            total[present] += found
+        return total  # type: ignore[return-value]
+
+    def _along(self, directions: np.ndarray) -> Callable[[slice], np.ndarray]:
+        """The change in some rows' η, with a last axis of directions in the whitened coordinates.
 
         It is measured from one of the rows, so that columns far from zero cost no digits.
         """
-        x, size = self._predictors, self.fit._response.core._size
-        fitted, origin = x.fitted(self._intercept), as_array(x.source.take(slice(0, 1)))[0]
-        basis = self._basis.reshape(-1, size, len(self._inverse))
-        there = np.tensordot(np.append(1, origin[fitted]), basis, 1)
-        slopes = np.zeros((len(fitted), size))
-        for direction in directions:
-            slopes[fitted] = basis[1:] @ direction
-            yield passes.scores(x.source, origin, slopes) + there @ direction
+        x, size = self._problem.predictors, self._slopes.shape[1]
+        fitted, origin = x.fitted(self._problem.intercept), as_array(x.source.take(slice(0, 1)))[0]
+        basis = self._basis.reshape(-1, size * len(self._root))
+        there = (np.append(1, origin[fitted]) @ basis).reshape(size, -1) @ directions.T
+        slopes = np.zeros((len(fitted), there.size))
+        slopes[fitted] = (self._basis[size:] @ directions.T).reshape(-1, there.size)
+
+        def along(part: slice) -> np.ndarray:
+            return (
+                passes.scores(x.source.take(part), origin, slopes).reshape(-1, *there.shape) + there
+            )
+
+        return along

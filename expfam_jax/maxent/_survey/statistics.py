@@ -1,9 +1,9 @@
 """The estimates that a survey's weights give, however their errors are found."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Unpack
+from typing import Any, NamedTuple, Self, Unpack
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from expfam_jax._inference.estimate import Estimate, Figure, collect
 from expfam_jax._inference.hypotheses import HypothesisTest
 from expfam_jax._inference.intervals import Share, Tally, is_binary
 from expfam_jax._inference.wald import critical
-from expfam_jax._tables.tables import Current, is_name
+from expfam_jax._tables.tables import MOST_STAGES, Current, is_name
 from expfam_jax.maxent._survey.domains import Domains
 from expfam_jax.maxent._survey.errors import Domain, Errors
 from expfam_jax.maxent._survey.glm import WeightedFit, pose
@@ -41,6 +41,8 @@ class Statistics:
     _table = Current()
     _parts: list[Part]
     _missing = "raise"
+    _design_columns: tuple[Any, ...] = ()
+    """Those that a formula's `.` leaves out."""
     population: float | None
 
     def mean(
@@ -230,10 +232,16 @@ class Statistics:
             "intercept": intercept,
             "shared": shared,
         }
-        given = family, outcome, predictors, columns, form
+        stages = [each if isinstance(each, list) else [each] for each in design.values()]
+        taken = [name for each in stages for name in each[:MOST_STAGES] if is_name(name)]
+        given = family, outcome, predictors, columns, form, [*taken, *self._design_columns]
         rows, problem = pose(table, domains, errors.weights, *given)
         fit = WeightedFit(problem, rows, errors.weights, as_limits(tolerance, max_steps), progress)
         return fit.with_errors(errors.coefficients(fit), errors.freedom(errors.domain(rows)))
+
+    def _leaving_out(self, names: Iterable[Any]) -> Self:
+        self._design_columns = tuple(names)
+        return self
 
     def _errors(self, options: DesignOptions) -> Errors:
         raise NotImplementedError

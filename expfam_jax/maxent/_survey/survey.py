@@ -39,7 +39,7 @@ def survey(
     centre: str | None = None,
     missing: str = "raise",
 ) -> "Survey":
-    """State how a sample was drawn. Its estimates, tests, regressions and calibrations all keep that.
+    """State how a sample was drawn. Its estimates, regressions and calibrations all keep that.
 
     A column is given by its name, or as one value per row. The table is not copied.
 
@@ -79,7 +79,7 @@ def survey(
                     "Pass `weights`, or an `fpc` for every stage, from which they follow."
                 )
             own = design.weights()
-        return Survey(table, own, name, design, missing)
+        return Survey(table, own, name, design, missing)._leaving_out(table._read or ())
     resampling.refuse_unused("with `replicates`, which hold the design", **stated)
     if own is None or method is None:
         raise TypeError(
@@ -91,7 +91,7 @@ def survey(
     result._replicates = result._as_calibration()._replicated(
         table, scheme, centre, None, "raise", False
     )
-    return result
+    return result._leaving_out(table._read or ())
 
 
 @versioned
@@ -256,7 +256,7 @@ class CalibratedSurvey(Calibration):
     def _of(cls, calibration: Calibration, survey: Survey) -> Self:
         found = object.__new__(cls)
         kept = {"_stated": survey._design, "_missing": survey._missing, "_replicates": None}
-        vars(found).update(vars(calibration), **kept)
+        vars(found).update(vars(calibration), **kept, _design_columns=survey._design_columns)
         if found.ok and survey.population is None and not found._parts[0].size_is_known:
             found._parts = [part._replace(population=None) for part in found._parts]
             found.population = None
@@ -273,7 +273,7 @@ class CalibratedSurvey(Calibration):
         found = Survey(self._table, self.population_weights, None, self._stated, self._missing)
         found.population, found._calibration = self.population, self
         found._replicates = self._replicates
-        return found.trim(lower=lower, upper=upper)
+        return found._leaving_out(self._design_columns).trim(lower=lower, upper=upper)
 
     def _design(self, options: DesignOptions) -> Design:
         _refuse_design(options)
