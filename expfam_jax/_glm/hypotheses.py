@@ -29,17 +29,15 @@ def wald(fit: Any, given: Any, method: str | None) -> HypothesisTest:
         raise ValueError("`term` must name at least one term of the model.")
     if fit.covariance is None:
         raise ValueError(
-            "A Wald test needs the coefficients' covariance, which a fit lacks under an L1 penalty, "
-            "or with over 2,000 levels in a factor. For the latter, use `compare`."
+            "A Wald test needs the coefficients' covariance, which a fit lacks under an L1 "
+            "penalty, or with over 2,000 levels in a factor. For the latter, use `compare`."
         )
     columns = {j for name in names for j in fit._named_layout.group(name, fit._has_intercept)}
     places = ((np.array(sorted(columns))[:, None] + 1) * size + np.arange(size)).ravel()
     errors, count = np.sqrt(np.diagonal(np.asarray(fit.covariance, float)))[places], len(places)
     if (unknown := ~(np.isfinite(errors) & (errors > 0))).any():
         loose = dict.fromkeys(fit.terms[j // size - 1] for j in places[unknown])
-        raise ValueError(
-            f"{some(list(loose))} has no standard error, so there is no test. See the fit's warning."
-        )
+        raise ValueError(f"{some(list(loose))} has no standard error, so there is no test.")
     axes, lengths, _ = np.linalg.svd(covariance_root(fit)[0][places] / errors[:, None], False)
     freedom, clustered = summary.freedom_of(fit), bool(fit._by_design or fit._clusters)
     if len(lengths) < count or (clustered and lengths[-1] < 1e-7 * lengths[0]):
