@@ -60,6 +60,7 @@ nav:
   - Weight a survey or a study:
       - Raking: raking.md
       - Survey estimates: estimates.md
+      - Replicate weights: replicates.md
       - Balancing: balancing.md
       - Soft and inequality constraints: constraints.md
       - When it is infeasible: infeasible.md
@@ -68,6 +69,8 @@ nav:
       - Maximum entropy inside JAX: maxent.md
   - Regress and classify:
       - Generalised linear models: glm.md
+      - Formulas: formulas.md
+      - Marginal effects: effects.md
       - Gaussian processes: gaussian-processes.md
       - Kernel regression and PCA: ridge-pca.md
       - Kernel classifiers: classifiers.md

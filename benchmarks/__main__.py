@@ -17,6 +17,8 @@ SUITES = [
     "maxent_dense",
     "raking",
     "surveys",
+    "estimates",
+    "effects",
     "maxent_jobs",
     "family_values",
     "family_inverses",

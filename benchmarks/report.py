@@ -17,6 +17,7 @@ _TABLE = r"^(\| {} \|.*\n(?:\|-.*\n)?)((?:\| [^*].*\n)*)"
 _TOPICS = {
     "Calibration": ["maxent_dense", "maxent_jobs"],
     "Raking and surveys": ["raking", "surveys"],
+    "Survey estimates and effects": ["estimates", "effects"],
     "Densities, entropies and KL": ["family_values"],
     "Random draws": ["family_draws"],
     "Fitting a family": ["family_inverses", "family_fits"],

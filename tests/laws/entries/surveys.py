@@ -58,8 +58,21 @@ def estimates(design):
         "ratio": use(lambda c, y, z, h, d: figures(c.ratio(y, z, **d))),
         "proportions": use(lambda c, y, z, h, d: figures(c.proportions(h, **d))),
         "counts": use(lambda c, y, z, h, d: figures(c.counts(h, where=z > 1.2, **d))),
+        "test": use(lambda c, y, z, h, d: c.test(h, z > 1.5, **d).p_value),
         "glm": use(lambda c, y, z, h, d: slope(c.glm("normal", y, ["z", "g"], **d))),
     }
+
+
+def stated(x, z, g, w, unit, layer):
+    return maxent.survey({"x": x, "z": z, "g": g}, weights=w, cluster=unit, strata=layer)
+
+
+def compared(s, outcome):
+    return s.glm("bernoulli", outcome, ["x", "z", "g"]).compare(s.glm("bernoulli", outcome, ["x"]))
+
+
+def f_tests(*tests):
+    return [(t.statistic, t.p_value, stats.f(*t.degrees_of_freedom), 1) for t in tests]
 
 
 def slope(fit):
@@ -154,6 +167,83 @@ CALLS = [
         of="maxent.Replicates",
         uses=estimates(lambda unit, layer: {}),
         **OUTCOME,
+    ),
+    *(
+        Eager(
+            f"maxent.{name}",
+            lambda x, z, g, w, unit, layer, then=then: then(
+                stated(x, z, g, w, unit, layer), w.mean()
+            ),
+            SURVEY,
+            of=f"maxent.{of}",
+            uses=estimates(lambda unit, layer: {}) | more,
+            covers=covers,
+            **OUTCOME | {"exempt": OUTCOME["exempt"] | {"rescales": scaled}},
+        )
+        for name, of, then, more, covers, scaled in [
+            ("survey", "Survey", lambda s, _: s, {}, ("maxent.Survey",), ("total", "counts")),
+            (
+                "Survey.calibrate",
+                "CalibratedSurvey",
+                lambda s, mean: s.calibrate({"x": 0.2, "g": SHARES}, population=1000),
+                {
+                    "trim": lambda c, z: c.trim(upper=20).mean(z).standard_error,
+                    "replicates": lambda c, z: c.replicates("jackknife").mean(z).standard_error,
+                    "balance_table": lambda c: c.balance_table()["before"],
+                    "weigh": lambda c, x, g, w: np.sort(c.weigh({"x": x, "g": g}, prior=w)),
+                },
+                (),
+                (),
+            ),
+            (
+                "Survey.trim",
+                "Survey",
+                lambda s, mean: s.trim(upper=1.3 * mean),
+                {},
+                (),
+                ("total", "counts"),
+            ),
+            (
+                "Survey.replicates",
+                "Replicates",
+                lambda s, _: s.replicates("jackknife"),
+                {},
+                (),
+                ("total", "counts"),
+            ),
+        ]
+    ),
+    Eager(
+        "maxent.survey by name",
+        lambda data, prior, cluster: maxent.survey(data, weights=prior, cluster=cluster),
+        {"data": pd.DataFrame(SURVEY)} | NAMES,
+        of="maxent.Survey",
+        uses={"mean": lambda s, outcome: numbers(s.mean(outcome, by="h").table(method="wald"))},
+        rows=("data",),
+        named=dict.fromkeys(NAMES, "data"),
+        tests=lambda s: f_tests(s.test("g", "h")),
+    ),
+    Eager(
+        "maxent.Survey.glm",
+        lambda x, z, g, w, unit, layer: stated(x, z, g, w, unit, layer),
+        SURVEY | pick("t"),
+        uses={
+            "models.GLMFit.test": lambda s, t: (
+                s.glm("bernoulli", t, ["x", "g"]).test(["x", "g"]).p_value
+            ),
+            "models.GLMFit.compare": lambda s, t: compared(s, t).p_value,
+            "models.GLMFit.ratios": lambda s, t: numbers(
+                s.glm("bernoulli", t, ["g", "z"]).ratios()
+            ),
+        },
+        covers=("maxent.HypothesisTest",),
+        units=first_column("x"),
+        rows=(*SURVEY, "t"),
+        weights="w",
+        rescales=True,
+        tests=lambda s: f_tests(
+            compared(s, COLUMNS["t"]), s.glm("normal", "z ~ x + g").test(["x", "g"])
+        ),
     ),
     Eager(
         "maxent.calibrate margins alone",
