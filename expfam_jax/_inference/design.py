@@ -262,7 +262,7 @@ class Design:
         mass = np.bincount(self.units, weights, len(self.strata))
         mass = mass / (mass.sum() or 1)
         # The variance formula allows for the mean of equal units already.
-        kept = np.clip(1 - leverage, 0, 1)
+        kept = np.broadcast_to(np.clip(1 - leverage, 0, 1), mass.shape)
         if centred and self.count > 1:
             kept = kept * (1 - mass) / (1 - 1 / self.count)
         corrected = terms / np.sqrt(np.maximum(kept, 0.05))[self.units]

@@ -299,8 +299,10 @@ def collect(
                 keeps = size == 1 or size * len(kept[0]) <= _KEPT
     values, errors = np.array(numbers).T
     if warned:
-        unknown = np.count_nonzero(np.isnan(errors))
-        more = f" In all, {unknown:,} of the {size:,} estimates have none." * (unknown > 1)
+        unknown = int(np.isnan(errors).sum())
+        more = f" In all, {unknown:,} of the {size:,} estimates have no standard error." * (
+            unknown > 1
+        )
         warn(warned[0][0] + more, warned[0][1])
     held: Any = np.array(kept)
     if not keeps:

@@ -101,7 +101,7 @@ def test_balanced_half_samples_give_a_totals_exact_variance(fay, fpc):
         assert read.degrees_of_freedom == s.degrees_of_freedom == 6
 
 
-@pytest.mark.parametrize("bounds", [{"upper": 32}, {"lower": 24}, {"lower": 22, "upper": 31}])
+@pytest.mark.parametrize("bounds", [{"upper": 32}, {"lower": 21}, {"lower": 22, "upper": 31}])
 def test_trimming_keeps_the_total_and_moves_the_rest_alike(bounds):
     weights = PEOPLE["weight"].to_numpy() * (PEOPLE["age"] > 20)
     found = maxent.survey(PEOPLE, weights=weights).trim(**bounds).weights
@@ -122,7 +122,7 @@ def test_trimmed_replicates_stay_around_the_trimmed_weights():
 
 
 def test_a_replicate_that_cannot_meet_its_bounds():
-    c = SURVEY.calibrate(TARGETS, ratio_bounds=(0.7, 1.45))
+    c = SURVEY.calibrate(TARGETS, ratio_bounds=(0.7, 1.6))
     with pytest.raises(InfeasibleError, match='infeasible="unbounded" or "drop"'):
         c.replicates("jackknife")
     loose, fewer = (c.replicates("jackknife", infeasible=how) for how in ("unbounded", "drop"))
