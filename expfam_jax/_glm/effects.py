@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from expfam_jax import families
-from expfam_jax._core.errors import Status
+from expfam_jax._core.errors import Status, warn
+from expfam_jax._glm import changes
 from expfam_jax._glm.averages import Average
 from expfam_jax._glm.kept import remember
 from expfam_jax._glm.links import Tweedie
@@ -17,7 +18,7 @@ from expfam_jax._glm.scenario import Setting, over_settings
 from expfam_jax._inference.estimate import Estimate, Figure, collect
 from expfam_jax._inference.wald import special
 from expfam_jax._rows.streamed import sending_once
-from expfam_jax._tables.tables import as_names
+from expfam_jax._tables.tables import as_names, some
 
 __all__ = ["marginal_effects", "predicted_means", "read_population", "remember"]
 
@@ -39,13 +40,19 @@ def predicted_means(population: Population, at: Any) -> Estimate:
 
 @sending_once()
 def marginal_effects(population: Population, variables: Any, at: Any) -> Estimate:
-    given = population.variables if variables is None else as_names("variables", variables)
+    layout = population.fit._named_layout
+    given = changes.in_terms(layout) if variables is None else as_names("variables", variables)
     names = [population.variable(name, "variables") for name in given]
     settings, axis = population.settings(at)
     levels = {
         n: (False, True) if population.is_boolean(n) else population.variables[n] for n in names
     }
     numeric, slopes = [name for name in names if levels[name] is None], {}
+    if steps := [text for name in numeric for text in changes.stepped(layout, name)]:
+        warn(
+            f"A slope leaves out the jumps of {some(steps)}. To include them, compare "
+            "`predicted_means` at chosen values."
+        )
     if numeric:
         each = over_settings(population, settings, lambda s: s.slopes(numeric), len(numeric))
         slopes = dict(zip(numeric, each, strict=True))
@@ -79,7 +86,7 @@ def _differences(
 
 
 def _flat(population: Population, found: Average) -> np.ndarray:
-    fitted = np.append(True, population.x.fitted(population.fit._has_intercept))
+    fitted = np.append(True, population.fitted)
     return found.gradient[:, :, :, fitted].reshape(found.value.size, -1)
 
 

@@ -29,6 +29,8 @@ class Axis(NamedTuple):
 class Population(NamedTuple):
     fit: Any
     x: Predictors
+    fitted: np.ndarray
+    """Which of its columns have a coefficient."""
     centre: np.ndarray
     """A typical row of the columns."""
     averager: Averager
@@ -105,11 +107,7 @@ def read_population(
         if fit._weight_kind == "precision" and cases.shares is not None:
             cases = cases._replace(shares=cases.shares > 0)  # each row is still one unit
         if known or offset is not None or exposure is not None:
-            if offset is None and exposure is None:
-                offset, exposure = cases.offset, 1.0 if fit._has_exposure else None
-            rows = predictors.values if predictors.table is None else as_dict(predictors.table)
-            _, response, given = fit._read(rows, offset, cases.known | known, exposure)
-            cases = given._replace(shares=cases.shares)
+            response, cases = _with_given(fit, predictors, cases, offset, exposure, known)
     count = predictors.values.shape[0]
     shares = np.ones(count) if cases.shares is None else np.asarray(cases.shares, float)
     if weights is not None:
@@ -118,12 +116,18 @@ def read_population(
     shares, groups, axis = _grouped(predictors, shares, by)
     response, cases = jax.tree.map(np.asarray, (response, cases._replace(y=None, shares=shares)))
     centre = sample_of(predictors.source).mean(axis=0) * fit._has_intercept
-    delta = Delta(fit, centre[predictors.fitted(fit._has_intercept)], own)
-    return Population(fit, predictors, centre, Averager(response, cases, groups), axis, delta)
+    fitted, averager = predictors.fitted(fit._has_intercept), Averager(response, cases, groups)
+    return Population(fit, predictors, fitted, centre, averager, axis, Delta(fit, centre[fitted], own))
 
 
-def as_dict(table: Table) -> dict[Any, Any]:
-    return {name: table.column(name) for name in table.names}
+def _with_given(
+    fit: Any, x: Predictors, own: Cases, offset: Any, exposure: Any, known: dict[str, Any]
+) -> tuple[Any, Cases]:
+    """For the fitted rows. Only the sum of their offset and their log exposure is kept."""
+    if stays := offset is None and exposure is None:
+        offset, exposure = own.offset, 1.0 if fit._has_exposure else None
+    _, response, cases = fit._read(x.table or x.values, offset, own.known | known, exposure)
+    return response, own._replace(offset=own.offset if stays else cases.offset, known=cases.known)
 
 
 def _require_errors(fit: Any, *given: Any) -> None:
@@ -154,7 +158,7 @@ def _own_rows(fit: Any, *, needed: bool) -> tuple[Predictors, Cases] | None:
         return None
     x = Predictors(kept.x)
     if isinstance(kept.x, Table):
-        x = fit._layout.at(as_dict(kept.x), {})
+        x = fit._layout.at(kept.x, {}, quiet=True)
     kept.require_unchanged(fit, x)
     return x, kept.cases
 

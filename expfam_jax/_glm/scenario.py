@@ -25,7 +25,7 @@ class Scenario:
         self, population: Population, places: dict[Any, slice], settings: list[Setting]
     ) -> None:
         fit, self._averager, self._centre = population.fit, population.averager, population.centre
-        fitted, stacked = population.x.fitted(fit._has_intercept), fit._stacked(np).astype(float)
+        fitted, stacked = population.fitted, fit._stacked(np).astype(float)
         self._slopes = np.zeros((len(fitted), stacked.shape[1]))
         self._slopes[fitted], self._places = stacked[1:], places
         self._x = changes.with_values(
@@ -46,6 +46,8 @@ class Scenario:
         self._shifts += stacked[0] + self._centre @ self._slopes
         free = self._slopes * ~self._pinned[:, None]
         self._eta = passes.scores(self._x.source, self._centre, free)
+        if self._x.offset is not None:  # the cases hold that of the population
+            self._eta = self._eta + (self._x.offset - population.x.offset)[:, None]
 
     def means(self) -> Average:
         return self._average(averages.of_means)
@@ -67,10 +69,13 @@ class Scenario:
 
     def _through_terms(self, name: Any) -> Average:
         """The coefficients move the slope through η, and through η's own slope."""
-        source, zeros = changes.derivative(self._x, name), np.zeros_like(self._centre)
-        found = self._average(averages.of_slopes, passes.scores(source, zeros, self._slopes))
-        direct = self._averager.average(averages.of_means, source, zeros, self._eta, self._shifts)
-        found.gradient[:, :, :, 1:] += direct.gradient[:, :, :, 1:]
+        parts = [(s, c, np.zeros(len(c))) for s, c in changes.derivatives(self._x, name)]
+        along = np.zeros_like(self._eta) + changes.offset_slope(self._x, name)
+        along += sum(passes.scores(s, zeros, self._slopes[c]) for s, c, zeros in parts)
+        found, where = self._average(averages.of_slopes, along), (self._eta, self._shifts)
+        for source, columns, zeros in parts:
+            direct = self._averager.average(averages.of_means, source, zeros, *where)
+            found.gradient[:, :, :, 1 + columns] += direct.gradient[:, :, :, 1:]
         return found
 
     def _average(self, fn: Any, along: Any = None) -> Average:
