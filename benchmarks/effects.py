@@ -1,7 +1,6 @@
 """Average marginal effects with their errors, from a logistic regression that is fitted already."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -38,9 +37,7 @@ def _effects(rows: int, columns: int, booleans: int, target: float | None) -> Ra
 
     def judge(answer: np.ndarray, reference: np.ndarray) -> tuple[float, str]:
         error = float(np.max(abs(answer / reference - 1)))
-        if error > ACCURACY:
-            raise AssertionError(f"The effects or their errors differ by {error:.1e}.")
-        return error, ""
+        return error, "" if error <= ACCURACY else "gave other effects or errors"
 
     return race(
         f"Marginal effects with errors: {rows:,} rows, {columns} columns"
