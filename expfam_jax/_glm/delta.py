@@ -72,6 +72,7 @@ class Delta:
             return False
         marked, _, null = self._null
         blind = self._loose[marked] & (np.linalg.norm(null, axis=1) < _FAINT)
+        blind[: self._size] &= not null.size  # the centring hides the intercept's part in it
         if not blind.any():
             return False
         information = self._information(marked, curved=True)[0][np.ix_(blind, blind)]

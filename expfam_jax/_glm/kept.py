@@ -22,23 +22,24 @@ class Kept(NamedTuple):
     cases: terms.Cases
     """With `y` only if the fit's deviance can show an edit."""
     witness: np.ndarray | None
+    offset: np.ndarray | None
+    """A formula's part of that of the cases."""
 
-    def require_unchanged(self, fit: Any, x: Predictors) -> None:
+    def is_unchanged(self, fit: Any, x: Predictors) -> bool:
         """A few rows show an edit of a whole column, and the deviance one of any row that counts.
 
         Unlike a checksum of all rows, neither costs the fit a pass.
         """
         if self.witness is None:
-            return
-        now = _witness(fit, x, self.cases)
-        rounding = 64 * np.finfo(float).eps * (1 + abs(sample_of(x.source)).max(axis=0, initial=0))
-        rounding = np.append(0, rounding[x.fitted(fit._has_intercept)]) @ abs(fit._stacked(np))
-        same = np.all(abs(now - self.witness) <= rounding + 1e-10 * np.ptp(self.witness, axis=0))
-        if not (same and (self.cases.y is None or _has_deviance(fit, x, self.cases, rounding))):
-            raise ValueError(
-                "The data have been changed in place since the fit. Pass the rows to average over "
-                "as `x`, or fit again."
-            )
+            return True
+        sizes = abs(sample_of(x.source)).max(axis=0)[x.fitted(fit._has_intercept)]
+        rounding = 64 * np.finfo(float).eps * np.append(1, sizes) @ abs(fit._stacked(np))
+        moved = abs(_witness(fit, x, self.cases) - self.witness)
+        return (
+            bool(np.all(moved <= rounding))
+            and (x.offset is None or np.array_equal(x.offset, self.offset))  # type: ignore[arg-type]
+            and (self.cases.y is None or _has_deviance(fit, x, self.cases, rounding))
+        )
 
 
 def remember(fit: Any, problem: Any) -> None:
@@ -50,7 +51,7 @@ def remember(fit: Any, problem: Any) -> None:
     if is_fixed or fit._by_design or not problem.on_host or not np.isfinite(fit.deviance):
         cases = jax.tree.map(_own, cases._replace(y=None))
     witness = None if is_fixed else _witness(fit, x, cases)
-    fit._cached("rows", lambda: Kept(x.values if x.table is None else x.table, cases, witness))
+    fit._cached("rows", lambda: Kept(x.table or x.values, cases, witness, x.offset))
 
 
 def kept_by(fit: Any) -> Kept | None:

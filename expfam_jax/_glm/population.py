@@ -159,8 +159,14 @@ def _own_rows(fit: Any, *, needed: bool) -> tuple[Predictors, Cases] | None:
     x = Predictors(kept.x)
     if isinstance(kept.x, Table):
         x = fit._layout.at(kept.x, {}, quiet=True)
-    kept.require_unchanged(fit, x)
-    return x, kept.cases
+    if kept.is_unchanged(fit, x):
+        return x, kept.cases
+    if needed:
+        raise ValueError(
+            "The data have been changed in place since the fit. Pass the rows to average over as "
+            "`x`, or fit again."
+        )
+    return None
 
 
 def _are_names(by: Any) -> bool:
@@ -174,6 +180,8 @@ def _grouped(x: Predictors, weights: np.ndarray, by: Any) -> tuple[np.ndarray, l
     if x.table is None and is_name(by):
         raise TypeError(f"`by` is {by!r}, but `x` is no table that could hold it.")
     table = x.table or Table({}, "x", len(weights))
+    if not {*(table.crossing(by) or [by] * is_name(by))} <= {*table.names}:
+        table = table.current()  # the caller may have added it since the fit
     by = np.asarray(by) if isinstance(by, jax.Array) else by
     (codes, names), crossed = table.levels(by, "by"), table.crossing(by)
     totals, rows = np.bincount(codes, weights), np.flatnonzero(weights)

@@ -150,7 +150,7 @@ def test_effects_pass_through_a_formulas_terms_and_offset():
         return [slope(fit, table, "u").mean(), slope(fit, table, "v", 2e-5).mean(), high - low]
 
     found = fit.marginal_effects()
-    assert found.groups == ("u", "flag", "v", "band=a", "band=c")
+    assert found.groups == ("u", "flag", "band=a", "band=c", "v")
     figures = [(found[n].estimate, found[n].standard_error) for n in ("u", "v", "band=a")]
     assert_allclose(np.transpose(figures), by_differences(fit, effects), rtol=1e-5)
     rate = fit.predicted_means(at={"w": 1}).estimate
@@ -239,9 +239,9 @@ def test_any_kind_of_array_serves():
 
 def test_many_rows_and_levels_match_their_closed_form():
     rng = np.random.default_rng(2)
-    table = pd.DataFrame({"t": 1e9 + rng.normal(size=9000), "g": (np.arange(9000) % 70).astype(str)})
+    table = pd.DataFrame({"t": 1e9 + rng.normal(size=9000), "g": pd.Categorical(np.arange(9000) % 70)})
     fit = models.glm("poisson", table, rng.poisson(3 * np.exp((table.t - 1e9) / 4)))
-    base, found = fit.predict(table.assign(g="0")).mean(), fit.marginal_effects()
+    base, found = fit.predict(table.assign(g=0)).mean(), fit.marginal_effects()
     assert_allclose(found.estimate[1:], base * np.expm1(fit.coefficients[1:]), rtol=1e-6)
     total = fit.predicted_means()
     assert_allclose(total.standard_error, np.sqrt(total.estimate / 9000), rtol=1e-6)
