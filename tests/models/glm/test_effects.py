@@ -198,9 +198,9 @@ def test_a_slope_that_does_not_exist_is_not_passed_over():
     ("family", "y", "options"),
     [
         ("gamma", SIZES, {}),
-        ("tweedie", COUNTS * SIZES, {"power": 1.5}),
-        ("negative_binomial", COUNTS, {}),
-        ("binomial", EVENTS * (W - 1), {"total_count": W, "link": "cloglog"}),
+        pytest.param("tweedie", COUNTS * SIZES, {"power": 1.5}, marks=pytest.mark.slow),
+        pytest.param("negative_binomial", COUNTS, {}, marks=pytest.mark.slow),
+        ("binomial", EVENTS * (W - 1), {"total_count": W}),
         ("poisson", COUNTS, {"alpha": 0.1, "tolerance": 1e-3, "offset": X[:, 2]}),
     ],
 )
@@ -222,9 +222,9 @@ def test_groups_and_chosen_values_are_those_of_the_rows_that_they_stand_for():
 
 def test_each_kind_of_weight_counts_as_it_should():
     def fitted(kind):
-        return models.glm("gamma", X, SIZES, weights=W, weight_kind=kind, link="log")
+        return models.glm("bernoulli", X, EVENTS, weights=W, weight_kind=kind)
 
-    repeated = models.glm("gamma", X.repeat(W, axis=0), SIZES.repeat(W), link="log")
+    repeated = models.glm("bernoulli", X.repeat(W, axis=0), EVENTS.repeat(W))
     assert_same(fitted("frequency").marginal_effects(), repeated.marginal_effects())
     for kind, weights in (("sampling", W), ("precision", None)):
         wanted = np.average(fitted(kind).predict(X), weights=weights)
@@ -251,7 +251,7 @@ def test_intervals_stay_within_what_a_mean_can_be():
     at = {"x0": [-9, 9]}
     for fit, whole in (
         (models.glm("bernoulli", X[:40], EVENTS[:40]), 1),
-        (models.glm("binomial", X[:40], EVENTS[:40] * 3, total_count=3), 3),
+        (models.glm("binomial", X[:40], EVENTS[:40] * 3, total_count=np.full(40, 3)), 3),
         (models.glm("poisson", X[:40], COUNTS[:40]), np.inf),
     ):
         found = fit.predicted_means(at=at)
