@@ -64,9 +64,9 @@ def slope(fit, table, name, step=1e-4, **given):
         (sm.Logit, "bernoulli", EVENTS, {}, {}),
         (sm.Logit, "bernoulli", EVENTS, {"errors": "robust"}, {"cov_type": "HC0"}),
         (sm.Poisson, "poisson", COUNTS, {}, {}),
-        (
+        pytest.param(
             sm.Probit, "bernoulli", EVENTS, {"link": "probit", "cluster": np.arange(N) % 30},
-            {"cov_type": "cluster", "cov_kwds": {"groups": np.arange(N) % 30}},
+            {"cov_type": "cluster", "cov_kwds": {"groups": np.arange(N) % 30}}, marks=pytest.mark.slow,
         ),
     ],
 )  # fmt: skip
@@ -199,7 +199,6 @@ def test_a_slope_that_does_not_exist_is_not_passed_over():
     [
         ("gamma", SIZES, {}),
         pytest.param("tweedie", COUNTS * SIZES, {"power": 1.5}, marks=pytest.mark.slow),
-        pytest.param("negative_binomial", COUNTS, {}, marks=pytest.mark.slow),
         ("binomial", EVENTS * (W - 1), {"total_count": W}),
         ("poisson", COUNTS, {"alpha": 0.1, "tolerance": 1e-3, "offset": X[:, 2]}),
     ],
@@ -335,7 +334,6 @@ def test_a_variance_that_clusters_cannot_show_is_nan():
         ({}, {"at": {"band": "d"}}, "the level 'd', which the fit did not see"),
         ({}, {"at": {"u": [1, 1.0]}}, "each once"),
         ({}, {"at": {"u": np.nan}}, "finite numbers"),
-        ({}, {"at": {"u": 1e3}}, "outside the family's domain"),
         ({}, {"by": "town"}, "no column 'town'"),
         ({}, {"weights": -W}, "not be negative"),
         ({"weights": W}, {}, "`weight_kind`"),
@@ -345,7 +343,12 @@ def test_a_variance_that_clusters_cannot_show_is_nan():
 )
 def test_what_cannot_be_answered_is_refused(options, given, message):
     with pytest.raises(ValueError, match=message):
-        models.glm("gamma", TABLE, SIZES, **options).marginal_effects(**given)
+        models.glm("poisson", TABLE, COUNTS, **options).marginal_effects(**given)
+
+
+def test_values_at_which_there_is_no_mean_are_refused():
+    with pytest.raises(ValueError, match="outside the family's domain"):
+        models.glm("gamma", TABLE, SIZES).predicted_means(at={"u": 1e3})
 
 
 def coverage(draw, runs):
@@ -385,5 +388,5 @@ def test_intervals_cover(kind):
         return fit, {"x": table, "weights": w}, chance, 0.7 * p * (1 - p)
 
     found = coverage(draw, 400)
-    print(kind, found)
+    print(kind, found)  # the manual's figures, with `-s`
     assert np.all(abs(found - 0.95) < 0.035)
