@@ -366,7 +366,7 @@ def coverage(draw, runs):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["independent", "clustered", "survey"])
-def test_intervals_cover(kind):
+def test_effects_intervals_cover(kind):
     def draw(rng):
         towns, tied = np.arange(400) % 40, kind != "independent"
         table = {"u": rng.normal(size=400), "t": rng.random(400) < 0.4}
