@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ from expfam_jax._glm import summary, terms
 from expfam_jax._glm.predictors import Predictors
 from expfam_jax._inference import unseen
 from expfam_jax._inference.estimate import Figure
-from expfam_jax._inference.intervals import Uncertainty
+from expfam_jax._inference.intervals import Tally, Uncertainty
 from expfam_jax._inference.wald import Wald
 from expfam_jax._rows.fold import add
 from expfam_jax._rows.sources import as_array
@@ -49,13 +49,14 @@ class Delta:
             values = np.where(self.undetermined(gradients) | np.isnan(errors), np.nan, values)
             errors[np.isnan(values) | self._is_unseen(gradients, errors)] = np.nan
             deviations[np.isnan(errors)] = np.nan
-        each = map(Uncertainty, errors.tolist(), freedom.tolist())
+        tally = Tally(usual := summary.freedom_of(self._fit), usual)
+        each = map(partial(Uncertainty, tally=tally), errors.tolist(), freedom.tolist())
         return map(Figure, values.tolist(), deviations, each)
 
     def undetermined(self, gradients: np.ndarray) -> np.ndarray:
         """Whether each depends on a direction of the coefficients that no row informs."""
         if self._own is None or not self._loose.any():
-            return np.zeros(len(gradients), bool) | self._touches(gradients)
+            return self._touches(gradients)
         marked, unit, null = self._null
         scaled = gradients[:, marked] / unit
         whole = np.linalg.norm(scaled, axis=1)

@@ -117,7 +117,9 @@ def read_population(
     response, cases = jax.tree.map(np.asarray, (response, cases._replace(y=None, shares=shares)))
     centre = sample_of(predictors.source).mean(axis=0) * fit._has_intercept
     fitted, averager = predictors.fitted(fit._has_intercept), Averager(response, cases, groups)
-    return Population(fit, predictors, fitted, centre, averager, axis, Delta(fit, centre[fitted], own))
+    return Population(
+        fit, predictors, fitted, centre, averager, axis, Delta(fit, centre[fitted], own)
+    )
 
 
 def _with_given(

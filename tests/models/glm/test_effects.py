@@ -66,7 +66,8 @@ def slope(fit, table, name, step=1e-4, **given):
         (sm.Poisson, "poisson", COUNTS, {}, {}),
         pytest.param(
             sm.Probit, "bernoulli", EVENTS, {"link": "probit", "cluster": np.arange(N) % 30},
-            {"cov_type": "cluster", "cov_kwds": {"groups": np.arange(N) % 30}}, marks=pytest.mark.slow,
+            {"cov_type": "cluster", "cov_kwds": {"groups": np.arange(N) % 30}},
+            marks=pytest.mark.slow,
         ),
     ],
 )  # fmt: skip
@@ -90,25 +91,27 @@ def test_each_class_has_its_effect():
     assert_allclose(fit.predicted_means().estimate, shares)
 
 
+def surveyed():
+    return maxent.survey(PEOPLE, weights="weight", cluster="district", strata="stratum")
+
+
 def test_a_surveys_figures_match_r():
-    weighted = maxent.calibrate(PEOPLE, {}, prior="weight")
-    design = {"cluster": "district", "strata": "stratum"}
-    fit = weighted.glm("bernoulli", "voted", ["age", "region", "sex"], **design)
-    rows = {"x": PEOPLE, "weights": "weight"}
-    means = fit.predicted_means(at={"region": sorted(set(PEOPLE.region))}, **rows)
-    assert_figures(fit.marginal_effects(**rows), **R["survey effects"])
+    fit = surveyed().glm("bernoulli", "voted ~ age + region + sex")
+    means = fit.predicted_means(at={"region": sorted(set(PEOPLE.region))})
+    assert_figures(fit.marginal_effects(), **R["survey effects"])
     assert_figures(means, **R["survey means"])
     assert_figures(means[means.groups[1]] / means[means.groups[0]], **R["survey ratio"])
-    assert_figures(fit.predicted_means(at={"age": 30}, by="sex", **rows), **R["survey by"])
+    assert_figures(fit.predicted_means(at={"age": 30}, by="sex"), **R["survey by"])
+    assert_figures(fit.marginal_effects(PEOPLE, weights="weight"), **R["survey effects"])
     with pytest.raises(ValueError, match="pass the `weights` of `x`"):
         fit.marginal_effects(PEOPLE)
 
 
-def test_an_effect_that_is_a_surveys_coefficient_has_its_interval():
-    weighted = maxent.calibrate(PEOPLE, {}, prior="weight")
-    fit = weighted.glm("normal", "pay", ["age", "region"], cluster="district", strata="stratum")
-    found, wanted = fit.marginal_effects(PEOPLE, weights="weight").table(), fit.table()
-    for name in ("estimate", "standard_error", "lower", "upper"):
+@pytest.mark.parametrize("method", [None, "wald"])
+def test_an_effect_that_is_a_surveys_coefficient_has_its_interval(method):
+    fit = surveyed().glm("normal", "savings", ["age", "region"], missing="omit")
+    found, wanted = fit.marginal_effects().table(method=method), fit.table(method=method)
+    for name in ("estimate", "standard_error", "lower", "upper", "p_value"):
         assert_allclose(found[name], wanted[name][1:], rtol=1e-7)
 
 
@@ -233,12 +236,16 @@ def test_each_kind_of_weight_counts_as_it_should():
 def test_any_kind_of_array_serves():
     wanted = models.glm("bernoulli", X, EVENTS).marginal_effects(at={"x1": [0, 1]})
     for x, rtol in ((sparse.csr_array(X), 1e-7), (jnp.asarray(X), 1e-4)):
-        assert_same(models.glm("bernoulli", x, EVENTS).marginal_effects(at={"x1": [0, 1]}), wanted, rtol)
+        assert_same(
+            models.glm("bernoulli", x, EVENTS).marginal_effects(at={"x1": [0, 1]}), wanted, rtol
+        )
 
 
 def test_many_rows_and_levels_match_their_closed_form():
     rng = np.random.default_rng(2)
-    table = pd.DataFrame({"t": 1e9 + rng.normal(size=9000), "g": pd.Categorical(np.arange(9000) % 70)})
+    table = pd.DataFrame(
+        {"t": 1e9 + rng.normal(size=9000), "g": pd.Categorical(np.arange(9000) % 70)}
+    )
     fit = models.glm("poisson", table, rng.poisson(3 * np.exp((table.t - 1e9) / 4)))
     base, found = fit.predict(table.assign(g=0)).mean(), fit.marginal_effects()
     assert_allclose(found.estimate[1:], base * np.expm1(fit.coefficients[1:]), rtol=1e-6)
@@ -381,8 +388,7 @@ def test_effects_intervals_cover(kind):
         p = chance(table["t"])
         data = table | {"y": 1.0 * (draws < p), "w": w, "town": towns}
         if kind == "survey":
-            weighted = maxent.calibrate(data, {}, prior="w")
-            fit = weighted.glm("bernoulli", "y", ["u", "t"], cluster="town")
+            fit = maxent.survey(data, weights="w", cluster="town").glm("bernoulli", "y", ["u", "t"])
         else:
             fit = models.glm("bernoulli", table, data["y"], cluster=towns if tied else None)
         return fit, {"x": table, "weights": w}, chance, 0.7 * p * (1 - p)
