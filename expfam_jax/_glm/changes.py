@@ -81,8 +81,10 @@ def derivatives(x: Predictors, name: Any) -> Iterator[tuple[Source, np.ndarray]]
 
 
 def offset_slope(x: Predictors, name: Any) -> Any:
+    assert x.table is not None
     offsets = () if x.formula is None else x.formula.offsets
-    return sum(slope_of(x.table, v, name)[:, None] for v in offsets if name in columns_in(v.tree))  # type: ignore[arg-type]
+    slopes = [slope_of(x.table, v, name)[:, None] for v in offsets if name in columns_in(v.tree)]
+    return np.sum(slopes, axis=0)
 
 
 def _places(formula: Formula) -> list[slice]:

@@ -48,7 +48,7 @@ def remember(fit: Any, problem: Any) -> None:
     if is_traced(fit, x.values, cases) or fit._covariance is None:
         return
     is_fixed = isinstance(x.values, jax.Array)
-    if is_fixed or fit._by_design or not problem.on_host or not np.isfinite(fit.deviance):
+    if is_fixed or not problem.on_host or not np.isfinite(fit.deviance):
         cases = jax.tree.map(_own, cases._replace(y=None))
     witness = None if is_fixed else _witness(fit, x, cases)
     fit._cached("rows", lambda: Kept(x.table or x.values, cases, witness, x.offset))

@@ -16,7 +16,7 @@ from expfam_jax._tables.tables import Table
 
 _STEP = 2.0**-300
 _FLAT = "sign", "floor", "ceil", "round", "//"
-_OF_COMPLEX = {name: fn for name, fn in _BY_ROW.items() if name not in _FLAT} | {
+_OF_COMPLEX: dict[str, Any] = {name: fn for name, fn in _BY_ROW.items() if name not in _FLAT} | {
     "abs": lambda z: np.maximum(z, -z),
     "cbrt": lambda z: np.where(z.real < 0, -((-z) ** (1 / 3)), z ** (1 / 3)),
     "%": lambda a, b: a - b * (np.real(a) // np.real(b)),
