@@ -103,7 +103,7 @@ def _knots(x: np.ndarray, df: Any, knots: Any, least: int, low: Any, high: Any) 
         raise ValueError(f"`df` must be at least {least}, but it is {df}.")
     inner = np.quantile(within, np.arange(1, count + 1) / (count + 1))
     for end, rest in ((low, np.min), (high, np.max)):
-        if (tied := inner == end).any():  # R moves them inwards by this much
+        if (tied := inner == end).any():  # a knot on a bound would make the columns collinear
             if tied.all():
                 raise ValueError(f"So many rows are {end:g} that all knots are. Pass `knots`.")
             inner[tied] += (rest(inner[~tied]) - end) / 8

@@ -208,7 +208,7 @@ def _response(part: Part, table: Table) -> Variable:
         levels = table.levels(tree[1]).names
         raise TypeError(
             f"The response {text} must hold numbers, but has {some(levels)}. Say which level to "
-            f'model, as in "I({text} == {levels[-1]!r}) ~ ...", or code classes as 0, 1, 2 and so on.'
+            f'model, as in "I({text} == {levels[-1]!r}) ~ ...", or code classes as 0, 1, 2.'
         )
     with _blaming(text):
         return Variable(text, Reader(table).settled(tree))
