@@ -233,7 +233,7 @@ def _warn_of(figures: Figures, problem: Problem) -> None:
     collinear, separating, unknown = map(np.asarray, figures.by_term[2:])
 
     def listed(marks: Any) -> str:
-        names = x._replace(names=x.names or range(x.values.shape[1])).labels(intercept)
+        names = x._replace(names=x.names or (*range(x.values.shape[1]),)).labels(intercept)
         chosen = [names[j] for j in np.flatnonzero(marks[1:])]
         if not chosen:
             return "the intercept"

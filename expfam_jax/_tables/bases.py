@@ -62,7 +62,8 @@ def _poly(x: np.ndarray, degree: Any = 1, raw: bool = False) -> tuple[Any, ...]:
     if raw:
         return "powers", degree
     origin, steps = float(x.mean()), list[tuple[float, float]]()
-    x, last, now, norm = x - origin, 0.0, np.full(len(x), len(x) ** -0.5), 0.0
+    x, now = x - origin, np.full(len(x), len(x) ** -0.5)
+    last, norm = np.zeros(len(x)), 0.0
     for _ in range(degree):
         centre = float(x @ now**2)
         new = (x - centre) * now - norm * last

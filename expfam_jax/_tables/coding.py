@@ -138,7 +138,7 @@ class Rows:
         return Formula(text, response, tuple(effects), tuple(offsets)), tuple(levels.items())
 
     def features(self, formula: Formula) -> Source:
-        numbers, known, terms = {}, {}, []
+        numbers, known, terms = dict[Any, np.ndarray](), {}, []
         for i, effect in enumerate(formula.effects):
             for v in effect.variables:
                 if not v.levels:

@@ -221,7 +221,7 @@ class Reader:
 
     def _refuse(self, bad: np.ndarray, tree: Tree, what: str) -> None:
         if bad.any():
-            row = self._row(tree, bad.any(axis=1) if bad.ndim > 1 else bad)
+            row = self._row(tree, np.asarray(bad.reshape(len(bad), -1).any(axis=1)))
             raise ValueError(f"It is {what} in {row}. Drop such rows, or change the term.")
 
     def _row(self, tree: Tree, marked: np.ndarray) -> str:

@@ -72,7 +72,7 @@ def parse(
             "__formulaic_variables_available__": others,
             "__formulaic_variables_used_lhs__": [],
         }
-        parser = DefaultFormulaParser(include_intercept=intercept, feature_flags=set())  # type: ignore[arg-type]
+        parser = DefaultFormulaParser(include_intercept=intercept, feature_flags=set())
         found: Any = parser.get_terms(right.replace("^", "**"), context=context)
         masked = [[factor.expr for factor in term.factors] for term in found.root]
         terms = [tuple(map(words.part, term)) for term in masked if term != ["1"]]
