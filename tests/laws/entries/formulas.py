@@ -17,7 +17,7 @@ CALLS = [
         of="models.GLMFit",
         uses={
             "coefficients": lambda fit: (fit.coefficients, fit.standard_errors),
-            "predict": lambda fit, table: fit.predict(table, exposure="years"),
+            "predict": lambda fit, table, exposure: fit.predict(table, exposure=exposure),
         },
         tolerance=1e-8,
         exempt={"transforms": ("*",)},
