@@ -20,7 +20,9 @@ class Covariance(NamedTuple):
     @classmethod
     def of(cls, deviations: np.ndarray) -> "Covariance":
         """From a design's deviations, with a row for each estimate."""
-        root = np.transpose(np.linalg.qr(np.nan_to_num(deviations).T, "r"))
+        blocks = np.array_split(deviations.T, -(-deviations.shape[1] // 2048))  # to stay in cache
+        triangles = [np.linalg.qr(np.nan_to_num(block), "r") for block in blocks]
+        root = np.transpose(np.linalg.qr(np.vstack(triangles), "r"))
         return cls(deviations @ deviations.T, root, np.eye(root.shape[1]))
 
 

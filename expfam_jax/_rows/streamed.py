@@ -33,7 +33,7 @@ _SMALL_ROWS, _SMALL_WIDTHS = 8192, (0, 16, 24, 32, 40, 48, 56, 64)
 # Threads win once their number times the entries passes this. A row's own terms count as `_ROW`.
 _THREADED, _ROW = 2**26, 16
 # The entries of one chunk among many: if it is read in place, and if it is copied in each pass.
-_VIEW_ENTRIES, _COPY_ENTRIES, _COPY_ROWS = 2**23, 2**19, 2**16
+_VIEW_ENTRIES, _COPY_ENTRIES, _COPY_ROWS = 2**23, 2**21, 2**16
 _ACCELERATED_BLOCK = 2**26
 # Rows that must be copied are kept between passes if they have no more entries than this.
 _KEPT_ENTRIES = 2**24
@@ -214,7 +214,7 @@ def _chunk_room(source: Source, block: int) -> Room:
     if isinstance(source, Dense) and source.in_place:
         most = min(_VIEW_ENTRIES // width, source.shape[0] // 6)
     elif not isinstance(source, Sparse):  # whose chunks are single blocks
-        most = min(_COPY_ENTRIES * (4 if _may_keep(source) else 1) // width, _COPY_ROWS)
+        most = min(_COPY_ENTRIES // width, _COPY_ROWS)
     return Room(max(1 << most.bit_length() >> 1, block), block)
 
 

@@ -21,7 +21,6 @@ from expfam_jax._inference import unseen
 from expfam_jax._inference.design import Design, numbered
 from expfam_jax._inference.estimate import Figure
 from expfam_jax._inference.wald import Covariance
-from expfam_jax._rows import passes
 from expfam_jax._rows.fold import add
 from expfam_jax._rows.sources import as_array
 from expfam_jax._rows.streamed import Streamed
@@ -31,7 +30,7 @@ from expfam_jax.maxent._survey.domains import Domains
 
 sparse = Late("scipy.sparse")
 
-_ENTRIES, _KEPT = 2**19, 2**25
+_ENTRIES, _KEPT = 2**18, 2**25
 
 
 def pose(
@@ -143,23 +142,31 @@ class WeightedFit:
         second is of how large the model expects that to be.
         """
 
-        def terms(along: np.ndarray, part: slice, adder: Any) -> np.ndarray:
-            change = -np.einsum("ia,iap->ip", self._slopes[part], along)
-            expected = np.sqrt(abs(self._square(along, part)))
-            return np.stack([adder @ change, abs(adder) @ expected], axis=1)
+        def terms(along: np.ndarray, part: slice, summed: Any) -> np.ndarray:
+            own, curvatures = weights[self.rows[part]], self._curvatures[part]
+            pairs = zip(along.swapaxes(0, 1), self._slopes[part].T, strict=True)
+            change = sum(summed(each, -own * slopes) for each, slopes in pairs)
+            if along.shape[1] == 1:  # the same, with no pass for the squares
+                loads = summed(abs(along[:, 0]), own * np.sqrt(abs(curvatures[:, 0, 0])))
+            else:
+                loads = summed(np.sqrt(abs(np.sum(curvatures @ along * along, axis=1))), own)
+            return np.stack([change, loads], axis=1)
 
         directions, step = self._basis @ self._root @ self._root.T, max(_KEPT // count, 1)
         for start in range(0, len(directions), step):
             some = directions[start : start + step]
-            yield from self._sums(terms, some, units, count, weights[self.rows]).T  # type: ignore[misc]
+            yield from self._sums(terms, some, units, count).T  # type: ignore[misc]
 
     def leverage(self, units: np.ndarray, count: int) -> np.ndarray:
         """Of each unit."""
 
-        def terms(along: np.ndarray, part: slice, adder: Any) -> np.ndarray:
-            return adder @ self._square(along, part).sum(axis=1)
+        def terms(along: np.ndarray, part: slice, summed: Any) -> np.ndarray:
+            products = np.einsum("iap,ibp->iab", along, along)
+            return summed(
+                np.sum(products * self._curvatures[part], axis=(1, 2)), self._weights[part]
+            )
 
-        return self._sums(terms, self._root.T, units, count, self._weights)
+        return self._sums(terms, self._root.T, units, count)
 
     def unless_single(self, design: Design, leverage: np.ndarray) -> np.ndarray:
         """For each coefficient zero; or NaN, with a warning, if it rests on a single unit.
@@ -198,21 +205,20 @@ class WeightedFit:
         found._cached("whitening", lambda: self._basis)
         return found
 
-    def _square(self, along: np.ndarray, part: slice) -> np.ndarray:
-        pulled = np.einsum("iab,ibp->iap", self._curvatures[part], along)
-        return np.einsum("iap,iap->ip", pulled, along)
-
     def _sums(
-        self, terms: Any, directions: np.ndarray, units: np.ndarray, count: int, weights: np.ndarray
+        self, terms: Any, directions: np.ndarray, units: np.ndarray, count: int
     ) -> np.ndarray:
-        """`terms` gets `_along` for some rows, their slice, and a matrix that sums them by unit."""
+        """`terms` gets `_along` for some rows, their slice, and their weighted sum by unit."""
         along, units = self._along(directions), units[self.rows]
         step = max(_ENTRIES // (len(directions) * self._slopes.shape[1]), 256)
 
         def sums(start: int) -> tuple[np.ndarray, np.ndarray]:
             present, own = numbered(units[(part := slice(start, start + step))])
-            adder = sparse.csc_array((weights[part], own, np.arange(len(own) + 1)))
-            return present, terms(along(part), part, adder)
+
+            def summed(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+                return sparse.csc_array((weights, own, np.arange(len(own) + 1))) @ values
+
+            return present, terms(along(part), part, summed)
 
         total = None
         for present, found in in_threads(sums, range(0, len(units), step)):
@@ -233,8 +239,8 @@ class WeightedFit:
         slopes[fitted] = (self._basis[size:] @ directions.T).reshape(-1, there.size)
 
         def along(part: slice) -> np.ndarray:
-            return (
-                passes.scores(x.source.take(part), origin, slopes).reshape(-1, *there.shape) + there
-            )
+            rows = as_array(x.source.take(part))
+            found = np.subtract(rows, origin, out=rows) @ slopes
+            return np.add(found, there.ravel(), out=found).reshape(-1, *there.shape)
 
         return along

@@ -201,7 +201,7 @@ class Statistics:
         shared: Any = (),
         where: Any = None,
         missing: str | None = None,
-        tolerance: float = 1e-11,
+        tolerance: float = 1e-9,
         max_steps: int = 200,
         progress: ProgressOption = False,
         **others: Any,

@@ -192,7 +192,7 @@ CALLS = [
                     "balance_table": lambda c: c.balance_table()["before"],
                     "weigh": lambda c, x, g, w: np.sort(c.weigh({"x": x, "g": g}, prior=w)),
                 },
-                (),
+                ("maxent.CalibratedSurvey",),
                 (),
             ),
             (
