@@ -91,7 +91,8 @@ _withheld = contextvars.ContextVar[list[tuple[str, type[Warning]]] | None]("with
 @contextlib.contextmanager
 def withheld_warnings() -> Iterator[list[tuple[str, type[Warning]]]]:
     """Gather what `warn` is given, so that many warnings of one kind can become one."""
-    token = _withheld.set(found := [])
+    found: list[tuple[str, type[Warning]]] = []
+    token = _withheld.set(found)
     try:
         yield found
     finally:

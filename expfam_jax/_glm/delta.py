@@ -36,7 +36,7 @@ class Delta:
         self._fit, self._centre, self._own = fit, centre, own
         self._size = size = fit._response.core._size
         self._loose = ~np.isfinite(np.diagonal(np.asarray(fit._covariance)))
-        root, self.sample = fit._cached("root", lambda: _root(fit))
+        root, self.sample = fit._cached("root", lambda: covariance_root(fit))
         self._root = root.copy()
         self._root[:size] += np.tensordot(centre, root.reshape(-1, size, root.shape[1])[1:], 1)
 
@@ -136,7 +136,7 @@ class Delta:
         return np.where(np.isnan(found), usual, found)
 
 
-def _root(fit: Any) -> tuple[np.ndarray, str]:
+def covariance_root(fit: Any) -> tuple[np.ndarray, str]:
     """A factor of the covariance, and a name that the fit shares with its copies alone."""
     covariance = np.asarray(fit._covariance, float)
     basis, white = np.eye(len(covariance)), covariance

@@ -6,10 +6,10 @@ import numpy as np
 
 from expfam_jax._core.choices import as_choice
 from expfam_jax._glm import summary, terms
-from expfam_jax._glm.delta import _root as covariance_root
+from expfam_jax._glm.delta import covariance_root
 from expfam_jax._glm.kept import kept_by
 from expfam_jax._glm.links import link_of
-from expfam_jax._glm.population import _own_rows as own_rows
+from expfam_jax._glm.population import own_rows
 from expfam_jax._glm.predictors import Predictors
 from expfam_jax._inference.hypotheses import HypothesisTest, f_test, rao_scott_test
 from expfam_jax._rows import passes
@@ -51,7 +51,7 @@ def wald(fit: Any, given: Any, method: str | None) -> HypothesisTest:
     if plain or not clustered:
         return f_test(name, statistic, count, freedom)
     if fit._widened is not None:
-        freedom = 1 / np.mean(1 / summary.wald_of(fit, None).freedom[places])
+        freedom = 1 / np.mean(1 / np.take(summary.wald_of(fit, None).freedom, places))
     # Hotelling's T², since the covariance is itself estimated from few units.
     freedom = max(freedom, count)
     return f_test(name, statistic * (freedom - count + 1) / freedom, count, freedom - count + 1)
@@ -126,7 +126,10 @@ def _require_alike(one: Any, other: Any) -> None:
 
 def _require_same_rows(fit: Any, cases: terms.Cases, others: terms.Cases) -> np.ndarray:
     """The weights, on the scale of the deviance."""
-    pairs = {"responses": (cases.y, others.y), "weights": (cases.shares, others.shares)}
+    pairs: dict[str, Any] = {
+        "responses": (cases.y, others.y),
+        "weights": (cases.shares, others.shares),
+    }
     pairs |= {f"`{name}`": (value, others.known.get(name)) for name, value in cases.known.items()}
     for what, (ours, theirs) in pairs.items():
         if np.shape(ours) != np.shape(theirs) or not (

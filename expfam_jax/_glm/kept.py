@@ -45,7 +45,9 @@ class Kept(NamedTuple):
 def remember(fit: Any, problem: Any) -> None:
     """Let a fit find its own rows again. No copy, pickle or tree map of it has them."""
     x, cases = problem.predictors, problem.cases
-    if is_traced(fit, x.values, cases) or fit._covariance is None:
+    if is_traced(fit, x.values, cases) or fit._standard_errors is None:
+        return
+    if fit._covariance is None and np.isnan(fit._standard_errors).all():  # as under an L1 penalty
         return
     is_fixed = isinstance(x.values, jax.Array)
     if is_fixed or not problem.on_host or not np.isfinite(fit.deviance):

@@ -92,7 +92,7 @@ def read_population(
 ) -> Population:
     """The arguments are those of `GLMFit.predicted_means`."""
     _require_errors(fit, x, weights, offset, exposure, known)
-    own = _own_rows(fit, needed=x is None)
+    own = own_rows(fit, needed=x is None)
     require_same_rows(x=x, weights=weights, by=None if _are_names(by) else by, renumbered=True)
     if x is not None:
         predictors, response, cases = fit._read(x, offset, known, exposure)
@@ -148,7 +148,7 @@ def _require_errors(fit: Any, *given: Any) -> None:
         )
 
 
-def _own_rows(fit: Any, *, needed: bool) -> tuple[Predictors, Cases] | None:
+def own_rows(fit: Any, *, needed: bool) -> tuple[Predictors, Cases] | None:
     """Other rows need them only to tell what a fit with collinear columns determines."""
     kept = kept_by(fit)
     if kept is None and needed:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from expfam_jax._core.arrays import Scalar
+from expfam_jax._core.names import stored_as
 from expfam_jax._inference.wald import Wald, critical, special
 
 
@@ -27,6 +28,7 @@ class Share(NamedTuple):
         return cls(whole, int(np.count_nonzero(weights)), float(size))
 
 
+@stored_as("EstimateTally")
 class Tally(NamedTuple):
     """What a published table says of an estimate, and what its conventional interval needs."""
 

@@ -76,7 +76,9 @@ def pose(
             "A regression needs rows that have all its columns, and no negative weights. Drop "
             "a predictor that is mostly missing, or calibrate with `ratio_bounds`."
         )
-    known = {n: columns[n][rows] if n in columns else v for n, v in others.items() if v is not None}
+    known: dict[str, Any] = {
+        n: columns[n][rows] if n in columns else v for n, v in others.items() if v is not None
+    }
     y, linear = (
         known.pop("outcome", outcome),
         {n: known.pop(n, None) for n in ("offset", "exposure")},

@@ -176,7 +176,6 @@ def test_what_a_design_cannot_support_is_named():
     c = calibrate(data=data)
     r = c.replicates("jackknife", **DESIGN)
     for error, message, call in [
-        (ValueError, "'rare' has no weight in replicate 6", lambda: r.mean("pay", by="kind")),
         (TypeError, "`cluster` has no meaning", lambda: r.mean("pay", cluster="district")),
         (TypeError, "centre=", lambda: c.replicates("brr", columns=["pay"], mse=True)),
         (
@@ -186,12 +185,18 @@ def test_what_a_design_cannot_support_is_named():
         ),
         (TypeError, "Did you mean 'cluster'", lambda: c.mean("pay", clusters="district")),
         (TypeError, "`key` must be", lambda: c.replicates("bootstrap")),
-        (ValueError, "from the prior", lambda: c.replicates("brr", columns=np.ones((220, 4)))),
+        (
+            ValueError,
+            "from the main weight",
+            lambda: c.replicates("brr", columns=np.ones((220, 4))),
+        ),
         (ValueError, "between 0 and 1", lambda: c.quantile("pay", 50)),
         (ValueError, "needs finite `ratio_bounds`", lambda: calibrate(distance="logit")),
     ]:
         with pytest.raises(error, match=message):
             call()
+    with pytest.warns(UserWarning, match="'rare' has no weight in replicate 6"):
+        assert np.isnan(r.mean("pay", by="kind")["rare"].standard_error)
     with pytest.warns(UserWarning, match="too few rows beyond"):
         assert np.isnan(c.quantile("pay", 0.999).standard_error)
 

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from scipy import stats
 
 from expfam_jax import InfeasibleError, maxent, models
 from tests.maxent.survey.test_against_r import COLUMNS, DESIGN, PEOPLE, STAGES, STRATA, TARGETS
@@ -243,3 +244,11 @@ def test_a_negative_binomial_fits_its_count():
     known = SURVEY.glm("negative_binomial", y, ["age"], total_count=fit.total_count, link="log")
     assert_allclose(fit.standard_errors, known.standard_errors, rtol=1e-6)
     assert 1 < fit.total_count < 4
+
+
+def test_a_factor_of_many_levels_is_compared_without_its_covariance():
+    rng, level = np.random.default_rng(0), np.arange(6300) // 3
+    table = {"g": level.astype(str).astype(object) + "a", "y": rng.normal(size=6300)}
+    found = models.glm("normal", table, "y ~ g").compare(models.glm("normal", table, "y ~ 1"))
+    wanted = stats.f_oneway(*table["y"].reshape(-1, 3))
+    assert_allclose([found.statistic, found.p_value], [wanted.statistic, wanted.pvalue], rtol=1e-6)
