@@ -13,7 +13,7 @@ from expfam_jax._rows.sources import Source
 from expfam_jax._tables.bases import spans_constant
 from expfam_jax._tables.expressions import OUTERMOST, Reader, Tree, bound, columns_in, constant
 from expfam_jax._tables.factors import Factors, level_named, require_factor, require_seen
-from expfam_jax._tables.formula import Parsed, Part
+from expfam_jax._tables.formula import Parsed, Operand
 from expfam_jax._tables.levels import crossed, encode, renumbered
 from expfam_jax._tables.spelling import Spellings
 from expfam_jax._tables.tables import Levels, Table, some
@@ -178,7 +178,7 @@ class Rows:
             self._cells[key] = Levels(codes, [n[::-1] if len(key) > 1 else (n,) for n in names])
         return self._cells[key]
 
-    def _variable(self, part: Part) -> Variable:
+    def _variable(self, part: Operand) -> Variable:
         (text, tree), table, reference, order = part, self.reader.table, None, None
         outer = tree[1] if tree[0] == "call" and tree[1] in OUTERMOST else None
         with _blaming(text):
@@ -202,7 +202,7 @@ class Rows:
             return variable._replace(levels=_ordered(names, reference, order))
 
 
-def _response(part: Part, table: Table) -> Variable:
+def _response(part: Operand, table: Table) -> Variable:
     text, tree = part
     if tree[0] == "column" and not table.is_numeric(tree[1]):
         levels = table.levels(tree[1]).names

@@ -23,7 +23,7 @@ _PLACEHOLDER = re.compile(r"\bv\d+\b")
 _KEYWORDS = "and", "or", "not", "in"
 
 
-class Part(NamedTuple):
+class Operand(NamedTuple):
     """The response, or one of the things that a term multiplies."""
 
     text: str
@@ -31,8 +31,8 @@ class Part(NamedTuple):
 
 
 class Parsed(NamedTuple):
-    response: Part
-    terms: list[tuple[Part, ...]]
+    response: Operand
+    terms: list[tuple[Operand, ...]]
     """In R's order: main effects, then interactions of two, and so on."""
     intercept: bool
 
@@ -94,7 +94,7 @@ class _Words:
         self._table = table
         self._names = {str(n): n for n in table.names} | {n: n for n in table.names}
         self._placeholders: dict[Tree, str] = {}
-        self._parts: dict[str, Part] = {}
+        self._parts: dict[str, Operand] = {}
 
     def mask(self, match: re.Match[str]) -> str:
         written, word = match[0], match["word"]
@@ -124,14 +124,14 @@ class _Words:
     def shown(self, masked: str) -> str:
         return _PLACEHOLDER.sub(lambda m: self._parts[m[0]].text, masked)
 
-    def part(self, masked: str) -> Part:
+    def part(self, masked: str) -> Operand:
         # R's power has the precedence of Python's, which `^` lacks.
         node = ast.parse(masked.strip().replace("^", "**"), mode="eval").body
-        return Part(self.shown(ast.unparse(node)), self._tree(node))
+        return Operand(self.shown(ast.unparse(node)), self._tree(node))
 
     def _add(self, text: str, tree: Tree) -> str:
         placeholder = self._placeholders.setdefault(tree, f"v{len(self._placeholders)}")
-        self._parts.setdefault(placeholder, Part(text, tree))
+        self._parts.setdefault(placeholder, Operand(text, tree))
         return placeholder
 
     def _tree(self, node: ast.AST) -> Tree:

@@ -64,11 +64,14 @@ def estimates(design):
 
 
 def stated(x, z, g, w, unit, layer):
-    return maxent.survey({"x": x, "z": z, "g": g}, weights=w, cluster=unit, strata=layer)
+    """Outcomes may be recoded in a survey's table, so it gets copies."""
+    table = {"x": np.array(x), "z": np.array(z), "g": np.array(g)}
+    return maxent.survey(table, weights=w, cluster=unit, strata=layer)
 
 
-def compared(s, outcome):
-    return s.glm("bernoulli", outcome, ["x", "z", "g"]).compare(s.glm("bernoulli", outcome, ["x"]))
+def nested_fits(x, z, g, w, t, unit, layer):
+    s = maxent.survey({"x": x, "z": z, "g": g}, weights=w, cluster=unit, strata=layer)
+    return s.glm("bernoulli", t, ["x", "z", "g"]), s.glm("bernoulli", t, ["x"])
 
 
 def f_tests(*tests):
@@ -176,9 +179,11 @@ CALLS = [
             ),
             SURVEY,
             of=f"maxent.{of}",
-            uses=estimates(lambda unit, layer: {}) | more,
+            uses=estimates(lambda unit, layer: {})
+            | {"mean of x": lambda s: s.mean(["x", "z"]).estimate}
+            | more,
             covers=covers,
-            **OUTCOME | {"exempt": OUTCOME["exempt"] | {"rescales": scaled}},
+            **OUTCOME | {"exempt": {"rescales": scaled, "units": ("ratio", *scaled)}},
         )
         for name, of, then, more, covers, scaled in [
             ("survey", "Survey", lambda s, _: s, {}, ("maxent.Survey",), ("total", "counts")),
@@ -225,25 +230,21 @@ CALLS = [
     ),
     Eager(
         "maxent.Survey.glm",
-        lambda x, z, g, w, unit, layer: stated(x, z, g, w, unit, layer),
+        nested_fits,
         SURVEY | pick("t"),
+        of="models.GLMFit",
         uses={
-            "models.GLMFit.test": lambda s, t: (
-                s.glm("bernoulli", t, ["x", "g"]).test(["x", "g"]).p_value
-            ),
-            "models.GLMFit.compare": lambda s, t: compared(s, t).p_value,
-            "models.GLMFit.ratios": lambda s, t: numbers(
-                s.glm("bernoulli", t, ["g", "z"]).ratios()
-            ),
+            "test": lambda fits: fits[0].test(["x", "g"]).p_value,
+            "compare": lambda fits: fits[0].compare(fits[1]).p_value,
+            "ratios": lambda fits: [column[1:] for column in numbers(fits[0].ratios())],
         },
         covers=("maxent.HypothesisTest",),
         units=first_column("x"),
         rows=(*SURVEY, "t"),
         weights="w",
         rescales=True,
-        tests=lambda s: f_tests(
-            compared(s, COLUMNS["t"]), s.glm("normal", "z ~ x + g").test(["x", "g"])
-        ),
+        exempt={"storage": ("compare",)},
+        tests=lambda fits: f_tests(fits[0].compare(fits[1]), fits[0].test(["x", "g"])),
     ),
     Eager(
         "maxent.calibrate margins alone",
