@@ -65,7 +65,7 @@ def estimates(design):
 
 def stated(x, z, g, w, unit, layer):
     """Outcomes may be recoded in a survey's table, so it gets copies."""
-    table = {"x": np.array(x), "z": np.array(z), "g": np.array(g)}
+    table = {"x": x.copy(), "z": z.copy(), "g": g.copy()}
     return maxent.survey(table, weights=w, cluster=unit, strata=layer)
 
 
