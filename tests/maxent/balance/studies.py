@@ -19,6 +19,15 @@ def study(rng, n=240, strength=1.0):
 DATA = study(np.random.default_rng(0))
 
 
+def assert_honest(estimates):
+    """Of a true zero: the intervals' coverage and the tests' size, within 3 simulation errors."""
+    covered = np.mean([np.prod(e.interval()) < 0 for e in estimates])
+    size = np.mean([e.p_value < 0.05 for e in estimates])
+    print(f"covers {covered:.3f}, size {size:.3f}")
+    room = 3 * np.sqrt(0.05 * 0.95 / len(estimates))
+    assert abs(covered - 0.95) < room and abs(size - 0.05) < room
+
+
 def error_by_refits(estimate):
     """The infinitesimal jackknife over the clusters `unit`, of a function of the prior."""
     steps = (1e-4 * (DATA["unit"] == i) for i in range(6))

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from scipy import special
 
 from expfam_jax import InfeasibleError, maxent
-from tests.maxent.balance.studies import DATA, error_by_refits, study
+from tests.maxent.balance.studies import DATA, assert_honest, error_by_refits, study
 
 
 def balance(data=DATA, covariates=("x", "g"), **options):
@@ -105,7 +105,17 @@ def test_coverage_and_size(estimand):
         data = study(rng, 300)
         b = balance(data, estimand=estimand)
         found.append(b.effect(data["seen"] - truth * data["t"], missing="omit"))
-    covered = np.mean([np.prod(e.interval()) < 0 for e in found])
-    size = np.mean([e.p_value < 0.05 for e in found])
-    print(f"covers {covered:.3f}, size {size:.3f}")
-    assert 0.925 <= covered <= 0.985 and 0.015 <= size <= 0.075
+    assert_honest(found)
+
+
+@pytest.mark.slow
+def test_coverage_and_size_of_a_dose_response():
+    rng, found = np.random.default_rng(3), []
+    for _ in range(400):
+        data = study(rng, 300)
+        d = maxent.balance_dose(data, treatment="dose", covariates=["x"], degree=1)
+        outcome = (data["x"] + data["z"] + data["dose"] - 1).where(
+            data["x"] < rng.normal(2, 2, 300)
+        )
+        found.append(d.curve(outcome, 1.0, missing="omit"))
+    assert_honest(found)

@@ -12,7 +12,7 @@ from scipy import special
 
 from expfam_jax import ConvergenceError, InfeasibleError, Status, maxent, plot
 from tests import shared
-from tests.maxent.balance.studies import DATA, error_by_refits, study
+from tests.maxent.balance.studies import DATA, assert_honest, error_by_refits, study
 
 
 def overlap(data=DATA, covariates=("x", "g"), **options):
@@ -125,7 +125,4 @@ def test_coverage_and_size_under_poor_overlap():
     for _ in range(600):
         data = study(rng, 200, strength=2)
         found.append(overlap(data).effect(data["y"] - truth * data["t"]))
-    covered = np.mean([np.prod(e.interval()) < 0 for e in found])
-    size = np.mean([e.p_value < 0.05 for e in found])
-    print(f"covers {covered:.3f}, size {size:.3f}")
-    assert 0.93 <= covered <= 0.98 and 0.02 <= size <= 0.07
+    assert_honest(found)
