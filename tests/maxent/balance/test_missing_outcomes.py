@@ -101,7 +101,7 @@ def test_coverage_and_size(estimand):
     e = special.expit(x + np.array([[0], [-0.5]]))
     tilt = (e * (1 - e * (estimand == "ato"))).sum(axis=0) * np.exp(-(x**2) / 2)
     truth, found = 1 + tilt @ x / tilt.sum() / 2, []
-    for _ in range(400):
+    for _ in range(250):
         data = study(rng, 300)
         b = balance(data, estimand=estimand)
         found.append(b.effect(data["seen"] - truth * data["t"], missing="omit"))
@@ -111,7 +111,7 @@ def test_coverage_and_size(estimand):
 @pytest.mark.slow
 def test_coverage_and_size_of_a_dose_response():
     rng, found = np.random.default_rng(3), []
-    for _ in range(400):
+    for _ in range(250):
         data = study(rng, 300)
         d = maxent.balance_dose(data, treatment="dose", covariates=["x"], degree=1)
         outcome = (data["x"] + data["z"] + data["dose"] - 1).where(

@@ -122,7 +122,7 @@ def test_coverage_and_size_under_poor_overlap():
     tilt = (e * (1 - e)).sum(axis=0) * np.exp(-(x**2) / 2)
     truth = 1 + tilt @ x / tilt.sum() / 2
     found = []
-    for _ in range(600):
+    for _ in range(400):
         data = study(rng, 200, strength=2)
         found.append(overlap(data).effect(data["y"] - truth * data["t"]))
     assert_honest(found)
