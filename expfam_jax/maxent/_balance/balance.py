@@ -19,7 +19,7 @@ from expfam_jax.maxent._balance.arms import Arm, warn_if_concentrated, weigh_arm
 from expfam_jax.maxent._balance.covariates import centred, crossed, expand, require_overlap
 from expfam_jax.maxent._balance.effects import Balance
 from expfam_jax.maxent._balance.kernel import SOFTNESS, KernelColumns
-from expfam_jax.maxent._balance.overlap import overlap_arms
+from expfam_jax.maxent._balance.overlap import Regressors, overlap_arms
 from expfam_jax.maxent._dual.fit import Settings
 from expfam_jax.maxent._dual.penalty import Bounds
 from expfam_jax.maxent._feasibility.failure import Naming, require_reachable
@@ -166,7 +166,8 @@ def balance(
         with reporting(progress) as on_step:
             watched = replace(settings, on_step=on_step)
             if estimand == "ato":
-                results, reference, target = overlap_arms(features, members, base, watched, naming)
+                regressors = Regressors(table, terms, features)
+                results, reference, target = overlap_arms(regressors, members, base, watched)
             else:
                 results = {name: entropy_arm(name, watched) for name in members}
     except FAILURES as error:

@@ -12,7 +12,7 @@ from expfam_jax._rows.sources import Source, subset
 from expfam_jax._tables.tables import Table
 from expfam_jax._tables.terms import Term, features_of
 from expfam_jax.maxent._balance.arms import Arm, regression_on, weigh_arm
-from expfam_jax.maxent._balance.overlap import Propensity, overlap_arms
+from expfam_jax.maxent._balance.overlap import Propensity, Regressors, overlap_arms
 from expfam_jax.maxent._dual.fit import Settings
 from expfam_jax.maxent._dual.penalty import Bounds
 from expfam_jax.maxent._dual.problem import Problem
@@ -92,7 +92,7 @@ class Study:
         if self.overlap:
             members = {name: arm.rows for name, arm in self.arms.items()}
             arms, reference, target = overlap_arms(
-                features, members, self.prior, self.settings, naming
+                Regressors(table, terms, features), members, self.prior, self.settings
             )
             return replace(fewer, arms=arms, reference=reference, target=target)
         arms = dict(self.arms)

@@ -92,13 +92,32 @@ def test_poor_overlap_is_no_obstacle():
     assert_allclose(overlap(data).compare()["difference_after"], 0, atol=1e-9)
 
 
+@pytest.mark.slow
+def test_a_factor_of_thousands_of_levels():
+    """With no other term, the propensity is each level's share treated."""
+    rng, cell = np.random.default_rng(0), np.arange(40_000) % 4000
+    t = np.r_[np.zeros(4000), np.ones(4000), rng.random(32_000) < cell[8000:] / 4000]
+    data = {"cell": cell, "t": t, "x": rng.normal(size=len(t)) + t}
+    wanted = abs(t - np.bincount(cell, t)[cell] / 10)
+    b = overlap(data, ["cell"], categorical=["cell"])
+    assert_allclose(b.weights, 2 * wanted / wanted.sum(), rtol=1e-7)
+    b = overlap(data, ["x", "cell"], categorical=["cell"])
+    assert_allclose(b.compare()["difference_after"], 0, atol=1e-8)
+    with pytest.raises(InfeasibleError, match="cell=7"):
+        overlap(data | {"t": t * (cell != 7)}, ["x", "cell"], categorical=["cell"])
+
+
 def test_separation_is_named():
     with pytest.raises(InfeasibleError, match=r"separated, mainly by 'z'.*every row") as caught:
         overlap(DATA.assign(z=DATA["z"] + 20 * DATA["t"]), ["z"])
     assert caught.value.constraints == ["z"]
     rare = DATA.assign(g=np.where((DATA["t"] == 0) & (DATA.index < 20), "c", DATA["g"]))
-    with pytest.raises(InfeasibleError, match=r"g=c.*some rows"):
+    with pytest.raises(InfeasibleError, match=r"'g=c'. A level"):
         overlap(rare)
+    with pytest.raises(InfeasibleError, match=r"'g=A'. A level"):
+        overlap(rare.replace({"g": {"c": "A"}}))
+    with pytest.raises(InfeasibleError, match=r"by 'z'.*some rows"):
+        overlap(rare.assign(z=1.0 * (rare["g"] == "c")), ["x", "z"])
     failed = overlap(rare, throw=False)
     assert failed.status == Status.INFEASIBLE and np.isnan(failed.weights).all()
     with pytest.raises(ConvergenceError, match="max_steps"):
