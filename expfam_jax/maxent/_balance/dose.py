@@ -26,6 +26,7 @@ from expfam_jax._tables.terms import Term, features_of
 from expfam_jax.maxent import _report, _targets
 from expfam_jax.maxent._balance.arms import regression_on
 from expfam_jax.maxent._balance.covariates import centred, expand
+from expfam_jax.maxent._balance.means import tallied
 from expfam_jax.maxent._dual.fit import Settings
 from expfam_jax.maxent._dual.penalty import Bounds
 from expfam_jax.maxent._feasibility.failure import Naming, require_reachable
@@ -264,7 +265,8 @@ class DoseResponse(Outcome):
                 slopes[known + degree :].reshape(degree, known) @ self._offsets
             )
             influence = plan.influence(weights * own, weights * abs(reach), absorbed)
-            return plan.figure(wanted[i] @ coefficients, influence.plus(weighting.shares * moved))
+            found = plan.figure(wanted[i] @ coefficients, influence.plus(weighting.shares * moved))
+            return tallied(found, plan, np.flatnonzero(weights))
 
         groups, sample = at.tolist() if at.ndim else None, (self._token, plan.checksum)
         return collect(figure, groups, sample, [self._label], weighting.require_unchanged)

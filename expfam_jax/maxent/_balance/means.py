@@ -1,6 +1,5 @@
 """The arms' weighted means, how they depend on the rows, and their contrasts."""
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +12,13 @@ from expfam_jax._rows import passes
 from expfam_jax._rows.sources import Source
 from expfam_jax.maxent._balance.arms import Arm
 from expfam_jax.maxent._balance.overlap import Propensity
+
+
+def tallied(figure: Figure, design: Design, rows: np.ndarray) -> Figure:
+    """With the count of the rows that it rests on, and their degrees of freedom."""
+    own: Any = figure.uncertainty
+    tally = own.tally._replace(freedom=design.freedom(rows), rows=len(rows))
+    return figure._replace(uncertainty=own._replace(tally=tally))
 
 
 class ArmMeans(NamedTuple):
@@ -37,11 +43,17 @@ class ArmMeans(NamedTuple):
         where: str,
     ) -> Figure:
         """One arm's mean in a subgroup, or the first's contrast with the second."""
-        figure = partial(self.design.figure, rows=subgroup)
+        rows = np.concatenate([self.arms[name].rows for name in arms])
+        rows = rows[subgroup[rows] & (self.weights[rows] > 0)]
+
+        def figure(value: float, influence: Influence, share: Share | None = None) -> Figure:
+            return tallied(
+                self.design.figure(value, influence, share=share, rows=subgroup), self.design, rows
+            )
+
         means = [self._linearised(values, name, subgroup, f"Arm {name!r}{where}") for name in arms]
         if len(arms) == 1:
-            own = (self.weights * subgroup)[self.arms[arms[0]].rows]
-            return figure(*means[0], share=Share.of(own) if is_binary(values) else None)
+            return figure(*means[0], Share.of(self.weights[rows]) if is_binary(values) else None)
         if scale == "difference":
             return figure(means[0][0] - means[1][0], means[0][1].less(means[1][1]))
         logs, odds = [], scale == "odds_ratio"
@@ -54,7 +66,8 @@ class ArmMeans(NamedTuple):
             rest = 1 - mean * odds
             logs.append((np.log(mean / rest), influence.times(1 / (mean * rest))))
         log, deviations, own = figure(logs[0][0] - logs[1][0], logs[0][1].less(logs[1][1]))
-        return Figure(np.exp(log), np.exp(log) * deviations, own._replace(origin=(log, np.exp)))
+        own = own._replace(origin=(log, np.exp), is_ratio=True)
+        return Figure(np.exp(log), np.exp(log) * deviations, own)
 
     def _linearised(
         self, values: np.ndarray, name: Any, member: np.ndarray, what: str

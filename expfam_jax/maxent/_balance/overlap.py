@@ -98,7 +98,7 @@ def _logistic(
     if (alone := is_level & (has[0] != has[1])).any():
         cure = "Drop its rows, which have no counterpart, or merge levels"
         raise _separation(np.flatnonzero(alone), "A level occurs in only one arm", cure, naming)
-    problem = GLMProblem("bernoulli", np.empty((len(signs), 0)), chosen, {}, weights=shares)
+    problem: Any = GLMProblem("bernoulli", np.empty((len(signs), 0)), chosen, {}, weights=shares)
     problem.predictors = regressors
     figures = host.fit(problem, 0.0, (settings.tolerance, settings.max_steps), settings.on_step)
     status, steps = Status(int(figures.status)), int(figures.steps)

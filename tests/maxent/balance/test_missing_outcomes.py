@@ -67,6 +67,16 @@ def test_a_dose_response_is_weighted_again():
     assert_allclose(line, DATA["x"].mean() + np.array([0, 2]), atol=1e-8)
 
 
+def test_the_table_counts_the_rows_that_answered():
+    b, answered = balance(by="g"), DATA.dropna()
+    means = b.means("seen", by="g", missing="omit")
+    assert means.n.tolist() == answered.groupby(["g", "t"]).size().tolist()
+    e = b.effect("seen", missing="omit", cluster="unit")
+    assert (e.table()["n"][0], e.degrees_of_freedom) == (len(answered), 5)
+    ratio = b.effect(DATA["ill"].where(DATA["seen"].notna()), missing="omit", scale="risk_ratio")
+    assert ratio.interval(1 - ratio.p_value)[0] == pytest.approx(1)
+
+
 def test_what_cannot_be_mended_is_refused():
     b = balance()
     with pytest.raises(ValueError, match='Pass missing="omit"'):
