@@ -51,9 +51,9 @@ def wald(fit: Any, given: Any, method: str | None) -> HypothesisTest:
     if plain or not clustered:
         return f_test(name, statistic, count, freedom)
     if fit._widened is not None:
-        freedom = 1 / np.mean(1 / np.take(summary.wald_of(fit, None).freedom, places))
+        each = np.take(summary.wald_of(fit, None).freedom, places)
+        return f_test(name, statistic, count, float(1 / np.mean(1 / each)))
     # Hotelling's T², since the covariance is itself estimated from few units.
-    freedom = max(freedom, count)
     return f_test(name, statistic * (freedom - count + 1) / freedom, count, freedom - count + 1)
 
 

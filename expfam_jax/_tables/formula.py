@@ -57,7 +57,7 @@ def parse(
         from formulaic.parser import DefaultFormulaParser
     except ImportError as error:
         raise ImportError(
-            'A formula needs formulaic: pip install "expfam-jax[formula]". Or pass the name of the '
+            "A formula needs formulaic: pip install formulaic. Or pass the name of the "
             "response as `y`, and list the other columns in `predictors`."
         ) from error
     words = _Words(table)

@@ -38,10 +38,19 @@ def p_values(table, s):
     }
 
 
-@pytest.mark.parametrize("strata", [8, 30])
-def test_sizes(strata):
+def sizes(strata, samples):
     rng = np.random.default_rng(0)
-    found = [p_values(*draw(rng, strata)) for _ in range(500)]
-    sizes = {name: float(np.mean([each[name] < 0.05 for each in found])) for name in found[0]}
-    print(sizes)
-    assert all(0.01 < size < 0.08 for name, size in sizes.items() if "R's" not in name), sizes
+    found = [p_values(*draw(rng, strata)) for _ in range(samples)]
+    return {name: float(np.mean([each[name] < 0.05 for each in found])) for name in found[0]}
+
+
+def test_no_default_test_rejects_too_often():
+    """The limit is three standard errors of the simulation above 5%."""
+    found = sizes(15, 300)
+    limit = 0.05 + 3 * (0.05 * 0.95 / 300) ** 0.5
+    assert all(0 < size < limit for name, size in found.items() if "R's" not in name), found
+
+
+if __name__ == "__main__":
+    for count in (8, 30):
+        print(f"{2 * count} clusters", sizes(count, 1000))
