@@ -10,6 +10,7 @@ if _typing.TYPE_CHECKING:
     from expfam_jax.maxent._balance.balance import balance
     from expfam_jax.maxent._balance.dose import DoseResponse, balance_dose
     from expfam_jax.maxent._balance.effects import Balance
+    from expfam_jax.maxent._balance.sensitivity import Sensitivity
     from expfam_jax.maxent._density.density import density
     from expfam_jax.maxent._density.result import Density
     from expfam_jax.maxent._family import family
@@ -36,6 +37,7 @@ __all__ = [
     "Network",
     "Replicates",
     "Sample",
+    "Sensitivity",
     "Soft",
     "Solution",
     "Survey",
@@ -58,6 +60,7 @@ __getattr__, __dir__ = _publish_late(
         "_balance.balance": "balance",
         "_balance.dose": "DoseResponse balance_dose",
         "_balance.effects": "Balance",
+        "_balance.sensitivity": "Sensitivity",
         "_density.density": "density",
         "_density.result": "Density",
         "_family": "family",

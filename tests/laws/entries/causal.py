@@ -18,7 +18,7 @@ STUDY["y"] = STUDY["x"] + 2 * STUDY["t"] + RNG.normal(size=N)
 Eager = functools.partial(
     Call, traced=False, pytree=False, tolerance=1e-8, rows=tuple(STUDY), weights="w", rescales=True
 )
-SENSITIVITY = "result of maxent.Balance.sensitivity"
+SENSITIVITY = "maxent.Sensitivity"
 
 
 def balance(x, g, t, w, estimand="ato"):
@@ -53,6 +53,7 @@ CALLS = [
         lambda x, g, t, w, y: balance(x, g, t, w, "att").sensitivity(y),
         STUDY | {"y": 1.0 * (STUDY["y"] > 1)},
         of=SENSITIVITY,
+        covers=(SENSITIVITY,),
         uses={
             "robustness_value": lambda s: (s.robustness_value, s.interval_robustness_value),
             "e_value": lambda s: (s.e_value, s.interval_e_value),
