@@ -59,6 +59,7 @@ nav:
       - A smooth density from points: kernel-family.md
   - Weight a survey or a study:
       - Raking: raking.md
+      - Tables with given margins: tables.md
       - Survey estimates: estimates.md
       - Replicate weights: replicates.md
       - Balancing: balancing.md

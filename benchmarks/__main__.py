@@ -16,6 +16,7 @@ SUITES = [
     "sizes",
     "maxent_dense",
     "raking",
+    "tables",
     "surveys",
     "estimates",
     "effects",

@@ -39,6 +39,10 @@ def network(degrees=(1, 2, 2, 3, 1.5, 2.5), **options):
     return maxent.network(degrees, **options)
 
 
+def fit_table(rows=(1, 2), **options):
+    return maxent.fit_table([[1, 2], [3, 1]], {0: rows, 1: [2, 1]}, **options)
+
+
 def crf(**options):
     return models.crf(X, LABELS, **options)
 
@@ -103,6 +107,7 @@ FITS = {
     balance: lambda fit: fit.weights,
     balance_dose: lambda fit: fit.weights,
     network: lambda fit: fit.error,
+    fit_table: lambda fit: fit.table,
     crf: lambda fit: fit.weights,
     ising: lambda fit: fit.member.fields,
     potts: lambda fit: fit.member.fields,
@@ -177,6 +182,7 @@ def test_throw_decides_what_too_few_steps_give(fit):
         (balance_dose, {"ratio_bounds": (2, 3)}),
         (network, {"degrees": [5, 1, 1]}),
         (network, {"other_side": [1, 1]}),
+        (fit_table, {"rows": [1, 1]}),
         (ising, {"spins": 2 * SPINS[:, [0, 0, 1]] - 1}),
         (potts, {"num_values": 3}),
         (mixture, {"x": np.ones(120)}),

@@ -23,6 +23,7 @@ if _typing.TYPE_CHECKING:
     from expfam_jax.maxent._survey.calibration import Calibration
     from expfam_jax.maxent._survey.replicates import Replicates
     from expfam_jax.maxent._survey.survey import CalibratedSurvey, Survey, survey
+    from expfam_jax.maxent._table.fit import TableFit, fit_table
     from expfam_jax.maxent._targets import Interval, Sample, Soft, Total, Within
 
 __all__ = [
@@ -41,6 +42,7 @@ __all__ = [
     "Soft",
     "Solution",
     "Survey",
+    "TableFit",
     "Total",
     "WeightWarning",
     "Within",
@@ -49,6 +51,7 @@ __all__ = [
     "calibrate",
     "density",
     "family",
+    "fit_table",
     "network",
     "solve",
     "survey",
@@ -75,6 +78,7 @@ __getattr__, __dir__ = _publish_late(
         "_survey.replicates": "Replicates",
         "_survey.survey": "CalibratedSurvey Survey survey",
         "expfam_jax._inference.hypotheses": "HypothesisTest",
+        "_table.fit": "TableFit fit_table",
         "_targets": "Interval Sample Soft Total Within",
     },
 )

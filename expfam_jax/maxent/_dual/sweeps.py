@@ -23,13 +23,9 @@ from expfam_jax._rows.sources import Coded
 from expfam_jax.maxent._dual.cells import are_margins, grouped
 from expfam_jax.maxent._dual.fit import Fit, Settings
 from expfam_jax.maxent._dual.problem import Problem
-from expfam_jax.optimize._factor import inverse_factor
+from expfam_jax.optimize._anderson import MIXED, is_slow, to_mix
 from expfam_jax.optimize._stopping import RUNNING
 
-# So many sweeps are mixed, and together they must leave at most this share of the error.
-_MIXED, _SLOWEST = 8, 0.1
-# With a larger error, a sweep is too far from linear for a mix to help.
-_LINEAR = 0.1
 # A call reads about so many codes, and then gives Ctrl-C its chance.
 _CODES_PER_CALL = 2**29
 _UNCHECKED: Any = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
@@ -93,7 +89,7 @@ def sweep(problem: Problem, settings: Settings) -> Fit[np.ndarray] | None:
     scale = np.sqrt(np.where((targets > 0) & (targets < 1), targets - targets**2, 1))
     status: int | np.ndarray
     margins, status = sent(_Margins.of(features, targets, scale)), RUNNING
-    blank = np.zeros((_MIXED, len(margins.targets)))
+    blank = np.zeros((MIXED, len(margins.targets)))
     state = _State(blank, blank, padded(problem.shares, margins.cells.shape[1], 0), np.int64(0))
     turn = 1 if settings.on_step else _CODES_PER_CALL // margins.cells.size + 1
     with in_float64():
@@ -129,7 +125,7 @@ def _sweeps(
 
     def ended(state: _State) -> jax.Array:
         errors = jnp.linalg.norm(state.misses, axis=1)
-        slow = (state.steps >= _MIXED) & ~(errors[0] < _SLOWEST * errors[-1])
+        slow = is_slow(state.misses, state.steps)
         return slow | ~jnp.isfinite(errors[0]) | (state.steps >= max_steps)
 
     def going(state: _State) -> jax.Array:
@@ -164,7 +160,7 @@ def _sweep(margins: _Margins, state: _State) -> _State:
         _, ratios, moves = jax.lax.fori_loop(*factors, fit_factor, (table, 1 + 0 * table, moves))
         return weights * _picked(ratios, margins.cells[g]), moves
 
-    jump, groups = _to_mix(state), len(margins.cells)
+    jump, groups = to_mix(state.multipliers, state.misses), len(margins.cells)
     ratios = jnp.exp(jax.ops.segment_sum(jump[margins.columns], margins.group, groups))
     weights = math.prod(map(_picked, ratios, margins.cells), start=state.weights)
     weights, moves = jax.lax.fori_loop(0, groups, fit_group, (weights, 0 * jump))
@@ -174,17 +170,6 @@ def _sweep(margins: _Margins, state: _State) -> _State:
         weights=weights,
         steps=state.steps + 1,
     )
-
-
-def _to_mix(state: _State) -> jax.Array:
-    """The way from the last multipliers to the mix of them all whose mix of misses is least."""
-    errors = jnp.linalg.norm(state.misses, axis=1)
-    usable = (errors > 0) & (errors < _LINEAR)
-    misses = state.misses * usable[:, None]
-    factor = inverse_factor(misses @ misses.T, jnp.where(usable, 1e-12 * errors**2, 1))
-    shares = factor @ (usable @ factor)
-    jump = shares / shares.sum() @ (state.multipliers - state.multipliers[0])
-    return jnp.where(usable[0], jump, 0)
 
 
 def _sums(values: Array, codes: Array, size: int) -> jax.Array:
