@@ -23,7 +23,8 @@ class Report(dict[str, Any]):
 
     def to_frame(self, backend: str = "pandas") -> Any:
         """As a data frame of "pandas", "polars" or "pyarrow"."""
-        return nw.from_dict(dict(self), backend=backend).to_native()  # type: ignore[arg-type]
+        columns = self if backend == "pandas" else {n: _storable(v) for n, v in self.items()}
+        return nw.from_dict(dict(columns), backend=backend).to_native()  # type: ignore[arg-type]
 
     def __repr__(self) -> str:
         return format_table(self)
@@ -40,6 +41,14 @@ class Report(dict[str, Any]):
         body = "".join(f"<tr>{line('td', cells)}</tr>" for cells in rows)
         table = f"<table><thead><tr>{line('th', head)}</tr></thead><tbody>{body}</tbody></table>"
         return table + as_html(*more)
+
+
+def _storable(column: Any) -> Any:
+    """Labels that are pandas' intervals, or of several types, become text."""
+    kinds = set(map(type, column)) - {type(None)} if isinstance(column, list) else set()
+    if kinds <= {int, float} or (len(kinds) == 1 and "pandas" not in kinds.pop().__module__):
+        return column
+    return [None if label is None else str(label) for label in column]
 
 
 def format_table(columns: Mapping[str, Any]) -> str:

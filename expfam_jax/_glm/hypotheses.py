@@ -69,7 +69,7 @@ def likelihood_ratio(one: Any, other: Any) -> HypothesisTest:
     ):
         raise ValueError(
             "The fits are not nested: one must have fewer parameters, and be a special case of the "
-            "other. To compare any two models of the same rows, use `aic`."
+            "other. Compare each with a model that has the terms of both."
         )
     gain = max(float(reduced.deviance - full.deviance), 0)
     if full._fits_count or reduced._fits_count or np.isnan(full.deviance):
@@ -83,7 +83,7 @@ def likelihood_ratio(one: Any, other: Any) -> HypothesisTest:
 
 def _parameters(fit: Any) -> float:
     if fit._by_design:
-        return fit.coefficients.size + fit._has_intercept * fit._response.core._size
+        return fit._cached("whitening", lambda: fit._basis).shape[1]
     return float(fit.count - fit.degrees_of_freedom)
 
 

@@ -64,7 +64,7 @@ class Population(NamedTuple):
             several = not isinstance(given, str | bytes) and hasattr(given, "__len__")
             several = several and getattr(given, "shape", None) != ()
             each = list(given) if several else [given]
-            values[self.variable(name, "at")] = found = self._values(name, each)
+            values[name] = found = self._values(self.variable(name, "at"), each)
             if not found or len(set(found)) < len(found):
                 raise ValueError(f"`at` must list one value or more for {name!r}, each once.")
             listed += [name] * several

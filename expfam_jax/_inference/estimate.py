@@ -22,6 +22,7 @@ from expfam_jax._tables.tables import near_match, some
 
 # An estimate keeps up to this many deviations. More are computed again when they are needed.
 _KEPT = 2**23
+_AFFINE = jnp.add, jnp.subtract, jnp.multiply, jnp.negative
 
 
 class Figure(NamedTuple):
@@ -341,7 +342,16 @@ def _elementwise(fn: Callable[..., Any], *operands: Any) -> Estimate:
 
     def figure(i: int) -> Figure:
         pairs = zip(places, map(np.asarray, slopes), strict=True)
-        return _combined(values[i], [(s[i], estimates[j], places[j][i]) for j, s in pairs])
+        found = _combined(
+            values[i], terms := [(s[i], estimates[j], places[j][i]) for j, s in pairs]
+        )
+        slope, source, place = terms[0]
+        if len(terms) > 1 or not slope or (fn not in _AFFINE and (fn, *places) != (jnp.divide, 0)):
+            return found
+        constant = values[i] - slope * np.ravel(source.estimate)[place]
+        return found._replace(
+            uncertainty=source._each()[place].rescaled(float(slope), float(constant))
+        )
 
     sample = next(iter(estimates.values()))._sample
     return collect(figure, groups, sample, () if lead is None else lead._headings)
@@ -368,9 +378,9 @@ def _constant(value: Any, groups: tuple[Any, ...] | None) -> np.ndarray:
 
 def _combined(value: float, terms: list[tuple[float, Estimate, int]]) -> Figure:
     """To first order, a sum of multiples of figures. Its interval is as wary as the wariest."""
-    if not np.isfinite([value, *(slope for slope, _, _ in terms)]).all():
-        at = some([float(np.ravel(e.estimate)[i]) for _, e, i in terms])
-        raise ValueError(f"The function or its slope is not finite at the estimates {at}.")
+    at = [float(np.ravel(e.estimate)[i]) for _, e, i in terms]
+    if not (np.isfinite([value, *(slope for slope, _, _ in terms)]).all() or np.isnan(at).any()):
+        raise ValueError(f"The function or its slope is not finite at the estimates {some(at)}.")
     deviations: Any = sum(slope * e._row(i) for slope, e, i in terms)
     own = [(e._each()[i], np.ravel(e.standard_error)[i]) for _, e, i in terms]
     widening = max((u.spread / error for u, error in own if error > 0 and not u.origin), default=1)

@@ -5,6 +5,7 @@ itself uncertain. So each unit's residual is scaled up for its leverage, and the
 Student's, on Satterthwaite's degrees of freedom. This follows Bell and McCaffrey (2002).
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -21,6 +22,8 @@ class Share(NamedTuple):
     whole: float
     rows: int
     size: float
+    floor: float = 0.0
+    """What a share of zero stands for."""
 
     @classmethod
     def of(cls, weights: np.ndarray, whole: float = 1.0) -> "Share":
@@ -59,6 +62,17 @@ class Uncertainty(NamedTuple):
     is_ratio: bool = False
     """Whether no effect is a value of 1, and the `origin` is the logarithm."""
 
+    def rescaled(self, slope: float, constant: float) -> "Uncertainty":
+        """Of slope · estimate + constant, whose interval is this one's, rescaled."""
+        if self.origin is not None:
+            back = functools.partial(_rescaled, self.origin[1], slope, constant)
+            return self._replace(origin=(self.origin[0], back), is_ratio=False)
+        share = self.share
+        if share is not None:
+            floor = slope * share.floor + constant + min(slope * share.whole, 0)
+            share = share._replace(whole=abs(slope) * share.whole, floor=floor)
+        return self._replace(spread=abs(slope) * self.spread, shift=slope * self.shift, share=share)
+
     def conventional(self, standard_error: float) -> "Uncertainty":
         """R's: the plain standard error, and Student's t on the design's degrees of freedom."""
         tally = self.tally or Tally(self.freedom, self.freedom)
@@ -84,8 +98,12 @@ class Uncertainty(NamedTuple):
     def interval(self, estimate: float, level: float) -> tuple[float, float]:
         if self.origin is not None:
             centre, back = self.origin
-            lower, upper = back(np.array(self._replace(origin=None).interval(centre, level)))
-            return float(lower), float(upper)
+            ends = back(np.array(self._replace(origin=None).interval(centre, level)))
+            return float(np.min(ends)), float(np.max(ends))
+        if self.share is not None and (floor := self.share.floor):
+            above = self._replace(share=self.share._replace(floor=0.0))
+            lower, upper = above.interval(estimate - floor, level)
+            return lower + floor, upper + floor
         lower, upper = self._around(estimate, level)
         lower, upper = lower + min(self.shift, 0), upper + max(self.shift, 0)
         if self.share is not None:
@@ -97,7 +115,7 @@ class Uncertainty(NamedTuple):
         if self.share is None or np.isnan(self.spread):
             return plain
         # Korn and Graubard's: the exact binomial interval, at the effective sample size.
-        whole, rows, size = self.share
+        whole, rows, size, _ = self.share
         p, variance = estimate / whole, (self.spread / whole) ** 2
         if not 1e-12 < p < 1 - 1e-12:
             p = float(p > 0.5)
@@ -110,6 +128,10 @@ class Uncertainty(NamedTuple):
         lower = special.betaincinv(hits, misses + 1, tail) if hits else 0.0
         upper = special.betaincinv(hits + 1, misses, 1 - tail) if misses else 1.0
         return min(whole * lower, estimate), max(whole * upper, estimate)
+
+
+def _rescaled(back: Callable[[Any], Any], slope: float, constant: float, ends: Any) -> Any:
+    return slope * back(ends) + constant
 
 
 def is_binary(values: np.ndarray) -> bool:

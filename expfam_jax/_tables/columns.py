@@ -99,7 +99,9 @@ class Glimpse(NamedTuple):
 
 def glimpse_of(column: Any) -> Glimpse:
     column = column if isinstance(column, np.ndarray | list) else as_column(column)
-    some = column[:: -(-len(column) // 256)]
+    step = -(-len(column) // 256)
+    is_plain = isinstance(column, np.ndarray | list)
+    some = column[::step] if is_plain else column.gather_every(step)
     return Glimpse(np.array(some, None if isinstance(some, np.ndarray) else object))
 
 

@@ -165,7 +165,7 @@ class Calibration(Statistics, Outcome):
             missing: The default for the estimates.
             infeasible: For a replicate that cannot meet the targets: "raise"; "unbounded" to
                 calibrate it without `ratio_bounds`; or "drop" to leave it out and scale up the
-                others, which makes errors somewhat too small.
+                others, which can make errors far too small.
             progress: As in `calibrate`, with the replicates done and the share that is left.
             **design: As for `mean`.
 

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from expfam_jax._core.devices import in_threads
+from expfam_jax._core.errors import withheld_warnings
 from expfam_jax._core.progress import ProgressOption
 from expfam_jax._core.public import Late
 from expfam_jax._glm import terms
@@ -113,25 +114,30 @@ class WeightedFit:
         data = cases._replace(shares=None), fit._eta_on_host(x)
         found = Streamed(x.source).bare().fold(terms.derivatives, add, data, fit._response)[1]
         self._slopes, self._curvatures = found
+        self.determined = np.isfinite(_errors_of(fit))
+        """Whether each coefficient is neither collinear nor separating."""
 
-    def under(self, weights: np.ndarray) -> GLMFit:
-        """With other weights, one for each row of the table."""
+    def under(self, weights: np.ndarray) -> np.ndarray:
+        """The coefficients, or NaN if undetermined, with other weights for the table's rows."""
         if (own := weights[self.rows]).min() < 0:
             raise ValueError("A regression needs weights that are not negative.")
         problem = copy.copy(self._problem)
         shares = own / self._mass * (problem.cases.shares > 0)  # a row with no trials has none
         problem.cases, problem.fits_count = problem.cases._replace(shares=shares), False
-        return self._fitted(problem, False)
+        with withheld_warnings():
+            fit = self._fitted(problem, False)
+        return fit._stacked(np).ravel() + np.where(np.isfinite(_errors_of(fit)), 0, np.nan)
+
+    def named(self, marks: np.ndarray) -> str:
+        """The terms of some coefficients."""
+        marks = marks.reshape(len(self.fit.terms) + 1, -1).any(axis=1)
+        return some(list(compress(("intercept", *self.fit.terms), marks)))
 
     def _fitted(self, problem: Problem, progress: ProgressOption) -> GLMFit:
         fit = fit_glm(problem, self._limits, progress=progress)
-        errors = np.reshape(fit.standard_errors, (len(fit.terms), fit._response.core._size))
-        if not (fit.ok and np.isfinite(errors).all() and fit.dispersion > 0):
-            loose = [t for t, e in zip(fit.terms, errors, strict=True) if not np.isfinite(e).all()]
+        if not fit.dispersion > 0:
             raise ValueError(
-                f"The rows do not determine {some(loose) or 'the fit'}, so there are no standard "
-                "errors. Drop predictors that are collinear or that predict the outcome perfectly, "
-                "or merge rare levels."
+                "The terms fit the outcome exactly, so there are no standard errors. Drop some."
             )
         return fit
 
@@ -185,21 +191,27 @@ class WeightedFit:
             return np.tensordot(white * factors[:, None, None], pulled, ((0, 1), (0, 1)))
 
         lost = unseen.within_one_cluster(information, units, sampled[: units.max() + 1])
-        unknown = unseen.is_unseen(self._basis @ root, np.eye(len(lost)), lost)
+        unknown = unseen.is_unseen(self._basis @ root, np.eye(len(lost)), lost) & self.determined
         if unknown.any():
-            marks = unknown.reshape(len(self.fit.terms) + 1, -1).any(axis=1)
-            names = list(compress(("intercept", *self.fit.terms), marks))
             unit = "row" if design.count == len(design.units) else "cluster"
-            unseen.warn_of(some(names), unit, DesignWarning)
+            unseen.warn_of(self.named(unknown), unit, DesignWarning)
         return np.where(unknown, np.nan, 0)
 
     def with_errors(self, figures: list[Figure], freedom: int) -> GLMFit:
         fit, covariance = self.fit, Covariance.of(np.array([f.deviations for f in figures]))
-        errors = np.sqrt(np.diagonal(covariance.matrix)).reshape(-1, *np.shape(fit.intercept))  # type: ignore[arg-type]
-        left = max(freedom - np.size(fit.coefficients) + (not fit._has_intercept), 1)
+        void = np.where(self.determined, 0, _errors_of(fit))
+        matrix = covariance.matrix + void + void[:, None]  # type: ignore[operator]
+        errors = np.sqrt(np.diagonal(matrix)).reshape(-1, *np.shape(fit.intercept))
+        left = max(
+            freedom
+            - len(self._root)
+            + self._slopes.shape[1] * fit._has_intercept
+            + (not fit._has_intercept),
+            1,
+        )
         widened = np.array([(u.spread, min(u.freedom, left)) for _, _, u in figures]).T
         found = fit._replace(
-            _covariance=covariance.matrix, _intercept_error=errors[0], _standard_errors=errors[1:],
+            _covariance=matrix, _intercept_error=errors[0], _standard_errors=errors[1:],
             log_likelihood=np.float64(np.nan), _degrees_of_freedom=np.float64(left),
             _by_design=True, _widened=widened, _basis=covariance.basis, _white=covariance.white,
         )  # fmt: skip
@@ -246,3 +258,7 @@ class WeightedFit:
             return np.add(found, there.ravel(), out=found).reshape(-1, *there.shape)
 
         return along
+
+
+def _errors_of(fit: GLMFit) -> np.ndarray:
+    return np.append(fit.intercept_error, fit.standard_errors)

@@ -11,6 +11,7 @@ from expfam_jax._core.errors import InfeasibleError, warn
 from expfam_jax._core.memory import require_room
 from expfam_jax._core.pickling import versioned
 from expfam_jax._core.progress import Progress, ProgressOption
+from expfam_jax._glm.problem import DesignWarning
 from expfam_jax._inference.design import DesignOptions
 from expfam_jax._inference.estimate import Figure
 from expfam_jax._inference.intervals import Share, Uncertainty
@@ -246,7 +247,14 @@ class _Replicated(Errors):
         moves, own = [], fit.fit._stacked(np).ravel()
         for i, weights in enumerate(self.replicates):
             with within(self._describe(i)):
-                moves.append(fit.under(weights)._stacked(np).ravel() - own)
+                moves.append(fit.under(weights) - own)
+        if (lost := np.isnan(moves) & fit.determined).any():
+            warn(
+                f"The standard errors of {fit.named(lost.any(axis=0))} are unknown (NaN), since "
+                f"the rows of {self._describe(int(lost.any(axis=1).argmax()))} do not determine "
+                "them. The other errors stand. To test these terms, merge rare levels.",
+                DesignWarning,
+            )
         domain, rows = self.domain(fit.rows), len(self.weights)
         pairs = zip(
             np.transpose(moves), fit.changes(np.arange(rows), rows, self.weights), strict=True

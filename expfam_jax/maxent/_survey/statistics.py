@@ -15,7 +15,7 @@ from expfam_jax._glm.result import GLMFit
 from expfam_jax._inference.design import DesignOptions
 from expfam_jax._inference.estimate import Estimate, Figure, collect
 from expfam_jax._inference.hypotheses import HypothesisTest
-from expfam_jax._inference.intervals import Share, Tally, is_binary
+from expfam_jax._inference.intervals import Share, Tally, Uncertainty, is_binary
 from expfam_jax._inference.wald import critical
 from expfam_jax._tables.tables import MOST_STAGES, Current, is_name
 from expfam_jax.maxent._survey.domains import Domains
@@ -313,11 +313,21 @@ class Statistics:
 
         def figure(i: int) -> Figure:
             domain, outcome = domain_of(i), outcomes[i % len(outcomes)]
+            is_total = isinstance(statistic, partial)
+            if domains.headings and not (len(domain.rows) if is_total else domain.weights.any()):
+                return _unknown(errors, domain)
             found, linear = statistic(errors, domain, outcome.values(domain.rows), outcome, whole)
             return _tallied(found, errors, domain, linear, size)
 
         def unpack(i: int, deviations: np.ndarray) -> np.ndarray:
+            if np.isnan(deviations).all():
+                return np.full(length(), np.nan)
             return errors.unpack(domain_of(i), deviations)
+
+        @functools.cache
+        def length() -> int:
+            row = errors.domain(np.flatnonzero(errors.weights)[:1])
+            return len(errors.unpack(row, errors.total(row, np.zeros(1), None).deviations))
 
         labels = [name + outcome.label for name in domains.names for outcome in outcomes]
         headings = domains.headings + headings
@@ -347,6 +357,13 @@ def _outcomes(
 
 def _is_level(codes: np.ndarray, level: int, rows: np.ndarray) -> np.ndarray:
     return (codes[rows] == level) * 1.0
+
+
+def _unknown(errors: Errors, domain: Domain) -> Figure:
+    """For one group of many, which should not cost the rest of the table."""
+    warn(f"{domain.name} has no weight in the rows that count, and so no estimate (NaN).")
+    tally = Tally(np.nan, errors.sample_freedom, 0, np.nan)
+    return Figure(np.nan, np.full(1, np.nan), Uncertainty(np.nan, tally=tally))
 
 
 def _tallied(

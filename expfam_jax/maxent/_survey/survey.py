@@ -264,16 +264,28 @@ class CalibratedSurvey(Calibration):
             _require_whole_households(survey._design, calibration._households)
         return found
 
+    def calibrate(self, targets: Any, **options: Any) -> "CalibratedSurvey":
+        """As `Survey.calibrate`, from these weights, as after an adjustment for nonresponse.
+
+        Unless the survey has replicate weights, errors allow for the last calibration alone.
+        """
+        return self._as_survey().calibrate(targets, **options)
+
     def trim(self, *, lower: float | None = None, upper: float | None = None) -> Survey:
         """A `Survey` whose weights are `population_weights`, trimmed as by `Survey.trim`.
 
         They no longer quite meet the targets. To meet them within bounds, use `ratio_bounds`.
         """
+        return self._as_survey().trim(lower=lower, upper=upper)
+
+    def _as_survey(self) -> Survey:
         self._require_unchanged()
+        if self.weights.min() < 0:
+            raise ValueError("Some weights are negative. Calibrate with `ratio_bounds` first.")
         found = Survey(self._table, self.population_weights, None, self._stated, self._missing)
         found.population, found._calibration = self.population, self
         found._replicates = self._replicates
-        return found._leaving_out(self._design_columns).trim(lower=lower, upper=upper)
+        return found._leaving_out(self._design_columns)
 
     def _design(self, options: DesignOptions) -> Design:
         _refuse_design(options)

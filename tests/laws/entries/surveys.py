@@ -194,6 +194,7 @@ CALLS = [
                 {
                     "trim": lambda c, z: c.trim(upper=20).mean(z).standard_error,
                     "replicates": lambda c, z: c.replicates("jackknife").mean(z).standard_error,
+                    "calibrate": lambda c, z: c.calibrate({"x": 0.1}).mean(z).standard_error,
                     "balance_table": lambda c: c.balance_table()["before"],
                     "weigh": lambda c, x, g, w: np.sort(c.weigh({"x": x, "g": g}, prior=w)),
                 },
@@ -227,6 +228,22 @@ CALLS = [
         rows=("data",),
         named=dict.fromkeys(NAMES, "data"),
         tests=lambda s: f_tests(s.test("g", "h")),
+    ),
+    Eager(
+        "maxent.Survey.quantile rescaled",
+        lambda y, w: 100 * maxent.survey({"w": w}, weights="w").quantile(y, 0.5),
+        pick("y", "w"),
+        uses={"maxent.Estimate.interval": figures},
+        rows=("y", "w"),
+        weights="w",
+        rescales=True,
+    ),
+    Eager(
+        "maxent.Survey.mean in percent",
+        lambda y, w: 100 * maxent.survey({"w": w}, weights="w").mean((y > 3) + 0 * y),
+        pick("y", "w"),
+        uses={"maxent.Estimate.interval": figures},
+        rows=("y", "w"),
     ),
     Eager(
         "maxent.Survey.glm",

@@ -148,3 +148,11 @@ def test_coverage(estimate, truth):
     covered = np.mean((lower <= truth) & (truth <= upper))
     print(f"covers {covered:.3f}, bias {np.mean([e.estimate for e in found]) - truth:.3f}")
     assert 0.92 <= covered < 0.995
+
+
+@pytest.mark.parametrize("scale", ["risk_ratio", "odds_ratio"])
+def test_a_ratio_is_tested_against_one(scale):
+    rng = np.random.default_rng(1)
+    table = {"t": rng.integers(0, 2, 400), "x": rng.normal(size=400), "y": rng.random(400) < 0.4}
+    effect = maxent.balance(table, treatment="t", covariates=["x"]).effect("y", scale=scale)
+    assert min(abs(np.log(effect.interval(1 - effect.p_value)))) < 1e-9

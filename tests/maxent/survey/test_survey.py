@@ -5,6 +5,7 @@ import pickle
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
@@ -252,3 +253,61 @@ def test_a_factor_of_many_levels_is_compared_without_its_covariance():
     found = models.glm("normal", table, "y ~ g").compare(models.glm("normal", table, "y ~ 1"))
     wanted = stats.f_oneway(*table["y"].reshape(-1, 3))
     assert_allclose([found.statistic, found.p_value], [wanted.statistic, wanted.pvalue], rtol=1e-6)
+
+
+def test_a_rescaled_estimate_has_its_rescaled_interval():
+    share = SURVEY.mean(PEOPLE["age"] > 77, by="region")
+    for e in (share, SURVEY.quantile("pay", 0.5, by="sex")):
+        lower, upper = e.interval()
+        for found in (100 * e, e / 0.01, pickle.loads(pickle.dumps(e * 100))):
+            assert_allclose(found.interval(), (100 * lower, 100 * upper), atol=1e-12)
+        assert_allclose((5 - 2 * e).interval(), (5 - 2 * upper, 5 - 2 * lower))
+        assert_allclose((-e).interval(method="wald"), -np.array(e.interval(method="wald"))[::-1])
+
+
+@pytest.mark.parametrize(
+    "source", [SURVEY, SURVEY.calibrate(TARGETS), SURVEY.replicates("jackknife")]
+)
+def test_a_group_in_which_nobody_answered_is_unknown(source):
+    pay = PEOPLE["pay"].where(PEOPLE["region"] != "N")
+    for method in (source.mean, source.total):
+        with pytest.warns(UserWarning, match="'N' has no weight"):
+            found = 2 * method(pay, by="region", missing="omit")
+        assert np.isnan([found.estimate[0], found.standard_error[0], *found["N"].interval()]).all()
+        assert found.n[0] == 0
+        same(found["W"] - found["S"], 2 * ((whole := method("pay", by="region"))["W"] - whole["S"]))
+
+
+def test_arrow_tables_and_banded_groups():
+    table = pd.concat([PEOPLE] * 2, ignore_index=True)
+    s = maxent.survey(pa.Table.from_pandas(table), weights="weight", **DESIGN)
+    same(s.mean("pay"), SURVEY.mean("pay"))
+    bands = pd.cut(table["age"], [0, 40, 100])
+    assert "(0, 40]" in s.mean("pay", by=bands).to_frame("polars").write_csv()
+
+
+@pytest.mark.parametrize("source", [SURVEY, SURVEY.replicates("jackknife")])
+def test_collinear_terms_leave_the_others_their_errors(source):
+    wanted = source.glm("normal", "pay ~ age + hours").table()
+    with pytest.warns(models.DesignWarning, match="Collinear") as caught:
+        found = source.glm("normal", "pay ~ age + I(2 * age) + hours").table()
+    assert len(caught) == 1
+    assert np.isnan(found["standard_error"]).tolist() == [False, True, True, False]
+    for name in ("estimate", "standard_error", "p_value"):
+        assert_allclose(found[name][-1], wanted[name][-1], rtol=1e-6)
+
+
+def test_a_separating_level_leaves_the_others_their_errors():
+    west = PEOPLE["region"] == "W"
+    with pytest.warns(models.DesignWarning, match="separation"):
+        found = SURVEY.glm("bernoulli", PEOPLE["voted"] * ~west, ["age", "region"])
+    wanted = SURVEY.glm("bernoulli", "voted", ["age", "region"], where=~west)
+    assert_allclose(found.standard_errors, [*wanted.standard_errors, np.inf], rtol=1e-5)
+    with pytest.raises(ValueError, match="`at` names 'pay'"):
+        wanted.predicted_means(at={"pay": 1})
+
+
+def test_a_calibration_can_be_calibrated():
+    first = SURVEY.calibrate({"age": 45})
+    wanted = maxent.survey(PEOPLE, weights=first.population_weights, **DESIGN).calibrate(TARGETS)
+    same(first.calibrate(TARGETS).mean("pay"), wanted.mean("pay"))
