@@ -65,7 +65,7 @@ class Uncertainty(NamedTuple):
     def rescaled(self, slope: float, constant: float) -> "Uncertainty":
         """Of slope · estimate + constant, whose interval is this one's, rescaled."""
         if self.origin is not None:
-            back = functools.partial(_rescaled, self.origin[1], slope, constant)
+            back = functools.partial(_rescaled_ends, self.origin[1], slope, constant)
             return self._replace(origin=(self.origin[0], back), is_ratio=False)
         share = self.share
         if share is not None:
@@ -130,7 +130,7 @@ class Uncertainty(NamedTuple):
         return min(whole * lower, estimate), max(whole * upper, estimate)
 
 
-def _rescaled(back: Callable[[Any], Any], slope: float, constant: float, ends: Any) -> Any:
+def _rescaled_ends(back: Callable[[Any], Any], slope: float, constant: float, ends: Any) -> Any:
     return slope * back(ends) + constant
 
 
