@@ -21,8 +21,8 @@ from expfam_jax.optimize._loop import minimize
 from expfam_jax.optimize._objective import Evaluation, Products
 from expfam_jax.optimize._stopping import RUNNING, Stopping
 
-# The steps of a round, and how many rounds may end early with nothing decided.
-_ROUND, _STALLS = 25, 4
+# The steps of a round, and how many rounds may end early with nothing gained.
+_ROUND, _STALLS = 25, 6
 
 
 class Rounds(NamedTuple):
@@ -123,7 +123,10 @@ def _product(table: jax.Array, shares: Margins, diagonal: jax.Array, v: jax.Arra
 def _judged(
     state: Rounds, logs: Array, x: Array, taken: Any, gap: Array, verdict: Array, max_steps: Any
 ) -> Rounds:
-    steps, stalls = state.steps + taken, state.stalls + (taken < _ROUND)
+    steps, stalls = (
+        state.steps + taken,
+        state.stalls + ((taken < _ROUND) & ~(gap < 0.9 * state.gap)),
+    )
     status = jnp.where(stalls < _STALLS, RUNNING, Status.STALLED)
     status = jnp.where(steps < max_steps, status, Status.MAX_STEPS)
     status = jnp.where(verdict == RUNNING, status, verdict)

@@ -15,6 +15,10 @@ from expfam_jax.maxent._table.margins import Margins, joined, split, summed
 from expfam_jax.optimize._anderson import MIXED, is_slow, to_mix
 from expfam_jax.optimize._stopping import RUNNING
 
+# Slices of at least so many cells are added in a loop, so many at a time, if they are not so
+# many that the sum would lose digits.
+_WIDE, _SLICES, _MANY = 2**12, 8, 2**12
+
 
 class Sweeps(NamedTuple):
     """A sweep begins with the first margin, whose factors thus need no history."""
@@ -58,10 +62,11 @@ def _sweep(
 
     start = state.multipliers[0] + to_mix(state.multipliers, state.misses)
     targets = rest(margins)
-    factors = [state.factors[0], *split(stored(jnp.exp(start) * (targets > 0)), margins[1:])]
+    factors = [state.factors[0], *split(jnp.exp(start) * (targets > 0), margins[1:])]
     for m, margin in enumerate(margins):
-        sums = summed(math.prod(factors[:m] + factors[m + 1 :], start=seed), margin.shape)
-        factors[m] = stored(jnp.where(margin > 0, margin / sums, 0))
+        # Each sum has its own copies, or XLA would write out the broadcasts that they share.
+        sums = _summed_product([seed, *stored(factors[:m] + factors[m + 1 :])], margin.shape)
+        factors[m] = jnp.where(margin > 0, margin / sums, 0)
     multipliers = jnp.log(jnp.where(targets > 0, rest(factors), 1))
     moves, steps = multipliers - start, state.steps + 1
     # Each margin was met in its turn, and only the later moves have disturbed it.
@@ -83,3 +88,22 @@ def _sweep(
         steps,
         jnp.where(safe, status, Status.STALLED).astype(np.int32),
     )
+
+
+def _summed_product(arrays: list[Any], shape: tuple[int, ...]) -> jax.Array:
+    """XLA's own sum over the first axis strides through memory, and is 3 to 20 times slower."""
+    seed = arrays[0]
+    if not (shape[:1] == (1,) and _SLICES < len(seed) < _MANY and math.prod(shape) >= _WIDE):
+        return summed(math.prod(arrays[1:], start=seed), shape)
+
+    def added(total: jax.Array, first: Any, count: int) -> jax.Array:
+        def at(i: Any) -> Any:
+            return math.prod(
+                a if len(a) == 1 else jax.lax.dynamic_slice_in_dim(a, i, 1) for a in arrays
+            )
+
+        return total + summed(sum(at(first + i) for i in range(count)), shape)
+
+    turns, left = divmod(len(seed) - 1, _SLICES)
+    total = added(jnp.zeros(shape, seed.dtype), turns * _SLICES, left + 1)
+    return jax.lax.fori_loop(0, turns, lambda i, total: added(total, i * _SLICES, _SLICES), total)
