@@ -1,5 +1,7 @@
 """Anderson's acceleration of a fixed-point iteration, from its last few results."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -26,7 +28,7 @@ def to_mix(points: Array, misses: Array) -> jax.Array:
     return jnp.where(usable[0], jump, 0)
 
 
-def is_slow(misses: Array, steps: jax.typing.ArrayLike) -> jax.Array:
+def is_slow(misses: Array, steps: Any) -> jax.Array:
     """Whether Newton's method had better take over."""
     errors = jnp.linalg.norm(misses, axis=1)
     return ~(errors[0] < _SLOWEST * errors[-1]) & (steps >= MIXED)

@@ -11,7 +11,7 @@ from expfam_jax.maxent._table.margins import Margins, joined, spread, sums_of
 from expfam_jax.optimize._cg import Diagonal, System, conjugate_gradients
 from expfam_jax.optimize._drivers import Traced
 
-Function = Callable[[jax.Array], jax.Array]
+Function = Callable[[Any], jax.Array]
 
 
 @jax.custom_jvp

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from expfam_jax._core.arrays import Array, as_float, float_dtype, is_traced
+from expfam_jax._core.arrays import Array, as_float, float_dtype, is_traced, require
 from expfam_jax._core.counts import as_limits
 from expfam_jax._core.errors import ConvergenceError, Status
 from expfam_jax._core.memory import aligned
@@ -88,8 +88,13 @@ def fit_table(
 
 def _traced(given: Given, dtype: np.dtype, tolerance: Any, max_steps: Any) -> TableFit:
     names = "seed", *(f"margins[{key!r}]" for key in given.keys)
-    arrays = zip(names, (given.seed, *given.margins), strict=True)
-    seed, *margins = (as_float(name, array, dtype, advice=None) for name, array in arrays)
+    arrays = dict(zip(names, (given.seed, *given.margins), strict=True))
+    for name, array in arrays.items():
+        if not is_traced(array) and array.dtype.itemsize > dtype.itemsize:
+            kept = (array == 0) | (array >= np.finfo(dtype).tiny)
+            cure = "Set such entries to zero, or turn on jax_enable_x64 to keep them."
+            require(name, kept, f"not vanish in {dtype}", array, cure)
+    seed, *margins = (as_float(name, array, dtype, advice=None) for name, array in arrays.items())
     eps = max(given.eps, float(np.finfo(dtype).eps))
     return TableFit(*solve_traced(seed, tuple(margins), tolerance, max_steps, eps=eps))
 

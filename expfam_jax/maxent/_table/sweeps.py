@@ -102,7 +102,7 @@ def _summed_product(arrays: list[Any], shape: tuple[int, ...]) -> jax.Array:
                 a if len(a) == 1 else jax.lax.dynamic_slice_in_dim(a, i, 1) for a in arrays
             )
 
-        return total + summed(sum(at(first + i) for i in range(count)), shape)
+        return total + summed(sum((at(first + i) for i in range(1, count)), at(first)), shape)
 
     turns, left = divmod(len(seed) - 1, _SLICES)
     total = added(jnp.zeros(shape, seed.dtype), turns * _SLICES, left + 1)

@@ -175,3 +175,8 @@ def test_a_change_in_one_margin_is_shared_with_the_other():
     np.testing.assert_allclose(of_rows, np.eye(3) - rows[:, None] / 16, atol=2e-5)
     np.testing.assert_allclose(of_columns, np.tile(columns[:, None] / 16, 3), atol=2e-5)
     assert np.isnan(slopes(2 * rows)).all()
+
+
+def test_a_cell_that_a_traced_call_would_round_to_zero_is_refused():
+    with pytest.raises(ValueError, match="`seed` must not vanish in float32"):
+        jax.jit(lambda total: fit_table(SQUARE * 1e-50, {(): total}))(1.0)
