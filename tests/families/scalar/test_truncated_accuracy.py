@@ -223,7 +223,15 @@ def another(name, row):
     return (row.T * change).T
 
 
-@pytest.mark.parametrize("name", cases(CONTINUOUS | COUNTS))
+def sweep():
+    """Each takes long to compile, so the families take turns at the two precisions."""
+    both = "float32", "float64"
+    for i, case in enumerate(cases(CONTINUOUS | COUNTS)):
+        for dtype in both if case.values[0] in OPTIMISED else [both[i % 2]]:
+            yield pytest.param(*case.values, dtype, marks=case.marks)
+
+
+@pytest.mark.parametrize(("name", "dtype"), list(sweep()), indirect=["dtype"])
 def test_values_are_mpmaths(name, dtype):
     rows = np.array((CONTINUOUS | COUNTS)[name].rows, np.float32).astype(dtype)
     d, p = member(name, rows.T), np.array([[0.01], [0.4], [0.97]], dtype)
