@@ -7,6 +7,9 @@ from expfam_jax._core.public import publish_late as _publish_late
 if _typing.TYPE_CHECKING:
     from expfam_jax._inference.estimate import Estimate
     from expfam_jax._inference.hypotheses import HypothesisTest
+    from expfam_jax.maxent._areas.allocate import allocate
+    from expfam_jax.maxent._areas.allocation import Allocation
+    from expfam_jax.maxent._areas.population import SyntheticPopulation
     from expfam_jax.maxent._balance.balance import balance
     from expfam_jax.maxent._balance.dose import DoseResponse, balance_dose
     from expfam_jax.maxent._balance.effects import Balance
@@ -27,6 +30,7 @@ if _typing.TYPE_CHECKING:
     from expfam_jax.maxent._targets import Interval, Sample, Soft, Total, Within
 
 __all__ = [
+    "Allocation",
     "Balance",
     "CalibratedSurvey",
     "Calibration",
@@ -42,10 +46,12 @@ __all__ = [
     "Soft",
     "Solution",
     "Survey",
+    "SyntheticPopulation",
     "TableFit",
     "Total",
     "WeightWarning",
     "Within",
+    "allocate",
     "balance",
     "balance_dose",
     "calibrate",
@@ -60,6 +66,9 @@ __all__ = [
 __getattr__, __dir__ = _publish_late(
     __name__,
     {
+        "_areas.allocate": "allocate",
+        "_areas.allocation": "Allocation",
+        "_areas.population": "SyntheticPopulation",
         "_balance.balance": "balance",
         "_balance.dose": "DoseResponse balance_dose",
         "_balance.effects": "Balance",

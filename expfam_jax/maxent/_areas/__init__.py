@@ -1,0 +1,1 @@
+"""One sample, weighted to the targets of many areas."""

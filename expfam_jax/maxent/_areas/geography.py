@@ -1,0 +1,68 @@
+"""Areas at nested levels, such as zones within tracts."""
+
+import itertools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from expfam_jax._tables.spelling import Spellings
+from expfam_jax._tables.tables import Levels, Table, near_match
+
+
+class Geography(NamedTuple):
+    """For each level, smallest first, the area of it that each smallest area lies in.
+
+    The level None is the whole population, as one area.
+    """
+
+    levels: dict[Any, Levels]
+
+    @classmethod
+    def of(cls, areas: Table, names: list[Any]) -> "Geography":
+        """With these columns, and the one that tells the rows apart."""
+        found = {name: areas.levels(name) for name in names if name is not None}
+        if all(len(each.names) < areas.rows for each in found.values()):
+            others = ((n, areas.levels(n)) for n in areas.names if not areas.missing(n).any())
+            unique = next((pair for pair in others if len(pair[1].names) == areas.rows), None)
+            if unique is None:
+                raise ValueError(
+                    "`areas` must have one row for each smallest area, and a column that names it, "
+                    "but each of its columns has a repeat. Drop repeated rows."
+                )
+            found |= [unique]
+        found = dict(sorted(found.items(), key=lambda pair: -len(pair[1].names)))
+        for (inner, small), (outer, large) in itertools.pairwise(found.items()):
+            if (split := _parents(small, large)[small.codes] != large.codes).any():
+                raise ValueError(
+                    f"The levels must be nested, but {inner} {small.names[small.codes[split.argmax()]]!r} "
+                    f"lies in more than one {outer} of `areas`. Give it a name of its own in each."
+                )
+        if None in names:
+            found[None] = Levels(np.zeros(areas.rows, np.intp), [None])
+        return cls(found)
+
+    @property
+    def smallest(self) -> Any:
+        return next(iter(self.levels))
+
+    def parents(self) -> list[np.ndarray]:
+        return list(itertools.starmap(_parents, itertools.pairwise(self.levels.values())))
+
+    def level(self, name: Any) -> Any:
+        """As it is spelt here. By default, the smallest."""
+        name = self.smallest if name is None else Spellings(self.levels).own(name)
+        if name not in self.levels:
+            raise ValueError(
+                f"There is no level {name!r}. {near_match(name, filter(None, self.levels))}"
+            )
+        return name
+
+
+def describe(level: Any, area: Any) -> str:
+    return "the whole population" if level is None else f"{level} {area!r}"
+
+
+def _parents(small: Levels, large: Levels) -> np.ndarray:
+    parents = np.empty(len(small.names), np.intp)
+    parents[small.codes] = large.codes
+    return parents
