@@ -123,8 +123,8 @@ class Allocation(Outcome):
         """
         self._require_ok()
         require_key(key)
-        seed = np.asarray(jax.random.key_data(key)).tolist()
-        areas, rows, totals = draw_households(self._geography, self._cells, self._allotted, seed)
+        rng = np.random.default_rng(np.asarray(jax.random.key_data(key)).tolist())
+        areas, rows, totals = draw_households(self._cells, self._allotted, rng)
         return SyntheticPopulation(
             self._geography, self._controls, areas, rows, totals, self._members
         )

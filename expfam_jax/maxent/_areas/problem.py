@@ -51,6 +51,8 @@ class Allotted(NamedTuple):
     """Of each place in the tiles, joined with its ancestors'."""
     places: np.ndarray
     """Of each smallest area."""
+    sizes: np.ndarray
+    """Of each place: its target if it has one, and else what the weights add up to."""
     totals: list[np.ndarray]
     misses: list[np.ndarray]
     """Zero where a target is met, or is soft."""
@@ -189,8 +191,11 @@ def allot(
         return [each[0][:, 1:], *each[1:]]
 
     totals = by_area(np.where(met, 0, found.totals) * unit + shift)
+    sizes = np.where(spread_out(0, known), tiles.sizes, problem.by_level(found.totals)[0][:, 0])
     counted = tuple(problem.by_level((active & ~is_size) * 1.0))
-    return Allotted(tiles, joined(found.x), places, totals, by_area(misses * unit), counted), found
+    return Allotted(
+        tiles, joined(found.x), places, sizes, totals, by_area(misses * unit), counted
+    ), found
 
 
 def _nearest(
