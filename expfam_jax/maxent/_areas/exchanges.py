@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from expfam_jax._core.arrays import Array, dot
+from expfam_jax._core.xla import stored
 from expfam_jax.maxent._areas.tiles import Tile, Tiles
 from expfam_jax.optimize._drivers import Eager
 
@@ -57,22 +58,25 @@ def _round(tiles: Tiles, multipliers: Array, search: Search, draws: Array, noise
         tile: Tile, multipliers: Any, counted: Any, misses: Any, leaving: Any, at: Any
     ) -> Any:
         """If g takes the place of f, the squared misses m change by 2m·(g − f) + |g − f|²."""
+        weights = tile.weights(multipliers) / tile.sizes[:, None]
+        luck = jax.vmap(lambda i: jax.lax.dynamic_slice_in_dim(gumbel, i, tiles.width))(at)
         old, new = tiles.features[leaving] * counted[:, None], tile.features
-        weights = tile.weights(multipliers)
-        appeal = jnp.log(weights / tile.sizes[:, None]) + gumbel[at[:, None] + jnp.arange(len(new))]
-        arriving = 2 * dot(misses, new.T) + dot(counted, (new**2).T) - _TEMPERATURE * appeal
+        arriving = dot(jnp.hstack([2 * misses, counted]), jnp.hstack([new, new**2]).T)
         arriving += jax.lax.dynamic_slice_in_dim(crowding, tile.start, len(new))
-        arriving = jnp.where(
-            weights > 1e-6 * jnp.minimum(tile.sizes[:, None], 1), arriving, jnp.inf
+        arriving -= _TEMPERATURE * (jnp.log(weights.astype(np.float32)) + luck)
+        arriving = jnp.where(weights > 1e-9, arriving, jnp.inf)
+        shared = dot(old.reshape(-1, old.shape[2]).astype(np.float32), new.T.astype(np.float32))
+        changes = stored(arriving.astype(np.float32))[:, None] - 2 * shared.reshape(
+            len(old), _TRIED, -1
         )
-        changes = arriving[:, None] - 2 * dot(old, new.T)
         least = changes.min(axis=2) + jnp.sum(old * (old - 2 * misses[:, None]), axis=2)
         first = jnp.argmin(least - crowding[leaving], axis=1)
-        second = jnp.argmin(jnp.take_along_axis(changes, first[:, None, None], 1)[:, 0], axis=1)
+        second = jnp.argmin(arriving - 2 * dot(old[jnp.arange(len(old)), first], new.T), axis=1)
         return first, tile.start + second, jnp.isfinite(least[:, 0])
 
+    wanted = jnp.any(abs(misses) > 1e-6, axis=1) & (search.sizes > 0)
     given = multipliers, counted, misses, search.cells[tried], places
-    first, new, possible = tiles.map(propose, *given)
+    first, new, possible = tiles.map_over(wanted, propose, *given)
     old = search.cells[household := tried[places, first]]
     ends = np.cumsum([each.shape[1] for each in search.misses[:-1]], dtype=int)
     moves = jnp.split((tiles.features[new] - tiles.features[old]) * counted, ends, axis=1)

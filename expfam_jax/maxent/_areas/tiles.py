@@ -16,7 +16,7 @@ from expfam_jax._core.padding import PASSES, padded, padded_size
 from expfam_jax._core.pytree import Pytree, static
 from expfam_jax.maxent._dual.links import Distance
 
-_ENTRIES, _MOST_AREAS = 2**19, 256
+_ENTRIES, _MOST_AREAS = 2**21, 256
 
 
 class Tile(NamedTuple):
@@ -80,8 +80,10 @@ class Tiles(Pytree):
         ends = np.searchsorted(cell_parts, np.arange(area_parts.max() + 2))
         width = padded_size(np.diff(ends).max(), PASSES * _MOST_AREAS)
         each = np.bincount(area_parts)
-        usual = min(len(area_parts) / np.count_nonzero(each), _ENTRIES / width * 4, _MOST_AREAS)
-        height = 1 << max(int(usual), 1).bit_length() >> 1
+        usual = padded_size(-(-len(area_parts) // np.count_nonzero(each)), PASSES * width)
+        usual = min(usual, each.max()) if len(each) > 1 else usual
+        height = -(-usual // -(-usual // int(np.clip(_ENTRIES // width, 1, _MOST_AREAS))))
+        height = 1 << int(height).bit_length() >> 1 if usual > 4 * _MOST_AREAS else height
         tiles = -(-each // height)
         order = np.argsort(area_parts, kind="stable")
         places = np.empty_like(order)
@@ -130,3 +132,22 @@ class Tiles(Pytree):
 
         found = jax.lax.fori_loop(np.int64(0), self.count, step, blank)
         return jax.tree.map(lambda a: a.reshape(len(self.sizes), *a.shape[2:]), found)
+
+    def map_over(self, wanted: jax.Array, fn: Callable[..., Any], *arrays: Any) -> Any:
+        """`map`, in only as many tiles as the `wanted` areas fill. The others may get zeros."""
+        height = len(self.sizes) // len(self.spans)
+        is_padding = jnp.arange(len(self.spans)) >= self.count
+        parts = jnp.where(is_padding, len(self.features), self.spans[:, 0]).repeat(height)
+        order = jnp.argsort(2 * parts + ~wanted)
+        sizes, barred, *arrays = jax.tree.map(
+            lambda a: a[order], (self.sizes, self.barred, wanted, *arrays)
+        )  # type: ignore[assignment]
+
+        def own(tile: Tile, wanted: jax.Array, *rows: Any) -> Any:
+            one = jax.jit(lambda: fn(tile, *rows))
+            return jax.lax.cond(
+                wanted.any(), one, lambda: jax.tree.map(jnp.zeros_like, one.eval_shape())
+            )
+
+        found = self._replace(sizes=sizes, barred=barred).map(own, *arrays)
+        return jax.tree.map(lambda a: jnp.zeros_like(a).at[order].set(a), found)
