@@ -62,6 +62,7 @@ nav:
       - Tables with given margins: tables.md
       - Survey estimates: estimates.md
       - Replicate weights: replicates.md
+      - Small areas and synthetic populations: areas.md
       - Balancing: balancing.md
       - Soft and inequality constraints: constraints.md
       - When it is infeasible: infeasible.md

@@ -20,6 +20,7 @@ SUITES = [
     "surveys",
     "estimates",
     "effects",
+    "areas",
     "maxent_jobs",
     "family_values",
     "family_inverses",

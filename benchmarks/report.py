@@ -18,6 +18,7 @@ _TOPICS = {
     "Calibration": ["maxent_dense", "maxent_jobs"],
     "Raking and surveys": ["raking", "surveys"],
     "Survey estimates and effects": ["estimates", "effects"],
+    "Small areas and tables": ["areas", "tables"],
     "Densities, entropies and KL": ["family_values"],
     "Random draws": ["family_draws"],
     "Fitting a family": ["family_inverses", "family_fits"],

@@ -35,6 +35,12 @@ def balance_dose(**options):
     return maxent.balance_dose(TABLE, treatment="y", covariates=["b"], **options)
 
 
+def allocate(total=4.0, **options):
+    zones = {"zone": [0, 1], "variable": ["a", "a"], "value": [total, 1.0]}
+    areas = {"zone": [0, 1], "homes": [10, 20]}
+    return maxent.allocate(TABLE, {"zone": zones}, areas=areas, size="homes", **options)
+
+
 def network(degrees=(1, 2, 2, 3, 1.5, 2.5), **options):
     return maxent.network(degrees, **options)
 
@@ -106,6 +112,7 @@ FITS = {
     calibrate: lambda fit: fit.weights,
     balance: lambda fit: fit.weights,
     balance_dose: lambda fit: fit.weights,
+    allocate: lambda fit: fit.weights(0) if fit.ok else np.nan,
     network: lambda fit: fit.error,
     fit_table: lambda fit: fit.table,
     crf: lambda fit: fit.weights,
@@ -180,6 +187,7 @@ def test_throw_decides_what_too_few_steps_give(fit):
         (balance, {"ratio_bounds": (0.99, 1.01)}),
         (balance, {"ratio_bounds": (2, 3)}),
         (balance_dose, {"ratio_bounds": (2, 3)}),
+        (allocate, {"total": 900.0}),
         (network, {"degrees": [5, 1, 1]}),
         (network, {"other_side": [1, 1]}),
         (fit_table, {"rows": [1, 1]}),
@@ -243,7 +251,7 @@ def test_work_of_a_known_length_reports_the_share_that_is_left():
     assert heard == [(120, 0), (64, 0.5), (128, 0)]
 
 
-@pytest.mark.parametrize("fit", [calibrate, balance, balance_dose, network, crf])
+@pytest.mark.parametrize("fit", [calibrate, balance, balance_dose, allocate, network, crf])
 def test_nothing_follows_from_a_failed_fit(fit):
     result, arguments = fit(max_steps=1, throw=False), {"other": network(), "graph": np.eye(6)}
     arguments |= {"i": 0, "j": 1, "x": X, "y": LABELS, "key": KEY, "probability": 0.5}

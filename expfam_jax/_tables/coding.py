@@ -13,7 +13,7 @@ from expfam_jax._rows.sources import Source
 from expfam_jax._tables.bases import spans_constant
 from expfam_jax._tables.expressions import OUTERMOST, Reader, Tree, bound, columns_in, constant
 from expfam_jax._tables.factors import Factors, level_named, require_factor, require_seen
-from expfam_jax._tables.formula import Parsed, Operand
+from expfam_jax._tables.formula import Operand, Parsed
 from expfam_jax._tables.levels import crossed, encode, renumbered
 from expfam_jax._tables.spelling import Spellings
 from expfam_jax._tables.tables import Levels, Table, some

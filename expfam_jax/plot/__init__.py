@@ -11,8 +11,9 @@ if _util.find_spec("matplotlib") is None:
     )
 
 from expfam_jax._core.public import publish as _publish
+from expfam_jax.plot._areas import misses
 from expfam_jax.plot._distributions import density, moment_check
 from expfam_jax.plot._weights import love, weights
 
-__all__ = ["density", "love", "moment_check", "weights"]
+__all__ = ["density", "love", "misses", "moment_check", "weights"]
 _publish(globals())

@@ -16,7 +16,8 @@ from expfam_jax.maxent import _targets
 from expfam_jax.maxent._areas.allocation import Allocation
 from expfam_jax.maxent._areas.controls import Controls, Households, read_controls
 from expfam_jax.maxent._areas.geography import Geography
-from expfam_jax.maxent._areas.problem import AreaCells, allot, sizes_of
+from expfam_jax.maxent._areas.problem import AreaCells, allot
+from expfam_jax.maxent._areas.sizes import sizes_of
 from expfam_jax.maxent._dual.fit import Settings
 from expfam_jax.maxent._feasibility.failure import require_reachable
 
@@ -108,17 +109,20 @@ def allocate(
         if found.status != Status.OK:
             raise ConvergenceError(
                 f"The allocation stopped short of its targets after {found.steps} steps "
-                f"({found.status.name}). Raise `max_steps` or `tolerance`, or widen `ratio_bounds`.",
-                status=found.status, steps=found.steps,
-            )  # fmt: skip
+                f"({found.status.name}). Raise `max_steps`, or loosen the targets.",
+                status=found.status,
+                steps=found.steps,
+            )
         result = Allocation(households, geography, controls, cells, allotted, found.steps)
         if conflicts == "raise" and (missed := result._missed()):
+            bounds = " with `ratio_bounds`" * bool(ratio_bounds)
             raise InfeasibleError(
-                f"The targets conflict{' with `ratio_bounds`' * bool(ratio_bounds)}. The nearest weights miss "
-                f"{len(missed):,} of them: {result._describe_misses()}. Correct or loosen the targets "
-                'of those areas, or pass conflicts="nearest", whose `misses` lists them all.',
-                constraints=missed, nearest=result,
-            )  # fmt: skip
+                f"The targets conflict{bounds}. The nearest weights miss {len(missed):,} of them: "
+                f"{result._describe_misses()}. Correct or loosen the targets of those areas, or "
+                'pass conflicts="nearest", whose `misses` lists them all.',
+                constraints=missed,
+                nearest=result,
+            )
     except FAILURES as error:
         fail(error, throw)
         return Allocation._failed(error)
@@ -137,9 +141,9 @@ def _households(table: Table, persons: Any, household: Any) -> Households:
     if len(names) < table.rows:
         repeated = names[np.bincount(codes).argmax()]
         raise ValueError(
-            f"`sample` must have one row for each household, but has {repeated!r} twice."
+            f"`sample` must have one row for each household, but repeats {repeated!r}."
         )
-    members = _matched(people, household, names, "`sample`")
+    members = _matched(people, household, names)
     return Households(table, people, np.argsort(codes)[members])
 
 
@@ -168,8 +172,8 @@ def _areas(areas: Any, targets: Any) -> tuple[Table, dict[Any, Any]]:
     for level in levels:
         if known.own(level) not in table.names:
             raise ValueError(
-                f"`targets` has the level {level!r}, but `areas` has no such column. For targets of "
-                f"the whole population, use the key None. {near_match(level, table.names)}"
+                f"`targets` has the level {level!r}, but `areas` has no such column. For targets "
+                f"of the whole population, use the key None. {near_match(level, table.names)}"
             )
     return table, {
         level if level is None else known.own(level): own for level, own in targets.items()
@@ -190,22 +194,21 @@ def _parts(
     if within is None:
         return np.zeros(table.rows, np.intp), np.zeros(areas.rows, np.intp)
     codes, names = table.levels(within, "within")
-    used, parts = np.unique(_matched(areas, within, names, "`sample`")[order], return_inverse=True)
+    used, parts = np.unique(_matched(areas, within, names)[order], return_inverse=True)
     if not (mass := np.bincount(codes, prior)[used]).all():
-        raise ValueError(
-            f"No row of `sample` with {within} {names[used[mass.argmin()]]!r} has any `prior`."
-        )
+        name = names[used[mass.argmin()]]
+        raise ValueError(f"No row of `sample` with {within} {name!r} has any `prior`.")
     numbers = np.full(len(names), -1)
     numbers[used] = range(len(used))
     return numbers[codes], parts
 
 
-def _matched(table: Table, column: Any, names: list[Any], owner: str) -> np.ndarray:
-    """Each row's place among the `names` that the same column has in another table."""
+def _matched(table: Table, column: Any, names: list[Any]) -> np.ndarray:
+    """Each row's place among the `names` that the same column has in the sample."""
     codes, own = table.levels(Spellings(table.names).own(column))
     spellings, places = Spellings(names), {name: i for i, name in enumerate(names)}
     if strays := [name for name in own if spellings.own(name) not in places]:
         raise ValueError(
-            f"Column {column!r} of `{table.argument}` has {some(strays)}, which no row of {owner} has."
+            f"Column {column!r} of `{table.argument}` has {some(strays)}, which `sample` lacks."
         )
     return np.array([places[spellings.own(name)] for name in own])[codes]

@@ -58,7 +58,7 @@ class Allocation(Outcome):
         if (area := Spellings(names).own(area)) not in names:
             raise KeyError(f"There is no {level} {area!r}. {near_match(area, names)}")
         chosen = np.zeros(len(tiles.sizes))
-        chosen[places] = self._within(level) == names.index(area)
+        chosen[places] = self._geography.within(level) == names.index(area)
         height, found = len(chosen) // len(tiles.spans), np.zeros(len(tiles.features))
         for index in np.unique(np.flatnonzero(chosen) // height):
             start = tiles.spans[index, 0]
@@ -141,7 +141,8 @@ class Allocation(Outcome):
             if self._missed()
             else "all met"
         )
-        return f"Allocation of {len(self._cells.shares):,} rows\n  areas    {areas}\n  targets  {missed}"
+        rows = len(self._cells.shares)
+        return f"Allocation of {rows:,} rows\n  areas    {areas}\n  targets  {missed}"
 
     @property
     def _households(self) -> Households:
@@ -157,16 +158,11 @@ class Allocation(Outcome):
         worst = np.argsort(-abs(misses["miss"]), kind="stable")[:most]
         each = (
             f"{misses['term'][i]} in {describe(misses['geography'][i], misses['area'][i])} "
-            f"({misses['fitted'][i]:.10g} for {misses['target'][i]:.10g})"
+            f"by {misses['miss'][i]:+.3g}"
             for i in worst
         )
         more = len(misses["miss"]) - most
         return ", ".join(each) + f" and {more:,} more" * (more > 0)
-
-    def _within(self, level: Any) -> np.ndarray:
-        """The area of this level that each smallest area lies in."""
-        levels = self._geography.levels
-        return levels[level].codes[np.argsort(levels[self._geography.smallest].codes)]
 
     def _sums(self, level: Any, outcome: Any, columns: Any) -> tuple[dict[Any, Any], np.ndarray]:
         """The areas, and their totals of 1 and of some columns; by default, of the outcome."""
@@ -184,7 +180,9 @@ class Allocation(Outcome):
             np.bincount(cells.of_rows, cells.shares * each, len(tiles.features)) for each in columns
         ]
         sums = Eager().run(_totals, tiles, multipliers, np.column_stack(means))[places]
-        sums = np.column_stack([np.bincount(self._within(level), each) for each in sums.T])
+        sums = np.column_stack(
+            [np.bincount(self._geography.within(level), each) for each in sums.T]
+        )
         return {level: self._geography.levels[level].names}, sums
 
 

@@ -33,7 +33,7 @@ class Households(NamedTuple):
             raise ValueError(f"The sample has no column {name!r}. {advice}")
         if len(found) > 1:
             raise ValueError(
-                f"More than one column of `sample` and `persons` is called {name!r}. Rename one."
+                f"More than one column of `sample` and `persons` is {name!r}. Rename one."
             )
         return found[0]
 
@@ -42,7 +42,7 @@ class Households(NamedTuple):
         return (self.persons if personal else self.table).levels(name)  # type: ignore[union-attr]
 
     def totals(self, name: Any, values: np.ndarray | None = None) -> np.ndarray:
-        """For each row of the sample: a column, or other `values` in its place, summed over persons."""
+        """For each row of the sample: a column, or `values` in its place, summed over persons."""
         name, personal = self.variable(name)
         if values is None:
             values = (self.persons if personal else self.table).numbers(name)  # type: ignore[union-attr]
@@ -97,7 +97,8 @@ def read_controls(
     _require_few(argument, len(terms))
 
     def where(place: int) -> str:
-        return f"{label_of(terms[place % len(terms)])} in {describe(level, areas[place // len(terms)])}"
+        area, term = divmod(place, len(terms))
+        return f"{label_of(terms[term])} in {describe(level, areas[area])}"
 
     if level is not None:
         places += len(terms) * _areas(table, columns[plain(level)], level, areas)
@@ -108,8 +109,9 @@ def read_controls(
         )
     if absent == "raise" and not counts.all():
         raise ValueError(
-            f"`{argument}` has no row for {where(counts.argmin())}, and lacks {np.sum(counts == 0):,} in "
-            'all. Pass absent="zero" if those are zero, or absent="free" if they have no target.'
+            f"`{argument}` has no row for {where(counts.argmin())}, and lacks "
+            f'{np.sum(counts == 0):,} in all. Pass absent="zero" if those are zero, or '
+            'absent="free" if they have no target.'
         )
     bounds = np.zeros((3, len(counts)))
     bounds[:2] = [[-np.inf], [np.inf]] if absent == "free" else 0

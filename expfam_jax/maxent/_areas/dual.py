@@ -153,7 +153,7 @@ def _by_block(values: jax.Array) -> jax.Array:
 
 
 def _hessians(tile: Tile, multipliers: jax.Array) -> jax.Array:
-    """Of each area, with a last column of zeros. All come from one product with the cells' squares."""
+    """Of each area, with a last column of zeros, from one product with the cells' squares."""
     curvatures, k = tile.curvatures(multipliers), multipliers.shape[1]
     (a, b), place = np.triu_indices(k), np.zeros((k, k), np.int32)
     place[a, b] = place[b, a] = range(len(a))

@@ -33,9 +33,10 @@ class Geography(NamedTuple):
         found = dict(sorted(found.items(), key=lambda pair: -len(pair[1].names)))
         for (inner, small), (outer, large) in itertools.pairwise(found.items()):
             if (split := _parents(small, large)[small.codes] != large.codes).any():
+                name = small.names[small.codes[split.argmax()]]
                 raise ValueError(
-                    f"The levels must be nested, but {inner} {small.names[small.codes[split.argmax()]]!r} "
-                    f"lies in more than one {outer} of `areas`. Give it a name of its own in each."
+                    f"The levels must be nested, but {inner} {name!r} lies in more than one "
+                    f"{outer} of `areas`. Give it a name of its own in each."
                 )
         if None in names:
             found[None] = Levels(np.zeros(areas.rows, np.intp), [None])
@@ -44,6 +45,10 @@ class Geography(NamedTuple):
     @property
     def smallest(self) -> Any:
         return next(iter(self.levels))
+
+    def within(self, level: Any) -> np.ndarray:
+        """The area of this level that each smallest area lies in."""
+        return _parents(self.levels[self.smallest], self.levels[level])
 
     def parents(self) -> list[np.ndarray]:
         return list(itertools.starmap(_parents, itertools.pairwise(self.levels.values())))

@@ -28,15 +28,17 @@ class SyntheticPopulation:
         self._areas, self._rows, self._members = areas, rows, members
 
     def to_frame(self, backend: str = "pandas") -> Any:
-        """A line for each household: its `row` in the sample, by position, and its area at each level.
+        """A line for each household: its `row` in the sample, by position, and its areas.
 
         The backend is "pandas", "polars" or "pyarrow".
         """
         return self._frame({"row": self._rows.copy()}, self._areas, backend)
 
     def persons(self, backend: str = "pandas") -> Any:
-        """A line for each person: its `household`, which is a line of `to_frame`, its `row` in the
-        table of persons, by position, and its areas."""
+        """A line for each person: its `household`, its `row` among the persons, and its areas.
+
+        The first two are positions, in `to_frame` and in the table of persons.
+        """
         if self._members is None:
             raise ValueError("The allocation had no `persons`. Pass them to `allocate`.")
         sizes = np.bincount(self._members, minlength=self._rows.max() + 1)
@@ -60,8 +62,10 @@ class SyntheticPopulation:
         return f"Synthetic population of {len(self):,} households in {len(smallest.names):,} areas"
 
     def _frame(self, columns: dict[Any, np.ndarray], areas: np.ndarray, backend: str) -> Any:
-        levels = {name: own for name, own in self._geography.levels.items() if name is not None}
-        rows = np.argsort(levels[self._geography.smallest].codes)[areas]
-        for name, (codes, names) in levels.items():
-            columns[f"{name}_" if name in columns else name] = np.array(names)[codes[rows]]
+        for name, (_, names) in self._geography.levels.items():
+            if name is not None:
+                labels = np.array(names, None if len(set(map(type, names))) == 1 else object)
+                columns[f"{name}_" if name in columns else name] = labels[
+                    self._geography.within(name)
+                ][areas]
         return Report(columns).to_frame(backend)

@@ -1,5 +1,8 @@
 """From areas, their controls and the sample's features to the dual, and back."""
 
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import repeat, starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +12,7 @@ from expfam_jax._core.padding import PASSES, padded_size
 from expfam_jax.maxent._areas import dual as duals
 from expfam_jax.maxent._areas.controls import Controls
 from expfam_jax.maxent._areas.dual import WALL, Dual
-from expfam_jax.maxent._areas.geography import Geography, describe
+from expfam_jax.maxent._areas.geography import Geography
 from expfam_jax.maxent._areas.tiles import Tiles
 from expfam_jax.maxent._dual.fit import Settings
 from expfam_jax.maxent._dual.links import link_of
@@ -60,40 +63,25 @@ class Allotted(NamedTuple):
     """In the rows and columns of the dual: 1 where there is a target, other than a size."""
 
 
-def sizes_of(
-    geography: Geography, controls: list[Controls], given: np.ndarray | None
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each smallest area's households, and whether that is a target and no mere prior."""
-    sizes = np.full(len(controls[0].bounds.lower), np.nan) if given is None else given
-    known = ~np.isnan(sizes := np.where(np.isnan(sizes), _size(controls[0], exact=True), sizes))
-    smallest = geography.levels[geography.smallest]
-    for own, level in zip(controls, geography.levels.values(), strict=True):
-        codes, unknown = level.codes[np.argsort(smallest.codes)], np.isnan(sizes)
-        rest = _size(own, exact=False) - np.bincount(codes, np.nan_to_num(sizes))
-        shares = rest.clip(0) / np.maximum(np.bincount(codes, unknown), 1)
-        sizes = np.where(unknown, shares[codes], sizes)
-    if np.isnan(sizes).any():
-        area = describe(geography.smallest, smallest.names[np.isnan(sizes).argmax()])
-        raise ValueError(
-            f"Nothing says how many households {area} has. Give it a margin of a household's "
-            "column, with a value for each level, or name a column of `areas` as `size`."
-        )
-    if not sizes.any():
-        raise ValueError("Every area has a size of zero, so there is nothing to allocate.")
-    return sizes, known
+class _Rows(NamedTuple):
+    """Where each level's areas lie among the rows, some of which only pad, that the dual has."""
 
+    places: list[np.ndarray]
+    shapes: list[tuple[int, int]]
 
-def _size(controls: Controls, *, exact: bool) -> np.ndarray:
-    """The lower median of the margins' totals, which leaves the least sum of misses."""
-    lower, upper, error = controls.bounds
-    with np.errstate(invalid="ignore"):
-        middle = (
-            np.where((lower < upper) | (error > 0), np.nan, lower) if exact else (lower + upper) / 2
-        )
-        totals = [middle[:, margin].sum(axis=1) for margin in controls.margins]
-    totals = np.column_stack([*totals, np.full(len(lower), np.nan)])
-    ordered = np.sort(np.where(np.isfinite(totals), totals, np.nan), axis=1)
-    return ordered[np.arange(len(lower)), (np.isfinite(ordered).sum(axis=1) - 1) // 2]
+    def of(self, level: int, values: np.ndarray) -> np.ndarray:
+        out = np.zeros((self.shapes[level][0], *values.shape[1:]), values.dtype)
+        out[self.places[level]] = values
+        return out
+
+    def flat(self, each: Iterable[Any]) -> np.ndarray:
+        """From each level's values by area and term, or whatever broadcasts to that."""
+        shapes = ((len(own), k) for own, (_, k) in zip(self.places, self.shapes, strict=True))
+        whole = map(np.broadcast_to, each, shapes)
+        return np.concatenate([self.of(i, values).ravel() for i, values in enumerate(whole)])
+
+    def by_term(self, values: np.ndarray) -> np.ndarray:
+        return self.flat(np.split(values, np.cumsum([k for _, k in self.shapes])[:-1]))
 
 
 def allot(
@@ -106,107 +94,88 @@ def allot(
     ratio_bounds: Any,
     settings: Settings,
 ) -> tuple[Allotted, duals.Solution]:
-    """The cells' first feature is 1, and the smallest areas have their size as its target."""
+    """The cells' first feature is 1, whose target is the size of a smallest area if `known`."""
     count = cells.features.shape[1]
     cure = "Use fewer targets, or allocate one region at a time."
     require_room("The Hessian's blocks", (len(sizes), count, count), float, cure, copies=3)
-    first = np.where(known, sizes, [[-np.inf], [np.inf]])
-    bounds = [each.bounds for each in controls]
-    bounds[0] = Bounds(
-        *(np.column_stack(pair) for pair in zip((*first, 0 * sizes), bounds[0], strict=True))
+    is_count = np.array([True, *(term[1] is not None for own in controls for term in own.terms)])
+    centre, units = _scales(cells, is_count, centred=bool(known.all()))
+    link = link_of("exponential", ratio_bounds or (None if known.all() else (0.0, np.inf)))
+    features = (cells.features - centre) / units
+    tiles, places = Tiles.of(features, cells.prior, cells.parts, parts, link)
+
+    size = *np.where(known, sizes, [[-np.inf], [np.inf]]), 0 * sizes
+    first = Bounds(*map(np.column_stack, zip(size, controls[0].bounds, strict=True)))
+    bounds, within = (
+        [first, *(own.bounds for own in controls[1:])],
+        list(map(geography.within, geography.levels)),
     )
-    splits = np.cumsum([each.lower.shape[1] for each in bounds])[:-1]
-    is_count = np.array([True, *(term[1] is not None for each in controls for term in each.terms)])
-
-    # A column of numbers is measured from a bound of its own, so that no offset costs digits.
-    low, high = cells.features.min(axis=0), cells.features.max(axis=0)
-    centre = np.where(is_count | ~known.all(), 0, np.clip(0, low, high))
-    features = cells.features - centre
-    units = cells.prior @ abs(features) / np.maximum(cells.prior @ (features != 0), 1e-300)
-    units = np.where(is_count | (units == 0), 1, units)
-    limits = ratio_bounds or (None if known.all() else (0.0, np.inf))
-    tiles, places = Tiles.of(
-        features / units, cells.prior, cells.parts, parts, link_of("exponential", limits)
+    above = [own.lower.shape for own in bounds[1:]]
+    shapes = [(padded_size(areas, PASSES * count**2), k) for areas, k in above]
+    rows = _Rows(
+        [places, *(np.arange(areas) for areas, _ in above)],
+        [(len(tiles.sizes), first.lower.shape[1]), *shapes],
     )
-
-    parents, rows = (
-        geography.parents(),
-        [places, *(np.arange(len(each.lower)) for each in bounds[1:])],
-    )
-    rooms = [len(tiles.sizes), *(padded_size(len(own), PASSES * count**2) for own in rows[1:])]
-    level_sizes, ancestors = [sizes], [np.arange(len(sizes))]
-    for codes in parents:
-        level_sizes.append(np.bincount(codes, level_sizes[-1]))
-        ancestors.append(codes[ancestors[-1]])
-
-    def spread_out(level: int, values: np.ndarray) -> np.ndarray:
-        out = np.zeros((rooms[level], *values.shape[1:]), values.dtype)
-        out[rows[level]] = values
-        return out
-
-    def flat(each: Any) -> np.ndarray:
-        whole = (np.broadcast_to(v, b.lower.shape) for v, b in zip(each, bounds, strict=True))
-        return np.concatenate([spread_out(i, values).ravel() for i, values in enumerate(whole)])
-
-    shift = flat(
-        size[:, None] * own for size, own in zip(level_sizes, np.split(centre, splits), strict=True)
-    )
-    unit = flat(np.split(units, splits))
-    unit, (lower, upper, error) = np.where(unit, unit, 1), map(flat, zip(*bounds, strict=True))
-    scale = flat(size[:, None] for size in level_sizes)
-    scale = np.maximum(scale, min(1, sizes[sizes > 0].min()))
-    is_size = flat([np.arange(splits[0] if len(splits) else count) == 0, *[False] * len(splits)])
-    active = flat([True] * len(bounds)) & (np.isfinite(lower) | np.isfinite(upper))
-    active &= ~(is_size & tiles.link.normalised)
-    lower, upper, error = (
-        np.where(active, v / unit, 0) for v in (lower - shift, upper - shift, error)
-    )
-    is_zero = active & (upper == 0) & (error == 0) & flat(np.split(low >= centre, splits))
-
     tiles = tiles._replace(
-        sizes=spread_out(0, sizes), ancestors=tuple(spread_out(0, a) for a in ancestors[1:])
+        sizes=rows.of(0, sizes), ancestors=tuple(rows.of(0, own) for own in within[1:])
     )
-    targets = Bounds(lower, upper, error)
+
+    scale = rows.flat(np.bincount(codes, sizes)[:, None] for codes in within)
+    shift, unit = scale * rows.by_term(centre), rows.by_term(units)
+    scale, is_size = (
+        np.maximum(scale, min(1, sizes[sizes > 0].min())),
+        rows.by_term(np.arange(count) == 0),
+    )
+    lower, upper, error = map(rows.flat, zip(*bounds, strict=True))
+    active = (unit > 0) & (np.isfinite(lower) | np.isfinite(upper)) & ~(is_size & link.normalised)
+    ends = lower - shift, upper - shift, error
+    targets = Bounds(*(np.divide(v, unit, out=np.zeros_like(v), where=active) for v in ends))
     problem = Dual(
-        tiles, tuple(spread_out(i, codes) for i, codes in enumerate(parents)),
-        tuple(np.zeros((room, each.lower.shape[1], 0)) for room, each in zip(rooms, bounds, strict=True)),
+        tiles, tuple(starmap(rows.of, enumerate(geography.parents()))),
+        tuple(np.zeros((*shape, 0)) for shape in rows.shapes),
         Proximal(targets, targets.nearest(0 * scale), 3 * np.sqrt(scale), np.sqrt(scale)),
         active, active & (error == 0) & ~is_size, scale, np.float64(sizes.sum()),
     )  # fmt: skip
 
     def joined(vector: np.ndarray) -> np.ndarray:
-        own, *above = problem.by_level(vector)
-        return np.hstack(
-            [own, *(v[codes] for v, codes in zip(above, tiles.ancestors, strict=True))]
-        )
-
-    if ratio_bounds is not None and ratio_bounds[0] > 0:  # which a count of zero overrides
-        problem = problem._replace(tiles=tiles._replace(barred=joined(is_zero)))
-    found, misses = _nearest(problem, np.where(is_zero, -WALL / 2, 0), settings, is_count.all())
-    met = is_zero & (misses == 0)
-    tiles = tiles._replace(barred=joined(met))
+        return tiles.joined(problem.by_level(vector))
 
     def by_area(vector: np.ndarray) -> list[np.ndarray]:
-        each = [own[at] for own, at in zip(problem.by_level(vector), rows, strict=True)]
-        return [each[0][:, 1:], *each[1:]]
+        own, *others = map(np.take, problem.by_level(vector), rows.places, repeat(0))
+        return [own[:, 1:], *others]
 
-    totals = by_area(np.where(met, 0, found.totals) * unit + shift)
-    sizes = np.where(spread_out(0, known), tiles.sizes, problem.by_level(found.totals)[0][:, 0])
-    counted = tuple(problem.by_level((active & ~is_size) * 1.0))
+    is_zero = problem.has_slack & (targets.upper == 0) & rows.by_term(features.min(axis=0) >= 0)
+    if ratio_bounds is not None and ratio_bounds[0] > 0:  # which a count of zero overrides
+        problem = problem._replace(tiles=tiles._replace(barred=joined(is_zero)))
+    # Halfway to the wall, a zero is met already, and its cells can still come back in a conflict.
+    found, misses = _nearest(problem, np.where(is_zero, -WALL / 2, 0), settings, is_count.all())
+    met = is_zero & (misses == 0)
+    sizes = np.where(rows.of(0, known), tiles.sizes, problem.by_level(found.totals)[0][:, 0])
     return Allotted(
-        tiles, joined(found.x), places, sizes, totals, by_area(misses * unit), counted
-    ), found
+        tiles._replace(barred=joined(met)), joined(found.x), places, sizes,
+        by_area(np.where(met, 0, found.totals) * unit + shift), by_area(misses * unit),
+        tuple(problem.by_level((active & ~is_size) * 1.0)),
+    ), found  # fmt: skip
+
+
+def _scales(
+    cells: AreaCells, is_count: np.ndarray, *, centred: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Numbers are measured from their end nearest zero, in units of a typical household."""
+    ends = cells.features.min(axis=0), cells.features.max(axis=0)
+    centre = np.where(is_count | (not centred), 0, np.clip(0, *ends))
+    sizes = abs(cells.features - centre)
+    units = cells.prior @ sizes / np.maximum(cells.prior @ (sizes > 0), 1e-300)
+    return centre, np.where(is_count | (units == 0), 1, units)
 
 
 def _nearest(
     problem: Dual, x: np.ndarray, settings: Settings, only_counts: bool
 ) -> tuple[duals.Solution, np.ndarray]:
-    """And the misses. If a higher price for them makes them no smaller, they are a true conflict."""
+    """And the misses. If a higher price makes them no smaller, they are a true conflict."""
     last, steps = np.inf, 0
     while True:
-        found = duals.solve(
-            problem, x, Settings(settings.tolerance, settings.max_steps - steps, settings.on_step)
-        )
+        found = duals.solve(problem, x, replace(settings, max_steps=settings.max_steps - steps))
         problem, steps = found.dual, steps + found.steps
         misses = (found.totals - problem.targets.bounds.nearest(found.totals)) * problem.has_slack
         misses[abs(misses) <= 10 * settings.tolerance * problem.sizes] = 0

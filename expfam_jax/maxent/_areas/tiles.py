@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from expfam_jax._core.arrays import Array, dot
+from expfam_jax._core.arrays import Array, Kind, dot
 from expfam_jax._core.padding import PASSES, padded, padded_size
 from expfam_jax._core.pytree import Pytree, static
 from expfam_jax.maxent._dual.links import Distance
@@ -98,10 +98,10 @@ class Tiles(Pytree):
         arrays = padded(features, cells, 0), padded(log_prior, cells, 0), padded(spans, room, 0)
         return cls(*arrays, np.zeros(room * height), (), link, np.int64(len(spans)), width), places
 
-    def joined(self, multipliers: list[jax.Array]) -> jax.Array:
+    def joined(self, multipliers: list[Kind]) -> Kind:
         """Each area's multipliers, beside those of its ancestors."""
         above = (own[codes] for own, codes in zip(multipliers[1:], self.ancestors, strict=True))
-        return jnp.hstack([multipliers[0], *above])
+        return multipliers[0].__array_namespace__().concatenate([multipliers[0], *above], axis=1)
 
     def tile(self, index: Any) -> Tile:
         start, end = self.spans[index]

@@ -19,6 +19,7 @@ CALLS = [
         fit,
         {"seed": SEED, "source": SOURCE},
         of="maxent.TableFit",
+        covers=("maxent.TableFit",),
         uses={"table": lambda fit: fit.table},
         units=lambda inputs, a, b: {"source": a * inputs["source"]},
         shifts=False,
