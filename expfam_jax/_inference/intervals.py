@@ -104,7 +104,7 @@ class Uncertainty(NamedTuple):
             above = self._replace(share=self.share._replace(floor=0.0))
             lower, upper = above.interval(estimate - floor, level)
             return lower + floor, upper + floor
-        lower, upper = self._around(estimate, level)
+        lower, upper = map(float, self._around(estimate, level))
         lower, upper = lower + min(self.shift, 0), upper + max(self.shift, 0)
         if self.share is not None:
             lower, upper = np.clip([lower, upper], 0, self.share.whole)

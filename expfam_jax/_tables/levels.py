@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from expfam_jax._core.names import stored_as
 from expfam_jax._core.public import Late
 from expfam_jax._tables.columns import is_arrow_dictionary
 
@@ -13,6 +14,7 @@ else:
     nw = Late("narwhals.stable.v2")
 
 
+@stored_as("ColumnLevels")
 class Levels(NamedTuple):
     """A categorical column: row i holds `names[codes[i]]`, and every name occurs."""
 

@@ -14,7 +14,7 @@ from expfam_jax._tables.spelling import Spellings
 from expfam_jax._tables.tables import Answers, Table, near_match, some
 from expfam_jax.maxent import _targets
 from expfam_jax.maxent._areas.allocation import Allocation
-from expfam_jax.maxent._areas.controls import Controls, Households, read_controls
+from expfam_jax.maxent._areas.controls import Controls, SampleTables, read_controls
 from expfam_jax.maxent._areas.geography import Geography
 from expfam_jax.maxent._areas.problem import AreaCells, allot
 from expfam_jax.maxent._areas.sizes import sizes_of
@@ -129,13 +129,13 @@ def allocate(
     return result
 
 
-def _households(table: Table, persons: Any, household: Any) -> Households:
+def _households(table: Table, persons: Any, household: Any) -> SampleTables:
     if (persons is None) != (household is None):
         raise TypeError(
             "`persons` and `household`, the column that ties them to `sample`, go together."
         )
     if persons is None:
-        return Households(table, None, None)
+        return SampleTables(table, None, None)
     people = Table(persons, "persons")
     codes, names = table.levels(household, "household")
     if len(names) < table.rows:
@@ -144,7 +144,7 @@ def _households(table: Table, persons: Any, household: Any) -> Households:
             f"`sample` must have one row for each household, but repeats {repeated!r}."
         )
     members = _matched(people, household, names)
-    return Households(table, people, np.argsort(codes)[members])
+    return SampleTables(table, people, np.argsort(codes)[members])
 
 
 def _areas(areas: Any, targets: Any) -> tuple[Table, dict[Any, Any]]:

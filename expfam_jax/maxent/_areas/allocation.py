@@ -1,5 +1,6 @@
 """What `allocate` returns."""
 
+import itertools
 from typing import Any
 
 import jax
@@ -13,7 +14,7 @@ from expfam_jax._core.report import Report
 from expfam_jax._tables.spelling import Spellings
 from expfam_jax._tables.tables import Current, is_name, near_match
 from expfam_jax.families._base.parameters import require_key
-from expfam_jax.maxent._areas.controls import Controls, Households
+from expfam_jax.maxent._areas.controls import Controls, SampleTables
 from expfam_jax.maxent._areas.geography import Geography, describe
 from expfam_jax.maxent._areas.population import SyntheticPopulation
 from expfam_jax.maxent._areas.problem import Allotted, AreaCells
@@ -39,7 +40,7 @@ class Allocation(Outcome):
 
     def __init__(
         self,
-        households: Households,
+        households: SampleTables,
         geography: Geography,
         controls: list[Controls],
         cells: AreaCells,
@@ -72,27 +73,18 @@ class Allocation(Outcome):
 
         The outcome may also be one value for each row of the sample.
         """
-        labels, sums = self._sums(level, outcome, None)
+        labels, sums, _ = self._sums(level, outcome, by_level=False)
         return Report(labels, total=sums[:, 1])
 
     def mean(self, outcome: Any, *, level: Any = None) -> Report:
         """Likewise its `mean`, over persons for a column of theirs. An empty area has NaN."""
-        labels, sums = self._sums(level, outcome, None)
+        labels, sums, _ = self._sums(level, outcome, by_level=False)
         with np.errstate(invalid="ignore"):
             return Report(labels, mean=sums[:, 1] / sums[:, 0])
 
     def counts(self, outcome: Any, *, level: Any = None) -> Report:
         """A long table of each area's `count` and `share` of each `level` of a column."""
-        self._require_ok()
-        table = self._households
-        codes, names = (
-            table.levels(outcome) if is_name(outcome) else table.table.levels(outcome, "outcome")
-        )
-        if len(names) > 1000:
-            raise ValueError(
-                f"`outcome` has {len(names):,} levels, and the limit is 1,000. Merge some."
-            )
-        labels, sums = self._sums(level, outcome, [codes == j for j in range(len(names))])
+        labels, sums, names = self._sums(level, outcome, by_level=True)
         labels = {name: [area for area in areas for _ in names] for name, areas in labels.items()}
         with np.errstate(invalid="ignore"):
             shares = sums[:, 1:] / sums[:, :1]
@@ -145,9 +137,9 @@ class Allocation(Outcome):
         return f"Allocation of {rows:,} rows\n  areas    {areas}\n  targets  {missed}"
 
     @property
-    def _households(self) -> Households:
+    def _households(self) -> SampleTables:
         persons = self._persons and self._persons.current()
-        return Households(self._table, persons, self._members)
+        return SampleTables(self._table, persons, self._members)
 
     def _missed(self) -> list[tuple[Any, Any, str]]:
         misses = self.misses()
@@ -164,26 +156,33 @@ class Allocation(Outcome):
         more = len(misses["miss"]) - most
         return ", ".join(each) + f" and {more:,} more" * (more > 0)
 
-    def _sums(self, level: Any, outcome: Any, columns: Any) -> tuple[dict[Any, Any], np.ndarray]:
-        """The areas, and their totals of 1 and of some columns; by default, of the outcome."""
+    def _sums(
+        self, level: Any, outcome: Any, *, by_level: bool
+    ) -> tuple[Any, np.ndarray, list[Any]]:
+        """The areas; their totals of 1, and of the outcome or of its levels; and those levels."""
         self._require_ok()
         level, sample, cells = self._geography.level(level), self._households, self._cells
-        if not is_name(outcome):
-            columns = [1, *(columns or [sample.table.numbers(outcome, "outcome")])]
-        else:
-            ones = np.ones(
-                len(sample.members) if sample.variable(outcome)[1] else sample.table.rows
-            )  # type: ignore[arg-type]
-            columns = [sample.totals(outcome, each) for each in (ones, *(columns or [None]))]
+        outcome, source = sample.variable(outcome) if is_name(outcome) else (outcome, sample.table)
+        codes, names = source.levels(outcome, "outcome") if by_level else (None, [])
+        if len(names) > 1000:
+            raise ValueError(f"`outcome` has {len(names):,} levels, and the limit is 1,000.")
+        columns: Any = (
+            (codes == j for j in range(len(names)))
+            if by_level
+            else [source.numbers(outcome, "outcome")]
+        )
         tiles, multipliers, places, *_ = self._allotted
         means = [
-            np.bincount(cells.of_rows, cells.shares * each, len(tiles.features)) for each in columns
+            np.bincount(
+                cells.of_rows, cells.shares * sample.totals(source, each), len(tiles.features)
+            )
+            for each in itertools.chain([np.ones(source.rows)], columns)
         ]
         sums = Eager().run(_totals, tiles, multipliers, np.column_stack(means))[places]
         sums = np.column_stack(
             [np.bincount(self._geography.within(level), each) for each in sums.T]
         )
-        return {level: self._geography.levels[level].names}, sums
+        return {level: self._geography.levels[level].names}, sums, names
 
 
 def _weights(tiles: Tiles, multipliers: jax.Array, chosen: jax.Array, index: jax.Array) -> Any:

@@ -14,7 +14,7 @@ _NUMBERS = "value", "lower", "upper", "standard_error"
 _MOST_TARGETS = 500
 
 
-class Households(NamedTuple):
+class SampleTables(NamedTuple):
     """The sample, and the persons who belong to its rows."""
 
     table: Table
@@ -22,14 +22,12 @@ class Households(NamedTuple):
     members: np.ndarray | None
     """Each person's row of the sample."""
 
-    def variable(self, name: Any) -> tuple[Any, bool]:
-        """A column as the sample or the persons spell it, and whether it is the persons'."""
-        tables = [self.table] + [self.persons] * (self.persons is not None)
-        found = [
-            (own, i > 0) for i, t in enumerate(tables) for own in Spellings(t.names).readings(name)
-        ]  # type: ignore[union-attr]
+    def variable(self, name: Any) -> tuple[Any, Table]:
+        """A column as it is spelt in the table that has it, and that table."""
+        tables = [table for table in (self.table, self.persons) if table is not None]
+        found = [(own, table) for table in tables for own in Spellings(table.names).readings(name)]
         if not found:
-            advice = near_match(name, (own for t in tables for own in t.names))  # type: ignore[union-attr]
+            advice = near_match(name, (own for table in tables for own in table.names))
             raise ValueError(f"The sample has no column {name!r}. {advice}")
         if len(found) > 1:
             raise ValueError(
@@ -37,16 +35,11 @@ class Households(NamedTuple):
             )
         return found[0]
 
-    def levels(self, name: Any) -> Levels:
-        name, personal = self.variable(name)
-        return (self.persons if personal else self.table).levels(name)  # type: ignore[union-attr]
-
-    def totals(self, name: Any, values: np.ndarray | None = None) -> np.ndarray:
-        """For each row of the sample: a column, or `values` in its place, summed over persons."""
-        name, personal = self.variable(name)
-        if values is None:
-            values = (self.persons if personal else self.table).numbers(name)  # type: ignore[union-attr]
-        return np.bincount(self.members, values, self.table.rows) if personal else values * 1.0  # type: ignore[arg-type]
+    def totals(self, table: Table, values: np.ndarray) -> np.ndarray:
+        """For each row of the sample, its value or the sum of its persons'."""
+        if table is self.table or self.members is None:
+            return values.astype(float)
+        return np.bincount(self.members, values, self.table.rows)
 
 
 class Controls(NamedTuple):
@@ -64,7 +57,7 @@ class Controls(NamedTuple):
 
 
 def read_controls(
-    given: Any, level: Any, areas: list[Any], sample: Households, absent: str
+    given: Any, level: Any, areas: list[Any], sample: SampleTables, absent: str
 ) -> tuple[Controls, list[np.ndarray]]:
     """And each term's feature, for each row of the sample."""
     argument = f"targets[{level!r}]"
@@ -73,13 +66,13 @@ def read_controls(
     variables, labels = table.levels(columns["variable"]), _labels(table, columns.get("level"))
     own = [sample.variable(name) for name in variables.names]
     places = np.empty(table.rows, np.intp)
-    for name, personal in dict.fromkeys(own):
+    for name, source in dict.fromkeys(own):
         rows = np.isin(variables.codes, [i for i, pair in enumerate(own) if pair[0] == name])
         named, start = np.unique(labels.codes[rows]), len(terms)
         numbers = np.zeros(len(labels.names), np.intp)
         stated = {code: labels.names[code] for code in named if labels.names[code] is not None}
         if stated:
-            codes, names = sample.levels(name)
+            codes, names = source.levels(name)
             spellings = Spellings(names)
             stated = {code: spellings.own(label) for code, label in stated.items()}
             _require_targets(argument, name, names, list(stated.values()), absent)
@@ -87,16 +80,16 @@ def read_controls(
             _require_few(argument, start + len(every))
             numbers[list(stated)] = [start + every[label] for label in stated.values()]
             terms += [(name, label) for label in every]
-            features += [sample.totals(name, codes == j) for j in range(len(every))]
-            margins += [slice(start, len(terms))] * (not personal)
+            features += [sample.totals(source, codes == j) for j in range(len(every))]
+            margins += [slice(start, len(terms))] * (source is sample.table)
         if len(stated) < len(named):
             numbers[[code for code in named if code not in stated]] = len(terms)
             terms.append((name, None))
-            features.append(sample.totals(name))
+            features.append(sample.totals(source, source.numbers(name)))
         places[rows] = numbers[labels.codes[rows]]
     _require_few(argument, len(terms))
 
-    def where(place: int) -> str:
+    def where(place: Any) -> str:
         area, term = divmod(place, len(terms))
         return f"{label_of(terms[term])} in {describe(level, areas[area])}"
 

@@ -139,8 +139,8 @@ def _direction(dual: Dual, x: jax.Array, grad: jax.Array) -> Solved:
         each.append(solved)
 
     moves, above = [], jnp.zeros((len(each[-1]), 0))
-    for solved, parents in zip(each[::-1], (None, *dual.parents[::-1]), strict=True):
-        above = above if parents is None else above[parents]
+    for solved, codes in zip(each[::-1], (slice(None), *dual.parents[::-1]), strict=True):
+        above = above[codes]
         moves.append(solved[..., -1] - jnp.sum(solved[..., :-1] * above[:, None], axis=-1))
         above = jnp.hstack([moves[-1], above])
     direction = jnp.concatenate([move.ravel() for move in moves[::-1]])

@@ -21,7 +21,7 @@ _TRIED, _PATIENCE, _MOST_ROUNDS = 8, 10, 300
 _TEMPERATURE, _EVENNESS = 0.05, 0.2
 
 
-class Search(NamedTuple):
+class Draw(NamedTuple):
     cells: Array
     """Of each household. Those of an area lie together, from its start."""
     starts: Array
@@ -36,7 +36,7 @@ class Search(NamedTuple):
     """Its households, less that."""
 
 
-def exchange(tiles: Tiles, multipliers: Array, search: Search, rng: np.random.Generator) -> Any:
+def exchange(tiles: Tiles, multipliers: Array, search: Draw, rng: np.random.Generator) -> Any:
     """The households' cells."""
     losses = [np.inf] * _PATIENCE
     while len(losses) < _MOST_ROUNDS and 1e-6 < losses[-1] <= 0.98 * losses[-_PATIENCE]:
@@ -46,7 +46,7 @@ def exchange(tiles: Tiles, multipliers: Array, search: Search, rng: np.random.Ge
     return search.cells
 
 
-def _round(tiles: Tiles, multipliers: Array, search: Search, draws: Array, noise: Array) -> Any:
+def _round(tiles: Tiles, multipliers: Array, search: Draw, draws: Array, noise: Array) -> Any:
     """All areas propose their best exchange, and each in turn makes it if it still helps."""
     places = jnp.arange(len(draws))
     tried = search.starts[:, None] + (draws * search.sizes[:, None]).astype(int)
@@ -81,7 +81,7 @@ def _round(tiles: Tiles, multipliers: Array, search: Search, draws: Array, noise
     ends = np.cumsum([each.shape[1] for each in search.misses[:-1]], dtype=int)
     moves = jnp.split((tiles.features[new] - tiles.features[old]) * counted, ends, axis=1)
 
-    def make(misses: tuple[jax.Array, ...], proposal: Any) -> Any:
+    def make(misses: Any, proposal: Any) -> Any:
         areas, moves, possible = proposal
         each = list(zip(misses, areas, moves, strict=True))
         change = sum(jnp.sum(move * (2 * own[area] + move)) for own, area, move in each)

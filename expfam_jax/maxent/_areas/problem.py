@@ -148,7 +148,9 @@ def allot(
     if ratio_bounds is not None and ratio_bounds[0] > 0:  # which a count of zero overrides
         problem = problem._replace(tiles=tiles._replace(barred=joined(is_zero)))
     # Halfway to the wall, a zero is met already, and its cells can still come back in a conflict.
-    found, misses = _nearest(problem, np.where(is_zero, -WALL / 2, 0), settings, is_count.all())
+    found, misses = _nearest(
+        problem, np.where(is_zero, -WALL / 2, 0), settings, bool(is_count.all())
+    )
     met = is_zero & (misses == 0)
     sizes = np.where(rows.of(0, known), tiles.sizes, problem.by_level(found.totals)[0][:, 0])
     return Allotted(

@@ -40,7 +40,7 @@ def _size(controls: Controls, *, exact: bool) -> np.ndarray:
         middle = (
             np.where((lower < upper) | (error > 0), np.nan, lower) if exact else (lower + upper) / 2
         )
-        totals = [middle[:, margin].sum(axis=1) for margin in controls.margins]
-    totals = np.column_stack([*totals, np.full(len(lower), np.nan)])
+        sums = [middle[:, margin].sum(axis=1) for margin in controls.margins]
+    totals = np.column_stack([*sums, np.full(len(lower), np.nan)])
     ordered = np.sort(np.where(np.isfinite(totals), totals, np.nan), axis=1)
     return ordered[np.arange(len(lower)), (np.isfinite(ordered).sum(axis=1) - 1) // 2]

@@ -13,7 +13,7 @@ import numpy as np
 from expfam_jax._core.arrays import dot
 from expfam_jax._core.memory import require_room
 from expfam_jax._core.padding import padded_size
-from expfam_jax.maxent._areas.exchanges import Search, exchange
+from expfam_jax.maxent._areas.exchanges import Draw, exchange
 from expfam_jax.maxent._areas.problem import Allotted, AreaCells
 from expfam_jax.maxent._areas.tiles import Tiles
 from expfam_jax.optimize._drivers import Eager
@@ -54,7 +54,7 @@ def _whole_sizes(sizes: np.ndarray, order: np.ndarray) -> np.ndarray:
     return whole.astype(np.int64)
 
 
-def _first_draw(allotted: Allotted, sizes: np.ndarray, rng: np.random.Generator) -> Search:
+def _first_draw(allotted: Allotted, sizes: np.ndarray, rng: np.random.Generator) -> Draw:
     tiles, multipliers, *_ = allotted
     starts, drawn = sizes.cumsum() - sizes, np.zeros(padded_size(int(sizes.sum())), np.int32)
     misses, expected = np.zeros_like(multipliers), np.zeros(len(tiles.features))
@@ -68,12 +68,14 @@ def _first_draw(allotted: Allotted, sizes: np.ndarray, rng: np.random.Generator)
         drawn[starts[own.start] :][: len(chosen)] = first + chosen
 
     ends, by_level = np.cumsum([each.shape[1] for each in allotted.counted[:-1]], dtype=int), []
-    levels = [slice(None), *tiles.ancestors], allotted.counted, np.split(misses, ends, axis=1)
-    for codes, counted, own in zip(*levels, strict=True):
+    ancestors = np.arange(len(sizes)), *map(np.asarray, tiles.ancestors)
+    for codes, counted, part in zip(
+        ancestors, allotted.counted, np.split(misses, ends, axis=1), strict=True
+    ):
         by_level.append(np.zeros_like(counted))
-        np.add.at(by_level[-1], codes, own * counted[codes])
+        np.add.at(by_level[-1], codes, part * counted[codes])
     excess = np.bincount(drawn[: sizes.sum()], minlength=len(expected)) - expected
-    return Search(drawn, starts, sizes, allotted.counted, tuple(by_level), expected, excess)
+    return Draw(drawn, starts, sizes, allotted.counted, tuple(by_level), expected, excess)
 
 
 def _systematic(

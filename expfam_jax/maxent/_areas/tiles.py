@@ -61,7 +61,7 @@ class Tiles(Pytree):
     ancestors: tuple[Array, ...]
     """For each level above the smallest areas, the one that each of those lies in."""
     link: Distance
-    count: Array
+    count: Any
     """Of the tiles that hold an area."""
     width: int = static()
     barred: Array | None = None
@@ -78,12 +78,12 @@ class Tiles(Pytree):
     ) -> tuple["Tiles", np.ndarray]:
         """With no sizes or ancestors yet; and each area's place."""
         ends = np.searchsorted(cell_parts, np.arange(area_parts.max() + 2))
-        width = padded_size(np.diff(ends).max(), PASSES * _MOST_AREAS)
+        width = padded_size(int(np.diff(ends).max()), PASSES * _MOST_AREAS)
         each = np.bincount(area_parts)
-        usual = padded_size(-(-len(area_parts) // np.count_nonzero(each)), PASSES * width)
-        usual = min(usual, each.max()) if len(each) > 1 else usual
-        height = -(-usual // -(-usual // int(np.clip(_ENTRIES // width, 1, _MOST_AREAS))))
-        height = 1 << int(height).bit_length() >> 1 if usual > 4 * _MOST_AREAS else height
+        # Tiles of equal height waste the least on a part with the usual number of areas.
+        usual = padded_size(-(-len(area_parts) // int(np.count_nonzero(each))), PASSES * width)
+        most = min(max(_ENTRIES // width, 1), _MOST_AREAS)
+        height = most if usual > 4 * most else -(-usual // -(-usual // most))
         tiles = -(-each // height)
         order = np.argsort(area_parts, kind="stable")
         places = np.empty_like(order)
@@ -100,8 +100,9 @@ class Tiles(Pytree):
 
     def joined(self, multipliers: list[Kind]) -> Kind:
         """Each area's multipliers, beside those of its ancestors."""
-        above = (own[codes] for own, codes in zip(multipliers[1:], self.ancestors, strict=True))
-        return multipliers[0].__array_namespace__().concatenate([multipliers[0], *above], axis=1)
+        pairs: Any = zip(multipliers[1:], self.ancestors, strict=True)
+        columns = [multipliers[0], *(own[codes] for own, codes in pairs)]
+        return multipliers[0].__array_namespace__().concatenate(columns, axis=1)
 
     def tile(self, index: Any) -> Tile:
         start, end = self.spans[index]

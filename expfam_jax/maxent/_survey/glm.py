@@ -126,12 +126,12 @@ class WeightedFit:
         problem.cases, problem.fits_count = problem.cases._replace(shares=shares), False
         with withheld_warnings():
             fit = self._fitted(problem, False)
-        return fit._stacked(np).ravel() + np.where(np.isfinite(_errors_of(fit)), 0, np.nan)
+        return np.where(np.isfinite(_errors_of(fit)), fit._stacked(np).ravel(), np.nan)
 
     def named(self, marks: np.ndarray) -> str:
         """The terms of some coefficients."""
-        marks = marks.reshape(len(self.fit.terms) + 1, -1).any(axis=1)
-        return some(list(compress(("intercept", *self.fit.terms), marks)))
+        by_term = map(np.any, marks.reshape(len(self.fit.terms) + 1, -1))
+        return some(list(compress(("intercept", *self.fit.terms), by_term)))
 
     def _fitted(self, problem: Problem, progress: ProgressOption) -> GLMFit:
         fit = fit_glm(problem, self._limits, progress=progress)

@@ -13,15 +13,17 @@ ZONES["value"] = [10, 20, 0, 15, 30, 5]
 ROWS = pick("g", "z", "w") | {"total": 120.0}
 
 
-def allocated(g, z, w, total, **options):
+def allocated(g, z, w, total, persons=None):
     targets = {"zone": ZONES, None: {"variable": ["z"], "value": [total]}}
     sample = {"g": g, "z": z, "id": np.arange(len(w))}
-    return maxent.allocate(sample, targets, areas=AREAS, prior=w, **options)
+    return maxent.allocate(
+        sample, targets, areas=AREAS, prior=w, persons=persons, household=persons and "id"
+    )
 
 
 def population(g, z, w, total):
     persons = {"id": np.arange(2 * len(w)) // 2}
-    return allocated(g, z, w, total, persons=persons, household="id").synthesize(jax.random.key(0))
+    return allocated(g, z, w, total, persons).synthesize(jax.random.key(0))
 
 
 CALLS = [
