@@ -31,7 +31,7 @@ plugins:
             inherited_members: [counts, covariance, decision_function, estimate_log_partition, get_params, gibbs, glm,
                                 kernel_params, log_partition, logits, marginals, mean, mode, ok, predict, probs,
                                 proportions, quantile, rate_matrix, ratio, scale_matrix, scale_tril,
-                                score, set_params, total]
+                                score, set_params, test, total]
             line_length: 88
             members_order: source
             merge_init_into_class: true

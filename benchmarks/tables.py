@@ -34,7 +34,13 @@ def trips(zones: int, purposes: int) -> tuple[np.ndarray, list[np.ndarray]]:
 
 
 def races(scale: float) -> Iterator[Race]:
-    seed, margins = trips(max(int(200 * scale**0.5), 5), 50)
+    """ipfn and humanleague are some fifty times slower than NumPy, so they get the small table."""
+    yield _race(max(int(200 * scale**0.5), 5), packages=False)
+    yield _race(max(int(50 * scale**0.5), 5), packages=True)
+
+
+def _race(zones: int, *, packages: bool) -> Race:
+    seed, margins = trips(zones, 50)
 
     def ours() -> np.ndarray:
         given = dict(zip(_KEPT, margins, strict=True))
@@ -71,15 +77,11 @@ def races(scale: float) -> Iterator[Race]:
         error = max(abs(table.sum(axis) / margin - 1).max() for axis, margin in enumerate(margins))
         return error, "" if error <= _TOLERANCE else "misses the margins"
 
-    yield race(
+    peers = {"NumPy, scaling in place": in_place, "NumPy, einsum on factors": by_factors}
+    return race(
         f"A {' × '.join(map(str, seed.shape))} table with three two-way margins",
         {"maxent.fit_table": ours},
-        {
-            "NumPy, scaling in place": in_place,
-            "NumPy, einsum on factors": by_factors,
-            "ipfn": with_ipfn,
-            "humanleague": with_humanleague,
-        },
+        peers | ({"ipfn": with_ipfn, "humanleague": with_humanleague} if packages else {}),
         judge,
-        target=3,
+        target=None if packages else 3,
     )

@@ -63,6 +63,12 @@ TRACEABLE = {
     "mmd": lambda key, x, y, w: models.mmd(K, x, x[::3] + 0.2, key=key, permutations=9),
     "hsic": lambda key, x, y, w: models.hsic(K, x, y, key=key, permutations=9),
 }  # fmt: skip
+ZONES = {
+    "zone": [0, 0, 0],
+    "variable": ["up", "up", "w"],
+    "level": [0, 1, None],
+    "value": [9, 8, 50],
+}
 EAGER = {
     "draws": lambda key, x, y, w: F.Gamma(2.0, 3.0).sample(key, len(x)),
     "fitted process": lambda key, x, y, w: process(models.gaussian_process(K, x, y), x),
@@ -72,6 +78,9 @@ EAGER = {
         f.distribution(x, offset=y),
     ],
     "estimates": lambda key, x, y, w: (c := maxent.calibrate(x, [1, 1])).mean(y) / c.mean(w),
+    "areas": lambda key, x, y, w: maxent.allocate(
+        {"up": y > 0, "w": w}, {"zone": ZONES}, prior="w"
+    ).synthesize(key),
     "svm": lambda key, x, y, w: ((f := models.svm(K, x, y > 0)).ok, f.predict(x)),
     "svr": lambda key, x, y, w: models.svr(K, x, y).predict(x),
     "pca": lambda key, x, y, w: models.kernel_pca(K, x, components=2).transform(x),

@@ -90,3 +90,16 @@ def test_love_names_each_group():
     c = maxent.calibrate(table, {"a": {"x": 0.6}, "b": {"x": 0.9}}, by="wave")
     labels = plot.love(c, ax=Figure().subplots()).get_yticklabels()
     assert [label.get_text() for label in labels] == ["b: x", "a: x"]
+
+
+def test_misses_shows_the_worst_term_first(ax):
+    zones = {
+        "zone": [0, 0, 0, 0],
+        "variable": ["arm"] * 4,
+        "level": ["0", "1", "2", "$3"],
+        "value": [1, 2, 3, 6],
+    }
+    a = maxent.allocate(TABLE, {"zone": zones}, conflicts="nearest")
+    plot.misses(a, ax=ax)
+    assert ax.get_yticklabels()[0].get_text() == r"zone: arm=\$3 (1 of 1)"
+    np.testing.assert_allclose(ax.lines[1].get_xdata(), [-6])

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from expfam_jax._core.choices import as_choice
-from expfam_jax._core.errors import ConvergenceError, InfeasibleError, Status
+from expfam_jax._core.errors import ConvergenceError, InfeasibleError, Status, warn
 from expfam_jax._core.outcome import FAILURES, fail
 from expfam_jax._core.progress import ProgressOption, reporting
 from expfam_jax._tables.spelling import Spellings
@@ -107,9 +107,10 @@ def allocate(
             given = parts, sizes, known, ratio_bounds, replace(settings, on_step=on_step)
             allotted, found = allot(geography, controls, cells, *given)
         if found.status != Status.OK:
+            more = "Raise `max_steps`" if found.status == Status.MAX_STEPS else "Raise `tolerance`"
             raise ConvergenceError(
                 f"The allocation stopped short of its targets after {found.steps} steps "
-                f"({found.status.name}). Raise `max_steps`, or loosen the targets.",
+                f"({found.status.name}). {more}, or loosen the targets or `ratio_bounds`.",
                 status=found.status,
                 steps=found.steps,
             )
@@ -144,6 +145,11 @@ def _households(table: Table, persons: Any, household: Any) -> SampleTables:
             f"`sample` must have one row for each household, but repeats {repeated!r}."
         )
     members = _matched(people, household, names)
+    if (empty := np.bincount(members, minlength=len(names)) == 0).any():
+        warn(
+            f"{empty.sum():,} households of `sample`, such as {names[empty.argmax()]!r}, have no "
+            "row in `persons`, and count as having no members."
+        )
     return SampleTables(table, people, np.argsort(codes)[members])
 
 

@@ -28,7 +28,7 @@ from expfam_jax.optimize._drivers import Eager
 class Allocation(Outcome):
     """The weights of one sample in every area. They are computed when you ask for them.
 
-    A `level` is one of those that have targets, or the smallest, which is the default.
+    A `level` is any column of `areas`. The default is the smallest.
 
     Attributes:
         status: A `Status`. Unless it is OK, the methods raise an error.
@@ -54,10 +54,15 @@ class Allocation(Outcome):
     def weights(self, area: Any, *, level: Any = None) -> np.ndarray:
         """How many of an area's households each row of the sample stands for."""
         self._require_ok()
-        level, (tiles, multipliers, places, *_) = self._geography.level(level), self._allotted
-        names = self._geography.levels[level].names
+        (level, names), (tiles, multipliers, places, *_) = (
+            self._geography.level(level),
+            self._allotted,
+        )
         if (area := Spellings(names).own(area)) not in names:
-            raise KeyError(f"There is no {level} {area!r}. {near_match(area, names)}")
+            advice = near_match(area, names)
+            raise KeyError(
+                f"There is no {level} {area!r}. {advice} For a larger area, pass `level`."
+            )
         chosen = np.zeros(len(tiles.sizes))
         chosen[places] = self._geography.within(level) == names.index(area)
         height, found = len(chosen) // len(tiles.spans), np.zeros(len(tiles.features))
@@ -161,7 +166,7 @@ class Allocation(Outcome):
     ) -> tuple[Any, np.ndarray, list[Any]]:
         """The areas; their totals of 1, and of the outcome or of its levels; and those levels."""
         self._require_ok()
-        level, sample, cells = self._geography.level(level), self._households, self._cells
+        (level, areas), sample, cells = self._geography.level(level), self._households, self._cells
         outcome, source = sample.variable(outcome) if is_name(outcome) else (outcome, sample.table)
         codes, names = source.levels(outcome, "outcome") if by_level else (None, [])
         if len(names) > 1000:
@@ -182,7 +187,7 @@ class Allocation(Outcome):
         sums = np.column_stack(
             [np.bincount(self._geography.within(level), each) for each in sums.T]
         )
-        return {level: self._geography.levels[level].names}, sums, names
+        return {level: areas}, sums, names
 
 
 def _weights(tiles: Tiles, multipliers: jax.Array, chosen: jax.Array, index: jax.Array) -> Any:

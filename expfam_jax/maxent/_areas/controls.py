@@ -9,6 +9,7 @@ from expfam_jax._tables.tables import Answers, Levels, Table, near_match, some
 from expfam_jax.maxent._areas.geography import describe
 from expfam_jax.maxent._dual.penalty import Bounds
 from expfam_jax.maxent._survey.sheets import headers_in, is_blank
+from expfam_jax.maxent._survey.totals import names_sum
 
 _NUMBERS = "value", "lower", "upper", "standard_error"
 _MOST_TARGETS = 500
@@ -169,10 +170,8 @@ def _bounds(table: Table, columns: dict[Any, Any], where: Any) -> np.ndarray:
     value, lower, upper, error = map(numbers, _NUMBERS)
     exact, ranged = ~np.isnan(value), ~(np.isnan(lower) & np.isnan(upper))
     for wrong, what in [
-        (
-            exact == ranged,
-            "a value and a bound, or neither. Give either `value`, or `lower` and `upper`",
-        ),
+        (~exact & ~ranged, 'a blank value. Fill it in, or drop the row and pass absent="free"'),
+        (exact & ranged, "a value and a bound. Give either `value`, or `lower` and `upper`"),
         (lower > upper, "a lower bound above its upper one"),
         (
             (error < 0) | (ranged & (error > 0)),
@@ -191,12 +190,21 @@ def _require_targets(
     argument: str, name: Any, levels: list[Any], stated: list[Any], absent: str
 ) -> None:
     lacking, strays = [x for x in levels if x not in stated], [x for x in stated if x not in levels]
-    if lacking and (absent == "raise" or len(strays) == len(stated)):
-        advice = (
-            near_match(lacking[0], strays)
-            if strays
-            else 'Add them, or pass absent="zero" or "free".'
+    if sums := list(filter(names_sum, strays)):
+        raise ValueError(
+            f"`{argument}` has the level {sums[0]!r} of {name!r}, which no row has. If it is the "
+            "sum of the others, drop its rows."
         )
+    known = Spellings(stated)
+    twins = [(level, known.readings(level)[0]) for level in lacking if level in known]
+    if twins:
+        raise ValueError(
+            f"Column {name!r} has {twins[0][0]!r} beside {twins[0][1]!r}. Spell them alike, or "
+            f"give each its rows in `{argument}`."
+        )
+    if lacking and (absent == "raise" or strays):
+        cure = 'Add them, or pass absent="zero" or "free".'
+        advice = near_match(lacking[0], strays, "It has instead") if strays else cure
         raise ValueError(
             f"Column {name!r} has levels with no row in `{argument}`: {some(lacking)}. {advice}"
         )

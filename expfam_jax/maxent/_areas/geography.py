@@ -16,14 +16,19 @@ class Geography(NamedTuple):
     """
 
     levels: dict[Any, Levels]
+    others: dict[Any, Levels]
+    """The other columns of the areas, by which estimates may be grouped too."""
 
     @classmethod
     def of(cls, areas: Table, names: list[Any]) -> "Geography":
         """With these columns, and the one that tells the rows apart."""
         found = {name: areas.levels(name) for name in names if name is not None}
+        whole = (name for name in areas.names if not areas.missing(name).any())
+        others = {name: areas.levels(name) for name in whole if name not in found}
         if all(len(each.names) < areas.rows for each in found.values()):
-            others = ((n, areas.levels(n)) for n in areas.names if not areas.missing(n).any())
-            unique = next((pair for pair in others if len(pair[1].names) == areas.rows), None)
+            unique = next(
+                (pair for pair in others.items() if len(pair[1].names) == areas.rows), None
+            )
             if unique is None:
                 raise ValueError(
                     "`areas` must have one row for each smallest area, and a column that names it, "
@@ -40,7 +45,7 @@ class Geography(NamedTuple):
                 )
         if None in names:
             found[None] = Levels(np.zeros(areas.rows, np.intp), [None])
-        return cls(found)
+        return cls(found, {name: own for name, own in others.items() if name not in found})
 
     @property
     def smallest(self) -> Any:
@@ -48,19 +53,19 @@ class Geography(NamedTuple):
 
     def within(self, level: Any) -> np.ndarray:
         """The area of this level that each smallest area lies in."""
-        return _parents(self.levels[self.smallest], self.levels[level])
+        return _parents(self.levels[self.smallest], (self.levels | self.others)[level])
 
     def parents(self) -> list[np.ndarray]:
         return list(itertools.starmap(_parents, itertools.pairwise(self.levels.values())))
 
-    def level(self, name: Any) -> Any:
-        """As it is spelt here. By default, the smallest."""
-        name = self.smallest if name is None else Spellings(self.levels).own(name)
-        if name not in self.levels:
-            raise ValueError(
-                f"There is no level {name!r}. {near_match(name, filter(None, self.levels))}"
-            )
-        return name
+    def level(self, name: Any) -> tuple[Any, list[Any]]:
+        """As it is spelt here, and its areas. By default, the smallest."""
+        every = self.levels | self.others
+        name = self.smallest if name is None else Spellings(every).own(name)
+        if name not in every:
+            named = (level for level in every if level is not None)
+            raise ValueError(f"There is no level {name!r}. {near_match(name, named)}")
+        return name, every[name].names
 
 
 def describe(level: Any, area: Any) -> str:

@@ -146,7 +146,7 @@ def allot(
 
     is_zero = problem.has_slack & (targets.upper == 0) & rows.by_term(features.min(axis=0) >= 0)
     if ratio_bounds is not None and ratio_bounds[0] > 0:  # which a count of zero overrides
-        problem = problem._replace(tiles=tiles._replace(barred=joined(is_zero)))
+        problem = problem._replace(tiles=(tiles := tiles._replace(exempt=joined(is_zero))))
     # Halfway to the wall, a zero is met already, and its cells can still come back in a conflict.
     found, misses = _nearest(
         problem, np.where(is_zero, -WALL / 2, 0), settings, bool(is_count.all())
@@ -180,7 +180,7 @@ def _nearest(
         found = duals.solve(problem, x, replace(settings, max_steps=settings.max_steps - steps))
         problem, steps = found.dual, steps + found.steps
         misses = (found.totals - problem.targets.bounds.nearest(found.totals)) * problem.has_slack
-        misses[abs(misses) <= 10 * settings.tolerance * problem.sizes] = 0
+        misses[abs(misses) <= 2 * settings.tolerance * problem.sizes] = 0
         total = abs(misses).sum()
         if found.status or only_counts or not 0 < total < 0.99 * last:
             return found._replace(steps=steps), misses

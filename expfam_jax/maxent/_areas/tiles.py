@@ -26,13 +26,14 @@ class Tile(NamedTuple):
     features: jax.Array
     log_prior: jax.Array
     allowed: jax.Array
-    """Of shape (areas, cells), or (cells,) if no target bars a cell."""
+    """Of shape (areas, cells)."""
     sizes: jax.Array
     link: Distance
+    """Its leaves have the shape of `allowed`."""
 
     def log_partition(self, scores: jax.Array) -> jax.Array:
         """A, summed over the areas. Its gradient in the scores is the weights."""
-        return dot(self.sizes, self._by_area(self.link, scores))  # type: ignore[return-value]
+        return dot(self.sizes, self._by_area(type(self.link).__call__, scores))  # type: ignore[return-value]
 
     def scores(self, multipliers: jax.Array) -> jax.Array:
         return dot(multipliers, self.features.T)  # type: ignore[return-value]
@@ -41,11 +42,15 @@ class Tile(NamedTuple):
         return jax.grad(self.log_partition)(self.scores(multipliers))
 
     def curvatures(self, multipliers: jax.Array) -> jax.Array:
-        return self.sizes[:, None] * self._by_area(self.link.curvatures, self.scores(multipliers))
+        return self.sizes[:, None] * self._by_area(
+            type(self.link).curvatures, self.scores(multipliers)
+        )
 
     def _by_area(self, fn: Any, scores: jax.Array) -> jax.Array:
-        allowed = jnp.broadcast_to(self.allowed, scores.shape)
-        return jax.vmap(lambda own, mask: fn(own, (self.log_prior, 0.0), mask))(scores, allowed)
+        def one(link: Distance, own: jax.Array, mask: jax.Array) -> jax.Array:
+            return fn(link, own, (self.log_prior, 0.0), mask)
+
+        return jax.vmap(one)(self.link, scores, self.allowed)
 
 
 class Tiles(Pytree):
@@ -66,6 +71,8 @@ class Tiles(Pytree):
     width: int = static()
     barred: Array | None = None
     """By area, the features whose target of zero rules out each cell that has them."""
+    exempt: Array | None = None
+    """Likewise, those that free a cell from the lower bound on its ratio."""
 
     @classmethod
     def of(
@@ -110,11 +117,18 @@ class Tiles(Pytree):
             jax.lax.dynamic_slice_in_dim(a, start, self.width)
             for a in (self.features, self.log_prior)
         )
-        allowed = jnp.arange(self.width) < end - start
-        sizes, barred = self.rows_of(index, (self.sizes, self.barred))
+        sizes, barred, exempt = self.rows_of(index, (self.sizes, self.barred, self.exempt))
+        allowed = jnp.broadcast_to(jnp.arange(self.width) < end - start, (len(sizes), self.width))
+        link: Any = jax.tree.map(lambda bound: jnp.broadcast_to(bound, allowed.shape), self.link)
+
+        def has_any(marked: jax.Array) -> Array:
+            return dot(marked * 1.0, (features > 0).T * 1.0) > 0
+
         if barred is not None:
-            allowed &= dot(barred * 1.0, (features > 0).T * 1.0) == 0
-        return Tile(start, features, log_prior, allowed, sizes, self.link)
+            allowed &= ~has_any(barred)
+        if exempt is not None:
+            link = link._replace(log_lower=jnp.where(has_any(exempt), -jnp.inf, link.log_lower))
+        return Tile(start, features, log_prior, allowed, sizes, link)
 
     def rows_of(self, index: Any, arrays: Any) -> Any:
         height = len(self.sizes) // len(self.spans)
@@ -140,15 +154,14 @@ class Tiles(Pytree):
         is_padding = jnp.arange(len(self.spans)) >= self.count
         parts = jnp.where(is_padding, len(self.features), self.spans[:, 0]).repeat(height)
         order = jnp.argsort(2 * parts + ~wanted)
-        sizes, barred, *arrays = jax.tree.map(
-            lambda a: a[order], (self.sizes, self.barred, wanted, *arrays)
-        )  # type: ignore[assignment]
+        own = {"sizes": self.sizes, "barred": self.barred, "exempt": self.exempt}
+        own, given = jax.tree.map(lambda a: a[order], (own, (wanted, *arrays)))
 
-        def own(tile: Tile, wanted: jax.Array, *rows: Any) -> Any:
+        def if_wanted(tile: Tile, wanted: jax.Array, *rows: Any) -> Any:
             one = jax.jit(lambda: fn(tile, *rows))
             return jax.lax.cond(
                 wanted.any(), one, lambda: jax.tree.map(jnp.zeros_like, one.eval_shape())
             )
 
-        found = self._replace(sizes=sizes, barred=barred).map(own, *arrays)
+        found = self._replace(**own).map(if_wanted, *given)
         return jax.tree.map(lambda a: jnp.zeros_like(a).at[order].set(a), found)

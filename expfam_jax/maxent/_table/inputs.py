@@ -70,6 +70,8 @@ def read(seed: Any, margins: Any) -> Given:
 
 
 def _amounts(name: str, value: Any) -> Any:
+    if isinstance(value, dict):
+        raise TypeError(f"`{name}` must be an array, or a pandas Series or DataFrame with labels.")
     array = as_numbers(name, value)
     if not is_traced(array) and array.size:
         host = np.asarray(array)
@@ -104,7 +106,7 @@ def _positions(name: str, own: Any, wanted: Any, axis: int) -> list[int]:
     """Unlike `by_name`, this does not let pandas' own numbering stand for names."""
     position = {label: i for i, label in enumerate(own)}
     if absent := [label for label in wanted if label not in position]:
-        fault = f"it lacks {some(absent)}"
+        fault = f"it lacks {some(absent)}, and has {some(list(own), 3)}"
     elif extra := sorted(position.keys() - set(wanted), key=position.__getitem__):
         fault = f"it also has {some(extra)}"
     elif not len(position) == len(own) == len(wanted):

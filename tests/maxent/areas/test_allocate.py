@@ -232,13 +232,14 @@ def test_tables_as_people_save_them():
     ("change", "message"),
     [
         (lambda z: z.replace({"rent": "let"}), "levels with no row .* 'rent'"),
+        (lambda z: pd.concat([z, z[:1].assign(level="Total")]), "the sum of the others"),
         (lambda z: z.replace({"tenure": "tenur"}), "Did you mean 'tenure'"),
         (lambda z: z.replace({"zone": {"a": "g"}}), "zone 'g', which `areas` lacks"),
         (lambda z: pd.concat([z, z[:1]]), "size=1 in zone 'f' more than once"),
         (lambda z: z.assign(value=-z["value"]), "negative count"),
         (
             lambda z: z.assign(value=z["value"].shift()),
-            "size=1 in zone 'f' a value and a bound, or neither",
+            "size=1 in zone 'f' a blank value",
         ),
         (lambda z: z.rename(columns={"value": "count"}), "must be a long table"),
     ],
@@ -308,3 +309,28 @@ def test_a_region_of_oregon():
     wanted = a.counts(cells, level="tract").to_frame().groupby("level")["count"].sum()
     found = cells[drawn["row"]].value_counts()
     assert wanted.sub(found, fill_value=0).abs().sum() < 0.03 * len(drawn)
+
+
+def test_a_zero_that_the_upper_bound_rules_out_is_a_conflict():
+    truth = TRUTH.copy()
+    truth[3, SAMPLE["size"] > 1] = 0
+    targets = {
+        "zone": controls("zone", "size", truth=truth),
+        "tract": controls("tract", "cars", truth=truth),
+    }
+    a = allocate(targets, ratio_bounds=(0.01, 2), conflicts="nearest")
+    most = 2 * truth[3].sum() * np.average(SAMPLE["size"] == 1, weights=SAMPLE["w"])
+    assert_allclose(a.weights("c") @ feature("size", 1), most)
+    assert set(a.misses()["area"]) == {"c"}
+    assert_allclose(
+        a.total("cars", level="side")["total"].sum(), matrix(a).sum(axis=0) @ SAMPLE["cars"]
+    )
+
+
+def test_misspelt_levels_are_no_absent_ones():
+    zones = TARGETS["zone"].replace({"level": {3: "3+"}})
+    with pytest.raises(ValueError, match=r"'3\+'"):
+        allocate({"zone": zones}, absent="zero")
+    sample = SAMPLE.assign(tenure=SAMPLE["tenure"].mask(SAMPLE["cars"] == 0, "OWN"))
+    with pytest.raises(ValueError, match="'OWN' beside 'own'"):
+        allocate(sample=sample, absent="zero")

@@ -53,4 +53,4 @@ def test_no_default_test_rejects_too_often():
 
 if __name__ == "__main__":
     for count in (8, 30):
-        print(f"{2 * count} clusters", sizes(count, 1000))
+        print(f"{2 * count} clusters", sizes(count, 500))

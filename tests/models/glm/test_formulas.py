@@ -112,7 +112,7 @@ def test_a_pickle_predicts_in_a_process_without_formulaic():
 
 def test_without_formulaic_the_error_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "formulaic.errors", None)
-    with pytest.raises(ImportError, match=r'pip install "expfam-jax\[formula\]"'):
+    with pytest.raises(ImportError, match="pip install formulaic"):
         fitted(SPLINE)
 
 
