@@ -37,9 +37,12 @@ def races(scale: float) -> Iterator[Race]:
 
 def _region() -> Race:
     """Whole processes, of which each has run once before."""
-    pythons = {"allocate and synthesize": (sys.executable, ROOT / "examples" / "region.py")}
+    pythons: dict[str, Any] = {
+        "allocate and synthesize": (sys.executable, ROOT / "examples" / "region.py")
+    }
     if peer := os.environ.get("POPULATIONSIM_PYTHON"):
-        pythons["PopulationSim"] = peer, ROOT / "benchmarks" / "populationsim_peer.py"
+        # With this folder on its path, it would take our `tables` for PyTables.
+        pythons["PopulationSim"] = peer, "-P", ROOT / "benchmarks" / "populationsim_peer.py"
     entries = []
     with tempfile.TemporaryDirectory() as folder:
         out, settings = Path(folder) / "out.csv", os.environ | {"EXPFAM_JAX_CACHE": folder}

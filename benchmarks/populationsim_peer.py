@@ -3,7 +3,7 @@
 PopulationSim needs NumPy 1 and Python 3.12 or older, so it gets an environment of its own:
 
     python3.12 -m venv popsim && popsim/bin/pip install populationsim==0.10.0
-    popsim/bin/python benchmarks/populationsim_peer.py <folder with calm_*.csv> <output.csv>
+    popsim/bin/python -P benchmarks/populationsim_peer.py <folder with calm_*.csv> <output.csv>
 
 The output has a line for each household: `row` (its position in calm_households.csv, from 0),
 `zone` and `tract`. The settings are those of PopulationSim's own CALM example, without its
