@@ -48,6 +48,7 @@ from expfam_jax.families._fitting.fisher import covariance_factor
 from expfam_jax.families._scalar import methods, numerical
 from expfam_jax.families._scalar.charts import Chart
 from expfam_jax.families._scalar.tails import Tails
+from expfam_jax.optimize._factor import solve_definite
 
 
 class Distribution(Unrounded):
@@ -395,6 +396,12 @@ class Distribution(Unrounded):
     def _kl(self, other: Self) -> Array:
         etas = (self._natural(), 1), (other._natural(), 1)
         return self._own_family()._over(lambda f, p, q: bregman(f._a, q, p), *etas)
+
+    @classmethod
+    def _solve_fisher(cls, family: Any, eta: Array, vector: Array) -> Array:
+        """F(η)⁻¹ vector, over batch axes: how η moves when the mean of φ moves by `vector`."""
+        solve = jnp.vectorize(solve_definite, signature="(k,k),(k)->(k)")
+        return solve(family.fisher(eta).astype(eta.dtype), vector)
 
     def _mixed(self, other: Self, weight: Array) -> tuple[Self, Array]:
         """The member at weight · η + (1 − weight) · η of `other`, and where that leaves the domain.

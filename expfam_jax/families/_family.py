@@ -320,6 +320,9 @@ class Family(Definition):
         _require_inside(self, eta, inside)
         return value
 
+    def _solve_fisher(self, eta: Array, vector: Array) -> Array:
+        return self._member._solve_fisher(self, eta, vector).astype(eta.dtype)
+
     def _invert(self, mu: Array, rounding: Array) -> tuple[Array, Array]:
         if "inverse" not in self._functions:
             self._require_room()

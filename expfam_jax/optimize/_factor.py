@@ -1,9 +1,11 @@
 """Inverting a Hessian that may be badly scaled or singular."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 
-from expfam_jax._core.arrays import Array, Scalar
+from expfam_jax._core.arrays import Array, Scalar, dot
 
 # Up to this size LAPACK gains little, costs several times the work under vmap, and imports SciPy.
 _SMALL = 33
@@ -61,3 +63,15 @@ def _by_elimination(matrix: jax.Array) -> jax.Array:
 
     pair = jnp.concatenate([matrix, jnp.eye(k, dtype=matrix.dtype)], axis=1)
     return jax.lax.fori_loop(0, k, eliminate, pair)[:, k:]
+
+
+def solve_definite(matrix: jax.Array, vector: jax.Array) -> jax.Array:
+    """matrix⁻¹ vector, which stays finite where the matrix is singular within rounding."""
+    factor = inverse_factor(jax.lax.stop_gradient(matrix))
+
+    def refined(times: Callable[[jax.Array], jax.Array], vector: jax.Array) -> jax.Array:
+        """The second pass takes out the bias of the factor's ridge."""
+        first = dot(factor, dot(vector, factor))
+        return first + dot(factor, dot(vector - times(first), factor))
+
+    return jax.lax.custom_linear_solve(lambda v: dot(matrix, v), vector, refined, symmetric=True)

@@ -9,10 +9,9 @@ import optax
 from jax import Array, lax
 from jax.tree_util import KeyPath, keystr
 
-from expfam_jax._core.arrays import as_numbers, dot, require
+from expfam_jax._core.arrays import as_numbers, require
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.errors import nan_unless
-from expfam_jax.optimize._factor import inverse_factor
 
 
 @runtime_checkable
@@ -21,7 +20,7 @@ class Geometry(Protocol):
 
     def log_partition(self, eta: Any) -> Array: ...
 
-    def fisher(self, eta: Any) -> Array: ...
+    def _solve_fisher(self, eta: Array, vector: Array) -> Array: ...
 
 
 def natural_gradient(
@@ -123,20 +122,7 @@ def _require_natural(name: str, family: Geometry, eta: Any) -> None:
 
 @compiled
 def _step(family: Geometry, eta: Array, descent: Array) -> Array:
-    solve = jnp.vectorize(_solve, signature="(k,k),(k)->(k)")
-    fisher = family.fisher(eta).astype(eta.dtype)
-    return _shorten(family, eta, solve(fisher, descent.astype(eta.dtype)))
-
-
-def _solve(fisher: Array, vector: Array) -> Array:
-    factor = inverse_factor(lax.stop_gradient(fisher))
-
-    def refined(times_fisher: Callable[[Array], Array], vector: Array) -> Array:
-        """The second pass takes out the bias of the factor's ridge."""
-        first = dot(factor, dot(vector, factor))
-        return first + dot(factor, dot(vector - times_fisher(first), factor))
-
-    return lax.custom_linear_solve(lambda v: dot(fisher, v), vector, refined, symmetric=True)
+    return _shorten(family, eta, family._solve_fisher(eta, descent.astype(eta.dtype)))
 
 
 @compiled

@@ -1,3 +1,6 @@
+import itertools
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -77,6 +80,55 @@ def test_update_solves_with_the_fisher_matrix_and_follows_a_schedule(x64):
     for rate in (1, 0.5, 0.25):
         update, state = optimizer.update(grad, state, eta)
         np.testing.assert_allclose(update, -rate * np.linalg.solve(fisher, grad), rtol=1e-12)
+
+
+def structured(d):
+    """Members in a batch of two."""
+    rng = np.random.default_rng(0)
+    loc, positive = rng.normal(size=(2, d)), rng.uniform(0.3, 3, (2, d))
+    yield families.Product(
+        families.MultivariateNormalDiag(loc, positive),
+        families.MultivariateNormalIsotropic(loc, positive[:, 0]),
+        families.Dirichlet(positive),
+        families.Categorical(loc),
+        families.Multinomial([4, 9], loc),
+        families.Gamma(2.0, positive[:, 0]),
+    )
+    unit = loc / np.linalg.norm(loc, axis=1, keepdims=True)
+    yield families.VonMisesFisher(unit, np.array([0.0, 7.0]))
+    root = rng.normal(size=(2, d, 2 * d))
+    matrix = root @ root.mT / d
+    yield families.MultivariateNormal(loc, matrix)
+    yield families.InverseWishart(d + positive[:, 0], matrix)
+    yield families.NormalWishart(loc, positive[:, 1], d + positive[:, 0], matrix)
+
+
+@pytest.mark.parametrize("which", range(5))
+def test_a_structured_solve_equals_the_dense_one(x64, which):
+    member = next(itertools.islice(structured(3), which, None))
+    eta, family = member.natural, member.family
+    grad = 1e-4 * np.random.default_rng(1).normal(size=eta.shape)
+    optimizer = optimize.natural_gradient(family)
+    update, _ = optimizer.update(grad, optimizer.init(eta), eta)
+    wanted = np.linalg.solve(family.fisher(eta), -grad[..., None])[..., 0]
+    np.testing.assert_allclose(update, wanted, rtol=1e-9)
+
+
+def test_a_structured_solve_forms_no_fisher_matrix():
+    d = 40
+    for member in structured(d):
+        eta, optimizer = member.natural, optimize.natural_gradient(member.family)
+        program = jax.make_jaxpr(optimizer.update)(eta, optimizer.init(eta), eta)
+        sizes = re.findall(r"\[2,(\d+),\1\]", str(program))
+        assert all(int(size) <= d * (member.family._size > d * d / 2) + 2 for size in sizes)
+
+
+def test_the_rounding_of_a_gradient_does_not_move_a_class_with_no_chance():
+    family = families.Categorical(np.zeros(4, np.float32)).family
+    eta, costs = jnp.float32([40.3, 41.1, -200]), jnp.float32([1.3, -0.7, 0.2])
+    grad = jax.grad(lambda eta: family.mean_parameters(eta) @ costs)(eta)
+    moved = step(optimize.natural_gradient(family), grad + jnp.float32([3e-8, 0, 0]), eta) - eta
+    assert abs(moved).max() < 3 and np.isclose(moved[0] - moved[1], -2, atol=1e-4)
 
 
 def test_only_a_step_that_would_leave_is_shortened(dtype):

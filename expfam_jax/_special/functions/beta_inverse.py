@@ -62,6 +62,13 @@ def unit_errors(top: Array, rest: Array) -> Pair:
     return top_error, errors
 
 
+def solve_hessian(at: Pair, vector: Pair) -> Pair:
+    """The inverse of the Hessian of log B, times a vector."""
+    (top_weight, weights, slack), (top, rest) = _inverse_hessian(*at), vector
+    common = (top_weight * top + _total(weights * rest)) / slack
+    return top_weight * (top + common), weights * (rest + common)
+
+
 def _inverse_hessian(a: Array, rest: Array) -> tuple[Array, Array, Array]:
     """The inverse is diag(w) + w wᵀ/slack, with w = 1/trigamma and slack = w(Σ a) − Σ w(aᵢ)."""
     n, b = shift(a), _total(rest)

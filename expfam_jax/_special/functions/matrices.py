@@ -63,6 +63,11 @@ def apply(a: Array, v: Array) -> Array:
     return _add(a[..., :, k] * v[..., k, None] for k in range(a.shape[-1]))
 
 
+def sandwich(a: Array, b: Array) -> Array:
+    """aba, for symmetric matrices."""
+    return symmetric(product(a, product(b, a)))
+
+
 def gram(a: Array) -> Array:
     """aaᵀ, symmetric to the last bit."""
     full = product(a, a.mT)

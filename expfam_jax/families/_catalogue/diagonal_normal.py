@@ -69,6 +69,15 @@ class _Independent(Distribution):
         variance = self._scales() ** 2
         return jnp.concatenate([self.loc / variance, -0.5 / variance], axis=-1)
 
+    @classmethod
+    def _solve_fisher(cls, family: Definition, eta: Array, vector: Array) -> Array:
+        (d,) = family._recipe or ()
+        square, groups = eta[..., d:], eta.shape[-1] - d
+        loc, shift = eta[..., :d] * (-0.5 / square), vector[..., :d]
+        pooled = (loc * shift).reshape(*loc.shape[:-1], groups, -1).sum(axis=-1)
+        change = 2 * square * (square * (vector[..., d:] - 2 * pooled)) * (groups / d)
+        return jnp.concatenate([-2 * (square * shift + loc * change), change], axis=-1)
+
     def _mean(self) -> Array:
         return self.loc
 

@@ -11,7 +11,12 @@ from expfam_jax._core.arrays import as_numbers
 from expfam_jax._core.errors import Status
 from expfam_jax._special import gamma_entropy, log_ratio, samplers, sum_rows
 from expfam_jax._special.functions import beta
-from expfam_jax._special.functions.beta_inverse import from_jensen_gaps, from_mean_logs, unit_errors
+from expfam_jax._special.functions.beta_inverse import (
+    from_jensen_gaps,
+    from_mean_logs,
+    solve_hessian,
+    unit_errors,
+)
 from expfam_jax._special.functions.logistic import largest, log_softmax, pick, total
 from expfam_jax.families._catalogue import POSITIVE, Definition, Distribution, Family, Shape
 from expfam_jax.families._fitting import Information, found, log_divergence
@@ -59,6 +64,11 @@ class Dirichlet(Distribution):
 
     def _natural(self) -> Array:
         return self.concentration
+
+    @classmethod
+    def _solve_fisher(cls, family: Definition, eta: Array, vector: Array) -> Array:
+        top = _top(eta)
+        return _join(top, *solve_hessian(_split(top, eta), _split(top, vector)))
 
     def _mean(self) -> Array:
         return self.concentration / total(self.concentration)

@@ -69,6 +69,15 @@ class ClassOdds(LogitsOrProbs):
     def _natural(self) -> Array:
         return self.logits[..., :-1] - self.logits[..., -1:]
 
+    @classmethod
+    def _solve_fisher(cls, family: Definition, eta: Array, vector: Array) -> Array:
+        chances, limits = jnp.exp(logistic.log_softmax(with_last(eta))), jnp.finfo(eta.dtype)
+        p, last = jnp.maximum(chances[..., :-1], limits.tiny), chances[..., -1:]
+        # The last class is seen only in the vector's sum, whose rounding must not be magnified.
+        last = jnp.maximum(last, 2 * limits.eps * logistic.total(p * (1 - p)) + limits.tiny)
+        trials = jnp.maximum(family._known.get("total_count", 1), 1)[..., None]
+        return (vector / p + logistic.total(vector) / last) / trials
+
     def _chances(self) -> Array:
         return self.probs if self._probs is None else self._probs / logistic.total(self._probs)
 

@@ -114,6 +114,17 @@ class MultivariateNormal(MatrixMember):
             [matrices.apply(precision, self.loc), matrices.coefficients(precision)], axis=-1
         )
 
+    @classmethod
+    def _solve_fisher(cls, family: Definition, eta: Array, vector: Array) -> Array:
+        (d,) = family._recipe or ()
+        precision, shift = matrices.from_coefficients(eta[..., d:]), vector[..., :d]
+        loc = matrices.apply(matrices.invert(precision), eta[..., :d])
+        spread = matrices.from_triangle(vector[..., d:])
+        spread -= 2 * matrices.symmetric(matrices.outer(shift, loc))
+        change = -matrices.sandwich(precision, spread)
+        linear = matrices.apply(precision, shift) + matrices.apply(change, loc)
+        return jnp.concatenate([linear, matrices.coefficients(change)], axis=-1)
+
     def _mean(self) -> Array:
         return self.loc
 

@@ -142,6 +142,21 @@ class NormalWishart(Distribution):
     def _natural(self) -> Array:
         return _joint(self._precision()._natural(), self.loc, self.precision_scale)
 
+    @classmethod
+    def _solve_fisher(cls, family: Definition, eta: Array, vector: Array) -> Array:
+        _, d = family._recipe or ()
+        marginal, weight = _marginal(eta, d), -2 * eta[..., -1]
+        loc, pulled = eta[..., -d - 1 : -1] / weight[..., None], vector[..., -d - 1 : -1]
+        rest = pulled - matrices.apply(matrices.from_triangle(vector[..., 1 : -d - 1]), loc)
+        shift = matrices.apply(matrices.from_coefficients(marginal[..., 1:]), rest)
+        spread = vector[..., -1] - matrices.total(loc * (pulled + rest))
+        moves = (
+            Wishart._solve_fisher(family, marginal, vector[..., : -d - 1]),
+            shift / (2 * marginal[..., :1]),
+            -weight * (weight * spread) / d,
+        )
+        return jax.jvp(_joint, (marginal, loc, weight), moves)[1]
+
     def _mean(self) -> Array:
         exists = self.concentration[..., None] > self.loc.shape[-1]
         return self.join(jnp.where(exists, self.loc, jnp.nan), self._precision()._mean())

@@ -250,6 +250,17 @@ class VonMisesFisher(Spherical):
     def _natural(self) -> Array:
         return self.concentration[..., None] * sphere.normalized(self.direction)
 
+    @classmethod
+    def _solve_fisher(cls, family: Definition, eta: Array, vector: Array) -> Array:
+        def one(family: Definition, eta: Array, vector: Array) -> Array:
+            """A depends on ‖η‖ alone, so it has one curvature along η and another across it."""
+            unit, length = sphere.polar(eta)
+            mean, bent = jax.jvp(jax.grad(family._a), (length * unit,), (unit,))
+            along = unit * jnp.sum(unit * vector)
+            return along / jnp.sum(bent * unit) + (vector - along) * (length / jnp.sum(mean * unit))
+
+        return family._over(one, (eta, 1), (vector, 1))
+
     def _mean(self) -> Array:
         ratio = bessel.ratio(self._dimension, self.concentration)
         return ratio[..., None] * sphere.normalized(self.direction)

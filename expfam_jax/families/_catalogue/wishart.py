@@ -86,6 +86,16 @@ class WishartKind(MatrixMember):
             [self.concentration[..., None] / 2, matrices.coefficients(rate)], axis=-1
         )
 
+    @classmethod
+    def _solve_fisher(cls, family: Definition, eta: Array, vector: Array) -> Array:
+        a, rate = eta[..., 0], matrices.from_coefficients(eta[..., 1:])
+        change = matrices.from_triangle(vector[..., 1:]) / (2 * a[..., None, None])
+        # The gap log det E[W] − E[log det W] fixes a, and then E[W] fixes the rate.
+        gap = matrices.total(matrices.total(rate * change)) - vector[..., 0]
+        growth = -gap * a / multigamma.scaled_curvature(a, rate.shape[-1])
+        at_fixed_a = matrices.coefficients(-matrices.sandwich(rate, change))
+        return growth[..., None] * eta + jnp.concatenate([0 * eta[..., :1], at_fixed_a], axis=-1)
+
     def _bartlett(self, key: Array, shape: Shape) -> tuple[Array, Array]:
         """A lower T such that TTᵀ is a draw of W at the identity scale, and log det TTᵀ."""
         d, n = self._matrix.shape[-1], self.concentration

@@ -138,6 +138,12 @@ class Product(Distribution):
     def _kl(self, other: Self) -> Array:
         return _total([p._kl(q) for p, q in zip(self.members, other.members, strict=True)])
 
+    @classmethod
+    def _solve_fisher(cls, family: Definition, eta: Array, vector: Array) -> Array:
+        parts = parts_of(family)
+        moves = map(Family._solve_fisher, parts, _vectors(parts, eta), _vectors(parts, vector))
+        return jnp.concatenate(list(moves), axis=-1)
+
     def _independent_parts(self) -> tuple[Distribution, ...]:
         return tuple(part for member in self.members for part in member._independent_parts())
 
