@@ -44,8 +44,8 @@ from expfam_jax.families._base.parameters import (
 )
 from expfam_jax.families._base.rows import over_rows
 from expfam_jax.families._fitting import FitResult, Mean, Summary, Tally
-from expfam_jax.families._fitting.fisher import covariance_factor
-from expfam_jax.families._scalar import methods, numerical
+from expfam_jax.families._fitting.fisher import covariance_factor, delta_errors
+from expfam_jax.families._scalar import censored, methods, numerical
 from expfam_jax.families._scalar.charts import Chart
 from expfam_jax.families._scalar.tails import Tails
 from expfam_jax.optimize._factor import solve_definite
@@ -130,16 +130,26 @@ class Distribution(Unrounded):
     ) -> Self:
         """The maximum-likelihood member, over the first axis of x. See `Family.fit`.
 
-        Known parameters are keywords, as in `Binomial.fit(x, total_count=10)`.
+        Known parameters are keywords, as in `Binomial.fit(x, total_count=10)`. `Weibull`
+        fits its `concentration` too, unless that is given.
         """
         masks = {"left_censored": left_censored, "right_censored": right_censored}
-        return cls._family_for(x, **known).fit(x, weights, **masks, progress=progress)
+        return cls._family_to_fit(x, known).fit(x, weights, **masks, progress=progress)
 
     @classmethod
     @prefers_float64
-    def fit_with_errors(cls, x: Any, weights: Any = None, **known: Any) -> FitResult[Self]:
+    def fit_with_errors(
+        cls,
+        x: Any,
+        weights: Any = None,
+        *,
+        left_censored: Any = None,
+        right_censored: Any = None,
+        **known: Any,
+    ) -> FitResult[Self]:
         """As `fit`, with a status and standard errors. See `Family.fit_with_errors`."""
-        return cls._family_for(x, **known).fit_with_errors(x, weights)
+        masks = {"left_censored": left_censored, "right_censored": right_censored}
+        return cls._family_to_fit(x, known).fit_with_errors(x, weights, **masks)
 
     @classmethod
     @keeps_float64
@@ -282,6 +292,16 @@ class Distribution(Unrounded):
             )
         family = cls._sized_family(*shape[len(shape) - cls._event_ndim :])
         return family._replace(_known=as_parameters(cls._constraints, known)) if known else family
+
+    @classmethod
+    def _family_to_fit(cls, x: Any, known: dict[str, Any]) -> Any:
+        """For a fit that has all the rows at hand, and so may need fewer `known` parameters."""
+        return cls._family_for(x, **known)
+
+    @classmethod
+    def _censored_fit(cls, family: Any) -> Callable[..., Any]:
+        """A function like `censored.fit`."""
+        return censored.fit
 
     def _own_family(self) -> Definition:
         family = self._sized_family(*self.event_shape)
@@ -485,12 +505,7 @@ class Distribution(Unrounded):
                 given = self._from_natural(family, eta)._arguments()
                 return {name: value for name, value in given.items() if name not in self._known}
 
-            factor, regular = covariance_factor(family._a, eta)
-            moves = jax.vmap(lambda step: jax.jvp(arguments, (eta,), (step,))[1])(factor.T)
-            return {
-                name: jnp.where(regular, jnp.linalg.norm(move, axis=0), jnp.inf)
-                for name, move in moves.items()
-            }
+            return delta_errors(arguments, eta, *covariance_factor(family._a, eta))
 
         return self._own_family()._over(one, (self._natural(), 1))
 

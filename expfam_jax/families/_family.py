@@ -76,6 +76,8 @@ class Family(Definition):
 
     _form: ClassVar[str | None] = None
     """The `_kept_form` of the member that gave this family. It is no field."""
+    _fits_known: ClassVar[bool] = False
+    """Whether its known parameters are only placeholders, which a fit replaces."""
 
     def __init__(
         self,
@@ -198,21 +200,28 @@ class Family(Definition):
         """
         masks = {"left_censored": left_censored, "right_censored": right_censored}
         require_same_rows(x=x, weights=weights, **masks)
-        member, status = self._fit(x, weights, progress)
-        if left_censored is None and right_censored is None:
-            return finish(self, member, status)._named(columns_of(x))
-        masks = {name: columns_by_name(name, mask, columns_of(x)) for name, mask in masks.items()}
-        start = methods.require_scalar(member._attach(self))
-        return self._fit_censored(start, status, x, weights, masks)._named(columns_of(x))
+        if self._has_summary(masks):
+            return finish(self, *self._fit(x, weights, progress))._named(columns_of(x))
+        found = self._fit_rows(x, weights, masks, progress, errors=False)
+        claim = "The likelihood of `x{}` has no maximum"
+        reason = censored.why_no_maximum(masks, self._fits_known)
+        require_solved(self, found.member._dtype(), found.status, claim, reason, rows=True)
+        return found.member
 
-    def _fit_censored(
-        self, start: Distribution, verdict: Array, x: Any, weights: Any, masks: Any
-    ) -> Distribution:
-        dtype = self._dtype(x, weights)
+    def _has_summary(self, masks: dict[str, Any]) -> bool:
+        """Whether sufficient statistics determine the fit."""
+        return not self._fits_known and all(mask is None for mask in masks.values())
+
+    def _fit_rows(
+        self, x: Any, weights: Any, masks: dict[str, Any], progress: bool, *, errors: bool
+    ) -> FitResult[Distribution]:
+        """From the fit that takes every row as exact. Only `errors` need the weights' scale."""
+        start, verdict = self._fit(x, weights, progress)
+        start, labels = methods.require_scalar(start._attach(self)), columns_of(x)
+        masks = {name: columns_by_name(name, mask, labels) for name, mask in masks.items()}
+        dtype, read = self._dtype(x, weights), as_counts if errors else as_weights
         x = self._as_rows(x, dtype)
-        weights = as_weights(
-            "weights", np.ones(len(x)) if weights is None else weights, dtype, len(x)
-        )
+        weights = read("weights", np.ones(len(x)) if weights is None else weights, dtype, len(x))
         sides, size = (
             censored.read_sides(x.shape, **masks),
             size_for(x, start, weights, masks, width=PASSES),
@@ -220,11 +229,8 @@ class Family(Definition):
         rows = padded(x, size), padded(sides, size), padded(weights, size, 0)
         if start._is_discrete() and (is_traced(verdict) or np.any(np.asarray(verdict))):
             start = censored.next_counts(self, start, verdict, *rows)._attach(start._own_family())
-        member, status = censored.fit(start, verdict, *rows)
-        claim = "The likelihood of `x{}` has no maximum"
-        reason = "Too few distinct values are uncensored. Check that True marks the censored rows."
-        require_solved(self, dtype, status, claim, reason, rows=True)
-        return member._attach(self)
+        found = start._censored_fit(self)(start, verdict, *rows, errors=errors)
+        return found._replace(member=found.member._attach(self)._named(labels))
 
     def _fit(self, x: Any, weights: Any, progress: bool) -> tuple[Distribution, Array]:
         if blockwise.applies(self, x, weights, progress):
@@ -239,13 +245,19 @@ class Family(Definition):
 
     @on_any_mesh
     @prefers_float64
-    def fit_with_errors(self, x: Any, weights: Any = None) -> FitResult[Distribution]:
+    def fit_with_errors(
+        self, x: Any, weights: Any = None, *, left_censored: Any = None, right_censored: Any = None
+    ) -> FitResult[Distribution]:
         """As `fit`, with standard errors, and with a status in place of an exception.
 
-        The errors come from the Fisher matrix, and take each weight as a number of observations.
-        Bad data still raise ValueError.
+        The errors come from the observed information, which without censoring is the Fisher
+        matrix. They take each weight as a number of observations. Bad data still raise ValueError.
         """
-        return self._summary(x, weights, False, evidence=False).fit_with_errors()
+        masks = {"left_censored": left_censored, "right_censored": right_censored}
+        if self._has_summary(masks):
+            return self._summary(x, weights, False, evidence=False).fit_with_errors()
+        require_same_rows(x=x, weights=weights, **masks)
+        return self._fit_rows(x, weights, masks, False, errors=True)
 
     @on_any_mesh
     @keeps_float64

@@ -1,6 +1,8 @@
 """The families whose statistic is a power of x: Weibull for a known shape, and Rayleigh."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import jax
@@ -11,7 +13,14 @@ from expfam_jax._special import itakura_saito, lgamma, log1p, log_ratio, sampler
 from expfam_jax._special.functions.exponents import LOG_TWO, exp_gap, scaled_exp
 from expfam_jax._special.functions.gamma_ratios import EULER, lgamma_gap
 from expfam_jax.families._base import average, mix_scales, trailing
-from expfam_jax.families._catalogue import POSITIVE, Definition, Distribution, Family, Shape
+from expfam_jax.families._catalogue import (
+    POSITIVE,
+    Definition,
+    Distribution,
+    Family,
+    Shape,
+    weibull_fit,
+)
 from expfam_jax.families._fitting import found
 from expfam_jax.families._fitting.moments import Block
 from expfam_jax.families._scalar import charts, formulas
@@ -39,10 +48,15 @@ class PowerMean(Block):
         return self.of(weights, jnp.stack([self.value, other.value]), self.power)
 
 
-class Weibull(Distribution):
-    """The distribution on x > 0 with P(X > x) = exp(−(x/scale)ᵏ), for a known `concentration` k.
+class _AnyShape(Family):
+    _fits_known: ClassVar = True
 
-    η = −scale⁻ᵏ, φ = xᵏ, h = k xᵏ⁻¹ and A = −log(−η). `kl` allows different concentrations.
+
+class Weibull(Distribution):
+    """The distribution on x > 0 with P(X > x) = exp(−(x/scale)ᵏ), where k is the `concentration`.
+
+    For a known k, η = −scale⁻ᵏ, φ = xᵏ, h = k xᵏ⁻¹ and A = −log(−η). `kl` allows different
+    concentrations. `fit` and `fit_with_errors` estimate k too, unless `concentration=` is given.
 
     A draw beyond the range of the dtype is held at its edge, to stay in the support.
     """
@@ -72,6 +86,16 @@ class Weibull(Distribution):
             support=lambda x, concentration: x > 0,
             inverse=lambda mu, concentration: -1 / mu,
         )
+
+    @classmethod
+    def _family_to_fit(cls, x: Any, known: dict[str, Any]) -> Family:
+        if known:
+            return cls._family_for(x, **known)
+        return _AnyShape._unchecked(**cls._family_for(x, concentration=1.0).__getstate__())
+
+    @classmethod
+    def _censored_fit(cls, family: Family) -> Callable[..., Any]:
+        return partial(weibull_fit.fit, free=family._fits_known)
 
     @classmethod
     def _from_natural(cls, family: Definition, eta: Array) -> Self:

@@ -1,6 +1,7 @@
 """The inverse of a Fisher matrix, for standard errors, and whether rounding has spared it."""
 
 from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -30,18 +31,36 @@ _factor = jax.custom_jvp(lambda fisher: inverse_factor(fisher))
 _factor.defjvps(lambda change, s, _: -dot(s, dot(s.T, dot(change, s))) / 2)
 
 
+def factor_at(convex: Callable[[Array], Array], point: Array) -> tuple[Array, Array]:
+    """S with SSᵀ the inverse of the Hessian, and whether that is regular."""
+    fisher = jax.hessian(convex)(point)
+    factor = _factor(fisher)
+    return factor, jnp.sum(factor * dot(fisher, factor)) > point.size - 0.02
+
+
+def delta_errors(
+    arguments: Callable[[Array], dict[str, Array]], point: Array, factor: Array, regular: Array
+) -> dict[str, Array]:
+    """The standard errors of functions of a point whose covariance has this factor."""
+
+    def length(moves: Array) -> Array:
+        unit = jax.lax.stop_gradient(jnp.max(abs(moves), axis=0))  # keeps the squares in range
+        squares = jnp.sum((moves / jnp.where(unit > 0, unit, 1)) ** 2, axis=0)
+        return jnp.where(
+            regular & (unit < jnp.inf), unit * jnp.sqrt(squares + (unit == 0)), jnp.inf
+        )
+
+    moves = jax.vmap(lambda step: jax.jvp(arguments, (point,), (step,))[1])(factor.T)
+    return {name: length(move) for name, move in moves.items()}
+
+
 def covariance_factor(log_partition: Callable[[Array], Array], eta: Array) -> tuple[Array, Array]:
     """S with SSᵀ the inverse of A's Hessian at η, and whether it can be trusted.
 
     How much cancels within A is unknown, so the matrix is also taken at points that round
     differently, unless it is a large one in float64.
     """
-
-    def at(eta: Array) -> tuple[Array, Array]:
-        fisher = jax.hessian(log_partition)(eta)
-        factor = _factor(fisher)
-        return factor, jnp.sum(factor * dot(fisher, factor)) > eta.size - 0.02
-
+    at = partial(factor_at, log_partition)
     if eta.dtype == np.float64 and eta.size > _FEW:
         return at(eta)
     shifts = np.outer([0, 3, -4, 7], 1 + np.arange(eta.size) % 3) * jnp.finfo(eta.dtype).eps

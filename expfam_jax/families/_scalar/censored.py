@@ -13,7 +13,8 @@ from expfam_jax._core.compiling import compiled
 from expfam_jax._core.errors import Status
 from expfam_jax.families._base import spoil_unless
 from expfam_jax.families._base.batching import batch_leaves, trailing, with_leaves
-from expfam_jax.families._fitting import summary
+from expfam_jax.families._fitting import FitResult, summary
+from expfam_jax.families._fitting.fisher import delta_errors, factor_at, with_verdict
 from expfam_jax.families._fitting.moments import Variety
 from expfam_jax.optimize._drivers import Traced
 from expfam_jax.optimize._factor import inverse_factor
@@ -48,36 +49,60 @@ def next_counts(family: Any, start: Any, verdict: Array, x: Array, sides: Array,
     return with_leaves(other, (jnp.where(trailing(kept, a.ndim), a, b) for a, b in pairs))
 
 
-@compiled
-def fit(start: Any, verdict: Array, x: Array, sides: Array, weights: Array) -> tuple[Any, Array]:
+def why_no_maximum(masks: dict[str, Any], fits_shape: bool) -> str:
+    if all(mask is None for mask in masks.values()):
+        reason = "All values that have weight are equal. Add data that differ."
+    else:
+        reason = "Too few distinct values are uncensored. Check that True marks the censored rows."
+    return reason + " Or give `concentration=`, to fit the scale alone." * fits_shape
+
+
+@compiled(static_argnames="errors")
+def fit(
+    start: Any, verdict: Array, x: Array, sides: Array, weights: Array, *, errors: bool
+) -> FitResult:
     """From the member that takes every row as exact, and the status of that fit.
 
-    The result lacks a user's family.
+    The result lacks a user's family, and unless they are asked for, standard `errors`.
     """
-    start = jax.lax.stop_gradient(start._cast(weights.dtype))
-    origin = start._arguments()["loc"] if start._centred_to_fit else 0
+    start = start._cast(weights.dtype)
+    origin = jax.lax.stop_gradient(start._arguments()["loc"]) if start._centred_to_fit else 0
     if start._centred_to_fit:
         start, x = start._shifted(-origin), x - origin
     family, shares = start._own_family(), weights / weights.sum()
-    columns = (jnp.moveaxis(jnp.broadcast_to(a, x.shape), 0, -1) for a in (x, sides))
-    given = (start._natural(), 1), (verdict != Status.OK, 0), *((a, 1) for a in columns)
-    eta, status = family._over(functools.partial(_solve, shares=shares), *given)
+    given = (jax.lax.stop_gradient(start)._natural(), 1), (verdict != Status.OK, 0)
+    solve = functools.partial(_solve, shares=shares, errors=errors)
+    eta, status, unit_errors = family._over(solve, *given, *by_member(x, sides))
     # A density that cannot fit one value as exact cannot fit it as censored either.
     hopeless = ~Variety.of(shares, x, 0).varies & (not start._is_discrete())
     status = jnp.where((verdict != Status.OK) & hopeless, verdict, status)
-    status = jnp.where(verdict == Status.INVALID_INPUT, verdict, status)
     member = start._from_natural(family, eta)
     if start._centred_to_fit:
         member = member._shifted(origin)
-    return member._map(lambda a: spoil_unless(status == Status.OK, a))._attach(None), status
+    return result_of(member, status, verdict, unit_errors, weights.sum())
+
+
+def by_member(x: Array, sides: Array) -> list[tuple[Array, int]]:
+    """For `over_batch`: with the rows along the last axis."""
+    return [(jnp.moveaxis(jnp.broadcast_to(a, x.shape), 0, -1), 1) for a in (x, sides)]
+
+
+def result_of(
+    member: Any, status: Array, verdict: Array, unit_errors: dict[str, Array], count: Array
+) -> FitResult:
+    status = jnp.where(verdict == Status.INVALID_INPUT, verdict, status).astype(np.int32)
+    spoil = functools.partial(spoil_unless, status == Status.OK)
+    errors = {name: spoil(error / jnp.sqrt(count)) for name, error in unit_errors.items()}
+    status = with_verdict(status, errors) if errors else status
+    return FitResult(member._map(spoil)._attach(None), status, errors, count)
 
 
 def _solve(
-    family: Any, start: Array, unfitted: Array, x: Array, sides: Array, shares: Array
-) -> tuple[Array, Array]:
+    family: Any, start: Array, unfitted: Array, x: Array, sides: Array, shares: Array, errors: bool
+) -> tuple[Array, Array, dict[str, Array]]:
     own = jax.lax.stop_gradient(family._start(start.dtype))
     start = jnp.where(jnp.all(jnp.isfinite(start)), start, own)
-    whitener = jax.lax.stop_gradient(inverse_factor(jax.hessian(family._a)(start)))
+    whitener = inverse_factor(jax.hessian(jax.lax.stop_gradient(family)._a)(start))
     eps = jnp.finfo(start.dtype).eps
 
     def loss(u: Array, family: Any, x: Array, shares: Array) -> Array:
@@ -113,5 +138,12 @@ def _solve(
     flat |= unfitted & ~(found.aux[1] < 1e-3 * (1 + jnp.linalg.norm(found.x)))
     observed = jnp.any((shares > 0) & (sides <= 0)) & jnp.any((shares > 0) & (sides >= 0))
     status = jnp.where(flat | ~observed, Status.INFEASIBLE, found.status)
-    u = implicit_root(lambda u: jax.grad(loss)(u, family, x, shares), found.x)
-    return start + dot(whitener, u), status
+    moving = functools.partial(loss, family=family, x=x, shares=shares)
+    u = implicit_root(jax.grad(moving), found.x)
+
+    def arguments(u: Array) -> dict[str, Array]:
+        given = family._member._from_natural(family, start + dot(whitener, u))._arguments()
+        return {name: value for name, value in given.items() if name not in family._known}
+
+    unit_errors = delta_errors(arguments, u, *factor_at(moving, u)) if errors else {}
+    return start + dot(whitener, u), status, unit_errors

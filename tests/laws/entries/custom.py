@@ -164,6 +164,21 @@ CALLS = [
         **ROWS | {"rows": ("x", "w", "right")},
     ),
     Call(
+        "families.Distribution.fit_with_errors of a censored Weibull",
+        lambda x, w, right: F.Weibull.fit_with_errors(x, w, right_censored=right),
+        {"x": POSITIVE, "w": WEIGHTS, "right": np.arange(12) % 3 == 0},
+        of="families.FitResult",
+        uses={
+            "member": lambda fit: (fit.member.scale, fit.standard_errors["scale"]),
+            "standard_errors": lambda fit: fit.standard_errors["concentration"],
+        },
+        units=first_column("x"),
+        shifts=False,
+        in_units={"member": scaled},
+        hard=({"x": np.ones(12)}, {"right": np.ones(12, bool)}),
+        **ROWS | {"rows": ("x", "w", "right"), "rescales": False},
+    ),
+    Call(
         "families.Family",
         rayleigh,
         {"eta": np.array([[-0.7], [-2.0]]), "mu": np.array([1.3]), "x": POSITIVE[:3]},
