@@ -103,23 +103,26 @@ def normal_wishart_posterior(prior: NormalWishart, n: Array, data: Scatter) -> d
 
 
 def normal_wishart_evidence(prior: NormalWishart, n: Array, data: Scatter) -> Array:
-    """In coordinates where the prior's scale matrix is I, to which the data add their scatter.
+    root, weight = matrices.cholesky(prior.scale_matrix), prior.precision_scale
+    shift = _in_series(weight, n), data.mean.offset(prior.loc)
+    value = wishart_evidence(root, prior.concentration, n, data.value, *shift)
+    return value - 0.5 * root.shape[-1] * log_growth(weight, n)
 
-    The distance between the means stays out of the matrix, which it could swamp.
+
+def wishart_evidence(
+    root: Array, freedom: Array, n: Array, scatter: Array, weight: Array, step: Array
+) -> Array:
+    """Of n centred rows whose squares sum to n · scatter + weight · step stepᵀ.
+
+    It works in coordinates where the prior's scale matrix, root rootᵀ, is I. The step stays out of
+    the matrix, which it could swamp.
     """
-    root, freedom, weight = (
-        matrices.cholesky(prior.scale_matrix),
-        prior.concentration,
-        prior.precision_scale,
-    )
-    added = n * matrices.product(root.mT, matrices.product(data.value, root))
+    added = n * matrices.product(root.mT, matrices.product(scatter, root))
     both = Definite(added + matrices.identity(added))
     excess = matrices.diagonal(added) - matrices.total(
         jnp.tril(both.factor, -1) ** 2
     )  # of each pivot over 1
-    distance = _in_series(weight, n) * both.distance(
-        matrices.apply(root.mT, data.mean.offset(prior.loc))
-    )
+    distance = weight * both.distance(matrices.apply(root.mT, step))
     a = freedom[..., None] / 2 - halves(both.size, n)
     logs = log_ratio(
         matrices.diagonal(root) * jnp.sqrt((a + n / 2) / math.pi), matrices.diagonal(both.factor)
@@ -127,7 +130,7 @@ def normal_wishart_evidence(prior: NormalWishart, n: Array, data: Scatter) -> Ar
     spread = matrices.total(scaled_rise(a, n / 2) + n * logs) - 0.5 * freedom * matrices.total(
         log1p(excess)
     )
-    shift = (freedom + n) * log1p(distance) + both.size * log_growth(weight, n)
+    shift = (freedom + n) * log1p(distance)
     return nan_unless(
         matrices.is_resolved(both.given, matrices.diagonal(both.given)), spread - 0.5 * shift
     )

@@ -7,7 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.arrays import as_counts, is_traced, readable
+from expfam_jax._core.arrays import (
+    as_counts,
+    as_float,
+    as_numbers,
+    is_traced,
+    readable,
+    require,
+    require_finite,
+)
 from expfam_jax._core.labels import (
     Labels,
     columns_by_name,
@@ -26,12 +34,29 @@ def as_rows(family: Family, x: Any, weights: Any, dtype: np.dtype) -> tuple[Arra
     return x, None if weights is None else as_counts("weights", weights, dtype, len(x))
 
 
-def in_order(model: Pytree, x: Any, known: dict[str, Any]) -> Any:
+def as_weight_columns(weights: Any, dtype: np.dtype, rows: int) -> Array:
+    """Weights with batch axes. A column may be zero, or nearly so, as responsibilities can be."""
+    weights = as_numbers("weights", weights)
+    if len(weights) != rows or not weights.size:
+        raise ValueError(
+            f"`weights` must have a row for each row of `x`, shape ({rows}, ...), and at least one "
+            f"column, but has shape {weights.shape}."
+        )
+    if not is_traced(weights):
+        host = readable(weights)
+        require_finite("weights", host)
+        require("weights", host >= 0, "not be negative", host, "Use zero to leave a row out.")
+    return as_float("weights", weights, dtype, advice=None)
+
+
+def in_order(model: Any, x: Any, known: dict[str, Any]) -> Any:
     """The data, with their columns in the order of those that the model has seen."""
     if isinstance(x, Summary):
         labels_after(model, x)
         return x
-    if known and columns_of(x) is None:  # a known parameter then goes with the rows
+    if (
+        known and columns_of(x) is None and not ("loc" in known and model._likelihood._event_ndim)
+    ):  # a known parameter then goes with the rows
         require_same_rows(x=x, **known)
     return columns_by_name("x", x, model._labels)
 

@@ -323,6 +323,7 @@ CONJUGATE = {
     "update": lambda model, x, w, new: model.update(x, w).log_predictive(new),
     "log_marginal_likelihood": lambda model, x, w: model.log_marginal_likelihood(x, w),
     "log_predictive": lambda model, new: model.log_predictive(new),
+    "expected_log_likelihood": lambda model, new: model.expected_log_likelihood(new),
 }
 PRIORS = [
     Call(
@@ -347,6 +348,18 @@ PRIORS = [
         scales=False,
         columns=("x", "new"),
         **WEIGHTED,
+    ),
+    Call(
+        "families.Conjugate with responsibilities",
+        lambda loc, matrix: F.Conjugate(
+            F.MultivariateNormal, F.MultivariateNormal(loc, SPD), covariance_matrix=matrix
+        ),
+        {"loc": LOC, "matrix": MATRIX, "x": ROWS, "r": np.exp(ROWS[::-1]), "new": POINTS},
+        of="families.Conjugate",
+        uses={"update": lambda m, x, r, new: m.update(x, r).expected_log_likelihood(new[:, None])},
+        units=lambda given, a, b: {name: given[name] + b for name in ("loc", "x", "new")},
+        scales=False,
+        rows=("x", "r"),
     ),
     Call(
         "families.Conjugate of counts",
