@@ -27,6 +27,11 @@ def extent_of(rows: Rows, weights: Kind) -> tuple[Kind, Kind]:
     return rows.fold(_extent, _wider, weights)[0]
 
 
+def scores_of(rows: Rows, centre: Array, direction: Kind) -> Kind:
+    """(F − centre)·direction, with the centre measured from the rows' origin."""
+    return rows.fold(_scores, add, None, centre, direction)[1]
+
+
 def total(source: Source, weights: np.ndarray) -> np.ndarray:
     return total_of(Streamed(source), weights)[: source.shape[1]].copy()
 
@@ -48,7 +53,7 @@ def extent(source: Source) -> tuple[np.ndarray, np.ndarray]:
 def scores(source: Source, centre: Array, direction: np.ndarray) -> np.ndarray:
     """(F − centre)·direction, for a vector or a matrix."""
     rows = Streamed(source)
-    return rows.fold(_scores, add, None, rows.pad(centre), rows.pad(direction))[1]
+    return scores_of(rows, rows.pad(centre), rows.pad(direction))
 
 
 def spread(source: Source, weights: np.ndarray | None = None) -> np.ndarray:

@@ -192,7 +192,11 @@ class Table:
         """The name of some weights, even if they were given as a column's values; or else None."""
         if weights is None or is_name(weights):
             return weights
-        values, table = self.numbers(weights, argument), self._with(_frozen=True)
+        return self.name_holding(self.numbers(weights, argument))
+
+    def name_holding(self, values: np.ndarray) -> Any:
+        """That of the first column with these numbers, if there is one."""
+        table = self._with(_frozen=True)
         whole = (n for n in self.names if table.is_numeric(n) and not table.missing(n).any())
         return next((n for n in whole if np.array_equal(table.column(n), values)), None)
 

@@ -17,17 +17,19 @@ from expfam_jax._core.arrays import (
 )
 from expfam_jax._core.devices import is_on_host
 from expfam_jax._core.errors import PrecisionWarning, RoundedError, warn
+from expfam_jax._core.internals import is_transforming
 from expfam_jax._core.labels import Labels, columns_of, labels_of
 from expfam_jax._core.padding import own_rows, reshaped
 from expfam_jax._rows import rounding
 from expfam_jax._rows.sources import Dense
 from expfam_jax._rows.whitening import whiten_source
 from expfam_jax._tables.tables import require_one_order
-from expfam_jax.maxent import _targets
+from expfam_jax.maxent import _log_prior, _targets
 
 FLOAT64_DOOR = "Use maxent.calibrate, which always works in float64, or turn on jax_enable_x64."
 # Up to so many entries, a decomposition takes less time than compiling the whitening.
 _SCREENED = 2**18
+_LOG_ROUNDING = 2e-6
 
 
 def read_rows(
@@ -51,9 +53,23 @@ def read_rows(
     return features, prior
 
 
-def require_same_order(features: Any, targets: Any, prior: Any) -> None:
+def read_log_prior(log_prior: Any, rows: int, dtype: np.dtype) -> jax.Array:
+    """Check and convert logarithms, of which only the differences matter."""
+    logs = _log_prior.checked(log_prior, rows)
+    if isinstance(logs, np.ndarray):
+        logs = logs.astype(np.float64)
+        logs = logs - logs.max()
+        finite = logs > -np.inf
+        logs[finite] = np.maximum(logs[finite], np.finfo(dtype).min)
+        moved = np.abs(logs[finite].astype(dtype) - logs[finite]).max()
+        if moved > _LOG_ROUNDING and not is_transforming():
+            raise RoundedError(f"Casting `log_prior` to {dtype} would show. {FLOAT64_DOOR}")
+    return as_float("log_prior", logs, dtype, advice=None)
+
+
+def require_same_order(features: Any, targets: Any, prior: Any, log_prior: Any = None) -> None:
     """Rows and columns go by position here, which must not contradict labels on both sides."""
-    require_one_order(features=features, prior=prior)
+    require_one_order(features=features, prior=prior, log_prior=log_prior)
     ours = list(map(str, columns_of(features) or ()))
     for labels in _labels_within(targets) if ours else ():
         if ours != (theirs := list(map(str, labels or ()))) and set(ours) & set(theirs):
@@ -123,3 +139,8 @@ def shares_of(prior: jax.Array | None, features: jax.Array) -> jax.Array:
         return jnp.where(own_rows(len(features), prior), 1 / prior.astype(features.dtype), 0)
     prior = prior / jax.lax.stop_gradient(prior.max())  # first, so that the sum cannot overflow
     return prior / prior.sum()
+
+
+def log_shares_of(log_prior: jax.Array) -> jax.Array:
+    logs = log_prior - jax.lax.stop_gradient(log_prior.max())
+    return logs - jnp.log(jnp.exp(logs).sum())

@@ -1,14 +1,19 @@
 """What `solve` returns, made differentiable through the conditions that it meets."""
 
+from collections.abc import Callable
+from typing import Any, Self
+
 import jax
 import jax.numpy as jnp
 
 from expfam_jax._core.arrays import dot
+from expfam_jax._core.compiling import compiled
 from expfam_jax._core.errors import Status, nan_unless
 from expfam_jax._core.outcome import Outcome
 from expfam_jax._core.pytree import Pytree
 from expfam_jax._core.sums import row_products
 from expfam_jax._rows.whitening import Roles, whiten
+from expfam_jax._special import log_or_minus_inf
 from expfam_jax.maxent._dual.fit import Fit
 from expfam_jax.maxent._dual.links import BoundedLink, Link, divergence, entropy
 from expfam_jax.maxent._dual.penalty import Bounds
@@ -40,6 +45,21 @@ class Solution(Pytree, Outcome):
     kl: jax.Array
     status: jax.Array
     steps: jax.Array
+    _log_weights: jax.Array | None = None
+
+    @property
+    def log_weights(self) -> jax.Array:
+        """log wᵢ. If `log_prior` was given, it is also right where wᵢ underflows."""
+        return _logs(self.weights) if self._log_weights is None else self._log_weights
+
+    def _with_rows(self, cut: Callable[[jax.Array], jax.Array]) -> Self:
+        logs = None if self._log_weights is None else cut(self._log_weights)
+        return self._replace(weights=cut(self.weights), _log_weights=logs)
+
+
+@compiled
+def _logs(weights: jax.Array) -> jax.Array:
+    return nan_unless(weights == weights, log_or_minus_inf(weights))
 
 
 def assemble(
@@ -51,17 +71,22 @@ def assemble(
     bounds: Bounds[jax.Array],
     link: Link | BoundedLink,
     differentiable: bool,
+    sharp: tuple[jax.Array, Any] | None,
 ) -> Solution:
     """Turn the solver's last state, found on stopped inputs, into a function of the inputs.
 
     Unless it is to be `differentiable`, the terms that are zero and only carry derivatives are
-    left out.
+    left out. `sharp` holds the logarithms of the prior, and the tilts of `temper`.
     """
-    stop, allowed, centre = jax.lax.stop_gradient, prior > 0, fit.centre
+    stop, centre = jax.lax.stop_gradient, fit.centre
+    allowed = prior > 0 if sharp is None else sharp[0] > -jnp.inf
     multipliers, intercept, scores = end.point.multipliers * fit.binding, fit.intercept, end.scores
     weights, log_mass = end.weights, jnp.zeros_like(intercept)
     log_ratio = jnp.where(allowed, link.log_ratios(scores), 0)
-    log_prior = jnp.log(jnp.where(allowed, prior, 1))
+    if sharp is None:
+        log_prior = jnp.log(jnp.where(allowed, prior, 1))
+    else:
+        log_prior = jnp.where(allowed, sharp[0] + sharp[1], 0)
 
     def weigh(scores: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The weights, their log ratios to the prior, and the log of the normaliser."""
@@ -104,6 +129,10 @@ def assemble(
         multipliers = multipliers + dot(basis, x[1:])
         intercept = intercept + (0 if link.normalised else x[0])
     log_partition = log_mass - intercept + dot(centre, multipliers)
+    log_weights = None
+    if sharp is not None:
+        log_weights = jnp.where(allowed, log_prior + log_ratio, -jnp.inf)
+        log_ratio = jnp.where(allowed, log_ratio + sharp[1], 0)
     fields = (
         weights,
         multipliers,
@@ -112,4 +141,5 @@ def assemble(
         divergence(weights, prior, log_ratio),
     )
     ok = fit.status == Status.OK
-    return Solution(*(nan_unless(ok, f) for f in fields), status=fit.status, steps=fit.steps)  # type: ignore[misc]
+    *figures, logs = jax.tree.map(lambda field: nan_unless(ok, field), (*fields, log_weights))
+    return Solution(*[*figures, fit.status, fit.steps, logs])

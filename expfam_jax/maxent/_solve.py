@@ -21,7 +21,7 @@ from expfam_jax._core.devices import is_on_host
 from expfam_jax._core.errors import ConvergenceError, InfeasibleError, Status
 from expfam_jax._core.lanes import in_groups
 from expfam_jax._core.meshes import on_any_mesh
-from expfam_jax._core.padding import can_pad, unpadded, with_weights
+from expfam_jax._core.padding import can_pad, padded, unpadded, with_weights
 from expfam_jax._core.progress import ProgressOption, reporting
 from expfam_jax._core.promotion import standard_promotion
 from expfam_jax._core.public import Late
@@ -31,12 +31,20 @@ from expfam_jax._rows import rounding
 from expfam_jax._rows.passes import extent_of, total_of
 from expfam_jax._rows.resident import Resident
 from expfam_jax._rows.sources import Dense
-from expfam_jax.maxent import _targets
-from expfam_jax.maxent._arrays import FLOAT64_DOOR, read_rows, require_same_order, shares_of
+from expfam_jax.maxent import _log_prior, _targets
+from expfam_jax.maxent._arrays import (
+    FLOAT64_DOOR,
+    log_shares_of,
+    read_log_prior,
+    read_rows,
+    require_same_order,
+    shares_of,
+)
 from expfam_jax.maxent._dual.fit import Fit, Settings
 from expfam_jax.maxent._dual.links import BoundedLink, Link, entropy
 from expfam_jax.maxent._dual.penalty import Bounds
 from expfam_jax.maxent._dual.solver import Solver
+from expfam_jax.maxent._dual.tempering import temper
 from expfam_jax.maxent._feasibility.failure import Naming, explain, not_converged, require_reachable
 from expfam_jax.maxent._solution import Solution, assemble
 from expfam_jax.maxent._weighting import pose, weigh_rows
@@ -56,6 +64,7 @@ def solve(
     targets: Any,
     *,
     prior: Any = None,
+    log_prior: Any = None,
     ratio_bounds: Any = None,
     optimizer: "optax.GradientTransformation | None" = None,
     tolerance: float = 1e-9,
@@ -74,6 +83,8 @@ def solve(
         targets: One mean per column, or a `Sample` to take them from. An `Interval`, a `Within`
             or a `Soft` may stand for all columns, or for one in a list.
         prior: A non-negative weight per row, with any total. Uniform by default.
+        log_prior: Its logarithm instead, with -inf for a row of no weight. The values may span any
+            range: a row whose prior would underflow can still be given weight.
         ratio_bounds: (lower, upper) for each weight's ratio to its share of the prior.
         optimizer: Any optax optimiser; it sees whitened coordinates. Build it once, since each
             new one compiles anew. The default is `optimize.newton`.
@@ -95,9 +106,10 @@ def solve(
         raise TypeError(
             f"`optimizer` must be an optax optimiser like optax.lbfgs(), but it is {optimizer!r}."
         )
-    require_same_order(features, targets, prior)
-    dtype = float_dtype(features, *jax.tree.leaves(targets), prior)
-    given = features, targets, prior, ratio_bounds
+    _log_prior.require_one(prior, log_prior)
+    require_same_order(features, targets, prior, log_prior)
+    dtype = float_dtype(features, *jax.tree.leaves(targets), prior, log_prior)
+    given = features, targets, prior, log_prior, ratio_bounds
     with reporting(progress) as on_step:
         if on_step and optimizer is not None:
             raise ValueError("`progress` cannot follow an `optimizer`. Leave one of them out.")
@@ -105,6 +117,7 @@ def solve(
         if (on_step or soft) and not is_traced(given):
             return _as_calibrate(*given, replace(settings, on_step=on_step), dtype, throw)
     features, prior = read_rows(features, prior, dtype, to_pad=True)
+    logs = None if log_prior is None else read_log_prior(log_prior, len(features), dtype)
 
     def convert(name: str, value: Any) -> Any:
         advice = FLOAT64_DOOR if name == "targets.rows" else None
@@ -115,18 +128,20 @@ def solve(
     limits = None if ratio_bounds is None else _targets.ratio_limits(ratio_bounds, convert)
     # A second copy of many rows would take more memory than all the rest.
     large = isinstance(features, jax.Array) and features.size > _COPIED
-    rows = (features, prior) if large else with_weights(features, prior, bounds, limits)
+    rows = (features, prior) if large else with_weights(features, prior, logs, bounds, limits)
     solution, fit = _solve(
-        rows[0], bounds, rows[1], limits, tolerance, settings.max_steps,
+        rows[0], bounds, rows[1] if logs is None else None,
+        None if logs is None else padded(logs, len(rows[0]), -np.inf),
+        limits, tolerance, settings.max_steps,
         plain=_targets.is_plain(targets), optimizer=optimizer,
     )  # fmt: skip
-    solution = solution._replace(weights=unpadded(solution.weights, len(features)))
+    solution = solution._with_rows(lambda values: unpadded(values, len(features)))
     # Under grad alone the status is concrete, but the weights are not.
     if not throw or is_traced(solution) or solution.status.item() == Status.OK:
         return solution
     if not getattr(features, "is_fully_addressable", True):
         raise _unexplained(Status(solution.status.item()), solution.steps.item())
-    raise _explained(solution, np.asarray(features), (fit, bounds, prior, limits))
+    raise _explained(solution, np.asarray(features), (fit, bounds, prior, logs, limits))
 
 
 def _has_soft(targets: Any) -> bool:
@@ -138,6 +153,7 @@ def _as_calibrate(
     features: Any,
     targets: Any,
     prior: Any,
+    logs: Any,
     limits: Any,
     settings: Settings,
     dtype: np.dtype,
@@ -151,24 +167,30 @@ def _as_calibrate(
     if prior is not None:
         prior = _targets.as_float64("prior", prior)
         require_weights("prior", prior, count)
+    if logs is not None:
+        logs = np.asarray(_log_prior.checked(logs, count), np.float64)
     limits = None if limits is None else _targets.ratio_limits(limits, _targets.as_float64)
     try:
         if limits is not None:
             require_reachable(*limits)
         naming = Naming.by_index(columns)
-        found = weigh_rows(Dense(features), bounds, prior, limits, settings, naming)
+        found = weigh_rows(Dense(features), bounds, prior, limits, settings, naming, log_prior=logs)
     except (InfeasibleError, ConvergenceError) as error:
         if throw:
             raise
         status, steps = error.status, error.steps
         fields = [np.full(shape, np.nan) for shape in (count, columns, (), (), ())]
+        log_weights = fields[0]
     else:
         fit, status, steps = found.fit, Status.OK, found.fit.steps
         multipliers = fit.multipliers * fit.binding
         fields = [found.weights, multipliers, fit.centre @ multipliers - fit.intercept]
         fields += [entropy(found.weights), np.asarray(found.divergence())]
+        log_weights = found.weights if logs is None else found.log_weights()
     arrays = *(np.asarray(field, dtype) for field in fields), np.int32(status), np.int32(steps)
-    return Solution(*jax.device_put(arrays))
+    with np.errstate(over="ignore"):
+        kept = None if logs is None else log_weights.astype(dtype)
+    return Solution(*jax.device_put((*arrays, kept)))
 
 
 def _unexplained(status: Status, steps: int) -> Exception:
@@ -181,11 +203,11 @@ def _unexplained(status: Status, steps: int) -> Exception:
 
 def _explained(solution: Solution, features: np.ndarray, rest: Any) -> Exception:
     """Seek a proof of infeasibility on the host, starting from where the solver stopped."""
-    fit, bounds, prior, limits = jax.tree.map(lambda a: np.asarray(a, np.float64), rest)
+    fit, bounds, prior, logs, limits = jax.tree.map(lambda a: np.asarray(a, np.float64), rest)
     status, steps = Status(solution.status.item()), solution.steps.item()
     if limits is not None:
         require_reachable(*limits)
-    *_, problem = pose(Dense(features), bounds, prior, limits)
+    *_, problem = pose(Dense(features), bounds, prior, limits, log_prior=logs)
     naming = Naming.by_index(len(bounds.lower))
     error = explain(problem, fit._replace(status=status, steps=steps), Settings(), naming)
     if isinstance(error, InfeasibleError):
@@ -215,6 +237,7 @@ def _solve_one(
     features: jax.Array,
     bounds: Bounds[jax.Array],
     prior: jax.Array | None,
+    logs: jax.Array | None,
     limits: tuple[jax.Array, jax.Array] | None,
     tolerance: jax.Array,
     max_steps: jax.Array,
@@ -231,36 +254,45 @@ def _solve_one(
     if Resident(features).whole:
         features, shares = pad_rows(features, shares)
     uniform = prior is None and len(shares) == count
-    rows = Resident(stop(features), None if uniform else shares > 0)
+    if logs is None:
+        log_shares, allowed = jnp.log(stop(shares)), None if uniform else shares > 0
+    else:
+        log_shares = jnp.pad(log_shares_of(logs), (0, len(shares) - count), constant_values=-np.inf)
+        shares, allowed = jnp.exp(log_shares), log_shares > -np.inf
+    rows = Resident(stop(features), allowed)
     fixed, link = stop(bounds), Link() if limits is None else _bounded(*limits)
 
     def screen() -> jax.Array:
-        return _screen(rows, fixed, *stop((prior, limits, tolerance)))
+        return _screen(rows, fixed, *stop((prior, logs, limits, tolerance)))
 
     # Many rows are screened only after a failure. Few are screened first, so that under vmap a
     # lane which cannot succeed does not hold up the others.
     flaw = screen() if rows.whole else np.int32(Status.OK)
     solver = Solver(
         rows,
-        jnp.log(stop(shares)),
+        stop(log_shares),
         fixed,
         (fixed.lower > -jnp.inf) | (fixed.upper < jnp.inf),
         fixed.lower if plain else fixed.nearest(total_of(rows, stop(shares))),
         stop(link),
         relaxed=not plain,
-        uniform=prior is None or not prior.ndim,
+        uniform=logs is None and (prior is None or not prior.ndim),
         settings=Settings(stop(tolerance), jnp.where(flaw, 1, max_steps)),
         optimizer=optimizer,
     )
-    end = solver.run(solver.start())
+    if logs is None:
+        end, sharp = solver.run(solver.start()), None
+    else:
+        end, tilt = temper(solver, solver.start())
+        sharp = log_shares, tilt
     fit = solver.fit(end)
     if not rows.whole:
-        sound = (fit.status == Status.OK) & _is_valid(fixed, *stop((prior, limits)))
+        sound = (fit.status == Status.OK) & _is_valid(fixed, *stop((prior, logs, limits)))
         flaw = jax.lax.cond(sound, lambda: np.int32(Status.OK), screen)
     fit = fit._replace(status=jnp.where(flaw, flaw, fit.status), weights=None)
-    solution = assemble(solver, end, fit, features, shares, bounds, link, differentiable)
-    weights, multipliers = solution.weights[:count], solution.multipliers[:columns]
-    return solution._replace(weights=weights, multipliers=multipliers), fit
+    solution = assemble(solver, end, fit, features, shares, bounds, link, differentiable, sharp)
+    solution = solution._with_rows(lambda values: values[:count])
+    return solution._replace(multipliers=solution.multipliers[:columns]), fit
 
 
 def _bounded(lower: jax.Array, upper: jax.Array) -> BoundedLink:
@@ -269,7 +301,7 @@ def _bounded(lower: jax.Array, upper: jax.Array) -> BoundedLink:
 
 
 def _screen(
-    rows: Resident, bounds: Bounds[jax.Array], prior: Any, limits: Any, tolerance: Any
+    rows: Resident, bounds: Bounds[jax.Array], prior: Any, logs: Any, limits: Any, tolerance: Any
 ) -> jax.Array:
     """A status that is plain without solving, or else OK."""
     low, high = extent_of(rows, rows.full(1))
@@ -278,18 +310,24 @@ def _screen(
     impossible = jnp.any(outside & (bounds.standard_error == 0))
     if limits is not None:
         impossible |= (limits[0] > 1) | (limits[1] < 1)
-    valid = _is_valid(bounds, prior, limits) & jnp.isfinite(total_of(rows, rows.full(0))).all()
+    valid = (
+        _is_valid(bounds, prior, logs, limits) & jnp.isfinite(total_of(rows, rows.full(0))).all()
+    )
     status = jnp.where(impossible, Status.INFEASIBLE, Status.OK)
     return jnp.where(valid, status, Status.INVALID_INPUT).astype(np.int32)
 
 
-def _is_valid(bounds: Bounds[jax.Array], prior: jax.Array | None, limits: Any) -> jax.Array:
+def _is_valid(
+    bounds: Bounds[jax.Array], prior: jax.Array | None, logs: Any, limits: Any
+) -> jax.Array:
     """The checks that an eager call makes before it starts, but for those of the features."""
     lower, upper, error = bounds
     valid = jnp.all((lower <= upper) & (lower < jnp.inf) & (upper > -jnp.inf))
     valid &= jnp.all((error >= 0) & (error < jnp.inf))
     if prior is not None:
         valid &= jnp.all((prior >= 0) & (prior < jnp.inf)) & jnp.any(prior > 0)
+    if logs is not None:
+        valid &= jnp.all(logs < jnp.inf) & jnp.any(logs > -jnp.inf)
     if limits is not None:
         valid &= (limits[0] >= 0) & (limits[0] <= limits[1])
     return valid

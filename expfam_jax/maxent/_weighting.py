@@ -1,7 +1,7 @@
 """One checked solve over host data, which every eager function is built on."""
 
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,11 +9,13 @@ import numpy as np
 from expfam_jax._core.errors import Status
 from expfam_jax._rows import passes
 from expfam_jax._rows.sources import Coded, Source, as_array
+from expfam_jax.maxent import _log_prior
 from expfam_jax.maxent._dual import links
 from expfam_jax.maxent._dual.cells import are_margins
 from expfam_jax.maxent._dual.fit import Fit, Settings
 from expfam_jax.maxent._dual.penalty import Bounds
 from expfam_jax.maxent._dual.problem import Problem
+from expfam_jax.maxent._dual.tempering import MILD
 from expfam_jax.maxent._feasibility.boundary import Face, solve_to_boundary
 from expfam_jax.maxent._feasibility.failure import Naming, explain
 
@@ -49,17 +51,42 @@ class Weighting:
             out |= face.side(self.features) < 0
         return np.flatnonzero(out & (self.shares > 0))
 
+    @property
+    def underflows(self) -> bool:
+        """Whether `shares` misstates the prior of rows that have weight."""
+        logs = self.problem.log_prior
+        return logs is not None and bool(self.fit.weights[logs < np.log(_log_prior.LEAST)].any())
+
+    def log_weights(self) -> np.ndarray:
+        """Under a sharp prior, also where the weights underflow."""
+        problem, fit = self.problem, self.fit
+        with np.errstate(divide="ignore", invalid="ignore"):
+            logs = np.log(self.weights)
+        if problem.log_prior is not None:
+            self.require_unchanged()
+            scores = passes.scores(problem.features, fit.centre, fit.multipliers) + fit.intercept
+            ruled = problem.log_prior + problem.link.log_ratios(scores)
+            allowed = self.shares > 0
+            logs[allowed] = np.where(fit.weights > _log_prior.LEAST, logs[allowed], ruled)
+            logs[self.excluded] = -np.inf
+        return logs
+
     def divergence(self) -> float:
         weights, prior = self.weights, self.shares
         positive = weights > 0
-        log_ratio = np.log(weights[positive] / prior[positive])
+        if self.problem.log_prior is None:
+            log_ratio = np.log(weights[positive] / prior[positive])
+        else:
+            log_ratio = np.log(weights[positive]) - self.problem.log_prior[positive[prior > 0]]
         rest = prior[~positive].sum()
         return float(links.divergence(weights[positive], prior[positive], log_ratio) + rest)
 
-    def ratios(self, features: Source, numbers: np.ndarray | None = None) -> np.ndarray:
+    def ratios(
+        self, features: Source, numbers: np.ndarray | None = None, log_prior: Any = 0.0
+    ) -> np.ndarray:
         """The ratio of weight to prior share that the fitted rule gives to any rows.
 
-        `numbers` are what an error should call the rows.
+        `numbers` are what an error should call the rows. A `log_prior` makes these weights.
         """
         fit, inside = self.fit, np.ones(features.shape[0], bool)
         for face in self.faces:
@@ -73,7 +100,7 @@ class Weighting:
             inside &= side == 0
         scores = passes.scores(features, fit.centre, fit.multipliers) + fit.intercept
         with np.errstate(over="ignore", divide="ignore"):
-            return np.where(inside, self.problem.link.weights(scores, 0.0), 0)
+            return np.where(inside, self.problem.link.weights(scores, log_prior), 0)
 
 
 def weigh_rows(
@@ -84,9 +111,10 @@ def weigh_rows(
     settings: Settings,
     naming: Naming,
     distance: str = "exponential",
+    log_prior: np.ndarray | None = None,
 ) -> Weighting:
     """Solve, or raise the error that says why not. The prior must have been checked."""
-    prior, allowed, problem = pose(features, bounds, prior, ratio_bounds, distance)
+    prior, allowed, problem = pose(features, bounds, prior, ratio_bounds, distance, log_prior)
     if allowed is not None:  # the solver will never read the other rows
         require_finite_rows("data", features, naming)
     try:
@@ -151,13 +179,23 @@ def pose(
     prior: np.ndarray | None,
     ratio_bounds: Any,
     distance: str = "exponential",
+    log_prior: np.ndarray | None = None,
 ) -> tuple[np.ndarray | None, np.ndarray | None, Problem]:
-    """The prior's shares, the rows that it allows if not all, and the problem over those rows."""
-    if prior is not None:
+    """The prior's shares, the rows that it allows if not all, and the problem over those rows.
+
+    A `log_prior` takes the place of the prior.
+    """
+    if log_prior is not None:
+        log_prior = _log_prior.normalised(log_prior)
+        prior = _log_prior.exponentials(log_prior)[0]
+    elif prior is not None:
         prior = prior / prior.max()  # first, so that the sum cannot overflow
         prior /= prior.sum()
     limits = None if ratio_bounds is None else (float(ratio_bounds[0]), float(ratio_bounds[1]))
     problem = Problem(features, bounds, prior, limits, distance)
+    if log_prior is not None and distance == "exponential":
+        sharp = np.any((log_prior < -MILD) & (log_prior > -np.inf))
+        problem = replace(problem, log_prior=log_prior if sharp else None)
     allowed = None if prior is None or prior.all() else np.flatnonzero(prior)
     return prior, allowed, problem if allowed is None else problem.on_rows(allowed)
 

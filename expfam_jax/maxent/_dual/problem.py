@@ -14,7 +14,8 @@ from expfam_jax._rows.streamed import Streamed
 from expfam_jax.maxent._dual.fit import Fit, Settings
 from expfam_jax.maxent._dual.links import Distance, link_of
 from expfam_jax.maxent._dual.penalty import Bounds
-from expfam_jax.maxent._dual.solver import Solver
+from expfam_jax.maxent._dual.solver import Solver, State
+from expfam_jax.maxent._dual.tempering import temper
 
 
 @stored_as("DualProblem")
@@ -28,6 +29,8 @@ class Problem:
     """Shares of a total of one, less the rows left out; None is uniform."""
     ratio_bounds: tuple[float, float] | None = None
     distance: str = "exponential"
+    log_prior: np.ndarray | None = None
+    """The logarithms of the shares, if those are so uneven that the solver must go by these."""
 
     @property
     def rows(self) -> int:
@@ -57,7 +60,8 @@ class Problem:
 
     def on_rows(self, index: np.ndarray) -> "Problem":
         features = subset(self.features, index)
-        return replace(self, features=features, prior=self.shares[index])
+        logs = None if self.log_prior is None else self.log_prior[index]
+        return replace(self, features=features, prior=self.shares[index], log_prior=logs)
 
     def with_only(self, columns: np.ndarray) -> "Problem":
         """Keep the constraints that the mask `columns` marks."""
@@ -83,9 +87,11 @@ def attempt(
     if not np.array_equal(bounds.lower, bounds.upper):
         centre = bounds.nearest(passes.total(source, problem.shares / problem.shares.sum()))
     uniform, rows.on_step = problem.prior is None, settings.on_step
+    if (log_prior := problem.log_prior) is None:
+        log_prior = rows.full(-np.log(rows.count)) if uniform else np.log(problem.shares)
     solver = Solver(
         rows,
-        rows.full(-np.log(rows.count)) if uniform else np.log(problem.shares),
+        log_prior,
         Bounds(*map(rows.pad, bounds)),
         rows.pad(problem.constrained),
         rows.pad(centre),
@@ -103,6 +109,9 @@ def attempt(
             **{name: np.array(getattr(fit, name)[:k]) for name in columns},
         )  # fmt: skip
 
+    def tempered(state: State, until: Callable[[Fit], Any]) -> State:
+        return temper(solver, state, warm=start is not None, until=until)[0]
+
     with np.errstate(all="ignore"):
         state = solver.start()
         if start is not None:
@@ -113,7 +122,8 @@ def attempt(
                 multipliers=rows.pad(start[0]), intercept=intercept, value=value
             )
             state = state._replace(point=point, scores=scores - value)
-        fit = unpadded(solver.fit(solver.run(state, lambda fit: until(unpadded(fit)))))
+        run = solver.run if problem.log_prior is None else tempered
+        fit = unpadded(solver.fit(run(state, lambda fit: until(unpadded(fit)))))
     if not fit.steps and start is None and not np.isfinite(fit.moments).all():
         raise passes.NotFinite
     return fit

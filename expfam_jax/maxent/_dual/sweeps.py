@@ -82,7 +82,12 @@ class _State(NamedTuple):
 def sweep(problem: Problem, settings: Settings) -> Fit[np.ndarray] | None:
     """None if this way does not apply. Unless the fit is OK, it is only a start."""
     features, (targets, upper, error) = problem.features, problem.bounds
-    plain = problem.link.normalised and (targets == upper).all() and not error.any()
+    plain = (
+        problem.link.normalised
+        and problem.log_prior is None
+        and (targets == upper).all()
+        and not error.any()
+    )
     if not (plain and isinstance(features, Coded) and are_margins(features)):
         return None
     count, k = features.shape

@@ -38,7 +38,7 @@ class Face(NamedTuple):
 
 def solve_to_boundary(problem: Problem, settings: Settings) -> tuple[Fit[np.ndarray], list[Face]]:
     """Solve, leaving out the rows that the targets rule out; they get a weight of exactly zero."""
-    if (cells := cells_of(problem.features)) is None:
+    if problem.log_prior is not None or (cells := cells_of(problem.features)) is None:
         return _without_excluded(problem, settings)
     prior = problem.prior
     masses = cells.counts / problem.rows if prior is None else cells.totals(prior)

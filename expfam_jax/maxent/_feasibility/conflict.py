@@ -40,6 +40,8 @@ def find_conflict(
         return None
     settings = Settings(settings.tolerance, on_step=settings.on_step)
     problem = replace(problem.with_only(problem.hard), distance="exponential")
+    if problem.log_prior is not None and problem.ratio_bounds is None:
+        problem = replace(problem, prior=None, log_prior=None)  # only the rows matter
     closest = _closest(problem, failed.scale, settings)
     candidates = (checked(problem, fit.multipliers, failed) for fit in (closest, failed))
     certificate = _out_of_range(problem, failed)
@@ -114,7 +116,7 @@ def _distinct_rows(problem: Problem, columns: np.ndarray, fit: Fit[np.ndarray]) 
     mix = columns * np.random.default_rng(0).uniform(1, 2, len(columns)) / fit.scale
     keys = passes.scores(problem.features, fit.centre, mix)
     _, first, cell = np.unique(keys, return_index=True, return_inverse=True)
-    if 2 * len(first) > problem.rows:
+    if 2 * len(first) > problem.rows or problem.log_prior is not None:
         return problem
     return replace(problem.on_rows(first), prior=np.bincount(cell, problem.shares))
 

@@ -11,7 +11,7 @@ from expfam_jax._core.outcome import FAILURES, fail
 from expfam_jax._core.progress import ProgressOption, reporting
 from expfam_jax._rows.streamed import sending_once
 from expfam_jax._tables.tables import Table, as_frame, is_name, is_table
-from expfam_jax.maxent import _report, _targets
+from expfam_jax.maxent import _log_prior, _report, _targets
 from expfam_jax.maxent._dual.fit import Settings
 from expfam_jax.maxent._survey.calibration import Calibration
 from expfam_jax.maxent._survey.groups import solve_groups
@@ -24,6 +24,7 @@ def calibrate(
     targets: Any,
     *,
     prior: Any = None,
+    log_prior: Any = None,
     population: Any = None,
     by: Any = None,
     household: Any = None,
@@ -52,6 +53,7 @@ def calibrate(
             long table (variable, level, value). A header such as "count" or "percent" gives the
             unit; without one, a total of 1 means shares and of 100 percentages.
         prior: Design weights, one per row, or the name of their column. Uniform by default.
+        log_prior: Their logarithms instead, as in `solve`, or the name of that column.
         population: What `population_weights` add up to, and what a `Total` is spread over.
         by: A column of groups, each calibrated by itself. `targets`, `population` and
             `household_targets` are then dicts by group, or tables that have that column too.
@@ -94,20 +96,27 @@ def calibrate(
     else:
         source = array_features("data", data)
         table = Table({}, "data", source.shape[0])
-    table = table.paired_with(data=data, prior=prior, by=by, household=household)
-    design_weights = table.weights(prior, "prior")
-    named = prior if is_name(prior) else None
-    if isinstance(targets, _targets.Sample) or as_frame(targets) is not None:
-        named = table.name_of(prior, "prior")  # so that its column is no target
+    _log_prior.require_one(prior, log_prior)
+    table = table.paired_with(
+        data=data, prior=prior, log_prior=log_prior, by=by, household=household
+    )
+    design_weights, logs, sized = table.weights(prior, "prior"), None, True
+    if log_prior is not None:
+        logs = _log_prior.of_table(table, log_prior)
+        design_weights, sized = _log_prior.exponentials(logs)
+    named = next((name for name in (prior, log_prior) if is_name(name)), None)
+    if named is None and (isinstance(targets, _targets.Sample) or as_frame(targets) is not None):
+        # So that its column is no target.
+        named = table.name_of(prior, "prior") if logs is None else table.name_holding(logs)
     members = None if household is None else table.levels(household, "household").codes
 
     try:
         with reporting(progress) as on_step:
             options = Options(
                 replace(settings, on_step=on_step), named, ratio_bounds,
-                distance, rescale_margins, omit, household if is_name(household) else None,
+                distance, rescale_margins, omit, household if is_name(household) else None, sized,
             )  # fmt: skip
-            given = targets, design_weights, population, options, members, household_targets
+            given = targets, design_weights, population, options, members, household_targets, logs
             parts = [solve_part(source, *given)] if by is None else solve_groups(table, by, *given)
     except FAILURES as error:
         fail(error, throw)

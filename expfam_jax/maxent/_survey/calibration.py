@@ -17,7 +17,7 @@ from expfam_jax._inference.regression import Regression
 from expfam_jax._rows import passes
 from expfam_jax._tables.spelling import Spellings
 from expfam_jax._tables.tables import Table, near_match
-from expfam_jax.maxent import _report
+from expfam_jax.maxent import _log_prior, _report
 from expfam_jax.maxent._dual import links
 from expfam_jax.maxent._survey import households, resampling
 from expfam_jax.maxent._survey.domains import Domains
@@ -79,6 +79,19 @@ class Calibration(Statistics, Outcome):
         """The weights scaled to sum to `population`, or to average one if that is unknown."""
         size = size_of(self._parts) if self.ok else None
         return self.weights * (size or len(self.weights))
+
+    @property
+    def log_weights(self) -> np.ndarray:
+        """log `weights`. If `log_prior` was given, it is also right where a weight underflows."""
+        logs = np.full(len(self.weights), np.nan)
+        for part, log_share in zip(self._parts, self._log_shares(), strict=True):
+            logs[part.rows] = log_share + part.weighting.log_weights()
+        return logs
+
+    def _log_shares(self) -> np.ndarray:
+        if self._parts and not any(p.log_total is None or p.size_is_known for p in self._parts):
+            return _log_prior.normalised(np.array([part.log_total for part in self._parts]))
+        return np.log([part.share for part in self._parts])
 
     @cached_property
     def excluded(self) -> np.ndarray:
@@ -183,7 +196,7 @@ class Calibration(Statistics, Outcome):
         table = self._table.paired_with(columns=columns, **design)
         return own._replicated(table, scheme, centre, missing, infeasible, progress)
 
-    def weigh(self, rows: Any, *, prior: Any = None) -> np.ndarray:
+    def weigh(self, rows: Any, *, prior: Any = None, log_prior: Any = None) -> np.ndarray:
         """The weights that the fitted rule gives to new rows, on the scale of `weights`.
 
         Nothing is solved again, so they neither sum to one nor meet the targets exactly.
@@ -191,11 +204,21 @@ class Calibration(Statistics, Outcome):
         Args:
             rows: In the form of the calibrated data.
             prior: Needed if there was one, unless `rows` has a column of the same name.
+            log_prior: In its place, if the calibration had a `log_prior`.
         """
         self._require_ok()
+        log = self._parts[0].log_total is not None
+        if (prior if log else log_prior) is not None:
+            name = "prior" if log else "log_prior"
+            raise ValueError(
+                f"The calibration had no `{name}`. Give the prior of new rows in the same form."
+            )
+        prior = log_prior if log else prior
 
         def one(part: Part, rows: Any, prior: Any) -> np.ndarray:
             features, shares = part.read_rows(rows, prior)
+            if log:
+                return part.share * part.weighting.ratios(features, log_prior=shares)
             return part.share * shares * part.weighting.ratios(features)
 
         if not self._grouped:
@@ -204,7 +227,8 @@ class Calibration(Statistics, Outcome):
             raise ValueError("New rows can be weighed only if `by` named a column.")
         table, parts = Table(rows, "rows"), {part.group: part for part in self._parts}
         groups, known = table.levels(self._by, "by"), Spellings(parts)
-        weights, given = np.empty(table.rows), table.weights(prior, "prior")
+        weights, logs = np.empty(table.rows), log and prior is not None
+        given = _log_prior.of_table(table, prior) if logs else table.weights(prior, "prior")
         for name, own in zip(groups.names, rows_by_level(groups), strict=True):
             if (part := parts.get(known.own(name))) is None:
                 raise ValueError(
@@ -271,6 +295,11 @@ class Calibration(Statistics, Outcome):
         infeasible: str,
         progress: ProgressOption,
     ) -> Replicates:
+        if any(part.weighting.underflows for part in self._parts):
+            raise ValueError(
+                "Replicates need the prior as numbers, but `log_prior` underflows in rows that "
+                "have weight. Use the errors of this calibration's own estimates."
+            )
         default = "estimate" if scheme.method == "successive-difference" else "mean"
         centre = as_choice("centre", centre or default, ("mean", "estimate"))
         missing = as_choice("missing", missing or self._missing, ("raise", "omit"))

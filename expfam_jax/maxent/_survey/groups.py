@@ -49,6 +49,7 @@ def solve_groups(
     options: Options,
     members: np.ndarray | None,
     household_targets: Any,
+    logs: np.ndarray | None = None,
 ) -> list[Part]:
     groups = table.levels(by, "by")
     names, rows = groups.names, rows_by_level(groups)
@@ -63,9 +64,8 @@ def solve_groups(
         homes = _by_group("household_targets", household_targets, by, names)
     totals = None if prior is None else np.bincount(groups.codes, prior)
     if totals is not None and not totals.all():
-        raise ValueError(
-            f"`prior` is zero in all of group {names[totals.argmin()]!r}. Drop its rows."
-        )
+        fault = "`prior` is zero" if logs is None else "`log_prior` is -inf"
+        raise ValueError(f"{fault} in all of group {names[totals.argmin()]!r}. Drop its rows.")
 
     if members is not None:
         split = groups.codes != groups.codes[heads(members)[members]]
@@ -77,14 +77,16 @@ def solve_groups(
             )
 
     parts: list[Any] = [None] * len(names)
-    if len(names) >= _MANY and members is None and not options.omit:
+    if len(names) >= _MANY and members is None and logs is None and not options.omit:
         parts = _together(table, names, rows, targets, prior, totals, sizes, options)
     for i in (i for i, part in enumerate(parts) if part is None):
         own = rows[i]
         households = None if members is None else np.unique(members[own], return_inverse=True)[1]
         given = targets[i], None if prior is None else prior[own], sizes[i], options, households
         with within(f"group {names[i]!r}, whose rows are counted by themselves"):
-            parts[i] = solve_part(table.take(own), *given, homes[i])
+            parts[i] = solve_part(
+                table.take(own), *given, homes[i], None if logs is None else logs[own]
+            )
             size_of(parts[i : i + 1])  # it sets the group's share
 
     known = [part.size_is_known for part in parts]

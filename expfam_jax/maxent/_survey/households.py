@@ -46,6 +46,13 @@ def shared(prior: np.ndarray | None, members: np.ndarray) -> np.ndarray | None:
     return None if prior is None else (np.bincount(members, prior) / np.bincount(members))[members]
 
 
+def shared_logs(logs: np.ndarray, members: np.ndarray) -> np.ndarray:
+    """`shared`, for the logarithms of a prior."""
+    totals = np.full(members.max() + 1, -np.inf)
+    np.logaddexp.at(totals, members, logs)
+    return totals[members] - np.log(np.bincount(members)[members])
+
+
 def add_targets(
     homes: Households,
     bounds: Bounds[np.ndarray],

@@ -24,7 +24,9 @@ from expfam_jax.maxent._weighting import Weighting
 
 def regression_of(weighting: Weighting) -> Regression:
     """Under the design weights, as Deville and Särndal's estimator has it."""
-    problem, weights = weighting.problem, weighting.shares
+    problem = weighting.problem
+    # A prior that underflows says nothing of the rows that the estimate rests on.
+    weights = weighting.weights if weighting.underflows else weighting.shares
     weights = weights * (weighting.weights > 0) if problem.link.vanishes else weights
     softness = problem.bounds.standard_error
     return Regression(weighting.features, weights, weighting.fit.binding, softness)

@@ -12,7 +12,7 @@ from expfam_jax._core.errors import ConvergenceError, InfeasibleError
 from expfam_jax._rows.sources import Dense, Source, as_sparse
 from expfam_jax._tables.tables import Answers, Table, is_name
 from expfam_jax._tables.terms import Term, features_of
-from expfam_jax.maxent import _targets
+from expfam_jax.maxent import _log_prior, _targets
 from expfam_jax.maxent._dual.fit import Settings
 from expfam_jax.maxent._feasibility.failure import Naming, require_reachable
 from expfam_jax.maxent._survey import households, nonresponse
@@ -32,6 +32,8 @@ class Options(NamedTuple):
     omit: bool
     household: Any
     """Likewise."""
+    prior_is_size: bool = True
+    """False if a `log_prior` was scaled to fit in float64."""
 
 
 class Part(NamedTuple):
@@ -47,6 +49,8 @@ class Part(NamedTuple):
     group: Any = None
     doubt: str | None = None
     """Why the size of the population is unknown, if the margins may or may not give it."""
+    log_total: float | None = None
+    """Of a prior that was given by its logarithms, as that of new rows must then be."""
 
 
 def solve_part(
@@ -57,8 +61,9 @@ def solve_part(
     options: Options,
     members: np.ndarray | None = None,
     household_targets: Any = None,
+    logs: np.ndarray | None = None,
 ) -> Part:
-    """`members` numbers each row's household, and the prior has been checked."""
+    """`members` numbers each row's household. The prior and its `logs` have been checked."""
     population, terms, fills, homes = as_population(population), None, None, None
     doubt = None
     if isinstance(data, Table):
@@ -85,19 +90,25 @@ def solve_part(
             given = data, members, household_targets, population, options.rescale
             homes, bounds, naming = households.add_targets(homes, bounds, naming, *given)
         features, prior = homes.features(features, data, members), households.shared(prior, members)
+        logs = None if logs is None else households.shared_logs(logs, members)
 
     prior_total = None if prior is None else float(prior.sum())
     limits = relative_bounds(options, population, prior_total)
     weighting = weigh_rows(
-        features, bounds, prior, limits, options.settings, naming, options.distance
+        features, bounds, prior, limits, options.settings, naming, options.distance, logs
     )
     if members is not None:  # equal rows may still round differently
         weighting.weights[:] = weighting.weights[households.heads(members)][members]
     known = terms, features.shape, options.prior, prior_total
     read_rows = partial(new_rows, *known, fills=fills, homes=homes)
+    log_total = None if logs is None else float(_log_prior.log_total(logs))
+    if logs is not None:
+        read_rows = partial(read_rows, log_total=log_total)
     sized = population is not None
-    size = None if doubt else population or prior_total
-    return Part(weighting, naming, read_rows, size, sized, prior_total, doubt=doubt)
+    size = None if doubt else population or (prior_total if options.prior_is_size else None)
+    return Part(
+        weighting, naming, read_rows, size, sized, prior_total, doubt=doubt, log_total=log_total
+    )
 
 
 def started_from(part: Part, prior: np.ndarray, sizes: bool) -> Part:
@@ -177,8 +188,12 @@ def new_rows(
     *,
     fills: np.ndarray | None = None,
     homes: households.Households | None = None,
+    log_total: float | None = None,
 ) -> tuple[Source, np.ndarray]:
-    """The features of new rows, and their prior on the scale of the calibrated rows' shares."""
+    """The features of new rows, and their prior on the scale of the calibrated rows' shares.
+
+    With a `log_total`, the prior is given and returned as logarithms.
+    """
     if terms is None:
         features = array_features("rows", rows)
         if features.shape[1] != shape[1]:
@@ -194,17 +209,17 @@ def new_rows(
         if fills is not None:
             features = nonresponse.filled(features, terms, answers.absent, fills)
     table = table.paired_with(rows=rows)
-    weights = table.weights(prior_column if prior is None else prior, "prior")
-    if (weights is None) != (prior_total is None):
-        raise ValueError("Pass `prior` for new rows if, and only if, the calibration had one.")
+    given, log = prior_column if prior is None else prior, log_total is not None
+    if (given is None) != (prior_total is None):
+        name = "log_prior" if log else "prior"
+        raise ValueError(f"Pass `{name}` for new rows if, and only if, the calibration had one.")
+    weights: Any = _log_prior.of_table(table, given) if log else table.weights(given, "prior")
     if homes is not None:
         if not is_name(homes.column):
             raise ValueError("New rows can be weighed only if `household` named a column.")
         members = table.levels(homes.column, "household").codes
-        features, weights = (
-            homes.features(features, table, members),
-            households.shared(weights, members),
-        )
-    if weights is None or prior_total is None:
+        features = homes.features(features, table, members)
+        weights = (households.shared_logs if log else households.shared)(weights, members)
+    if prior_total is None:
         return features, np.full(table.rows, 1 / shape[0])
-    return features, weights / prior_total
+    return features, weights - log_total if log else weights / prior_total

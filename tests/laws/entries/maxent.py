@@ -30,6 +30,7 @@ def solution(name, make, inputs, units, **options):
         of="maxent.Solution",
         uses={
             "weights": lambda s: s.weights,
+            "log_weights": lambda s: np.e**s.log_weights,
             "multipliers": lambda s: s.multipliers,
             "log_partition": lambda s: s.log_partition,
             "entropy": lambda s: s.entropy,
@@ -39,13 +40,18 @@ def solution(name, make, inputs, units, **options):
         units=units,
         in_units={"multipliers": lambda value, a, b: value / [a, 1]},
         rows=("x", "w"),
-        per_row=("weights",),
+        per_row=("weights", "log_weights"),
         weights="w",
         repeats=True,
         rescales=True,
         exempt={"units": ("log_partition",), "repeats": ("entropy",)},
         **options,
     )
+
+
+def logs(weights):
+    with np.errstate(divide="ignore"):
+        return weights.__array_namespace__().log(weights)
 
 
 def density(name, make, inputs, uses, **options):
@@ -113,6 +119,13 @@ CALLS = [
         {"means": MEANS},
         lambda inputs, a, b: first_column("x")(inputs, a, b) | {"means": MEANS * [a, 1] + [b, 0]},
         hard=({"means": np.array([9.0, 0.0])}, {"x": np.ones((24, 2))}, {"w": np.eye(24)[0]}),
+    ),
+    solution(
+        "maxent.solve with a log prior",
+        lambda x, w, means: maxent.solve(x, means, log_prior=logs(w) - 9 * (x[:, 1] - 1) ** 2),
+        {"means": MEANS},
+        lambda inputs, a, b: first_column("x")(inputs, a, b) | {"means": MEANS * [a, 1] + [b, 0]},
+        hard=({"means": np.array([9.0, 0.0])}, {"w": np.eye(24)[0]}),
     ),
     solution(
         "maxent.solve to a sample, within bounds",
