@@ -16,22 +16,34 @@ from expfam_jax._core.rounding import fits_as_given, is_widened
 from expfam_jax.families import Family
 from expfam_jax.families._custom.table import row_logits, sum_over_rows
 from expfam_jax.families._family import NaturalMember
-from expfam_jax.maxent._arrays import read_rows, require_same_order, shares_of
+from expfam_jax.maxent._arrays import (
+    log_shares_of,
+    read_log_prior,
+    read_rows,
+    require_same_order,
+    shares_of,
+)
+from expfam_jax.maxent._log_prior import require_one
 
 
 @fits_as_given
-def family(features: Any, *, prior: Any = None) -> Family:
+def family(features: Any, *, prior: Any = None, log_prior: Any = None) -> Family:
     """The family p(i) = qᵢ exp(ηᵀfᵢ − A(η)) over row numbers i, with q the prior's shares.
 
     `family(features, prior=prior).from_natural(solution.multipliers)` is a solution of `solve` as
     a member: its probabilities are the weights, and its A is the solution's `log_partition`. That
-    does not hold under `ratio_bounds`, whose clipped weights lie outside the family.
+    does not hold under `ratio_bounds`, whose clipped weights lie outside the family. `log_prior` is
+    as for `solve`.
     """
-    require_same_order(features, None, prior)
-    features, prior = read_rows(features, prior, float_dtype(features, prior))
+    require_one(prior, log_prior)
+    require_same_order(features, None, prior, log_prior)
+    features, prior = read_rows(features, prior, float_dtype(features, prior, log_prior))
     if features.shape[1] == 0:
         raise ValueError("`features` must have at least one column to make a family.")
-    data = features, jnp.log(shares_of(prior, features))
+    if log_prior is None:
+        data = features, jnp.log(shares_of(prior, features))
+    else:
+        data = features, log_shares_of(read_log_prior(log_prior, len(features), features.dtype))
     return _family(*(map(np.asarray, data) if is_widened() else data))
 
 

@@ -61,6 +61,12 @@ def test_traced_with_the_slope_of_the_divergence(dtype):
     assert slope(logs * np.nan, targets.astype(dtype))[1].status == Status.INVALID_INPUT
 
 
+def test_the_solution_is_a_member_of_the_family(x64):
+    logs, _, log_weights, multipliers, _ = posed(3000)
+    member = maxent.family(X, log_prior=logs).from_natural(multipliers)
+    np.testing.assert_allclose(member.log_prob(np.arange(40)), log_weights, atol=1e-9)
+
+
 def test_feasibility_is_that_of_the_rows_with_a_finite_value():
     faces, logs = np.arange(1, 7), np.array([0, -2e3, -4e3, -6e3, -9e3, -np.inf])
     edge = maxent.calibrate(faces, 5, log_prior=logs)
