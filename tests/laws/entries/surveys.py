@@ -126,6 +126,7 @@ CALLS = [
         covers=("maxent.Total",),
         uses={
             "weights": lambda c: (c.weights, c.population_weights),
+            "log_weights": lambda c: np.exp(c.log_weights),
             "kl": lambda c: c.kl,
             "weigh": lambda c, x, z, g, w: c.weigh({"x": x, "z": z, "g": g}, prior=w),
             "balance_table": lambda c: [c.balance_table()[n][1:] for n in ("before", "after")],
@@ -134,7 +135,7 @@ CALLS = [
         },
         units=first_column("x", "mean"),
         rows=("x", "y", "z", "g", "w"),
-        per_row=("weights", "weigh"),
+        per_row=("weights", "log_weights", "weigh"),
         weights="w",
         repeats=True,
         rescales=True,
