@@ -193,8 +193,8 @@ def test_throw_decides_what_too_few_steps_give(fit):
         (fit_table, {"rows": [1, 1]}),
         (ising, {"spins": 2 * SPINS[:, [0, 0, 1]] - 1}),
         (potts, {"num_values": 3}),
-        (mixture, {"x": np.ones(120)}),
-        (hmm, {"x": np.ones(120)}),
+        (mixture, {"x": np.ones(120), "prior": None}),
+        (hmm, {"x": np.ones(120), "prior": None}),
     ],
 )
 def test_throw_decides_what_an_impossible_problem_gives(fit, options):
@@ -233,7 +233,7 @@ def test_throw_returns_nothing_that_is_not_ok():
     with pytest.raises(ConvergenceError, match="indefinite"):
         kernel_pca(indefinite, throw=True)
     with pytest.raises(InfeasibleError, match="collapsed"):
-        mixture(np.append(Y[1:], 50), throw=True)
+        mixture(np.append(Y[1:], 50), throw=True, prior=None)
 
 
 @pytest.mark.parametrize("fit", [mixture, kernel_ridge, kernel_family])

@@ -31,7 +31,7 @@ RESULTS = """
     Balance Calibration Counterexample Density Distribution DoseResponse Estimate FeatureMap
     FitResult GLMFit Kernel KernelFamilyFit MixtureFit MomentReport PCAFit PSDReport PerceptronFit
     PermutationTest Replicates RidgeFit SVMFit Solution Summary CRFFit GibbsDraws HMMFit Network
-    SpinFit Truncated GLMPath GaussianProcessFit SVRFit
+    SpinFit Forecast Truncated GLMPath GaussianProcessFit SVRFit
 """
 
 

@@ -13,6 +13,7 @@ if _typing.TYPE_CHECKING:
     from expfam_jax.models._gaussian_process.fit import gaussian_process
     from expfam_jax.models._gaussian_process.result import GaussianProcessFit
     from expfam_jax.models._hmm.fit import hmm
+    from expfam_jax.models._hmm.forecast import Forecast
     from expfam_jax.models._hmm.result import HMMFit
     from expfam_jax.models._kernel_family.fit import KernelFamilyFit, kernel_family
     from expfam_jax.models._mixture.fit import mixture
@@ -28,6 +29,7 @@ if _typing.TYPE_CHECKING:
 __all__: list[str] = [
     "CRFFit",
     "DesignWarning",
+    "Forecast",
     "GLMFit",
     "GLMPath",
     "GaussianProcessFit",
@@ -70,6 +72,7 @@ __getattr__, __dir__ = _publish_late(
         "_gaussian_process.fit": "gaussian_process",
         "_gaussian_process.result": "GaussianProcessFit",
         "_hmm.fit": "hmm",
+        "_hmm.forecast": "Forecast",
         "_hmm.result": "HMMFit",
         "_kernel_family.fit": "KernelFamilyFit kernel_family",
         "_mixture.fit": "mixture",

@@ -119,7 +119,7 @@ def test_weights_count_as_repeats_and_a_row_without_weight_is_ignored():
 def test_a_collapse_is_held_and_reported_and_the_likelihood_still_rises():
     x = np.where(FIRST, normals((0, 1), (0, 1)), np.float32(1.5))
     with pytest.warns(RuntimeWarning, match=r"Components \[1\] of the mixture collapsed"):
-        result = fit(Normal, x)
+        result = fit(Normal, x, prior=None)
     assert result.status == Status.INFEASIBLE and result.collapsed.tolist() == [False, True]
     assert result.components.loc[1] == pytest.approx(1.5) and result.components.scale[1] > 0
     assert result.steps > 3 and result.history[-1] > result.history[0]
@@ -199,7 +199,7 @@ def test_a_product_of_gamma_and_von_mises_fisher_is_a_fixed_point(x64):
 def test_under_jit_and_vmap_failure_is_a_status_and_nan():
     x = np.random.default_rng(0).poisson(np.where(FIRST, 2, 12)).astype(np.float32)
     data = np.stack([x, np.where(FIRST, x, -1), np.zeros_like(x)])
-    results = jax.jit(jax.vmap(lambda x: fit(Poisson, x)))(data)
+    results = jax.jit(jax.vmap(lambda x: fit(Poisson, x, prior=None)))(data)
     assert results.status.tolist() == [Status.OK, Status.INVALID_INPUT, Status.INFEASIBLE]
     assert np.isnan(results.components.rate[1:]).all() and np.isnan(results.bic[1:]).all()
     np.testing.assert_allclose(results.components.rate[0], fit(Poisson, x).components.rate, 1e-3)
@@ -238,8 +238,10 @@ def test_bad_input():
         (TypeError, "`family` must be", (Poisson(1.0), x), {}),
         (TypeError, "no option `restart`", (Poisson(1.0).family, x), {"restart": 2}),
         (ValueError, r"x\[1\] is -1", (Poisson, -x), {}),
-        (ValueError, r"x\[0\] is nan", (Poisson, x * np.nan), {}),
-        (InfeasibleError, "no maximum", (Poisson, 0 * x), {}),
+        (ValueError, r"x\[0\] is nan.*missing=\"omit\"", (Poisson, x * np.nan), {}),
+        (InfeasibleError, "no maximum", (Poisson, 0 * x), {"prior": None}),
+        (TypeError, "`prior` must be", (Poisson, x), {"prior": Poisson(1.0)}),
+        (ValueError, "`prior` must be finite", (Poisson, x), {"prior": -1}),
         (ValueError, "only 272 rows", (Poisson, x, 300), {}),
         (ValueError, "`components` must .* at least 1", (Poisson, x, 0), {}),
         (ValueError, "`tolerance`", (Poisson, x), {"tolerance": -1}),

@@ -11,7 +11,7 @@ from expfam_jax._core.xla import stored
 from expfam_jax.families import Distribution, Family, Summary
 from expfam_jax.families._structured import recursion
 from expfam_jax.models._mixture.em import Latent, Problem
-from expfam_jax.models._mixture.passes import gather, scorer
+from expfam_jax.models._mixture.passes import Rows, gather, row_scorer
 
 
 class Shares(NamedTuple):
@@ -25,6 +25,8 @@ class Given(NamedTuple):
     """In the shape of the rows' weights. Each row of padding is a sequence of its own."""
     initial: Array | None
     transitions: Array | None
+    steps: Any = None
+    """Which rows are no padding, if some of those have no weight since they were not observed."""
 
 
 class Markov(Latent):
@@ -37,13 +39,13 @@ class Markov(Latent):
         """Every fourth start cuts time into stretches, to find regimes that k-means cannot see."""
         rows = problem.rows
 
-        def weigh(x: Array, weights: Array, stretch: Array) -> tuple[Array, None]:
-            return (stretch == jnp.arange(components)[:, None]) * weights, None
+        def weigh(block: Rows, stretch: Array) -> tuple[Array, None]:
+            return (stretch == jnp.arange(components)[:, None]) * block.weights, None
 
         def by_time() -> Summary:
-            place = jnp.arange(rows.weights.size).reshape(rows.weights.shape)
+            place = (jnp.cumsum(rows.weights > 0) - 1).reshape(rows.weights.shape)
             stretch = place / jnp.count_nonzero(rows.weights) * components // 1
-            return gather(family, (*rows, stretch), weigh)[0]
+            return gather(family, (rows, stretch), weigh)[0]
 
         by_value = partial(Latent.clusters, family, problem, components, key, lane)
         return jax.lax.cond(lane % 4 == 3, by_time, by_value)
@@ -51,7 +53,7 @@ class Markov(Latent):
     @staticmethod
     def start(problem: Problem, counts: Array, key: Array) -> Shares:
         """States start out persistent, and a little unequal, so that two alike can part."""
-        _, initial, transitions = problem.given
+        initial, transitions = problem.given.initial, problem.given.transitions
         shares, states = Latent.start(problem, counts, key), len(counts)
         if transitions is None:
             moves = shares * jax.random.uniform(key, (states, states), shares.dtype, 1, 2)
@@ -60,18 +62,21 @@ class Markov(Latent):
 
     @staticmethod
     def expect(
-        family: Family, problem: Problem, member: Distribution, shares: Shares
+        family: Family, problem: Problem, member: Distribution, shares: Shares, costs: Any
     ) -> tuple[Summary, Shares, Array]:
-        (x, weights), first, score = problem.rows, problem.given.first, scorer(family, member)
+        rows, first, steps = problem.rows, problem.given.first, problem.given.steps
+        score, weights = row_scorer(family, member, costs), rows.weights
         states, dtype = len(shares.initial), weights.dtype
 
         def potentials(block: Any) -> tuple[Array, Array]:
-            x, weights, first = stored(block)
-            own = score(x) + jnp.where(first, jnp.log(shares.initial)[:, None], 0)
-            own = stored(jnp.where(weights > 0, own, recursion.idle(states, dtype)[:, None]))
+            rows, first, steps = stored(block)
+            own, observed = score(rows), rows.weights > 0
+            own, steps = (own, observed) if steps is None else (jnp.where(observed, own, 0), steps)
+            own += jnp.where(first, jnp.log(shares.initial)[:, None], 0)
+            own = stored(jnp.where(steps, own, recursion.idle(states, dtype)[:, None]))
             return own.T, abs(own.max(axis=0)).sum()
 
-        unary, sizes = jax.lax.map(potentials, (x, weights, first))
+        unary, sizes = jax.lax.map(potentials, (rows, first, steps))
         pairwise = jnp.log(shares.transitions)
         found = jax.lax.cond(
             recursion.is_scalable(pairwise),
@@ -82,14 +87,14 @@ class Markov(Latent):
             first.reshape(-1, 1),
         )
 
-        def weigh(x: Array, weights: Array, first: Array, chances: Array) -> tuple[Array, Array]:
+        def weigh(rows: Rows, first: Array, steps: Any, chances: Array) -> tuple[Array, Array]:
             # As in a mixture, so that a collapse is exact before it overflows.
-            kept = stored(jnp.where(jnp.finfo(dtype).eps / 2 > chances.T, 0, chances.T) * weights)
-            return kept, jnp.sum(kept * first, axis=1)
+            own = jnp.where(jnp.finfo(dtype).eps / 2 > chances.T, 0, chances.T)
+            kept = stored(own * rows.weights)
+            return kept, jnp.sum((kept if steps is None else own * steps) * first, axis=1)
 
-        summary, starts = gather(
-            family, (x, weights, first, found.unary.reshape(unary.shape)), weigh
-        )
+        blocks = rows, first, steps, found.unary.reshape(unary.shape)
+        summary, starts = gather(family, blocks, weigh, member, problem.pooled)
         leaving = found.pairwise.sum(axis=1, keepdims=True)
         following = Shares(
             starts.sum(axis=0) / starts.sum(),

@@ -1,6 +1,8 @@
 """The checks before EM, and the verdict after it, for mixtures and hidden Markov models."""
 
 import math
+import numbers
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,21 +10,43 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._core.arrays import as_counts, as_float, is_traced, require, require_weights
+from expfam_jax._core.arrays import (
+    as_counts,
+    as_float,
+    as_numbers,
+    is_staging,
+    is_traced,
+    require,
+    require_weights,
+)
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import as_count
+from expfam_jax._core.devices import has_x64
 from expfam_jax._core.errors import ConvergenceError, Status, nan_unless
 from expfam_jax._core.labels import columns_of, common_labels, require_same_rows
 from expfam_jax._core.outcome import FAILURES, error_of, fail
 from expfam_jax._core.padding import PASSES, padded, size_for
 from expfam_jax._core.progress import Progress, ProgressOption
 from expfam_jax._core.pytree import Pytree
-from expfam_jax.families import Distribution, Family
+from expfam_jax.families import Distribution, Family, Multinomial, MultivariateNormal, Summary
 from expfam_jax.families._base import require_key, same_definition, same_values
+from expfam_jax.families._base.batching import broadcasts_to
 from expfam_jax.families._fitting import finish, require_rows
-from expfam_jax.models._mixture.em import Latent, Plan, Run, best_run, prepare
-from expfam_jax.models._mixture.passes import attached, detached
+from expfam_jax.families._fitting.summary import _solve
+from expfam_jax.models._mixture import data
+from expfam_jax.models._mixture.em import Latent, Plan, Problem, Run, best_run, prepare, unpenalized
+from expfam_jax.models._mixture.parts import (
+    attached,
+    counted,
+    detached,
+    each_part,
+    has_matrix,
+    joined,
+)
+from expfam_jax.models._mixture.passes import Rows
+from expfam_jax.models._mixture.prior import Prior, default_share, weak_prior
 from expfam_jax.models._mixture.start import Sample
+from expfam_jax.models._mixture.zeros import CHANCES, as_logits, pinned, ruled_out
 from expfam_jax.models._shared.checks import repeat_in_float64
 
 _RESTARTS = 4
@@ -42,33 +66,103 @@ class Job:
         init: Any,
         known: Any,
         throw: bool | None,
+        missing: Any,
+        prior: Any,
+        require_layout: Callable[[Family, tuple[int, ...]], None] | None = None,
     ) -> None:
         require_same_rows(x=x, weights=weights)
         self.name, self.parts = name, "components" if name == "mixture" else "states"
-        self.throw = throw
+        self.throw, self.missing, self.prior = throw, data.as_missing(missing), _as_prior(prior)
         self.init = getattr(init, "components", init) if isinstance(init, Pytree) else init
+        self.continues = self.init is not init
         started = getattr(init, "_columns", None) or getattr(self.init, "_labels", None)
-        self.columns = common_labels(("x", columns_of(x)), ("init", started))
-        self.family = family = _as_family(name, family, x, known)
+        labelled = (
+            ("x", columns_of(x)),
+            ("init", started),
+            ("prior", getattr(prior, "_labels", None)),
+        )
+        self.columns = common_labels(*labelled)
         self.components = as_count(self.parts, components, 1)
-        self.dtype = family._dtype(x, weights)
-        x = family._as_rows(x, self.dtype, to_pad=True)
+        rows = self._read(family, x, weights, dict(known), require_layout)
+        family, x = self.family, rows.x
         if self.components > len(x):
             raise ValueError(f"`{self.parts}` is {components}, but `x` has only {len(x)} rows.")
-        if weights is None:
-            weights = np.ones(len(x), self.dtype)
-        else:
-            weights = as_counts("weights", weights, self.dtype, len(x))
-            require_weights("weights", weights, len(x))
-        size = size_for(x, family, weights, width=self.components * PASSES)
-        self.weights, self.shape = padded(weights, size, 0), x.shape
-        given = padded(x, size), self.weights, Sample.of(x.shape, self.components, self.dtype)
-        self.problem, supported = prepare(family, *given, self.components)
+        size = size_for(x, family, rows[1:], width=self.components * PASSES)
+        self.weights, self.shape = padded(rows.weights, size, 0), x.shape
+        rows = Rows(*(None if a is None else padded(a, size) for a in rows._replace(weights=None)))
+        sample = Sample.of(x.shape, self.components, self.dtype)
+        self.problem, supported, self.collinear = prepare(
+            family, rows._replace(weights=self.weights), sample, self.components
+        )
         require_rows(x, supported)
+        status = self.problem.status
+        if self.prior is not None and (
+            self.prior != "auto" or is_traced(status) or np.asarray(status).any()
+        ):
+            self._add_prior()
         try:
             finish(family, attached(self.problem.member, family), self.problem.status)
         except FAILURES as error:
             fail(error, throw)  # or go on as under a transform, to a result of NaN
+
+    def _read(self, family: Any, x: Any, weights: Any, known: Any, require_layout: Any) -> Rows:
+        """Settle the family, and give the rows along one axis. One not observed has no weight."""
+        table, (x, seen) = x, data.as_seen(x, self.missing)
+        family, total_count, self.by_row = _with_one_trial(self.name, family, x, known)
+        self.family, self.dtype, self.checks = family, family._dtype(x, weights), []
+        shape = as_numbers("x", x).shape
+        if require_layout is not None:
+            require_layout(family, shape)
+        if weights is None or not shape:
+            weights = np.ones(shape[:1], self.dtype)
+        else:
+            weights = as_counts("weights", weights, self.dtype, shape[0])
+            require_weights("weights", weights, shape[0])
+        trials = None
+        if self.by_row:
+            require_same_rows(x=table, total_count=total_count)
+            trials = data.as_trials(family._member, total_count, x, seen, self.dtype)
+        self.has_gaps = seen is not None
+        if seen is not None and shape:
+            family._event_ndim(shape[1:])
+            whole = data.require_whole(family, seen, shape[1:])
+            typical, covered = data.filled(family, x, seen, weights)
+            x, self.checks = x if self.by_row else typical, [whole, covered]
+            marks = seen.reshape(len(seen), -1)
+            weights = (weights if is_traced(weights) else np.asarray(weights)) * marks.any(axis=1)
+            if marks.shape[1] == 1 or (not is_traced(seen) and (marks == marks[:, :1]).all()):
+                seen = None
+        return Rows(family._as_rows(x, self.dtype, to_pad=True), weights, seen, trials)
+
+    def _add_prior(self) -> None:
+        """It also gives a point of reference where the data alone do not."""
+        family, problem, given = self.family, self.problem, self.prior
+        widens = not (has_x64() or is_staging() or is_traced(problem))
+        share = given if isinstance(given, float) else default_share(family, self.dtype, widens)
+        prior, status = _weak(family, problem, np.asarray(share, self.dtype), share is not given)
+        problem = problem._replace(pooled=prior.summary, member=prior.member, status=status)
+        if isinstance(given, Summary):
+            prior = self._prior_of_rows(given, problem)
+        self.problem = problem._replace(prior=prior)
+
+    def _prior_of_rows(self, given: Summary, problem: Problem) -> Prior:
+        if not same_definition(given.family, self.family):
+            raise TypeError(f"`prior` must be from {self.family}, but is from {given.family}.")
+        if (row := given._variety.example.shape) != self.shape[1:]:
+            raise ValueError(
+                f"`prior` must summarise rows of shape {self.shape[1:]}, as in `x`, not {row}."
+            )
+        if problem.rows.seen is not None:
+            raise ValueError(
+                "A Summary cannot be the `prior` of rows that are partly missing. Give a number."
+            )
+        prior, same, solved = _of_rows(self.family, given._replace(_labels=None), self.weights)
+        same = same if not self.by_row else np.True_
+        require("prior", same, "be from a family with the same known parameters and arrays")
+        cure = "Summarise rows that differ in every column, with weights above zero."
+        require("prior", solved, "summarise rows that some member fits best", cure=cure)
+        self.checks += [same, solved]
+        return prior  # type: ignore[no-any-return]
 
     def run(
         self,
@@ -86,7 +180,7 @@ class Job:
 
         `usable` holds the outcomes of checks on values that may be traced.
         """
-        family, problem, dtype = self.family, self.problem, self.dtype
+        family, dtype = self.family, self.dtype
         max_steps = as_count("max_steps", max_steps, 1)
         tolerance = _TOLERANCE[dtype.name] if tolerance is None else tolerance
         limit = as_float("tolerance", tolerance, dtype)
@@ -95,7 +189,7 @@ class Job:
         if not is_traced(limit):
             must = "be finite and at least 0"
             require("tolerance", np.bool_(0 <= float(limit) < np.inf), must, limit)
-        origin, usable = key, [*usable]
+        origin, usable = key, [*usable, *self.checks]
         if self.init is None:
             require_key(key)
             restarts = as_count("restarts", _RESTARTS if restarts is None else restarts, 1)
@@ -104,12 +198,21 @@ class Job:
         else:
             origin, valid = self._start(shares)
             restarts, usable = None, usable + valid
+        traced, plan = (
+            is_traced(self.problem, origin, limit),
+            Plan(latent, self.components, max_steps),
+        )
         with Progress(self.name, progress) as line:
-            report = line.step if progress and not is_traced(problem, origin, limit) else None
-            plan = Plan(latent, self.components, max_steps)
-            run = best_run(plan, family, problem, limit, origin, restarts, report)
+            report = line.step if progress and not traced else None
+            run = self._best(
+                lambda p: best_run(plan, family, p, limit, origin, restarts, report), traced
+            )
+        problem = self.problem
+        plain = None if problem.prior is None else unpenalized(plan, family, problem, run)
         parameters += self.components * family._size * problem.status.size
-        found = _result(run, problem.status, usable, limit, self.weights, parameters)
+        if not self.continues:
+            parameters -= sum(mask.sum() for mask in problem.zeros or () if mask is not None)
+        found = _result(run, plain, problem.status, usable, limit, self.weights, parameters)
         if not is_traced(found):
             self._report(found)
         components = attached(found["components"], family)._named(self.columns)
@@ -117,7 +220,44 @@ class Job:
             "components": components,
             "_row_shape": self.shape[1:],
             "_columns": self.columns,
+            "_missing": self.missing,
+            "_by_row": self.by_row,
         }
+
+    def _best(self, search: Callable[[Problem], Run], traced: bool) -> Run:
+        """An eager fit first tries without the default prior, which is quicker to compile."""
+        if self.prior is None:
+            return search(self.problem)
+        matrix = has_matrix(self.family)
+        widest = max(
+            (
+                p._event_shape[0]
+                for (p,) in each_part(self.family)
+                if p._member is MultivariateNormal
+            ),
+            default=0,
+        )
+        singular = not traced and (self.collinear or self.shape[0] <= self.components * widest)
+        if self.problem.prior is None and not (traced or singular):
+            run = search(self.problem)
+            if int(run.status) != Status.INFEASIBLE and not (
+                matrix and int(run.status) == Status.STALLED
+            ):
+                return run
+            singular = matrix
+        cause = "A covariance that rests on the prior cannot be factored"
+        if singular:
+            repeat_in_float64(self.dtype, cause)
+        if self.problem.prior is None:
+            self._add_prior()
+        run = search(self.problem)
+        if (
+            matrix
+            and not is_traced(run)
+            and (np.asarray(run.resting).any() or int(run.status) == Status.INFEASIBLE)
+        ):
+            repeat_in_float64(self.dtype, cause)
+        return run
 
     def _start(self, shares: Any) -> tuple[Any, list[Array]]:
         """The member of `init` with its shares, and the outcomes of its checks."""
@@ -136,7 +276,18 @@ class Job:
                 f"`init` must have batch shape {batch}, an entry for each {self.parts[:-1]}, but "
                 f"has {member.batch_shape}."
             )
-        origin, same, inside = _as_start(family, member, self.problem.member, self.dtype, shares)
+        if self.by_row:
+            member = member._replace(total_count=np.ones(batch, self.dtype))
+        zeros = ruled_out(family, member)
+        if zeros is not None and self.prior not in (None, "auto"):
+            if not is_traced(zeros):
+                raise ValueError(
+                    "`init` has chances of zero, which `prior` would move off zero. Drop either."
+                )
+            zeros = None
+        self.problem = self.problem._replace(zeros=zeros)
+        like = self.problem.member
+        origin, same, inside = _as_start(family, member, like, self.dtype, shares, zeros)
         require("init", same, "be from a family with the same known parameters and arrays")
         require("init", inside, "have finite natural parameters", cure="Move it off the boundary.")
         return origin, [same, inside]
@@ -164,7 +315,7 @@ class Job:
                 f"{parts.title()} {np.flatnonzero(found['collapsed']).tolist()} of the {model} "
                 "collapsed, onto too few distinct rows or none, and were held at their last "
                 f"values. The likelihood and BIC mean little. Fit fewer {parts}, raise "
-                "`restarts`, or look for outliers, repeated rows and collinear columns."
+                "`restarts` or `prior`, or look for outliers, repeated rows and collinear columns."
             ),
             Status.STALLED: (
                 f"The {model} stopped after {steps:,} steps, short of convergence, as rounding "
@@ -173,6 +324,39 @@ class Job:
         }
         if status != Status.OK:
             fail(error_of(status, steps, messages[status]), self.throw, usable=True)
+
+
+def _as_prior(prior: Any) -> Any:
+    if prior is None or isinstance(prior, Summary) or (isinstance(prior, str) and prior == "auto"):
+        return prior
+    if isinstance(prior, bool) or not isinstance(prior, numbers.Real):
+        raise TypeError(
+            '`prior` must be "auto", None, a number that is not traced, or the Summary of imagined '
+            f"rows that the family's `summarize` gives, but it is {prior!r}."
+        )
+    if not 0 <= float(prior) < np.inf:
+        raise ValueError(f"`prior` must be finite and at least 0, but it is {prior}.")
+    return float(prior) or None
+
+
+def _with_one_trial(name: str, family: Any, x: Any, known: Any) -> tuple[Family, Any, bool]:
+    """The family, its `total_count`, and whether that goes by row: then the family's is 1."""
+    given = isinstance(family, Family)
+    member = family._member if given else family
+    if not any(member is kind for kind in data.TRIALS):
+        return _as_family(name, family, x, known), None, False
+    total_count = (family._known if given else known).get("total_count")
+    points = as_numbers("x", x).shape[: -1 if member is Multinomial else None]
+    if total_count is None:
+        by_row = member is Multinomial
+    else:
+        shape = as_numbers("total_count", total_count).shape
+        by_row = not broadcasts_to(shape, points[1:])
+    if by_row and given:
+        family = family._replace(_known=member._family_for(x, total_count=1)._known)
+    elif by_row:
+        known = known | {"total_count": 1}
+    return _as_family(name, family, x, known), total_count, by_row
 
 
 def _as_family(name: str, family: Any, x: Any, known: dict[str, Any]) -> Family:
@@ -192,29 +376,68 @@ def _as_family(name: str, family: Any, x: Any, known: dict[str, Any]) -> Family:
 
 
 @compiled(static_argnums=3)
+def _weak(family: Family, problem: Problem, share: Array, rescues: bool) -> tuple[Prior, Array]:
+    prior, status = weak_prior(family, problem.pooled, problem.rows.x[0, 0], share, rescues)
+    return prior, jnp.where(problem.status == Status.INVALID_INPUT, problem.status, status)
+
+
+@compiled
+def _of_rows(family: Family, given: Summary, weights: Array) -> tuple[Prior, Array, Array]:
+    """The prior in the units of `prepare`'s weights, whether it is of this family, and proper."""
+    same = jnp.all(same_values(given.family, family))
+    summary = jax.tree.map(
+        lambda a: a.astype(weights.dtype) if jnp.issubdtype(a.dtype, jnp.floating) else a,
+        given._replace(family=None, _evidence=()),
+    )
+    summary = counted(summary, summary.count / weights.max())
+    member, status = _solve(summary._replace(family=family))
+    spreads: Any = [None for _ in each_part(family)]
+    return Prior(summary, detached(member), spreads, None, None), same, jnp.all(status == Status.OK)
+
+
+@compiled(static_argnums=3)
 def _as_start(
-    family: Family, member: Distribution, like: Distribution, dtype: np.dtype, shares: Any
+    family: Family,
+    member: Distribution,
+    like: Distribution,
+    dtype: np.dtype,
+    shares: Any,
+    zeros: Any,
 ) -> Any:
     """In the form that a fit has; whether it is of that family; and where it is in the domain."""
-    same = jnp.all(same_values(member._own_family(), family))
-    form: Any = jax.tree.structure(like)
-    if form != jax.tree.structure(detached(member)):
-        member = family._member._from_natural(
-            family._spread(member.batch_shape, dtype), member.natural
-        )
+    same, given = jnp.all(same_values(member._own_family(), family)), member._cast(dtype)
+    parts = []
+    for part, own, usual in each_part(family, as_logits(family, member), like):
+        form: Any = jax.tree.structure(usual)
+        if form != jax.tree.structure(detached(own)):
+            own = own._replace(_labels=None)
+            if part._member not in CHANCES:
+                spread = part._spread(own.batch_shape, dtype)
+                own = part._member._from_natural(spread, own.natural)
+        parts.append(own)
+    member = joined(family, like, parts)._cast(dtype)
+    member = member if zeros is None else pinned(family, member, given, zeros)
     shares = jax.tree.map(lambda a: jnp.asarray(a, dtype), shares)
-    return (detached(member)._cast(dtype), shares), same, member._valid()
+    return (detached(member), shares), same, member._valid()
 
 
 @compiled
 def _result(
-    run: Run, pooled: Array, checks: list[Array], tolerance: Array, weights: Array, parameters: Any
+    run: Run,
+    plain: Any,
+    pooled: Array,
+    checks: list[Array],
+    tolerance: Array,
+    weights: Array,
+    parameters: Any,
 ) -> Any:
+    """`plain` is what `unpenalized` gives, if there is a prior."""
+    value, on_prior = (run.value, jnp.zeros_like(run.collapsed)) if plain is None else plain
     usable = jnp.stack([tolerance >= 0, *map(jnp.all, checks)]).all()
     refusal = jnp.where(usable, pooled.max(), Status.INVALID_INPUT)
     exists, count = (refusal == Status.OK) & jnp.isfinite(run.value), weights.sum()
     member, shares, value, history = jax.tree.map(
-        lambda leaf: nan_unless(exists, leaf), (run.member, run.shares, run.value, run.history)
+        lambda leaf: nan_unless(exists, leaf), (run.member, run.shares, value, run.history)
     )
     return {
         "components": member,
@@ -224,5 +447,6 @@ def _result(
         "bic": jnp.asarray(parameters, count.dtype) * jnp.log(count) - 2 * count * value,
         "steps": run.steps,
         "collapsed": run.collapsed,
+        "on_prior": on_prior,
         "status": jnp.where(refusal == Status.OK, run.status, refusal).astype(jnp.int32),
     }

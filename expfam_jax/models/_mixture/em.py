@@ -1,5 +1,6 @@
 """Expectation–maximisation: the loop, and the choice among restarts."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
@@ -14,18 +15,23 @@ from expfam_jax._core.devices import in_threads, is_accelerated
 from expfam_jax._core.errors import Status
 from expfam_jax._core.lanes import group_size, in_groups
 from expfam_jax._core.padding import can_pad
-from expfam_jax._special.functions.matrices import identity
+from expfam_jax._special.functions.matrices import diagonal, identity, is_resolved
 from expfam_jax.families import Distribution, Family, Summary
 from expfam_jax.families._catalogue.scatter import Scatter
 from expfam_jax.families._fitting.summary import _solve
 from expfam_jax.models._mixture.guard import maximize
-from expfam_jax.models._mixture.passes import Rows, as_rows, detached, expect, pool
+from expfam_jax.models._mixture.parts import detached, each_part, has_matrix
+from expfam_jax.models._mixture.passes import Rows, as_rows, expect, pool
+from expfam_jax.models._mixture.prior import WIDENING, Prior, constant_columns, costs, regularized
 from expfam_jax.models._mixture.start import Sample, start
+from expfam_jax.models._mixture.zeros import as_logits, pinned
 
 # The roundings of a row's log p by which the mean log-likelihood may seem to fall.
 _ROUNDINGS = 128
 # The fewest steps over which to look for a gain that rounding hides in each one.
 _WINDOW = 8
+# A component counts as up to so many faults, by the share of its directions that rest on the prior.
+_GRADES = 4
 
 
 class Problem(NamedTuple):
@@ -38,6 +44,9 @@ class Problem(NamedTuple):
     sample: Sample
     given: Any = None
     """What the latent law needs besides."""
+    prior: Prior | None = None
+    zeros: Any = None
+    """For each part, a mask of the chances that `init` has fixed."""
 
 
 class Latent:
@@ -58,10 +67,13 @@ class Latent:
 
     @staticmethod
     def expect(
-        family: Family, problem: Problem, member: Distribution, shares: Any
+        family: Family, problem: Problem, member: Distribution, shares: Any, costs: Any
     ) -> tuple[Summary, Any, Array]:
-        """The components' summaries, the next shares, and the means of log p and of its size."""
-        summary, means = expect(family, problem.rows, member, shares)
+        """The components' summaries, the next shares, and the means of log p and of its size.
+
+        A prior's `costs`, if any, are taken from the components' log densities.
+        """
+        summary, means = expect(family, problem.rows, problem.pooled, member, shares, costs)
         return summary, summary.count / summary.count.sum(), means
 
     @staticmethod
@@ -72,7 +84,7 @@ class Latent:
 
 
 class Run(NamedTuple):
-    """Where EM has got to. `value` and `history` are mean log-likelihoods."""
+    """Where EM has got to. `value` and `history` are mean log-likelihoods, less any prior's cost."""
 
     member: Distribution
     shares: Any
@@ -81,6 +93,8 @@ class Run(NamedTuple):
     steps: Array
     collapsed: Array
     status: Array
+    resting: Array
+    """For each component, about how many directions the prior decides, constant columns aside."""
 
 
 class State(NamedTuple):
@@ -89,21 +103,31 @@ class State(NamedTuple):
     run: Run
     summary: Summary
     shares: Any
+    on: Array
+    """Which components have the prior."""
+    starting: Array
 
 
-@compiled(static_argnums=4)
+@compiled(static_argnums=3)
 def prepare(
-    family: Family, x: Array, weights: Array, sample: Sample, components: int
-) -> tuple[Problem, Array]:
-    """The problem, and which points can occur."""
+    family: Family, given: Rows, sample: Sample, components: int
+) -> tuple[Problem, Array, Array]:
+    """The problem, which points can occur, and whether columns of a normal are collinear."""
+    x, weights, _, trials = given
+    own = family if trials is None else family._replace(_known={"total_count": trials})
     ndim = family._event_ndim(x.shape[1:])
-    supported = family._over(lambda f, x: f._in_support(x, weights.dtype), (x, ndim))
-    rows = as_rows(x, weights / weights.max(), components)
-    pooled = jax.tree.map(_widened, pool(family, rows), is_leaf=lambda b: isinstance(b, Scatter))
+    supported = own._over(lambda f, x: f._in_support(x, weights.dtype), (x, ndim))
+    rows = as_rows(family, given._replace(weights=weights / weights.max()), components)
+    pooled, collinear = pool(family, rows), jnp.array(False)
+    for _, part in each_part(family, pooled):
+        if isinstance(block := part._blocks[0], Scatter):
+            varying = block.value + identity(block.value) * (block.value == 0)
+            collinear |= ~is_resolved(varying, diagonal(varying)).all()
+    pooled = jax.tree.map(_widened, pooled, is_leaf=lambda b: isinstance(b, Scatter))
     member, status = _solve(pooled._replace(family=family))
     usable = supported.all() & jnp.all((weights >= 0) & (weights < jnp.inf)) & (weights.max() > 0)
     status = jnp.where(usable, status, Status.INVALID_INPUT)
-    return Problem(rows, pooled, detached(member), status, sample), supported
+    return Problem(rows, pooled, detached(member), status, sample), supported, collinear
 
 
 class Plan(NamedTuple):
@@ -176,7 +200,9 @@ def _reported(
             )
             before, steps = max(steps, 0), int(state.run.steps)
             last = np.asarray(state.run.history)[max(steps - 1, 0) : steps + 1].tolist()
-            report(last[-1] - last[0], steps - before, f"mean log-likelihood {last[-1]:.7g}")
+            report(
+                last[-1] - last[0], max(steps - before, 1), f"mean log-likelihood {last[-1]:.7g}"
+            )
         return compiled(_finished)(state)
 
     if restarts is None:
@@ -205,13 +231,26 @@ def _best_of(plan: Plan, problem: Problem, runs: list[Run]) -> Run:
 
 
 def _best(plan: Plan, problem: Problem, runs: Run) -> Run:
-    # A collapse can make the likelihood as high as it likes, so the count of them comes first.
-    faults = jnp.where(jnp.isfinite(runs.value), runs.collapsed.sum(axis=1), plan.components + 1)
+    # A collapse can make the likelihood as high as it likes, and a prior only caps it.
+    varying = math.prod(problem.rows.x.shape[2:])
+    varying -= 0 if problem.prior is None else constant_columns(problem.prior)
+    grades = jnp.minimum(jnp.ceil(_GRADES * runs.resting / jnp.maximum(varying, 1)), _GRADES)
+    faults = jnp.where(runs.collapsed, _GRADES * plan.components + 1, grades).sum(axis=1)
+    faults = jnp.where(jnp.isfinite(runs.value), faults, jnp.inf)
     best = jnp.argmax(jnp.where(faults == faults.min(), runs.value, -jnp.inf))
     run = jax.tree.map(lambda leaf: leaf[best], runs)
     order, shares = plan.latent.sort(problem, run.shares)
     member = jax.tree.map(lambda leaf: leaf[order], run.member)
-    return run._replace(member=member, shares=shares, collapsed=run.collapsed[order])
+    marks = {"collapsed": run.collapsed[order], "resting": run.resting[order]}
+    return run._replace(member=member, shares=shares, **marks)
+
+
+@compiled(static_argnums=0)
+def unpenalized(plan: Plan, family: Family, problem: Problem, run: Run) -> tuple[Array, Array]:
+    """The mean log-likelihood of a run under a prior, and which components rest on that."""
+    assert problem.prior is not None
+    value = plan.latent.expect(family, problem, run.member, run.shares, None)[2][0]
+    return value, (run.resting > 0) | (constant_columns(problem.prior) > 0)
 
 
 def _first_state(
@@ -234,8 +273,10 @@ def _first_state(
         jnp.int32(-1),
         jnp.zeros(components, bool),
         jnp.int32(Status.MAX_STEPS),
+        jnp.zeros(components, dtype),
     )
-    return State(before, summary, shares)
+    on = jnp.full(components, problem.prior is not None and problem.prior.rescues is None)
+    return State(before, summary, shares, on, jnp.array(True))
 
 
 def _advance(
@@ -247,37 +288,78 @@ def _advance(
     state: State,
     until: Any,
 ) -> State:
-    """Step 0 is the start: the run's own member, or else the fit to the first summary."""
-    latent, dtype = plan.latent, tolerance.dtype
+    """Step 0 is the start: the run's own member, or else the fit to the first summary.
+
+    When a component is given the prior, the objective changes, so the steps count from 0 again.
+    """
+    dtype, prior = tolerance.dtype, problem.prior
 
     def step(state: State) -> State:
-        run, summary, shares = state
-        starting = run.steps < 0
-        new, collapsed = jax.vmap(maximize, (None, 0, None, 0, None))(
-            family, summary, problem.pooled, run.member, starting
-        )
+        run, summary, shares, on, starting = state
+        first = run.steps < 0
+        new, collapsed = _maximize(family, problem, state)
         ahead = _either(starting, run.member, new) if from_member else new, shares
-        summary, shares, (value, size) = latent.expect(family, problem, *ahead)
+        summary, shares, value, size, resting = _expect(plan, family, problem, *ahead, on)
 
         gain, rounding = value - run.value, _ROUNDINGS * jnp.finfo(dtype).eps * (1 + size)
         # On a flat likelihood, gains that are each lost in rounding add up to one that matters.
         blind, since = tolerance < rounding, run.steps - jnp.maximum(_WINDOW, run.steps // 3)
         level = (since >= 0) & (jnp.maximum(value, run.value) - run.history[since] <= tolerance)
         same = jax.tree.leaves(jax.tree.map(jnp.array_equal, ahead, (run.member, run.shares)))
-        done = jnp.where(blind, level | (jnp.stack(same).all() & ~starting), gain <= tolerance)
+        done = jnp.where(blind, level | (jnp.stack(same).all() & ~first), gain <= tolerance)
         status = jnp.where(done, Status.OK, Status.MAX_STEPS)
         monotone = jnp.isfinite(value) & (gain >= -jnp.maximum(rounding, tolerance))
         status = jnp.where(monotone, status, Status.STALLED).astype(jnp.int32)
-        value = jnp.where(starting, value, jnp.maximum(value, run.value))
+        value = jnp.where(first, value, jnp.maximum(value, run.value))
         history = run.history.at[run.steps + 1].set(value)
-        after = Run(*ahead, value, history, run.steps + 1, collapsed, status)
-        run = _either(starting | (monotone & (blind | (gain >= 0))), after, run)
-        return State(run._replace(collapsed=collapsed & ~starting, status=status), summary, shares)
+        after = Run(*ahead, value, history, run.steps + 1, collapsed, status, resting)
+        run = _either(first | (monotone & (blind | (gain >= 0))), after, run)
+        run = run._replace(collapsed=collapsed & ~starting, status=status)
+        following = State(run, summary, shares, on, jnp.array(False))
+        if prior is None or prior.rescues is None:
+            return following
+        needy = run.collapsed & (state.summary.count > 0)
+        if has_matrix(family):  # one that is nearly singular spoils a step before it collapses
+            needy |= (status == Status.STALLED) & ~starting
+        anew = state.run._replace(steps=jnp.int32(-1), value=jnp.array(-jnp.inf, dtype))
+        return _either((needy & ~on).any(), state._replace(run=anew, on=on | needy), following)  # type: ignore[no-any-return]
 
     def unfinished(state: State) -> Array:
         return (state.run.status == Status.MAX_STEPS) & (state.run.steps < until)
 
     return jax.lax.while_loop(unfinished, step, state)
+
+
+def _maximize(family: Family, problem: Problem, state: State) -> tuple[Distribution, Array]:
+    summary, old, zeros = state.summary, state.run.member, problem.zeros
+    if problem.prior is not None:
+        summary = jax.vmap(regularized, (None, None, 0, 0))(
+            family, problem.prior, summary, state.on
+        )
+    new, collapsed = jax.vmap(maximize, (None, 0, None, 0, None))(
+        family, summary, problem.pooled, as_logits(family, old), state.starting
+    )
+    new = new if zeros is None else pinned(family, new, old, zeros)
+    return new, collapsed | (state.summary.count == 0)
+
+
+def _expect(
+    plan: Plan, family: Family, problem: Problem, member: Distribution, shares: Any, on: Array
+) -> tuple[Summary, Any, Array, Array, Array]:
+    """The E step under the prior, with the objective, its size, and a run's `resting`."""
+    prior, each, paid = problem.prior, None, jnp.zeros(len(on), problem.rows.weights.dtype)
+    if prior is not None:
+        each, paid = jax.vmap(costs, (None, None, 0, 0))(family, prior, member, on)
+    fixed = prior is not None and prior.share is None
+    summary, shares, means = plan.latent.expect(
+        family, problem, member, shares, None if fixed else each
+    )
+    value, size = means
+    if fixed:
+        cost = paid.sum() / problem.rows.weights.sum()
+        value, size, paid = value - cost, size + cost, paid / (summary.count + prior.summary.count)  # type: ignore[union-attr]
+    # A direction in which the rows do not vary costs each of them ½.
+    return summary, shares, value, size, jnp.round(2 * paid)
 
 
 def _finished(state: State) -> Run:
@@ -296,7 +378,7 @@ def _widened(block: Any) -> Any:
     """Distant clusters lie on a line within rounding, though each has a covariance of its own."""
     if not isinstance(block, Scatter):
         return block
-    return block._replace(value=block.value * (1 + identity(block.value) / 8))
+    return block._replace(value=block.value * (1 + identity(block.value) * WIDENING))
 
 
 def _either(condition: Array, if_true: Any, if_false: Any) -> Any:

@@ -15,11 +15,10 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.errors import Status
-from expfam_jax.families import Distribution, Family, Product
+from expfam_jax.families import Distribution, Family
 from expfam_jax.families._base import trailing
-from expfam_jax.families._custom.product import parts_of
 from expfam_jax.families._fitting.summary import Summary, _solve, combine
-from expfam_jax.models._mixture.passes import attached
+from expfam_jax.models._mixture.parts import NORMALS, attached, counted, each_part, joined
 
 # Between the ratios of successive divergences: ½ if the likelihood is bounded, and 1 if not.
 _BOUNDED = 0.75
@@ -31,32 +30,37 @@ def maximize(
     family: Family, summary: Summary, pooled: Summary, old: Distribution, starting: Array
 ) -> tuple[Distribution, Array]:
     """One component's next member, and whether it has collapsed or is empty."""
-    if isinstance(old, Product):
-        steps = [
-            maximize(part, _part(summary, i), _part(pooled, i), old.members[i], starting)
-            for i, part in enumerate(parts_of(family))
-        ]
-        members, collapsed = zip(*steps, strict=True)
-        return old._replace(members=members), jnp.any(jnp.stack(collapsed))
+    steps = [_maximize(*own, starting) for own in each_part(family, summary, pooled, old)]
+    members, collapsed = zip(*steps, strict=True)
+    return joined(family, old, members), jnp.any(jnp.stack(collapsed))
 
+
+def _maximize(
+    family: Family, summary: Summary, pooled: Summary, old: Distribution, starting: Array
+) -> tuple[Distribution, Array]:
     def towards_pooled(share: Array) -> tuple[Distribution, Array]:
-        blend = combine(_counted(summary, 1 - share), _counted(pooled, share))
+        blend = combine(counted(summary, 1 - share), counted(pooled, share))
         member, status = _solve(blend._replace(family=family))
         return member, status == Status.OK
 
     dtype = summary.count.dtype
     eps = float(jnp.finfo(dtype).eps)
     s = eps ** (1 / 3)
-    shares = np.array([0, eps**2, eps**0.75, eps**0.5, s, 2 * s, 4 * s, _START_SHARE], dtype)
+    # A normal's likelihood is never bounded, which saves six factorisations.
+    small = [] if family._member in NORMALS else [eps**2, eps**0.75, eps**0.5, s, 2 * s, 4 * s]
+    shares = np.array([0, *small, _START_SHARE], dtype)
     trials, solved = jax.vmap(towards_pooled)(jnp.asarray(shares))
 
     def trial(index: int | slice) -> Distribution:
         return attached(jax.tree.map(lambda leaf: leaf[index], trials), family)
 
-    near, far = trial(slice(4, 6))._kl(trial(slice(5, 7)))
-    held = (~solved[0] & ~(near <= _BOUNDED * far)) | (summary.count == 0)
-    # A categorical member exists on the boundary too.
-    inside = solved[0] & jnp.all(jnp.isfinite(trial(0)._natural()), axis=-1) & (summary.count > 0)
+    held, inside = ~solved[0], solved[0] & (summary.count > 0)
+    if small:
+        near, far = trial(slice(4, 6))._kl(trial(slice(5, 7)))
+        held &= ~(near <= _BOUNDED * far)
+        # A categorical member exists on the boundary too.
+        inside &= jnp.all(jnp.isfinite(trial(0)._natural()), axis=-1)
+    held |= summary.count == 0
     choice = jnp.where(starting, jnp.where(inside, 0, len(shares) - 1), jnp.argmax(solved, axis=0))
     held = jnp.where(starting, ~inside & ~solved[-1], held)
 
@@ -65,12 +69,3 @@ def maximize(
         return jnp.where(trailing(held, before.ndim), before, after)
 
     return jax.tree.map(pick, trials, old), jnp.any(held)
-
-
-def _counted(summary: Summary, count: Array) -> Summary:
-    return summary._replace(_count=(count, jnp.zeros_like(count)))
-
-
-def _part(summary: Summary, index: int) -> Summary:
-    blocks, variety = summary._blocks[index]
-    return summary._replace(_blocks=blocks, _variety=variety)

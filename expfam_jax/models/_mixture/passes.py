@@ -17,16 +17,17 @@ from expfam_jax._core.sums import weighted_sum
 from expfam_jax._core.xla import stored
 from expfam_jax._special import HALF_LOG_TWO_PI, exact_difference
 from expfam_jax._special.functions.matrices import diagonal, invert_lower, outer, symmetric
-from expfam_jax.families import Bernoulli, Distribution, Family, MultivariateNormal, Product
+from expfam_jax.families import Bernoulli, Distribution, Family, MultivariateNormal
 from expfam_jax.families._base import batch_of, trailing
 from expfam_jax.families._catalogue.scatter import Scatter
-from expfam_jax.families._custom.product import parts_of
 from expfam_jax.families._fitting.moments import Mean, Variety
 from expfam_jax.families._fitting.summary import Summary, combine, summarize
+from expfam_jax.models._mixture import gaps
+from expfam_jax.models._mixture.parts import attached, has_matrix, with_trials
 
 # A block's size over all components: in cache on a CPU, and enough to fill an accelerator.
 _CPU_BYTES, _ACCELERATOR_ENTRIES = 2**21, 2**24
-_MIN_ROWS, _MAX_ROWS = 128, 2**16
+_MIN_ROWS, _MAX_ROWS, _MATRIX_ROWS = 128, 2**16, 1024
 # The most columns for which a normal's triangular product is written out.
 _WRITTEN_OUT = 12
 
@@ -36,12 +37,26 @@ class Rows(NamedTuple):
 
     x: Array
     weights: Array
+    seen: Array | None = None
+    """Which entries are observed, if some row has only a few. The others hold typical values."""
+    trials: Array | None = None
+    """Of each point, if they vary by row."""
 
 
-def most_rows(components: int, width: int, dtype: Any) -> int:
+def most_rows(components: int, width: int, dtype: Any, least: int = _MIN_ROWS) -> int:
     """Of a block, for rows that take `width` numbers a component."""
     entries = _ACCELERATOR_ENTRIES if is_accelerated() else _CPU_BYTES // jnp.dtype(dtype).itemsize
-    return min(max(entries // (components * width), _MIN_ROWS), _MAX_ROWS)
+    return min(max(entries // (components * width), least), _MAX_ROWS)
+
+
+def rows_at_once(family: Family, rows: Rows, components: int, dtype: Any) -> int:
+    width = math.prod(rows.x.shape[1:])
+    if not has_matrix(family):
+        return most_rows(components, width, dtype)
+    if rows.seen is not None:  # each row has a matrix of its own
+        return most_rows(1, width**2, dtype, 64)
+    # A block must outweigh its summary, which is a matrix.
+    return most_rows(components, width, dtype, min(max(_MIN_ROWS, width), _MATRIX_ROWS))
 
 
 def block_shape(rows: int, most: int) -> tuple[int, int]:
@@ -50,48 +65,41 @@ def block_shape(rows: int, most: int) -> tuple[int, int]:
     return blocks, 64 * -(-rows // (64 * blocks))
 
 
-def in_blocks(array: Array, components: int, width: int, filler: Array, dtype: Any) -> Array:
+def in_blocks(array: Array, most: int, filler: Array) -> Array:
     """Split the first axis into equal blocks."""
-    blocks, size = block_shape(len(array), most_rows(components, width, dtype))
+    blocks, size = block_shape(len(array), most)
     padding = jnp.broadcast_to(filler, (blocks * size - len(array), *array.shape[1:]))
     return jnp.concatenate([array, padding]).reshape(blocks, size, *array.shape[1:])
 
 
-def as_rows(x: Array, weights: Array, components: int) -> Rows:
-    # A row without weight may be so far out that its score is not finite.
-    filler, width = x[jnp.argmax(weights)], math.prod(x.shape[1:])
-    x = jnp.where(trailing(weights > 0, x.ndim), x, filler)
-    weights = in_blocks(weights, components, width, jnp.zeros((), weights.dtype), weights.dtype)
-    return Rows(in_blocks(x, components, width, filler, weights.dtype), weights)
+def as_rows(family: Family, rows: Rows, components: int) -> Rows:
+    """In blocks, from rows along one axis."""
+    weights = rows.weights
+    most = rows_at_once(family, rows, components, weights.dtype)
 
+    def cut(array: Array) -> Array:
+        # A row without weight may be so far out that its score is not finite.
+        filler = array[jnp.argmax(weights)]
+        return in_blocks(jnp.where(trailing(weights > 0, array.ndim), array, filler), most, filler)
 
-def detached(member: Distribution) -> Distribution:
-    """Without any user's family, so that every leaf has the batch axes."""
-    if isinstance(member, Product):
-        return member._replace(members=tuple(map(detached, member.members)))
-    return member._attach(None)
-
-
-def attached(member: Distribution, family: Family) -> Distribution:
-    if isinstance(member, Product):
-        return member._replace(members=tuple(map(attached, member.members, parts_of(family))))
-    return member._attach(family)
+    blocks: Rows = jax.tree.map(cut, rows)
+    return blocks._replace(weights=in_blocks(weights, most, jnp.zeros((), weights.dtype)))
 
 
 def pool(family: Family, rows: Rows) -> Summary:
     """The summary of all rows."""
-    summary, _ = gather(family, rows, lambda x, weights: (weights[None], None))
+    summary, _ = gather(family, (rows,), lambda block: (block.weights[None], None))
     return jax.tree.map(lambda leaf: leaf[0], summary)
 
 
 def expect(
-    family: Family, rows: Rows, member: Distribution, shares: Array
+    family: Family, rows: Rows, pooled: Summary, member: Distribution, shares: Array, costs: Any
 ) -> tuple[Summary, Array]:
     """Each component's summary, and the weighted means of the rows' log p and of its size."""
-    score, log_shares = scorer(family, member), jnp.log(shares)[:, None]
+    score, log_shares = row_scorer(family, member, costs), jnp.log(shares)[:, None]
 
-    def weigh(x: Array, weights: Array) -> tuple[Array, Array]:
-        scores = stored(score(x) + log_shares)
+    def weigh(block: Rows) -> tuple[Array, Array]:
+        scores, weights = stored(score(block) + log_shares), block.weights
         top = stored(jnp.max(scores, axis=0))
         odds = jnp.exp(scores - top)
         # What cannot change a row's sum is zero, so that a collapse is exact before it overflows.
@@ -100,50 +108,94 @@ def expect(
         terms = stored(weights * (top + jnp.log(total)))
         return stored(odds * (weights / total)), jnp.stack([terms.sum(), abs(terms).sum()])
 
-    summary, sums = gather(family, rows, weigh)
+    summary, sums = gather(family, (rows,), weigh, member, pooled)
     return summary, sums.sum(axis=0) / rows.weights.sum()
 
 
 def gather(
-    family: Family, blocks: Any, weigh: Callable[..., tuple[Array, Any]]
+    family: Family,
+    blocks: tuple[Any, ...],
+    weigh: Callable[..., tuple[Array, Any]],
+    member: Distribution | None = None,
+    pooled: Summary | None = None,
 ) -> tuple[Summary, Any]:
-    """Merge the summaries of blocks (x, ...), whose weights for each component `weigh` gives."""
+    """Merge the summaries of blocks (rows, ...), whose weights for each component `weigh` gives.
+
+    Without the `member` and the `pooled` summary, missing entries count as the values they hold.
+    """
+    gapped = member is not None and blocks[0].seen is not None
 
     @jax.jit  # traced once, for its shape and for the loop
-    def one(block: Any) -> tuple[Summary, Any]:
+    def one(block: Any) -> tuple[list[Summary], Any]:
         block = stored(block)
-        weights, extra = weigh(*block)
-        return _summaries(family, block[0], weights), extra
+        rows, (weights, extra) = block[0], weigh(*block)
+        if not gapped:
+            return [_summaries(family, rows.x, weights, rows.trials)], (extra, None)
+        columns = gaps.seen_summaries(family, member, rows, weights, _summaries)
+        return columns, (extra, weights.sum(axis=1))
 
     def add(a: Summary, b: Summary) -> Summary:
+        if a.count.ndim:
+            return jax.vmap(add)(a, b)
         return jax.tree.map(lambda u, v: jnp.where(a.count == 0, u, v), b, combine(a, b))
 
-    def step(total: Summary, block: Any) -> tuple[Summary, Any]:
-        summary, extra = one(block)
-        return jax.vmap(add)(total, summary), extra
+    def step(total: list[Summary], block: Any) -> tuple[list[Summary], Any]:
+        summaries, extra = one(block)
+        return list(map(add, total, summaries)), extra
 
     first = jax.tree.map(lambda leaf: leaf[0], blocks)
-    if len(blocks[0]) == 1:
-        summary, extra = one(first)
-        return summary, jax.tree.map(lambda leaf: leaf[None], extra)
-    return jax.lax.scan(step, jax.tree.map(jnp.zeros_like, jax.eval_shape(one, first)[0]), blocks)
+    if len(blocks[0].x) == 1:
+        total, extra = one(first)
+        extra = jax.tree.map(lambda leaf: leaf[None], extra)
+    else:
+        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(one, first)[0])
+        total, extra = jax.lax.scan(step, zeros, blocks)
+    if not gapped:
+        return total[0], extra[0]
+    as_one = jax.vmap(gaps.as_one, (None, [own.count.ndim - 1 for own in total], None, 0))
+    return as_one(family, total, pooled, extra[1].sum(axis=0)), extra[0]
+
+
+def row_scorer(family: Family, member: Distribution, costs: Any) -> Callable[[Rows], Array]:
+    """As `scorer`, for rows with gaps or trials, and less a prior's `costs` for each entry."""
+    plain = scorer(family, member)
+
+    def score(rows: Rows) -> Array:
+        def one(own: Any) -> Array:
+            member = with_trials(attached(own[0], family), rows.trials)
+            if rows.seen is None:
+                return _log_prob(member, rows.x).reshape(len(rows.x), -1).sum(axis=1)
+            return gaps.seen_log_prob(family, member, rows.x, rows.seen, _log_prob, own[1])
+
+        if rows.seen is not None:
+            return jax.lax.map(one, (member, costs))  # type: ignore[no-any-return]
+        scores = plain(rows.x) if rows.trials is None else jax.vmap(one)((member, None))
+        for cost in costs or ():
+            scores -= cost.reshape(len(cost), -1).sum(axis=1, keepdims=True)
+        return scores
+
+    return score
 
 
 def scorer(family: Family, member: Distribution) -> Callable[[Array], Array]:
     """A function from a block to log p of shape (components, rows)."""
     if isinstance(member, MultivariateNormal) and member.loc.ndim == 2:
         return _normal_scorer(member)
-    if isinstance(member, Bernoulli):
+    if isinstance(member, Bernoulli) and member._probs is None:
         ones, zeros = (chance.reshape(len(chance), -1) for chance in member._log_chances())
         return lambda x: (
             dot(ones, x.reshape(len(x), -1).T) + dot(zeros, 1 - x.reshape(len(x), -1).T)
         )
 
     def one(member: Distribution, x: Array) -> Array:
-        supported = jnp.ones(batch_of(x, family._event_ndim(x.shape[1:])), bool)
-        return attached(member, family)._log_prob(x, supported).reshape(len(x), -1).sum(axis=1)
+        return _log_prob(attached(member, family), x).reshape(len(x), -1).sum(axis=1)
 
     return lambda x: jax.vmap(one, (0, None))(member, x)
+
+
+def _log_prob(member: Distribution, x: Array) -> Array:
+    ndim = member._own_family()._event_ndim(x.shape[1:])
+    return member._log_prob(x, jnp.ones(batch_of(x, ndim), bool))
 
 
 def _normal_scorer(member: MultivariateNormal) -> Callable[[Array], Array]:
@@ -168,13 +220,14 @@ def _normal_scorer(member: MultivariateNormal) -> Callable[[Array], Array]:
     return score
 
 
-def _summaries(family: Family, x: Array, weights: Array) -> Summary:
+def _summaries(family: Family, x: Array, weights: Array, trials: Array | None) -> Summary:
     """One summary for each row of `weights`; by matrix products where the family allows."""
     dtype, count = weights.dtype, weights.sum(axis=1)
     batch = batch_of(x[0], family._event_ndim(x.shape[1:]))
 
-    def of_row(point: Array) -> Any:
-        spread = family._spread(batch, dtype)
+    def of_row(point: Array, trials: Array | None = None) -> Any:
+        own = family if trials is None else family._replace(_known={"total_count": trials})
+        spread = own._spread(batch, dtype)
         return family._member._summarize(spread, point[None], jnp.ones(1, dtype))
 
     shares = weights / jnp.where(count > 0, count, 1)[:, None]
@@ -183,7 +236,7 @@ def _summaries(family: Family, x: Array, weights: Array) -> Summary:
         blocks = (_scatter(x, shares),)
     elif all(type(block) is Mean for block in jax.eval_shape(of_row, x[0])):
         sums = jax.vmap(weighted_sum, (0, None))
-        means = (sums(shares, block.value) for block in jax.vmap(of_row)(x))
+        means = (sums(shares, block.value) for block in jax.vmap(of_row)(x, trials))
         blocks = tuple(map(Mean.plain, means))
     else:
         return jax.vmap(lambda w: summarize(family, x, w, dtype, False)[0])(weights)

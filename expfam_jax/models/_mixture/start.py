@@ -15,6 +15,7 @@ from expfam_jax._core.padding import own_rows
 from expfam_jax._core.pytree import Pytree, static
 from expfam_jax._special import samplers
 from expfam_jax.families import Family, Summary
+from expfam_jax.families._base import average, trailing
 from expfam_jax.families._fitting import Deviation
 from expfam_jax.models._mixture.passes import Rows, block_shape, gather, most_rows
 
@@ -55,14 +56,21 @@ def start(
     family: Family, rows: Rows, sample: Sample, components: int, key: Array, by_rank: Array
 ) -> Summary:
     """The summaries of clusters. Ranks suit skewed statistics, whose small values run together."""
-    x, weights = rows.x.reshape(-1, *rows.x.shape[2:]), rows.weights.reshape(-1)
-    size, dtype = rows.x.shape[1], weights.dtype
+    size, dtype = rows.x.shape[1], rows.weights.dtype
+    rows = jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:]), rows._replace(seen=None))
     sample_key, key = jax.random.split(key)
     if sample.room is not None:
-        drawn = jax.random.choice(sample_key, len(x), (sample.room,), p=weights)
-        x, weights = x[drawn], own_rows(sample.room, sample.count).astype(dtype)
-    features = x
-    if family._member not in _BY_POINT:
+        drawn = jax.random.choice(sample_key, len(rows.x), (sample.room,), p=rows.weights)
+        rows = jax.tree.map(lambda a: a[drawn], rows)
+        rows = rows._replace(weights=own_rows(sample.room, sample.count).astype(dtype))
+    features = x = rows.x
+    weights = rows.weights
+    if rows.trials is not None:  # as shares, drawn by one trial towards those of all rows
+        trials = trailing(rows.trials, x.ndim)
+        features = (x + average(weights, x) / jnp.maximum(average(weights, trials), 1)) / (
+            trials + 1
+        )
+    elif family._member not in _BY_POINT:
         features = family._over(lambda f, x: f._phi(x, dtype), (x, family._event_ndim(x.shape[1:])))
     features = features.reshape(len(x), -1)
     ranks = jax.vmap(_ranks, (1, None), 1)
@@ -73,16 +81,17 @@ def start(
     features = spread.mean.offset(features) / jnp.where(spread.scale > 0, spread.scale, 1)
     labels = _k_means(features, weights, sample.count, components, key)
 
-    def weigh(x: Array, weights: Array, labels: Array) -> tuple[Array, None]:
-        return _memberships(labels, weights, components), None
+    def weigh(block: Rows, labels: Array) -> tuple[Array, None]:
+        return _memberships(labels, block.weights, components), None
 
     size = len(x) if x.size * components <= _ONE_BLOCK else size
-    spare = -len(x) % size
-    given = (
-        jnp.pad(a, [(0, spare)] + [(0, 0)] * (a.ndim - 1), "edge" if a is x else "constant")
-        for a in (x, weights, labels)
-    )
-    return gather(family, tuple(a.reshape(-1, size, *a.shape[1:]) for a in given), weigh)[0]
+
+    def cut(a: Array) -> Array:
+        spare = [(0, -len(x) % size)] + [(0, 0)] * (a.ndim - 1)
+        whole = jnp.pad(a, spare, "constant" if a is weights else "edge")
+        return whole.reshape(-1, size, *a.shape[1:])
+
+    return gather(family, jax.tree.map(cut, (rows, labels)), weigh)[0]
 
 
 def _ranks(column: Array, weights: Array) -> Array:
