@@ -64,9 +64,9 @@ def test_constant_columns_do_not_favour_the_larger_component(x64):
 
 @pytest.mark.slow
 def test_a_start_that_ends_on_an_outlier_loses_to_a_sound_one(x64):
-    x = np.append(NOISE[1:, 0] + 2.0 * FIRST[1:], 14)
+    x = np.append(NOISE[1:, 0] + 2.0 * FIRST[1:], 6)
     options = {"prior": 1e-9, "throw": False}
-    spike = models.mixture(Normal, x, 3, init=Normal([0.0, 2, 14], 1.0), **options)
+    spike = models.mixture(Normal, x, 3, init=Normal([0.0, 2, 6], [1, 1, 0.1]), **options)
     fit = models.mixture(Normal, x, 3, key=KEY, restarts=12, **options)
     assert spike.on_prior[2] and spike.history[-1] > fit.history[-1]
     assert not fit.on_prior.any()
@@ -83,3 +83,15 @@ def test_imagined_rows_give_the_posterior_mode(x64):
     density = stats.gamma(31, scale=0.1).logpdf
     assert_allclose(fit.log_likelihood, plain, rtol=1e-12)
     assert_allclose(fit.history[-1], plain + np.sum(density(rate) - density(3)), rtol=1e-10)
+
+
+@pytest.mark.slow
+def test_components_may_have_fewer_rows_than_columns(x64):
+    labels = np.repeat([0, 1, 2], [100, 25, 3])
+    x = np.random.default_rng(0).normal(size=(128, 130)) + 5.0 * labels[:, None]
+    init = MultivariateNormal(np.outer([0.0, 5, 10], np.ones(130)), np.eye(130))
+    fit = models.mixture(MultivariateNormal, x, 3, init=init)
+    assert_sound(fit)
+    wanted = [np.cov(x[labels == k].T, bias=True) + 1e-6 * np.diag(x.var(axis=0)) for k in range(3)]
+    assert fit.on_prior.all()
+    assert_allclose(fit.components.covariance(), wanted, atol=1e-12)

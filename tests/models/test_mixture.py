@@ -56,7 +56,7 @@ def test_matches_scikit_learn_on_old_faithful(x64):
     np.testing.assert_array_equal(order[ours.predict(x)], peer.predict(x))
 
 
-@pytest.mark.parametrize("columns", [1, 12, 13, 33])
+@pytest.mark.parametrize("columns", [1, 12, 13, 33, 130])
 def test_a_normals_scores_are_scipys_at_any_width(columns, x64):
     rng = np.random.default_rng(0)
     x, loc = rng.normal(size=(64, columns)), rng.normal(size=(2, columns))

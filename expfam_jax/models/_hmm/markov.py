@@ -104,6 +104,10 @@ class Markov(Latent):
         return summary, following, jnp.stack([found.value, sizes.sum()]) / weights.sum()
 
     @staticmethod
+    def occupancy(shares: Shares) -> Array:
+        return shares.occupancy
+
+    @staticmethod
     def sort(problem: Problem, shares: Shares) -> tuple[Array, Shares]:
         order = jnp.argsort(-shares.occupancy)
         if problem.given.initial is not None or problem.given.transitions is not None:

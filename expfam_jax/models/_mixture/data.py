@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from expfam_jax._core.arrays import as_float, as_numbers, is_traced, require
+from expfam_jax._core.arrays import as_float, as_numbers, is_traced, readable, require
 from expfam_jax._core.casts import require_resolved
 from expfam_jax._core.choices import as_choice
 from expfam_jax._core.counts import Shape
@@ -25,15 +25,18 @@ def as_missing(missing: Any) -> str:
 def as_seen(x: Any, missing: str) -> tuple[Any, Any]:
     """`x` with zeros for NaN, and a mask of the rest; or `x` and None, if it has no NaN."""
     array = as_numbers("x", x)
-    if not jnp.issubdtype(array.dtype, jnp.floating):
+    x = array if hasattr(type(x), "__array__") else x  # Python's numbers have no dtype of their own
+    if not jnp.issubdtype(array.dtype, jnp.floating) or not array.size:
         return x, None
     if is_traced(array):
-        seen = array == array
-        return (jnp.where(seen, array, 0), seen) if missing == "omit" else (x, None)
-    host = np.asarray(array)
-    seen = host == host
-    if seen.all():
+        if missing != "omit":
+            return x, None
+        return jnp.where(array == array, array, 0), array == array
+    host = readable(array)
+    if not (np.isnan(host.min()) if isinstance(host, np.ndarray) else jnp.isnan(host).any()):
         return x, None
+    host = np.asarray(host)
+    seen = host == host
     if missing != "omit":
         cure = 'Pass missing="omit" if NaN marks what was not observed, or else drop or fill it.'
         require("x", seen, "not be NaN", host, cure)

@@ -14,7 +14,6 @@ from expfam_jax._core.arrays import (
     as_counts,
     as_float,
     as_numbers,
-    is_staging,
     is_traced,
     require,
     require_weights,
@@ -23,12 +22,20 @@ from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import as_count
 from expfam_jax._core.devices import has_x64
 from expfam_jax._core.errors import ConvergenceError, Status, nan_unless
+from expfam_jax._core.internals import is_transforming
 from expfam_jax._core.labels import columns_of, common_labels, require_same_rows
 from expfam_jax._core.outcome import FAILURES, error_of, fail
 from expfam_jax._core.padding import PASSES, padded, size_for
 from expfam_jax._core.progress import Progress, ProgressOption
 from expfam_jax._core.pytree import Pytree
-from expfam_jax.families import Distribution, Family, Multinomial, MultivariateNormal, Summary
+from expfam_jax.families import (
+    Categorical,
+    Distribution,
+    Family,
+    Multinomial,
+    MultivariateNormal,
+    Summary,
+)
 from expfam_jax.families._base import require_key, same_definition, same_values
 from expfam_jax.families._base.batching import broadcasts_to
 from expfam_jax.families._fitting import finish, require_rows
@@ -40,7 +47,6 @@ from expfam_jax.models._mixture.parts import (
     counted,
     detached,
     each_part,
-    has_matrix,
     joined,
 )
 from expfam_jax.models._mixture.passes import Rows
@@ -108,6 +114,8 @@ class Job:
     def _read(self, family: Any, x: Any, weights: Any, known: Any, require_layout: Any) -> Rows:
         """Settle the family, and give the rows along one axis. One not observed has no weight."""
         table, (x, seen) = x, data.as_seen(x, self.missing)
+        if family is Categorical and isinstance(self.init, Categorical):
+            known.setdefault("num_classes", self.init._classes)  # some may never occur
         family, total_count, self.by_row = _with_one_trial(self.name, family, x, known)
         self.family, self.dtype, self.checks = family, family._dtype(x, weights), []
         shape = as_numbers("x", x).shape
@@ -137,7 +145,7 @@ class Job:
     def _add_prior(self) -> None:
         """It also gives a point of reference where the data alone do not."""
         family, problem, given = self.family, self.problem, self.prior
-        widens = not (has_x64() or is_staging() or is_traced(problem))
+        widens = not (has_x64() or is_transforming())
         share = given if isinstance(given, float) else default_share(family, self.dtype, widens)
         prior, status = _weak(family, problem, np.asarray(share, self.dtype), share is not given)
         problem = problem._replace(pooled=prior.summary, member=prior.member, status=status)
@@ -198,10 +206,8 @@ class Job:
         else:
             origin, valid = self._start(shares)
             restarts, usable = None, usable + valid
-        traced, plan = (
-            is_traced(self.problem, origin, limit),
-            Plan(latent, self.components, max_steps),
-        )
+        traced = is_traced(self.problem, origin, limit)
+        plan = Plan(latent, self.components, max_steps)
         with Progress(self.name, progress) as line:
             report = line.step if progress and not traced else None
             run = self._best(
@@ -228,34 +234,20 @@ class Job:
         """An eager fit first tries without the default prior, which is quicker to compile."""
         if self.prior is None:
             return search(self.problem)
-        matrix = has_matrix(self.family)
-        widest = max(
-            (
-                p._event_shape[0]
-                for (p,) in each_part(self.family)
-                if p._member is MultivariateNormal
-            ),
-            default=0,
-        )
+        parts = (part for (part,) in each_part(self.family) if part._member is MultivariateNormal)
+        widest = max((math.prod(part._event_shape) for part in parts), default=0)
         singular = not traced and (self.collinear or self.shape[0] <= self.components * widest)
         if self.problem.prior is None and not (traced or singular):
-            run = search(self.problem)
-            if int(run.status) != Status.INFEASIBLE and not (
-                matrix and int(run.status) == Status.STALLED
-            ):
+            run, singular = search(self.problem), widest > 0
+            if int(run.status) not in (Status.INFEASIBLE, *[Status.STALLED] * singular):
                 return run
-            singular = matrix
         cause = "A covariance that rests on the prior cannot be factored"
         if singular:
             repeat_in_float64(self.dtype, cause)
         if self.problem.prior is None:
             self._add_prior()
         run = search(self.problem)
-        if (
-            matrix
-            and not is_traced(run)
-            and (np.asarray(run.resting).any() or int(run.status) == Status.INFEASIBLE)
-        ):
+        if widest and not is_traced(run) and np.any(np.asarray([run.resting, run.collapsed])):
             repeat_in_float64(self.dtype, cause)
         return run
 

@@ -77,6 +77,11 @@ class Latent:
         return summary, summary.count / summary.count.sum(), means
 
     @staticmethod
+    def occupancy(shares: Any) -> Any:
+        """The share of the rows that each component holds."""
+        return shares
+
+    @staticmethod
     def sort(problem: Problem, shares: Any) -> tuple[Array, Any]:
         """The order in which to report the components, and the shares in it."""
         order = jnp.argsort(-shares)
@@ -84,7 +89,7 @@ class Latent:
 
 
 class Run(NamedTuple):
-    """Where EM has got to. `value` and `history` are mean log-likelihoods, less any prior's cost."""
+    """Where EM has got to. `value` and `history` are mean log-likelihoods, less a prior's cost."""
 
     member: Distribution
     shares: Any
@@ -235,6 +240,10 @@ def _best(plan: Plan, problem: Problem, runs: Run) -> Run:
     varying = math.prod(problem.rows.x.shape[2:])
     varying -= 0 if problem.prior is None else constant_columns(problem.prior)
     grades = jnp.minimum(jnp.ceil(_GRADES * runs.resting / jnp.maximum(varying, 1)), _GRADES)
+    if problem.prior is not None and problem.prior.rescues is None:
+        # A prior that was asked for may well outweigh the spread of a sound component.
+        rows = plan.latent.occupancy(runs.shares) * jnp.count_nonzero(problem.rows.weights)
+        grades = jnp.where(rows < varying + 0.5, grades, 0)
     faults = jnp.where(runs.collapsed, _GRADES * plan.components + 1, grades).sum(axis=1)
     faults = jnp.where(jnp.isfinite(runs.value), faults, jnp.inf)
     best = jnp.argmax(jnp.where(faults == faults.min(), runs.value, -jnp.inf))
@@ -265,6 +274,10 @@ def _first_state(
         summary = latent.clusters(family, problem, components, key, lane)
         member = _copies(problem.member, components)
         shares = latent.start(problem, summary.count, key)
+        if problem.prior is not None and any(problem.prior.spreads):
+            # With too few distinct rows, a spare normal survives only as the twin of another.
+            own = jnp.where(summary.count > 0, jnp.arange(components), summary.count.argmax())
+            summary = jax.tree.map(lambda leaf: leaf[own], summary)
     before = Run(
         member,
         shares,
@@ -359,7 +372,7 @@ def _expect(
         cost = paid.sum() / problem.rows.weights.sum()
         value, size, paid = value - cost, size + cost, paid / (summary.count + prior.summary.count)  # type: ignore[union-attr]
     # A direction in which the rows do not vary costs each of them ½.
-    return summary, shares, value, size, jnp.round(2 * paid)
+    return summary, shares, value, size, jnp.maximum(jnp.ceil(2 * paid - 0.25), 0)
 
 
 def _finished(state: State) -> Run:

@@ -9,16 +9,20 @@ A tells them apart. Move μ a share s of the way to the mean of all the data. As
 KL(μₛ ‖ μ₂ₛ) vanishes like s in the first case, and tends to a constant in the second.
 """
 
+from functools import partial
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from expfam_jax._core.errors import Status
-from expfam_jax.families import Distribution, Family
+from expfam_jax.families import Distribution, Family, MultivariateNormal
 from expfam_jax.families._base import trailing
 from expfam_jax.families._fitting.summary import Summary, _solve, combine
 from expfam_jax.models._mixture.parts import NORMALS, attached, counted, each_part, joined
+from expfam_jax.models._mixture.passes import WIDE
 
 # Between the ratios of successive divergences: ½ if the likelihood is bounded, and 1 if not.
 _BOUNDED = 0.75
@@ -49,7 +53,14 @@ def _maximize(
     # A normal's likelihood is never bounded, which saves six factorisations.
     small = [] if family._member in NORMALS else [eps**2, eps**0.75, eps**0.5, s, 2 * s, 4 * s]
     shares = np.array([0, *small, _START_SHARE], dtype)
-    trials, solved = jax.vmap(towards_pooled)(jnp.asarray(shares))
+    each = partial(jax.vmap(towards_pooled), jnp.asarray(shares))
+    if family._member is MultivariateNormal and old.event_shape[0] > WIDE:
+
+        def unmoved() -> Any:  # only a start needs the second
+            return jax.tree.map(lambda a: jnp.stack([a, a]), towards_pooled(shares[0]))
+
+        each = partial(jax.lax.cond, starting, each, unmoved)
+    trials, solved = each()
 
     def trial(index: int | slice) -> Distribution:
         return attached(jax.tree.map(lambda leaf: leaf[index], trials), family)

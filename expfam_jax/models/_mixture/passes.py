@@ -3,12 +3,15 @@
 Members here have the components along their first axis, and are `detached` from their family.
 """
 
+import itertools
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import dot
@@ -30,6 +33,9 @@ _CPU_BYTES, _ACCELERATOR_ENTRIES = 2**21, 2**24
 _MIN_ROWS, _MAX_ROWS, _MATRIX_ROWS = 128, 2**16, 1024
 # The most columns for which a normal's triangular product is written out.
 _WRITTEN_OUT = 12
+WIDE = 128
+"""Above so many columns, a normal's products cost enough to be worth skipping their zeros."""
+_BANDS = 4
 
 
 class Rows(NamedTuple):
@@ -213,6 +219,15 @@ def _normal_scorer(member: MultivariateNormal) -> Callable[[Array], Array]:
                 sum(whitener[:, i, j, None] * centred[j] for j in range(i + 1)) for i in range(size)
             )
             return -0.5 * sum(z * z for z in rows) - constant[:, None]
+        if size > WIDE:
+            ends = list(itertools.pairwise(size * i // _BANDS for i in range(_BANDS + 1)))
+
+            def distances(own: Any) -> Array:
+                centred = columns - own[1][:, None]
+                bands = (dot(own[0][a:b, :b], centred[:b]) for a, b in ends)
+                return sum(jnp.sum(z * z, axis=0) for z in bands)  # type: ignore[return-value]
+
+            return -0.5 * jax.lax.map(distances, (whitener, member.loc)) - constant[:, None]  # type: ignore[no-any-return]
         z = dot(whitener, columns - member.loc[..., None])
         squares = sum(jnp.unstack(z * z, axis=1)) if size <= 32 else jnp.sum(z * z, axis=1)
         return -0.5 * squares - constant[:, None]
@@ -233,7 +248,7 @@ def _summaries(family: Family, x: Array, weights: Array, trials: Array | None) -
     shares = weights / jnp.where(count > 0, count, 1)[:, None]
     blocks: tuple[Any, ...]
     if family._member is MultivariateNormal and not batch:
-        blocks = (_scatter(x, shares),)
+        blocks = ((_sparse_scatter if x.shape[1] > WIDE else _scatter)(x, shares),)
     elif all(type(block) is Mean for block in jax.eval_shape(of_row, x[0])):
         sums = jax.vmap(weighted_sum, (0, None))
         means = (sums(shares, block.value) for block in jax.vmap(of_row)(x, trials))
@@ -249,6 +264,20 @@ def _summaries(family: Family, x: Array, weights: Array, trials: Array | None) -
         _variety=Variety(jnp.zeros((len(weights), *x.shape[1:]), dtype), yes),
         _usable=yes,
         _evidence=(),
+    )
+
+
+def _sparse_scatter(x: Array, shares: Array) -> Scatter:
+    """`_scatter` over the rows with weight. In many dimensions, each has it in one component."""
+    sizes = np.array([max(len(x) // 16, 1), max(len(x) // 4, 1), len(x)])
+
+    def of_heaviest(size: int, own: Array) -> Scatter:
+        own, rows = jax.lax.top_k(own, size)
+        return jax.tree.map(lambda leaf: leaf[0], _scatter(x[rows], own[None]))  # type: ignore[no-any-return]
+
+    ways = [partial(of_heaviest, size) for size in sizes.tolist()]
+    return jax.lax.map(  # type: ignore[no-any-return]
+        lambda own: jax.lax.switch(jnp.sum(jnp.count_nonzero(own) > sizes), ways, own), shares
     )
 
 
