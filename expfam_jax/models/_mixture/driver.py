@@ -397,7 +397,7 @@ def _as_start(
     zeros: Any,
 ) -> Any:
     """In the form that a fit has; whether it is of that family; and where it is in the domain."""
-    same, given = jnp.all(same_values(member._own_family(), family)), member._cast(dtype)
+    same, given = jnp.all(same_values(member._own_family(), family)), member
     parts = []
     for part, own, usual in each_part(family, as_logits(family, member), like):
         form: Any = jax.tree.structure(usual)
@@ -407,10 +407,10 @@ def _as_start(
                 spread = part._spread(own.batch_shape, dtype)
                 own = part._member._from_natural(spread, own.natural)
         parts.append(own)
-    member = joined(family, like, parts)._cast(dtype)
-    member = member if zeros is None else pinned(family, member, given, zeros)
+    member = joined(family, like, parts)
+    member = member if zeros is None else pinned(family, member._cast(dtype), given, zeros)
     shares = jax.tree.map(lambda a: jnp.asarray(a, dtype), shares)
-    return (detached(member), shares), same, member._valid()
+    return (detached(member)._cast(dtype), shares), same, member._valid()
 
 
 @compiled
