@@ -1,4 +1,4 @@
-"""Reading what rows hold beside their values: which entries are missing, and their trials."""
+"""Reading rows: their family, which of their entries are missing, and their trials."""
 
 import math
 from typing import Any
@@ -10,12 +10,48 @@ from expfam_jax._core.arrays import as_float, as_numbers, is_traced, readable, r
 from expfam_jax._core.casts import require_resolved
 from expfam_jax._core.choices import as_choice
 from expfam_jax._core.counts import Shape
-from expfam_jax.families import Binomial, Family, Multinomial
+from expfam_jax.families import Binomial, Distribution, Family, Multinomial
 from expfam_jax.families._base.batching import broadcasts_to
 from expfam_jax.families._catalogue.odds import COUNT
 from expfam_jax.models._mixture.parts import NORMALS, each_part
 
 TRIALS = Binomial, Multinomial
+
+
+def with_one_trial(name: str, family: Any, x: Any, known: Any) -> tuple[Family, Any, bool]:
+    """The family, its `total_count`, and whether that goes by row: then the family's is 1."""
+    given = isinstance(family, Family)
+    member = family._member if given else family
+    if not any(member is kind for kind in TRIALS):
+        return _as_family(name, family, x, known), None, False
+    total_count = (family._known if given else known).get("total_count")
+    points = as_numbers("x", x).shape[: -1 if member is Multinomial else None]
+    if total_count is None:
+        by_row = member is Multinomial
+    else:
+        shape = as_numbers("total_count", total_count).shape
+        by_row = not broadcasts_to(shape, points[1:])
+    if by_row and given:
+        family = family._replace(_known=member._family_for(x, total_count=1)._known)
+    elif by_row:
+        known = known | {"total_count": 1}
+    return _as_family(name, family, x, known), total_count, by_row
+
+
+def _as_family(name: str, family: Any, x: Any, known: dict[str, Any]) -> Family:
+    if isinstance(family, type) and issubclass(family, Distribution):
+        return family._family_for(x, **known)
+    if not isinstance(family, Family):
+        raise TypeError(
+            "`family` must be a class of the catalogue, such as families.Normal, or a Family, "
+            f"such as a member's `family`, but it is {type(family).__name__}."
+        )
+    if known:
+        raise TypeError(
+            f"`{name}` has no option `{next(iter(known))}`, and a Family holds its own known "
+            "parameters."
+        )
+    return family
 
 
 def as_missing(missing: Any) -> str:

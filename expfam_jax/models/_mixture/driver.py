@@ -1,7 +1,6 @@
 """The checks before EM, and the verdict after it, for mixtures and hidden Markov models."""
 
 import math
-import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -32,25 +31,27 @@ from expfam_jax.families import (
     Categorical,
     Distribution,
     Family,
-    Multinomial,
     MultivariateNormal,
     Summary,
 )
 from expfam_jax.families._base import require_key, same_definition, same_values
-from expfam_jax.families._base.batching import broadcasts_to
 from expfam_jax.families._fitting import finish, require_rows
-from expfam_jax.families._fitting.summary import _solve
 from expfam_jax.models._mixture import data
 from expfam_jax.models._mixture.em import Latent, Plan, Problem, Run, best_run, prepare, unpenalized
 from expfam_jax.models._mixture.parts import (
     attached,
-    counted,
     detached,
     each_part,
     joined,
 )
 from expfam_jax.models._mixture.passes import Rows
-from expfam_jax.models._mixture.prior import Prior, default_share, weak_prior
+from expfam_jax.models._mixture.prior import (
+    Prior,
+    as_prior,
+    default_share,
+    prior_of_rows,
+    weak_prior,
+)
 from expfam_jax.models._mixture.start import Sample
 from expfam_jax.models._mixture.zeros import CHANCES, as_logits, pinned, ruled_out
 from expfam_jax.models._shared.checks import repeat_in_float64
@@ -78,16 +79,12 @@ class Job:
     ) -> None:
         require_same_rows(x=x, weights=weights)
         self.name, self.parts = name, "components" if name == "mixture" else "states"
-        self.throw, self.missing, self.prior = throw, data.as_missing(missing), _as_prior(prior)
+        self.throw, self.missing, self.prior = throw, data.as_missing(missing), as_prior(prior)
         self.init = getattr(init, "components", init) if isinstance(init, Pytree) else init
         self.continues = self.init is not init
         started = getattr(init, "_columns", None) or getattr(self.init, "_labels", None)
-        labelled = (
-            ("x", columns_of(x)),
-            ("init", started),
-            ("prior", getattr(prior, "_labels", None)),
-        )
-        self.columns = common_labels(*labelled)
+        imagined = getattr(prior, "_labels", None)
+        self.columns = common_labels(("x", columns_of(x)), ("init", started), ("prior", imagined))
         self.components = as_count(self.parts, components, 1)
         rows = self._read(family, x, weights, dict(known), require_layout)
         family, x = self.family, rows.x
@@ -116,7 +113,7 @@ class Job:
         table, (x, seen) = x, data.as_seen(x, self.missing)
         if family is Categorical and isinstance(self.init, Categorical):
             known.setdefault("num_classes", self.init._classes)  # some may never occur
-        family, total_count, self.by_row = _with_one_trial(self.name, family, x, known)
+        family, total_count, self.by_row = data.with_one_trial(self.name, family, x, known)
         self.family, self.dtype, self.checks = family, family._dtype(x, weights), []
         shape = as_numbers("x", x).shape
         if require_layout is not None:
@@ -164,7 +161,7 @@ class Job:
             raise ValueError(
                 "A Summary cannot be the `prior` of rows that are partly missing. Give a number."
             )
-        prior, same, solved = _of_rows(self.family, given._replace(_labels=None), self.weights)
+        prior, same, solved = prior_of_rows(self.family, given._replace(_labels=None), self.weights)
         same = same if not self.by_row else np.True_
         require("prior", same, "be from a family with the same known parameters and arrays")
         cure = "Summarise rows that differ in every column, with weights above zero."
@@ -318,73 +315,10 @@ class Job:
             fail(error_of(status, steps, messages[status]), self.throw, usable=True)
 
 
-def _as_prior(prior: Any) -> Any:
-    if prior is None or isinstance(prior, Summary) or (isinstance(prior, str) and prior == "auto"):
-        return prior
-    if isinstance(prior, bool) or not isinstance(prior, numbers.Real):
-        raise TypeError(
-            '`prior` must be "auto", None, a number that is not traced, or the Summary of imagined '
-            f"rows that the family's `summarize` gives, but it is {prior!r}."
-        )
-    if not 0 <= float(prior) < np.inf:
-        raise ValueError(f"`prior` must be finite and at least 0, but it is {prior}.")
-    return float(prior) or None
-
-
-def _with_one_trial(name: str, family: Any, x: Any, known: Any) -> tuple[Family, Any, bool]:
-    """The family, its `total_count`, and whether that goes by row: then the family's is 1."""
-    given = isinstance(family, Family)
-    member = family._member if given else family
-    if not any(member is kind for kind in data.TRIALS):
-        return _as_family(name, family, x, known), None, False
-    total_count = (family._known if given else known).get("total_count")
-    points = as_numbers("x", x).shape[: -1 if member is Multinomial else None]
-    if total_count is None:
-        by_row = member is Multinomial
-    else:
-        shape = as_numbers("total_count", total_count).shape
-        by_row = not broadcasts_to(shape, points[1:])
-    if by_row and given:
-        family = family._replace(_known=member._family_for(x, total_count=1)._known)
-    elif by_row:
-        known = known | {"total_count": 1}
-    return _as_family(name, family, x, known), total_count, by_row
-
-
-def _as_family(name: str, family: Any, x: Any, known: dict[str, Any]) -> Family:
-    if isinstance(family, type) and issubclass(family, Distribution):
-        return family._family_for(x, **known)
-    if not isinstance(family, Family):
-        raise TypeError(
-            "`family` must be a class of the catalogue, such as families.Normal, or a Family, "
-            f"such as a member's `family`, but it is {type(family).__name__}."
-        )
-    if known:
-        raise TypeError(
-            f"`{name}` has no option `{next(iter(known))}`, and a Family holds its own known "
-            "parameters."
-        )
-    return family
-
-
 @compiled(static_argnums=3)
 def _weak(family: Family, problem: Problem, share: Array, rescues: bool) -> tuple[Prior, Array]:
     prior, status = weak_prior(family, problem.pooled, problem.rows.x[0, 0], share, rescues)
     return prior, jnp.where(problem.status == Status.INVALID_INPUT, problem.status, status)
-
-
-@compiled
-def _of_rows(family: Family, given: Summary, weights: Array) -> tuple[Prior, Array, Array]:
-    """The prior in the units of `prepare`'s weights, whether it is of this family, and proper."""
-    same = jnp.all(same_values(given.family, family))
-    summary = jax.tree.map(
-        lambda a: a.astype(weights.dtype) if jnp.issubdtype(a.dtype, jnp.floating) else a,
-        given._replace(family=None, _evidence=()),
-    )
-    summary = counted(summary, summary.count / weights.max())
-    member, status = _solve(summary._replace(family=family))
-    spreads: Any = [None for _ in each_part(family)]
-    return Prior(summary, detached(member), spreads, None, None), same, jnp.all(status == Status.OK)
 
 
 @compiled(static_argnums=3)

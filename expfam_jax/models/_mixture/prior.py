@@ -11,6 +11,7 @@ M step blends in the pooled summary.
 """
 
 import math
+import numbers
 from typing import Any, NamedTuple
 
 import jax
@@ -30,7 +31,7 @@ from expfam_jax.families import (
     MultivariateNormalIsotropic,
     Summary,
 )
-from expfam_jax.families._base import trailing
+from expfam_jax.families._base import same_values, trailing
 from expfam_jax.families._fitting.summary import _solve, combine, summarize
 from expfam_jax.models._mixture.parts import (
     DIAGONAL,
@@ -68,6 +69,19 @@ class Prior(NamedTuple):
     """Not None if a component gets the prior only once it has collapsed."""
 
 
+def as_prior(prior: Any) -> Any:
+    if prior is None or isinstance(prior, Summary) or (isinstance(prior, str) and prior == "auto"):
+        return prior
+    if isinstance(prior, bool) or not isinstance(prior, numbers.Real):
+        raise TypeError(
+            '`prior` must be "auto", None, a number that is not traced, or the Summary of imagined '
+            f"rows that the family's `summarize` gives, but it is {prior!r}."
+        )
+    if not 0 <= float(prior) < np.inf:
+        raise ValueError(f"`prior` must be finite and at least 0, but it is {prior}.")
+    return float(prior) or None
+
+
 def default_share(family: Family, dtype: np.dtype, widens: bool) -> float:
     """Float32 cannot factor a nearly singular matrix, unless the fit `widens` to float64."""
     if dtype != np.float32 or widens or not has_matrix(family):
@@ -89,6 +103,20 @@ def weak_prior(
     pooled = joined(family, pooled, parts)
     member, status = _solve(pooled._replace(family=family))
     return Prior(pooled, detached(member), spreads, share, share if rescues else None), status
+
+
+@compiled
+def prior_of_rows(family: Family, given: Summary, weights: Array) -> tuple[Prior, Array, Array]:
+    """The prior in the units of `prepare`'s weights, whether it is of this family, and proper."""
+    same = jnp.all(same_values(given.family, family))
+    summary = jax.tree.map(
+        lambda a: a.astype(weights.dtype) if jnp.issubdtype(a.dtype, jnp.floating) else a,
+        given._replace(family=None, _evidence=()),
+    )
+    summary = counted(summary, summary.count / weights.max())
+    member, status = _solve(summary._replace(family=family))
+    spreads: Any = [None for _ in each_part(family)]
+    return Prior(summary, detached(member), spreads, None, None), same, jnp.all(status == Status.OK)
 
 
 def regularized(family: Family, prior: Prior, summary: Summary, on: Array) -> Summary:
