@@ -126,8 +126,11 @@ def _moments(components: Distribution, weights: Array, trials: Any, central: boo
     members = [with_trials(member, trials) for member in components]
     means = [member.mean() for member in members]
     ndim = means[0].ndim - (0 if trials is None else weights.ndim - 1)
+    # About the least mean, since an offset would magnify the rounding of the weights' sum.
+    origin = jax.lax.stop_gradient(jnp.nan_to_num(jnp.stack(means), posinf=0, neginf=0)).min(axis=0)
+    means = [mean - origin for mean in means]
     mean = _weighted(means, weights, ndim)
     if not central:
-        return mean
+        return origin + mean
     spreads = [d.variance() + (m - mean) ** 2 for d, m in zip(members, means, strict=True)]
     return _weighted(spreads, weights, ndim)

@@ -92,11 +92,9 @@ class Job:
             raise ValueError(f"`{self.parts}` is {components}, but `x` has only {len(x)} rows.")
         size = size_for(x, family, rows[1:], width=self.components * PASSES)
         self.weights, self.shape = padded(rows.weights, size, 0), x.shape
-        rows = Rows(*(None if a is None else padded(a, size) for a in rows._replace(weights=None)))
+        rows = jax.tree.map(lambda a: padded(a, size), rows._replace(weights=self.weights))
         sample = Sample.of(x.shape, self.components, self.dtype)
-        self.problem, supported, self.collinear = prepare(
-            family, rows._replace(weights=self.weights), sample, self.components
-        )
+        self.problem, supported, self.collinear = prepare(family, rows, sample, self.components)
         require_rows(x, supported)
         status = self.problem.status
         if self.prior is not None and (

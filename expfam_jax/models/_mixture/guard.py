@@ -34,7 +34,10 @@ def maximize(
     family: Family, summary: Summary, pooled: Summary, old: Distribution, starting: Array
 ) -> tuple[Distribution, Array]:
     """One component's next member, and whether it has collapsed or is empty."""
-    steps = [_maximize(*own, starting) for own in each_part(family, summary, pooled, old)]
+    steps = [
+        _maximize(part, ours, whole, before, starting)
+        for part, ours, whole, before in each_part(family, summary, pooled, old)
+    ]
     members, collapsed = zip(*steps, strict=True)
     return joined(family, old, members), jnp.any(jnp.stack(collapsed))
 

@@ -158,6 +158,7 @@ def gather(
         total, extra = jax.lax.scan(step, zeros, blocks)
     if not gapped:
         return total[0], extra[0]
+    assert pooled is not None
     as_one = jax.vmap(gaps.as_one, (None, [own.count.ndim - 1 for own in total], None, 0))
     return as_one(family, total, pooled, extra[1].sum(axis=0)), extra[0]
 

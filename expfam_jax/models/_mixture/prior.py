@@ -153,7 +153,7 @@ def costs(family: Family, prior: Prior, member: Distribution, on: Array) -> tupl
             found.append(cost.sum(axis=-1) if part._member is MultivariateNormal else cost)
         elif _is_blended(part, prior):
             if part._member in (Binomial, Multinomial):  # whose trials may vary by row
-                trials = sum(block.value for block in whole._blocks)
+                trials: Any = sum(block.value for block in whole._blocks)
                 trials = trials.sum(axis=-1) if part._member is Multinomial else trials
                 centre = centre._replace(total_count=trials)
             weight = prior.summary.count if prior.share is None else prior.share

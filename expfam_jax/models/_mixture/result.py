@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,7 @@ from expfam_jax._core.padding import first_rows, padded, reshaped, size_for, unp
 from expfam_jax._core.pytree import Pytree, static
 from expfam_jax._core.rounding import computes_as_given
 from expfam_jax._special import log_or_minus_inf
-from expfam_jax.families import Categorical, Distribution, Multinomial
+from expfam_jax.families import Categorical, Distribution, Family, Multinomial
 from expfam_jax.families._base import require_key, trailing
 from expfam_jax.models._mixture import data
 from expfam_jax.models._mixture.gaps import seen_log_prob
@@ -75,7 +75,7 @@ class Components(Pytree):
             else total_count
         )
         x, seen = data.as_seen(x, self._missing if missing is None else data.as_missing(missing))
-        dtype, family = self.components._dtype(x), self.components._own_family()
+        dtype, family = self.components._dtype(x), cast(Family, self.components._own_family())
         if seen is not None and family._counted:  # zero may lie outside its support
             x = x + ~seen * x.dtype.type(family._counted[0])
         points = family._as_points(x, dtype)
@@ -97,7 +97,8 @@ class Components(Pytree):
         if len(batch) != 1:
             rows = jax.tree.map(lambda a: reshaped(a, (-1, *a.shape[len(batch) :])), rows)
         size = size_for(rows[0], self, rows[1:], width=self.components.batch_shape[0])
-        return Points(*jax.tree.map(lambda a: padded(a, size), rows), moved), batch
+        points, seen, trials = jax.tree.map(lambda a: padded(a, size), rows)
+        return Points(points, seen, trials, moved), batch
 
     def _takes_trials(self, total_count: Any, *, needed: bool = True) -> bool:
         if total_count is not None and not isinstance(self.components, data.TRIALS):
@@ -222,7 +223,7 @@ def _component(components: Distribution, index: Array) -> Distribution:
 
 def log_densities(components: Distribution, points: Points) -> Array:
     """Of shape (rows, components)."""
-    count, family = components.batch_shape[0], components._own_family()
+    count, family = components.batch_shape[0], cast(Family, components._own_family())
 
     def block(rows: Rows) -> Array:
         def one(k: Array) -> Array:

@@ -12,6 +12,11 @@ def ahead(fit, new):
     return fit.forecast(new, [1, 3])
 
 
+def by_place(fit):
+    """Components of equal weight may come in either order."""
+    return fit.components.loc.argsort()
+
+
 CALLS = [
     Call(
         "models.hmm forecasts",
@@ -42,8 +47,8 @@ CALLS = [
         lambda x, weights: M.mixture(F.Normal, x, 2, key=KEY, weights=weights),
         {"x": np.where(CLUSTERED > 2.5, 9.0, CLUSTERED), "weights": np.linspace(1, 2, 16)},
         {
-            "on_prior": lambda fit: fit.on_prior,
-            "components": lambda fit: fit.components.scale,
+            "on_prior": lambda fit: fit.on_prior[by_place(fit)],
+            "components": lambda fit: fit.components.scale[by_place(fit)],
         },
         of="models.MixtureFit",
         traced=False,
