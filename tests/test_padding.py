@@ -49,7 +49,9 @@ TRACEABLE = {
     ],
     "solve": lambda key, x, y, w: maxent.solve(x, np.array([1.0, 1.2])).weights,
     "mixture": lambda key, x, y, w: latent(models.mixture(F.Normal, x, 2, key=key, max_steps=2), x),
-    "hmm": lambda key, x, y, w: latent(models.hmm(F.Normal, x, 2, key=key, columns=True, max_steps=2), x),
+    "hmm": lambda key, x, y, w: latent(
+        models.hmm(F.Normal, x, 2, key=key, columns=True, max_steps=2), x
+    ),
     "gram": lambda key, x, y, w: (kernels.gram(K, x), kernels.gram(K, x[:7], x)),
     "centred": lambda key, x, y, w: kernels.gram_centred_on_feature_mean(K, x, x[1:]),
     "matvec": lambda key, x, y, w: (kernels.matvec(K, x, y), kernels.matvec(K, x[:3], x, x)),
