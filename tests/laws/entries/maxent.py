@@ -49,9 +49,10 @@ def solution(name, make, inputs, units, **options):
     )
 
 
-def logs(weights):
+def sharpened(weights, x):
+    xp = jax.numpy if any(isinstance(a, jax.Array) for a in (weights, x)) else np
     with np.errstate(divide="ignore"):
-        return weights.__array_namespace__().log(weights)
+        return xp.log(weights) - 9 * (xp.asarray(x)[:, 1] - 1) ** 2
 
 
 def density(name, make, inputs, uses, **options):
@@ -122,7 +123,7 @@ CALLS = [
     ),
     solution(
         "maxent.solve with a log prior",
-        lambda x, w, means: maxent.solve(x, means, log_prior=logs(w) - 9 * (x[:, 1] - 1) ** 2),
+        lambda x, w, means: maxent.solve(x, means, log_prior=sharpened(w, x)),
         {"means": MEANS},
         lambda inputs, a, b: first_column("x")(inputs, a, b) | {"means": MEANS * [a, 1] + [b, 0]},
         hard=({"means": np.array([9.0, 0.0])}, {"w": np.eye(24)[0]}),
