@@ -24,17 +24,17 @@ MILD = 30.0
 _FIRST_SPAN, _GROWTH = 8.0, 3.0
 
 
-class _Stage(NamedTuple):
+class _Waypoint(NamedTuple):
     power: Any
     multipliers: Array
     intercept: Any
 
 
-class _Path(NamedTuple):
+class _Descent(NamedTuple):
     state: State
     tilt: Array
-    before: _Stage
-    last: _Stage
+    before: _Waypoint
+    last: _Waypoint
     following: Any
     """The next power."""
     going: Flag
@@ -55,7 +55,7 @@ def temper(
     sharp = (-solver.least > MILD) & (reach > MILD) & (not warm)
     first = xp.where(sharp, _FIRST_SPAN / xp.maximum(-solver.least, MILD), 1)
 
-    def stage(path: _Path) -> _Path:
+    def stage(path: _Descent) -> _Descent:
         power, before, last = path.following, path.before, path.last
         known = (before.power > 0) & (last.power > before.power)
         ahead = known * (power - last.power) / xp.where(known, last.power - before.power, 1)
@@ -80,14 +80,16 @@ def temper(
         # Bounds on the ratios move with the prior, so only the last stage can refute them.
         impossible, status = end.course.status == Status.INFEASIBLE, end.course.status
         over = end.course.again | (status == Status.MAX_STEPS) | (impossible & link.normalised)
-        reached = _Stage(
+        reached = _Waypoint(
             power,
             xp.where(impossible, multipliers, end.point.multipliers),
             xp.where(impossible, intercept, end.point.intercept),
         )
-        return _Path(end, tilt, last, reached, xp.minimum(_GROWTH * power, 1), (power < 1) & ~over)
+        return _Descent(
+            end, tilt, last, reached, xp.minimum(_GROWTH * power, 1), (power < 1) & ~over
+        )
 
-    origin = _Stage(0 * first, point.multipliers, point.intercept)
-    path = _Path(start, rows.full(0), origin, origin, first, np.True_)
+    origin = _Waypoint(0 * first, point.multipliers, point.intercept)
+    path = _Descent(start, rows.full(0), origin, origin, first, np.True_)
     path = rows.loop(lambda path: path.going, stage, path)
     return path.state, path.tilt
