@@ -28,6 +28,7 @@ SUITES = [
     "family_fits",
     "kernel_matrices",
     "kernel_models",
+    "inducing",
     "tails",
     "glm",
     "regression",

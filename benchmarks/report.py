@@ -28,6 +28,7 @@ _TOPICS = {
     "Chains, networks and spins": ["chains", "networks", "spins"],
     "Gram matrices and products": ["kernel_matrices"],
     "Kernel models": ["kernel_models"],
+    "Kernel models on many rows": ["inducing"],
     "From a file": ["mapped"],
 }
 # These have too many races for a row each, so only their losses get one.

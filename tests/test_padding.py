@@ -62,6 +62,12 @@ TRACEABLE = {
     "process": lambda key, x, y, w: process(
         models.gaussian_process(K, x, y, noise=w, optimize=False), x
     ),
+    "ridge on centres": lambda key, x, y, w: models.kernel_ridge(
+        K, x, y, weights=w, inducing=9, key=key
+    ).predict(x),
+    "process on centres": lambda key, x, y, w: process(
+        models.gaussian_process(K, x, y, noise=w, optimize=False, inducing=9, key=key), x
+    ),
     "mmd": lambda key, x, y, w: models.mmd(K, x, x[::3] + 0.2, key=key, permutations=9),
     "hsic": lambda key, x, y, w: models.hsic(K, x, y, key=key, permutations=9),
 }  # fmt: skip

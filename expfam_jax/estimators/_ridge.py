@@ -13,22 +13,25 @@ from expfam_jax.estimators._base import (
     sample_weights,
     to_numpy,
 )
-from expfam_jax.models._ridge.fit import RidgeFit, fit_ridge, fit_with_intercept, report_failure
+from expfam_jax.models._ridge.fit import fit_ridge
+from expfam_jax.models._ridge.result import RidgeFit, report_failure
 
 
 class KernelRidge(MultiOutputMixin, RegressorMixin, KernelEstimator):
     """`models.kernel_ridge`, with the arguments of scikit-learn's `KernelRidge`.
 
-    `kernel` may also be a kernel or a JAX function of two points. `solver`, `tol`, `max_iter` and
-    `rank` are as for `models.kernel_ridge`, and `verbose` reports progress on stderr.
+    `kernel` may also be a kernel or a JAX function of two points. `inducing`, `solver`, `tol`,
+    `max_iter` and `rank` are as for `models.kernel_ridge`. `verbose` reports progress on stderr.
 
     Attributes:
-        dual_coef_: The coefficients, in the shape of `y`.
+        dual_coef_: The coefficients, with a row for each of `X_fit_`.
         intercept_: The constant that `fit_intercept` adds, without a penalty; or 0.
-        X_fit_: The training points.
+        X_fit_: The training points, or with `inducing` the centres.
         kernel_: The kernel that was used.
         n_iter_: The steps of conjugate gradients; 1 for Cholesky.
     """
+
+    inducing: Any = None  # which an older pickle lacks
 
     def __init__(
         self,
@@ -40,6 +43,7 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, KernelEstimator):
         coef0: float = 1,
         kernel_params: dict[str, Any] | None = None,
         fit_intercept: bool = False,
+        inducing: Any = None,
         solver: str = "auto",
         tol: float = 1e-4,
         max_iter: int = 1000,
@@ -53,6 +57,7 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, KernelEstimator):
         self.coef0 = coef0
         self.kernel_params = kernel_params
         self.fit_intercept = fit_intercept
+        self.inducing = inducing
         self.solver = solver
         self.tol = tol
         self.max_iter = max_iter
@@ -66,8 +71,8 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, KernelEstimator):
         options = self.solver, self.tol, self.max_iter, self.rank, bool(self.verbose)
         with precision_of(x):
             kernel, weights = self._resolve_kernel(x), sample_weights(sample_weight, x)
-            solve = fit_with_intercept if self.fit_intercept else fit_ridge
-            fit = solve(kernel, x, y, self.alpha, weights, *options)
+            model = self.alpha, weights, self.fit_intercept, self.inducing, None
+            fit = fit_ridge(kernel, x, y, *model, *options)
             report_failure(fit, None, ConvergenceWarning)
             self._model = fit = to_numpy(fit)
         self.kernel_, self.X_fit_, self.dual_coef_ = fit.kernel, fit.x, fit.coefficients

@@ -21,7 +21,8 @@ if _typing.TYPE_CHECKING:
     from expfam_jax.models._pca.fit import PCAFit, kernel_pca
     from expfam_jax.models._perceptron.fit import PerceptronFit, perceptron
     from expfam_jax.models._permutation.statistics import PermutationTest, hsic, mmd
-    from expfam_jax.models._ridge.fit import RidgeFit, kernel_ridge
+    from expfam_jax.models._ridge.fit import kernel_ridge
+    from expfam_jax.models._ridge.result import RidgeFit
     from expfam_jax.models._spins.fit import SpinFit, ising, potts
     from expfam_jax.models._svm.fit import SVMFit, svm
     from expfam_jax.models._svm.regression import SVRFit, svr
@@ -80,7 +81,8 @@ __getattr__, __dir__ = _publish_late(
         "_pca.fit": "PCAFit kernel_pca",
         "_perceptron.fit": "PerceptronFit perceptron",
         "_permutation.statistics": "PermutationTest hsic mmd",
-        "_ridge.fit": "RidgeFit kernel_ridge",
+        "_ridge.fit": "kernel_ridge",
+        "_ridge.result": "RidgeFit",
         "_spins.fit": "SpinFit ising potts",
         "_svm.fit": "SVMFit svm",
         "_svm.regression": "SVRFit svr",

@@ -224,11 +224,11 @@ def _draw_map(kernel: Kernel, key: Array, origin: Array, size: int) -> FourierFe
             variance, kernel = variance * kernel.right.value, kernel.left
         else:
             break
-    frequencies = _spectrum(kernel, key, (size // 2, origin.size), origin.dtype).T
+    frequencies = spectrum(kernel, key, (size // 2, origin.size), origin.dtype).T
     return FourierFeatures(frequencies, origin, nan_unless(ok, jnp.sqrt(2 * variance / size)))
 
 
-def _spectrum(kernel: Any, key: Array, shape: tuple[int, int], dtype: Any) -> Array:
+def spectrum(kernel: Any, key: Array, shape: tuple[int, int], dtype: Any) -> Array:
     """Draw from the kernel's Fourier transform. All but the Laplacian's are mixtures of normals."""
     if isinstance(kernel, Laplacian):
         return jax.random.cauchy(key, shape, dtype) / kernel.lengthscale

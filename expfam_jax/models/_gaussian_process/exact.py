@@ -16,6 +16,7 @@ from expfam_jax.kernels import Kernel
 from expfam_jax.kernels._catalogue.distances import UNROLLED_FEATURES
 from expfam_jax.kernels._kernel import checked_block
 from expfam_jax.kernels._matrices.tiles import _gram
+from expfam_jax.models._inducing.centres import Centres
 
 _PANELS, _LEAST_PANEL = 8, 256
 # Up to so many points, tiles save little memory and make a derivative slower.
@@ -27,8 +28,12 @@ class Posterior(NamedTuple):
     coefficients: Array
     log_likelihood: Array
     error: Array
-    """The standard error of that, if it is an estimate."""
+    """The standard error of that if it is an estimate, or its greatest shortfall if a bound."""
     factor: Any
+    """That of the covariance of y, or of the centres' Gram matrix."""
+    remainder: Any = None
+    """With centres, the factor of the coefficients' precision."""
+    mean_error: Any = None
 
 
 class Data(NamedTuple):
@@ -37,6 +42,7 @@ class Data(NamedTuple):
     x: Array
     y: Array
     count: Any
+    centres: Centres | None = None
 
     @classmethod
     def of(cls, x: Any, y: Any, *others: Any) -> "Data":
@@ -56,12 +62,12 @@ def condition(
     The likelihood is level in that mean. If only its slope is wanted, holding the mean still spares
     the derivative of the factorisation, which is most of the work.
     """
-    (x, y, count), kept = data, own_rows(len(data.y), data.count)
+    (x, y, count, _), kept = data, own_rows(len(data.y), data.count)
     small = kernel._lean and len(x) <= _ONE_BLOCK and x.size // len(x) <= UNROLLED_FEATURES
     matrix = checked_block(kernel, x, x) if small else _gram(kernel, x, None)
     matrix = jnp.where(kept & kept[:, None], matrix, 0) + jnp.diag(jnp.where(kept, noise**2, 1))
     factor = jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
-    centre = y.sum() / count if mean is None else mean
+    centre = y.sum(where=kept) / count if mean is None else mean
     columns = jnp.where(kept[:, None], jnp.stack([y - centre, jnp.ones_like(y)], axis=1), 0)
     own, ones = jax.scipy.linalg.cho_solve((factor, True), columns).T
     shift = own.sum() / ones.sum() if mean is None else 0
@@ -69,7 +75,8 @@ def condition(
     shift = jax.lax.stop_gradient(shift) if slope_only else shift
     value = _log_density(matrix, y - centre - shift, factor, coefficients)
     value -= count.astype(value.dtype) * HALF_LOG_TWO_PI
-    return Posterior(centre + shift, coefficients, value, jnp.zeros_like(value), factor)
+    zero = jnp.zeros_like(value)
+    return Posterior(centre + shift, coefficients, value, zero, factor, None, zero)
 
 
 def is_solved(found: Posterior, data: Data) -> Array:

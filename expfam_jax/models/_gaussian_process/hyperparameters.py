@@ -16,7 +16,8 @@ from expfam_jax._core.pytree import Pytree, static
 from expfam_jax.kernels import Constant, Kernel
 from expfam_jax.kernels._matrices.padded import diagonal
 from expfam_jax.models._gaussian_process import exact, matrix_free
-from expfam_jax.models._gaussian_process.slopes import Inputs
+from expfam_jax.models._gaussian_process.inputs import Inputs
+from expfam_jax.models._gaussian_process.posterior import method_for
 from expfam_jax.models._gaussian_process.units import in_units_of
 from expfam_jax.optimize._drivers import OnStep
 
@@ -30,6 +31,11 @@ else:
 _OF_SPREAD, _OF_PRIOR = 1e-4, 2e-6
 _SCANNED, _SAMPLED = 500, 2000
 _MEMORY = 20
+
+Found = tuple[Any, Status, int]
+"""The logarithms of the hyperparameters, the status and the steps."""
+Refine = Callable[["Unpack", Any, Inputs, tuple[float, int], OnStep], Found]
+"""Goes on from a sample's logarithms, on all the rows."""
 
 
 class Unpack(Pytree):
@@ -98,10 +104,14 @@ def _values(kernel: Kernel) -> list[np.ndarray]:
 
 
 def choose(
-    inputs: Inputs, optimize: bool, direct: bool, limits: tuple[float, int], on_step: OnStep
+    inputs: Inputs,
+    optimize: bool,
+    refine: Refine | None,
+    limits: tuple[float, int],
+    on_step: OnStep,
 ) -> tuple[Kernel, Array, Status, int]:
-    """The kernel, the noise, the status and the steps."""
-    kernel, x, y, noise, mean = inputs
+    """The kernel, the noise, the status and the steps. With `refine`, a sample goes first."""
+    kernel, x, y, noise, mean = inputs[:5]
     values = np.asarray(y)
     residuals = values - (values[0] if mean is None else float(mean))
     if not residuals.any():  # the likelihood would rise without end as the amplitude shrank
@@ -112,7 +122,12 @@ def choose(
     own = Unpack.of(kernel, x, spread, noise, optimize)
     unpack = Unpack.of(in_units_of(kernel, x), x, spread, noise, True) if optimize else own
     given = unpack.logarithms(own) if optimize else None
-    u, status, steps = _search(unpack, given, x, y, mean, direct, limits, on_step)
+    u, status, steps = _search(
+        unpack, given, inputs, _SAMPLED if refine else len(y), limits, on_step
+    )
+    if refine is not None:
+        u, ended, more = refine(unpack, u, inputs, limits, on_step)
+        status, steps = ended if more else status, steps + more
     kernel, noise = unpack(u)
     return kernel, noise, status, steps
 
@@ -120,37 +135,41 @@ def choose(
 def _search(
     unpack: Unpack,
     given: Any,
-    x: Array,
-    y: Array,
-    mean: Any,
-    direct: bool,
+    inputs: Inputs,
+    size: int,
     limits: tuple[float, int],
     on_step: OnStep,
-) -> tuple[Array, Status, int]:
-    """The logarithms, the status and the steps. Without a factor, a sample goes first.
+) -> Found:
+    """By the exact likelihood of so many rows.
 
     The start depends on no units. The user's own, `given`, is used if it beats where that leads.
     """
+    x, y, mean = inputs.x, inputs.y, inputs.mean
     few = *_sample(unpack, x, y, _SCANNED), mean
-    sample = *_sample(unpack, x, y, len(y) if direct else _SAMPLED), mean
+    sample = *_sample(unpack, x, y, size), mean
     start = _best_start(np.zeros(len(unpack.names())), range(-12, 5), *few)[0]
-    u, status, steps, loss = _ascend(*sample, start, limits, on_step)
+    u, status, steps, loss = ascend(*sample, start, limits, on_step)
     if given is not None:
         start, least = _best_start(given, range(-1, 2), *few)
-        if least < np.nan_to_num(float(_loss(u, *few)), nan=np.inf):
-            second = _ascend(*sample, start, limits, on_step)
+        if least < np.nan_to_num(float(loss_at(u, *few)), nan=np.inf):
+            second = ascend(*sample, start, limits, on_step)
             u, status, _, _ = second if second[3] < loss else (u, status, steps, loss)
             steps += second[2]
-    if direct:
-        return u, status, steps
+    return u, status, steps
+
+
+def by_scoring(
+    unpack: Unpack, u: Any, inputs: Inputs, limits: tuple[float, int], on_step: OnStep
+) -> Found:
+    """A `Refine` by the likelihood's estimate from conjugate gradients."""
     for more in range(1, limits[1] + 1):
-        step, length = matrix_free.scoring_step(unpack, u, x, y, mean)
+        step, length = matrix_free.scoring_step(unpack, u, inputs.x, inputs.y, inputs.mean)
         u = u + step
         if on_step is not None:
             on_step(length)
         if length**2 < 0.1 + 6 * len(u) / matrix_free.PROBES:  # the probes' own noise
-            return u, Status.OK, steps + more
-    return u, Status.MAX_STEPS, steps + limits[1]
+            return u, Status.OK, more
+    return u, Status.MAX_STEPS, limits[1]
 
 
 def _sample(unpack: Unpack, x: Any, y: Any, size: int) -> tuple[Unpack, exact.Data]:
@@ -169,15 +188,21 @@ def _best_start(
     lengths, noise = (np.array(unpack.names()) == name for name in ("lengthscale", "noise"))
     tried = sorted(powers, key=abs) if lengths.any() else [0]
     starts = np.array([origin + a * lengths + b * noise for a in tried for b in (0.0, -2.0)])
-    found = map(float, in_threads(lambda u: _loss(u, unpack, data, mean), list(starts)))
+    found = map(float, in_threads(lambda u: loss_at(u, unpack, data, mean), list(starts)))
     losses = np.nan_to_num(list(found), nan=np.inf)
     return starts[np.argmin(losses)], losses.min()
 
 
-def _ascend(
-    unpack: Unpack, data: exact.Data, mean: Any, u: Any, limits: tuple[float, int], on_step: OnStep
+def ascend(
+    unpack: Unpack,
+    data: exact.Data,
+    mean: Any,
+    u: Any,
+    limits: tuple[float, int],
+    on_step: OnStep,
+    least_gain: float = 1e-12,
 ) -> tuple[Array, Status, int, float]:
-    """The logarithms, the status, the steps and the loss."""
+    """The logarithms, the status, the steps and the loss, which is for each row."""
     state, last = _first_state(u), np.inf
     for steps in range(1, limits[1] + 1):
         following, state, *found = _step(u, state, unpack, data, mean)
@@ -187,7 +212,7 @@ def _ascend(
         u, slope = np.asarray(following), abs(grad).max()
         if on_step is not None:
             on_step(slope)
-        if slope <= limits[0] or last - value <= 1e-12:
+        if slope <= limits[0] or last - value <= least_gain:
             # With next to no noise, rounding ends the search before the slope is level.
             level = slope**2 <= limits[0] or slope**2 <= float(_hidden_gain(u, unpack))
             return u, Status.OK if level else Status.STALLED, steps, float(value)
@@ -196,10 +221,10 @@ def _ascend(
 
 
 @compiled
-def _loss(u: Array, unpack: Unpack, data: exact.Data, mean: Any) -> Array:
+def loss_at(u: Array, unpack: Unpack, data: exact.Data, mean: Any) -> Array:
     kernel, noise = unpack(u)
-    found = exact.condition(kernel, data, noise, mean, slope_only=True)
-    return nan_unless(exact.is_solved(found, data), -found.log_likelihood / data.count)
+    found = method_for(data).condition(kernel, data, noise, mean, slope_only=True)
+    return nan_unless(method_for(data).is_solved(found, data), -found.log_likelihood / data.count)
 
 
 @compiled
@@ -221,7 +246,7 @@ def _step(u: Array, arrays: list[Array], *given: Any) -> tuple[Array, list[Array
     """The next point and state, and the loss and its gradient there."""
 
     def loss(u: Array) -> Array:
-        return _loss(u, *given)
+        return loss_at(u, *given)
 
     optimizer = optax.lbfgs(memory_size=_MEMORY)
     state = jax.tree.unflatten(jax.tree.structure(optimizer.init(u)), arrays)

@@ -74,7 +74,8 @@ class Operator:
         value = -((y - centre - moved) @ coefficients + log_det) / 2 - len(y) * HALF_LOG_TWO_PI
         error = samples.std(ddof=1) / (2 * PROBES**0.5)
         figures: Any = centre + moved, coefficients, value, error
-        return Posterior._make([*map(np.asarray, figures), None]), solved[:, 2:], smoothed
+        found = *map(np.asarray, figures), None, None, np.asarray(_TOLERANCE * y.std())
+        return Posterior._make(found), solved[:, 2:], smoothed
 
 
 _smooth = compiled(cg._Preconditioner.__call__)
@@ -83,9 +84,14 @@ _smooth = compiled(cg._Preconditioner.__call__)
 def explain(kernel: Kernel, x: Array, noise: Any, new: Array, fn: Callable[..., Array]) -> Array:
     """`Operator.explain` under a transform."""
     cross = _gram(kernel, x, new)
-    system = System(kernel, x, cross, np.ones(len(x)), noise**2)  # type: ignore[arg-type]
-    solved, status, _ = cg.by_traced_cg(system, cg.default_rank(len(x)), _TOLERANCE, _MOST_STEPS)
-    return nan_unless(status == Status.OK, fn(kernel, new, cross, solved))
+    return fn(kernel, new, cross, solve_traced(kernel, x, noise, cross, np.ones(len(x), bool)))
+
+
+def solve_traced(kernel: Kernel, x: Array, noise: Any, columns: Array, used: Any) -> Array:
+    """`Operator.solve` within a program, for the `used` points. It is NaN if that fails."""
+    system = System(kernel, x, columns, used.astype(x.dtype), noise**2)
+    found, status, *_ = cg.by_traced_cg(system, cg.default_rank(len(x)), _TOLERANCE, _MOST_STEPS)
+    return nan_unless(status == Status.OK, found)
 
 
 def scoring_step(unpack: Any, u: Array, x: Array, y: Array, mean: Any) -> tuple[np.ndarray, float]:

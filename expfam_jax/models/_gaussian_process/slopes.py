@@ -15,17 +15,9 @@ from expfam_jax._core.arrays import is_traced
 from expfam_jax._core.errors import nan_unless
 from expfam_jax._core.split import is_floating
 from expfam_jax.kernels import Kernel
-from expfam_jax.models._gaussian_process import exact
+from expfam_jax.models._gaussian_process.inputs import Inputs
+from expfam_jax.models._gaussian_process.posterior import method_for
 from expfam_jax.models._gaussian_process.process import Process
-
-
-class Inputs(NamedTuple):
-    kernel: Kernel
-    x: Array
-    y: Array
-    noise: Array
-    mean: Any
-    """None if it is fitted."""
 
 
 class Slopes(NamedTuple):
@@ -49,21 +41,20 @@ class Slopes(NamedTuple):
     def added(self, slope: Array, value: Any) -> Array:
         return value + jnp.where(self.traced, slope - lax.stop_gradient(slope), 0)
 
-    def attach(self, process: Process, y: Array, fits_mean: bool) -> Process:
+    def attach(self, process: Process, inputs: Inputs) -> Process:
         """The same process, as a function of its inputs."""
-        kernel, noise, mean, x, coefficients, factor = process
-        inputs = Inputs(kernel, x, y, noise, None if fits_mean else mean)
-        moved = self._moved(inputs)
-        if _captures_tracer(kernel, x):  # which a custom derivative would not see
+        moved = self.moved(inputs)
+        if _captures_tracer(inputs.kernel, inputs.x):  # which a custom derivative would not see
             solved = _solved(moved)
-            solved = jax.tree.map(lambda a: nan_unless(jnp.isfinite(mean), a), solved)
+            solved = jax.tree.map(lambda a: nan_unless(jnp.isfinite(process.mean), a), solved)
         else:
-            solved = _as_solved(
-                self._moved(lax.stop_gradient(inputs)), (mean, coefficients, factor)
-            )
-        return Process(moved.kernel, moved.noise, solved[0], moved.x, *solved[1:])
+            held = process.mean, process.coefficients, process.factor, process.remainder
+            solved = _as_solved(self.moved(lax.stop_gradient(inputs)), held)
+        points = moved.x if moved.centres is None else moved.centres.points
+        mean, *rest = solved
+        return Process._make((moved.kernel, moved.noise, mean, points, *rest, process.count))
 
-    def _moved(self, inputs: Inputs) -> Inputs:
+    def moved(self, inputs: Inputs) -> Inputs:
         slopes = iter(self.inputs)
         return jax.tree.map(lambda a: self.added(next(slopes), a) if is_floating(a) else a, inputs)
 
@@ -73,10 +64,10 @@ def _captures_tracer(kernel: Kernel, x: Array) -> bool:
 
 
 def _solved(inputs: Inputs) -> tuple[Any, ...]:
-    """The mean, the coefficients and the factor."""
-    kernel, x, y, noise, mean = inputs
-    found = exact.condition(kernel, exact.Data(x, y, np.int32(len(y))), noise, mean)
-    return found.mean, found.coefficients, found.factor
+    """The mean, the coefficients and the two factors."""
+    data = inputs.data()
+    found = method_for(data).condition(inputs.kernel, data, inputs.noise, inputs.mean)
+    return found.mean, found.coefficients, found.factor, found.remainder
 
 
 @jax.custom_jvp

@@ -70,8 +70,8 @@ def by_cg(system: System, rank: int, tol: float, max_steps: int, line: Progress)
             raise TooFewDigits
     options = tol, max_steps, lambda _, new: line.step(new.excess)
     solved = solve(InPlace(), system, preconditioner, None, *options)
-    coefficients, status, steps = _judge(system, *solved)
-    return unpadded(coefficients, count), status, steps
+    coefficients, status, steps, error = _judge(system, *solved)
+    return unpadded(coefficients, count), status, steps, error
 
 
 @compiled(static_argnames="rank")
@@ -115,7 +115,9 @@ def _apply(system: System, v: Array) -> Array:
 @compiled
 def _judge(system: System, z: Array, outcome: tuple[Array, Array]) -> Solved:
     # The recurrence's residual falls on where the true one is held up by rounding.
-    return system.judge(z, _apply(*lax.stop_gradient((system, z))), *outcome)
+    fixed = lax.stop_gradient(system)
+    *found, error = system.judge(z, _apply(fixed, lax.stop_gradient(z)), *outcome, _reach(fixed))
+    return *found, lax.stop_gradient(error)  # type: ignore[return-value]
 
 
 @compiled(static_argnames="room")
@@ -139,15 +141,19 @@ def _scaled(system: System, b: Array | None, tol: float) -> tuple[Array, Array, 
     total, size = jnp.sum(scale**2), _norm(b)
     spread = _norm(b - scale * jnp.sum(scale * b, axis=0) / total)
     spread = jnp.where(spread > 16 * eps * size, spread, size) / jnp.sqrt(total)
-    # A residual r moves the prediction at z by at most |r| · √(k(z, z) / 4 alpha).
-    peak = jnp.abs(checked_diagonal(system.kernel, system.x)).max()
-    target = tol * spread * 2 * jnp.sqrt(system.alpha / jnp.where(peak == 0, 1, peak))
+    target = tol * spread / _reach(system)
     return b, jnp.maximum(target, eps * jnp.maximum(size, 1)).astype(b.dtype), unit
 
 
 @compiled
 def _in_units(z: Array, unit: Array) -> Array:
     return z * unit
+
+
+def _reach(system: System) -> Array:
+    """A residual r moves the prediction at z by at most |r| · √(k(z, z) / 4 alpha)."""
+    peak = jnp.abs(checked_diagonal(system.kernel, system.x)).max()
+    return jnp.sqrt(jnp.where(peak == 0, 1, peak) / system.alpha) / 2
 
 
 def _norm(columns: Array) -> Array:

@@ -28,12 +28,12 @@ def by_cholesky(system: System, eager: bool) -> Solved:
     if isinstance(gram, np.ndarray):  # XLA would hold a third matrix, and compile for each size
         system, factorise = jax.tree.map(np.asarray, system), _factorise
     with np.errstate(all="ignore"):
-        coefficients, status, steps = factorise(system, gram, groups)
+        coefficients, status, steps, _ = factorise(system, gram, groups)
         if status != Status.OK and gram.dtype == np.float32:
             raise TooFewDigits
         if status != Status.OK:
             coefficients = system.coefficients(_solve(system, gram, groups, _least_squares))
-    return jax.device_put((coefficients, status, steps))
+    return jax.device_put((coefficients, status, steps, np.zeros(system.y.shape[1:], gram.dtype)))
 
 
 def _groups(alpha: Array, outputs: int) -> Groups:
@@ -52,7 +52,8 @@ def _factorise(system: System, gram: Array, groups: Groups) -> Solved:
 @compiled(static_argnums=2)
 def _compiled(system: System, gram: Array, groups: Groups) -> Solved:
     with jax.default_matmul_precision("highest"):
-        return _factorise(system, gram, groups)
+        coefficients, status, steps, error = _factorise(system, gram, groups)
+    return coefficients, status, steps, jnp.zeros_like(error)
 
 
 def _solve(system: System, gram: Array, groups: Groups, method: Callable[..., Any]) -> Array:

@@ -1,102 +1,48 @@
 """Kernel ridge regression."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import (
-    as_float,
     as_jax,
-    as_numbers,
-    is_staging,
     is_traced,
-    require,
-    require_finite,
-    require_weights,
 )
 from expfam_jax._core.casts import VISIBLE
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.counts import as_count
-from expfam_jax._core.devices import has_x64, host_float64, mesh_of
+from expfam_jax._core.devices import mesh_of
 from expfam_jax._core.errors import Status, nan_unless
 from expfam_jax._core.labels import (
-    Labels,
     by_name,
-    columns_by_name,
     columns_of,
     require_same_rows,
 )
 from expfam_jax._core.memory import device_memory, require_room
 from expfam_jax._core.meshes import on_any_mesh
-from expfam_jax._core.outcome import Outcome, error_of, fail
 from expfam_jax._core.padding import can_pad
 from expfam_jax._core.progress import Progress, ProgressOption
-from expfam_jax._core.pytree import holds_float64, static
-from expfam_jax._core.rounding import computes_as_given, fits_as_given, in_float64
-from expfam_jax.kernels import Kernel
-from expfam_jax.kernels._expanded import TOLERATED, Expanded
+from expfam_jax._core.rounding import fits_as_given, in_float64
+from expfam_jax.kernels._expanded import TOLERATED
 from expfam_jax.kernels._kernel import checked_diagonal
 from expfam_jax.kernels._matrices.gram import prepare
 from expfam_jax.kernels._matrices.padded import diagonal
 from expfam_jax.models._ridge.cg import by_cg, by_traced_cg, default_rank
 from expfam_jax.models._ridge.cholesky import by_cholesky
-from expfam_jax.models._ridge.system import Solved, System, TooFewDigits
+from expfam_jax.models._ridge.inducing import fit_inducing
+from expfam_jax.models._ridge.result import RidgeFit, report_failure
+from expfam_jax.models._ridge.system import Solved, System, TooFewDigits, checked_data
 from expfam_jax.models._shared.checks import require_choice, require_positive
-from expfam_jax.models._shared.expansion import expansion, is_staged
-from expfam_jax.models._shared.wide import as_wide_points, traced_at
+from expfam_jax.models._shared.expansion import is_staged
+from expfam_jax.models._shared.wide import as_wide_points
 
 # "auto" factorises up to this many points.
 _DIRECT_POINTS = 4000
 # Factorising n points takes about as long as n / this many steps.
 _POINTS_PER_STEP = 200
-
-
-class RidgeFit(Expanded, Outcome):
-    """The function f(z) = Σᵢ k(z, x[i]) · coefficients[i] + intercept.
-
-    Attributes:
-        kernel: The kernel.
-        x: The training points.
-        coefficients: The dual coefficients, in the shape of `y`.
-        status: A `Status`; STALLED if the system is singular or indefinite.
-        steps: The steps of conjugate gradients; 0 for Cholesky.
-        solver: "cholesky" or "cg", whichever gave the result.
-        intercept: One for each output, or 0 if none was fitted.
-    """
-
-    kernel: Kernel
-    x: Array
-    coefficients: Array
-    status: Array
-    steps: Array
-    solver: str = static()
-    _columns: Labels = static(default=None)
-    _intercept: Any = None
-
-    @property
-    def intercept(self) -> Any:
-        return 0.0 if self._intercept is None else self._intercept
-
-    def predict(self, x: Any) -> Array:
-        """f at each row of `x`, in memory linear in the points."""
-        x = columns_by_name("x", x, self._columns)
-        whole = not has_x64() and holds_float64((self.x, self.coefficients)) and not is_traced(self)
-        if whole and (is_traced(x) or is_staging()) and self._needs_float64():
-            return traced_at(self, lambda: self, RidgeFit._predict, x)
-        return self._predict(x)
-
-    @computes_as_given
-    @on_any_mesh
-    def _predict(self, x: Any) -> Array:
-        return as_jax(expansion(self.kernel, x, self.x, self.coefficients, self.intercept))
-
-    def _terms(self) -> tuple[Kernel, Any, Any]:
-        return self.kernel, self.x, self.coefficients
 
 
 @fits_as_given
@@ -109,6 +55,8 @@ def kernel_ridge(
     alpha: Any = 1.0,
     weights: Any = None,
     intercept: bool = False,
+    inducing: Any = None,
+    key: Array | None = None,
     solver: str = "auto",
     tol: float = 1e-4,
     max_steps: int = 1000,
@@ -129,10 +77,13 @@ def kernel_ridge(
         alpha: The penalty, not negative; one number, or one per output.
         weights: One weight per point, not negative. A weight of 2 is the point given twice.
         intercept: Whether to add a constant to f, which is not penalised.
+        inducing: For many rows, limits f to a sum over centres: at most so many, which are chosen
+            among the rows, or these points. The work is then in float64.
+        key: Seeds the choice of the centres. Without it, every call makes the same choice.
         solver: "cholesky"; "cg", which never forms the Gram matrix; or "auto", by size.
         tol: For "cg", the error allowed in a prediction, as a share of the spread of `y`.
         max_steps: The most steps of "cg". Each is one `matvec`.
-        rank: The rank of its Nyström preconditioner; by default about 7√n.
+        rank: The rank of its Nyström preconditioner, without `inducing`; by default about 7√n.
         progress: Report an eager fit on stderr, or to a function of the step's number and error.
         throw: True makes every failure an error. With False none is, and none warns.
 
@@ -144,31 +95,45 @@ def kernel_ridge(
     require_same_rows(x=x, y=y, weights=weights)
     alpha = by_name("alpha", alpha, columns_of(y))
     options = solver, tol, max_steps, rank, progress
-    fit = (fit_with_intercept if intercept else fit_ridge)(k, x, y, alpha, weights, *options)
+    fit = fit_ridge(k, x, y, alpha, weights, intercept, inducing, key, *options)
     if not is_traced(fit):
         report_failure(fit, throw)
     return fit._replace(_columns=columns_of(x))
 
 
-def _with_enough_digits(solve: Callable[..., RidgeFit]) -> Any:
-    """A fit that had to be solved in float64 is rounded, unless its terms cancel too far."""
+def fit_ridge(
+    k: Any,
+    x: Any,
+    y: Any,
+    alpha: Any,
+    weights: Any,
+    intercept: bool,
+    inducing: Any,
+    key: Any,
+    solver: str,
+    tol: float,
+    max_steps: int,
+    rank: int | None,
+    progress: ProgressOption,
+) -> RidgeFit:
+    """`kernel_ridge`, which leaves `report_failure` to the caller."""
+    require_choice("solver", solver, ("auto", "cholesky", "cg"))
+    require_positive("tol", tol)
+    given, limits = (y, alpha, weights), (solver, tol, as_count("max_steps", max_steps))
+    if inducing is not None:
+        if rank is not None:
+            raise ValueError("`rank` has no effect with `inducing`. Drop either.")
+        return fit_inducing(k, x, *given, bool(intercept), inducing, key, *limits, progress)
 
-    @functools.wraps(solve)
-    def call(k: Any, x: Any, *rest: Any) -> RidgeFit:
-        try:
-            return solve(k, x, *rest)
-        except TooFewDigits:
-            fit = in_float64(lambda k, x: solve(k, as_wide_points(x), *rest), k, x)
-        with host_float64():
-            held = fit._is_held()
-        if not held:
-            return fit._replace(_unheld=True)
-        numbers = fit.coefficients, fit._intercept
-        coefficients, intercept = jax.tree.map(lambda a: as_jax(a.astype(np.float32)), numbers)
-        kernel, x, _ = prepare(k, x)
-        return fit._replace(kernel=kernel, x=x, coefficients=coefficients, _intercept=intercept)
+    def solve(k: Any, x: Any) -> RidgeFit:
+        return (_fit_with_intercept if intercept else _fit_ridge)(
+            k, x, *given, *limits, rank, progress
+        )
 
-    return call
+    try:
+        return solve(k, x)
+    except TooFewDigits:
+        return in_float64(lambda k, x: solve(k, as_wide_points(x)), k, x)._in_dtype(np.float32)
 
 
 def _fit_ridge(
@@ -183,13 +148,9 @@ def _fit_ridge(
     rank: int | None,
     progress: ProgressOption,
 ) -> RidgeFit:
-    """`kernel_ridge`, which leaves `report_failure` to the caller."""
     kernel, x, _ = prepare(k, x)
     n = len(x)
-    system = System(kernel, x, *_checked_data(y, alpha, weights, n, x.dtype))
-    require_choice("solver", solver, ("auto", "cholesky", "cg"))
-    require_positive("tol", tol)
-    max_steps = as_count("max_steps", max_steps)
+    system = System(kernel, x, *checked_data(y, alpha, weights, n, x.dtype))
     rank = default_rank(n) if rank is None else min(n, as_count("rank", rank))
     mesh = mesh_of(x, system.y)
     direct = solver == "cholesky" or (solver == "auto" and n <= _DIRECT_POINTS and mesh is None)
@@ -236,7 +197,7 @@ def _fit_with_intercept(
 ) -> RidgeFit:
     """The fit to y, less the multiple of the fit to ones that makes the coefficients sum to 0."""
     points = prepare(k, x)[1]
-    y, weights, alpha = _checked_data(y, alpha, weights, len(points), points.dtype)
+    y, weights, alpha = checked_data(y, alpha, weights, len(points), points.dtype)
     xp: Any = np if can_pad(y, weights, alpha) else jnp
     y, weights, alpha = map(xp.asarray, (y, weights, alpha))
     columns = y.reshape(len(y), -1)
@@ -251,14 +212,14 @@ def _fit_with_intercept(
         (centre + shift).reshape(y.shape[1:]),
     )
     coefficients, intercept = as_jax(coefficients), as_jax(intercept)
-    return fit._replace(coefficients=coefficients, _intercept=intercept)
-
-
-fit_ridge, fit_with_intercept = map(_with_enough_digits, (_fit_ridge, _fit_with_intercept))
+    errors = xp.asarray(fit.error)
+    error = as_jax((errors[:outputs] + abs(shift) * errors[outputs:]).reshape(y.shape[1:]))
+    return fit._replace(coefficients=coefficients, _intercept=intercept, _error=error)
 
 
 def _fit(system: System, solved: Solved, direct: bool) -> RidgeFit:
-    return RidgeFit(system.kernel, system.x, *solved, solver="cholesky" if direct else "cg")
+    solver = "cholesky" if direct else "cg"
+    return RidgeFit(system.kernel, system.x, *solved[:3], solver=solver, _error=solved[3])
 
 
 @compiled
@@ -274,47 +235,3 @@ def _masked(system: System, fit: RidgeFit) -> RidgeFit:
     status = jnp.where(valid, status, Status.INVALID_INPUT).astype(np.int32)
     usable = (status == Status.OK) | (status == Status.MAX_STEPS)
     return fit._replace(coefficients=nan_unless(usable, fit.coefficients), status=status)
-
-
-def report_failure(
-    fit: RidgeFit, throw: bool | None, category: type[Warning] = RuntimeWarning
-) -> None:
-    if (status := int(fit.status)) == Status.OK:
-        return
-    usable = status == Status.MAX_STEPS or fit.solver == "cholesky"
-    message = (
-        "K + alpha·I is singular or indefinite. Raise `alpha`, or test the kernel with `check_psd`."
-    )
-    if status == Status.MAX_STEPS:
-        message = (
-            f"Conjugate gradients did not converge in {fit.steps} steps. Raise `alpha`, `rank` or "
-            'the step limit, or pass solver="cholesky".'
-        )
-    elif not usable:
-        message = f"Conjugate gradients broke down: K is not finite, or {message}"
-    elif throw is None:
-        message += " This is the least-squares solution."
-    fail(error_of(status, fit.steps, message), throw, usable=usable, category=category)
-
-
-def _checked_data(y: Any, alpha: Any, weights: Any, n: int, dtype: Any) -> tuple[Array, ...]:
-    y, alpha = as_numbers("y", y), as_numbers("alpha", alpha)
-    if y.ndim not in (1, 2) or len(y) != n or y.size == 0:
-        raise ValueError(
-            f"`y` must have one row for each point, shape ({n},) or ({n}, outputs), but has shape "
-            f"{y.shape}."
-        )
-    if alpha.shape not in ((), (1,), (y.size // n,)):
-        raise ValueError(
-            f"`alpha` must be a number, or one for each of the {y.size // n} outputs, but has "
-            f"shape {alpha.shape}."
-        )
-    require_finite("y", y)
-    require("alpha", (alpha >= 0) & (alpha < np.inf), "be finite and not negative", alpha)
-    weights = np.ones(n, dtype) if weights is None else as_numbers("weights", weights)
-    require_weights("weights", weights, n)
-    return (
-        as_float("y", y, dtype),
-        as_float("weights", weights, dtype, advice=None),
-        as_float("alpha", alpha, dtype, advice=None),
-    )

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
+from expfam_jax._core.arrays import as_float, as_numbers, require, require_finite, require_weights
 from expfam_jax._core.errors import Status
 from expfam_jax._core.padding import padded, size_for
 from expfam_jax.kernels import Kernel
@@ -12,8 +13,8 @@ from expfam_jax.kernels import Kernel
 # A solution that leaves this share of y as its true residual is mostly rounding.
 _MAX_RESIDUAL = 1e-2
 
-Solved = tuple[Array, Array, Array]
-"""The coefficients, the status and the steps."""
+Solved = tuple[Array, Array, Array, Array]
+"""The coefficients, the status, the steps, and a bound on a prediction's error."""
 
 
 class TooFewDigits(Exception):
@@ -70,11 +71,38 @@ class System(NamedTuple):
         terms = xp.sqrt(xp.sum(c**2 * size, axis=0)) * xp.sqrt(size.max())
         return xp.max(xp.finfo(y.dtype).eps / 2 * terms * xp.maximum(growth, 4))
 
-    def judge(self, z: Array, image: Array, status: Any, steps: Any) -> Solved:
-        """Hold a solver's claim to the true residual, given the `image` of z under the system."""
+    def judge(self, z: Array, image: Array, status: Any, steps: Any, reach: Any = 0) -> Solved:
+        """Hold a solver's claim to the true residual, given the `image` of z under the system.
+
+        A residual of unit length moves a prediction by at most `reach`.
+        """
         b, xp = self.b, self.xp
         unit = xp.where(b.any(axis=0), abs(b).max(axis=0), 1)
         left, whole = (xp.linalg.norm(part / unit, axis=0) for part in (b - image, b))
         failed = (status == Status.OK) & ~xp.all(left <= _MAX_RESIDUAL * whole)
         status = xp.where(failed, Status.STALLED, status).astype(np.int32)
-        return self.coefficients(z), status, xp.int32(steps)
+        error = (left * unit * reach).reshape(self.y.shape[1:])
+        return self.coefficients(z), status, xp.int32(steps), error
+
+
+def checked_data(y: Any, alpha: Any, weights: Any, n: int, dtype: Any) -> tuple[Array, ...]:
+    y, alpha = as_numbers("y", y), as_numbers("alpha", alpha)
+    if y.ndim not in (1, 2) or len(y) != n or y.size == 0:
+        raise ValueError(
+            f"`y` must have one row for each point, shape ({n},) or ({n}, outputs), but has shape "
+            f"{y.shape}."
+        )
+    if alpha.shape not in ((), (1,), (y.size // n,)):
+        raise ValueError(
+            f"`alpha` must be a number, or one for each of the {y.size // n} outputs, but has "
+            f"shape {alpha.shape}."
+        )
+    require_finite("y", y)
+    require("alpha", (alpha >= 0) & (alpha < np.inf), "be finite and not negative", alpha)
+    weights = np.ones(n, dtype) if weights is None else as_numbers("weights", weights)
+    require_weights("weights", weights, n)
+    return (
+        as_float("y", y, dtype),
+        as_float("weights", weights, dtype, advice=None),
+        as_float("alpha", alpha, dtype, advice=None),
+    )

@@ -62,11 +62,11 @@ def expansion(
     return values + np.asarray(offset, dtype)
 
 
-def require_columns(k: Kernel, new: Any, points: Any) -> None:
-    if not reads_members(k, new) and (shape := as_numbers("x", new).shape)[1:] != points.shape[1:]:
+def require_columns(k: Kernel, new: Any, points: Any, name: str = "x") -> None:
+    if not reads_members(k, new) and (shape := as_numbers(name, new).shape)[1:] != points.shape[1:]:
         raise ValueError(
-            f"`x` must have the columns of the training points, of shape {points.shape}, but has "
-            f"shape {shape}. Give one row per point; a single point `p` is `p[None]`."
+            f"`{name}` must have the columns of the training points, of shape {points.shape}, but "
+            f"has shape {shape}. Give one row per point; a single point `p` is `p[None]`."
         )
 
 

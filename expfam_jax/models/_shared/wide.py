@@ -9,10 +9,12 @@ import numpy as np
 from expfam_jax._core.arrays import as_numbers, float_dtype, is_traced
 from expfam_jax._core.devices import host_float64, mesh_of
 from expfam_jax._core.errors import nan_unless
+from expfam_jax._core.internals import is_transforming
 from expfam_jax._core.pytree import Pytree
 from expfam_jax._core.split import in_float64_scope, is_floating, joined
 from expfam_jax.kernels._matrices.gram import prepare
 from expfam_jax.kernels._resolution import may_be_rounded, resolves
+from expfam_jax.models._shared.expansion import is_staged
 
 
 def as_wide_points(x: Any) -> Any:
@@ -59,3 +61,11 @@ def traced_at(
         return values
 
     return narrowed(evaluate)
+
+
+def captures_tracer(k: Any, x: Any) -> bool:
+    """Whether a user's function in the kernel closes over one."""
+    if not is_transforming():
+        return False
+    with jax.enable_x64(True):
+        return is_staged(*prepare(k, x)[:2])

@@ -40,10 +40,10 @@ def on_points(name, of, make, uses, inputs=None, **options):
     return Call(f"models.{name}", make, given, uses, of=f"models.{of}", **(usual | options))
 
 
-def ridge(name, **options):
-    def make(lengthscale, x, y, alpha, weights):
-        k = K.RBF(lengthscale)
-        return M.kernel_ridge(k, x, y, alpha=alpha, weights=weights, **options)
+def ridge(name, *, sparse=False, **options):
+    def make(lengthscale, x, y, alpha, weights, new):
+        k, centres = K.RBF(lengthscale), new if sparse else None
+        return M.kernel_ridge(k, x, y, alpha=alpha, weights=weights, inducing=centres, **options)
 
     return on_points(
         name,
@@ -59,6 +59,14 @@ def ridge(name, **options):
 
 def fixed_process(lengthscale, x, y, noise, mean):
     return M.gaussian_process(K.RBF(lengthscale), x, y, noise=noise, mean=mean, optimize=False)
+
+
+def sparse_process(lengthscale, x, y, noise, new):
+    return M.gaussian_process(K.RBF(lengthscale), x, y, noise=noise, optimize=False, inducing=new)
+
+
+def growing_process(lengthscale, x, y):
+    return M.gaussian_process(K.RBF(lengthscale), x, y, noise=0.2, optimize=False, capacity=40)
 
 
 def latent(name, of, make, more, **options):
@@ -102,6 +110,26 @@ TESTED = {"statistic": lambda t: t.statistic, "p_value": lambda t: (t.p_value, t
 CALLS = [
     ridge("kernel_ridge"),
     ridge("kernel_ridge by cg", intercept=True, solver="cg", tol=1e-11),
+    ridge("kernel_ridge on centres", sparse=True, intercept=True),
+    on_points(
+        "gaussian_process on centres",
+        "GaussianProcessFit",
+        sparse_process,
+        methods("predict", "variance") | field("log_marginal_likelihood"),
+        {"y": Y, "noise": 0.2},
+        hard=({"new": NEW[[0, 0, 1]]},),
+    ),
+    on_points(
+        "gaussian_process with room",
+        "GaussianProcessFit",
+        growing_process,
+        {
+            "update": lambda fit, new, seen: fit.update(new, seen).predict(new),
+            "sample": lambda fit, new: fit.sample(KEY, new, features=8),
+        },
+        {"y": Y, "seen": Y[:3]},
+        exempt={"rows": ("sample",), "columns": ("sample",)},
+    ),
     on_points(
         "gaussian_process",
         "GaussianProcessFit",
