@@ -72,7 +72,7 @@ def _hmm(rows: int) -> Race:
         "dynamax": dynamax,
     }
     title = f"HMM: {STEPS} EM steps, {rows:,} rows, {STATES} normal states"
-    return race(title, {"models.hmm": ours}, peers, judge, target=3, rounds=2)
+    return race(title, {"models.hmm": ours}, peers, judge, target=2, rounds=4)
 
 
 def _crf(tokens: int, words: bool) -> Race:

@@ -14,10 +14,13 @@ import numpy as np
 from jax import Array, lax
 
 from expfam_jax._core.arrays import dot
+from expfam_jax._core.xla import stored
 from expfam_jax._special import log_or_minus_inf
 
 # Sums run over this many steps at most, so that float32 does not drift.
 _BLOCK = 256
+FEW_STATES = 16
+"""Up to so many, a product with the transitions is written out."""
 
 
 class Expected(NamedTuple):
@@ -54,6 +57,8 @@ def expected(
     Rounding makes the gradient's scale wander along the chain, so each step's is set right.
     `scaled` is quicker, and is exact where `is_scalable`.
     """
+    if scaled:
+        return in_chances(unary, pairwise, first)
     steps, states, lanes = unary.shape
     size = next((n for n in range(_BLOCK, _BLOCK // 4, -1) if steps % n == 0), min(steps, _BLOCK))
 
@@ -66,14 +71,47 @@ def expected(
     pairwise = (
         jnp.broadcast_to(pairwise, (len(unary), states, states)) if shared else cut(pairwise, 0)
     )
-    recursion = partial(_in_chances if scaled else _in_logarithms, first)
-    value, (nodes, pairs) = jax.value_and_grad(recursion, (0, 1))(unary, pairwise)
+    value, (nodes, pairs) = jax.value_and_grad(_in_logarithms, (1, 2))(first, unary, pairwise)
     scale = nodes.sum(axis=2, keepdims=True)
     if shared:
         pairs = jnp.sum(pairs / scale.mean(axis=(1, 3))[..., None], axis=0)
     else:
         pairs = (pairs / scale.mean(axis=3, keepdims=True)).reshape(-1, states, states)[:steps]
     return Expected(value, (nodes / scale).reshape(-1, states, lanes)[:steps], pairs)
+
+
+def in_chances(
+    unary: Array, pairwise: Array, first: Any, before: Any = None, after: Any = None
+) -> Expected:
+    """`expected` with products for sums, so that a step needs no exponential.
+
+    The recursion is then linear, so its gradient is the same recursion from the other end. If the
+    lanes are parts of a longer chain, `before` and `after` are the messages that reach their ends.
+    """
+    (unary, peaks), (pairwise, top) = _levelled(unary, 1), _levelled(pairwise, (0, 1))
+    own, moves, ones = stored(jnp.exp(unary)), jnp.exp(pairwise), jnp.ones_like(unary[0])
+    before = ones if before is None else before
+    ahead = _sweep(moved(moves, before, first[0]), own, moves, jnp.roll(first, -1, 0), False)
+    behind = _sweep(ones if after is None else after, own, moves.T, first, True)
+    totals = stored(_total(own * ahead, 1))
+    later = stored(own * behind * stored(1 / _total(own * behind * ahead, 1))[:, None])
+    earlier = jnp.concatenate(
+        [(before / _total(before))[None], (own * ahead * (1 / totals)[:, None])[:-1]]
+    )
+    pairs = _outer_sum(stored(jnp.where(first[:, None], 0, earlier)), later)
+    value = jnp.sum(jnp.log(totals) + peaks[:, 0] + top[0, 0] * ~first)
+    return Expected(value, ahead * later, moves * pairs)
+
+
+def moved(moves: Array, chances: Array, first: Array) -> Array:
+    """Those of the next step's states, before its own potentials, for chances (states, lanes)."""
+    if chances.shape[1] == 1:  # XLA compiles a loop of such small steps as one kernel
+        following = jnp.sum(chances * moves, axis=0)[:, None]
+    elif len(moves) <= FEW_STATES:
+        following = sum(row[:, None] * chance for row, chance in zip(moves, chances, strict=True))
+    else:
+        following = dot(moves.T, chances)
+    return jnp.where(first, 1, following * (1 / _total(chances)))
 
 
 def is_scalable(pairwise: Any) -> Any:
@@ -181,19 +219,24 @@ def _in_logarithms(first: Array, unary: Array, pairwise: Array) -> Array:
     return jnp.sum(shifts + peaks[:, :, 0]) + _log_sum(end, 0).sum()
 
 
-def _in_chances(first: Array, unary: Array, pairwise: Array) -> Array:
-    """The same with products for sums, so that a step needs no exponential."""
+def _sweep(start: Array, own: Array, moves: Array, ends: Array, reverse: bool) -> Array:
+    """The message that reaches each step. No message leaves a step that `ends` a sequence."""
 
-    def step(chances: Array, own: Array, into: Array, first: Array) -> tuple[Array, Array]:
-        if chances.shape[1] == 1:  # XLA compiles a loop of such small steps as one kernel
-            moved = jnp.sum(chances * into, axis=0)[:, None]
-        else:
-            moved = dot(into.T, chances)
-        following = own * jnp.where(first, chances.sum(axis=0), moved)
-        total = lax.stop_gradient(following).sum(axis=0)
-        return following / total, total
+    def step(message: Array, given: Any) -> tuple[Array, Array]:
+        return moved(moves, message * given[0], given[1]), message
 
-    (unary, peaks), (pairwise, tops) = _levelled(unary, 2), _levelled(pairwise, (1, 2))
-    start = jnp.exp(idle(unary.shape[2], unary.dtype))
-    end, totals = _in_blocks(step, start, jnp.exp(unary), jnp.exp(pairwise), first)
-    return jnp.sum(jnp.log(totals) + peaks[:, :, 0] + tops * ~first) + jnp.log(end.sum(0)).sum()
+    return lax.scan(step, start, (own, ends), reverse=reverse)[1]
+
+
+def _total(chances: Array, axis: int = 0) -> Array:
+    """Over the states. Written out, a short sum vectorises along the lanes."""
+    few = chances.shape[axis] <= FEW_STATES and chances.shape[-1] > 1
+    return sum(jnp.unstack(chances, axis=axis)) if few else chances.sum(axis=axis)  # type: ignore[return-value]
+
+
+def _outer_sum(a: Array, b: Array) -> Array:
+    """Over steps and lanes, by runs, so that float32 does not drift."""
+    if a.shape[2] == 1:
+        a, b = (jnp.pad(each[..., 0], ((0, -len(a) % _BLOCK), (0, 0))) for each in (a, b))
+        a, b = (each.reshape(-1, _BLOCK, each.shape[1]).mT for each in (a, b))
+    return dot(a, b.mT).sum(axis=0)

@@ -1,5 +1,6 @@
 """The E step of a hidden Markov model, which is the gradient of a chain's A."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -7,11 +8,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from expfam_jax._core.arrays import dot
 from expfam_jax._core.xla import stored
 from expfam_jax.families import Distribution, Family, Summary
-from expfam_jax.families._structured import recursion
+from expfam_jax.families._structured import pieces, recursion
+from expfam_jax.families._structured.recursion import FEW_STATES
 from expfam_jax.models._mixture.em import Latent, Problem
 from expfam_jax.models._mixture.passes import Rows, gather, row_scorer
+from expfam_jax.optimize._drivers import Traced
+
+# A block of at least so many rows is cut into so many pieces of the chain.
+_LEAST_BLOCK, _PIECES = 8192, 64
 
 
 class Shares(NamedTuple):
@@ -64,44 +71,25 @@ class Markov(Latent):
     def expect(
         family: Family, problem: Problem, member: Distribution, shares: Shares, costs: Any
     ) -> tuple[Summary, Shares, Array]:
-        rows, first, steps = problem.rows, problem.given.first, problem.given.steps
-        score, weights = row_scorer(family, member, costs), rows.weights
-        states, dtype = len(shares.initial), weights.dtype
-
-        def potentials(block: Any) -> tuple[Array, Array]:
-            rows, first, steps = stored(block)
-            own, observed = score(rows), rows.weights > 0
-            own, steps = (own, observed) if steps is None else (jnp.where(observed, own, 0), steps)
-            own += jnp.where(first, jnp.log(shares.initial)[:, None], 0)
-            own = stored(jnp.where(steps, own, recursion.idle(states, dtype)[:, None]))
-            return own.T, abs(own.max(axis=0)).sum()
-
-        unary, sizes = jax.lax.map(potentials, (rows, first, steps))
-        pairwise = jnp.log(shares.transitions)
-        found = jax.lax.cond(
-            recursion.is_scalable(pairwise),
-            partial(recursion.expected, scaled=True),
-            recursion.expected,
-            unary.reshape(-1, states, 1),
-            pairwise,
-            first.reshape(-1, 1),
+        data = problem.rows, problem.given.first, problem.given.steps
+        step = _Expectation(
+            family, member, problem.pooled, shares, row_scorer(family, member, costs)
         )
-
-        def weigh(rows: Rows, first: Array, steps: Any, chances: Array) -> tuple[Array, Array]:
-            # As in a mixture, so that a collapse is exact before it overflows.
-            own = jnp.where(jnp.finfo(dtype).eps / 2 > chances.T, 0, chances.T)
-            kept = stored(own * rows.weights)
-            return kept, jnp.sum((kept if steps is None else own * steps) * first, axis=1)
-
-        blocks = rows, first, steps, found.unary.reshape(unary.shape)
-        summary, starts = gather(family, blocks, weigh, member, problem.pooled)
-        leaving = found.pairwise.sum(axis=1, keepdims=True)
+        scalable = recursion.is_scalable(jnp.log(shares.transitions))
+        if problem.rows.weights.shape[1] >= _LEAST_BLOCK and len(shares.initial) <= FEW_STATES:
+            # Outside the branch, the compiler can do this once for all steps.
+            crosswise = jax.tree.map(_crosswise, data)
+            ways = partial(step.in_pieces, crosswise), partial(step.serially, data, False)
+            summary, (starts, pairs, *sums) = jax.lax.cond(scalable, *ways)
+        else:
+            summary, (starts, pairs, *sums) = step.serially(data, scalable)
+        leaving = pairs.sum(axis=1, keepdims=True)
         following = Shares(
-            starts.sum(axis=0) / starts.sum(),
-            jnp.where(leaving > 0, found.pairwise / leaving, shares.transitions),
+            starts / starts.sum(),
+            jnp.where(leaving > 0, pairs / leaving, shares.transitions),
             summary.count / summary.count.sum(),
         )
-        return summary, following, jnp.stack([found.value, sizes.sum()]) / weights.sum()
+        return summary, following, jnp.stack(sums) / problem.rows.weights.sum()
 
     @staticmethod
     def occupancy(shares: Shares) -> Array:
@@ -114,3 +102,89 @@ class Markov(Latent):
             order = jnp.sort(order)
         initial, transitions, occupancy = (each[order] for each in shares)
         return order, Shares(initial, transitions[:, order], occupancy)
+
+
+class _Expectation(NamedTuple):
+    """Two ways through the blocks (rows, first, steps).
+
+    Each gives the summaries; and the expected starts and transitions, A, and the size of its terms.
+    """
+
+    family: Family
+    member: Distribution
+    pooled: Summary
+    shares: Shares
+    score: Callable[[Rows], Array]
+
+    def serially(self, data: Any, scalable: Any) -> tuple[Summary, Any]:
+        unary, sizes = jax.lax.map(self._potentials, data)
+        _, states, size = unary.shape
+        given = (
+            unary.mT.reshape(-1, states, 1),
+            jnp.log(self.shares.transitions),
+            data[1].reshape(-1, 1),
+        )
+        found = Traced().branch(
+            scalable, partial(recursion.in_chances, *given), partial(recursion.expected, *given)
+        )
+        blocks = *data, found.unary.reshape(-1, size, states).mT
+        summary, starts = gather(self.family, blocks, _weigh, self.member, self.pooled)
+        return summary, (starts.sum(axis=0), found.pairwise, found.value, sizes.sum())
+
+    def in_pieces(self, data: Any) -> tuple[Summary, Any]:
+        """For `_crosswise` blocks, each of which goes from its scores to its summary in cache."""
+        pairwise = jnp.log(self.shares.transitions)
+
+        def messages(backward: bool) -> Array:
+            def product(block: Any) -> Array:
+                by_step = jax.tree.map(lambda a: a.reshape(-1, _PIECES, *a.shape[1:]), block)
+                return pieces.product(of_steps, by_step, pairwise, backward=backward)
+
+            return pieces.messages(jax.lax.map(product, data), backward=backward)
+
+        def of_steps(steps: Any) -> tuple[Array, Array]:
+            block = jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:]), steps)
+            return _by_step(self._potentials(block)[0]), steps[1]
+
+        def weigh(rows: Rows, first: Array, steps: Any, *ends: Array) -> tuple[Array, Any]:
+            unary, size = self._potentials((rows, first, steps))
+            found = recursion.in_chances(
+                _by_step(unary), pairwise, first.reshape(-1, _PIECES), *ends
+            )
+            kept, starts = _weigh(
+                rows, first, steps, found.unary.swapaxes(0, 1).reshape(unary.shape)
+            )
+            return kept, (starts, found.pairwise, found.value, size)
+
+        blocks = *data, messages(False), messages(True)
+        summary, sums = gather(self.family, blocks, weigh, self.member, self.pooled)
+        return summary, jax.tree.map(lambda a: a.sum(axis=0), sums)
+
+    def _potentials(self, block: Any) -> tuple[Array, Array]:
+        """With the axes (states, rows); and the size of their sum."""
+        rows, first, steps = stored(block)
+        own, observed = self.score(rows), rows.weights > 0
+        own, steps = (own, observed) if steps is None else (jnp.where(observed, own, 0), steps)
+        own += jnp.where(first, jnp.log(self.shares.initial)[:, None], 0)
+        own = stored(jnp.where(steps, own, recursion.idle(len(own), own.dtype)[:, None]))
+        return own, abs(own.max(axis=0)).sum()
+
+
+def _weigh(rows: Rows, first: Array, steps: Any, chances: Array) -> tuple[Array, Array]:
+    # As in a mixture, so that a collapse is exact before it overflows.
+    own = jnp.where(jnp.finfo(chances.dtype).eps / 2 > chances, 0, chances)
+    kept = stored(own * rows.weights)
+    return kept, dot(kept if steps is None else own * steps, first.astype(own.dtype))
+
+
+def _crosswise(blocks: Array) -> Array:
+    """Each block's rows in a new order: the first of every piece, then the second, and so on."""
+    return (
+        blocks.reshape(len(blocks), _PIECES, -1, *blocks.shape[2:])
+        .swapaxes(1, 2)
+        .reshape(blocks.shape)
+    )
+
+
+def _by_step(unary: Array) -> Array:
+    return unary.reshape(len(unary), -1, _PIECES).swapaxes(0, 1)

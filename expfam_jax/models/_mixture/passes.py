@@ -20,10 +20,17 @@ from expfam_jax._core.sums import weighted_sum
 from expfam_jax._core.xla import stored
 from expfam_jax._special import HALF_LOG_TWO_PI, exact_difference
 from expfam_jax._special.functions.matrices import diagonal, invert_lower, outer, symmetric
-from expfam_jax.families import Bernoulli, Distribution, Family, MultivariateNormal
+from expfam_jax.families import (
+    Bernoulli,
+    Distribution,
+    Family,
+    MultivariateNormal,
+    MultivariateNormalDiag,
+    Normal,
+)
 from expfam_jax.families._base import batch_of, trailing
 from expfam_jax.families._catalogue.scatter import Scatter
-from expfam_jax.families._fitting.moments import Mean, Variety
+from expfam_jax.families._fitting.moments import Deviation, Mean, Variety
 from expfam_jax.families._fitting.summary import Summary, combine, summarize
 from expfam_jax.models._mixture import gaps
 from expfam_jax.models._mixture.parts import attached, has_matrix, with_trials
@@ -248,7 +255,9 @@ def _summaries(family: Family, x: Array, weights: Array, trials: Array | None) -
 
     shares = weights / jnp.where(count > 0, count, 1)[:, None]
     blocks: tuple[Any, ...]
-    if family._member is MultivariateNormal and not batch:
+    if family._member in (Normal, MultivariateNormalDiag) and dtype == np.float64:
+        blocks = (_deviation(x.astype(dtype), shares),)
+    elif family._member is MultivariateNormal and not batch:
         blocks = ((_sparse_scatter if x.shape[1] > WIDE else _scatter)(x, shares),)
     elif all(type(block) is Mean for block in jax.eval_shape(of_row, x[0])):
         sums = jax.vmap(weighted_sum, (0, None))
@@ -266,6 +275,21 @@ def _summaries(family: Family, x: Array, weights: Array, trials: Array | None) -
         _usable=yes,
         _evidence=(),
     )
+
+
+def _deviation(x: Array, shares: Array) -> Deviation:
+    """`Deviation.of` for each row of `shares`, in fewer passes, as float64 can square."""
+    rough = jnp.tensordot(shares, x, 1)
+    unit = abs(x - x[0]).max(axis=0)
+    unit = jnp.where(unit > 0, unit, 1)
+    centred = stored((x - rough[:, None]) * (1 / unit))
+    weighted = stored(centred * trailing(shares, centred.ndim))
+    shift, second = weighted.sum(axis=1), jnp.sum(weighted * centred, axis=1)
+    # Equal values must have a spread of exactly zero.
+    differs = second - shift**2 > 256 * jnp.finfo(x.dtype).eps * second
+    high, low = exact_difference(rough, -shift * unit)
+    scale = jnp.sqrt(jnp.where(differs, second - shift**2, 0)) * unit
+    return Deviation(Mean(high, jnp.where(differs, low, 0)), scale)
 
 
 def _sparse_scatter(x: Array, shares: Array) -> Scatter:
