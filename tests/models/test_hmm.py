@@ -49,6 +49,25 @@ def test_steps_and_answers_are_hmmlearns(forbidden):
         assert_allclose(fit.bic, peer.bic(x[:, None], lengths), rtol=1e-12)
 
 
+@pytest.mark.filterwarnings("ignore:.*did not converge")
+def test_a_long_chain_is_joined_exactly_from_its_pieces():
+    """Close states that seldom change forget nothing within a piece, and far ones forget soon."""
+    rng, lengths = np.random.default_rng(0), [3000, 1, 281, 5718]
+    for gap, change in ((3.0, 0.1), (0.1, 1e-4)):
+        moves, loc = (1 - change) * np.eye(3) + change * MOVES[::-1], gap * np.arange(3)
+        x = rng.normal(loc[np.cumsum(rng.random(9000) < max(change, 1e-3)) % 3])
+        peer = peers.GaussianHMM(3, n_iter=2, tol=0, init_params="", covars_prior=0)
+        peer.startprob_, peer.transmat_ = np.full(3, 1 / 3), moves
+        peer.means_, peer.covars_ = loc[:, None], np.ones((3, 1))
+        peer.fit(x[:, None], lengths)
+        options = {"init": families.Normal(loc, 1.0), "transitions": moves, "max_steps": 2}
+        fit = models.hmm(families.Normal, x, 3, lengths=lengths, **options)
+        assert_allclose(fit.transitions, peer.transmat_, rtol=1e-8)
+        assert_allclose(fit.initial, peer.startprob_, atol=1e-10)
+        assert_allclose(fit.components.loc, peer.means_[:, 0], atol=1e-10)
+        assert_allclose(fit.log_likelihood, peer.score(x[:, None], lengths), rtol=1e-12)
+
+
 def test_a_seeded_fit_finds_the_truth_and_draws_from_it(dtype):
     path, rng = states(5000)
     fit = models.hmm(families.Poisson, rng.poisson(16.0**path).astype(dtype), 3, key=KEY)

@@ -19,8 +19,8 @@ from expfam_jax._special import log_or_minus_inf
 
 # Sums run over this many steps at most, so that float32 does not drift.
 _BLOCK = 256
-FEW_STATES = 16
-"""Up to so many, a product with the transitions is written out."""
+# Up to so many states, a product with the transitions is written out.
+_FEW = 16
 
 
 class Expected(NamedTuple):
@@ -91,7 +91,7 @@ def in_chances(
     (unary, peaks), (pairwise, top) = _levelled(unary, 1), _levelled(pairwise, (0, 1))
     own, moves, ones = stored(jnp.exp(unary)), jnp.exp(pairwise), jnp.ones_like(unary[0])
     before = ones if before is None else before
-    ahead = _sweep(moved(moves, before, first[0]), own, moves, jnp.roll(first, -1, 0), False)
+    ahead = _sweep(_moved(moves, before, first[0]), own, moves, jnp.roll(first, -1, 0), False)
     behind = _sweep(ones if after is None else after, own, moves.T, first, True)
     totals = stored(_total(own * ahead, 1))
     later = stored(own * behind * stored(1 / _total(own * behind * ahead, 1))[:, None])
@@ -100,14 +100,14 @@ def in_chances(
     )
     pairs = _outer_sum(stored(jnp.where(first[:, None], 0, earlier)), later)
     value = jnp.sum(jnp.log(totals) + peaks[:, 0] + top[0, 0] * ~first)
-    return Expected(value, ahead * later, moves * pairs)
+    return Expected(value, stored(ahead * later), moves * pairs)
 
 
-def moved(moves: Array, chances: Array, first: Array) -> Array:
+def _moved(moves: Array, chances: Array, first: Array) -> Array:
     """Those of the next step's states, before its own potentials, for chances (states, lanes)."""
     if chances.shape[1] == 1:  # XLA compiles a loop of such small steps as one kernel
         following = jnp.sum(chances * moves, axis=0)[:, None]
-    elif len(moves) <= FEW_STATES:
+    elif len(moves) <= _FEW:
         following = sum(row[:, None] * chance for row, chance in zip(moves, chances, strict=True))
     else:
         following = dot(moves.T, chances)
@@ -223,14 +223,14 @@ def _sweep(start: Array, own: Array, moves: Array, ends: Array, reverse: bool) -
     """The message that reaches each step. No message leaves a step that `ends` a sequence."""
 
     def step(message: Array, given: Any) -> tuple[Array, Array]:
-        return moved(moves, message * given[0], given[1]), message
+        return _moved(moves, message * given[0], given[1]), message
 
     return lax.scan(step, start, (own, ends), reverse=reverse)[1]
 
 
 def _total(chances: Array, axis: int = 0) -> Array:
     """Over the states. Written out, a short sum vectorises along the lanes."""
-    few = chances.shape[axis] <= FEW_STATES and chances.shape[-1] > 1
+    few = chances.shape[axis] <= _FEW and chances.shape[-1] > 1
     return sum(jnp.unstack(chances, axis=axis)) if few else chances.sum(axis=axis)  # type: ignore[return-value]
 
 

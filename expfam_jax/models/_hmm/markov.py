@@ -12,13 +12,14 @@ from expfam_jax._core.arrays import dot
 from expfam_jax._core.xla import stored
 from expfam_jax.families import Distribution, Family, Summary
 from expfam_jax.families._structured import pieces, recursion
-from expfam_jax.families._structured.recursion import FEW_STATES
 from expfam_jax.models._mixture.em import Latent, Problem
 from expfam_jax.models._mixture.passes import Rows, gather, row_scorer
 from expfam_jax.optimize._drivers import Traced
 
 # A block of at least so many rows is cut into so many pieces of the chain.
-_LEAST_BLOCK, _PIECES = 8192, 64
+_LEAST_BLOCK, _PIECES = 4096, 32
+# Joining them takes the cube of the states, and beyond this may cost more than it saves.
+_MOST_STATES = 10
 
 
 class Shares(NamedTuple):
@@ -76,7 +77,7 @@ class Markov(Latent):
             family, member, problem.pooled, shares, row_scorer(family, member, costs)
         )
         scalable = recursion.is_scalable(jnp.log(shares.transitions))
-        if problem.rows.weights.shape[1] >= _LEAST_BLOCK and len(shares.initial) <= FEW_STATES:
+        if problem.rows.weights.shape[1] >= _LEAST_BLOCK and len(shares.initial) <= _MOST_STATES:
             # Outside the branch, the compiler can do this once for all steps.
             crosswise = jax.tree.map(_crosswise, data)
             ways = partial(step.in_pieces, crosswise), partial(step.serially, data, False)

@@ -17,6 +17,9 @@ from expfam_jax.kernels._matrices.padded import by_tiles
 from expfam_jax.kernels._members import reads_members
 from expfam_jax.models._shared import gram_rows
 
+# Beyond so many outputs, a product on the host takes longer than the kernel's values.
+_OUTPUTS = 10
+
 
 def is_staged(kernel: Kernel, x: Array, *others: Any) -> bool:
     """Whether the work is traced, if only through an enclosing `jit` or a function's closure."""
@@ -52,7 +55,8 @@ def expansion(
         return result + jnp.asarray(offset, dtype)
     new, vectors = np.asarray(new), np.asarray(coefficients, dtype)
     with jax.core.eval_context():  # concrete arguments may be constants of a traced function
-        if max(n, m) <= (gram_rows.TILED if sparse else gram_rows.TILE):
+        few = vectors.size <= _OUTPUTS * m
+        if max(n, m) <= (gram_rows.TILED if sparse and few else gram_rows.TILE):
             matrix = by_tiles(kernel, new, points, (gram_rows.TILE,) * 2, mirror=False)
             values = np.einsum("ij,j...->i...", matrix, vectors)
         else:

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._core.arrays import as_numbers, require, require_weights
+from expfam_jax._core.devices import in_threads
 from expfam_jax._core.errors import Status
 from expfam_jax._core.labels import (
     require_same_rows,
@@ -23,7 +24,7 @@ from expfam_jax.models._shared.checks import (
     require_positive,
 )
 from expfam_jax.models._shared.supported import Classifier
-from expfam_jax.models._svm.pairs import pair_problems
+from expfam_jax.models._svm.pairs import Pairs
 from expfam_jax.models._svm.smo import Dual, solve_dual
 
 
@@ -182,20 +183,25 @@ def fit_svm(
             "`sample_weight` and `class_weight`."
         )
     pairs = len(classes) * (len(classes) - 1) // 2
-    solved, used = [], np.zeros(len(x), bool)
     with Progress("SVM", progress) as line:
-        problems = pair_problems(kernel, x, np.bincount(codes, minlength=len(classes)), cache_size)
-        for pair, (rows, y, gram, diagonal) in enumerate(problems, 1):
+        problems = Pairs(kernel, x, np.bincount(codes, minlength=len(classes)), cache_size)
+
+        def solve(pair: int) -> tuple[np.ndarray, Dual]:
+            rows, y, gram, diagonal = problems.problem(*problems.spans[pair])
             y = -y if pairs == 1 else y
             if gram is None:  # a class without weight loses outright
                 dual = Dual(np.zeros(len(y)), y[0] if len(y) else 0.0, 0.0, 0, Status.OK)
             else:
-                tell = functools.partial(line.step, note=f"pair {pair} of {pairs}")
+                tell = functools.partial(line.step, note=f"pair {pair + 1} of {pairs}")
                 dual = solve_dual(gram, y, cost[rows], diagonal, float(tol), max_steps, tell)
-            active = dual.beta != 0
-            used[rows[active]] = True
-            solved.append((rows[active], dual._replace(beta=dual.beta[active])))
+            return rows[dual.beta != 0], dual._replace(beta=dual.beta[dual.beta != 0])
 
+        # With a stored matrix each pair is quick, and SMO keeps only one core busy.
+        together = problems.shared is not None and pairs > 2 and progress is False
+        solved = list((in_threads if together else map)(solve, range(pairs)))
+
+    used = np.zeros(len(x), bool)
+    used[np.concatenate([rows for rows, _ in solved])] = True
     used[0] |= not used.any()  # with a huge `tol` nothing moves, and a model needs a point
     shape = int(used.sum()), pairs
     require_room("The SVM's coefficients", shape, x.dtype, "Use fewer classes.", 2)
