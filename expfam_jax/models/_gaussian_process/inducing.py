@@ -22,6 +22,8 @@ MOST_CENTRES = 2000
 _NEGLIGIBLE = 1e-3
 # It climbs the bound only if so few centres leave no more than this, since else the bound misleads.
 _FEW, _TIGHT = 640, 10.0
+# Its sample's search has converged, so it spends no more than so many steps with that many.
+_REFINEMENTS = 12
 # In the log likelihood: a step's gain that ends the search, and a gain that justifies new centres.
 _LEAST_GAIN, _WORTHWHILE = 1e-2, 1.0
 _ROUNDS, _PRODUCTS = 4, 2**37
@@ -49,8 +51,15 @@ class Inducing(NamedTuple):
             given = padded, data._replace(centres=centres), inputs.mean
             if steps and not n * (loss - float(loss_at(u, *given))) > _WORTHWHILE:
                 break
-            u, status, more, loss = ascend(*given, u, limits, on_step, _LEAST_GAIN / n)
+            most = limits[1] - steps
+            if self.given is None:
+                most = min(most, _REFINEMENTS * _FEW**2 // len(centres.points) ** 2 - steps)
+            if most <= 0:
+                break
+            u, status, more, loss = ascend(*given, u, (limits[0], most), on_step, _LEAST_GAIN / n)
             steps += more
+            if status == Status.MAX_STEPS and steps < limits[1]:
+                return u, Status.OK, steps
         return u, status, steps
 
     def _chosen(self, inputs: Inputs, most: int) -> tuple[Centres, Any]:

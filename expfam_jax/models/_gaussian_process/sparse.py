@@ -15,12 +15,12 @@ from expfam_jax._special import HALF_LOG_TWO_PI
 from expfam_jax.kernels import Kernel
 from expfam_jax.kernels._matrices.matvec import _matvec
 from expfam_jax.models._gaussian_process.exact import Data, Posterior
-from expfam_jax.models._inducing.moments import basis_of, moments, with_slopes
-from expfam_jax.models._inducing.passes import Observed
+from expfam_jax.models._inducing.moments import Basis, basis_of, moments, with_slopes
+from expfam_jax.models._inducing.passes import Observed, summed
 
-# Up to so many rows for each centre, one product with K costs no more than a few passes.
-_ROWS_PER_CENTRE = 100
-# A gap of less than this, in twice the log likelihood, is not worth that product.
+# The error is bounded in blocks of so many rows a centre, whose products cost a few passes.
+_ROWS_PER_CENTRE, _LEAST_ROWS = 20, 2048
+# A gap of less than this, in twice the log likelihood, is not worth those products.
 _SLIGHT = 0.1
 
 
@@ -58,9 +58,14 @@ def condition(
     # With residuals v and R = K − Q in units of the noise, the exact squares are within vᵀRv.
     trace, squares, length = lax.stop_gradient((jnp.maximum(trace, 0), squares, squares - w @ w))
     gap = jnp.clip(length * trace, 0, jnp.maximum(squares, 0))
-    if not slope_only and len(data.y) <= _ROWS_PER_CENTRE * len(w):
-        given = lax.stop_gradient((kernel, rows, mixture, basis.points, coefficients, w))
-        gap = lax.cond(gap > _SLIGHT, lambda: jnp.clip(_missed(*given), 0, gap), lambda: gap)
+    if not slope_only:
+        height = max(_ROWS_PER_CENTRE * len(w), _LEAST_ROWS)
+        given = lax.stop_gradient((rows, kernel, basis, mixture, coefficients))
+        gap = lax.cond(
+            gap > _SLIGHT,
+            lambda: jnp.minimum(summed(_missed, height, *given) ** 2, gap),
+            lambda: gap,
+        )
     largest = lax.stop_gradient(noise.max())
     errors = (trace + gap) / 2, largest * jnp.sqrt(gap / count)
     return Posterior(
@@ -73,8 +78,10 @@ def is_solved(found: Posterior, data: Data) -> Array:
 
 
 def _missed(
-    kernel: Kernel, rows: Observed, mixture: Array, points: Array, coefficients: Array, w: Array
+    block: Observed, kernel: Kernel, basis: Basis, mixture: Array, coefficients: Array
 ) -> Array:
-    """vᵀKv − vᵀQv, of which the second is the square of the features' weights."""
-    v = rows.scale**2 * (rows.columns @ mixture - _matvec(kernel, rows.x, coefficients, points))
-    return v @ _matvec(kernel, rows.x, v, None) - w @ w
+    """√(vᵀKv − vᵀQv) for a block. It is a norm, so the blocks' sum bounds that of all rows."""
+    x, scale, columns = block
+    v = scale**2 * (columns @ mixture - _matvec(kernel, x, coefficients, basis.points))
+    explained = basis.whitener @ _matvec(kernel, basis.points, v, x)
+    return jnp.sqrt(abs(v @ _matvec(kernel, x, v, None) - explained @ explained))

@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from expfam_jax._core.compiling import compiled
+from expfam_jax._core.internals import is_transforming
 from expfam_jax._core.padding import own_rows
 from expfam_jax.kernels import Kernel
 from expfam_jax.kernels._matrices.tiles import _gram
@@ -21,7 +22,7 @@ from expfam_jax.models._inducing.passes import Observed, summed
 
 JITTER = 1e-10
 """The share that is added to each centre's variance, so that L exists however alike they are."""
-_HEIGHT, _PANELS, _LEAST_PANEL = 1024, 4, 120
+_HEIGHT, _PANELS, _LEAST_PANEL = 1024, 8, 120
 
 
 class Basis(NamedTuple):
@@ -37,8 +38,8 @@ class Moments(NamedTuple):
     """Weighted sums over the rows."""
 
     features: Array
-    slope: Array
-    """A zero, whose derivative `with_slopes` turns into that of `features`."""
+    slope: Array | None
+    """If traced, a zero, whose derivative `with_slopes` turns into that of `features`."""
     cross: Array
     """Of the features with the columns."""
     columns: Array
@@ -58,12 +59,15 @@ def basis_of(kernel: Kernel, centres: Centres) -> Basis:
 
 
 def moments(kernel: Kernel, basis: Basis, rows: Observed) -> Moments:
-    lower, *rest = summed(_of_block, _HEIGHT, rows, kernel, basis.points, basis.whitener)
+    of_block = _of_block if is_transforming() else _values_of_block
+    lower, *rest = summed(of_block, _HEIGHT, rows, kernel, basis.points, basis.whitener)
     return Moments(_symmetric(lower), *rest)
 
 
 def with_slopes(basis: Basis, sums: Moments) -> tuple[Array, Array]:
     """The centres' Gram matrix in the basis, which is the identity; and the features' moments."""
+    if sums.slope is None:
+        return jnp.eye(len(sums.features)), sums.features
     moved, half = basis.gram - lax.stop_gradient(basis.gram), basis.whitener @ sums.slope
     prior = jnp.eye(len(half)) + basis.whitener @ moved @ basis.whitener.T
     return prior, sums.features + half + half.T
@@ -74,6 +78,11 @@ def _of_block(block: Observed, kernel: Kernel, points: Array, whitener: Array) -
     columns = block.columns * block.scale[:, None]
     variance = kernel._diagonal(block.x) @ block.scale**2
     return *_products(whitener, values, columns), columns.T @ columns, variance
+
+
+def _values_of_block(*given: Any) -> tuple[Any, ...]:
+    lower, _, *rest = _of_block(*given)
+    return lower, None, *rest
 
 
 @jax.custom_jvp

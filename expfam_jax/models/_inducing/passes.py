@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec
 
 from expfam_jax._core.compiling import compiled
 from expfam_jax._core.devices import in_threads, is_accelerated, mesh_of
-from expfam_jax._core.padding import can_pad, padded, padded_size
+from expfam_jax._core.padding import PASSES, can_pad, padded, padded_size
 from expfam_jax.kernels._matrices.matvec import in_blocks
 
 # The host hands over this many rows at a time, so that a mapped file is never copied whole.
@@ -31,7 +31,9 @@ def summed(fn: Callable[..., Any], height: int, rows: Observed, *shared: Any) ->
     """The sum of `fn(block, *shared)` over blocks of `height` rows, in float64."""
     if not can_pad(rows, shared):
         return _on_devices(fn, height, rows, shared)
-    rows, size = Observed(*map(np.asarray, rows)), min(padded_size(len(rows.x)), _CHUNK)
+    rows, chunks = Observed(*map(np.asarray, rows)), 2 * -(-len(rows.x) // (2 * _CHUNK))
+    # A few chunks are made equal, so that two cores share them and little is padding.
+    size = _CHUNK if chunks > 8 else padded_size(-(-len(rows.x) // chunks), PASSES)
 
     def chunk(start: int) -> Any:
         x, scale, columns = (a[start : start + size] for a in rows)
@@ -59,7 +61,8 @@ def _on_devices(fn: Callable[..., Any], height: int, rows: Observed, shared: Any
 
 
 def _by_blocks(fn: Callable[..., Any], height: int, rows: Observed, shared: Any) -> Any:
-    height = min(len(rows.x), _CHUNK if is_accelerated() else height)
+    count = -(-len(rows.x) // (_CHUNK if is_accelerated() else height))
+    height = 8 * -(-len(rows.x) // (8 * count))
     modes = Observed("edge", "constant", "edge")
     blocks = jax.tree.map(lambda a, mode: in_blocks(a, height, mode), rows, modes)
 
