@@ -131,6 +131,7 @@ def test_its_errors_are_bounds(centres):
     assert exact.error == 0 < gap <= g.error < 10 * gap
 
 
+@pytest.mark.slow
 def test_the_search_ends_at_the_top_of_the_bound():
     g = models.gaussian_process(kernels.Matern52(), X, Y, inducing=Z)
     found = np.log([g.kernel.right.lengthscale, g.kernel.left.value, g.noise])
@@ -138,6 +139,7 @@ def test_the_search_ends_at_the_top_of_the_bound():
     assert g.ok and abs(best.fun + g.log_marginal_likelihood) < 0.05
 
 
+@pytest.mark.slow
 def test_second_derivatives_of_the_bound(x64):
     curvature = jax.jit(jax.hessian(lambda a: fixed(a).log_marginal_likelihood))(1.5)
     low, middle, high = (dense(1.5 + step, 2, 0.3)[0] for step in (-1e-3, 0, 1e-3))
