@@ -88,7 +88,9 @@ MIXED = (
 
 
 @pytest.mark.parametrize(
-    "options", [{"capacity": 16, "noise": NOISE}, {"inducing": X[:5]}, {"k": MIXED}], ids=lambda given: [*given][0]
+    "options",
+    [{"capacity": 16, "noise": NOISE}, {"inducing": X[:5]}, {"k": MIXED}],
+    ids=["room", "centres", "mixed"],
 )
 def test_draws_have_the_posteriors_mean_and_covariance(options):
     g, keys = fixed(**options), jax.random.split(KEY, 4000)

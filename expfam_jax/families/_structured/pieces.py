@@ -39,7 +39,8 @@ def product(potentials: Potentials, data: Any, pairwise: Array, *, backward: boo
             new = own[:, None] * sum(into[i, :, None] * matrix[i] for i in range(states))
         else:
             new = sum(into[:, j, None] * (own[j] * matrix[j]) for j in range(states))
-        return jnp.where(fresh, new * (1 / sum(sum(matrix))), matrix), None
+        total = sum(sum(matrix[1:], matrix[0]))  # written out, so that the loop is one kernel
+        return jnp.where(fresh, new * (1 / total), matrix), None
 
     def extend(state: Any) -> Any:
         matrix, done = state

@@ -106,7 +106,7 @@ def in_chances(
 def _moved(moves: Array, chances: Array, first: Array) -> Array:
     """Those of the next step's states, before its own potentials, for chances (states, lanes)."""
     if chances.shape[1] == 1:  # XLA compiles a loop of such small steps as one kernel
-        following = jnp.sum(chances * moves, axis=0)[:, None]
+        following: Any = jnp.sum(chances * moves, axis=0)[:, None]
     elif len(moves) <= _FEW:
         following = sum(row[:, None] * chance for row, chance in zip(moves, chances, strict=True))
     else:
