@@ -68,7 +68,8 @@ def as_numbers(name: str, value: Any) -> Any:
         try:
             array = np.asarray(value)
             if array.dtype == object and not any(isinstance(v, _NO_NUMBER) for v in array.flat):
-                array = array.astype(np.float64)
+                gaps = np.reshape([type(v).__name__ == "NAType" for v in array.flat], array.shape)
+                array = np.where(gaps, np.nan, array).astype(np.float64)  # pandas' NA is no float
         except (TypeError, ValueError) as error:
             raise ValueError(f"`{name}` must be a rectangular array of numbers: {error}") from None
     if isinstance(array.dtype, np.dtype) and array.dtype.kind in "mM":  # NaT would pass as a number

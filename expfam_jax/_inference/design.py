@@ -12,7 +12,7 @@ import numpy as np
 from expfam_jax._core.choices import as_choice
 from expfam_jax._core.errors import warn
 from expfam_jax._core.names import stored_as
-from expfam_jax._inference.estimate import Figure
+from expfam_jax._inference.estimate import Figure, length
 from expfam_jax._inference.intervals import Share, Tally, Uncertainty
 from expfam_jax._tables.tables import MOST_STAGES, Levels, Table, is_name, near_match
 
@@ -293,19 +293,18 @@ class Design:
         reached = self.reached(rows)
         deviations = self.deviations(influence.terms, reached)
         widened = self.deviations(influence.corrected, reached)
-        corrected = np.maximum(deviations @ deviations, widened @ widened)
-        passed_on = np.sum(np.square(outside))
+        corrected, passed_on = np.maximum(length(deviations), length(widened)), length(outside)
         if not np.isnan(corrected):
             unknown = self.unless_lonely(reached)
             deviations, corrected = deviations + unknown, corrected + unknown
         freedom = self.effective_freedom(influence)
         if passed_on > 0:
-            freedom /= max(corrected / (corrected + passed_on), 1e-6) ** 2
+            freedom /= max(corrected / np.hypot(corrected, passed_on), 1e-3) ** 4
         if self._is_census:
             share = None
-        own = Uncertainty(float(np.sqrt(corrected + passed_on)), float(freedom), share, shift)
+        own = Uncertainty(float(np.hypot(corrected, passed_on)), float(freedom), share, shift)
         deviations = np.append(deviations, outside) if len(outside) else deviations
-        most, error = max(self.sample_freedom, 1), float(np.sqrt(deviations @ deviations))
+        most, error = max(self.sample_freedom, 1), length(deviations)
         tally = Tally(most, most, error=error)
         return Figure(float(value), deviations, own._replace(tally=tally))
 

@@ -293,7 +293,7 @@ def collect(
     with withheld_warnings() as warned:
         for i in range(size):
             value, deviations, uncertainty = figure(i)
-            numbers.append((value, np.linalg.norm(deviations)))
+            numbers.append((value, length(deviations)))
             uncertainties.append(uncertainty)
             if keeps:
                 kept.append(unpack(i, deviations))
@@ -385,7 +385,7 @@ def _combined(value: float, terms: list[tuple[float, Estimate, int]]) -> Figure:
     own = [(e._each()[i], np.ravel(e.standard_error)[i]) for _, e, i in terms]
     widening = max((u.spread / error for u, error in own if error > 0 and not u.origin), default=1)
     shift = sum(slope * u.shift for (slope, _, _), (u, _) in zip(terms, own, strict=True))
-    spread = float(np.linalg.norm(deviations) * widening)
+    spread = float(length(deviations) * widening)
     uncertainty = Uncertainty(spread, min(u.freedom for u, _ in own), shift=float(shift))
     tallies = [u.tally for u, _ in own if u.tally]
     if len(tallies) == len(own) == 1:
@@ -394,3 +394,9 @@ def _combined(value: float, terms: list[tuple[float, Estimate, int]]) -> Figure:
         most = min(tally.sample_freedom for tally in tallies)
         uncertainty = uncertainty._replace(tally=Tally(most, most))
     return Figure(float(value), deviations, uncertainty)
+
+
+def length(deviations: Any) -> float:
+    """Their Euclidean norm, even where their squares would vanish or overflow."""
+    unit = np.max(np.abs(deviations), initial=0)
+    return float(unit * np.linalg.norm(np.divide(deviations, unit)) if 0 < unit < np.inf else unit)

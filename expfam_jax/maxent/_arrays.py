@@ -15,7 +15,7 @@ from expfam_jax._core.arrays import (
     readable,
     require_finite,
 )
-from expfam_jax._core.devices import is_on_host
+from expfam_jax._core.devices import has_x64, is_on_host
 from expfam_jax._core.errors import PrecisionWarning, RoundedError, warn
 from expfam_jax._core.internals import is_transforming
 from expfam_jax._core.labels import Labels, columns_of, labels_of
@@ -62,7 +62,7 @@ def read_log_prior(log_prior: Any, rows: int, dtype: np.dtype) -> jax.Array:
         finite = logs > -np.inf
         logs[finite] = np.maximum(logs[finite], np.finfo(dtype).min)
         moved = np.abs(logs[finite].astype(dtype) - logs[finite]).max()
-        if moved > _LOG_ROUNDING and not is_transforming():
+        if moved > _LOG_ROUNDING and not (has_x64() or is_transforming()):
             raise RoundedError(f"Casting `log_prior` to {dtype} would show. {FLOAT64_DOOR}")
     return as_float("log_prior", logs, dtype, advice=None)
 

@@ -9,7 +9,8 @@ from expfam_jax._tables.tables import Table, is_name
 
 LEAST = 1e-300
 """What stands for a smaller weight, outside the solver, so that its row still counts as allowed."""
-_LARGEST_LOG = 600
+# A total's variance holds its square.
+_LARGEST_LOG = 300
 
 
 def require_one(prior: Any, log_prior: Any) -> None:
@@ -53,7 +54,7 @@ def normalised(logs: np.ndarray) -> np.ndarray:
 
 
 def exponentials(logs: np.ndarray) -> tuple[np.ndarray, bool]:
-    """The prior, and whether float64 can hold its total. If not, it is scaled."""
+    """The prior, and whether float64 has room for its total. If not, it is scaled."""
     top = logs.max()
     held = bool(abs(top) <= _LARGEST_LOG)
     logs = logs if held else (logs - top) + np.sign(top) * _LARGEST_LOG

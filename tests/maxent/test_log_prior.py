@@ -104,3 +104,21 @@ def test_bad_values_are_named(fit):
     ]:
         with pytest.raises(ValueError, match=message):
             fit([1, 2, 3], 2, **given)
+
+
+def test_float32_stays_float32_with_x64_on(x64):
+    x = X[:, 0].astype(np.float32)
+    logs = -37.3 * (x - 0.7) ** 2 + 11.1
+    found, wide = (maxent.solve(x.astype(t), 0.2, log_prior=logs.astype(t)) for t in "fd")
+    assert found.kl.dtype == np.float32 and np.isclose(found.kl, wide.kl, rtol=1e-4)
+
+
+def test_no_error_of_a_total_underflows_to_zero():
+    def total(**prior):
+        e = maxent.calibrate(X, [0.1, 0.1], **prior).total(X[:, 0] ** 2)
+        return e.standard_error / e.estimate
+
+    assert np.isclose(total(log_prior=np.full(40, -299.0)), total(prior=np.ones(40)))
+    with pytest.raises(ValueError, match="population"):
+        total(log_prior=np.full(40, -400.0))
+    assert np.isclose(total(prior=np.full(40, 1e-170)), total(prior=np.ones(40)))

@@ -164,6 +164,7 @@ def test_many_points_get_centres_and_a_warning_if_they_are_too_few(monkeypatch):
     ("inducing", "message"),
     [
         (0, "`inducing` must be a whole number of at least 1"),
+        (True, "`inducing` must be a number of centres"),
         (2.5, "`inducing` must be a whole number"),
         (Z[:, :2], "`inducing` must have the columns"),
         (Z * [1, np.nan, 1], r"inducing\[0, 1\]"),

@@ -165,3 +165,24 @@ def test_what_could_be_a_batch_of_sequences_is_not_read_as_columns():
 def test_gaps_that_cannot_be_omitted_are_named(family, x, message):
     with pytest.raises(ValueError, match=message):
         models.mixture(family, x, 1, key=KEY, missing="omit")
+
+
+def test_an_impossible_sequence_spoils_no_other():
+    options = {
+        "init": Categorical(probs=[[0.6, 0.4, 0], [0, 0.5, 0.5]]),
+        "transitions": np.triu(MOVES) / [[1], [0.6]],
+    }
+    fit = models.hmm(Categorical, np.repeat([0, 1, 2], 20), 2, **options)
+    emitted = np.asarray(fit.components.probs)
+    wanted = np.log(fit.initial * emitted[:, 0] @ fit.transitions @ emitted[:, 2])
+    found = fit.log_prob([0, 2, 0, 1, 0, 2, 2, 0], lengths=[4, 2, 2])
+    assert_allclose(found, [-np.inf, wanted, -np.inf])
+
+
+def test_a_constant_column_with_gaps_changes_nothing():
+    x = np.random.default_rng(0).normal(2.0 * FIRST[:, None], size=(N, 2))
+    table = pd.DataFrame(x).assign(c=pd.array(np.where(x[:, 0] > 1, None, 1), "Int64"))
+    fit = models.mixture(MultivariateNormal, table, 2, key=KEY, missing="omit")
+    plain = models.mixture(MultivariateNormal, x, 2, key=KEY)
+    assert_allclose(fit.components.variance()[:, 2], 1e-6)
+    assert_allclose(fit.components.loc[:, :2], plain.components.loc, atol=1e-3)

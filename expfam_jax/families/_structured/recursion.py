@@ -197,7 +197,7 @@ def _levelled(x: Array, axis: Any) -> tuple[Array, Array]:
 def _advance(message: Array, unary: Array, into: Array, first: Array, reduce: Any) -> Any:
     following = unary + reduce(message[:, None] + jnp.where(first, 0, into[..., None]), axis=0)
     shift = reduce(lax.stop_gradient(following), axis=0)
-    return following - shift, shift
+    return following - jnp.where(shift > -jnp.inf, shift, 0), shift
 
 
 def _in_blocks(step: Any, start: Array, unary: Array, pairwise: Array, first: Array) -> Any:

@@ -202,7 +202,7 @@ class GaussianProcessFit(Pytree, Outcome):
 
         def extended(x: Any, y: Any, noise: Any) -> Inputs:
             old = self._inputs()
-            require_columns(old.kernel, x, old.x)
+            require_columns(old.kernel, x, self._in_use(old.x) if old.centres is None else old.x)
             if noise is None and old.noise.ndim:
                 raise ValueError(
                     "The fit has a noise for each point, so the new ones need a `noise`."

@@ -45,6 +45,10 @@ class Centres(NamedTuple):
 
 def as_inducing(inducing: Any, kernel: Kernel, x: Any, columns: Labels) -> int | Centres:
     """The most centres to choose, or the user's own. `kernel` and `x` are checked already."""
+    if isinstance(inducing, bool | np.bool_):
+        raise ValueError(
+            "`inducing` must be a number of centres, such as 500, their points, or None."
+        )
     if isinstance(inducing, numbers.Number | str) or getattr(inducing, "shape", None) == ():
         count = min(as_count("inducing", inducing), len(x))
         found: int | Centres = count

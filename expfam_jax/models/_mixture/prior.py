@@ -12,6 +12,7 @@ M step blends in the pooled summary.
 
 import math
 import numbers
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -128,7 +129,11 @@ def regularized(family: Family, prior: Prior, summary: Summary, on: Array) -> Su
         each_part(family, summary, prior.summary), prior.spreads, strict=True
     ):
         if spread is not None:
-            own = _widen(own, spread, on)
+            own = _widen(
+                _settled(own, whole, spread) if part._member is MultivariateNormal else own,
+                spread,
+                on,
+            )
         elif _is_blended(part, prior):
             own = counted(combine(counted(own, one), counted(whole, prior.share * on)), own.count)
         parts.append(own)
@@ -189,6 +194,14 @@ def _spread(part: Family, pooled: Summary, share: Array) -> Spread:
 
 def _applied(spread: Spread, on: Any) -> Array:
     return jnp.where(spread.constant | on, spread.scale, 0)
+
+
+def _settled(summary: Summary, pooled: Summary, spread: Spread) -> Summary:
+    """A constant column has no spread, though the law that fills its gaps has the prior's."""
+    (block,), constant = summary._blocks, spread.constant
+    mean = jax.tree.map(partial(jnp.where, constant), pooled._blocks[0].mean, block.mean)
+    value = jnp.where(constant[..., None] | constant[..., None, :], 0, block.value)
+    return summary._replace(_blocks=(block._replace(mean=mean, value=value),))
 
 
 def _widen(summary: Summary, spread: Spread, on: Any) -> Summary:
