@@ -42,7 +42,9 @@ class LeastSquares:
 
     def slopes(self, values: np.ndarray) -> np.ndarray:
         """The columns are whitened, so with few of them this takes one step."""
-        data = self._weights, values - self._weights @ values
+        values = values - self._weights @ values
+        unit = 2.0 ** np.frexp(abs(values).max())[1]  # which keeps their squares in range
+        data = self._weights, values / unit
         target = 1e-11 * np.sqrt(self._weights @ data[1] ** 2)
         slopes, status = self._rows.stage(
             _slopes, data, self._terms, target, projected=self._projected
@@ -52,7 +54,7 @@ class LeastSquares:
                 "The regression on the constraints did not converge, as their levels are too "
                 "weakly connected. Merge some levels."
             )
-        return slopes[: len(self.mean)]
+        return unit * slopes[: len(self.mean)]
 
 
 def _slopes(rows: Rows, data: Any, terms: Terms, target: Array, *, projected: bool) -> Any:
