@@ -37,7 +37,7 @@ JOBS = {
         x
     ),
     "ridge on centres": lambda x, y, w: (
-        models.kernel_ridge(kernels.RBF(), x, y, weights=w, inducing=np.eye(3)).coefficients
+        models.kernel_ridge(kernels.RBF(), x, y, weights=w, inducing=np.eye(3)).predict(x)
     ),
 }
 

@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose
 
 from tests.devices import spread
 
-PER_ROW = {"solve", "matvec", "ridge"}
+PER_ROW = {"solve", "matvec", "ridge", "ridge on centres"}
 
 
 def launch(folder, *each):
