@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow test-laws test-all lint docs bench clean
+.PHONY: demo test test-slow test-long test-all lint docs bench clean
 
 demo: $(VENV)/.has-demo
 	@$(BIN)/python examples/demo.py
@@ -11,14 +11,14 @@ demo: $(VENV)/.has-demo
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4
 
 test: $(VENV)/.has-test
-	$(PYTEST) --dist loadfile -m "not (slow or accuracy or laws or unoptimised)" $(ARGS)
+	$(PYTEST) --dist loadfile -m "not (slow or accuracy or long)" $(ARGS)
 
 # Many are in one file, so they are shared out by test.
 test-slow: $(VENV)/.has-test
 	EXPFAM_TEST_OPTIMISED=1 $(PYTEST) --dist worksteal -m "slow or accuracy" $(ARGS)
 
-test-laws: $(VENV)/.has-test
-	$(PYTEST) --dist worksteal -m "(laws or unoptimised) and not (slow or accuracy)" $(ARGS)
+test-long: $(VENV)/.has-test
+	$(PYTEST) --dist worksteal -m "long and not (slow or accuracy)" $(ARGS)
 
 test-all: $(VENV)/.has-test
 	EXPFAM_TEST_OPTIMISED=1 $(PYTEST) --dist worksteal $(ARGS)

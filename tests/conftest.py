@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
+from expfam_jax._core import store
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -34,7 +36,27 @@ if not os.environ.get("CI"):
 # A run's workers and child processes share programs, but leave the user's own folder alone.
 if "PYTEST_XDIST_WORKER" not in os.environ:
     _programs = tempfile.TemporaryDirectory()
-    os.environ["EXPFAM_JAX_CACHE"] = _programs.name
+    os.environ["EXPFAM_JAX_CACHE"] = os.environ.get("EXPFAM_TEST_PROGRAMS", _programs.name)
+# The suite's programs would crowd each other out of a user's 256 MiB, and be compiled again.
+store._MOST_BYTES = 2**33
+
+# These compile for long, so `make test` leaves them to `make test-long`.
+LONG = """
+    core/test_store devices/test_default_device devices/test_gpu devices/test_sharding
+    families/scalar/test_quadrature families/scalar/test_truncated_accuracy
+    families/scalar/test_truncated_and_censored families/structured/test_spins
+    families/test_as_given families/test_bad_input models/glm/test_links_and_errors
+    models/glm/test_verdicts models/test_gaussian_process_loops
+    models/test_gaussian_process_transforms models/test_spins models/test_stored_precision
+    rows/test_rows rows/test_stages stored/test_load test_outcomes test_padding
+"""
+
+
+def pytest_collection_modifyitems(items):
+    files = {Path(__file__).parent / f"{name}.py" for name in LONG.split()}
+    for item in items:
+        if item.path in files:
+            item.add_marker(pytest.mark.long)
 
 
 @pytest.fixture

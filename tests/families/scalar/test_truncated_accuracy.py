@@ -148,8 +148,7 @@ OPTIMISED = "Normal", "Poisson"
 
 
 def cases(names):
-    mark = pytest.mark
-    return [pytest.param(n, marks=mark.slow if n in OPTIMISED else mark.unoptimised) for n in names]
+    return [pytest.param(n, marks=[pytest.mark.slow] * (n in OPTIMISED)) for n in names]
 
 
 def member(name, row):
