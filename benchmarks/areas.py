@@ -107,7 +107,6 @@ def _nation(areas: int, rows: int) -> Race:
         {"maxent.allocate": ours},
         {
             "Adam, tuned": lambda: _adam(*given, 0.01, 0.9),
-            "Adam, as microcalibrate has it": lambda: _adam(*given, 0.3, 0.999),
         },
         lambda miss, _: (float(miss), "" if miss <= MISS else "missed the targets"),
         target=50.0,

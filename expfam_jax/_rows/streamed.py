@@ -214,7 +214,9 @@ def _chunk_room(source: Source, block: int) -> Room:
     if isinstance(source, Dense) and source.in_place:
         most = min(_VIEW_ENTRIES // width, source.shape[0] // 6)
     elif not isinstance(source, Sparse):  # whose chunks are single blocks
-        most = min(_COPY_ENTRIES // width, _COPY_ROWS)
+        # A table's chunks are larger, since each has the cost of gathering its columns.
+        small = isinstance(source, Dense) and not _may_keep(source)
+        most = min(_COPY_ENTRIES // (4 if small else 1) // width, _COPY_ROWS)
     return Room(max(1 << most.bit_length() >> 1, block), block)
 
 
