@@ -96,7 +96,7 @@ def race(
 
     `judge(answer, our_answer)` gives an error, and a reason if the answer does not count. A wrong
     answer of ours stops the run. A peer ten times slower than the best peer has only one spell,
-    and none if its call takes ten seconds. No call that takes a minute is repeated.
+    and none if its call takes ten seconds. No call that takes half a minute is repeated.
     Those `beside` are shown, but are no part of the ratio. If finding the `work` takes a call of
     ours, pass a function, so that the first call is not warmed.
     """
@@ -122,7 +122,7 @@ def race(
     for _ in range(2):
         for entry in entries:
             slow = result.ratio(entry) < 0.1
-            if entry.failure or entry.best > 60 or ((entry.times or entry.best > 10) and slow):
+            if entry.failure or entry.best > 30 or ((entry.times or entry.best > 10) and slow):
                 continue
             time.sleep(pause)  # BLAS threads spin on after a call, at the next contender's cost
             for _ in range(2 if slow else max(2, (rounds + 1) // 2)):
