@@ -36,7 +36,7 @@ if not os.environ.get("CI"):
 # A run's workers and child processes share programs, but leave the user's own folder alone.
 if "PYTEST_XDIST_WORKER" not in os.environ:
     _programs = tempfile.TemporaryDirectory()
-    os.environ["EXPFAM_JAX_CACHE"] = os.environ.get("EXPFAM_TEST_PROGRAMS", _programs.name)
+    os.environ["EXPFAM_JAX_CACHE"] = _programs.name
 # The suite's programs would crowd each other out of a user's 256 MiB, and be compiled again.
 store._MOST_BYTES = 2**33
 
