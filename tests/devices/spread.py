@@ -36,9 +36,9 @@ JOBS = {
     "ridge": lambda x, y, w: models.kernel_ridge(kernels.RBF(), x, y, weights=w, tol=1e-10).predict(
         x
     ),
-    "ridge on centres": lambda x, y, w: (
-        models.kernel_ridge(kernels.RBF(), x, y, weights=w, inducing=np.eye(3)).predict(x)
-    ),
+    "ridge on centres": lambda x, y, w: models.kernel_ridge(
+        kernels.RBF(), x, y, weights=w, inducing=np.eye(3)
+    ).predict(x),
 }
 
 
