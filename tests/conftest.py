@@ -23,20 +23,23 @@ settings.load_profile("seeded")
 # The suite's time is compilation. Skipping LLVM's optimiser cuts that to a third, and a warm cache
 # makes a second run several times quicker again.
 if not os.environ.get("EXPFAM_TEST_OPTIMISED"):
-    flags = ["--xla_backend_optimization_level=0", "--xla_cpu_parallel_codegen_split_count=1"]
+    flags = [
+        "--xla_backend_optimization_level=0",
+        "--xla_cpu_parallel_codegen_split_count=1",
+        "--xla_backend_extra_options=xla_cpu_disable_tiled_emitter=true",
+    ]
     if jax.__version_info__ < (0, 11):
         flags.append("--xla_cpu_use_fusion_emitters=false")
     os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
 # A tenth of it went on searching JAX's caches for cycles, and on recording source lines.
 gc.set_threshold(100_000, 50, 1000)
 jax.config.update("jax_traceback_in_locations_limit", 0)
-if not os.environ.get("CI"):
-    jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parents[1] / ".jax_cache"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
-# A run's workers and child processes share programs, but leave the user's own folder alone.
+# Workers and child processes share programs, as do runs that name one `EXPFAM_TEST_PROGRAMS`.
 if "PYTEST_XDIST_WORKER" not in os.environ:
     _programs = tempfile.TemporaryDirectory()
-    os.environ["EXPFAM_JAX_CACHE"] = _programs.name
+    os.environ["EXPFAM_JAX_CACHE"] = os.environ.get("EXPFAM_TEST_PROGRAMS", _programs.name)
+jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parents[1] / ".jax_cache"))
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 # The suite's programs would crowd each other out of a user's 256 MiB, and be compiled again.
 store._MOST_BYTES = 2**33
 

@@ -337,6 +337,10 @@ class Distribution(Unrounded):
     def _tails(self) -> Tails:
         return numerical.tails(self)
 
+    def _density(self) -> Callable[[Array], Array]:
+        """The log density of a scalar member, as a quadrature asks for it."""
+        return (numerical.log_mass if self._is_discrete() else numerical.log_density)(self)
+
     def _chart(self) -> Chart | None:
         """For a scalar member that is truncated, if the density has a formula."""
         return None

@@ -20,10 +20,10 @@ def ways(call, result, inputs, floats):
 
 
 @each("transforms", where=lambda call: call.traced)
-def test_a_traced_call_is_the_eager_one(call, dtype):
-    """A batch of two under `vmap`, since a plain `jit` is tested with the derivatives."""
+def test_a_batched_call_is_the_eager_one(call):
+    """With x64 off. A plain `jit` is tested with the derivatives, in both precisions."""
     floats, eager = call.floats(), call.run()
-    pair = jax.tree.map(lambda a: jnp.stack([jnp.asarray(a, dtype)] * 2), floats)
+    pair = jax.tree.map(lambda a: jnp.stack([jnp.asarray(a, np.float32)] * 2), floats)
     both = jax.jit(jax.vmap(lambda v: call.run(call.inputs | v), axis_size=2))(pair)
     assert_same(jax.tree.map(lambda a: np.asarray(a)[1], both), eager, call.allowed())
 

@@ -39,11 +39,15 @@ def test_a_valid_input_is_ok_and_finite(call, dtype):
 
 @each(where=lambda call: call.hard)
 def test_a_hard_input_is_not_ok_without_finite_numbers(call, dtype):
+    def jitted(inputs):
+        return jax.jit(lambda v: judged(call.under("transforms"), inputs | v))
+
+    shared = jitted(call.inputs)
     for changes in call.hard:
         inputs = call.inputs | changes
         ways = [lambda inputs=inputs: judged(call, inputs)]
         if call.traced:
-            traced = jax.jit(lambda v, inputs=inputs: judged(call.under("transforms"), inputs | v))
+            traced = shared if changes.keys() <= call.floats(inputs).keys() else jitted(inputs)
             ways.append(lambda traced=traced, inputs=inputs: traced(call.floats(inputs)))
         for way in ways:
             with warnings.catch_warnings(action="ignore"):

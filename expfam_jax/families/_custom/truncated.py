@@ -1,5 +1,6 @@
 """A member cut to an interval: the same φ and h there, and A plus the logarithm of the mass."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import jax
@@ -295,9 +296,19 @@ class Truncated(Distribution):
         return own.mass + own.level
 
     def _log_prob(self, x: Array, supported: Array) -> Array:
-        if self._is_discrete() and self.base._chart() is None:  # a sum asks between the counts
-            return self.base._log_prob(x, supported) - self._log_mass()
         return cut(self).log_prob(x, supported)
+
+    def _density(self) -> Callable[[Array], Array]:
+        """The mass may itself take a quadrature, so it is found once for all calls."""
+        base, mass = self.base._density(), self._log_mass()
+
+        def at(x: Array) -> Array:
+            point = jnp.round(x) if self._is_discrete() else x
+            inside = (point >= self.lower) & (point <= self.upper)
+            value = base(jnp.where(inside, x, self._safe_point(x))) - mass
+            return jnp.where(inside & (value < np.inf), value, -np.inf)
+
+        return at
 
     def _mean(self) -> Array:
         if self.base._chart():

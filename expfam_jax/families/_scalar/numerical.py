@@ -15,6 +15,7 @@ from expfam_jax._core.memory import require_room
 from expfam_jax.families._base import Definition, evaluation
 from expfam_jax.families._base.batching import batch_leaves, with_leaves
 from expfam_jax.families._scalar import panels, sums
+from expfam_jax.families._scalar.panels import LogDensity
 from expfam_jax.families._scalar.tails import Tails
 
 _AT_ONCE = 32
@@ -22,34 +23,34 @@ _AT_ONCE = 32
 
 def tails(member: Any) -> Tails:
     if member._is_discrete():
-        return sums.tails(_log_mass(member), _each(member, lambda _, bulk: bulk))
+        return sums.tails(member._density(), _each(member, lambda _, __, bulk: bulk))
     require_room(
         "The panels", (*member.batch_shape, 1600), member._dtype(), "Use fewer members.", 4
     )
-    return panels.tails(log_density(member), _each(member, lambda _, found: found))
+    return panels.tails(member._density(), _each(member, lambda _, __, found: found))
 
 
 def mode(member: Any) -> Array:
     if member._is_discrete():
-        return _each(member, lambda _, bulk: bulk.mode)
-    return _each(member, lambda one, found: panels.mode(log_density(one), found))
+        return _each(member, lambda _, __, bulk: bulk.mode)
+    return _each(member, lambda _, density, found: panels.mode(density, found))
 
 
 def mean(member: Any) -> Array:
-    return _each(member, lambda one, found: _expect(one, found, lambda x: x))
+    return expectation(member, lambda _, x: x)
 
 
 def variance(member: Any) -> Array:
-    def about_mean(one: Any, found: Any) -> Array:
-        centre = _expect(one, found, lambda x: x)
-        return _expect(one, found, lambda x: (x - centre) ** 2)
+    def about_mean(one: Any, density: LogDensity, found: Any) -> Array:
+        centre = _expect(one)(density, found, lambda x: x)
+        return _expect(one)(density, found, lambda x: (x - centre) ** 2)
 
     return _each(member, about_mean)
 
 
 def expectation(member: Any, fn: Callable[[Any, Array], Array]) -> Array:
     """Of `fn(one member, x)`, which may be asked between whole numbers."""
-    return _each(member, lambda one, found: _expect(one, found, lambda x: fn(one, x)))
+    return _each(member, lambda one, *found: _expect(one)(*found, lambda x: fn(one, x)))
 
 
 @jax.custom_jvp
@@ -67,7 +68,7 @@ def _as_quantiles(primals: Any, tangents: Any) -> tuple[Array, Array]:
     return with_slopes(*primals), jax.jvp(quantiles, primals[:1], tangents[:1])[1]
 
 
-def log_density(member: Any) -> Callable[[Array], Array]:
+def log_density(member: Any) -> LogDensity:
     """Where it overflows, as far from all mass, it counts as outside the support."""
 
     def at(x: Array) -> Array:
@@ -108,7 +109,9 @@ def _misses(family: Definition) -> tuple[Array, Array]:
     return abs(jnp.exp(logs).sum(axis=1) - 1), abs(partitions)
 
 
-def _log_mass(member: Any) -> Callable[[Array], Array]:
+def log_mass(member: Any) -> LogDensity:
+    """Of a discrete member, and smooth between the whole numbers."""
+
     def at(x: Array) -> Array:
         family, whole = member._own_family(), jnp.round(x)
         possible = family._over(lambda f, k: f._in_support(k, x.dtype), (whole, 0))
@@ -118,20 +121,18 @@ def _log_mass(member: Any) -> Callable[[Array], Array]:
     return at
 
 
-def _expect(member: Any, found: Any, fn: Callable[[Array], Array]) -> Array:
-    if member._is_discrete():
-        return sums.expect(_log_mass(member), found, fn)
-    return panels.expect(log_density(member), found, fn)
+def _expect(member: Any) -> Callable[..., Array]:
+    return sums.expect if member._is_discrete() else panels.expect
 
 
-def _each(member: Any, fn: Callable[[Any, Any], Any]) -> Any:
-    """Of one member and its bulk or its panels."""
+def _each(member: Any, fn: Callable[..., Any]) -> Any:
+    """Of one member, its log density, and its bulk or its panels."""
 
     def one(own: Any) -> Any:
-        hints = jnp.asarray(own._landmarks(), own._dtype())
+        density, hints = own._density(), jnp.asarray(own._landmarks(), own._dtype())
         if own._is_discrete():
-            return fn(own, sums.find(_log_mass(own), jnp.round(hints)))
-        return fn(own, panels.build(log_density(own), hints))
+            return fn(own, density, sums.find(density, jnp.round(hints)))
+        return fn(own, density, panels.build(density, hints))
 
     return each(one, member)
 

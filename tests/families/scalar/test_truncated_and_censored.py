@@ -1,9 +1,10 @@
 """Truncation and censoring against SciPy."""
 
-import functools
 import pickle
 
 import jax
+import jax.numpy as jnp
+import mpmath as mp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -158,16 +159,40 @@ def test_x64_off_keeps_the_digits_beside_an_offset():
         assert_allclose(far.log_prob(9.9999), np.log(19990) - 1.999, rtol=1e-6)
 
 
-@pytest.mark.slow
-def test_a_family_of_ones_own_has_the_same_slopes_in_its_bounds():
-    def moments(base, bounds):
-        d = f.truncate(base, *bounds)
-        return jax.numpy.stack([d.mean(), d.variance(), d.entropy(), d.mode(), d.cdf(2.0)])
+def test_a_family_of_ones_own_has_mpmaths_slopes_in_its_bounds():
+    def exact(low, high):
+        def integral(fn, end=high):
+            return mp.quad(lambda x: x * mp.exp(-x) * fn(x), [low, end])
 
-    bases = own_gamma().from_natural([2.0, -1.0]), f.Gamma(2.0, 1.0)
-    own, listed = (jax.jit(jax.jacfwd(functools.partial(moments, base))) for base in bases)
+        mass, first, second = (integral(lambda x, n=n: x**n) for n in range(3))
+        entropy = mp.log(mass) + integral(lambda x: x - mp.log(x)) / mass
+        mean, cdf = first / mass, integral(lambda _: 1, 2) / mass
+        return np.array([mean, second / mass - mean**2, entropy, max(low, 1), cdf])
+
+    def moments(bounds):
+        d = f.truncate(base, *bounds)
+        return jnp.stack([d.mean(), d.variance(), d.entropy(), d.mode(), d.cdf(2.0)])
+
+    base, slopes = own_gamma().from_natural([2.0, -1.0]), jax.jit(jax.jacfwd(moments))
     for bounds in np.array([[1.5, 4.0], [0.5, np.inf]]):
-        assert_allclose(own(bounds), listed(bounds), rtol=1e-8, atol=1e-12)
+        with mp.workdps(30):
+            steps = np.eye(2) * mp.mpf(1e-9)
+            wanted = [(exact(*bounds + h) - exact(*bounds - h)) / 2e-9 for h in steps]
+        assert_allclose(slopes(bounds).T, np.array(wanted, float), rtol=1e-8, atol=1e-12)
+
+
+def test_counts_of_ones_own_keep_both_bounds():
+    poisson = f.Family(
+        log_partition=lambda eta: jnp.exp(eta[0]),
+        statistic=lambda k: k[None],
+        log_base=lambda k: -jax.lax.lgamma(k + 1),
+        support=lambda k: (k >= 0) & (k == jnp.round(k)),
+        init=[0.0],
+    )
+    d, k = f.truncate(poisson.from_natural([np.log(2)]), 1, 4), np.arange(6)
+    p = np.array([0, 3, 3, 2, 1, 0]) / 9
+    assert_allclose(np.exp(d.log_prob(k)), p, rtol=1e-12)
+    assert_allclose(d.variance(), p @ k**2 - (p @ k) ** 2, rtol=1e-12)
 
 
 @pytest.mark.slow
