@@ -42,5 +42,14 @@ Objective = Callable[[Kind, bool], Evaluation]
 
 
 def by_autodiff(fn: Callable[[jax.Array], jax.Array]) -> Objective[jax.Array]:
-    """For a function whose Hessian is cheap."""
-    return lambda x, _: Evaluation(*jax.value_and_grad(fn)(x), jax.hessian(fn)(x))
+    """For a function whose Hessian is cheap. It is staged once, as each copy takes compiling."""
+
+    def gradient(x: jax.Array) -> Any:
+        value, grad = jax.value_and_grad(fn)(x)
+        return grad, (value, grad)
+
+    def evaluate(x: jax.Array, _: bool) -> Evaluation:
+        hessian, (value, grad) = jax.jacfwd(gradient, has_aux=True)(x)
+        return Evaluation(value, grad, hessian)
+
+    return evaluate

@@ -84,7 +84,7 @@ FORMS = {
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.slow] * (i > 2)) for i, n in enumerate(FORMS)]
+    "name", [pytest.param(n, marks=[pytest.mark.long] * (i > 2)) for i, n in enumerate(FORMS)]
 )
 def test_a_product_is_the_carry_of_a_scan(name):
     p = FORMS[name]()

@@ -126,7 +126,7 @@ def by_rejection():
     )
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_has_rsample_promises_the_derivative_of_a_draw():
     own = by_rejection()
     scaled = (
@@ -137,7 +137,7 @@ def test_has_rsample_promises_the_derivative_of_a_draw():
     for build in scaled:
         assert interop.to_numpyro(build(2.0)).has_rsample
         draw = lambda s, build=build: interop.to_numpyro(build(s)).rsample(KEY, (4,))  # noqa: E731
-        x, slope = jax.jvp(draw, (2.0,), (1.0,))
+        x, slope = jax.jvp(jax.jit(draw), (2.0,), (1.0,))
         assert_allclose(slope, x / 2, rtol=1e-8)
 
 

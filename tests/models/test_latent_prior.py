@@ -51,7 +51,7 @@ def test_collinear_columns_get_a_share_of_their_variances_in_any_units():
     assert_allclose([fit.log_likelihood, fit.log_prob(x).sum()], wanted, rtol=1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_constant_columns_do_not_favour_the_larger_component(x64):
     x = NOISE[:, 0] + 2.5 * FIRST
     wide = np.column_stack([x, np.full((N, 50), 7.0)])
@@ -62,7 +62,7 @@ def test_constant_columns_do_not_favour_the_larger_component(x64):
     assert_allclose(fit.components.scale_diag[:, 0], plain.components.scale, rtol=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_start_that_ends_on_an_outlier_loses_to_a_sound_one(x64):
     x = np.append(NOISE[1:, 0] + 2.0 * FIRST[1:], 6)
     options = {"prior": 1e-9, "throw": False}
@@ -85,7 +85,7 @@ def test_imagined_rows_give_the_posterior_mode(x64):
     assert_allclose(fit.history[-1], plain + np.sum(density(rate) - density(3)), rtol=1e-10)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_components_may_have_fewer_rows_than_columns(x64):
     labels = np.repeat([0, 1, 2], [100, 25, 3])
     x = np.random.default_rng(0).normal(size=(128, 130)) + 5.0 * labels[:, None]

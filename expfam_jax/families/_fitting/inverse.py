@@ -1,6 +1,8 @@
 """The default map from mean to natural parameters: minimise A(η) − ηᵀμ."""
 
-from typing import Any
+from functools import partial
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +22,15 @@ from expfam_jax.optimize._stopping import Stopping
 
 # A mean counts as on the boundary if its rounding moves the Fisher matrix by more than this share.
 _RESOLVED = 0.4
+
+
+class _Point(NamedTuple):
+    """A's first two derivatives at η, and whether the objective is finite there."""
+
+    eta: Array
+    finite: Array
+    mean: Array
+    fisher: Array
 
 
 def found(exists: Array) -> Array:
@@ -57,38 +68,41 @@ def solve_for_natural(family: Definition, mu: Array, rounding: Array) -> tuple[A
     start = fixed._start(mu.dtype)
     side = 0 if "domain" in fixed._functions else _sides_of_poles(fixed, start)
 
-    def dual(eta: Array) -> Array:
-        value = fixed._a(eta) - jnp.sum(eta * target)
-        return jnp.where(fixed._in_domain(eta) & jnp.all(side * eta >= 0), value, jnp.inf)
-
     noise = 32 * rounding  # the gradient of a user's A is itself several roundings off
-    eps, exact = jnp.finfo(mu.dtype).eps, by_autodiff(dual)
+    eps, exact = jnp.finfo(mu.dtype).eps, by_autodiff(fixed._a)
     stopping = Stopping(tolerance=0.0, checked_elsewhere=True)
 
-    # The first solve stops too soon where a mean is tiny, or where A cancels within. So a second
-    # one goes by the gradient alone, magnified, and without the entries that are only rounding.
-    def solve(eta: Array, second: Array) -> tuple[Array, Minimum[Array]]:
-        gain, steps = jnp.where(second, eps**-2, 1), jnp.where(second, 8, 500)
+    def solve(last: _Point, stage: tuple[Array, Array]) -> tuple[_Point, Minimum[Array]]:
+        steps, second = stage
+        gain = jnp.where(second, eps**-2, 1)
 
         def evaluate(eta: Array, _: bool) -> Evaluation:
-            value, gradient, hessian, _ = exact(eta, True)
-            gradient = jnp.where(second & (abs(gradient) <= noise), 0, gradient)
-            value = jnp.where(second & jnp.isfinite(value), gain, value)  # level in the domain
-            return Evaluation(value, gain * gradient, gain * hessian)
+            a, mean, fisher = exact(eta, True)[:3]
+            inside = fixed._in_domain(eta) & jnp.all(side * eta >= 0)
+            value = jnp.where(inside, a - jnp.sum(eta * target), jnp.inf)
+            point = _Point(eta, jnp.isfinite(value), mean, fisher)
+            gradient = jnp.where(~inside | second & (abs(mean - target) <= noise), 0, mean - target)
+            value = jnp.where(second & point.finite, gain, value)  # level in the domain
+            return Evaluation(value, gain * gradient, gain * fisher, point)
 
         limits = stopping._replace(gradient_noise=gain * noise, max_steps=steps)
-        result = minimize(Traced(), evaluate, eta, limits)
-        return jnp.where(jnp.isfinite(dual(result.x)), result.x, eta), result
+        result = minimize(Traced(), evaluate, last.eta, limits)
+        return jax.tree.map(partial(jnp.where, result.aux.finite), result.aux, last), result
 
-    eta, results = jax.lax.scan(solve, start, jnp.array([False, True]))
-    result = jax.tree.map(lambda a: a[0], results)
-    residual = jax.grad(dual)(eta)
-    interior = _is_interior(fixed, eta, noise + abs(residual))
+    # A may be long to compile, so one loop runs three stages. The first only looks at the start.
+    # The solve stops too soon where a mean is tiny, or where A cancels within. So a second one goes
+    # by the gradient alone, magnified, and without the entries that are only rounding.
+    stages = jnp.array([0, 500, 8]), jnp.array([False, False, True])
+    blank = _Point(start, jnp.array(False), jnp.zeros_like(start), jnp.diag(jnp.zeros_like(start)))
+    end, results = jax.lax.scan(solve, blank, stages)
+    first, result = (jax.tree.map(itemgetter(i), results) for i in range(2))
+    residual = end.mean - target
+    interior = _is_interior(fixed, end, first.aux, noise + abs(residual))
     # Where A cancels within, its gradient is noisier than the loop can know.
     near = jnp.linalg.norm(dot(residual, result.whitener)) <= eps**0.5
-    near &= jnp.isfinite(dual(eta)) & (result.status != Status.INFEASIBLE)
+    near &= end.finite & (result.status != Status.INFEASIBLE)
     status = jnp.where((result.status == Status.OK) | near, found(interior), result.status)
-    return implicit_root(lambda eta: jax.grad(family._a)(eta) - mu, eta), status
+    return implicit_root(lambda eta: jax.grad(family._a)(eta) - mu, end.eta), status
 
 
 def _sides_of_poles(family: Definition, start: Array) -> Array:
@@ -101,13 +115,12 @@ def _sides_of_poles(family: Definition, start: Array) -> Array:
     return jnp.where(jnp.isfinite(at_zero), 0, jnp.sign(start))
 
 
-def _is_interior(family: Definition, eta: Array, uncertainty: Array) -> Array:
+def _is_interior(family: Definition, end: _Point, start: _Point, uncertainty: Array) -> Array:
     """Whether moving each mean by `uncertainty` leaves the curvature at η about as it is.
 
     At the boundary the gradient vanishes too, but only because η is on its way to infinity.
     """
-    start = family._start(eta.dtype)
-    hessians = jax.lax.map(jax.hessian(family._a), jnp.stack([eta, start]))
+    eta, hessians = end.eta, jnp.stack([end.fisher, start.fisher])
     factor = inverse_factor(hessians[0])
     shifts = dot(uncertainty[:, None] * factor, factor.T)
     directions = shifts / jnp.max(abs(shifts), axis=1, keepdims=True)
@@ -115,7 +128,7 @@ def _is_interior(family: Definition, eta: Array, uncertainty: Array) -> Array:
     there = jax.vmap(lambda s, v: curvature(family._a, eta + s, v))(shifts, directions)
 
     # A redundant statistic gives a direction that is flat everywhere, which is no boundary.
-    second_moments = jnp.diagonal(hessians[1]) + jax.grad(family._a)(start) ** 2
+    second_moments = jnp.diagonal(hessians[1]) + start.mean**2
     flat = at_start <= 16 * jnp.finfo(eta.dtype).eps * dot(directions**2, second_moments)
     flat &= not family._member._never_redundant
     stable = (here > 0) & (abs(there - here) <= _RESOLVED * here)

@@ -20,7 +20,7 @@ from expfam_jax.optimize._drivers import Traced
 from expfam_jax.optimize._factor import inverse_factor
 from expfam_jax.optimize._implicit import implicit_root
 from expfam_jax.optimize._loop import minimize
-from expfam_jax.optimize._objective import Evaluation
+from expfam_jax.optimize._objective import Evaluation, by_autodiff
 from expfam_jax.optimize._stopping import Stopping
 
 
@@ -118,11 +118,7 @@ def _solve(
     fixed = jax.lax.stop_gradient((family, x, shares))
 
     def evaluate(u: Array, _: bool) -> Evaluation:
-        def gradient(u: Array) -> Any:
-            value, grad = jax.value_and_grad(loss)(u, *fixed)
-            return grad, (value, grad)
-
-        hessian, (value, grad) = jax.jacfwd(gradient, has_aux=True)(u)
+        value, grad, hessian = by_autodiff(lambda u: loss(u, *fixed))(u, True)[:3]
         # The loss need not be convex, and this turns a step towards a saddle round.
         curvatures, axes = jnp.linalg.eigh(hessian)
         step = jnp.linalg.norm(dot(grad, axes) / curvatures)

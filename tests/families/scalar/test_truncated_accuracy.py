@@ -224,10 +224,10 @@ def another(name, row):
 
 def sweep():
     """Each takes long to compile, so the families take turns at the two precisions."""
-    both = "float32", "float64"
     for i, case in enumerate(cases(CONTINUOUS | COUNTS)):
-        for dtype in both if case.values[0] in OPTIMISED else [both[i % 2]]:
-            yield pytest.param(*case.values, dtype, marks=case.marks)
+        yield pytest.param(*case.values, ("float32", "float64")[i % 2], marks=case.marks)
+    yield "Normal", "float64"
+    yield "Poisson", "float64"
 
 
 @pytest.mark.parametrize(("name", "dtype"), list(sweep()), indirect=["dtype"])

@@ -80,7 +80,7 @@ def best(log_likelihood, start):
     ).x
 
 
-@pytest.mark.parametrize("own", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("own", [False, True])
 @pytest.mark.slow
 def test_a_censored_gamma_maximises_scipys_likelihood(own):
     x = np.random.default_rng(0).gamma(2.5, 3, 300)
@@ -129,7 +129,6 @@ def test_censored_counts_fit_where_exact_ones_would_not():
         f.Normal.fit(zeros, right_censored=right)
 
 
-@pytest.mark.slow
 def test_an_offset_of_data_and_bound_only_moves_the_fit():
     z = np.round(100 * abs(np.random.default_rng(0).normal(0.3, 1, 400)))
 
@@ -195,7 +194,6 @@ def test_counts_of_ones_own_keep_both_bounds():
     assert_allclose(d.variance(), p @ k**2 - (p @ k) ** 2, rtol=1e-12)
 
 
-@pytest.mark.slow
 def test_other_families_fit_far_from_their_guess():
     z = abs(np.random.default_rng(0).normal(0.3, 1, 400))
     normal = f.truncate(f.Normal(0.0, 1.0), 0.0).family.fit(z).base
