@@ -47,10 +47,11 @@ store._MOST_BYTES = 2**33
 LONG = """
     core/test_store devices/test_default_device devices/test_gpu devices/test_sharding
     families/scalar/test_quadrature families/scalar/test_truncated_accuracy
-    families/scalar/test_truncated_and_censored families/structured/test_spins
-    families/test_as_given families/test_bad_input models/glm/test_links_and_errors
-    models/glm/test_verdicts models/test_gaussian_process_loops
-    models/test_gaussian_process_transforms models/test_spins models/test_stored_precision
+    families/scalar/test_truncated_and_censored families/structured/test_chain
+    families/structured/test_spins families/test_as_given families/test_bad_input
+    models/glm/test_links_and_errors models/glm/test_many_levels models/glm/test_verdicts
+    models/test_gaussian_process_loops models/test_gaussian_process_transforms models/test_hmm
+    models/test_inducing models/test_spins models/test_stored_precision optimize/test_natural
     rows/test_rows rows/test_stages stored/test_load test_outcomes test_padding
 """
 

@@ -79,7 +79,7 @@ def with_gaps(x):
 
 @pytest.mark.parametrize(
     "family",
-    [families.MultivariateNormalDiag, pytest.param(MultivariateNormal, marks=pytest.mark.slow)],
+    [families.MultivariateNormalDiag, pytest.param(MultivariateNormal, marks=pytest.mark.long)],
 )
 def test_partly_observed_normals_reach_a_stationary_point_of_their_marginals(family):
     rng = np.random.default_rng(0)

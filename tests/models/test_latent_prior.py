@@ -20,7 +20,7 @@ def assert_sound(fit):
 
 
 @pytest.mark.parametrize(
-    "model", [models.mixture, pytest.param(models.hmm, marks=pytest.mark.slow)]
+    "model", [models.mixture, pytest.param(models.hmm, marks=pytest.mark.long)]
 )
 def test_only_a_component_on_one_point_rests_on_the_prior(model):
     x = np.where(FIRST, NOISE[:, 0], 1e4).astype(np.float32)

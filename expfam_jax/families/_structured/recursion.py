@@ -49,16 +49,12 @@ def _log_partition_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     return log_partition(*primals), slope
 
 
-def expected(
-    unary: Array, pairwise: Array, first: Array | np.ndarray, *, scaled: bool = False
-) -> Expected:
+def expected(unary: Array, pairwise: Array, first: Array | np.ndarray) -> Expected:
     """`jax.grad` of the recursion, for independent lanes along a last axis of `unary` and `first`.
 
     Rounding makes the gradient's scale wander along the chain, so each step's is set right.
-    `scaled` is quicker, and is exact where `is_scalable`.
+    `in_chances` is quicker, and is exact where `is_scalable`.
     """
-    if scaled:
-        return in_chances(unary, pairwise, first)
     steps, states, lanes = unary.shape
     size = next((n for n in range(_BLOCK, _BLOCK // 4, -1) if steps % n == 0), min(steps, _BLOCK))
 

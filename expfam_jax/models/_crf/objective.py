@@ -138,7 +138,7 @@ def _expected(lanes: Lanes, scaled: bool, scores: jax.Array, pairwise: jax.Array
     """The gradient of A in the potentials, and A."""
     unary, used = scores.reshape(*lanes.first.shape, -1).mT, lanes.used[:, None]
     unary = jnp.where(used, unary, recursion.idle(len(pairwise), unary.dtype)[:, None])
-    found = recursion.expected(unary, pairwise, lanes.first, scaled=scaled)
+    found = (recursion.in_chances if scaled else recursion.expected)(unary, pairwise, lanes.first)
     return ((found.unary * used).mT.reshape(scores.shape), found.pairwise), found.value
 
 

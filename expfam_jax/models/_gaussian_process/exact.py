@@ -1,6 +1,5 @@
 """The marginal likelihood of a Gaussian process, from the Cholesky factor of its Gram matrix."""
 
-import itertools
 from typing import Any, NamedTuple
 
 import jax
@@ -17,8 +16,9 @@ from expfam_jax.kernels._catalogue.distances import UNROLLED_FEATURES
 from expfam_jax.kernels._kernel import checked_block
 from expfam_jax.kernels._matrices.tiles import _gram
 from expfam_jax.models._inducing.centres import Centres
+from expfam_jax.models._shared.bands import bands
 
-_PANELS, _LEAST_PANEL = 8, 256
+_BAND = 256
 # Up to so many points, tiles save little memory and make a derivative slower.
 _ONE_BLOCK = 1500
 
@@ -101,11 +101,9 @@ def _log_density_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 
 
 def _inverse(factor: Array) -> Array:
-    """(LLᵀ)⁻¹ by Takahashi's recursion, panel by panel from the last."""
-    n = len(factor)
-    cuts = np.linspace(0, n, int(np.clip(n // _LEAST_PANEL, 1, _PANELS)) + 1).astype(int).tolist()
+    """(LLᵀ)⁻¹ by Takahashi's recursion, band by band from the last."""
     inverse = factor[:0, :0]
-    for a, b in reversed(list(itertools.pairwise(cuts))):
+    for a, b in reversed(bands(len(factor), _BAND)):
         own = jax.scipy.linalg.solve_triangular(
             factor[a:b, a:b], jnp.eye(b - a, dtype=factor.dtype), lower=True
         )

@@ -4,12 +4,10 @@ L Lᵀ is the centres' Gram matrix. Any basis of the features gives the same fit
 under `grad`, and the derivative passes through the matrices of `with_slopes`.
 """
 
-import itertools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from expfam_jax._core.compiling import compiled
@@ -19,10 +17,11 @@ from expfam_jax.kernels import Kernel
 from expfam_jax.kernels._matrices.tiles import _gram
 from expfam_jax.models._inducing.centres import Centres
 from expfam_jax.models._inducing.passes import Observed, summed
+from expfam_jax.models._shared.bands import bands
 
 JITTER = 1e-10
 """The share that is added to each centre's variance, so that L exists however alike they are."""
-_HEIGHT, _PANELS, _LEAST_PANEL = 1024, 8, 120
+_HEIGHT, _BAND = 1024, 120
 
 
 class Basis(NamedTuple):
@@ -87,13 +86,13 @@ def _values_of_block(*given: Any) -> tuple[Any, ...]:
 
 @jax.custom_jvp
 def _products(whitener: Array, values: Array, columns: Array) -> tuple[list[Array], Array, Array]:
-    """For A = whitener · values: the lower panels of A Aᵀ, a zero, and A · columns.
+    """For A = whitener · values: the lower bands of A Aᵀ, a zero, and A · columns.
 
     The zero's derivative is d(values) · Aᵀ, from which that of A Aᵀ is made once for all
     blocks. So a gradient takes one product for each block beyond A, in place of three.
     """
     features = _lower_times(whitener, values)
-    lower = [features[a:b] @ features[:b].T for a, b in _panels(len(whitener))]
+    lower = [features[a:b] @ features[:b].T for a, b in bands(len(whitener), _BAND)]
     return lower, jnp.zeros_like(whitener), features @ columns
 
 
@@ -112,10 +111,4 @@ def _symmetric(lower: list[Array]) -> Array:
 
 
 def _lower_times(lower: Array, matrix: Array) -> Array:
-    return jnp.vstack([lower[a:b, :b] @ matrix[:b] for a, b in _panels(len(lower))])
-
-
-def _panels(size: int) -> list[tuple[int, int]]:
-    """XLA has no triangular or symmetric product, but bands of rows skip most of the other half."""
-    count = int(np.clip(size // _LEAST_PANEL, 1, _PANELS))
-    return list(itertools.pairwise(np.linspace(0, size, count + 1).astype(int).tolist()))
+    return jnp.vstack([lower[a:b, :b] @ matrix[:b] for a, b in bands(len(lower), _BAND)])

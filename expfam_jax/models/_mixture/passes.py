@@ -3,7 +3,6 @@
 Members here have the components along their first axis, and are `detached` from their family.
 """
 
-import itertools
 import math
 from collections.abc import Callable
 from functools import partial
@@ -34,6 +33,7 @@ from expfam_jax.families._fitting.moments import Deviation, Mean, Variety
 from expfam_jax.families._fitting.summary import Summary, combine, summarize
 from expfam_jax.models._mixture import gaps
 from expfam_jax.models._mixture.parts import attached, has_matrix, with_trials
+from expfam_jax.models._shared.bands import bands
 
 # A block's size over all components: in cache on a CPU, and enough to fill an accelerator.
 _CPU_BYTES, _ACCELERATOR_ENTRIES = 2**21, 2**24
@@ -228,12 +228,12 @@ def _normal_scorer(member: MultivariateNormal) -> Callable[[Array], Array]:
             )
             return -0.5 * sum(z * z for z in rows) - constant[:, None]
         if size > WIDE:
-            ends = list(itertools.pairwise(size * i // _BANDS for i in range(_BANDS + 1)))
+            ends = bands(size, 1, _BANDS)
 
             def distances(own: Any) -> Array:
                 centred = columns - own[1][:, None]
-                bands = (dot(own[0][a:b, :b], centred[:b]) for a, b in ends)
-                return sum(jnp.sum(z * z, axis=0) for z in bands)  # type: ignore[return-value]
+                parts = (dot(own[0][a:b, :b], centred[:b]) for a, b in ends)
+                return sum(jnp.sum(z * z, axis=0) for z in parts)  # type: ignore[return-value]
 
             return -0.5 * jax.lax.map(distances, (whitener, member.loc)) - constant[:, None]  # type: ignore[no-any-return]
         z = dot(whitener, columns - member.loc[..., None])

@@ -111,8 +111,8 @@ def _solved(
 ) -> tuple[Weights, str]:
     """Also the solver that gave the result."""
     (solver, tol, max_steps), count, basis = limits, int(centres.count), basis_of(kernel, centres)
-    sample = sampled(rows, count, seed + 1)
-    if solver == "cg" or (solver == "auto" and count > _DIRECT_CENTRES and sample is not rows):
+    sample = sampled(rows, count, seed + 1) if solver == "cg" or count > _DIRECT_CENTRES else rows
+    if solver == "cg" or (solver == "auto" and sample is not rows):
         limit = min(max_steps, count // _CENTRES_PER_STEP) if solver == "auto" else max_steps
         target = tol * _spread(*map(np.asarray, rows[1:]))
         found = by_falkon(kernel, basis, rows, sample, alpha, free, target, limit, line)
