@@ -166,7 +166,8 @@ class Exact:
         self.kinks = [mp.mpf(a) for a in arguments[:1] if self.low < a < self.high]
         self.x, weights = self.rule(self.low, self.high)
         logs = [self.unscaled(x) + log(w) for x, w in zip(self.x, weights, strict=True)]
-        self.total = max(logs) + log(mp.fsum(mp.exp(v - max(logs)) for v in logs))
+        top = max(logs)
+        self.total = top + log(mp.fsum(mp.exp(v - top) for v in logs))
         self.p = [mp.exp(v - self.total) for v in logs]
 
     def rule(self, low, high):
@@ -181,8 +182,8 @@ class Exact:
             for end, sign in ((a, 1), (b, -1)):
                 if mp.isfinite(end):
                     half = min((b - a) / 2, mp.mpf(2) ** 40)
-                    for t, w in crowding(end == 0):
-                        x, weights = [*x, end + sign * half * t], [*weights, half * w]
+                    x += [end + sign * half * t for t, _ in crowding(end == 0)]
+                    weights += [half * w for _, w in crowding(end == 0)]
         return x, weights
 
     def expect(self, fn):
@@ -236,8 +237,8 @@ def test_values_are_mpmaths(name, dtype):
     d, p = member(name, rows.T), np.array([[0.01], [0.4], [0.97]], dtype)
     other = another(name, rows.T).T.astype(np.float32).astype(dtype)
     x = np.asarray(d.quantile(p))
-    found = d.mean(), d.variance(), d.entropy(), f.kl(d, member(name, other.T))
-    tails = d.log_prob(x), d.cdf(x)
+    found = jax.device_get((d.mean(), d.variance(), d.entropy(), f.kl(d, member(name, other.T))))
+    tails = jax.device_get((d.log_prob(x), d.cdf(x)))
     eps = np.finfo(dtype).eps
     close = {"rtol": 3e-5 if dtype == np.float32 else 1e-10}
     for i, row in enumerate(rows.tolist()):
