@@ -38,6 +38,8 @@ jax.config.update("jax_traceback_in_locations_limit", 0)
 if "PYTEST_XDIST_WORKER" not in os.environ:
     _programs = tempfile.TemporaryDirectory()
     os.environ["EXPFAM_JAX_CACHE"] = os.environ.get("EXPFAM_TEST_PROGRAMS", _programs.name)
+    # Idle threads of BLAS spin, on the cores that other workers need.
+    os.environ |= {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
 jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parents[1] / ".jax_cache"))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 # The suite's programs would crowd each other out of a user's 256 MiB, and be compiled again.

@@ -16,10 +16,7 @@ from tests.test_surface import exported, members
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 REFERENCE = sorted((ROOT / "docs" / "api").glob("*.md"))
-MARKS = dict.fromkeys(
-    ["conjugacy", "own-family", "kernel-family", "tails", "products"], pytest.mark.slow
-)
-MARKS["README"] = pytest.mark.quick
+MARKS = {"README": pytest.mark.quick}
 BLOCK = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", re.DOTALL | re.MULTILINE)
 
 
@@ -40,7 +37,7 @@ def sandbox(tmp_path, monkeypatch):
         if BLOCK.search(page.read_text())
     ],
 )
-@pytest.mark.slow
+@pytest.mark.long
 def test_code_runs_and_prints_what_is_shown(page, capsys):
     """A text block straight after a code block is its output."""
     scope = {}
@@ -83,7 +80,7 @@ def test_reference_shows_what_private_bases_add():
         assert defined - shown <= set(listed), cls
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_cache_recipe_gives_hits_in_a_second_process(tmp_path):
     page = (ROOT / "docs" / "compilation.md").read_text()
     recipe = re.search(r"```sh\n(export JAX_.*?)```", page, re.DOTALL)[1]
@@ -101,7 +98,7 @@ def test_cache_recipe_gives_hits_in_a_second_process(tmp_path):
     assert second.count(hit) == second.count("Finished XLA compilation") > 0
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_demo_gives_the_published_figures(capsys, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
     scope = runpy.run_path(str(ROOT / "examples" / "demo.py"))
@@ -112,7 +109,7 @@ def test_demo_gives_the_published_figures(capsys, monkeypatch):
     assert scope["matrix"].shape == (2000, 2000)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["regimes", "characters", "conditions"])
 def test_example_draws_its_picture_and_prints_what_its_guide_shows(name, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["example"])

@@ -135,7 +135,6 @@ def test_a_mixture_of_many_rows_starts_from_the_same_sample(x64):
     assert_allclose(history(x), jax.jit(history)(x), rtol=1e-10)
 
 
-@pytest.mark.slow
 @registry.each()
 def test_padding_changes_no_draw(entry, x64):
     rng = np.random.default_rng(0)

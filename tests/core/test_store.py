@@ -92,7 +92,6 @@ answer = [*fit.standard_errors, families.Gamma.fit(x[:{0}]).rate, "optax" in sys
     assert_allclose(answer[:2], [*here.standard_errors, families.Gamma.fit(X).rate], rtol=1e-6)
 
 
-@pytest.mark.slow
 def test_a_second_demo_compiles_nothing(folder):
     code = """
 import contextlib, io, runpy

@@ -53,7 +53,7 @@ def test_a_reduction_of_a_constant_is_folded_unless_it_is_opaque():
     assert reduces(xla.opaque) and not reduces(np.float32)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_bits_of_a_transposed_constant_are_scrambled(monkeypatch):
     p = np.float32([[0.2, 0.3, 0.5], [1, 1e-12, 1e-20]])
     x = np.float32([[2e7, 3e7 + 8e3, 5e7 - 8e3], [1e8, 0, 0]])

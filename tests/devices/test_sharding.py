@@ -48,13 +48,12 @@ def two_processes(tmp_path_factory):
     return launch(tmp_path_factory.mktemp("processes"), [address, "0"], [address, "1"])
 
 
-@pytest.fixture(params=["four_devices", pytest.param("two_processes", marks=pytest.mark.slow)])
+@pytest.fixture(params=["four_devices", pytest.param("two_processes", marks=pytest.mark.long)])
 def runs(request):
     return request.getfixturevalue(request.param)
 
 
 @pytest.mark.parametrize("name", spread.JOBS)
-@pytest.mark.slow
 def test_padded_shards_agree_with_one_device(runs, name):
     real = spread.ROWS - spread.SPARE
     with jax.enable_x64(True):

@@ -72,7 +72,7 @@ def test_stopping_short_warns(cls):
         cls(kernel="linear", max_iter=2).fit(*RINGS)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 @pytest.mark.parametrize("estimator", [estimators.SVC(), estimators.KernelPerceptron()], ids=repr)
 def test_check_estimator(estimator):
@@ -82,7 +82,7 @@ def test_check_estimator(estimator):
     check_estimator(estimator, expected_failed_checks=expected, on_skip=None)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 def test_with_a_fixed_gamma_and_a_tight_tolerance_no_check_fails():
     check_estimator(estimators.SVC(gamma=0.1, tol=1e-10), on_skip=None)

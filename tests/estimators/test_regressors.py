@@ -45,7 +45,7 @@ def test_a_linear_ridge_with_an_intercept_is_the_primal_one(solver, alpha):
     assert_allclose(ours.intercept_, peer.intercept_, rtol=1e-8)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     "estimator",

@@ -65,7 +65,7 @@ def test_a_pickle_keeps_the_dtype(kernel, dtype):
     np.testing.assert_array_equal(predictions, model.predict(NEW.astype(dtype)))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("cls", [estimators.KernelRidge, estimators.KernelPCA])
 def test_scikit_learns_checks(cls):
     check_estimator(cls(), on_skip=None)

@@ -10,7 +10,7 @@ from scipy import special, stats
 from expfam_jax import families
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_inverse_map_does_not_step_across_a_pole(x64):
     beta = families.Family(
         log_partition=lambda eta: gammaln(eta).sum() - gammaln(eta.sum()),

@@ -34,7 +34,7 @@ QUICK = "Normal", "Gamma", "Categorical", "Product"
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n not in QUICK)) for n in MEMBERS]
+    "name", [pytest.param(n, marks=[pytest.mark.long] * (n not in QUICK)) for n in MEMBERS]
 )
 def test_the_result_times_its_normaliser_is_the_product(name):
     p, q = MEMBERS[name](4.0), MEMBERS[name](1.5)

@@ -58,7 +58,7 @@ def table(seed):
     return features, np.log(rng.dirichlet(np.ones(12))), rng.normal(size=4) / 2
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_family_built_under_jit_keeps_its_arrays_out_of_the_code(x64):
     chex.clear_trace_counter()
 

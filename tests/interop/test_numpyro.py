@@ -24,7 +24,7 @@ def model(prior):
         numpyro.sample("counts", interop.to_numpyro(f.Poisson(rate)), obs=COUNTS)
 
 
-@pytest.mark.parametrize("own", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("own", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_nuts_finds_the_conjugate_posterior(own):
     chain = infer.MCMC(infer.NUTS(model), num_warmup=200, num_samples=2000, progress_bar=False)
     chain.run(KEY, own_gamma().from_natural([2.0, -1.0]) if own else f.Gamma(2.0, 1.0))
@@ -32,7 +32,7 @@ def test_nuts_finds_the_conjugate_posterior(own):
     assert_allclose([draws.mean(), draws.std()], [22 / 5, 22**0.5 / 5], atol=0.12)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("loss", [infer.Trace_ELBO, infer.TraceMeanField_ELBO])
 def test_svi_finds_it_too(loss):
     def guide(prior):
@@ -63,7 +63,7 @@ THEIRS = {
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.slow] * (i > 3)) for i, n in enumerate(THEIRS)]
+    "name", [pytest.param(n, marks=[pytest.mark.long] * (i > 3)) for i, n in enumerate(THEIRS)]
 )
 def test_a_round_trip_keeps_the_density_and_the_support(name):
     theirs = THEIRS[name]()

@@ -150,7 +150,7 @@ def test_rows_that_the_prior_excludes_may_hold_anything(dtype):
     [optax.lbfgs(), optax.adam(0.05), optax.chain(optimize.newton(), optax.scale(0.5))],
     ids=["lbfgs", "adam", "chain"],
 )
-@pytest.mark.slow
+@pytest.mark.long
 def test_any_optax_optimiser_can_take_the_defaults_place(optimizer, dtype):
     x, targets, prior, weights, _ = tilted()
     x, targets, prior = (a.astype(dtype) for a in (x * [1, 1e3, 1], targets * [1, 1e3, 1], prior))
@@ -265,7 +265,7 @@ def test_labels_in_another_order_are_refused():
 
 
 @pytest.mark.quick
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_solution_is_a_member_of_an_exponential_family(x64):
     x, targets, prior, _, _ = tilted()
     prior[0] = 0

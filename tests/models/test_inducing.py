@@ -131,7 +131,6 @@ def test_its_errors_are_bounds(centres):
     assert exact.error == 0 < gap <= g.error < 10 * gap
 
 
-@pytest.mark.slow
 def test_the_search_ends_at_the_top_of_the_bound():
     g = models.gaussian_process(kernels.Matern52(), X, Y, inducing=Z)
     found = np.log([g.kernel.right.lengthscale, g.kernel.left.value, g.noise])

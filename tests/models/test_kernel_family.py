@@ -160,7 +160,7 @@ def test_the_member_is_the_same_density_in_an_ordinary_family():
         member.family.from_natural(1e3 * fit.natural)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_users_base_with_an_edge_and_a_kernel_that_fails_beyond_it(x64):
     x, k = np.exp(np.float64(LINE) / 3), kernels.Matern52(0.5).on_transformed(jnp.log)
     call = functools.partial(models.kernel_family, k, x, key=jax.random.key(0), **OPTIONS)
@@ -177,13 +177,13 @@ def test_a_users_base_with_an_edge_and_a_kernel_that_fails_beyond_it(x64):
         call(base=user.rayleigh().from_natural([-1e-7]))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_an_unbounded_kernel_is_refused():
     with pytest.raises(ValueError, match="`k` must be bounded"):
         models.kernel_family(kernels.Polynomial(3), LINE, key=jax.random.key(0), rank=4, nodes=64)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_grad_and_failure_under_transforms(x64):
     x = np.float64(LINE)
 
@@ -216,7 +216,7 @@ def test_the_example_chooses_settings_without_the_held_out_fold(example):
     assert method(grid, x, x[:1])[9, 0] == pytest.approx(np.log(bumps.mean()))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_example_cut_down(example, capsys):
     x = np.loadtxt(shared.path("data/faithful.csv"), delimiter=",", skiprows=1)
     first = "Kernel exponential family"

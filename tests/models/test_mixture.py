@@ -195,7 +195,7 @@ def test_a_product_of_gamma_and_von_mises_fisher_is_a_fixed_point(x64):
     np.testing.assert_allclose(length[:, None] * direction, r.T @ ways, atol=1e-6)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_under_jit_and_vmap_failure_is_a_status_and_nan():
     x = np.random.default_rng(0).poisson(np.where(FIRST, 2, 12)).astype(np.float32)
     data = np.stack([x, np.where(FIRST, x, -1), np.zeros_like(x)])

@@ -33,7 +33,7 @@ def test_weighted_outputs_match_scikit_learn(dtype, solver):
 
 @pytest.mark.parametrize("solver", ["cholesky", "cg"])
 @pytest.mark.parametrize("alpha", [ALPHA, ALPHA[[1, 0, 2]], 0.5])
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_traced_fit_is_the_eager_one(x64, solver, alpha):
     def coefficients(x, alpha):
         options = {"alpha": alpha, "weights": WEIGHTS, "solver": solver, "rank": 40, "tol": 1e-12}
@@ -80,7 +80,7 @@ def test_a_singular_system_is_reported(x64, on_host, monkeypatch):
     assert traced.status == Status.STALLED and np.isnan(traced.coefficients).all()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_conjugate_gradients_refuse_an_indefinite_kernel():
     with pytest.raises(ConvergenceError, match="indefinite"):
         models.kernel_ridge(lambda a, b: -jnp.dot(a, b), X, Y[:, 1], solver="cg", rank=4)

@@ -67,7 +67,7 @@ def assert_same_results(name, thing, other):
 
 
 @pytest.mark.parametrize("name", SAMPLES)
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_sample_is_in_the_pinned_format_and_keeps_its_results(name):
     with jax.enable_x64(not name.startswith("float32/")):
         thing = SAMPLES[name][0]()

@@ -101,7 +101,7 @@ def test_check_moments_passes(entry):
     assert report.judged.any()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @each()
 def test_no_float64_on_the_float32_path(entry, x64):
     def everything(d, x, key):

@@ -82,7 +82,7 @@ def test_two_parameters_with_no_closed_form_against_quadrature(x64):
     assert_allclose(errors, [0.50, 0.032, 5.1e-4], rtol=0.02)  # the figures in the manual
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_gradients_and_traced_failure(x64):
     def evidence(mean, count, x):
         return F.ConjugatePrior(user.rayleigh(), mean=mean, count=count).laplace_log_evidence(x)

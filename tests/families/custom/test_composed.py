@@ -112,7 +112,7 @@ def test_a_half_line_gives_the_gamma(dtype):
 
 
 @pytest.mark.quick
-@pytest.mark.slow
+@pytest.mark.long
 def test_an_interval_refuses_what_it_cannot_integrate(x64):
     kinked = families.on_interval(lambda x: abs(x - 0.3), (-1, 1))
     with pytest.raises(ValueError, match="add edges"):

@@ -133,7 +133,6 @@ def test_conway_maxwell_poisson_is_its_sum():
 
 
 @pytest.mark.parametrize("name", ["GeneralizedInverseGaussian", "ConwayMaxwellPoisson"])
-@pytest.mark.slow
 def test_their_draws_pass_the_check_and_fit_back(name):
     d = getattr(f, name)(*{"G": (1.5, 2.0, 3.0), "C": (3.0, 0.6)}[name[0]])
     assert f.check_moments(d, KEY).ok

@@ -276,7 +276,7 @@ def everything(name, row, x):
 
 
 @pytest.mark.usefixtures("x64")
-@pytest.mark.parametrize("name", cases(["Normal", "Gamma", "Laplace", "Pareto", "Poisson"]))
+@pytest.mark.parametrize("name", [*cases(["Normal"]), "Gamma", "Laplace", "Pareto", "Poisson"])
 def test_slopes_in_each_argument_and_bound_are_differences(name):
     """Of the values, which the test above holds to mpmath. The steps suit each row's scales."""
     both = jax.jit(jax.jacrev(lambda row, x: (everything(name, row, x),) * 2, has_aux=True))

@@ -148,7 +148,7 @@ def test_one_wild_row_that_the_sample_misses(value):
 
 
 @pytest.mark.parametrize("layout", [np.asarray, np.asfortranarray, np.float32])
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_data_are_never_copied_whole(layout):
     x = layout(np.random.default_rng(0).normal(size=(400_000, 50)))
     maxent.calibrate(x, np.full(50, 0.05))  # so that imports and tracing are not counted

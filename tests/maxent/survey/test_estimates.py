@@ -200,7 +200,7 @@ def test_data_edited_in_place_are_refused(edit, form):
 @pytest.mark.parametrize("tolerance", [1e-2, 1e-9])
 @pytest.mark.parametrize("limits", [None, (0.8, 1.3)])
 @pytest.mark.parametrize("numbers", [{}, {"x": 1e6 + 0.05}])
-@pytest.mark.slow
+@pytest.mark.long
 def test_data_left_alone_are_not_refused(tolerance, limits, numbers):
     rng = np.random.default_rng(0)
     g, h, x = *rng.integers(0, 2, (2, 12_000)), rng.normal(1e6, 1, 12_000)

@@ -206,7 +206,7 @@ def test_the_summary_and_the_warning():
 
 
 @pytest.mark.parametrize("kind", ["independent", "entangled", "zero share", "hidden zero"])
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_short_cut_for_margins_agrees_with_newton(kind):
     """An interval of no consequence keeps the same problem off the short cut."""
     rng, n = np.random.default_rng(3), 12_000
@@ -230,7 +230,7 @@ def test_the_short_cut_for_margins_agrees_with_newton(kind):
     np.testing.assert_allclose(report["after"], report["target"], atol=1e-9)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_timestamp_beside_factors_leaves_them_sparse(monkeypatch):
     seconds = 1.7e9 + 10.0 * COLUMNS["age"]
     table = {name: np.tile(column, 30) for name, column in (COLUMNS | {"t": seconds}).items()}

@@ -67,7 +67,7 @@ def slope(fit, table, name, step=1e-4, **given):
         pytest.param(
             sm.Probit, "bernoulli", EVENTS, {"link": "probit", "cluster": np.arange(N) % 30},
             {"cov_type": "cluster", "cov_kwds": {"groups": np.arange(N) % 30}},
-            marks=pytest.mark.slow,
+            marks=pytest.mark.long,
         ),
     ],
 )  # fmt: skip
