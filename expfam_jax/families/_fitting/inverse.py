@@ -29,7 +29,7 @@ class _Point(NamedTuple):
 
     eta: Array
     finite: Array
-    mean: Array
+    mean: Any
     fisher: Array
 
 
