@@ -48,12 +48,17 @@ store._MOST_BYTES = 2**33
 # These compile for long, so `make test` leaves them to `make test-long`.
 LONG = """
     core/test_store devices/test_default_device devices/test_gpu devices/test_sharding
-    families/scalar/test_quadrature families/scalar/test_truncated_accuracy
-    families/scalar/test_truncated_and_censored families/structured/test_chain
-    families/structured/test_spins families/test_as_given families/test_bad_input
+    estimators/test_glm families/conjugacy/test_messages families/scalar/test_censored_errors
+    families/scalar/test_quadrature families/scalar/test_tails
+    families/scalar/test_truncated_accuracy families/scalar/test_truncated_and_censored
+    families/structured/test_chain families/structured/test_spins families/test_as_given
+    families/test_bad_input maxent/areas/test_allocate maxent/dual/test_many
+    maxent/survey/test_stated_against_r maxent/table/test_fit_table maxent/test_log_prior
+    maxent/test_transforms models/glm/test_effects models/glm/test_formulas models/glm/test_lasso
     models/glm/test_links_and_errors models/glm/test_many_levels models/glm/test_verdicts
-    models/test_gaussian_process_loops models/test_gaussian_process_transforms models/test_hmm
-    models/test_inducing models/test_spins models/test_stored_precision optimize/test_natural
+    models/glm/test_weight_kinds models/test_crf models/test_gaussian_process_loops
+    models/test_gaussian_process_transforms models/test_hmm models/test_inducing
+    models/test_latent_data models/test_spins models/test_stored_precision optimize/test_natural
     rows/test_rows rows/test_stages stored/test_load test_outcomes test_padding
 """
 

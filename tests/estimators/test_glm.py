@@ -18,7 +18,6 @@ from expfam_jax import estimators, models
 from tests.families import user
 
 
-@pytest.mark.long
 @pytest.mark.filterwarnings("ignore::expfam_jax.models.DesignWarning")
 @pytest.mark.parametrize(
     "options",

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tests.laws.call import assert_same, rebuilt
+from tests.laws.entries.families import CATALOGUE
 from tests.laws.table import each
 
 
@@ -19,7 +20,11 @@ def ways(call, result, inputs, floats):
     }
 
 
-@each("transforms", where=lambda call: call.traced)
+# The catalogue's members run under `vmap` in their accuracy tests.
+BATCHED_ELSEWHERE = {call.name for call in CATALOGUE}
+
+
+@each("transforms", where=lambda call: call.traced and call.name not in BATCHED_ELSEWHERE)
 def test_a_batched_call_is_the_eager_one(call):
     """With x64 off. A plain `jit` is tested with the derivatives, in both precisions."""
     floats, eager = call.floats(), call.run()

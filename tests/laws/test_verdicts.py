@@ -27,8 +27,10 @@ def assert_honest(ok, status, results):
         assert is_finite(results) or not np.all(ok), results
 
 
-@pytest.mark.quick
 @each()
+@pytest.mark.parametrize(
+    "dtype", [pytest.param("float32", marks=pytest.mark.quick), "float64"], indirect=True
+)
 def test_a_valid_input_is_ok_and_finite(call, dtype):
     ok, status, results = judged(call, call.inputs)
     assert ok is None or np.all(ok)

@@ -15,7 +15,6 @@ OUTCOME = np.random.default_rng(1).normal(size=40)
 
 
 @pytest.mark.quick
-@pytest.mark.long
 def test_each_lane_has_its_own_status_and_one_trace_serves_all_calls(dtype):
     chex.clear_trace_counter()
 

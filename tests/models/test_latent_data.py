@@ -123,7 +123,6 @@ def test_trials_vary_by_row():
         models.mixture(Binomial, np.column_stack([x, x]), 2, key=KEY, total_count=trials)
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(
     "init",
     [Categorical(probs=[[0.5, 0.5, 0], [0, 0.25, 0.75]]), families.Bernoulli(probs=[0.0, 0.75])],

@@ -94,7 +94,7 @@ def test_fits_match_the_mean_of_the_statistic(entry, x64):
 
 
 @each()
-@pytest.mark.slow
+@pytest.mark.long
 def test_check_moments_passes(entry):
     report = families.check_moments(entry.build(**ordinary(entry, np.float32)), jax.random.key(0))
     assert report.ok, report

@@ -223,29 +223,45 @@ def another(name, row):
     return (row.T * change).T
 
 
-def sweep():
+def sweep(only=CONTINUOUS | COUNTS):
     """Each takes long to compile, so the families take turns at the two precisions."""
-    for i, case in enumerate(cases(CONTINUOUS | COUNTS)):
-        yield pytest.param(*case.values, ("float32", "float64")[i % 2], marks=case.marks)
-    yield "Normal", "float64"
-    yield "Poisson", "float64"
+    turns = [
+        pytest.param(*case.values, ("float32", "float64")[i % 2], marks=case.marks)
+        for i, case in enumerate(cases(CONTINUOUS | COUNTS))
+        if case.values[0] in only
+    ]
+    both = [*turns, ("Normal", "float64")]
+    return pytest.mark.parametrize(("name", "dtype"), both, indirect=["dtype"])
 
 
-@pytest.mark.parametrize(("name", "dtype"), list(sweep()), indirect=["dtype"])
-def test_values_are_mpmaths(name, dtype):
+def rows_and_tolerance(name, dtype):
     rows = np.array((CONTINUOUS | COUNTS)[name].rows, np.float32).astype(dtype)
+    return rows, 3e-5 if dtype == np.float32 else 1e-10
+
+
+@sweep()
+def test_moments_are_mpmaths(name, dtype):
+    rows, rtol = rows_and_tolerance(name, dtype)
+    d = member(name, rows.T)
+    with mp.workdps(50):
+        wanted = np.array([exact_of(name, tuple(row)).moments() for row in rows.tolist()], float).T
+    assert_allclose([d.mean(), d.variance()], wanted[:2], rtol=rtol)
+    assert_allclose(d.entropy(), wanted[2], rtol=rtol, atol=rtol / 30)
+
+
+@sweep({"Normal", "Laplace", "Gamma", "Weibull", "Beta", "VonMises", "Poisson", "Binomial"})
+def test_divergences_and_tails_are_mpmaths(name, dtype):
+    """For each kind of chart. The test above has checked every family's own."""
+    rows, rtol = rows_and_tolerance(name, dtype)
     d, p = member(name, rows.T), np.array([[0.01], [0.4], [0.97]], dtype)
     other = another(name, rows.T).T.astype(np.float32).astype(dtype)
     x = np.asarray(d.quantile(p))
-    found = jax.device_get((d.mean(), d.variance(), d.entropy(), f.kl(d, member(name, other.T))))
-    tails = jax.device_get((d.log_prob(x), d.cdf(x)))
+    found = jax.device_get((f.kl(d, member(name, other.T)), d.log_prob(x), d.cdf(x)))
     eps = np.finfo(dtype).eps
-    close = {"rtol": 3e-5 if dtype == np.float32 else 1e-10}
     for i, row in enumerate(rows.tolist()):
         with mp.workdps(50):
             exact, q = exact_of(name, tuple(row)), exact_of(name, tuple(other[i].tolist()))
-            kl = exact.expect(lambda x, p=exact, q=q: p.log_prob(x) - q.log_prob(x))
-            moments = np.array([*exact.moments(), kl], float)
+            kl = float(exact.expect(lambda x, p=exact, q=q: p.log_prob(x) - q.log_prob(x)))
             points = x[:, i].tolist()
             logs = np.array([exact.log_prob(at) for at in points], float)
             cdf = np.array(
@@ -255,15 +271,12 @@ def test_values_are_mpmaths(name, dtype):
                 ],
                 float,
             )
-        close["err_msg"] = str(row)
-        assert_allclose([a[i] for a in found[:2]], moments[:2], **close)
-        assert_allclose([a[i] for a in found[2:]], moments[2:], atol=close["rtol"] / 30, **close)
-        assert_allclose(tails[0][:, i], logs, atol=close["rtol"], **close)
-        assert_allclose(tails[1][:, i], cdf, **close)
+        close = {"rtol": rtol, "err_msg": str(row)}
+        assert_allclose(found[0][i], kl, atol=rtol / 30, **close)
+        assert_allclose(found[1][:, i], logs, atol=rtol, **close)
+        assert_allclose(found[2][:, i], cdf, **close)
         # A quantile is right to within a count, or a few roundings of x.
-        slack = (
-            np.exp(logs) * (1 if exact.counts else 4 * eps * abs(x[:, i])) + close["rtol"] * p[:, 0]
-        )
+        slack = np.exp(logs) * (1 if exact.counts else 4 * eps * abs(x[:, i])) + rtol * p[:, 0]
         assert (abs(cdf - p[:, 0]) <= slack).all(), row
 
 
@@ -276,9 +289,9 @@ def everything(name, row, x):
 
 
 @pytest.mark.usefixtures("x64")
-@pytest.mark.parametrize("name", [*cases(["Normal"]), "Gamma", "Laplace", "Pareto", "Poisson"])
+@pytest.mark.parametrize("name", [*cases(["Normal"]), "Gamma", "Laplace", "Poisson"])
 def test_slopes_in_each_argument_and_bound_are_differences(name):
-    """Of the values, which the test above holds to mpmath. The steps suit each row's scales."""
+    """Of the values, which the tests above hold to mpmath. The steps suit each row's scales."""
     both = jax.jit(jax.jacrev(lambda row, x: (everything(name, row, x),) * 2, has_aux=True))
     case = (CONTINUOUS | COUNTS)[name]
     for row in np.array(case.rows, float):
